@@ -1,0 +1,1 @@
+"""Scores and their uncertainty, as pure functions of saved predictions."""

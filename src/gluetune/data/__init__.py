@@ -1,0 +1,1 @@
+"""Rows of benchmarks and of users' tables, and the ways to divide them."""

@@ -1,0 +1,47 @@
+"""The two ways in which gluetune fails."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+from typing import ClassVar
+
+_LISTED_IN_FULL = 12
+
+
+class GluetuneError(Exception):
+    """A failure with a stable `code` for programs and a `message` for people."""
+
+    exit_status: ClassVar[int]
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(code, message)
+        self.code = code
+        self.message = message
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class UsageError(GluetuneError):
+    """The request cannot work as given. The message has the cause, the place and the remedy."""
+
+    exit_status = 2
+
+
+class RunError(GluetuneError):
+    """A valid request failed on the way."""
+
+    exit_status = 1
+
+
+def unknown(kind: str, name: str, valid: Iterable[str]) -> UsageError:
+    """The error for a name that does not exist, offering the nearest ones that do."""
+    names = list(valid)
+    by_folded = {valid_name.casefold(): valid_name for valid_name in names}
+    few = len(names) <= _LISTED_IN_FULL
+    nearest = get_close_matches(name.casefold(), by_folded, n=3, cutoff=0.6 if few else 0)
+    message = f"Unknown {kind} {name!r}."
+    if nearest:
+        message += f" Did you mean {' or '.join(by_folded[match] for match in nearest)}?"
+    if few:
+        message += f" The choices are: {', '.join(names) or 'none'}."
+    return UsageError(f"unknown_{kind.replace(' ', '_')}", message)

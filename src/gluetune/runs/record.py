@@ -1,0 +1,93 @@
+"""What `run.json` holds."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from gluetune.messages import Notice
+from gluetune.tasks.task import Task
+
+FORMAT = 1
+
+Json = dict[str, Any]
+
+
+class Score(BaseModel):
+    """A headline figure with its 95% interval. Undefined figures are None."""
+
+    n: int
+    metric: str
+    score: float | None
+    interval: tuple[float, float] | None
+    metrics: dict[str, float | None]
+    #: Fewer rows than the whole split, so not comparable with published scores.
+    partial: bool = False
+    #: The same headline figure for always answering the commonest label.
+    majority: float | None = None
+    #: Scores of slices, by column and then by value: a diagnostic's categories, or `--by`.
+    by: dict[str, dict[str, "Score"]] = {}
+
+
+class Result(Score):
+    """The score over all the scored splits, and each one's own."""
+
+    split: str
+    splits: dict[str, Score]
+
+
+class Rows(BaseModel):
+    """Which rows a run saw."""
+
+    n: int
+    full_size: int
+    fingerprint: str
+
+
+class Checkpoint(BaseModel):
+    """The pretrained model that a run stands on."""
+
+    id: str
+    revision: str | None = None
+
+
+class Protocol(BaseModel):
+    """What makes two scores comparable."""
+
+    split: str | None = None
+    complete: bool = True
+    trained_rows: int = 0
+    available_rows: int = 0
+    #: Each run that this one started from, oldest first, as `method on task`.
+    warm_starts: list[str] = []
+    selected_on: Literal["none", "holdout", "validation"] = "none"
+    selected_step: int | None = None
+
+
+class Cost(BaseModel):
+    seconds: float
+    train_seconds: float
+    rows_per_second: float | None
+    peak_memory_mb: float
+    trained_values: int
+
+
+class Record(BaseModel):
+    format: int = FORMAT
+    command: Literal["train", "evaluate", "score"]
+    status: Literal["running", "finished", "failed"]
+    task: Task
+    #: The options as given, which `--resume` must be given again.
+    request: Json = {}
+    #: The options with every default and measurement filled in.
+    recipe: Json = {}
+    backbone: Checkpoint | None = None
+    #: The name that `score --arm` gave.
+    arm: str | None = None
+    data: dict[str, Rows] = {}
+    protocol: Protocol = Protocol()
+    result: Result | None = None
+    cost: Cost | None = None
+    warnings: list[Notice] = []
+    error: Notice | None = None
+    versions: dict[str, str] = {}
+    hardware: Json = {}

@@ -1,0 +1,83 @@
+"""A task, its examples and the answers to them. A benchmark and a user's table both become these."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+Kind = Literal["class", "multilabel", "number", "choice", "entity"]
+
+# class, choice: a class's name. multilabel: the names that apply. number: the value.
+# entity: as a gold label, every accepted string; as a prediction, one string.
+Label = str | float | tuple[str, ...]
+
+
+class Span(NamedTuple):
+    """Characters `start` to `end` (exclusive) of a field."""
+
+    field: str
+    start: int
+    end: int
+
+
+@dataclass(frozen=True, slots=True)
+class Example:
+    id: str
+    fields: Mapping[str, str]
+    label: Label | None = None
+    #: Rows of one group (a passage, a minimal pair, a customer) are split and resampled together.
+    group: str | None = None
+    #: The texts to choose among, in `choice` and `entity` tasks.
+    choices: tuple[str, ...] = ()
+    #: The words that the question is about, in WiC and WSC.
+    spans: tuple[Span, ...] = ()
+    #: What scoring needs besides the label: MultiRC's question, a diagnostic's categories.
+    tags: Mapping[str, str] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Prediction:
+    """A model's answer. A number has no confidence and no probabilities."""
+
+    prediction: Label
+    confidence: float | None = None
+    probabilities: Mapping[str, float] | None = None
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """How a language model is asked, in the notation of `gluetune.tasks.templates`."""
+
+    template: str
+    #: One template per class, or per entry of `values`. A lone one is rendered once per choice.
+    answers: tuple[str, ...]
+    #: For a number, the value that each answer stands for, ascending.
+    values: tuple[float, ...] = ()
+    #: `contrast` is cross-entropy over the answers' scores; `gold` the LM loss on the right answer.
+    loss: Literal["contrast", "gold"] = "contrast"
+
+
+@dataclass(frozen=True)
+class Task:
+    """Plain data, so that a run can store the task that it learned."""
+
+    name: str
+    kind: Kind
+    fields: tuple[str, ...]
+    #: The headline score is the mean of these.
+    metrics: tuple[str, ...]
+    #: One or two templates: the segments that a model with a new head reads.
+    inputs: tuple[str, ...]
+    #: Label names. Of two, the second is the positive class.
+    classes: tuple[str, ...] = ()
+    #: The lowest and highest value of a number.
+    bounds: tuple[float, float] | None = None
+    #: The field that overlong text loses first. With none, the longest field does.
+    cuttable: str | None = None
+    #: By the kind of language model: `masked`, `causal` or `seq2seq`.
+    prompts: Mapping[str, Prompt] = field(default_factory=dict)
+    #: For a user's table, the columns that each field was read from.
+    columns: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+
+    def answers(self, example: Example) -> tuple[str, ...]:
+        """The names of the answers open to `example`, in the order of a model's scores."""
+        return example.choices if self.kind == "entity" else self.classes
