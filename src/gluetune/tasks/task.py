@@ -73,6 +73,8 @@ class Task:
     bounds: tuple[float, float] | None = None
     #: The field that overlong text loses first. With none, the longest field does.
     cuttable: str | None = None
+    #: The training rows include phrases of one another, as in SST-2, so a random hold-out would leak.
+    has_phrases: bool = False
     #: By the kind of language model: `masked`, `causal` or `seq2seq`.
     prompts: Mapping[str, Prompt] = field(default_factory=dict)
     #: For a user's table, the columns that each field was read from.

@@ -1,0 +1,27 @@
+"""The benchmarks and suites, by name."""
+
+from gluetune.tasks.benchmark import Benchmark, Suite
+from gluetune.tasks.glue import GLUE
+from gluetune.tasks.superglue import SUPERGLUE
+
+SUITES: dict[str, Suite] = {suite.name: suite for suite in (GLUE, SUPERGLUE)}
+
+BENCHMARKS: dict[str, Benchmark] = {
+    benchmark.name: benchmark
+    for suite in SUITES.values()
+    for benchmark in (*suite.benchmarks, *suite.diagnostics)
+}
+
+
+def find(name: str) -> Benchmark | None:
+    """The benchmark called `glue/sst2`, `sst2`, `SST-2` or the like. A bare `rte` is GLUE's, the earlier."""
+    wanted = _plain(name)
+    for benchmark in BENCHMARKS.values():
+        for spelling in (_plain(benchmark.name), _plain(benchmark.folder)):
+            if wanted in (spelling, spelling.partition("/")[2]):
+                return benchmark
+    return None
+
+
+def _plain(name: str) -> str:
+    return name.casefold().replace("-", "").replace("_", "")
