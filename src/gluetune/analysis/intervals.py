@@ -1,0 +1,97 @@
+"""95% intervals for one run's scores, over the choice of rows."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from scipy.special import betaincinv, stdtrit
+
+from gluetune.analysis.resampling import Units, resampled_variance
+from gluetune.tasks.metrics import Answers, Floats, Metric
+
+Interval = tuple[float, float]
+
+_TAIL = 0.025
+
+
+def clopper_pearson(right: int, n: int) -> Interval:
+    low = betaincinv(right, n - right + 1, _TAIL) if right > 0 else 0
+    high = betaincinv(right + 1, n - right, 1 - _TAIL) if right < n else 1
+    return 100 * float(low), 100 * float(high)
+
+
+def is_exact(metrics: Sequence[Metric], splits: Sequence[Answers]) -> bool:
+    """Whether the interval has a closed form: plain accuracy over independent rows of one split."""
+    if [metric.name for metric in metrics] != ["accuracy"] or len(splits) != 1:
+        return False
+    groups = [example.group for example in splits[0].examples if example.group is not None]
+    return len(groups) == len(set(groups))
+
+
+def headline_interval(score: float, metrics: Sequence[Metric], splits: Sequence[Answers]) -> Interval | None:
+    """The interval of `score`, which is the mean of `metrics`, all of one family, over `splits`."""
+    if is_exact(metrics, splits):
+        return clopper_pearson(round(score / 100 * len(splits[0])), len(splits[0]))
+    units = [Units(answers, stream) for stream, answers in enumerate(splits)]
+    family = metrics[0].family
+    resample = Units.resample_with_phantom if family == "counted" else Units.resample
+    resampled = np.mean(
+        [
+            resample(split_units, [(metric, answers) for metric in metrics])
+            for split_units, answers in zip(units, splits, strict=True)
+        ],
+        axis=(0, 1),
+    )
+    fewest = min(split_units.count for split_units in units)
+    match family:
+        case "counted":
+            pessimistic, optimistic = resampled
+            low, high = np.quantile(pessimistic, _TAIL), np.quantile(optimistic, 1 - _TAIL)
+            return min(float(low), score), max(float(high), score)
+        case "correlation":
+            return _student(
+                score, resampled, fewest, lambda r: np.arctanh(r / 100), lambda z: 100 * np.tanh(z)
+            )
+        case "error":
+            return _student(score, resampled, fewest, np.log, np.exp)
+
+
+def suite_interval(
+    score: float, tasks: Sequence[tuple[Sequence[Metric], Sequence[Answers]]]
+) -> Interval | None:
+    """The interval of `score`, which is the mean of several tasks' headlines."""
+    units: list[Units] = []
+    headlines = []
+    for metrics, splits in tasks:
+        by_split = []
+        for answers in splits:
+            units.append(Units(answers, stream=len(units)))
+            by_split.append(units[-1].resample([(metric, answers) for metric in metrics]))
+        headlines.append(np.mean(by_split, axis=(0, 1)))
+    fewest = min(split_units.count for split_units in units)
+    if fewest < 2:
+        return None
+    deviation = math.sqrt(resampled_variance(np.mean(headlines, axis=0), fewest))
+    one_row = 100 / sum(len(answers) for _, splits in tasks for answers in splits)
+    reach = _student_quantile(fewest) * max(deviation, one_row)
+    return score - reach, min(score + reach, 100)
+
+
+def _student(
+    score: float,
+    resampled: Floats,
+    units: int,
+    to_scale: Callable[[Floats], Floats],
+    from_scale: Callable[[Floats], Floats],
+) -> Interval | None:
+    """Student's interval on a scale where the score is unbounded. A perfect score is off that scale."""
+    with np.errstate(all="ignore"):
+        centre, scaled = to_scale(np.array(score)), to_scale(resampled)
+    if units < 2 or not (np.isfinite(centre) and np.isfinite(scaled).all()):
+        return None
+    reach = _student_quantile(units) * math.sqrt(resampled_variance(scaled, units))
+    return min(float(from_scale(centre - reach)), score), max(float(from_scale(centre + reach)), score)
+
+
+def _student_quantile(units: int) -> float:
+    return float(stdtrit(units - 1, 1 - _TAIL))

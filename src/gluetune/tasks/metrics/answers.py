@@ -1,0 +1,52 @@
+"""What a metric reads, and what it reduces that to."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.sparse import csr_array
+
+from gluetune.tasks.task import Example, Label, Task
+
+Floats = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Tally:
+    """What each row adds to a metric's sums."""
+
+    #: [rows, sums]; sparse, because a row touches three of the 450 sums that 150 classes have.
+    rows: csr_array
+    #: [2, sums]: the totals of as many rows, all wrong and all right. Numbers have no such extremes.
+    extremes: Floats | None = None
+
+
+class Answers:
+    """One run's predictions beside the gold labels, sorted by id so that row order cannot matter."""
+
+    def __init__(self, task: Task, examples: Sequence[Example], predictions: Sequence[Label]) -> None:
+        if len(examples) != len(predictions):
+            raise ValueError(f"{len(predictions)} predictions were given for {len(examples)} rows.")
+        order = sorted(range(len(examples)), key=[example.id for example in examples].__getitem__)
+        self.task = task
+        self.examples = [examples[row] for row in order]
+        # The task's kind says which sort of `Label` these are.
+        self.gold: list[Any] = [example.label for example in self.examples]
+        self.predicted: list[Any] = [predictions[row] for row in order]
+        if None in self.gold:
+            raise ValueError("Rows without a label cannot be scored.")
+        self._tallies: dict[Callable[[Answers], Tally], Tally] = {}
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+    def select(self, rows: Sequence[int]) -> "Answers":
+        return Answers(self.task, [self.examples[row] for row in rows], [self.predicted[row] for row in rows])
+
+    def tally(self, count: "Callable[[Answers], Tally]") -> Tally:
+        """`count(self)`, made once however many metrics read it."""
+        if count not in self._tallies:
+            self._tallies[count] = count(self)
+        return self._tallies[count]

@@ -1,0 +1,91 @@
+"""Metrics of the confusion matrix.
+
+They need only its diagonal and its margins, so the sums are each class's hits, then its gold count,
+then its predicted count: 3K numbers, where the matrix has K².
+"""
+
+from collections.abc import Mapping, Sequence
+from itertools import chain
+
+import numpy as np
+from scipy.sparse import csr_array, hstack
+
+from gluetune.tasks.metrics.answers import Answers, Floats, Tally
+
+_POSITIVE = 1
+
+
+def class_counts(answers: Answers) -> Tally:
+    if answers.task.kind == "multilabel":
+        named = [[set(names) for names in labels] for labels in (answers.gold, answers.predicted)]
+        names = [list(chain.from_iterable(rows)) for rows in named]
+        starts = [np.cumsum([0, *map(len, rows)]) for rows in named]
+    else:
+        names = [answers.gold, answers.predicted]
+        starts = [np.arange(len(answers) + 1)] * 2
+    # Scored rows may hold a class that the training rows lacked.
+    undeclared = sorted(set(chain(*names)).difference(answers.task.classes))
+    columns = {name: column for column, name in enumerate([*answers.task.classes, *undeclared])}
+    gold, predicted = (_indicators(*side, columns) for side in zip(names, starts, strict=True))
+    rows = hstack([gold * predicted, gold, predicted], format="csr")
+    return Tally(rows, _extremes(gold.sum(axis=0), predicted.sum(axis=0)))
+
+
+def precision(sums: Floats) -> Floats:
+    hits, _, predicted = _parts(sums)
+    return 100 * (hits / predicted)[..., _POSITIVE]
+
+
+def recall(sums: Floats) -> Floats:
+    hits, gold, _ = _parts(sums)
+    return 100 * (hits / gold)[..., _POSITIVE]
+
+
+def f1(sums: Floats) -> Floats:
+    return 100 * _f1_by_class(sums)[..., _POSITIVE]
+
+
+def macro_f1(sums: Floats) -> Floats:
+    """The mean over the classes that occur, as a gold label or as a prediction."""
+    scores = _f1_by_class(sums)
+    return 100 * (np.nansum(scores, axis=-1) / np.isfinite(scores).sum(axis=-1))
+
+
+def micro_f1(sums: Floats) -> Floats:
+    hits, gold, predicted = (part.sum(axis=-1) for part in _parts(sums))
+    return 100 * (2 * hits / (gold + predicted))
+
+
+def mcc(sums: Floats) -> Floats:
+    """Matthews correlation for any number of classes; by convention 0 if either side is constant."""
+    hits, gold, predicted = _parts(sums)
+    covariance = hits.sum(axis=-1) * gold.sum(axis=-1) - (gold * predicted).sum(axis=-1)
+    spread = np.sqrt(_variance(gold) * _variance(predicted))
+    return 100 * np.where(spread > 0, np.clip(covariance / spread, -1, 1), 0)
+
+
+def _indicators(names: Sequence[str], row_starts: Floats, columns: Mapping[str, int]) -> csr_array:
+    indices = np.array([columns[name] for name in names], dtype=int)
+    return csr_array((np.ones(len(names)), indices, row_starts), shape=(len(row_starts) - 1, len(columns)))
+
+
+def _extremes(gold: Floats, predicted: Floats) -> Floats:
+    """Labels spread evenly over the classes in play; an absent one would become a term of macro F1."""
+    in_play = gold + predicted > 0
+    if in_play.sum() < 2:
+        in_play[:] = True
+    even = in_play * max(gold.sum(), 1) / in_play.sum()
+    return np.block([[0 * even, even, even], [even, even, even]])
+
+
+def _parts(sums: Floats) -> list[Floats]:
+    return np.split(sums, 3, axis=-1)
+
+
+def _f1_by_class(sums: Floats) -> Floats:
+    hits, gold, predicted = _parts(sums)
+    return 2 * hits / (gold + predicted)
+
+
+def _variance(counts: Floats) -> Floats:
+    return (counts * (counts.sum(axis=-1, keepdims=True) - counts)).sum(axis=-1)

@@ -1,0 +1,76 @@
+"""Metrics for predicted numbers. The first sum is always the count of rows."""
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from gluetune.tasks.metrics.answers import Answers, Floats, Tally
+
+
+def errors(answers: Answers) -> Tally:
+    gold, predicted = _values(answers)
+    return _tally(abs(predicted - gold), (predicted - gold) ** 2)
+
+
+def mae(sums: Floats) -> Floats:
+    absolute, _ = _means(sums)
+    return absolute
+
+
+def rmse(sums: Floats) -> Floats:
+    _, squared = _means(sums)
+    return np.sqrt(squared)
+
+
+def moments(answers: Answers) -> Tally:
+    # Centring keeps large values from cancelling, and the median leaves a constant exactly zero.
+    x, y = (values - np.median(values) for values in _values(answers))
+    return _tally(x, y, x * x, y * y, x * y)
+
+
+def pearson(sums: Floats) -> Floats:
+    x, y, xx, yy, xy = _means(sums)
+    return 100 * np.clip((xy - x * y) / np.sqrt((xx - x * x) * (yy - y * y)), -1, 1)
+
+
+def rank_influences(answers: Answers) -> Tally:
+    """Spearman's ρ, and how fast atanh ρ moves with each row's weight.
+
+    Reweighting rows changes their ranks, so ρ is no function of sums. Its first-order expansion is
+    one, and it saves ranking every resample afresh. A row acts directly, as in Pearson's r, and by
+    raising the ranks of all the rows above it.
+    """
+    x, y = _values(answers)
+    ones = np.ones(len(x))
+    if not np.isfinite([x, y]).all():
+        return _tally(ones * np.nan, ones)
+    x_ranks, y_ranks = (_ranks(values, ones) - len(x) / 2 for values in (x, y))
+    rho = np.clip(x_ranks @ y_ranks / np.sqrt((x_ranks @ x_ranks) * (y_ranks @ y_ranks)), -1, 1)
+    a, b = x_ranks / x_ranks.std(), y_ranks / y_ranks.std()
+    direct = a * b - rho * (a * a + b * b) / 2
+    through_ranks = _ranks(x, rho * a - b) / x_ranks.std() + _ranks(y, rho * b - a) / y_ranks.std()
+    return _tally(ones * rho, (direct + through_ranks) / (1 - rho**2) if abs(rho) < 1 else ones * 0)
+
+
+def spearman(sums: Floats) -> Floats:
+    """Exact when all rows weigh the same, as the influences then add up to zero."""
+    rho, shift = _means(sums)
+    return 100 * np.tanh(np.arctanh(np.clip(rho, -1, 1)) + shift)
+
+
+def _ranks(values: Floats, weights: Floats) -> Floats:
+    """The weight below each value, plus half the weight tied with it."""
+    _, level = np.unique(values, return_inverse=True)
+    tied = np.bincount(level, weights)
+    return (np.cumsum(tied) - tied / 2)[level]
+
+
+def _values(answers: Answers) -> tuple[Floats, Floats]:
+    return np.array(answers.gold, dtype=float), np.array(answers.predicted, dtype=float)
+
+
+def _tally(*columns: Floats) -> Tally:
+    return Tally(csr_array(np.column_stack([np.ones(len(columns[0])), *columns])))
+
+
+def _means(sums: Floats) -> Floats:
+    return np.moveaxis(sums[..., 1:] / sums[..., :1], -1, 0)
