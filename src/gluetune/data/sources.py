@@ -1,0 +1,144 @@
+"""The one door to data: whatever a user may give as a TASK."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from difflib import get_close_matches
+from functools import partial
+from os import PathLike
+from pathlib import Path
+from typing import Any, Unpack
+
+from gluetune.data import hub
+from gluetune.data.benchmarks import open_benchmark
+from gluetune.data.dataset import Dataset
+from gluetune.data.tables.folders import split_files, usual_name
+from gluetune.data.tables.options import TableOptions, flag, given
+from gluetune.data.tables.sheet import STANDARD_INPUT, SUFFIXES, read_pieces
+from gluetune.data.tables.splits import ALL, SplitTables
+from gluetune.data.tables.table import Table
+from gluetune.errors import UsageError
+from gluetune.tasks import catalog
+from gluetune.tasks.task import Example, Task
+
+EXAMPLES = {"example/tickets": Path(__file__).with_name("tickets")}
+HUB_PREFIX = "hf://"
+
+
+def open_dataset(
+    source: Any,
+    *,
+    data_dir: Path | None = None,
+    like: Task | None = None,
+    labels: bool = True,
+    keep: Sequence[str] = (),
+    **options: Unpack[TableOptions],
+) -> Dataset:
+    """Open a benchmark, `example/tickets`, a file, a folder of splits, `hf://owner/name` or rows in memory.
+
+    A benchmark brings its own task. For a table:
+
+    - `like` is the task that a model learned. The table is fitted to it, and it is the dataset's task.
+    - `labels=False` needs and reads no labels, and keeps every row.
+    - `keep` names further columns, for `Example.tags`.
+    """
+    if benchmark := _benchmark(source, data_dir, options):
+        return benchmark
+    return _tables(source, options, like).dataset(labels=labels, keep=keep)
+
+
+def stream_examples(
+    source: Any,
+    *,
+    like: Task,
+    split: str | None = None,
+    data_dir: Path | None = None,
+    **options: Unpack[TableOptions],
+) -> Iterator[tuple[Example, dict[str, Any]]]:
+    """Every row in order, with its own columns, without holding them all in memory.
+
+    Mistakes that the first rows reveal are raised by this call, so make it before loading a model.
+    """
+    if benchmark := _benchmark(source, data_dir, options):
+        splits = benchmark.splits(split)
+        return ((example, dict(example.fields)) for each in splits for example in each.examples)
+    return _tables(source, options, like).stream(split)
+
+
+def _benchmark(source: Any, data_dir: Path | None, options: TableOptions) -> Dataset | None:
+    if not isinstance(source, str) or (benchmark := catalog.find(source)) is None:
+        return None
+    if refused := [option for option in given(options) if option != "classes"]:
+        raise UsageError(
+            "option_for_tables",
+            f"{source} is a benchmark with fixed columns, so leave out {', '.join(map(flag, refused))}. "
+            f"For a file or folder of that name, write ./{source}.",
+        )
+    return open_benchmark(benchmark, data_dir)
+
+
+def _tables(source: Any, options: TableOptions, like: Task | None) -> SplitTables:
+    expect = [*like.fields, *(name for names in like.columns.values() for name in names)] if like else []
+
+    def read(find_parts: Callable[[], Iterable[Any]]) -> Iterator[Table]:
+        for part in find_parts():
+            yield from read_pieces(part, options, expect=expect)
+
+    name, splits = _locate(source)
+    return SplitTables(name, {split: partial(read, find) for split, find in splits.items()}, options, like)
+
+
+def _locate(source: Any) -> tuple[str, Mapping[str, Callable[[], Iterable[Any]]]]:
+    """The task's name and, for each split, a function that fetches its tables."""
+    if isinstance(source, Mapping) and source and all(map(_is_frame, source.values())):
+        return "table", {usual_name(split): partial(list, [rows]) for split, rows in source.items()}
+    if not isinstance(source, str | PathLike):
+        return "table", {ALL: lambda: [source]}
+    spelled = str(source)
+    if spelled == STANDARD_INPUT:
+        return "stdin", {ALL: lambda: [spelled]}
+    if spelled.startswith(HUB_PREFIX):
+        return _locate_on_hub(spelled)
+    path = EXAMPLES.get(spelled) or Path(source).expanduser()
+    try:
+        if path.is_dir():
+            name = spelled if spelled in EXAMPLES else path.resolve().name
+            return name, {split: partial(list, files) for split, files in split_files(path).items()}
+        if path.exists():
+            return path.stem, {ALL: lambda: [path]}
+        raise _not_found(spelled, path)
+    except OSError as error:
+        raise UsageError(
+            "unreadable_file", f"{spelled[:200]} cannot be read: {error.strerror}. Check the path."
+        ) from None
+
+
+def _is_frame(value: Any) -> bool:
+    """Tells a `DatasetDict`, or a dict of DataFrames, from a dict of columns."""
+    return hasattr(value, "features") or hasattr(value, "columns")
+
+
+def _locate_on_hub(address: str) -> tuple[str, Mapping[str, Callable[[], list[Path]]]]:
+    parts = address.removeprefix(HUB_PREFIX).removeprefix("datasets/").strip("/").split("/")
+    if len(parts) not in (2, 3) or not all(parts):
+        raise UsageError(
+            "bad_address",
+            f"{address} is not a data set's address. Write hf://owner/name or hf://owner/name/config.",
+        )
+    splits = hub.parquet_files("/".join(parts[:2]), *parts[2:])
+    return "/".join(parts[1:]), {usual_name(split): fetch for split, fetch in splits.items()}
+
+
+def _not_found(spelled: str, path: Path) -> UsageError:
+    is_file = path.suffix.casefold() in SUFFIXES
+    tasks = [] if is_file else [*catalog.BENCHMARKS, *EXAMPLES]
+    neighbours = sorted(path.parent.iterdir()) if path.parent.is_dir() else []
+    # Only the last parts are compared, since a shared folder would make all its files look alike.
+    by_last_part = {Path(name).name.casefold(): name for name in map(str, [*neighbours, *reversed(tasks)])}
+    nearest = [by_last_part[match] for match in get_close_matches(path.name.casefold(), by_last_part)]
+    hint = f" Did you mean {' or '.join(nearest)}?" if nearest else ""
+    if is_file:
+        return UsageError("missing_file", f"There is no file {spelled}.{hint or ' Check the path.'}")
+    return UsageError(
+        "unknown_task",
+        f"{spelled!r} is not a known task, a file or a folder.{hint} `gluetune tasks` lists the benchmarks, "
+        f"and a data set on the hub is written {HUB_PREFIX}owner/name.",
+    )

@@ -1,0 +1,43 @@
+"""What one cell holds. Files type their cells differently, so `3`, `3.0` and `"3"` must agree here."""
+
+import json
+import math
+import re
+from datetime import date, time
+from typing import Any
+
+_GROUP_SPACE = re.compile(r"(?<=\d)[ \u00a0\u202f'’](?=\d{3}\b)")
+_PLAIN = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
+_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}(?P<mark>[.,])\d{3}((?P=mark)\d{3})*((?!(?P=mark))[.,]\d+)?")
+
+
+def is_blank(cell: Any) -> bool:
+    if isinstance(cell, str):
+        return not cell or cell.isspace()
+    return cell is None or (isinstance(cell, float) and math.isnan(cell))
+
+
+def as_text(cell: Any) -> str:
+    """The cell as its author saw it. A string comes back untouched."""
+    if isinstance(cell, str):
+        return cell
+    if is_blank(cell):
+        return ""
+    if isinstance(cell, float) and cell.is_integer():
+        return str(int(cell))
+    if isinstance(cell, date | time):
+        return cell.isoformat()
+    if isinstance(cell, list | tuple | dict):
+        return json.dumps(cell, ensure_ascii=False, default=as_text)
+    return str(cell)
+
+
+def as_number(text: str) -> float | None:
+    """The finite number that `text` spells, with a decimal point or a decimal comma."""
+    text = _GROUP_SPACE.sub("", text.strip().replace("−", "-"))
+    if not _PLAIN.fullmatch(text):
+        if not (grouped := _GROUPED.fullmatch(text)):
+            return None
+        text = text.replace(grouped["mark"], "")
+    number = float(text.replace(",", "."))
+    return number if math.isfinite(number) else None

@@ -1,0 +1,53 @@
+"""The names of a task's classes, and their order."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from gluetune.data.tables.cells import as_number
+from gluetune.data.tables.decoding import Text
+from gluetune.errors import UsageError
+
+_NEGATIVE = re.compile(r"(no|not|non)([\W_].*)?|n|f|false|neg|negative|ham|bad|normal|none|other|nein")
+_POSITIVE = re.compile(r"yes|y|true|pos|positive|spam|good|ja")
+
+
+def parse_classes(option: str | os.PathLike[str] | Sequence[str]) -> tuple[str, ...]:
+    """The names in `--classes`: `A,B,C`, or a file with one on each line."""
+    if isinstance(option, str | os.PathLike):
+        spelled = os.fspath(option)
+        if os.path.isfile(spelled):  # noqa: PTH113 - pathlib raises if a list is too long for a file name.
+            with Path(spelled).open("rb") as stream:
+                spelled = Text(spelled, stream, None).read().strip()
+        option = spelled.splitlines() if re.search(r"[\r\n]", spelled) else spelled.split(",")
+    classes = tuple(name for item in option if (name := str(item).strip()))
+    if len(classes) < 2:
+        raise UsageError(
+            "bad_classes",
+            f"--classes needs two or more names (A,B,C) or a file that exists and lists them, "
+            f"but got {','.join(classes)!r}.",
+        )
+    if repeated := [name for name, count in Counter(classes).items() if count > 1]:
+        raise UsageError("bad_classes", f"--classes has {repeated[0]!r} twice. Name each class once.")
+    return classes
+
+
+def ordered(found: Iterable[str]) -> tuple[str, ...]:
+    """Numbers by value and `L2` before `L10`. Of two classes the positive is second, as F1 assumes."""
+    classes = sorted(set(found), key=_natural)
+    if len(classes) == 2:
+        classes.sort(key=_polarity)
+    return tuple(classes)
+
+
+def _natural(name: str) -> tuple[bool, float, list[str], str]:
+    number = as_number(name)
+    parts = [part.zfill(20) if part.isdecimal() else part for part in re.split(r"(\d+)", name.casefold())]
+    return number is None, number or 0, parts, name
+
+
+def _polarity(name: str) -> int:
+    folded = name.casefold()
+    return bool(_POSITIVE.fullmatch(folded)) - bool(_NEGATIVE.fullmatch(folded))

@@ -1,0 +1,148 @@
+"""From a grid of cells to a table: passing over titles and empty rows, and finding the header."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
+from statistics import multimode
+from typing import Any
+
+from gluetune.data.tables import limits, names
+from gluetune.data.tables.cells import as_number, as_text, is_blank
+from gluetune.data.tables.table import PIECE_ROWS, Record, Table, batches, column_names, no_rows
+from gluetune.errors import UsageError
+
+_MOST_TITLE_ROWS = 20
+_MOST_WORDS_IN_A_NAME = 3
+
+
+def read_grid(
+    name: str, records: Iterable[Record], header: int | str | None, expected: set[str], notes: list[str]
+) -> Iterator[Table]:
+    """`expected` holds folded names that a header is likely to have."""
+    records = iter(records)
+    head = list(islice(_narrow(name, records), PIECE_ROWS))
+    while head and not _filled(head):
+        head = list(islice(_narrow(name, records), PIECE_ROWS))
+    if not head:
+        raise no_rows(name)
+    filled = _filled(head)
+    if header is None:
+        start, titled = _find_header(name, filled, expected)
+        notes = notes + _notes(filled, start, titled)
+    else:
+        start, titled = _given_header(name, filled, header)
+
+    first_number, first_cells = filled[start]
+    titles = [as_text(cell) for cell in first_cells] if titled else []
+    width = len(titles) or max(multimode(len(cells) for _, cells in filled[start:]))
+    used = min(width, max(_used_width(cells) for _, cells in filled[start:]))
+    columns = column_names([*titles, *[""] * width][:used])
+    body = chain((record for record in head if record[0] >= first_number + titled), records)
+    for batch in batches(_rows(name, body, width, used, first_cells if titled else None)):
+        yield Table(name, columns, [row for _, row in batch], [number for number, _ in batch], notes)
+
+
+def _narrow(name: str, records: Iterator[Record]) -> Iterator[Record]:
+    for number, cells in records:
+        if len(cells) > limits.COLUMNS:
+            raise limits.too_many_columns(f"{name}, row {number}")
+        yield number, cells
+
+
+def _filled(records: list[Record]) -> list[Record]:
+    return [record for record in records if not all(map(is_blank, record[1]))]
+
+
+def _used_width(cells: Sequence[Any]) -> int:
+    return max((position for position, cell in enumerate(cells, 1) if not is_blank(cell)), default=0)
+
+
+def _rows(
+    name: str, records: Iterable[Record], width: int, used: int, header: Sequence[Any] | None
+) -> Iterator[tuple[int, tuple[Any, ...]]]:
+    for number, cells in records:
+        # With one column, an empty cell is a row whose text is empty, and still gets a prediction.
+        if all(map(is_blank, cells)) and not len(cells) == width == 1:
+            continue
+        if cells == header and width > 1:
+            continue  # Exports repeat their header on each page.
+        if len(cells) > width and _used_width(cells) > width:
+            raise UsageError(
+                "ragged_row",
+                f"{name}, row {number} has {_used_width(cells)} cells, but the table has {width} columns. "
+                "Put quote marks around text that holds the separator, or set --separator or --header.",
+            )
+        yield number, tuple(cells if len(cells) == used else [*cells, *[""] * used][:used])
+
+
+def _given_header(name: str, filled: list[Record], header: int | str) -> tuple[int, bool]:
+    wanted = str(header).strip().casefold()
+    if wanted == "none":
+        return 0, False
+    for index, (number, _) in enumerate(filled):
+        if str(number) == wanted:
+            return index, True
+    raise UsageError(
+        "bad_header",
+        f"{name}: --header takes `none` or the number of the row that names the columns, not {header!r}. "
+        f"The first row that holds anything is {filled[0][0]}.",
+    )
+
+
+def _notes(filled: list[Record], start: int, titled: bool) -> list[str]:
+    if titled:
+        return [f"header in row {filled[start][0]}"] if start else []
+    return [f"no header, data from row {filled[start][0]}" if start else "no header"]
+
+
+def _find_header(name: str, filled: list[Record], expected: set[str]) -> tuple[int, bool]:
+    """The index of the table's first row, and whether that row is a header."""
+    rows = [[as_text(cell).strip() for cell in cells] for _, cells in filled]
+    counts = [sum(map(bool, row)) for row in rows]
+    usual = max(multimode(counts))
+    # A header may leave its first cell empty, above the row numbers.
+    full = next(
+        index for index, row in enumerate(rows) if counts[index] + (not row[0] and usual > 2) >= usual
+    )
+
+    def expected_names(index: int) -> int:
+        return sum(
+            names.fold(cell) in expected and cell not in _below(rows, index, position)
+            for position, cell in enumerate(rows[index])
+        )
+
+    for index in range(min(len(rows), _MOST_TITLE_ROWS)):
+        if expected_names(index) >= 2:
+            return index, True
+    for index in range(full, -1, -1):
+        if counts[index] >= min(2, usual) and expected_names(index):
+            return index, True
+
+    votes = [_header_vote(cell, _below(rows, full, position)) for position, cell in enumerate(rows[full])]
+    if sum(votes):
+        return full, sum(votes) > 0
+    if not any(votes):
+        return full, usual > 1 or len(" ".join(rows[full]).split()) == 1
+    number = filled[full][0]
+    raise UsageError(
+        "ambiguous_header",
+        f"{name}, row {number} could be a header or data. Say which with --header {number} or --header none.",
+    )
+
+
+def _below(rows: list[list[str]], index: int, position: int) -> list[str]:
+    others = (row for row in rows[index + 1 :] if row != rows[index])
+    return [row[position] for row in others if position < len(row) and row[position]]
+
+
+def _header_vote(cell: str, below: list[str]) -> int:
+    """Positive if `cell` stands out from the column below it, and negative if it belongs there."""
+    if not cell:
+        return 0
+    if cell in below:
+        return -2
+    is_number = as_number(cell) is not None
+    if below and all(as_number(value) is not None for value in below):
+        return -1 if is_number else 2
+    if below and (is_number or len(set(below)) * 3 <= len(below)):
+        return 1
+    return -1 if len(cell.split()) > _MOST_WORDS_IN_A_NAME else 0

@@ -1,0 +1,117 @@
+"""Rows that name their own cells: JSON, JSON Lines and lists of dicts."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from gluetune.data.tables import limits
+from gluetune.data.tables.decoding import Text
+from gluetune.data.tables.table import Table, batches, column_names
+from gluetune.errors import UsageError
+
+_DECODER = json.JSONDecoder(strict=False)  # Lets a raw tab stand in a string.
+_SPACE = re.compile(r"\s*")
+_SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
+
+
+def read_mappings(name: str, records: Iterable[tuple[int, Any]], notes: list[str]) -> Iterator[Table]:
+    """A key that first appears late adds a column to the pieces from there on."""
+    keys: dict[Any, None] = {}
+    for batch in batches(records):
+        for number, record in batch:
+            if not isinstance(record, Mapping):
+                raise UsageError(
+                    "bad_row",
+                    f"{name}, row {number} is {record!r:.40}, not an object with named cells. "
+                    'Write each row as {"text": ..., "label": ...}.',
+                )
+            keys.update(dict.fromkeys(record))
+            if len(keys) > limits.COLUMNS:
+                raise limits.too_many_columns(f"{name}, row {number}")
+        rows = [tuple(map(record.get, keys)) for _, record in batch]
+        yield Table(name, column_names(map(str, keys)), rows, [number for number, _ in batch], notes)
+
+
+def json_lines(text: Text) -> Iterator[tuple[int, Any]]:
+    for number, line in enumerate(text.lines(), 1):
+        for value in _values(line, text.name, number):
+            yield number, value
+
+
+def json_document(text: Text) -> Iterator[tuple[int, Any]]:
+    values = list(_values(text.read(), text.name, 1))
+    return enumerate(rows_in(values[0]) if len(values) == 1 else values, 1)
+
+
+def rows_in(document: Any) -> Iterable[Any]:
+    """The rows of a list, of an object around a list, or of any layout that pandas writes."""
+    if not isinstance(document, Mapping):
+        return document if isinstance(document, list) else [document]
+    if isinstance(document.get("columns"), list) and _is_list_of(list, document.get("data")):
+        return (dict(zip(map(str, document["columns"]), row, strict=False)) for row in document["data"])
+    parts = list(document.values())
+    if len(lists := [part for part in parts if _is_list_of(dict, part)]) == 1:
+        return lists[0]
+    if _is_list_of(list, parts) and len(set(map(len, parts))) == 1:
+        return (dict(zip(document, row, strict=True)) for row in zip(*parts, strict=True))
+    if _is_list_of(dict, parts):
+        if all(str(key).isdecimal() for key in parts[0]):
+            return ({column: cells.get(key) for column, cells in document.items()} for key in parts[0])
+        return parts
+    return [document]
+
+
+def _is_list_of(kind: type, value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(isinstance(item, kind) for item in value)
+
+
+def _values(source: str, name: str, first_line: int) -> Iterator[Any]:
+    """Each JSON value in `source`: files called .json often hold one per line."""
+
+    def place(offset: int) -> str:
+        line = first_line + source.count("\n", 0, min(offset, len(source) - 1))
+        return f"{name}, line {line}"
+
+    may_be_deep = source.count("[") + source.count("{") > limits.JSON_DEPTH
+    start = _skip_space(source, 0)
+    while start < len(source):
+        try:
+            value, end = _DECODER.raw_decode(source, start)
+            if may_be_deep and _is_too_deep(value):
+                raise _too_deep(place(start))
+            if _SURROGATE_ESCAPE.search(source, start, end):
+                json.dumps(value, ensure_ascii=False).encode()
+        except RecursionError:
+            raise _too_deep(place(start)) from None
+        except UnicodeError:
+            raise UsageError(
+                "bad_json", f"{place(start)}: a \\ud... escape is half of a character. Complete or delete it."
+            ) from None
+        except ValueError as error:
+            where, why = place(getattr(error, "pos", start)), getattr(error, "msg", "a number is too long")
+            raise UsageError(
+                "bad_json", f"{where} is not valid JSON ({why}). Correct or delete it."
+            ) from None
+        yield value
+        start = _skip_space(source, end)
+
+
+def _skip_space(source: str, start: int) -> int:
+    return space.end() if (space := _SPACE.match(source, start)) else start
+
+
+def _is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(limits.JSON_DEPTH + 1):
+        containers = [item for item in level if isinstance(item, dict | list)]
+        if not containers:
+            return False
+        level = [
+            child for item in containers for child in (item.values() if isinstance(item, dict) else item)
+        ]
+    return True
+
+
+def _too_deep(place: str) -> UsageError:
+    return limits.exceeded(place, f"the JSON nests more than {limits.JSON_DEPTH} deep", "Flatten it.")

@@ -1,0 +1,42 @@
+"""The options of every command that reads a table. Whatever is left out, or None, is inferred."""
+
+from collections.abc import Sequence
+from os import PathLike
+from typing import Literal, TypedDict
+
+#: A column's name, or its position from 1.
+Column = str | int
+
+
+class TableOptions(TypedDict, total=False):
+    #: Several columns are joined with a space.
+    text: Column | Sequence[Column] | None
+    text_pair: Column | Sequence[Column] | None
+    #: Several columns each say, by 0 or 1, whether the label of that name applies.
+    label: Column | Sequence[Column] | None
+    id: Column | None
+    group: Column | None
+    #: `A,B,C`, a file with one name per line, or the names.
+    classes: str | PathLike[str] | Sequence[str] | None
+    kind: Literal["class", "multilabel", "number"] | str | None
+    #: A workbook's sheet, by name or by position from 1.
+    sheet: str | int | None
+    encoding: str | None
+    separator: str | None
+    #: The number of the row that names the columns, or `none`.
+    header: int | str | None
+
+
+def listed(columns: Column | Sequence[Column] | None) -> tuple[Column, ...]:
+    if columns is None:
+        return ()
+    return (columns,) if isinstance(columns, str | int) else tuple(columns)
+
+
+def given(options: TableOptions) -> list[str]:
+    """The names of the options that have a value. A repeatable flag that was not used is an empty list."""
+    return [name for name, value in options.items() if value not in (None, [], ())]
+
+
+def flag(option: str) -> str:
+    return "--" + option.replace("_", "-")

@@ -1,0 +1,203 @@
+"""One task from the tables of its splits."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+from typing import Any
+
+from gluetune.data.dataset import Dataset, Split
+from gluetune.data.tables import layout
+from gluetune.data.tables.declaration import declare, text_fields
+from gluetune.data.tables.examples import count_rows, drop_incomplete, make_examples, usable_ids
+from gluetune.data.tables.labels import LabelCells, Scheme, chosen_kind, infer_scheme, scheme_like
+from gluetune.data.tables.layout import Columns
+from gluetune.data.tables.options import TableOptions
+from gluetune.data.tables.sheet import join
+from gluetune.data.tables.table import Table
+from gluetune.errors import UsageError, unknown
+from gluetune.messages import Notice, log
+from gluetune.tasks.task import Example, Task
+
+#: The name of a lone table's only split.
+ALL = "all"
+_USUAL_SPLITS = ("train", "validation", "test")
+_CLASSES_SHOWN = 8
+
+
+@dataclass(frozen=True)
+class SplitTables:
+    name: str
+    #: For each split, a function that starts reading its table.
+    pieces: Mapping[str, Callable[[], Iterator[Table]]]
+    options: TableOptions
+    #: The task that a model learned, which these tables must fit.
+    like: Task | None = None
+
+    def __post_init__(self) -> None:
+        if self.like is None:
+            return
+        if self.like.kind in ("choice", "entity") or any("|marked" in text for text in self.like.inputs):
+            raise UsageError(
+                "not_a_table_task",
+                f"The model learned {self.like.name}, whose rows have choices or marked words, which a table "
+                "cannot give. Name the benchmark, and put your rows in its official layout under --data-dir.",
+            )
+        if (kind := chosen_kind(self.options)) not in (None, self.like.kind):
+            raise UsageError(
+                "wrong_kind", f"The model's kind of answer is {self.like.kind}, so leave out --kind {kind}."
+            )
+
+    def dataset(self, *, labels: bool, keep: Sequence[str]) -> Dataset:
+        """Without `like`, the usual splits are read at once, so that the task has all their classes."""
+        lead = self._lead()
+        tables = {lead: join(self.pieces[lead]())}
+        columns = self._lead_columns(tables[lead], labels=labels)
+        known = columns if labels else self._label_hint(tables[lead])
+        found = {lead: columns}
+        cells = {lead: LabelCells(tables[lead], columns.get("label", ()))}
+        notices: list[Notice] = []
+
+        def load(split: str) -> LabelCells:
+            if split not in cells:
+                table = join(self.pieces[split]())
+                found[split] = self._inputs(table, columns)
+                cells[split] = LabelCells(
+                    table, layout.recall_label(table, self.options, known) if labels else ()
+                )
+            return cells[split]
+
+        scheme = None
+        if self.like is None:
+            usual = [load(split) for split in self.pieces if split == lead or split in _USUAL_SPLITS]
+            usual.sort(key=lambda each: each is not cells[lead])
+            scheme = infer_scheme(usual, self.options)
+            task = self._declare(scheme, usual, columns, labelled=labels)
+        else:
+            task = self.like
+        _tell(tables.pop(lead), columns, task if labels and self.like is None else None)
+
+        def read(split: str) -> Split:
+            loaded = load(split)
+            reading = scheme or scheme_like(task, loaded, self.options)
+            examples = _examples(loaded, found[split], task, reading, keep, notices)
+            del cells[split]  # The dataset keeps the examples, and the rows are no longer needed.
+            return Split(split, examples, len(examples))
+
+        readers = {split: partial(read, split) for split in self.pieces}
+        return Dataset(task, readers, (self._scored(known),), notices)
+
+    def stream(self, split: str | None) -> Iterator[tuple[Example, dict[str, Any]]]:
+        """Every row of a split, unlabelled, with its own cells. Ids are judged by the first piece."""
+        if split is None:
+            several = len(self.pieces) > 1
+            split = self._scored(self._label_hint(next(self.pieces[self._lead()]())) if several else {})
+        if split not in self.pieces:
+            raise unknown("split", split, self.pieces)
+        pieces = self.pieces[split]()
+        first = next(pieces)
+        columns = self._lead_columns(first, labels=False)
+        _tell(first, columns, None)
+        return _streamed(
+            chain([first], pieces), columns, self.like.fields if self.like else text_fields(columns)
+        )
+
+    def _lead(self) -> str:
+        """The split that the columns are inferred from. A trained model has no need of `train`."""
+        preferred = ("validation", "train") if self.like else ("train", "validation")
+        return next(split for split in (*preferred, *self.pieces) if split in self.pieces)
+
+    def _inputs(self, table: Table, known: Columns | None) -> dict[str, tuple[str, ...]]:
+        fields = self.like.fields if self.like else known and text_fields(known)
+        columns = layout.find_inputs(table, self.options, fields or None, known)
+        if not usable_ids(table, columns, insist=self.options.get("id") is not None):
+            columns.pop("id", None)
+        return columns
+
+    def _lead_columns(self, table: Table, *, labels: bool) -> Columns:
+        known = self.like.columns if self.like else None
+        columns = self._inputs(table, known)
+        if labels:
+            columns["label"] = layout.find_label(table, self.options, columns, known or {})
+        return columns
+
+    def _label_hint(self, table: Table) -> Columns:
+        """Where labels are not read, their column still decides which split is the default."""
+        try:
+            return self._lead_columns(table, labels=True)
+        except UsageError:
+            return {}
+
+    def _scored(self, known: Columns) -> str:
+        """The first of validation and test that has labels, else train."""
+        if len(self.pieces) > 1:
+            for split in (split for split in ("validation", "test") if split in self.pieces):
+                head = next(self.pieces[split]())
+                if LabelCells(head, layout.recall_label(head, self.options, known)).counts:
+                    return split
+        return "train" if "train" in self.pieces else self._lead()
+
+    def _declare(self, scheme: Scheme, splits: list[LabelCells], columns: Columns, *, labelled: bool) -> Task:
+        lead = splits[0]
+        if labelled and not lead.counts:
+            raise UsageError(
+                "missing_label",
+                f"{lead.table.name}: no row has a label in {lead.columns[0]!r}. "
+                "Name another column with --label.",
+            )
+        labels = chain.from_iterable(map(scheme.read, splits)) if scheme.kind == "number" else ()
+        values = [label for label in labels if isinstance(label, float)]
+        return declare(self.name, scheme.kind, scheme.classes, columns, values)
+
+
+def _examples(
+    cells: LabelCells,
+    columns: Columns,
+    task: Task,
+    scheme: Scheme,
+    keep: Sequence[str],
+    notices: list[Notice],
+) -> list[Example]:
+    table = cells.table
+    examples = list(make_examples(table, columns, task.fields, scheme.read(cells), keep=keep))
+    if not cells.counts:
+        return examples
+    examples, dropped = drop_incomplete(table, examples)
+    notices += dropped
+    if task.kind == "multilabel":
+        blank = [number for number, value in zip(table.row_numbers, cells.values, strict=True) if value == ""]
+        if blank:
+            rows = count_rows(blank, "with a blank label")
+            notices.append(
+                Notice("blank_label", f"{table.name}: kept {rows}, taking it to mean that none applies.")
+            )
+    return examples
+
+
+def _streamed(
+    pieces: Iterator[Table], columns: Columns, fields: Sequence[str]
+) -> Iterator[tuple[Example, dict[str, Any]]]:
+    start = 0
+    for piece in pieces:
+        for example, row in zip(make_examples(piece, columns, fields, start=start), piece.rows, strict=True):
+            yield example, dict(zip(piece.columns, row, strict=True))
+        start += len(piece)
+
+
+def _tell(table: Table, columns: Columns, task: Task | None) -> None:
+    """Say what was inferred."""
+    notes = f" ({', '.join(table.notes)})" if table.notes else ""
+    roles = ", ".join(f"{role} from {_some([*map(repr, names)], ' + ')}" for role, names in columns.items())
+    log.info(f"Reading {table.name}{notes}: {roles}.")
+    if task is None:
+        return
+    if task.bounds:
+        answer = f"a number from {task.bounds[0]:g} to {task.bounds[1]:g}"
+    else:
+        amount = "one" if task.kind == "class" else "any"
+        answer = f"{amount} of {len(task.classes):,} classes ({_some(task.classes, ', ')})"
+    log.info(f"Each row's answer is {answer}: --kind {task.kind}.")
+
+
+def _some(names: Sequence[str], between: str) -> str:
+    return between.join([*names[:_CLASSES_SHOWN], *["..."] * (len(names) > _CLASSES_SHOWN)])

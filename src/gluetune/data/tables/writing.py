@@ -1,0 +1,198 @@
+"""Writing rows as they come, in the format that a file's suffix names."""
+
+import csv
+import json
+import os
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, TextIO
+
+from gluetune.data.tables.cells import as_text, is_blank
+from gluetune.data.tables.table import PIECE_ROWS, batches
+from gluetune.errors import UsageError
+from gluetune.files import replacing
+from gluetune.messages import log
+
+Rows = Iterable[Mapping[str, Any]]
+
+#: Joins the labels of one row in a cell.
+LIST_SEPARATOR = ";"
+# Apostrophes in front of a formula get one more, so that escaping can always be undone.
+_FORMULA = re.compile(r"'*(\s*[=+\-@]|[\t\r])")
+_NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|\.\d+)([eE][+-]?\d+)?")
+_SHEET_ROWS = 1_048_576
+_SHEET_CELL_CHARACTERS = 32_767
+_SHEET_DIGITS = 15
+
+
+def escape_cell(text: str) -> str:
+    """Put an apostrophe before text that a spreadsheet would run as a formula."""
+    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
+
+
+def unescape_cell(cell: Any) -> Any:
+    """Undo `escape_cell`, for a cell read back from CSV, TSV or a workbook."""
+    return cell[1:] if isinstance(cell, str) and cell and escape_cell(cell[1:]) == cell else cell
+
+
+def check_writable(path: Path | None) -> None:
+    """Refuse a format or a place that `write_table` would fail on, before any slow work."""
+    if path is None:
+        return
+    if path.suffix.casefold() not in _WRITERS:
+        raise UsageError(
+            "unknown_format", f"Cannot tell what format {path} is. End its name in {', '.join(_WRITERS)}."
+        )
+    folder = next(parent for parent in path.absolute().parents if os.path.lexists(parent))
+    if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
+        raise UsageError(
+            "unwritable_file",
+            f"Cannot write {path}: {folder} is not a writable folder. Choose another --out.",
+        )
+    if path.is_dir():
+        raise UsageError("unwritable_file", f"Cannot write {path}: it is a folder. Name a file with --out.")
+
+
+def write_table(path: Path | None, rows: Rows) -> None:
+    """Write `rows` to `path`, whole or not at all. With no path, write CSV to standard output."""
+    if path is None:
+        _print_delimited(sys.stdout, rows, ",")
+        return
+    check_writable(path)
+    with replacing(path) as draft:
+        _WRITERS[path.suffix.casefold()](draft, rows)
+
+
+def _grid(rows: Rows) -> tuple[list[str], Iterator[list[Any]]]:
+    """The columns of the first rows, and every row's cells under them."""
+    remaining = iter(rows)
+    head = list(islice(remaining, PIECE_ROWS))
+    columns = list(dict.fromkeys(chain.from_iterable(head)))
+
+    def cells() -> Iterator[list[Any]]:
+        seen = set(columns)
+        for number, row in enumerate(chain(head, remaining), 1):
+            if late := row.keys() - seen:
+                log.warning(
+                    f"Left out {sorted(late)}, first seen in row {number}. JSON Lines would keep them."
+                )
+                seen |= late
+            yield [row.get(column) for column in columns]
+
+    return columns, cells()
+
+
+def _flat(cell: Any) -> str:
+    return LIST_SEPARATOR.join(map(as_text, cell)) if isinstance(cell, list | tuple) else as_text(cell)
+
+
+def _print_delimited(stream: TextIO, rows: Rows, separator: str) -> None:
+    columns, body = _grid(rows)
+    plain = csv.writer(stream, delimiter=separator, lineterminator="\n")
+    # Before Python 3.13, `csv` leaves a carriage return unquoted unless lines end in one.
+    quoted = csv.writer(stream, delimiter=separator, lineterminator="\n", quoting=csv.QUOTE_ALL)
+    for row in chain([columns] if columns else [], body):
+        cells = [escape_cell(_flat(cell)) for cell in row]
+        (quoted if any("\r" in cell for cell in cells) else plain).writerow(cells)
+
+
+def _write_delimited(path: Path, rows: Rows, separator: str) -> None:
+    with path.open("w", encoding="utf-8", newline="") as stream:
+        _print_delimited(stream, rows, separator)
+
+
+def _as_json(row: Mapping[str, Any]) -> str:
+    # NaN, which DataFrames use for an empty cell, is not JSON.
+    cells = {key: None if isinstance(cell, float) and is_blank(cell) else cell for key, cell in row.items()}
+    return json.dumps(cells, ensure_ascii=False, default=as_text)
+
+
+def _write_json_lines(path: Path, rows: Rows) -> None:
+    with path.open("w", encoding="utf-8") as stream:
+        stream.writelines(f"{_as_json(row)}\n" for row in rows)
+
+
+def _write_json(path: Path, rows: Rows) -> None:
+    with path.open("w", encoding="utf-8") as stream:
+        stream.write("[")
+        stream.writelines(f"{',' if index else ''}\n{_as_json(row)}" for index, row in enumerate(rows))
+        stream.write("\n]\n")
+
+
+def _write_workbook(path: Path, rows: Rows) -> None:
+    from xlsxwriter import Workbook
+
+    columns, body = _grid(rows)
+    with Workbook(path, {"constant_memory": True, "use_zip64": True}) as workbook:
+        sheet = workbook.add_worksheet()
+        sheet.freeze_panes(1, 0)
+        for index, row in enumerate(chain([columns], body)):
+            for position, text in enumerate(map(_flat, row)):
+                if index >= _SHEET_ROWS or len(text) > _SHEET_CELL_CHARACTERS:
+                    raise UsageError(
+                        "too_large_for_workbook",
+                        f"Row {index + 1} does not fit a workbook, which holds {_SHEET_ROWS:,} rows and "
+                        f"{_SHEET_CELL_CHARACTERS:,} characters in a cell. Write .csv or .parquet instead.",
+                    )
+                if _is_number(row[position], text):
+                    sheet.write_number(index, position, float(text))
+                elif text:
+                    # A string cell is never run, so only text that looks escaped needs escaping.
+                    sheet.write_string(index, position, text if unescape_cell(text) == text else f"'{text}")
+
+
+def _is_number(cell: Any, text: str) -> bool:
+    """True of the strings `-1` and `2.5`, but not of `007`, `1.50` or a long id, which would change."""
+    if "," in text or not _NUMBER.fullmatch(text):
+        return False
+    return isinstance(cell, float) or (len(text) <= _SHEET_DIGITS and as_text(float(text)) == text)
+
+
+def _write_parquet(path: Path, rows: Rows) -> None:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    misfit = (pa.ArrowException, OverflowError)
+
+    def column_type(cells: list[Any]) -> Any:
+        try:
+            found = pa.array(cells).type
+        except misfit:
+            return pa.string()
+        # A column with nothing in it yet must be able to take whatever comes.
+        return {pa.null(): pa.string(), pa.list_(pa.null()): pa.list_(pa.string())}.get(found, found)
+
+    def column(field: Any, cells: list[Any]) -> Any:
+        if field.type == pa.string():
+            return pa.array([None if cell is None else as_text(cell) for cell in cells], field.type)
+        try:
+            return pa.array([None if is_blank(cell) else cell for cell in cells]).cast(field.type)
+        except misfit:
+            raise UsageError(
+                "mixed_column",
+                f"The column {field.name!r} starts as {field.type} and then holds something else, "
+                "which Parquet cannot store. Write .jsonl or .csv instead.",
+            ) from None
+
+    columns, body = _grid(rows)
+    groups = batches(body, 10 * PIECE_ROWS)
+    first = next(groups, [])
+    schema = pa.schema((name, column_type([row[at] for row in first])) for at, name in enumerate(columns))
+    with pq.ParquetWriter(path, schema) as writer:
+        for group in chain([first], groups):
+            arrays = [column(field, [row[at] for row in group]) for at, field in enumerate(schema)]
+            writer.write_table(pa.table(arrays, schema=schema))
+
+
+_WRITERS: dict[str, Callable[[Path, Rows], None]] = {
+    ".csv": partial(_write_delimited, separator=","),
+    ".tsv": partial(_write_delimited, separator="\t"),
+    ".xlsx": _write_workbook,
+    ".json": _write_json,
+    ".jsonl": _write_json_lines,
+    ".parquet": _write_parquet,
+}
