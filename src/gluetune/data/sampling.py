@@ -1,0 +1,162 @@
+"""Seeded draws from a split. Each depends on its arguments alone, and keeps the rows in their order."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gluetune.data import units
+from gluetune.data.dataset import Split
+from gluetune.data.phrases import sentences_and_phrases
+from gluetune.data.units import Unit
+from gluetune.errors import UsageError
+from gluetune.messages import log
+from gluetune.tasks.task import Task
+
+_SHORTFALLS_SHOWN = 5
+
+
+def limit(split: Split, n: int, seed: int, *, whole_groups: bool = False) -> Split:
+    """Draw `n` rows uniformly. With the same seed, a smaller draw is part of a larger one.
+
+    A grouped metric needs `whole_groups`: as many groups as fit in `n` rows, and at least one.
+    """
+    if n < 1:
+        raise UsageError("bad_limit", f"--limit is {n}, which leaves no rows. Give 1 or more.")
+    if n >= len(split):
+        return split
+    by_group: dict[Hashable, list[int]] = {}
+    for row, example in enumerate(split.examples):
+        key = example.group if whole_groups and example.group is not None else row
+        by_group.setdefault(key, []).append(row)
+    groups = list(by_group.values())
+    drawn: list[int] = []
+    for position in np.random.default_rng(seed).permutation(len(groups)):
+        if drawn and len(drawn) + len(groups[position]) > n:
+            break
+        drawn += groups[position]
+    return _subset(split, drawn)
+
+
+def shots(task: Task, split: Split, k: int, seed: int) -> Split:
+    """Draw `k` rows of each class. A row with several labels counts towards each of them."""
+    if not task.classes:
+        raise UsageError(
+            "no_classes",
+            f"--shots draws rows per class, and {task.name} has no classes: its answer is "
+            f"{'a number' if task.kind == 'number' else 'an entity'}. Use --limit instead.",
+        )
+    if k < 1:
+        raise UsageError("bad_shots", f"--shots is {k}, which leaves no rows. Give 1 or more.")
+    wanted = Counter(dict.fromkeys(task.classes, k))
+    drawn = []
+    for row in np.random.default_rng(seed).permutation(list(_drawable(task, split))).tolist():
+        classes = units.classes_of(task, split.examples[row])
+        if any(wanted[name] > 0 for name in classes):
+            drawn.append(row)
+            wanted.subtract(classes)
+    if short := [f"{name} has {k - wanted[name]}" for name in task.classes if wanted[name] > 0]:
+        shown = ", ".join(short[:_SHORTFALLS_SHOWN]) + (", ..." if len(short) > _SHORTFALLS_SHOWN else "")
+        log.warning(f"{len(short)} class(es) have fewer than the {k} rows that --shots asks for: {shown}.")
+    return _subset(split, drawn)
+
+
+def hold_out(
+    task: Task, split: Split, fraction: float, seed: int, *, name: str, at_most: int | None = None
+) -> tuple[Split, Split]:
+    """Return the rows kept for training, and a stratified `fraction` held out as the split `name`.
+
+    Groups and repeated texts stay on one side, and every class keeps a row for training. `at_most` caps
+    the held rows, unless the smallest group exceeds it. Where rows are phrases of sentences, that fraction
+    of the sentences is held out, and their phrases are on neither side.
+    """
+    if not 0 < fraction < 1:
+        raise UsageError(
+            "bad_fraction", f"Cannot hold out {fraction} of the rows. Give a fraction between 0 and 1."
+        )
+    drawable = _drawable(task, split)
+    target = fraction * len(drawable) if at_most is None else min(fraction * len(drawable), at_most)
+    candidates = units.inseparable(task, split.examples, drawable)
+    strata = units.shuffled_strata(task, split.examples, candidates, np.random.default_rng(seed))
+    held = _take_evenly([unit for stratum in strata for unit in stratum], target, at_most or len(split))
+    if not held:
+        raise _too_few(task, split, "hold any out", "Add rows, or give a validation file with --validation.")
+    removed = {phrase for row in held for phrase in drawable[row]}
+    kept = _subset(split, (row for row in range(len(split)) if row not in removed))
+    return kept, Split(name, _subset(split, held).examples, full_size=len(held))
+
+
+def folds(task: Task, split: Split, k: int, seed: int) -> list[NDArray[np.intp]]:
+    """The row numbers that each of `k` stratified folds holds out; it trains on all the others.
+
+    Groups and repeated texts share a fold, and a phrase is in the fold of a sentence that contains it.
+    Rows whose class would vanish from training with them are in no fold.
+    """
+    if k < 2:
+        raise UsageError("bad_folds", f"Cannot cross-validate with {k} fold(s). Give 2 or more.")
+    drawable = _drawable(task, split)
+    candidates = units.inseparable(task, split.examples, drawable)
+    counts = units.count_by_class(candidates)
+    candidates = [unit for unit in candidates if all(counts[name] > 1 for name in unit.classes)]
+    if len(candidates) < k:
+        raise _too_few(task, split, f"make {k} folds", "Add rows, or use fewer folds.")
+
+    fold_of = np.full(len(split), -1)
+    sizes = [0] * k
+    for stratum in units.shuffled_strata(task, split.examples, candidates, np.random.default_rng(seed)):
+        from_stratum = [0] * k
+        for unit in stratum:
+            _, _, emptiest = min(zip(from_stratum, sizes, range(k), strict=True))
+            from_stratum[emptiest] += len(unit.rows)
+            sizes[emptiest] += len(unit.rows)
+            for row in unit.rows:
+                fold_of[drawable[row]] = emptiest
+    return [np.flatnonzero(fold_of == fold) for fold in range(k)]
+
+
+def _drawable(task: Task, split: Split) -> dict[int, list[int]]:
+    """The rows that are like those a model is scored on, each with the rows whose text it gives away."""
+    if task.has_phrases:
+        return sentences_and_phrases([example.fields[task.fields[0]] for example in split.examples])
+    return {row: [row] for row in range(len(split))}
+
+
+def _take_evenly(ordered: list[Unit], target: float, ceiling: int) -> list[int]:
+    """Take about `target` rows at even intervals along `ordered`, so that each stratum gives its share."""
+    units_left = units.count_by_class(ordered)
+    total = sum(len(unit.rows) for unit in ordered)
+    taken: list[int] = []
+
+    def can_spare(unit: Unit) -> bool:
+        return len(taken) + len(unit.rows) < total and all(units_left[name] > 1 for name in unit.classes)
+
+    def take(unit: Unit, quota: float) -> bool:
+        size = len(unit.rows)
+        if len(taken) + size / 2 > quota or len(taken) + size > ceiling or not can_spare(unit):
+            return False
+        taken.extend(unit.rows)
+        units_left.subtract(unit.classes)
+        return True
+
+    passed_over, seen = [], 0
+    for unit in ordered:
+        seen += len(unit.rows)
+        if not take(unit, target * seen / total):
+            passed_over.append(unit)
+    # A large unit late in the order leaves its share unfilled.
+    for unit in reversed(passed_over):
+        take(unit, target)
+    return taken or min((unit.rows for unit in reversed(ordered) if can_spare(unit)), key=len, default=[])
+
+
+def _subset(split: Split, rows: Iterable[int]) -> Split:
+    return Split(split.name, [split.examples[row] for row in sorted(rows)], split.full_size)
+
+
+def _too_few(task: Task, split: Split, purpose: str, remedy: str) -> UsageError:
+    return UsageError(
+        "too_few_rows",
+        f"The {len(split):,} row(s) of {task.name} are too few to {purpose}: groups and repeated texts stay "
+        f"together, and every class keeps a row for training. {remedy}",
+    )

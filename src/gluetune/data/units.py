@@ -1,0 +1,76 @@
+"""Units are the sets of rows that a split must not separate. Strata are the units that are alike."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from gluetune.tasks.task import Example, Task
+
+_NUMBER_STRATA = 10
+
+
+class Unit(NamedTuple):
+    rows: list[int]
+    #: The classes that occur in those rows.
+    classes: tuple[str, ...]
+
+
+def classes_of(task: Task, example: Example) -> tuple[str, ...]:
+    if task.kind == "entity" or not isinstance(example.label, str | tuple):
+        return ()
+    return example.label if isinstance(example.label, tuple) else (example.label,)
+
+
+def inseparable(task: Task, examples: Sequence[Example], rows: Iterable[int]) -> list[Unit]:
+    """Join the rows that share a group or a text, directly or through other rows."""
+    parent = {row: row for row in rows}
+
+    def root(row: int) -> int:
+        while parent[row] != row:
+            parent[row] = parent[parent[row]]
+            row = parent[row]
+        return row
+
+    first_with: dict[Hashable, int] = {}
+    for row in parent:
+        example = examples[row]
+        text = tuple(" ".join(example.fields[name].casefold().split()) for name in task.fields)
+        for shared in (text,) if example.group is None else (text, example.group):
+            parent[root(row)] = root(first_with.setdefault(shared, row))
+
+    members: dict[int, list[int]] = {}
+    for row in parent:
+        members.setdefault(root(row), []).append(row)
+    return [
+        Unit(rows, tuple(dict.fromkeys(name for row in rows for name in classes_of(task, examples[row]))))
+        for rows in members.values()
+    ]
+
+
+def count_by_class(units: Iterable[Unit]) -> Counter[str]:
+    """In how many units each class occurs."""
+    return Counter(name for unit in units for name in unit.classes)
+
+
+def shuffled_strata(
+    task: Task, examples: Sequence[Example], units: Sequence[Unit], rng: np.random.Generator
+) -> list[list[Unit]]:
+    """Sort units, in random order, by their rarest class or by the decile of their number."""
+    shuffled = [units[position] for position in rng.permutation(len(units)).tolist()]
+    if task.kind == "number":
+        shuffled.sort(key=lambda unit: _mean_label(examples, unit))
+        deciles = np.array_split(np.arange(len(shuffled)), min(_NUMBER_STRATA, max(1, len(shuffled) // 2)))
+        return [[shuffled[position] for position in rng.permutation(decile)] for decile in deciles]
+
+    counts = count_by_class(units)
+    strata: dict[str | None, list[Unit]] = {}
+    for unit in shuffled:
+        strata.setdefault(min(unit.classes, key=counts.__getitem__, default=None), []).append(unit)
+    return sorted(strata.values(), key=len)
+
+
+def _mean_label(examples: Sequence[Example], unit: Unit) -> float:
+    labels = [examples[row].label for row in unit.rows]
+    return sum(label for label in labels if isinstance(label, int | float)) / len(labels)
