@@ -1,0 +1,99 @@
+"""Opening a benchmark, from the official files or from the hub."""
+
+import os
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+from gluetune.data import hub, official
+from gluetune.data.dataset import Dataset, Split
+from gluetune.data.records import Faults, Record, to_examples
+from gluetune.errors import UsageError
+from gluetune.messages import Notice
+from gluetune.tasks.benchmark import Benchmark
+
+DATA_VARIABLE = "GLUETUNE_DATA"
+
+#: Given a split's name: its numbered records, and the list of faults that reading them fills.
+_Source = Callable[[str], tuple[Iterator[tuple[int, Record]], Faults]]
+
+# The official files have no index to match the hub's `idx`, which for MRPC counts the rows of the file
+# that train and dev were cut from.
+_NUMBERED_BY_POSITION = ("glue/mrpc", "glue/qqp")
+
+_LACKING_ON_THE_HUB = {"glue/ax": "labels or categories", "superglue/axb": "categories"}
+
+_USE_THE_HUB = f"or leave --data-dir and {DATA_VARIABLE} unset to download the data"
+
+
+def open_benchmark(benchmark: Benchmark, data_dir: Path | None = None) -> Dataset:
+    """Take the rows from `data_dir`, or else from the folder in GLUETUNE_DATA, or else from the hub."""
+    notices: list[Notice] = []
+    if data_dir is not None:
+        source = _folder_source(benchmark, data_dir, "--data-dir")
+    elif folder := os.environ.get(DATA_VARIABLE):
+        source = _folder_source(benchmark, Path(folder), DATA_VARIABLE)
+    else:
+        source = _hub_source(benchmark)
+        if lacking := _LACKING_ON_THE_HUB.get(benchmark.name):
+            message = f"The hub's copy of {benchmark.name} has no {lacking}."
+            notices.append(Notice("no_categories", f"{message} Give the official files with --data-dir."))
+    readers = {name: partial(_read_split, benchmark, name, source, notices) for name in benchmark.sizes}
+    return Dataset(benchmark.task, readers, benchmark.scored, notices)
+
+
+def _read_split(benchmark: Benchmark, name: str, source: _Source, notices: list[Notice]) -> Split:
+    records, faults = source(name)
+    examples = to_examples(benchmark.task, records, faults, need_labels=not name.startswith("test"))
+    notices += faults.notices()
+    official_size = benchmark.sizes[name]
+    if len(examples) > official_size:
+        message = (
+            f"The {name} split of {benchmark.name} has {len(examples):,} rows, but the official one has "
+            f"{official_size:,}. Its scores are not comparable with published ones."
+        )
+        notices.append(Notice("extra_rows", message))
+    return Split(name, examples, official_size)
+
+
+def _folder_source(benchmark: Benchmark, data_dir: Path, option: str) -> _Source:
+    data_dir = data_dir.expanduser()
+    folder = data_dir / benchmark.folder
+    if not folder.is_dir():
+        problem = f"has no folder {benchmark.folder}" if data_dir.is_dir() else "is not a folder"
+        raise UsageError(
+            "missing_data",
+            f"{data_dir} (from {option}) {problem}. Name the folder that holds {benchmark.folder} in the "
+            f"official layout, {_USE_THE_HUB}.",
+        )
+
+    def source(split: str) -> tuple[Iterator[tuple[int, Record]], Faults]:
+        path = official.locate(benchmark, folder, split)
+        if not path.exists():
+            raise UsageError(
+                "missing_data",
+                f"The {split} split of {benchmark.name} needs {path}, which does not exist. "
+                f"Put the official file there, {_USE_THE_HUB}.",
+            )
+        faults = Faults(str(path), "line")
+        return official.read(benchmark, path, faults), faults
+
+    return source
+
+
+def _hub_source(benchmark: Benchmark) -> _Source:
+    address = f"hf://{benchmark.hub_repo}/{benchmark.hub_config}"
+    fetchers = hub.parquet_files(benchmark.hub_repo, benchmark.hub_config)
+
+    def source(split: str) -> tuple[Iterator[tuple[int, Record]], Faults]:
+        if split not in fetchers:
+            raise UsageError(
+                "missing_data",
+                f"{address} has no files for the {split} split. Give the official files with --data-dir.",
+            )
+        rows = hub.read_rows(fetchers[split]())
+        if benchmark.name in _NUMBERED_BY_POSITION:
+            rows = ({**row, "idx": position} for position, row in enumerate(rows))
+        return enumerate(rows, start=1), Faults(f"{address} ({split})", "row")
+
+    return source

@@ -1,0 +1,179 @@
+"""The Parquet files of a data set on the Hugging Face hub.
+
+huggingface_hub downloads and caches them, and honours HF_ENDPOINT, HF_HOME and HF_HUB_OFFLINE. Its
+network errors belong to whichever HTTP library that version uses, so they are caught as `Exception`.
+"""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from gluetune.errors import UsageError, unknown
+from gluetune.files import replacing
+
+# `config/train-00000-of-00002.parquet`, `config/train/0000.parquet` or `train.parquet`.
+_SPLIT_FILE = re.compile(r"(?:(?P<config>.+?)/)??(?P<split>\w+)(?:-[^/]*|/\d+)?\.parquet")
+_DEFAULT_CONFIG = "default"
+_TIMEOUT_SECONDS = 15
+_LOCAL_COPY = "or use files on disk (for a benchmark, with --data-dir or GLUETUNE_DATA)"
+
+
+class _Listing(NamedTuple):
+    commit: str
+    files: list[str]
+    #: Why the hub itself did not answer, if this listing is an earlier one.
+    failure: UsageError | None = None
+
+
+def parquet_files(repo: str, config: str | None = None) -> dict[str, Callable[[], list[Path]]]:
+    """By split name, a function that fetches the split's files. A lone config need not be named."""
+    listing = _listing(repo)
+    configs = _by_config_and_split(listing.files)
+    if not configs:
+        raise UsageError(
+            "no_parquet",
+            f"The data set {repo} has no Parquet files named after splits. "
+            "Download its files and give their path instead.",
+        )
+    if config is None:
+        if len(configs) > 1 and _DEFAULT_CONFIG not in configs:
+            raise UsageError(
+                "ambiguous_config",
+                f"The data set {repo} has several configs: {', '.join(configs)}. "
+                f"Name one, as in hf://{repo}/{next(iter(configs))}.",
+            )
+        config = _DEFAULT_CONFIG if _DEFAULT_CONFIG in configs else next(iter(configs))
+    if config not in configs:
+        error = unknown("config", config, configs)
+        raise UsageError(error.code, f"In the data set {repo}: {error.message}")
+    return {split: partial(_fetch, repo, listing, names) for split, names in configs[config].items()}
+
+
+def read_rows(paths: Iterable[Path]) -> Iterator[dict[str, Any]]:
+    """Yield the files' rows. Where a file names its classes, labels are names, and hidden ones None."""
+    import pyarrow
+    import pyarrow.parquet
+
+    for path in paths:
+        try:
+            with pyarrow.parquet.ParquetFile(path) as file:
+                class_names = _class_names(file.schema_arrow.metadata or {})
+                for batch in file.iter_batches(batch_size=4096):
+                    for row in batch.to_pylist():
+                        for column, names in class_names.items():
+                            row[column] = names.get(row.get(column))
+                        yield row
+        except (pyarrow.ArrowException, OSError) as error:
+            raise _discard(path, error) from None
+
+
+def _class_names(metadata: dict[bytes, bytes]) -> dict[str, dict[int | None, str]]:
+    features = json.loads(metadata.get(b"huggingface", b"{}")).get("info", {}).get("features", {})
+    return {
+        column: dict(enumerate(feature["names"]))
+        for column, feature in features.items()
+        if isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
+    }
+
+
+def _by_config_and_split(files: list[str]) -> dict[str, dict[str, list[str]]]:
+    configs: dict[str, dict[str, list[str]]] = {}
+    for name in sorted(files):
+        if match := _SPLIT_FILE.fullmatch(name):
+            config = _DEFAULT_CONFIG if match["config"] in (None, "data") else match["config"]
+            configs.setdefault(config, {}).setdefault(match["split"], []).append(name)
+    return configs
+
+
+def _listing(repo: str) -> _Listing:
+    """The repository's files now or, out of the hub's reach, as last seen.
+
+    The download cache cannot stand in for this: it does not know of shards that it never fetched.
+    """
+    from huggingface_hub import HfApi, constants
+
+    saved = Path(constants.HF_ASSETS_CACHE, "gluetune", repo.replace("/", "--") + ".json")
+    try:
+        info = HfApi().dataset_info(repo, timeout=_TIMEOUT_SECONDS)
+    except Exception as error:
+        failure = _listing_failure(repo, error)
+        try:
+            commit, files = json.loads(saved.read_bytes())
+        except (OSError, ValueError):
+            raise failure from None
+        return _Listing(commit, files, failure)
+    listing = _Listing(info.sha or "main", [sibling.rfilename for sibling in info.siblings or ()])
+    with suppress(OSError), replacing(saved) as draft:  # A read-only cache can still serve.
+        draft.write_text(json.dumps([listing.commit, listing.files]))
+    return listing
+
+
+def _listing_failure(repo: str, error: Exception) -> UsageError:
+    from huggingface_hub import constants
+    from huggingface_hub.errors import HFValidationError
+
+    if isinstance(error, HFValidationError) or _status(error) in (401, 403, 404):
+        return UsageError(
+            "unknown_dataset",
+            f"The hub at {constants.ENDPOINT} has no data set {repo!r} that you may read. "
+            f"Check the name, log in with `hf auth login` if it is private, {_LOCAL_COPY}.",
+        )
+    return UsageError(
+        "hub_unreachable",
+        f"The rows of {repo} are not in the cache, and the hub at {constants.ENDPOINT} cannot be reached "
+        f"({_cause(error)}). Check the connection, HF_ENDPOINT and HF_HUB_OFFLINE, {_LOCAL_COPY}.",
+    )
+
+
+def _fetch(repo: str, listing: _Listing, names: list[str]) -> list[Path]:
+    import pyarrow
+    import pyarrow.parquet
+    from huggingface_hub import constants, hf_hub_download
+
+    # Asking a hub that has just failed would only wait out huggingface_hub's retries.
+    offline = listing.failure is not None
+    download = partial(
+        hf_hub_download, repo_type="dataset", revision=listing.commit, local_files_only=offline
+    )
+    paths = []
+    for name in names:
+        try:
+            path = Path(download(repo, name))
+        except Exception as error:
+            raise listing.failure or UsageError(
+                "download_failed",
+                f"Could not download {name} of {repo} from {constants.ENDPOINT} ({_cause(error)}). "
+                f"Try again, {_LOCAL_COPY}.",
+            ) from None
+        try:
+            pyarrow.parquet.read_metadata(path)  # It is at the end, so half a file has none.
+        except (pyarrow.ArrowException, OSError) as error:
+            raise _discard(path, error) from None
+        paths.append(path)
+    return paths
+
+
+def _discard(path: Path, error: Exception) -> UsageError:
+    """Take a damaged file out of the cache, where it is a link to a blob."""
+    with suppress(OSError):
+        path.resolve().unlink()
+        path.unlink(missing_ok=True)
+    return UsageError(
+        "damaged_download",
+        f"The download {path} is damaged ({_cause(error)}), so it was removed from the cache. "
+        f"Try again, {_LOCAL_COPY}.",
+    )
+
+
+def _status(error: Exception) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
+
+
+def _cause(error: Exception) -> str:
+    if status := _status(error):
+        return f"HTTP status {status}"
+    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
