@@ -85,8 +85,14 @@ def _parse(template: str) -> tuple[Piece | _Slot, ...]:
             "bad_template", f"The template {template!r} is malformed: {error}. Write a brace as {{{{ or }}}}."
         ) from None
     items: list[Piece | _Slot] = []
-    for literal, slot, _, _ in parsed:
-        items += [Piece(text) for text in re.split(f"({re.escape(MASK)})", literal) if text]
+    for wording, slot, format_spec, conversion in parsed:
+        if format_spec or conversion:
+            raise UsageError(
+                "bad_template",
+                f"The template {template!r} has a : or ! after the field {slot!r}. "
+                "Write {field} or {field|filter}, and a plain brace as {{ or }}.",
+            )
+        items += [Piece(text) for text in re.split(f"({re.escape(MASK)})", wording) if text]
         if slot is not None:
             name, *filters = slot.split("|")
             items.append(_Slot(name, tuple(filters)))
