@@ -12,6 +12,7 @@ from gluetune.tasks.metrics import Answers, Floats, Metric
 Interval = tuple[float, float]
 
 _TAIL = 0.025
+_FEW_CLASSES = 3
 
 
 def clopper_pearson(right: int, n: int) -> Interval:
@@ -47,6 +48,10 @@ def headline_interval(score: float, metrics: Sequence[Metric], splits: Sequence[
         case "counted":
             pessimistic, optimistic = resampled
             low, high = np.quantile(pessimistic, _TAIL), np.quantile(optimistic, 1 - _TAIL)
+            if metrics[0].name == "macro_f1" and len(splits[0].task.classes) > _FEW_CLASSES:
+                # A small class's F1 is biased low, and over many classes the noise averages out while
+                # the bias does not. Resampling adds it a second time, so the truth lies two biases up.
+                high = min(high + 2 * max(score - resampled.mean(), 0), 100)
             return min(float(low), score), max(float(high), score)
         case "correlation":
             return _student(
