@@ -1,0 +1,131 @@
+"""A suite's predictions: a folder or a zip with one file per task, under the official names."""
+
+import shutil
+import zlib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+from tempfile import TemporaryDirectory
+from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile
+
+from gluetune.analysis.submitted.table import read_submitted, read_submitted_splits
+from gluetune.data.dataset import Split
+from gluetune.data.tables.names import fold
+from gluetune.data.tables.sheet import SUFFIXES
+from gluetune.errors import UsageError
+from gluetune.tasks.benchmark import Benchmark
+from gluetune.tasks.task import Prediction
+
+MAX_MEMBERS = 1_000
+MAX_UNPACKED_BYTES = 500_000_000
+
+_MNLI_ENDINGS = {"matched": "-m", "mismatched": "-mm"}
+
+
+def official_file(benchmark: Benchmark, split: str = "") -> str:
+    """The name that the benchmark's server expects, such as `MNLI-mm.tsv` or `BoolQ.jsonl`."""
+    ending = _MNLI_ENDINGS.get(split.rpartition("_")[2], "")
+    return f"{benchmark.title}{ending}.{'tsv' if benchmark.name.startswith('glue/') else 'jsonl'}"
+
+
+class Submission:
+    """Files are found by name, in any letter case and any format that holds a table."""
+
+    def __init__(self, path: Path, *, max_unpacked_bytes: int = MAX_UNPACKED_BYTES) -> None:
+        self._path = path
+        self._files = defaultdict(list)
+        with self._reading():
+            self._zipped = not path.is_dir()
+            names = self._members(max_unpacked_bytes) if self._zipped else [f.name for f in path.iterdir()]
+        for name in sorted(names):
+            file = PurePosixPath(name.replace("\\", "/"))
+            # macOS adds a hidden `._CoLA.tsv` for each file that it zips.
+            if file.suffix.casefold() in SUFFIXES and not file.name.startswith("."):
+                self._files[fold(file.stem)].append(name)
+
+    def has(self, benchmark: Benchmark) -> bool:
+        """Whether there is a file for it: the diagnostic sets are optional."""
+        return not self._missing(benchmark, benchmark.scored)
+
+    def require(self, benchmarks: Iterable[Benchmark]) -> None:
+        """Name all the missing files at once, before any data is read."""
+        self._refuse(
+            [file for benchmark in benchmarks for file in self._missing(benchmark, benchmark.scored)]
+        )
+
+    def read(self, benchmark: Benchmark, splits: Sequence[Split]) -> list[list[Prediction]]:
+        """Each split's predictions. MNLI comes as the official two files, or as one with a `split` column."""
+        names = [split.name for split in splits]
+        self._refuse(self._missing(benchmark, names))
+        files = [file for name in names if (file := self._find(official_file(benchmark, name)))]
+        if len(files) < len(splits) and (joint := self._find(official_file(benchmark))):
+            with self._opened(joint) as path:
+                return read_submitted_splits(path, benchmark.task, splits)
+        predictions = []
+        for file, split in zip(files, splits, strict=True):
+            with self._opened(file) as path:
+                predictions.append(read_submitted(path, benchmark.task, split))
+        return predictions
+
+    def _find(self, official: str) -> str | None:
+        names = self._files.get(fold(PurePosixPath(official).stem), [])
+        if len(names) > 1:
+            raise UsageError("ambiguous_file", f"{self._path} has both {names[0]} and {names[1]}. Keep one.")
+        return names[0] if names else None
+
+    def _missing(self, benchmark: Benchmark, splits: Sequence[str]) -> list[str]:
+        if self._find(official_file(benchmark)):
+            return []
+        return [file for split in splits if not self._find(file := official_file(benchmark, split))]
+
+    def _refuse(self, missing: Sequence[str]) -> None:
+        if missing:
+            raise UsageError(
+                "missing_task",
+                f"{self._path} lacks {', '.join(missing)}. Add a file for every task, or score the tasks one "
+                "by one.",
+            )
+
+    def _members(self, max_unpacked_bytes: int) -> list[str]:
+        with ZipFile(self._path) as archive:
+            members = archive.infolist()
+        # `zipfile` stops at a member's declared size, but bounds its memory only for these two methods.
+        if any(member.compress_type not in (ZIP_STORED, ZIP_DEFLATED) for member in members):
+            raise BadZipFile("it is not compressed with Deflate")
+        if any(member.flag_bits & 1 for member in members):
+            raise BadZipFile("it has a password")
+        if len(members) > MAX_MEMBERS or sum(member.file_size for member in members) > max_unpacked_bytes:
+            raise UsageError(
+                "archive_too_large",
+                f"{self._path} is past the limit of {MAX_MEMBERS:,} files and {max_unpacked_bytes / 1e6:g} "
+                "MB unpacked. Zip only the predictions, with only their `id` and `prediction` columns.",
+            )
+        return [member.filename for member in members if not member.is_dir()]
+
+    @contextmanager
+    def _opened(self, name: str) -> Iterator[Path]:
+        if not self._zipped:
+            yield self._path / name
+            return
+        with TemporaryDirectory(prefix="gluetune-") as folder:
+            # A name of our own, because the archive's could point anywhere.
+            copy = Path(folder, "member").with_suffix(PurePosixPath(name).suffix)
+            with self._reading(), ZipFile(self._path) as archive, copy.open("wb") as unpacked:
+                shutil.copyfileobj(archive.open(name), unpacked)
+            try:
+                yield copy
+            except UsageError as error:
+                message = error.message.replace(str(copy), f"{self._path}/{name}")
+                raise UsageError(error.code, message) from None
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, BadZipFile, EOFError, NotImplementedError, ValueError, zlib.error) as error:
+            raise UsageError(
+                "bad_archive",
+                f"{self._path} cannot be read ({getattr(error, 'strerror', None) or error}). Give a folder "
+                "or an ordinary zip with one file per task.",
+            ) from None

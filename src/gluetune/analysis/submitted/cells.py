@@ -1,0 +1,105 @@
+"""From the cells of one submitted row to a prediction."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+from gluetune.data.tables.cells import as_number, as_text, is_blank
+from gluetune.data.tables.writing import LIST_SEPARATOR
+from gluetune.errors import UsageError, unknown
+from gluetune.tasks.task import Label, Prediction, Task
+
+#: Where the official format writes a class as its position. Elsewhere toolkits disagree on the order.
+WRITTEN_AS_DIGITS = frozenset(
+    {"glue/cola", "glue/sst2", "glue/mrpc", "glue/qqp", "glue/wnli", "superglue/copa", "superglue/multirc"}
+)
+
+_ROUNDING = 1e-6
+_QUOTED_CHARACTERS = 60
+
+
+class CellReader:
+    """Its errors give the cause and the remedy; the caller knows the place."""
+
+    def __init__(self, task: Task) -> None:
+        self._task = task
+        self._order = {name: position for position, name in enumerate(task.classes)}
+        self._by_spelling = defaultdict(list)
+        for position, name in enumerate(task.classes):
+            self._by_spelling[_spelling(name)].append(name)
+            if task.name in WRITTEN_AS_DIGITS:
+                self._by_spelling[str(position)].append(name)
+
+    def read(self, prediction: Any, confidence: Any, probabilities: Any) -> Prediction:
+        label = self._label(prediction)
+        if self._task.kind == "number":
+            return Prediction(label)
+        return Prediction(
+            label,
+            None if is_blank(confidence) else _probability(confidence, "confidence"),
+            self._probabilities(probabilities) if isinstance(probabilities, Mapping) else None,
+        )
+
+    def _label(self, cell: Any) -> Label:
+        kind = self._task.kind
+        if kind == "multilabel" and cell is not None:
+            return self._classes(cell)
+        if cell is None or (isinstance(cell, str) and is_blank(cell)):
+            raise UsageError("missing_prediction", "There is no prediction. Give one for every row.")
+        if kind == "number":
+            if (number := as_number(as_text(cell))) is None:
+                raise UsageError("bad_number", f"{quoted(cell)} is not a finite number. Replace it with one.")
+            return number
+        if isinstance(cell, list | tuple | Mapping) or is_blank(cell):
+            raise UsageError("bad_prediction", f"{quoted(cell)} is not one answer. Give exactly one.")
+        return as_text(cell) if kind == "entity" else self._class(cell)
+
+    def _classes(self, cell: Any) -> tuple[str, ...]:
+        if not isinstance(cell, list | tuple):
+            cell = [cell] if as_text(cell) in self._order else as_text(cell).split(LIST_SEPARATOR)
+        names = {self._class(name) for name in cell if not is_blank(name)}
+        return tuple(sorted(names, key=self._order.__getitem__))
+
+    def _class(self, cell: Any) -> str:
+        text = as_text(cell).strip()
+        if text in self._order:
+            return text
+        spelling = _spelling(text)
+        names = self._by_spelling.get(spelling, [])
+        if len(names) == 1:
+            return names[0]
+        if names:
+            raise UsageError(
+                "ambiguous_label", f"{quoted(cell)} could be {' or '.join(names)}. Spell the label exactly."
+            )
+        error = unknown("label", text[:_QUOTED_CHARACTERS], self._task.classes)
+        if spelling.isdecimal():
+            raise UsageError(error.code, f"{error} Write names, since tools number the classes differently.")
+        raise error
+
+    def _probabilities(self, cell: Mapping[str, Any]) -> dict[str, float]:
+        name_of = str if self._task.kind == "entity" else self._class
+        # Parquet gives every row the keys of all rows, with None for those that it lacks.
+        present = {name: value for name, value in cell.items() if value is not None}
+        return {name_of(name): _probability(value, "probabilities") for name, value in present.items()}
+
+
+def quoted(cell: Any) -> str:
+    text = repr(cell)
+    return text if len(text) <= _QUOTED_CHARACTERS else f"{text[:_QUOTED_CHARACTERS]}..."
+
+
+def _spelling(name: str) -> str:
+    """Ignores letter case, and the `.0` that tools add to whole numbers."""
+    number = as_number(name)
+    return name.casefold() if number is None else as_text(number)
+
+
+def _probability(cell: Any, column: str) -> float:
+    number = as_number(as_text(cell))
+    if number is None or not 0 <= number <= 1 + _ROUNDING:
+        raise UsageError(
+            "bad_number",
+            f"{quoted(cell)} in `{column}` is not a number from 0 to 1. Correct it, or drop the column.",
+        )
+    return min(number, 1.0)
