@@ -5,8 +5,11 @@ import math
 import re
 from datetime import date, time
 from typing import Any
+from unicodedata import normalize
 
-_GROUP_SPACE = re.compile(r"(?<=\d)[ \u00a0\u202f'’](?=\d{3}\b)")
+_LONGEST_NUMBER = 50
+_GROUP_SPACE = re.compile(r"(?<=\d)[ '’](?=\d{3}\b)")
+_ACCOUNTANTS_MINUS = re.compile(r"^\(([\d.,]+)\)$|^([\d.,]+)-$")
 _PLAIN = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}(?P<mark>[.,])\d{3}((?P=mark)\d{3})*((?!(?P=mark))[.,]\d+)?")
 
@@ -34,7 +37,10 @@ def as_text(cell: Any) -> str:
 
 def as_number(text: str) -> float | None:
     """The finite number that `text` spells, with a decimal point or a decimal comma."""
-    text = _GROUP_SPACE.sub("", text.strip().replace("−", "-"))
+    if len(text := text.strip()) > _LONGEST_NUMBER:
+        return None
+    text = _GROUP_SPACE.sub("", normalize("NFKC", text).replace("−", "-"))
+    text = _ACCOUNTANTS_MINUS.sub(r"-\1\2", text)
     if not _PLAIN.fullmatch(text):
         if not (grouped := _GROUPED.fullmatch(text)):
             return None

@@ -2,9 +2,10 @@
 
 import os
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from unicodedata import normalize
 
 from gluetune.data.tables.cells import as_number
 from gluetune.data.tables.decoding import Text
@@ -40,6 +41,14 @@ def ordered(found: Iterable[str]) -> tuple[str, ...]:
     if len(classes) == 2:
         classes.sort(key=_polarity)
     return tuple(classes)
+
+
+def lookalikes(classes: Iterable[str]) -> list[list[str]]:
+    """Groups of names that differ only in letter case, width, spacing or a final stop."""
+    groups = defaultdict(list)
+    for name in classes:
+        groups["".join(normalize("NFKC", name).casefold().split()).rstrip(".")].append(name)
+    return [group for group in groups.values() if len(group) > 1]
 
 
 def _natural(name: str) -> tuple[bool, float, list[str], str]:

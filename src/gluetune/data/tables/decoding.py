@@ -8,8 +8,14 @@ from gluetune.data.tables import limits
 from gluetune.errors import UsageError
 
 _SAMPLE_BYTES = 1 << 22
-# What editors and Excel write. Given a free choice, the detector takes German for Central European.
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+# The first of these that decodes every byte. Left to judge which result looks likeliest, the library
+# takes German for Central European, and UTF-8 with a recent emoji for Windows-1252.
+_CHOICE: dict[str, Any] = {
+    "cp_isolation": ["utf_8", "utf_16", "utf_32", "cp1252"],
+    "steps": 1,
+    "chunk_size": 1,
+    "preemptive_behaviour": False,
+}
 
 
 class _Rewound(io.RawIOBase):
@@ -40,12 +46,12 @@ class Text:
             sample = start[: end + end % 2]  # An even length keeps UTF-16 whole.
         self.notes: list[str] = []
         if encoding is None:
-            match = from_bytes(sample, cp_isolation=_ENCODINGS, preemptive_behaviour=False).best()
+            match = from_bytes(sample, **_CHOICE).best()
             if match is None:
                 raise self._undecodable("UTF-8, UTF-16 or Windows-1252")
             encoding = match.encoding
             if encoding != "utf_8":
-                self.notes.append(f"encoding {encoding.replace('_', '-')}")
+                self.notes.append(f"assuming --encoding {encoding.replace('_', '-')}")
         try:
             self._stream = io.TextIOWrapper(io.BufferedReader(_Rewound(start, stream)), encoding, newline="")
             self.sample = sample.decode(encoding, "replace").removeprefix("\ufeff")
@@ -53,6 +59,8 @@ class Text:
             raise UsageError(
                 "unknown_encoding", f"Unknown --encoding {encoding!r}. Use a name such as utf-8 or cp1252."
             ) from None
+        if 4 * self.sample.count("\0") > len(self.sample):
+            raise self._undecodable(self._stream.encoding)
 
     def lines(self) -> Iterator[str]:
         number = 0
@@ -80,5 +88,5 @@ class Text:
         return UsageError(
             "bad_encoding",
             f"{self.name} is not {encoding} text{place}. "
-            "Name its encoding with --encoding (such as cp1251 or shift_jis), or save it as UTF-8.",
+            "Name its encoding with --encoding (such as shift_jis or utf-16-le), or save it as UTF-8.",
         )

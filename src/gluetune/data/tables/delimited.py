@@ -32,7 +32,7 @@ def parse_separator(option: str) -> str:
 def sample_rows(text: Text, separator: str) -> list[list[str]]:
     """The first rows that hold anything, read leniently."""
     sample = io.StringIO(text.sample, newline="")
-    csv.field_size_limit(limits.CELL_CHARACTERS)
+    csv.field_size_limit(max(len(text.sample), limits.CELL_CHARACTERS))
     rows = csv.reader(sample, delimiter=separator, quoting=_quoting(text, separator), skipinitialspace=True)
     return list(islice((row for row in rows if any(row)), _SAMPLE_ROWS))
 

@@ -18,6 +18,7 @@ NOT_AVAILABLE = frozenset({"na", "n/a", "#n/a", "nan", "null", "none", "-", "?"}
 _DELIMITERS = ";|,"
 _MOST_NUMBERED_CLASSES = 20
 _MOSTLY = 0.9
+_WITH_UNIT = re.compile(r"-?[$€£] ?-?[\d.,]+|-?[\d.,]+ ?[%$€£]|-?[\d.,]+ [^\W\d]{1,3}")
 
 
 def split_labels(value: Raw, delimiter: str) -> tuple[str, ...]:
@@ -40,6 +41,8 @@ def infer_kind(place: str, column: str, counts: Counter[Raw]) -> Kind:
     numbers = {text: number for text in present if (number := as_number(text)) is not None}
     if any(re.fullmatch(r"\d+(,\d{1,2}){2,}", text) for text in present):
         return "multilabel"
+    if _are_measurements(texts):
+        return "number"
     if not numbers or sum(texts[text] for text in numbers) < _MOSTLY * sum(present.values()):
         return "multilabel" if _combines_names(set(texts)) else "class"
 
@@ -61,6 +64,12 @@ def infer_kind(place: str, column: str, counts: Counter[Raw]) -> Kind:
     if names.fold(column) in names.CLASS:
         return "class"
     raise ambiguous("whether they name classes or measure something with --kind class or --kind number")
+
+
+def _are_measurements(texts: dict[str, int]) -> bool:
+    """`4.5 kg` or `12%`, nearly all different: better refused as numbers than learned as classes."""
+    with_units = sum(bool(_WITH_UNIT.fullmatch(text)) for text in texts)
+    return with_units > max(_MOST_NUMBERED_CLASSES, sum(texts.values()) / 2)
 
 
 def _combines_names(texts: set[str]) -> bool:

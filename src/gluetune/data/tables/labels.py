@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
+from unicodedata import normalize
 
 from gluetune.data.tables import kinds
 from gluetune.data.tables.cells import as_number, as_text
@@ -73,12 +74,12 @@ def _raw(cell: Any) -> Raw:
 
 
 def _name(cell: Any) -> str:
-    """Trimmed, and spelled alike in every format: `1.0` is `1`, and `TRUE` is `true`."""
-    text = as_text(cell).strip()
-    return text.lower() if text in ("True", "TRUE", "False", "FALSE") else text
+    """Names that differ in nothing visible are one name."""
+    return normalize("NFC", as_text(cell)).replace("\xa0", " ").strip().strip("\u200b\ufeff")
 
 
 def _class_name(text: str) -> str:
+    """pandas writes the class 1 as `1.0` once its column has a blank."""
     return whole[1] if (whole := _WHOLE_NUMBER.fullmatch(text)) else text
 
 
@@ -107,7 +108,8 @@ class Scheme:
         if self.kind == "number":
             _refuse_thousands(cells)
             return lambda value: _number(value, cells)
-        spellings = {name.casefold(): name for name in self.classes} | {name: name for name in self.classes}
+        spellings = {_class_name(_name(name)).casefold(): name for name in self.classes}
+        spellings |= {name: name for name in self.classes}
         position = {name: index for index, name in enumerate(self.classes)}
         names_in = _name_reader(self.kind, cells)
 
@@ -206,7 +208,7 @@ def infer_scheme(splits: Sequence[LabelCells], options: TableOptions) -> Scheme:
         return Scheme(kind, chosen, _numbering(found, chosen))
     if len(lead.columns) > 1:
         return Scheme(kind, lead.columns)
-    return Scheme(kind, declared + ordered(found - set(declared)))
+    return Scheme(kind, declared + ordered(found - {_class_name(_name(name)) for name in declared}))
 
 
 def scheme_like(like: Task, cells: LabelCells, options: TableOptions) -> Scheme:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 
 from gluetune.data.tables import names
@@ -43,9 +44,13 @@ class _Profile:
     def repeats(self) -> bool:
         return 2 * len(set(self.values)) <= len(self.values)
 
+    @cached_property
+    def numbers(self) -> list[float]:
+        return [number for number in map(as_number, self.values) if number is not None]
+
     @property
     def numeric(self) -> bool:
-        return all(as_number(value) is not None for value in self.values)
+        return len(self.numbers) == len(self.values)
 
     @property
     def flags(self) -> bool:
@@ -56,10 +61,12 @@ class _Profile:
         """Ids, row numbers, dates and links are neither the text nor the label."""
         if self.folded in names.ID or re.search(r"(?i:[\W_]id)$|[a-z]I[dD]$", self.name):
             return True
-        counts_up = all(map(str.isdecimal, self.values)) and all(
-            (len(a), a) < (len(b), b) for a, b in pairwise(self.values)
-        )
-        return (counts_up and len(self.values) > 2) or all(map(_DATE_OR_ADDRESS.fullmatch, self.values))
+        return self.counts_up or all(map(_DATE_OR_ADDRESS.fullmatch, self.values))
+
+    @property
+    def counts_up(self) -> bool:
+        whole = [number for number in self.numbers if number.is_integer()]
+        return 2 < len(whole) == len(self.values) and all(a < b for a, b in pairwise(whole))
 
     @property
     def wordy(self) -> bool:
@@ -128,9 +135,9 @@ def _text_columns(
     profiles = _profiles(table, reserved)
     if len(fields) == 1 or (len(fields) == 2 and chosen[1]):
         return columns | {fields[0]: (_guess_text(table, profiles),)}
-    if len(fields) == 2 and not chosen[0]:
-        if len(pair := _named_pair(table) or _unnamed_texts(profiles)) == 2:
-            return dict(zip(fields, pair, strict=True))
+    pair = _named_pair(table) or _unnamed_texts(profiles)
+    if len(fields) == len(pair) == 2 and not chosen[0]:
+        return dict(zip(fields, pair, strict=True))
     raise UsageError(
         "missing_text",
         f"The model reads {' and '.join(fields)}, but {table.name} has the columns "

@@ -59,6 +59,8 @@ def read_pieces(
     empty = True
     try:
         for piece in pieces:
+            if not piece.columns:
+                raise no_rows(name)
             _check_cell_sizes(piece)
             empty = False
             yield piece

@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 from gluetune.data.dataset import Dataset, Split
 from gluetune.data.tables import layout
+from gluetune.data.tables.classes import lookalikes
 from gluetune.data.tables.declaration import declare, text_fields
 from gluetune.data.tables.examples import count_rows, drop_incomplete, make_examples, usable_ids
 from gluetune.data.tables.labels import LabelCells, Scheme, chosen_kind, infer_scheme, scheme_like
@@ -23,6 +24,11 @@ from gluetune.tasks.task import Example, Task
 ALL = "all"
 _USUAL_SPLITS = ("train", "validation", "test")
 _CLASSES_SHOWN = 8
+
+
+class _Loaded(NamedTuple):
+    columns: Columns
+    labels: LabelCells
 
 
 @dataclass(frozen=True)
@@ -51,41 +57,29 @@ class SplitTables:
     def dataset(self, *, labels: bool, keep: Sequence[str]) -> Dataset:
         """Without `like`, the usual splits are read at once, so that the task has all their classes."""
         lead = self._lead()
-        tables = {lead: join(self.pieces[lead]())}
-        columns = self._lead_columns(tables[lead], labels=labels)
-        known = columns if labels else self._label_hint(tables[lead])
-        found = {lead: columns}
-        cells = {lead: LabelCells(tables[lead], columns.get("label", ()))}
-        notices: list[Notice] = []
-
-        def load(split: str) -> LabelCells:
-            if split not in cells:
-                table = join(self.pieces[split]())
-                found[split] = self._inputs(table, columns)
-                cells[split] = LabelCells(
-                    table, layout.recall_label(table, self.options, known) if labels else ()
-                )
-            return cells[split]
-
-        scheme = None
+        table = join(self.pieces[lead]())
+        columns = self._lead_columns(table, labels=labels)
+        loaded = {lead: _Loaded(columns, LabelCells(table, columns.get("label", ())))}
         if self.like is None:
-            usual = [load(split) for split in self.pieces if split == lead or split in _USUAL_SPLITS]
-            usual.sort(key=lambda each: each is not cells[lead])
-            scheme = infer_scheme(usual, self.options)
-            task = self._declare(scheme, usual, columns, labelled=labels)
+            others = [split for split in _USUAL_SPLITS if split in self.pieces and split != lead]
+            loaded |= {split: self._load(split, columns) for split in others}
+            cells = [each.labels for each in loaded.values()]
+            scheme = infer_scheme(cells, self.options)
+            task = self._declare(scheme, cells, columns)
+            notices = _class_notices(task)
         else:
-            task = self.like
-        _tell(tables.pop(lead), columns, task if labels and self.like is None else None)
+            scheme, task, notices = None, self.like, []
+        _tell(table, columns, task if labels and self.like is None else None)
 
         def read(split: str) -> Split:
-            loaded = load(split)
-            reading = scheme or scheme_like(task, loaded, self.options)
-            examples = _examples(loaded, found[split], task, reading, keep, notices)
-            del cells[split]  # The dataset keeps the examples, and the rows are no longer needed.
+            # Once the dataset has a split's examples, its rows can be freed.
+            rows = loaded.pop(split, None) or self._load(split, columns)
+            reading = scheme or scheme_like(task, rows.labels, self.options)
+            examples = _examples(rows, task, reading, keep, notices)
             return Split(split, examples, len(examples))
 
-        readers = {split: partial(read, split) for split in self.pieces}
-        return Dataset(task, readers, (self._scored(known),), notices)
+        scored = self._scored(columns if labels else self._label_hint(table))
+        return Dataset(task, {split: partial(read, split) for split in self.pieces}, (scored,), notices)
 
     def stream(self, split: str | None) -> Iterator[tuple[Example, dict[str, Any]]]:
         """Every row of a split, unlabelled, with its own cells. Ids are judged by the first piece."""
@@ -107,9 +101,14 @@ class SplitTables:
         preferred = ("validation", "train") if self.like else ("train", "validation")
         return next(split for split in (*preferred, *self.pieces) if split in self.pieces)
 
+    def _load(self, split: str, known: Columns) -> _Loaded:
+        table = join(self.pieces[split]())
+        label = layout.recall_label(table, self.options, known) if "label" in known else ()
+        return _Loaded(self._inputs(table, known), LabelCells(table, label))
+
     def _inputs(self, table: Table, known: Columns | None) -> dict[str, tuple[str, ...]]:
-        fields = self.like.fields if self.like else known and text_fields(known)
-        columns = layout.find_inputs(table, self.options, fields or None, known)
+        fields = self.like.fields if self.like else text_fields(known) if known else None
+        columns = layout.find_inputs(table, self.options, fields, known)
         if not usable_ids(table, columns, insist=self.options.get("id") is not None):
             columns.pop("id", None)
         return columns
@@ -137,9 +136,9 @@ class SplitTables:
                     return split
         return "train" if "train" in self.pieces else self._lead()
 
-    def _declare(self, scheme: Scheme, splits: list[LabelCells], columns: Columns, *, labelled: bool) -> Task:
+    def _declare(self, scheme: Scheme, splits: list[LabelCells], columns: Columns) -> Task:
         lead = splits[0]
-        if labelled and not lead.counts:
+        if lead.columns and not lead.counts:
             raise UsageError(
                 "missing_label",
                 f"{lead.table.name}: no row has a label in {lead.columns[0]!r}. "
@@ -150,14 +149,21 @@ class SplitTables:
         return declare(self.name, scheme.kind, scheme.classes, columns, values)
 
 
+def _class_notices(task: Task) -> list[Notice]:
+    if not (groups := lookalikes(task.classes)):
+        return []
+    listing = _some([" and ".join(map(repr, group)) for group in groups], "; ")
+    message = (
+        f"{task.name} has classes with nearly the same name: {listing}. "
+        "If they are one class, correct the labels; --classes merges those that differ only in letter case."
+    )
+    return [Notice("similar_labels", message)]
+
+
 def _examples(
-    cells: LabelCells,
-    columns: Columns,
-    task: Task,
-    scheme: Scheme,
-    keep: Sequence[str],
-    notices: list[Notice],
+    rows: _Loaded, task: Task, scheme: Scheme, keep: Sequence[str], notices: list[Notice]
 ) -> list[Example]:
+    columns, cells = rows
     table = cells.table
     examples = list(make_examples(table, columns, task.fields, scheme.read(cells), keep=keep))
     if not cells.counts:
@@ -167,10 +173,8 @@ def _examples(
     if task.kind == "multilabel":
         blank = [number for number, value in zip(table.row_numbers, cells.values, strict=True) if value == ""]
         if blank:
-            rows = count_rows(blank, "with a blank label")
-            notices.append(
-                Notice("blank_label", f"{table.name}: kept {rows}, taking it to mean that none applies.")
-            )
+            kept = count_rows(blank, "with a blank label")
+            notices.append(Notice("blank_label", f"{table.name}: kept {kept}, as having none of the labels."))
     return examples
 
 

@@ -26,7 +26,7 @@ class Table:
     rows: list[tuple[Any, ...]]
     #: Where each row is in the file, counting from 1 as a spreadsheet does (lines, in JSON Lines).
     row_numbers: list[int]
-    #: What was inferred on the way and is worth telling: `encoding cp1252`, `no header`.
+    #: What was inferred on the way and is worth telling: `header in row 3`, `no header`.
     notes: list[str] = field(default_factory=list)
     #: The class names, in order, of each column that declares them.
     declared_classes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
