@@ -1,0 +1,54 @@
+"""Fine-tune language models on GLUE, SuperGLUE and your own labelled text.
+
+Each function mirrors the command of its name. They are imported on first use, so that
+`import gluetune` and `gluetune --help` stay instant.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from gluetune.errors import RunError, UsageError
+
+if TYPE_CHECKING:
+    from gluetune.api.evaluate import evaluate
+    from gluetune.api.listings import list_methods, list_tasks
+    from gluetune.api.predict import predict
+    from gluetune.api.results import Evaluation
+    from gluetune.api.run import Run, load
+    from gluetune.api.score import score
+    from gluetune.api.train import train
+    from gluetune.tasks.task import Prediction
+
+__all__ = [
+    "Evaluation",
+    "Prediction",
+    "Run",
+    "RunError",
+    "UsageError",
+    "evaluate",
+    "list_methods",
+    "list_tasks",
+    "load",
+    "predict",
+    "score",
+    "train",
+]
+
+_HOMES = {
+    "Evaluation": "api.results",
+    "Prediction": "tasks.task",
+    "Run": "api.run",
+    "list_methods": "api.listings",
+    "list_tasks": "api.listings",
+    "load": "api.run",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'gluetune' has no attribute {name!r}")
+    return getattr(import_module(f"gluetune.{_HOMES.get(name, f'api.{name}')}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

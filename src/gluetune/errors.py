@@ -45,3 +45,11 @@ def unknown(kind: str, name: str, valid: Iterable[str]) -> UsageError:
     if few:
         message += f" The choices are: {', '.join(names) or 'none'}."
     return UsageError(f"unknown_{kind.replace(' ', '_')}", message)
+
+
+class Interrupted(KeyboardInterrupt):
+    """Training was asked to stop, and has saved a checkpoint. It passes through `except Exception`."""
+
+    def __init__(self, message: str, signal_number: int) -> None:
+        super().__init__(message)
+        self.signal_number = signal_number

@@ -16,7 +16,7 @@ class Score(BaseModel):
     """A headline figure with its 95% interval. Undefined figures are None."""
 
     n: int
-    metric: str
+    metric: str | None
     score: float | None
     interval: tuple[float, float] | None
     metrics: dict[str, float | None]
@@ -31,7 +31,7 @@ class Score(BaseModel):
 class Result(Score):
     """The score over all the scored splits, and each one's own."""
 
-    split: str
+    split: str | None
     splits: dict[str, Score]
 
 
@@ -65,10 +65,10 @@ class Protocol(BaseModel):
 
 class Cost(BaseModel):
     seconds: float
-    train_seconds: float
-    rows_per_second: float | None
+    train_seconds: float = 0.0
+    rows_per_second: float | None = None
     peak_memory_mb: float
-    trained_values: int
+    trained_values: int = 0
 
 
 class Record(BaseModel):

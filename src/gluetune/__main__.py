@@ -1,0 +1,3 @@
+from gluetune.cli import main
+
+main()

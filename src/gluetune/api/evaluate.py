@@ -1,0 +1,94 @@
+"""`evaluate`: score a model on labelled rows."""
+
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Unpack
+
+from gluetune.analysis.slices import slicing_columns
+from gluetune.api.models import open_model
+from gluetune.api.results import Evaluation, describe_rows, record_scores, store, truncation
+from gluetune.data import sampling
+from gluetune.data.sources import open_dataset
+from gluetune.data.tables.options import TableOptions
+from gluetune.recipes.request import PathLike, Runtime, parse
+from gluetune.runs.folder import RunFolder
+from gluetune.runs.record import Cost, Record
+from gluetune.runs.versions import versions
+from gluetune.tasks.metrics import headline_metrics
+
+
+def evaluate(
+    model: PathLike,
+    task: Any,
+    *,
+    split: str | None = None,
+    limit: int | None = None,
+    by: str | None = None,
+    metric: str | None = None,
+    data_seed: int = 0,
+    data_dir: PathLike | None = None,
+    batch_size: int | None = None,
+    max_length: int | None = None,
+    device: str | None = None,
+    precision: str | None = None,
+    plugin: PathLike | Sequence[PathLike] | None = None,
+    trust_remote_code: bool = False,
+    allow_pickle: bool = False,
+    out: PathLike | None = None,
+    overwrite: bool = False,
+    **table: Unpack[TableOptions],
+) -> Evaluation:
+    """Score `model` (a run, a hub id or a model folder) on a split of `task`.
+
+    Labels are matched by name. `by` also scores the rows of each value of a column. With `out`, the
+    predictions and the score are kept as a run.
+    """
+    given = {name: value for name, value in locals().items() if name in Runtime.model_fields}
+    started = time.monotonic()
+    runtime, table = parse(Runtime, given | dict(table))
+    folder = None if out is None else RunFolder(Path(out))
+    if folder:
+        folder.check_free(overwrite=overwrite)
+        folder.check_is_not(model)
+    source = open_model(model, runtime, table)
+    dataset = open_dataset(
+        task,
+        data_dir=None if data_dir is None else Path(data_dir),
+        like=source.table_task,
+        keep=[by] if by else [],
+        **table,
+    )
+    splits = dataset.labelled_splits(split)
+    if limit is not None:
+        splits = [sampling.limit(each, limit, data_seed, whole_groups=True) for each in splits]
+    if metric is None and dataset.task == source.table_task:
+        metric = source.metric
+    headline_metrics(dataset.task, metric)
+    slicing_columns(dataset.task, [example for each in splits for example in each.examples], by)
+
+    predictor = source.predictor(dataset.task)
+    answers = [predictor(each.examples) for each in splits]
+    answered = [(each, own.predictions) for each, own in zip(splits, answers, strict=True)]
+    cut = truncation(sum(own.cut for own in answers), "rows", predictor.recipe.max_length)
+
+    from gluetune.core.devices import describe_hardware, peak_memory_mb
+
+    record = Record(
+        command="evaluate",
+        status="running",
+        task=dataset.task,
+        recipe=predictor.recipe.model_dump(mode="json"),
+        backbone=source.backbone,
+        data=describe_rows(splits),
+        protocol=source.protocol.model_copy(),
+        warnings=dataset.notices + cut,
+        versions=versions(),
+        hardware=describe_hardware(predictor.model.device),
+    )
+    record_scores(record, answered, metric=metric, by=by)
+    memory = peak_memory_mb(predictor.model.device)
+    record.cost = Cost(seconds=time.monotonic() - started, peak_memory_mb=memory)
+    if folder:
+        store(folder, record, answered, overwrite=overwrite)
+    return Evaluation.of(record, folder)

@@ -1,0 +1,79 @@
+"""`tasks` and `methods`: what there is, from the declarations."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from gluetune.data.sources import EXAMPLES, open_dataset
+from gluetune.errors import unknown
+from gluetune.methods import catalog as methods
+from gluetune.recipes.request import PathLike, Runtime, parse
+from gluetune.recipes.spec import TRAITS, Spec
+from gluetune.tasks import catalog as benchmarks
+from gluetune.tasks.benchmark import Benchmark
+from gluetune.tasks.task import Task
+
+
+def list_tasks(name: str | None = None) -> list[dict[str, Any]]:
+    """Every packaged task, or the one task or the suite that `name` names."""
+    if name is None:
+        return [*map(_benchmark, benchmarks.BENCHMARKS.values()), *map(_example, EXAMPLES)]
+    if suite := benchmarks.SUITES.get(name.casefold()):
+        return [_benchmark(benchmark) for benchmark in (*suite.benchmarks, *suite.diagnostics)]
+    if benchmark := benchmarks.find(name):
+        return [_benchmark(benchmark)]
+    if name in EXAMPLES:
+        return [_example(name)]
+    raise unknown("task", name, [*benchmarks.BENCHMARKS, *EXAMPLES])
+
+
+def list_methods(
+    name: str | None = None, *, plugin: PathLike | Sequence[PathLike] | None = None
+) -> list[dict[str, Any]]:
+    """Every method with its options, or the pieces that `name` names."""
+    methods.load_plugins(parse(Runtime, {"plugin": plugin})[0].plugin)
+    return [_method(spec) for spec in (methods.parse(name) if name else methods.every_spec().values())]
+
+
+def _task(task: Task) -> dict[str, Any]:
+    return {
+        "name": task.name,
+        "kind": task.kind,
+        "fields": list(task.fields),
+        "classes": list(task.classes),
+        "metrics": list(task.metrics),
+    }
+
+
+def _benchmark(benchmark: Benchmark) -> dict[str, Any]:
+    return _task(benchmark.task) | {
+        "summary": benchmark.summary,
+        "rows": dict(benchmark.sizes),
+        "human": benchmark.human,
+        "citation": benchmark.citation,
+        "licence": benchmark.licence,
+    }
+
+
+def _example(name: str) -> dict[str, Any]:
+    dataset = open_dataset(name)
+    return _task(dataset.task) | {
+        "summary": "Which team should get a support message? Written and labelled by a language model.",
+        "rows": {split: len(dataset.split(split)) for split in dataset.readers},
+        "licence": "Apache-2.0",
+    }
+
+
+def _method(spec: Spec) -> dict[str, Any]:
+    defaults = spec.options.model_construct().model_dump(mode="json")
+    return {
+        "name": spec.name,
+        "slot": spec.slot,
+        "summary": spec.summary,
+        "paper": spec.paper,
+        "needs": [TRAITS[trait] for trait in sorted(spec.needs)],
+        "bars": [TRAITS[trait] for trait in spec.bars],
+        "options": {
+            key: {"default": defaults.get(key), "description": option.description}
+            for key, option in spec.options.model_fields.items()
+        },
+    }

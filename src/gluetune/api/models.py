@@ -1,0 +1,126 @@
+"""A MODEL argument: a run, a hub id or a model folder. Its weights load only when it must predict."""
+
+import os
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from gluetune.data.tables.classes import parse_classes
+from gluetune.data.tables.declaration import declare
+from gluetune.data.tables.options import TableOptions
+from gluetune.errors import UsageError
+from gluetune.methods import catalog
+from gluetune.recipes.recipe import Recipe
+from gluetune.recipes.request import PathLike, Runtime
+from gluetune.runs.folder import RunFolder
+from gluetune.runs.record import Checkpoint, Protocol, Record
+from gluetune.tasks.matching import Match
+from gluetune.tasks.task import Example, Kind, Prediction, Task
+
+if TYPE_CHECKING:
+    from gluetune.backbones.pretrained import Pretrained
+    from gluetune.core.model import Model
+
+
+class Answers(NamedTuple):
+    predictions: list[Prediction]
+    #: How many of the rows lost text to the length limit.
+    cut: int
+
+
+@dataclass(frozen=True)
+class Predictor:
+    model: "Model"
+    recipe: Recipe
+    match: Match
+    batch_size: int | None
+
+    def __call__(self, examples: Sequence[Example]) -> Answers:
+        from gluetune.training.inference import infer
+
+        inferred = infer(self.model, [self.match.example(example) for example in examples], self.batch_size)
+        return Answers([self.match.prediction(each) for each in inferred.predictions], inferred.cut)
+
+
+@dataclass(frozen=True)
+class OpenModel:
+    #: The task that a user's table is read as. None lets the table say.
+    table_task: Task | None
+    #: Loads the model, ready for rows of the given task.
+    predictor: Callable[[Task], Predictor]
+    backbone: Checkpoint | None
+    protocol: Protocol = field(default_factory=Protocol)
+    metric: str | None = None
+
+
+def open_model(model: PathLike, runtime: Runtime, table: TableOptions) -> OpenModel:
+    """`--classes` names a checkpoint's outputs, so it is taken out of `table` where it does."""
+    catalog.load_plugins(runtime.plugin)
+    folder = RunFolder(Path(model))
+    if folder.exists() or folder.log.exists():
+        return open_run(folder, folder.read_trained(), runtime)
+    from gluetune.backbones.pretrained import Pretrained
+
+    return _open_checkpoint(Pretrained.find(os.fspath(model), **runtime.permissions), runtime, table)
+
+
+def open_run(folder: RunFolder, record: Record, runtime: Runtime) -> OpenModel:
+    @cache
+    def load() -> tuple["Model", Recipe]:
+        from gluetune.training.saved import load_run
+
+        return load_run(folder, record, runtime)
+
+    def predictor(task: Task) -> Predictor:
+        match = Match(record.task, task)
+        return Predictor(*load(), match, runtime.batch_size)
+
+    return OpenModel(record.task, predictor, record.backbone, record.protocol, record.recipe.get("metric"))
+
+
+def _open_checkpoint(pretrained: "Pretrained", runtime: Runtime, table: TableOptions) -> OpenModel:
+    from gluetune.training.saved import load_stock
+
+    if not pretrained.labels and not pretrained.family.text_to_text:
+        raise UsageError(
+            "not_a_classifier",
+            f"{pretrained.id} has no classification head. Train it, or score its answers to a prompt with "
+            f"`gluetune train TASK --model {pretrained.id} --method zero-shot`.",
+        )
+    given = table.pop("classes", None)
+    classes = _name_outputs(pretrained, parse_classes(given) if given else ())
+    kind: Kind = "number" if len(pretrained.labels) == 1 else "class"
+    if pretrained.config.problem_type == "multi_label_classification":
+        kind = "multilabel"
+
+    def predictor(task: Task) -> Predictor:
+        learned = replace(task, kind=kind, classes=classes) if pretrained.labels else task
+        match = Match(learned, task)
+        return Predictor(*load_stock(pretrained, learned, runtime), match, runtime.batch_size)
+
+    table_task = None
+    if pretrained.labels or classes:
+        paired = table.get("text_pair") or "entailment" in map(str.casefold, classes)
+        columns = dict.fromkeys(["text", "text_pair"] if paired else ["text"], ())
+        table_task = replace(declare("table", kind, classes, columns), columns={})
+    return OpenModel(table_task, predictor, Checkpoint(id=pretrained.id, revision=pretrained.revision))
+
+
+def _name_outputs(pretrained: "Pretrained", given: tuple[str, ...]) -> tuple[str, ...]:
+    own = pretrained.labels
+    if len(own) == 1:
+        return ()
+    if given and own and len(given) != len(own):
+        raise UsageError(
+            "bad_classes", f"--classes has {len(given)} names, and {pretrained.id} has {len(own)} outputs."
+        )
+    if not given and own and all(re.fullmatch(r"LABEL_\d+", name) for name in own):
+        raise UsageError(
+            "unnamed_labels",
+            f"{pretrained.id} calls its outputs only {', '.join(own)}, and a guess could invert them. "
+            "Name them in that order with --classes A,B,…",
+        )
+    return given or own

@@ -1,0 +1,129 @@
+"""`predict`: answer rows that may have no labels."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any, Unpack
+
+from pydantic import BaseModel
+
+from gluetune.api.models import open_model
+from gluetune.api.results import truncation
+from gluetune.data.sources import open_dataset, stream_examples
+from gluetune.data.tables.options import TableOptions
+from gluetune.data.tables.writing import check_writable, write_table
+from gluetune.errors import UsageError
+from gluetune.messages import Notice
+from gluetune.recipes.request import PathLike, Runtime, parse
+from gluetune.tasks import catalog
+from gluetune.tasks.task import Example, Prediction, Task
+
+STANDARD_OUTPUT = "-"
+_ROWS_AT_ONCE = 4096
+
+Row = dict[str, Any]
+
+
+class Predicted(BaseModel):
+    task: str
+    n: int = 0
+    out: str | None
+    #: The rows, unless they were written to `out`.
+    rows: list[Row] = []
+    warnings: list[Notice] = []
+
+
+def predict(
+    model: PathLike,
+    task: Any,
+    *,
+    split: str | None = None,
+    top_k: int = 1,
+    data_dir: PathLike | None = None,
+    batch_size: int | None = None,
+    max_length: int | None = None,
+    device: str | None = None,
+    precision: str | None = None,
+    plugin: PathLike | Sequence[PathLike] | None = None,
+    trust_remote_code: bool = False,
+    allow_pickle: bool = False,
+    out: PathLike | None = None,
+    **table: Unpack[TableOptions],
+) -> Predicted:
+    """Answer each row of `task` in order, as `id`, the input's columns, `prediction` and `confidence`.
+
+    With `out`, the rows stream to that file in the format of its suffix (`-` is CSV on standard
+    output), so the input may be larger than memory. Without it they are returned, as `rows`.
+    """
+    given = {name: value for name, value in locals().items() if name in Runtime.model_fields}
+    runtime, table = parse(Runtime, given | dict(table))
+    if top_k < 1:
+        raise UsageError("bad_option", f"--top-k is {top_k}: it should be 1 or more.")
+    target = None if out in (None, STANDARD_OUTPUT) else Path(out)
+    check_writable(target)
+    source = open_model(model, runtime, table)
+    folder = None if data_dir is None else Path(data_dir)
+    asked, inputs = _inputs(task, source.table_task, split, folder, table)
+    predictor = source.predictor(asked)
+    result = Predicted(task=asked.name, out=None if target is None else str(target))
+    with_probabilities = out is None or (target is not None and target.suffix.lower() in (".json", ".jsonl"))
+
+    def rows() -> Iterator[Row]:
+        cut = 0
+        while piece := list(islice(inputs, _ROWS_AT_ONCE)):
+            answers = predictor([example for example, _ in piece])
+            result.n += len(piece)
+            cut += answers.cut
+            for (example, columns), answer in zip(piece, answers.predictions, strict=True):
+                yield _row(example, columns, _answer_columns(answer, top_k, with_probabilities))
+        result.warnings += truncation(cut, "rows", predictor.recipe.max_length)
+
+    if out is None:
+        result.rows = list(rows())
+    else:
+        write_table(target, rows())
+    return result
+
+
+def _inputs(
+    source: Any, like: Task | None, split: str | None, data_dir: Path | None, table: TableOptions
+) -> tuple[Task, Iterator[tuple[Example, Row]]]:
+    if isinstance(source, str) and catalog.find(source):
+        dataset = open_dataset(source, data_dir=data_dir, **table)
+        splits = dataset.splits(split)
+        return dataset.task, (
+            (example, {**({"split": each.name} if len(splits) > 1 else {}), **example.fields})
+            for each in splits
+            for example in each.examples
+        )
+    if like is None:
+        raise UsageError(
+            "unnamed_labels", "This model has no classes of its own. Name them with --classes A,B,…"
+        )
+    return like, stream_examples(source, like=like, split=split, **table)
+
+
+def _answer_columns(answer: Prediction, top_k: int, with_probabilities: bool) -> Row:
+    columns: Row = {"prediction": answer.prediction, "confidence": answer.confidence}
+    if answer.probabilities is None:
+        return columns
+    if top_k > 1:
+        # Where several labels may apply, `prediction` is a set, so the likeliest needs a column too.
+        first_rank = 1 if isinstance(answer.prediction, tuple) else 2
+        likeliest = sorted(answer.probabilities.items(), key=lambda item: -item[1])
+        for rank in range(first_rank, top_k + 1):
+            name, probability = likeliest[rank - 1] if rank <= len(likeliest) else (None, None)
+            columns |= {f"prediction_{rank}": name, f"confidence_{rank}": probability}
+    return columns | ({"probabilities": dict(answer.probabilities)} if with_probabilities else {})
+
+
+def _row(example: Example, columns: Mapping[str, Any], answer: Row) -> Row:
+    """An input column whose name is one of ours is kept, with `input_` before its name."""
+    row: Row = {"id": example.id}
+    for name, value in columns.items():
+        if name == "id" and str(value).strip() == example.id:
+            continue
+        while name.casefold() in ("id", *answer) or name in row:
+            name = f"input_{name}"
+        row[name] = value
+    return row | answer

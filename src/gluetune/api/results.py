@@ -1,0 +1,83 @@
+"""What the scoring functions return, and how a scored run is completed."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
+
+from gluetune.analysis.scoring import score_result
+from gluetune.data.dataset import Split
+from gluetune.messages import Notice
+from gluetune.runs.folder import RunFolder
+from gluetune.runs.predictions import write_predictions
+from gluetune.runs.record import Record, Result, Rows
+from gluetune.tasks.task import Prediction
+
+#: Splits, each with its predictions in row order.
+Answered = Sequence[tuple[Split, Sequence[Prediction]]]
+
+
+class Evaluation(Result):
+    """A score with its interval. The attributes are the keys of the command's JSON."""
+
+    task: str
+    #: The run's folder, if one was written.
+    run: str | None
+    warnings: list[Notice]
+
+    @classmethod
+    def of(cls, record: Record, folder: RunFolder | None, **more: Any) -> Self:
+        unscored = Result(split=None, n=0, metric=None, score=None, interval=None, metrics={}, splits={})
+        run = str(folder.path) if folder else None
+        return cls(
+            **dict(record.result or unscored),
+            task=record.task.name,
+            run=run,
+            warnings=record.warnings,
+            **more,
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        return self.model_dump(mode="json")
+
+
+def describe_rows(splits: Iterable[Split]) -> dict[str, Rows]:
+    return {
+        each.name: Rows(n=len(each), full_size=each.full_size, fingerprint=each.fingerprint)
+        for each in splits
+    }
+
+
+def record_scores(record: Record, answered: Answered, *, metric: str | None, by: str | None = None) -> None:
+    if not answered:
+        return
+    labels = [(split, [each.prediction for each in predictions]) for split, predictions in answered]
+    record.result, notices = score_result(record.task, labels, metric=metric, by=by)
+    record.warnings += notices
+    record.protocol.split = record.result.split
+    record.protocol.complete = not record.result.partial
+
+
+def finish(folder: RunFolder, record: Record, answered: Answered) -> None:
+    """The record is written last, so a run that says it is finished has all its files."""
+    for split, predictions in answered:
+        write_predictions(folder.predictions(split.name), split, predictions)
+    record.status = "finished"
+    folder.write(record)
+    folder.checkpoint.unlink(missing_ok=True)
+
+
+def store(folder: RunFolder, record: Record, answered: Answered, *, overwrite: bool) -> None:
+    """Write a run that involved no training."""
+    with folder.claimed():
+        folder.check_free(overwrite=overwrite)
+        folder.begin(record)
+        finish(folder, record, answered)
+
+
+def truncation(cut: int, rows: str, max_length: int) -> list[Notice]:
+    if not cut:
+        return []
+    return [
+        Notice(
+            "truncated", f"{cut:,} {rows} were longer than {max_length} tokens and were cut (--max-length)."
+        )
+    ]

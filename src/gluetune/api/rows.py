@@ -1,0 +1,84 @@
+"""Which rows a run trains on, selects on and is scored on."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from gluetune.data import sampling
+from gluetune.data.dataset import Dataset, Split
+from gluetune.data.sources import open_dataset
+from gluetune.data.tables.options import TableOptions
+from gluetune.errors import UsageError
+from gluetune.messages import Notice, log
+from gluetune.recipes.request import Request
+from gluetune.tasks.task import Task
+
+_VALIDATION_SHARE, _MOST_VALIDATION_ROWS = 0.2, 5000
+_HOLDOUT_SHARE, _MOST_HOLDOUT_ROWS = 0.1, 1000
+
+
+@dataclass
+class Division:
+    task: Task
+    training: Split
+    #: The rows that choose a checkpoint, if any do.
+    selection: list[Split]
+    scored: list[Split]
+    notices: list[Notice]
+
+    @property
+    def splits(self) -> list[Split]:
+        return [self.training, *self.selection, *self.scored]
+
+
+def divide(source: Any, request: Request, table: TableOptions) -> Division:
+    dataset = open_dataset(source, data_dir=request.data_dir, **table)
+    task, seed = dataset.task, request.data_seed
+    training, scored = _training_and_scored(dataset, request, table)
+    selection = scored if request.select_on == "validation" else []
+    if request.select_on == "validation" and not scored:
+        raise UsageError("bad_option", "--select-on validation needs validation rows, and --validation is 0.")
+    if request.select_on == "holdout":
+        training, held = sampling.hold_out(
+            task, training, _HOLDOUT_SHARE, seed, name="holdout", at_most=_MOST_HOLDOUT_ROWS
+        )
+        selection = [held]
+    if request.shots:
+        training = sampling.shots(task, training, request.shots, seed)
+    if request.limit:
+        training = sampling.limit(training, request.limit, seed)
+    return Division(task, replace(training, name="train"), selection, scored, dataset.notices)
+
+
+def _training_and_scored(
+    dataset: Dataset, request: Request, table: TableOptions
+) -> tuple[Split, list[Split]]:
+    task = dataset.task
+    name = next((name for name in ("train", "all") if name in dataset.readers), None)
+    if name is None:
+        raise UsageError(
+            "no_training_rows",
+            f"{task.name} has no training split. Train on another task, then `evaluate` on this.",
+        )
+    (training,) = dataset.labelled_splits(name)
+    if task.kind == "class" and len(task.classes) < 2:
+        raise UsageError(
+            "one_class", f"Every row of {task.name} has the same label, so there is nothing to learn."
+        )
+    if isinstance(request.validation, str):
+        given = open_dataset(request.validation, data_dir=request.data_dir, like=task, **table)
+        splits = given.labelled_splits()
+        dataset.notices += given.notices
+        return training, [replace(split, name="validation") for split in splits] if len(
+            splits
+        ) == 1 else splits
+    if request.validation == 0:
+        return training, []
+    if request.validation is None and dataset.scored != (name,):
+        return training, dataset.labelled_splits()
+    at_most = None if request.validation else _MOST_VALIDATION_ROWS
+    share = request.validation or _VALIDATION_SHARE
+    training, held = sampling.hold_out(
+        task, training, share, request.data_seed, name="validation", at_most=at_most
+    )
+    log.info("Holding out %s rows for validation.", f"{len(held):,}")
+    return training, [held]

@@ -1,0 +1,1 @@
+"""Stock transformers models, run on flat batches."""

@@ -1,0 +1,116 @@
+"""Routing a stock model's layers through edits, whatever shape the model holds its tokens in."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from gluetune.core.axes import Projection
+from gluetune.core.passes import Edit, Pass, Site, Where
+
+Layer = Callable[[Tensor], Tensor]
+
+
+class View(NamedTuple):
+    """The rows of a layer's `[lines, length, ...]` input that matter."""
+
+    #: [n], their places among the batch's flat tokens.
+    tokens: Tensor
+    #: [n], their places in the flattened input. None means every row.
+    cells: Tensor | None = None
+    #: So few rows matter that leaving the rest out pays even where nothing is edited.
+    sparse: bool = False
+
+
+class Frame(NamedTuple):
+    """One call of the stock model."""
+
+    run: Pass
+    view: Callable[[Site], View]
+
+
+class Editor:
+    """Stock layers take no extra arguments, so the call in progress reaches them through this object."""
+
+    def __init__(self, sites: Mapping[Site, Projection]) -> None:
+        self.edits: dict[Site, list[Edit]] = {site: [] for site in sites}
+        self._frame: Frame | None = None
+        sites_of: dict[nn.Module, list[Site]] = defaultdict(list)
+        for site, projection in sites.items():
+            sites_of[projection.module].append(site)
+        for module, own_sites in sites_of.items():
+            module.forward = partial(self._run_layer, own_sites, module.forward)
+
+    @contextmanager
+    def during(self, frame: Frame | None) -> Iterator[None]:
+        outer, self._frame = self._frame, frame
+        try:
+            yield
+        finally:
+            self._frame = outer
+
+    def recompute(self, block: nn.Module) -> None:
+        """Drop the block's activations, and compute them again in the backward pass."""
+        block.forward = partial(self._run_block, block, block.forward)
+
+    def _run_block(self, block: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return forward(*args, **kwargs)
+        frame, training = self._frame, block.training
+
+        def as_in_its_own_pass(*args: Any) -> Any:
+            # By the time of the backward pass, other passes may have run with other edits and modes.
+            current = block.training
+            try:
+                block.train(training)
+                with self.during(frame):
+                    return forward(*args, **kwargs)
+            finally:
+                block.train(current)
+
+        return checkpoint(as_in_its_own_pass, *args, use_reentrant=False)
+
+    def _run_layer(self, sites: Sequence[Site], layer: Layer, x: Tensor) -> Tensor:
+        if self._frame is None:
+            return layer(x)
+        run = self._frame.run
+        edits = [self.edits[site] + ([run.edits[site]] if site in run.edits else []) for site in sites]
+        view = self._frame.view(sites[0])
+        if not (any(edits) or (view.sparse and len(sites) == 1)):
+            return layer(x)
+        if len(sites) > 1 and view.sparse:  # A fused layer also makes keys and values, for every token.
+            view = self._frame.view(sites[-1])
+        rows = x.flatten(0, 1)
+        if view.cells is not None:
+            rows = rows.index_select(0, view.cells)
+        shares = [
+            _edited(share, own_edits, Where(run, site, view.tokens))(rows)
+            for share, own_edits, site in zip(_shares(layer, rows, len(sites)), edits, sites, strict=True)
+        ]
+        y = shares[0] if len(shares) == 1 else torch.cat(shares, -1)
+        if view.cells is not None:
+            y = y.new_zeros(x.shape[0] * x.shape[1], y.shape[-1]).index_copy_(0, view.cells, y)
+        return y.unflatten(0, x.shape[:2])
+
+
+def _edited(layer: Layer, edits: Sequence[Edit], where: Where) -> Layer:
+    if not edits:
+        return layer
+    return lambda x: edits[-1](_edited(layer, edits[:-1], where), x, where)
+
+
+def _shares(layer: Layer, rows: Tensor, count: int) -> list[Layer]:
+    """A fused layer as `count` separate ones, which share one product unless an edit changes the input."""
+    if count == 1:
+        return [layer]
+    together = layer(rows).chunk(count, -1)
+
+    def share(index: int, x: Tensor) -> Tensor:
+        return (together if x is rows else layer(x).chunk(count, -1))[index]
+
+    return [partial(share, index) for index in range(count)]

@@ -1,0 +1,130 @@
+"""Where each family of transformers keeps its linear layers, and whether its rows can be packed."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from torch import nn
+
+from gluetune.core.axes import Projection
+from gluetune.core.passes import Site
+
+_ATTENTION = ("query", "key", "value", "attention_out")
+_FUSED = "query+key+value"
+
+
+@dataclass(frozen=True)
+class Family:
+    #: By stack: the pattern of a block's path, and each site's path inside the block.
+    stacks: Mapping[str, tuple[str, Mapping[str, str]]] = field(default_factory=dict)
+    #: An allow-list, because a model that ignores our attention function would silently mix rows.
+    packed: bool = False
+    #: RoBERTa counts positions from the padding token's id plus one.
+    positions_follow_padding: bool = False
+    #: The part of the base model that yields token states, where a pooler follows it.
+    trunk: str = ""
+    #: The model was pretrained to answer in words, so it is read that way unless told otherwise.
+    text_to_text: bool = False
+
+    def locate(self, model: nn.Module) -> dict[Site, Projection]:
+        sites = {}
+        for path, module in model.named_modules():
+            for stack, (block, inside) in self.stacks.items():
+                for kinds, suffix in inside.items():
+                    if match := re.search(rf"(?:^|\.){block}\.(\d+)\.(?:{suffix})$", path):
+                        fused = kinds.split("+")
+                        for share, kind in enumerate(fused):
+                            sites[Site(kind, int(match[1]), stack)] = Projection(module, share, len(fused))
+        return sites
+
+
+def _attention(prefix: str, *names: str) -> dict[str, str]:
+    return {kind: f"{prefix}.{name}" for kind, name in zip(_ATTENTION, names, strict=True)}
+
+
+def _stack(block: str, sites: Mapping[str, str], **ffn: str) -> dict[str, tuple[str, Mapping[str, str]]]:
+    return {"main": (block, {**sites, **ffn})}
+
+
+def _bert_shaped(*attention: str) -> dict[str, tuple[str, Mapping[str, str]]]:
+    sites = _attention("attention", *attention)
+    return _stack("encoder.layer", sites, ffn_in="intermediate.dense", ffn_out="output.dense")
+
+
+def _t5_block(ffn_layer: int) -> dict[str, str]:
+    ffn = f"layer.{ffn_layer}.DenseReluDense"
+    ffn_sites = {"ffn_in": f"{ffn}.wi(_1)?", "ffn_gate": f"{ffn}.wi_0", "ffn_out": f"{ffn}.wo"}
+    return _attention("layer.0.SelfAttention", *"qkvo") | ffn_sites
+
+
+_PROJECTIONS = ("q_proj", "k_proj", "v_proj")
+_BERT = Family(_bert_shaped("self.query", "self.key", "self.value", "output.dense"), True, trunk="encoder")
+_ROBERTA = replace(_BERT, positions_follow_padding=True)
+_LLAMA = Family(
+    _stack(
+        "layers",
+        _attention("self_attn", *_PROJECTIONS, "o_proj"),
+        ffn_in="mlp.up_proj",
+        ffn_gate="mlp.gate_proj",
+        ffn_out="mlp.down_proj",
+    ),
+    packed=True,
+)
+_T5 = Family(
+    {
+        "main": ("encoder.block", _t5_block(1)),
+        "decoder": ("decoder.block", _t5_block(2)),
+        "cross": ("decoder.block", _attention("layer.1.EncDecAttention", *"qkvo")),
+    },
+    text_to_text=True,
+)
+_BART_BLOCK = _attention("self_attn", *_PROJECTIONS, "out_proj") | {"ffn_in": "fc1", "ffn_out": "fc2"}
+
+_FAMILIES = {
+    "bert": _BERT,
+    "roberta": _ROBERTA,
+    "xlm-roberta": _ROBERTA,
+    "distilbert": Family(
+        _stack(
+            "transformer.layer",
+            _attention("attention", "q_lin", "k_lin", "v_lin", "out_lin"),
+            ffn_in="ffn.lin1",
+            ffn_out="ffn.lin2",
+        ),
+        packed=True,
+    ),
+    "modernbert": Family(
+        _stack(
+            "layers", {_FUSED: "attn.Wqkv", "attention_out": "attn.Wo"}, ffn_in="mlp.Wi", ffn_out="mlp.Wo"
+        ),
+        packed=True,
+    ),
+    "gpt2": Family(
+        _stack(
+            "h",
+            {_FUSED: "attn.c_attn", "attention_out": "attn.c_proj"},
+            ffn_in="mlp.c_fc",
+            ffn_out="mlp.c_proj",
+        ),
+        packed=True,
+    ),
+    "llama": _LLAMA,
+    "qwen2": _LLAMA,
+    "qwen3": _LLAMA,
+    "deberta-v2": Family(_bert_shaped("self.query_proj", "self.key_proj", "self.value_proj", "output.dense")),
+    "mpnet": Family(_bert_shaped("attn.q", "attn.k", "attn.v", "attn.o"), positions_follow_padding=True),
+    "t5": _T5,
+    "mt5": _T5,
+    "bart": Family(
+        {
+            "main": ("encoder.layers", _BART_BLOCK),
+            "decoder": ("decoder.layers", _BART_BLOCK),
+            "cross": ("decoder.layers", _attention("encoder_attn", *_PROJECTIONS, "out_proj")),
+        }
+    ),
+}
+
+
+def family_of(model_type: str) -> Family:
+    """A family that the table lacks has no sites, and still fine-tunes fully, padded."""
+    return _FAMILIES.get(model_type, Family())

@@ -1,0 +1,30 @@
+"""Lines of similar length, so that little of a padded block is padding."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from gluetune.core.batch import Indices
+
+_FREE_PADDING = 8
+
+
+def similar_lengths(lengths: Indices, device: torch.device) -> list[Indices]:
+    """Indices into `lengths`, in groups, longest first."""
+    # An accelerator pays more for another launch than for padding.
+    shortest_share = 0.75 if device.type == "cpu" else 0.0
+    groups = []
+    rest = np.argsort(-lengths, kind="stable")
+    while len(rest):
+        longest = lengths[rest[0]]
+        size = np.count_nonzero(lengths[rest] >= min(shortest_share * longest, longest - _FREE_PADDING))
+        groups.append(rest[:size])
+        rest = rest[size:]
+    return groups
+
+
+def grid(starts: Indices, lengths: Indices, *, left: bool = False) -> tuple[Indices, NDArray[np.bool_]]:
+    """Lay spans of flat tokens out as rows: each cell's token (0 in padding), and which cells are real."""
+    offsets = np.arange(lengths.max()) - (lengths.max() - lengths)[:, None] * left
+    real = (offsets >= 0) & (offsets < lengths[:, None])
+    return np.where(real, starts[:, None] + offsets, 0), real

@@ -1,0 +1,53 @@
+"""All of a batch's lines as one sequence, so that no product is spent on padding."""
+
+import numpy as np
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from gluetune.backbones.attention import PACKED_ATTENTION, Packing
+from gluetune.backbones.editing import Frame, View
+from gluetune.backbones.transformer import Top, Transformer
+from gluetune.core.batch import Indices, Tokens, on
+from gluetune.core.passes import Pass, Site
+
+# In the last block, a token that is not read matters only for its key and its value.
+_NEEDED_ONLY_WHERE_READ = frozenset({"query", "attention_out", "ffn_in", "ffn_gate", "ffn_out"})
+
+
+class PackedTransformer(Transformer):
+    def __init__(self, stock: PreTrainedModel, top: Top, missing: set[str]) -> None:
+        super().__init__(stock, top, missing)
+        stock.set_attn_implementation(PACKED_ATTENTION)
+        config = stock.config
+        self._first_position = config.pad_token_id + 1 if self.family.positions_follow_padding else 0
+        self._has_types = hasattr(config, "type_vocab_size")
+        stock_mean = top == "classifier" and getattr(config, "classifier_pooling", None) == "mean"
+        self._averages = top == "mean" or stock_mean
+        self._last_block = config.num_hidden_layers - 1
+
+    def forward(self, run: Pass) -> Tensor:
+        tokens, device = run.batch.source, self.device
+        everything = last_block = View(on(device, np.arange(len(tokens.ids))))
+        if self._averages:
+            reduce = self._average(tokens.line, len(tokens.lengths))
+        else:
+            read = self._read(tokens)
+            reduce = self._take(read)
+            if self.skips_unread_tokens:
+                cells = on(device, read)
+                last_block = View(cells, cells, sparse=True)
+
+        def view(site: Site) -> View:
+            spared = site.layer == self._last_block and site.kind in _NEEDED_ONLY_WHERE_READ
+            return last_block if spared else everything
+
+        inputs = {"input_ids": tokens.ids, "position_ids": tokens.positions + self._first_position}
+        if self._has_types:
+            inputs["token_type_ids"] = tokens.types
+        tensors = {name: on(device, values)[None] for name, values in inputs.items()}
+        return self._call(Frame(run, view), reduce, packing=Packing(tokens, device), **tensors)
+
+    def _read(self, tokens: Tokens) -> Indices:
+        if len(tokens.read):
+            return tokens.read
+        return tokens.starts + tokens.lengths - 1 if self.reads_last else tokens.starts

@@ -1,0 +1,98 @@
+"""Lines in a few padded blocks of similar length, for the families that cannot be packed."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from gluetune.backbones.editing import Frame, View
+from gluetune.backbones.lengths import grid, similar_lengths
+from gluetune.backbones.transformer import Top, Transformer
+from gluetune.core.batch import Indices, Tokens, on
+from gluetune.core.passes import Pass, Site
+
+
+class _Block:
+    """Spans of flat tokens, each padded to the longest."""
+
+    def __init__(self, tokens: Tokens, starts: Indices, lengths: Indices, device: torch.device, left: bool):
+        self.tokens = tokens
+        self.device = device
+        self.cell_tokens, self.real = grid(starts, lengths, left=left)
+        self.real_cells = np.flatnonzero(self.real)
+
+    def fill(self, values: Indices, padding: int) -> Tensor:
+        return on(self.device, np.where(self.real, values[self.cell_tokens], padding))
+
+    @cached_property
+    def view(self) -> View:
+        return View(on(self.device, self.cell_tokens[self.real]), on(self.device, self.real_cells))
+
+    def find(self, wanted: Indices) -> tuple[Indices, Indices]:
+        """Which of the `wanted` flat tokens this block holds, and in which cells."""
+        cell_of = np.full(len(self.tokens.ids), -1)
+        cell_of[self.cell_tokens[self.real]] = self.real_cells
+        held = np.flatnonzero(cell_of[wanted] >= 0)
+        return held, cell_of[wanted[held]]
+
+
+class PaddedTransformer(Transformer):
+    def __init__(self, stock: PreTrainedModel, top: Top, missing: set[str]) -> None:
+        super().__init__(stock, top, missing)
+        config = stock.config
+        self._padding = getattr(config, "pad_token_id", None) or 0
+        self._has_types = getattr(config, "type_vocab_size", 0) > 1
+        self._pads_left = top == "classifier" and getattr(config, "summary_type", None) == "last"
+
+    def forward(self, run: Pass) -> Tensor:
+        groups = similar_lengths(run.batch.source.lengths, self.device)
+        outputs, places = zip(*(self._run_lines(run, lines) for lines in groups), strict=True)
+        return torch.cat(outputs).index_select(0, on(self.device, np.argsort(np.concatenate(places))))
+
+    def _run_lines(self, run: Pass, lines: Indices) -> tuple[Tensor, Indices]:
+        """The outputs for some of the batch's lines, and their places among all its outputs."""
+        tokens = run.batch.source
+        source = _Block(tokens, tokens.starts[lines], tokens.lengths[lines], self.device, self._pads_left)
+        inputs: dict[str, Any] = {
+            "input_ids": source.fill(tokens.ids, self._padding),
+            "attention_mask": on(self.device, source.real.astype(np.int64)),
+        }
+        if self._has_types:
+            inputs["token_type_ids"] = source.fill(tokens.types, 0)
+        last = source
+        if run.batch.target is not None:
+            last = self._targets(run.batch.target, tokens.example[lines])
+            inputs["decoder_input_ids"] = last.fill(last.tokens.ids, self._padding)
+            inputs["decoder_attention_mask"] = self._within_lines(last)
+
+        def view(site: Site) -> View:
+            reads_source = site.stack == "main" or (site.stack == "cross" and site.kind in ("key", "value"))
+            return source.view if reads_source else last.view
+
+        frame = Frame(run, view)
+        if self.top == "mean":
+            line = np.where(source.real, np.arange(len(lines))[:, None], -1).ravel()
+            return self._call(frame, self._average(line, len(lines)), **inputs), lines
+        if self.top == "classifier" and not self.reads_last:
+            return self._call(frame, None, **inputs), lines
+        places, cells = last.find(tokens.starts + tokens.lengths - 1 if self.reads_last else last.tokens.read)
+        return self._call(frame, self._take(cells), **inputs), places
+
+    def _targets(self, target: Tokens, examples: Indices) -> _Block:
+        """One row per example, holding all its candidate answers end to end.
+
+        The encoder's states are then projected for cross-attention once, not once per candidate.
+        T5's positions are relative, so a candidate does not notice where in the row it starts.
+        """
+        lengths = np.bincount(target.example[target.line])
+        starts = np.cumsum(lengths) - lengths
+        return _Block(target, starts[examples], lengths[examples], self.device, left=False)
+
+    def _within_lines(self, block: _Block) -> Tensor:
+        line = block.fill(block.tokens.line, -1)
+        allowed = (line[:, :, None] == line[:, None, :]).tril()[:, None]
+        dtype = self.stock.dtype
+        return torch.zeros_like(allowed, dtype=dtype).masked_fill_(~allowed, torch.finfo(dtype).min / 2)

@@ -1,0 +1,214 @@
+"""A pretrained checkpoint: finding it, what its configuration says, and loading it safely."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+import transformers
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
+from safetensors import SafetensorError
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+from transformers.utils import cached_file
+
+from gluetune.backbones.families import Family, family_of
+from gluetune.backbones.packed import PackedTransformer
+from gluetune.backbones.padded import PaddedTransformer
+from gluetune.backbones.transformer import Top, Transformer
+from gluetune.errors import UsageError, unknown
+
+_WELL_KNOWN = (
+    "FacebookAI/roberta-base",
+    "FacebookAI/roberta-large",
+    "FacebookAI/xlm-roberta-base",
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "Qwen/Qwen3-0.6B",
+    "answerdotai/ModernBERT-base",
+    "distilbert/distilbert-base-uncased",
+    "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+    "distilbert/distilroberta-base",
+    "google-bert/bert-base-uncased",
+    "google-t5/t5-base",
+    "google-t5/t5-small",
+    "microsoft/deberta-v3-base",
+    "openai-community/gpt2",
+    "sentence-transformers/all-MiniLM-L6-v2",
+)
+_CLASSES = {
+    "classifier": "AutoModelForSequenceClassification",
+    "mean": "AutoModel",
+    "masked": "AutoModelForMaskedLM",
+    "causal": "AutoModelForCausalLM",
+    "seq2seq": "AutoModelForSeq2SeqLM",
+}
+_SAFE_WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    #: A hub id, or a folder's absolute path.
+    id: str
+    #: The hub's commit, or a hash of the folder's weights.
+    revision: str
+    trust_remote_code: bool = False
+    allow_pickle: bool = False
+
+    @classmethod
+    def find(cls, name: str, revision: str | None = None, **permissions: bool) -> "Pretrained":
+        """Pin `name` to what it is now, or to the `revision` that a run was trained on."""
+        folder = Path(name).expanduser()
+        if not folder.is_dir():
+            return cls(name, _hub_commit(name, revision), **permissions)
+        if not (folder / "config.json").is_file():
+            raise UsageError("unknown_model", f"{folder} is not a model folder: it has no config.json.")
+        found = _hash_weights(folder)
+        if revision not in (None, found):
+            raise UsageError(
+                "changed_model",
+                f"The weights in {folder} have changed since the run was trained. Restore them.",
+            )
+        return cls(str(folder.resolve()), found, **permissions)
+
+    @cached_property
+    def config(self) -> PreTrainedConfig:
+        with self._loading():
+            return transformers.AutoConfig.from_pretrained(self.id, **self._source)
+
+    @cached_property
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        with self._loading():
+            tokenizer = transformers.AutoTokenizer.from_pretrained(self.id, **self._source)
+        if len(tokenizer) <= len(tokenizer.all_special_ids):  # What transformers makes of absent files.
+            raise UsageError(
+                "bad_model", f"{self.id} has no tokenizer files. Save the tokenizer beside the model."
+            )
+        return tokenizer
+
+    @property
+    def family(self) -> Family:
+        return family_of(self.config.model_type)
+
+    @property
+    def width(self) -> int:
+        return self.config.get_text_config().hidden_size
+
+    @property
+    def language_model(self) -> Literal["masked", "causal", "seq2seq"] | None:
+        """The kind of prompt that the model can answer."""
+        if self.config.is_encoder_decoder:
+            return "seq2seq" if self.family.text_to_text else None
+        if type(self.config) in transformers.MODEL_FOR_MASKED_LM_MAPPING:
+            return "masked"
+        return "causal" if type(self.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING else None
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """The names of the checkpoint's own outputs, if it is a classifier."""
+        if not any(name.endswith("ForSequenceClassification") for name in self.config.architectures or ()):
+            return ()
+        return tuple(str(name) for _, name in sorted((self.config.id2label or {}).items()))
+
+    @property
+    def longest_line(self) -> int | None:
+        """How many tokens the model has positions for. None if its positions are relative."""
+        positions = getattr(self.config, "max_position_embeddings", 0)
+        if positions <= 0:
+            return None
+        if self.family.positions_follow_padding:
+            return positions - self.config.pad_token_id - 1
+        if self.family.stacks:
+            return positions
+        return min(positions, self.tokenizer.model_max_length)
+
+    def load(self, top: Top) -> Transformer:
+        """The model in fp32, whatever it was stored in. New weights come from the global generator."""
+        with self._loading():
+            stock, report = getattr(transformers, _CLASSES[top]).from_pretrained(
+                self.id,
+                dtype=torch.float32,
+                use_safetensors=self._has_safe_weights(),
+                output_loading_info=True,
+                **self._source,
+            )
+        stock.config.use_cache = False
+        backbone_class = PackedTransformer if self.family.packed else PaddedTransformer
+        backbone = backbone_class(stock, top, set(report["missing_keys"]))
+        if top == self.language_model and backbone.altered:
+            raise UsageError(
+                "no_lm_head",
+                f"{self.id} was saved without its language-model head, so it cannot answer a prompt. "
+                "Use a pretrained language model, or add +head to the method.",
+            )
+        return backbone
+
+    @property
+    def _source(self) -> dict[str, Any]:
+        pinned = {} if Path(self.id).is_dir() else {"revision": self.revision}
+        return {"trust_remote_code": self.trust_remote_code, **pinned}
+
+    def _has_safe_weights(self) -> bool:
+        for name in _SAFE_WEIGHTS:
+            try:
+                cached_file(self.id, name, revision=self._source.get("revision"))
+            except OSError:
+                continue
+            return True
+        if self.allow_pickle:
+            return False
+        raise UsageError(
+            "no_safe_weights",
+            f"No safetensors weights could be had for {self.id}. If it has only pytorch_model.bin, a pickle, "
+            "which can run code as it loads, pass --allow-pickle to trust it.",
+        )
+
+    @contextmanager
+    def _loading(self) -> Iterator[None]:
+        """Silence the report on new heads, which are expected, and explain failures."""
+        logging = transformers.logging
+        verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+        logging.set_verbosity_error()
+        logging.disable_progress_bar()
+        try:
+            yield
+        except (OSError, ValueError, SafetensorError) as error:
+            if "trust_remote_code" in str(error):
+                raise UsageError(
+                    "remote_code", f"{self.id} brings code of its own. Pass --trust-remote-code to run it."
+                ) from None
+            reason = str(error).strip().splitlines()[0]
+            raise UsageError("bad_model", f"{self.id} cannot be loaded: {reason}") from error
+        finally:
+            logging.set_verbosity(verbosity)
+            if bars:
+                logging.enable_progress_bar()
+
+
+def _hub_commit(name: str, revision: str | None) -> str:
+    try:
+        return Path(hf_hub_download(name, "config.json", revision=revision)).parent.name
+    except HFValidationError:
+        raise UsageError("unknown_model", f"There is no model folder or run at {name}.") from None
+    except LocalEntryNotFoundError as error:
+        if not isinstance(error.__cause__, HfHubHTTPError) or error.__cause__.response.status_code >= 500:
+            raise UsageError(
+                "hub_unreachable",
+                f"The model {name} is not cached and the Hugging Face hub cannot be reached. "
+                "Check the network and HF_ENDPOINT, or give a model folder.",
+            ) from None
+    except HfHubHTTPError:
+        pass
+    refusal = unknown("model", name, _WELL_KNOWN)
+    raise UsageError(refusal.code, f"{refusal} A private or gated model needs `hf auth login`.")
+
+
+def _hash_weights(folder: Path) -> str:
+    digest = hashlib.sha256()
+    for path in sorted([*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")]):
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()[:40]

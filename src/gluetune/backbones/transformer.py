@@ -1,0 +1,146 @@
+"""What the packed and the padded backbones share: a stock model, its sites, and where it is read."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from gluetune.backbones.dropout import use_cheap_dropout
+from gluetune.backbones.editing import Editor, Frame
+from gluetune.backbones.families import family_of
+from gluetune.core.axes import Backbone, Projection
+from gluetune.core.batch import Indices, on
+from gluetune.core.passes import EMBEDDINGS, Edit, Site
+from gluetune.errors import UsageError
+
+#: What the model puts out. `classifier`: the features under its stock head's last layer, per line.
+#: `mean`: the mean of a line's states. The rest: a language model's logits, per position read.
+Top = Literal["classifier", "mean", "masked", "causal", "seq2seq"]
+
+#: Reduces a call's states, as `[cells, width]`, to the rows that go on to the model's head.
+Reduce = Callable[[Tensor], Tensor]
+
+
+class Transformer(Backbone):
+    """The stock head runs as it is, but on the states that are read and no others."""
+
+    def __init__(self, stock: PreTrainedModel, top: Top, missing: set[str]) -> None:
+        super().__init__()
+        self.stock = stock.requires_grad_(False)
+        self.top = top
+        self.family = family_of(stock.config.model_type)
+        # A decoder's stock head finds a line's end by token id, which text can imitate. So it is bypassed.
+        self.reads_last = top == "classifier" and hasattr(stock, "score")
+        self._last_layer = [_detach_last_layer(stock)] if top == "classifier" else []
+        self.altered = {self._name(path) for path in missing} & self.weights().keys()
+        self._sites = self.family.locate(stock)
+        editable = dict(self._sites)
+        if editable:
+            editable[EMBEDDINGS] = Projection(self._embeddings)
+        self._editor = Editor(editable)
+        self.skips_unread_tokens = True
+        use_cheap_dropout(stock)
+
+    @property
+    def last_layer(self) -> nn.Linear:
+        """The layer that was taken off the stock classification head."""
+        return self._last_layer[0]
+
+    @property
+    def device(self) -> torch.device:
+        return self.stock.device
+
+    @property
+    def _embeddings(self) -> nn.Module:
+        encoder = self.stock.get_encoder() if self.stock.config.is_encoder_decoder else self.stock
+        return encoder.get_input_embeddings()
+
+    def embed(self, ids: Tensor) -> Tensor:
+        return self._embeddings(ids)
+
+    def _name(self, path: str) -> str:
+        return path.removeprefix(f"{self.stock.base_model_prefix}.")
+
+    def weights(self) -> dict[str, nn.Parameter]:
+        return {self._name(path): parameter for path, parameter in self.stock.named_parameters()}
+
+    def head_weights(self) -> dict[str, nn.Parameter]:
+        """The weights that lie on top of the base model, or that its checkpoint lacked."""
+        base = {id(parameter) for parameter in self.stock.base_model.parameters()}
+        return {
+            name: parameter
+            for name, parameter in self.weights().items()
+            if id(parameter) not in base or name in self.altered
+        }
+
+    def sites(self, kind: str) -> Mapping[Site, Projection]:
+        return {site: projection for site, projection in self._sites.items() if site.kind == kind}
+
+    def edit(self, site: Site, edit: Edit) -> None:
+        self._editor.edits[site].append(edit)
+
+    def recompute_activations(self) -> None:
+        blocks = [module for module in self.stock.modules() if isinstance(module, GradientCheckpointingLayer)]
+        if not blocks:
+            raise UsageError(
+                "unsupported",
+                f"--recompute finds no blocks in a {self.stock.config.model_type} model. "
+                "Lower --micro-batch-size instead.",
+            )
+        for block in blocks:
+            self._editor.recompute(block)
+
+    def narrow_frozen_weights(self) -> None:
+        """Store frozen linear layers in bf16, which saves half their memory and a cast in every pass."""
+        unsaved = {id(weight) for name, weight in self.weights().items() if name not in self.altered}
+        for projection in self._sites.values():
+            for parameter in projection.module.parameters():
+                if id(parameter) in unsaved and not parameter.requires_grad:
+                    parameter.data = parameter.data.bfloat16()
+
+    def _call(self, frame: Frame, reduce: Reduce | None, **inputs: Any) -> Tensor:
+        """Run the stock model once. Without `reduce`, its own classification head does the pooling."""
+        if self.stock.config.is_encoder_decoder and self.top != "seq2seq" and reduce:
+            base = self.stock.get_encoder()
+        else:
+            base = self.stock.base_model
+        with self._editor.during(frame):
+            if reduce is None:
+                return self.stock(**inputs).logits
+            if self.top == "mean" or self.reads_last:
+                return reduce(base(**inputs).last_hidden_state.flatten(0, 1))
+
+            def as_lines_of_one_token(_module: nn.Module, _args: Any, output: Any) -> None:
+                output.last_hidden_state = reduce(output.last_hidden_state.flatten(0, 1))[:, None]
+
+            decoding = self.top in ("causal", "seq2seq")
+            trunk = self.stock.get_decoder() if decoding else base.get_submodule(self.family.trunk)
+            with trunk.register_forward_hook(as_lines_of_one_token):
+                return self.stock(**inputs).logits.squeeze(1)
+
+    def _take(self, cells: Indices) -> Reduce:
+        index = on(self.device, cells)
+        return lambda states: states.index_select(0, index)
+
+    def _average(self, line: Indices, lines: int) -> Reduce:
+        """The mean of each line's cells, where `line` gives each cell's line, or -1 in padding."""
+        member = on(self.device, line) == torch.arange(lines, device=self.device)[:, None]
+        counts = on(self.device, np.bincount(line[line >= 0], minlength=lines))[:, None]
+        return lambda states: member.to(states.dtype) @ states / counts
+
+
+def _detach_last_layer(stock: PreTrainedModel) -> nn.Linear:
+    base = set(stock.base_model.modules())
+    path, layer = [
+        (path, module)
+        for path, module in stock.named_modules()
+        if isinstance(module, nn.Linear)
+        and module not in base
+        and module.out_features == stock.config.num_labels
+    ][-1]
+    stock.set_submodule(path, nn.Identity())
+    return layer

@@ -1,0 +1,48 @@
+"""The command line. A command only parses, calls its Python twin and prints."""
+
+import sys
+from collections.abc import Sequence
+
+import typer
+
+from gluetune.cli import evaluate, listings, predict, score, train
+from gluetune.cli.failures import report
+
+app = typer.Typer(
+    help="Fine-tune language models on GLUE, SuperGLUE and your own labelled text.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # Importing rich would double the time that --help takes.
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+for command in (
+    train.train,
+    evaluate.evaluate,
+    predict.predict,
+    score.score,
+    listings.tasks,
+    listings.methods,
+):
+    app.command()(command)
+
+
+@app.callback(invoke_without_command=True)
+def _root(version: bool = typer.Option(False, "--version", help="Show the version.")) -> None:
+    if version:
+        from importlib.metadata import version as installed
+
+        print(f"gluetune {installed('gluetune')}")
+        raise typer.Exit
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Run one command, and return its exit status."""
+    try:
+        return app(list(arguments), prog_name="gluetune", standalone_mode=False) or 0
+    except Exception as error:
+        return report(error, as_json="--json" in arguments)
+
+
+def main() -> None:
+    sys.exit(run(sys.argv[1:]))

@@ -1,0 +1,37 @@
+"""Every way in which a command can end badly, as a message and an exit status."""
+
+import json
+import signal
+import sys
+import traceback
+
+from gluetune.errors import GluetuneError, Interrupted
+
+_KILLED_BY_SIGNAL = 128
+
+
+class Stopped(Exception):
+    """Carries a `KeyboardInterrupt` past the parser, which would swallow its message."""
+
+
+def report(error: Exception, *, as_json: bool) -> int:
+    code, message, status = _explain(error)
+    print(message if message.startswith("Usage:") else f"Error: {message}", file=sys.stderr)
+    if as_json:
+        print(json.dumps({"error": {"code": code, "message": message}}))
+    return status
+
+
+def _explain(error: Exception) -> tuple[str, str, int]:
+    if isinstance(error, GluetuneError):
+        return error.code, error.message, error.exit_status
+    if isinstance(error, Stopped):
+        if isinstance(cause := error.__cause__, Interrupted):
+            return "interrupted", str(cause), _KILLED_BY_SIGNAL + cause.signal_number
+        return "interrupted", "Stopped.", _KILLED_BY_SIGNAL + signal.SIGINT
+    if hasattr(error, "format_message"):  # The parser's own errors, whose class typer does not export.
+        return "bad_usage", error.format_message(), 2
+    if isinstance(error, OSError):
+        return "system_error", str(error), 1
+    traceback.print_exception(error)
+    return "internal_error", f"{type(error).__name__}: {error}", 1

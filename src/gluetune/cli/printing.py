@@ -1,0 +1,62 @@
+"""Results as text for a terminal."""
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from gluetune.messages import Notice, log
+
+if TYPE_CHECKING:
+    from gluetune.api.results import Evaluation
+    from gluetune.runs.record import Score
+
+
+def plain(text: object, width: int | None = None) -> str:
+    """Users' text on one line, with nothing that a terminal would act on."""
+    line = re.sub(r"[\s\x00-\x1f\x7f-\x9f]+", " ", ";".join(text) if isinstance(text, tuple) else str(text))
+    return line if width is None or len(line) <= width else line[: width - 3] + "..."
+
+
+def table(rows: Iterable[Sequence[object]], indent: str = "") -> list[str]:
+    cells = [[plain(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return [indent + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+
+
+def warn(warnings: Iterable[Notice]) -> None:
+    for warning in warnings:
+        log.warning("%s", plain(warning.message))
+
+
+def figure(value: float | None) -> str:
+    return "undefined" if value is None else f"{value:.2f}"
+
+
+def _with_interval(score: "Score") -> str:
+    interval = f" (95% interval {score.interval[0]:.2f} to {score.interval[1]:.2f})" if score.interval else ""
+    return figure(score.score) + interval
+
+
+def _rows(score: "Score") -> str:
+    return f"{score.n:,} rows" + (", partial" if score.partial else "")
+
+
+def evaluation(result: "Evaluation") -> list[str]:
+    warn(result.warnings)
+    if not result.n:
+        return [f"{plain(result.task)}: no rows were scored."]
+    lines = [
+        f"{plain(result.task)}, {result.split} ({_rows(result)}): {result.metric} {_with_interval(result)}"
+    ]
+    if result.metric not in (result.task, None):
+        others = [
+            f"{name} {figure(value)}" for name, value in result.metrics.items() if name != result.metric
+        ]
+        if result.majority is not None:
+            others.append(f"majority baseline {figure(result.majority)}")
+        lines += ["  " + ", ".join(others)] if others else []
+    slices = {"": result.splits} if len(result.splits) > 1 else {}
+    for column, scores in (slices | result.by).items():
+        lines += [f"By {plain(column)}:"] if column else []
+        lines += table(([name, _with_interval(own), _rows(own)] for name, own in scores.items()), "  ")
+    return lines

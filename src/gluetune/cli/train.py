@@ -1,0 +1,80 @@
+from typing import TYPE_CHECKING, Any
+
+import gluetune
+from gluetune.cli import flags, printing
+from gluetune.cli.flags import TASK, Flag, Output, command
+from gluetune.errors import UsageError
+
+if TYPE_CHECKING:
+    from gluetune.api.run import Run
+
+_FLAGS = {
+    "model": Flag(str, "ID", "A hub id or a model folder."),
+    "method": Flag(str, "NAME[+NAME]", "Such as lora or lora+smart. See `gluetune methods`."),
+    "out": Flag(str, "RUN", "The run's folder. By default, a new one under runs/."),
+    "seed": Flag(int, "N", "Draws initial weights, dropout and order. By default, 0."),
+    **flags.DATA_SEED,
+    "epochs": Flag(float, "N", "Passes over the rows. By default 3, and more for small data."),
+    "steps": Flag(int, "N", "Updates, in place of --epochs."),
+    "time_limit": Flag(str, "15m", "Shorten the run to end within this time."),
+    "lr": Flag(float, "X", "The learning rate. By default, one that suits the method and the model."),
+    **flags.RUNTIME,
+    "micro_batch_size": Flag(int, "N", "Rows per pass. Gradients add up over a step's passes."),
+    "recompute": Flag(bool, None, "Save memory by computing activations twice."),
+    "checkpoint_every": Flag(int, "STEPS", "By default, every three minutes."),
+    "limit": Flag(int, "N", "Train on a sample of this many rows."),
+    "shots": Flag(int, "K", "Train on this many rows per class."),
+    "validation": Flag(str, "FILE|FRACTION", "The rows to score on, or the share to hold out for that."),
+    "select_on": Flag(
+        str, "none|holdout|validation", "The rows that choose the checkpoint. By default, none."
+    ),
+    **flags.METRIC,
+    "init_from": Flag(str, "RUN", "Start from this run's weights."),
+    "set": Flag(list[str], "PART.KEY=VALUE", "One of a method's own options. Repeatable."),
+    "config": Flag(str, "FILE.toml", "Read options from a file. Flags and --set win."),
+    "resume": Flag(bool, None, "Start, continue or skip the run, as needed."),
+    **flags.OVERWRITE,
+    **flags.DATA,
+}
+
+
+@command(_FLAGS)
+def train(task: TASK, **given: Any) -> Output:
+    """Fine-tune a model on a task, score it and save it as a run."""
+    run = gluetune.train(task, options=dict(map(_setting, given.pop("set", []))), **given)
+    return Output(run.to_json(), "\n".join([*printing.evaluation(run), *_samples(run), _closing(run)]))
+
+
+def _setting(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise UsageError("bad_option", f"--set {text} has no value. Write PART.KEY=VALUE, as in lora.rank=4.")
+    return name.strip(), value
+
+
+def _samples(run: "Run") -> list[str]:
+    rows = [
+        [
+            printing.plain(" | ".join(example.fields.values()), 64),
+            printing.plain(_answer(example.label), 24),
+            printing.plain(_answer(answer.prediction), 24),
+            "" if answer.confidence is None else f"{answer.confidence:.2f}",
+        ]
+        for example, answer in run._samples
+    ]
+    return (
+        ["", *printing.table([["text", "label", "prediction", "confidence"], *rows], "  "), ""]
+        if rows
+        else []
+    )
+
+
+def _answer(label: object) -> object:
+    return f"{label:.4g}" if isinstance(label, float) else label
+
+
+def _closing(run: "Run") -> str:
+    cost = run.cost
+    if cost is None or cost.rows_per_second is None:
+        return f"Saved in {run.run}."
+    return f"Saved in {run.run}, after {cost.seconds:,.0f} s at {cost.rows_per_second:,.1f} rows/s."

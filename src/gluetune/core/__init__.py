@@ -1,0 +1,1 @@
+"""The interfaces that backbones, readouts, parts and steps meet."""

@@ -1,0 +1,124 @@
+"""Examples as tokens. A batch is always flat: padding is a backbone's private business."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from gluetune.tasks.task import Example
+
+Indices = NDArray[np.int64]
+
+
+class Line(NamedTuple):
+    """One sequence of tokens."""
+
+    ids: Sequence[int]
+    types: Sequence[int] = ()
+    #: The positions that the readout looks at. With none, it gets a summary of the line.
+    read: Sequence[int] = ()
+
+
+class Pick(NamedTuple):
+    """One share of an answer's score: `weight` times the value at a `row` and `column` of the outputs."""
+
+    answer: int
+    row: int
+    column: int
+    weight: float = 1.0
+
+
+class Encoded(NamedTuple):
+    """One example, ready to join any batch. The rows of `picks` count from its own first output."""
+
+    example: Example
+    source: Sequence[Line]
+    target: Sequence[Line] = ()
+    picks: Sequence[Pick] = ()
+    cut: bool = False
+
+    @property
+    def tokens(self) -> int:
+        return sum(len(line.ids) for line in chain(self.source, self.target))
+
+    @property
+    def outputs(self) -> int:
+        return sum(len(line.read) or 1 for line in self.target or self.source)
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """S lines of T tokens in all, end to end. They stay on the host, where indexing costs no device sync."""
+
+    ids: Indices  # [T]
+    types: Indices  # [T]
+    lengths: Indices  # [S]
+    example: Indices  # [S], the example that each line belongs to
+    read: Indices  # into T
+
+    @classmethod
+    def join(cls, lines_by_example: Sequence[Sequence[Line]]) -> "Tokens":
+        ids: list[int] = []
+        types: list[int] = []
+        read: list[int] = []
+        lines = list(chain.from_iterable(lines_by_example))
+        for line in lines:
+            read += [len(ids) + position for position in line.read]
+            ids += line.ids
+            types += line.types or [0] * len(line.ids)
+        lengths = [len(line.ids) for line in lines]
+        example = [index for index, own in enumerate(lines_by_example) for _ in own]
+        return cls(*(np.array(column, dtype=np.int64) for column in (ids, types, lengths, example, read)))
+
+    @cached_property
+    def starts(self) -> Indices:
+        """[S], where each line begins."""
+        return np.cumsum(self.lengths) - self.lengths
+
+    @cached_property
+    def line(self) -> Indices:
+        """[T], the line that each token belongs to."""
+        return np.repeat(np.arange(len(self.lengths)), self.lengths)
+
+    @cached_property
+    def positions(self) -> Indices:
+        """[T], each token's place in its line."""
+        return np.arange(len(self.ids)) - self.starts[self.line]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """E examples of one task."""
+
+    examples: Sequence[Example]
+    source: Tokens
+    #: The decoder's lines, in an encoder-decoder.
+    target: Tokens | None
+    #: What the readout wants beside the tokens, on the model's device.
+    columns: Mapping[str, Tensor]
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+
+def chunks(rows: Sequence[Encoded], most_rows: int | None, most_tokens: int) -> Iterator[Sequence[Encoded]]:
+    """Consecutive runs of `rows` within both limits. A row past the token limit goes alone."""
+    start = tokens = 0
+    for index, row in enumerate(rows):
+        size = row.tokens
+        if index > start and (index - start == most_rows or tokens + size > most_tokens):
+            yield rows[start:index]
+            start, tokens = index, 0
+        tokens += size
+    if rows:
+        yield rows[start:]
+
+
+def on(device: torch.device, array: NDArray[np.generic]) -> Tensor:
+    return torch.from_numpy(np.ascontiguousarray(array)).to(device, non_blocking=device.type == "cuda")

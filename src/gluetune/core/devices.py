@@ -1,0 +1,90 @@
+"""What the machine has, and what is fast on it."""
+
+import platform
+import time
+from functools import cache
+from typing import Any
+
+import psutil
+import torch
+
+from gluetune.errors import UsageError
+
+# Rounding and casts must be paid for by a clear gain in the products.
+_WORTHWHILE_SPEEDUP = 1.5
+
+
+def find_device(name: str | None) -> torch.device:
+    """The device that `--device` names, or else the best one here."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if name in (None, "auto"):
+        return accelerator or torch.device("cpu")
+    here = ["cpu"]
+    if accelerator:
+        here += [accelerator.type]
+        here += [f"{accelerator.type}:{index}" for index in range(torch.accelerator.device_count())]
+    if name not in here:
+        raise UsageError(
+            "unknown_device", f"--device {name} is not on this machine. It has: {', '.join(here)}."
+        )
+    return torch.device(name)
+
+
+@cache
+def bf16_is_fast(device: torch.device) -> bool:
+    """Measured, because bf16 is four times faster than fp32 on some processors and eight times slower on others."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    try:
+        narrow = _product_seconds(device, torch.bfloat16)
+    except (RuntimeError, TypeError):  # Older Apple systems lack the type.
+        return False
+    return _product_seconds(device, torch.float32) > _WORTHWHILE_SPEEDUP * narrow
+
+
+def _product_seconds(device: torch.device, dtype: torch.dtype) -> float:
+    rows, weight = (torch.ones(size, 512, device=device, dtype=dtype) for size in (256, 512))
+    times = []
+    for _ in range(6):
+        start = time.perf_counter()
+        torch.nn.functional.linear(rows, weight)
+        synchronise(device)
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def synchronise(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+def tokens_per_pass(device: torch.device) -> int:
+    """Enough to keep the device busy. On a CPU, more only costs memory and cache misses."""
+    return 2048 if device.type == "cpu" else 16384
+
+
+def reset_peak_memory(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+
+
+def peak_memory_mb(device: torch.device) -> float:
+    """Tensors on a CUDA device; anywhere else, the most that this process has ever held."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / 2**20
+    if platform.system() == "Windows":
+        return psutil.Process().memory_info().peak_wset / 2**20
+    import resource
+
+    unit = 1 if platform.system() == "Darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**20
+
+
+def describe_hardware(device: torch.device) -> dict[str, Any]:
+    return {
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+        "processor": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}",
+        "threads": torch.get_num_threads(),
+        "memory_mb": psutil.virtual_memory().total // 2**20,
+        "system": platform.system(),
+    }

@@ -1,0 +1,59 @@
+"""Every method by name: those built in, and those that plug-ins add."""
+
+import re
+import runpy
+from collections.abc import Iterable
+from pathlib import Path
+
+from gluetune.errors import GluetuneError, UsageError, unknown
+from gluetune.methods import basic, forward_only, peft, robust
+from gluetune.recipes.spec import TRAITS, Spec
+
+BUILT_IN = {spec.name: spec for family in (basic, peft, robust, forward_only) for spec in family.SPECS}
+_added: dict[str, Spec] = {}
+
+
+def register(spec: Spec) -> None:
+    """Make `spec` a method that `--method` can name and combine with others."""
+    if spec.name in BUILT_IN:
+        raise UsageError("bad_plugin", f"{spec.name} is a built-in method. Give yours another name.")
+    if not re.fullmatch(r"[a-z0-9]+(-[a-z0-9]+)*", spec.name):
+        raise UsageError(
+            "bad_plugin", f"A method's name is lower-case with hyphens, which {spec.name!r} is not."
+        )
+    if spec.slot not in ("part", "term", "step"):
+        raise unknown("slot", spec.slot, ("part", "term", "step"))
+    for trait in (*spec.has, *spec.needs, *spec.bars):
+        if trait not in TRAITS:
+            raise unknown("trait", trait, TRAITS)
+    _added[spec.name] = spec
+
+
+def load_plugins(paths: Iterable[str]) -> None:
+    for path in paths:
+        if not Path(path).is_file():
+            raise UsageError("bad_plugin", f"--plugin {path} is not a file.")
+        try:
+            runpy.run_path(path, run_name=f"gluetune_plugin_{Path(path).stem}")
+        except GluetuneError:
+            raise
+        except Exception as error:
+            raise UsageError(
+                "bad_plugin", f"--plugin {path} failed: {type(error).__name__}: {error}"
+            ) from error
+
+
+def every_spec() -> dict[str, Spec]:
+    return BUILT_IN | _added
+
+
+def find(name: str) -> Spec:
+    specs = every_spec()
+    if name not in specs:
+        raise unknown("method", name, specs)
+    return specs[name]
+
+
+def parse(method: str) -> list[Spec]:
+    """The pieces that `lora+smart` names."""
+    return [find(name) for name in dict.fromkeys(part.strip().lower() for part in method.split("+"))]

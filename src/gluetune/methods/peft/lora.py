@@ -1,0 +1,58 @@
+"""LoRA (Hu et al. 2021)."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from gluetune.backbones.dropout import Dropout
+from gluetune.core.axes import Part, Projection
+from gluetune.core.model import Model
+from gluetune.core.passes import Where
+from gluetune.errors import UsageError
+from gluetune.methods.peft import LoraOptions
+
+
+class LowRankUpdate(nn.Module):
+    """`y = W x + b + (α / r) B A dropout(x)`, with `A: [r, inputs]` and `B: [outputs, r]`."""
+
+    def __init__(self, projection: Projection, options: LoraOptions) -> None:
+        super().__init__()
+        outputs, inputs = projection.weight.shape
+        bound = inputs**-0.5
+        self.a = nn.Parameter(torch.empty(options.rank, inputs).uniform_(-bound, bound))
+        self.b = nn.Parameter(torch.zeros(outputs, options.rank))
+        self.dropout = Dropout(options.dropout)
+        self.scale = options.alpha / options.rank
+        self.projection = projection
+        self.folded = False
+
+    def forward(self, inner: Callable[[Tensor], Tensor], x: Tensor, where: Where) -> Tensor:
+        if self.folded:
+            return inner(x)
+        return torch.addmm(inner(x), self.dropout(x) @ self.a.T, self.b.T, alpha=self.scale)
+
+
+class Lora(Part):
+    """A starts uniform in ±1/√inputs, as in the authors' code; their paper draws it from a Gaussian."""
+
+    options: LoraOptions
+
+    def attach(self, model: Model) -> None:
+        self.updates = nn.ModuleDict()
+        for kind in dict.fromkeys(self.options.sites):
+            if not (sites := model.backbone.sites(kind)):
+                raise UsageError("bad_option", f"lora.sites names {kind}, and this model has no such layer.")
+            for site, projection in sites.items():
+                update = LowRankUpdate(projection, self.options)
+                self.updates[f"{site.stack}_{site.layer}_{site.kind}"] = update
+                model.backbone.edit(site, update)
+
+    @torch.no_grad()
+    def fold(self, model: Model) -> bool:
+        for update in self.modules():
+            if isinstance(update, LowRankUpdate) and not update.folded:
+                update.projection.weight.add_(update.b @ update.a, alpha=update.scale)
+                update.folded = True
+                model.backbone.mark_altered(update.projection.module.weight)
+        return True

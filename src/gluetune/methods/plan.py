@@ -1,0 +1,67 @@
+"""From the names in `--method` to a full set of pieces."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from gluetune.errors import UsageError, unknown
+from gluetune.methods import catalog
+from gluetune.recipes.request import validated
+from gluetune.recipes.resolve import in_order, refuse_clashes
+from gluetune.recipes.spec import Rate, Slot, Spec
+
+# For a part that declares no rate. It suits new, small sets of weights under AdamW.
+_USUAL_RATE = Rate(5e-4, power=1)
+
+
+def completed(named: Sequence[Spec], *, readout: str = "head", part: str = "full") -> list[Spec]:
+    """`named`, with a default in each slot that a run needs and they leave empty."""
+    specs = list(named)
+    preferred = [name for spec in named for name in spec.prefers]
+    for default in map(catalog.find, [*preferred, readout, "adamw"]):
+        if all(spec.slot != default.slot for spec in specs):
+            specs.append(default)
+    traits = {trait for spec in specs for trait in spec.has}
+    if "updates" in traits and "trains" not in traits:
+        specs.append(catalog.find(part))
+    refuse_clashes(specs)
+    return specs
+
+
+def check_options(options: Mapping[str, Mapping[str, Any]]) -> None:
+    """Catch a misspelt piece, key or value, whichever pieces the run ends up with."""
+    specs = catalog.every_spec()
+    for name, values in options.items():
+        if name not in specs:
+            raise unknown("piece", name, specs)
+        validated(specs[name].options, values, piece=name)
+
+
+def configured(specs: Sequence[Spec], options: Mapping[str, Mapping[str, Any]]) -> dict[Slot, dict[str, Any]]:
+    """By slot, each piece's options with the defaults filled in."""
+    for name in options.keys() - {spec.name for spec in specs}:
+        raise UsageError(
+            "unused_option", f"--set {name}.… has no effect here. Add +{name} to --method, or drop it."
+        )
+    pieces: dict[Slot, dict[str, Any]] = {}
+    for spec in specs:
+        chosen = validated(spec.options, options.get(spec.name, {}), piece=spec.name)
+        pieces.setdefault(spec.slot, {})[spec.name] = chosen.model_dump(mode="json")
+    return pieces
+
+
+def spelled(specs: Iterable[Spec]) -> str:
+    """One spelling for a method, in whatever order its pieces were named."""
+    ordered = sorted(in_order(specs), key=lambda spec: (spec.slot != "step", spec.slot == "readout"))
+    return "+".join(spec.name for spec in ordered)
+
+
+def default_rate(specs: Sequence[Spec], width: int, *, text_to_text: bool) -> float:
+    """The lowest of the rates that the step and the trained parts give for each other."""
+    (step,) = (spec for spec in specs if spec.slot == "step")
+    rates = []
+    for part in (spec for spec in specs if "trains" in spec.has):
+        rate = part.rates.get(step.name) or step.rates.get(part.name)
+        if rate is None and step.name != "adamw":
+            raise UsageError("no_rate", f"{step.name}+{part.name} has no default learning rate. Give --lr.")
+        rates.append((rate or _USUAL_RATE).at(width, text_to_text=text_to_text))
+    return min(rates, default=0.0)

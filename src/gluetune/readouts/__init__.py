@@ -1,0 +1,1 @@
+"""How a task is put to a backbone, and how its outputs become an answer."""

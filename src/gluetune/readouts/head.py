@@ -1,0 +1,103 @@
+"""A linear layer over a summary of each line."""
+
+from collections.abc import Mapping, Sequence
+from itertools import islice
+from typing import Any
+
+from torch import Tensor, nn
+
+from gluetune.backbones.pretrained import Pretrained
+from gluetune.backbones.transformer import Top, Transformer
+from gluetune.core.axes import Readout
+from gluetune.core.batch import Batch, Encoded, Line, Pick
+from gluetune.readouts.answers import Number, answer_for, picked_scores
+from gluetune.readouts.lines import LineMaker
+from gluetune.readouts.options import HeadOptions
+from gluetune.tasks.task import Example, Task
+from gluetune.tasks.templates import render
+
+_INITIAL_SPREAD = 0.02
+
+
+class Head(Readout):
+    """One line gives the score of every class, or each choice gets a line and one score."""
+
+    layer: nn.Linear
+
+    def __init__(self, options: HeadOptions, task: Task, pretrained: Pretrained, max_length: int) -> None:
+        super().__init__()
+        self.task = task
+        self.answer = answer_for(task)
+        self.top: Top = "classifier" if options.pooling == "stock" else "mean"
+        self._pretrained = pretrained
+        self._windows = options.chunks
+        self._lines = LineMaker(pretrained.tokenizer, max_length, task.cuttable)
+        self._by_choice = task.kind in ("choice", "entity")
+
+    def attach(self, backbone: Transformer) -> None:
+        outputs = 1 if self._by_choice else len(self.task.classes) or 1
+        if self.top == "mean":
+            self.layer = _new_layer(self._pretrained.width, outputs, bias=True)
+            return
+        stock = backbone.last_layer
+        self.layer = _new_layer(stock.in_features, outputs, bias=stock.bias is not None)
+        for parameter in backbone.head_weights().values():
+            parameter.requires_grad_(True)
+        self._take_rows(stock.state_dict(), self._pretrained.labels)
+
+    def keep_stock_layer(self, backbone: Any) -> None:
+        """Answer exactly as the checkpoint's own head does."""
+        self.layer = backbone.last_layer
+        if self.task.kind == "number":
+            self.answer = Number()
+
+    def continue_from(self, task: Task, saved: Mapping[str, Tensor]) -> None:
+        """Start from the head that a run learned for `task`, where its outputs mean the same as ours."""
+        layer = {name: saved[f"readout.layer.{name}"] for name in self.layer.state_dict()}
+        if task.kind != self.task.kind:
+            return
+        if task.kind in ("class", "multilabel"):
+            self._take_rows(layer, task.classes)
+        elif task.bounds == self.task.bounds:
+            self.layer.load_state_dict(layer)
+
+    def _take_rows(self, layer: Mapping[str, Tensor], classes: Sequence[str]) -> None:
+        row_of = {name.casefold(): row for row, name in enumerate(classes)}
+        rows = [row_of.get(name.casefold()) for name in self.task.classes]
+        if rows and None not in rows and not self._by_choice:
+            self.layer.load_state_dict({name: values[rows] for name, values in layer.items()})
+
+    def encode(self, examples: Sequence[Example]) -> list[Encoded]:
+        choices = [example.choices if self._by_choice else ("",) for example in examples]
+        texts = [
+            [render(template, example, choice) for template in self.task.inputs]
+            for example, own in zip(examples, choices, strict=True)
+            for choice in own
+        ]
+        made = iter(self._lines.make(texts, windows=self._windows))
+        encoded = []
+        for example, own in zip(examples, choices, strict=True):
+            source: list[Line] = []
+            picks: list[Pick] = []
+            any_cut = False
+            for choice, (windows, cut) in enumerate(islice(made, len(own))):
+                picks += [Pick(choice, len(source) + at, 0, 1 / len(windows)) for at in range(len(windows))]
+                source += windows
+                any_cut |= cut
+            encoded.append(Encoded(example, source, picks=picks, cut=any_cut))
+        return encoded
+
+    def forward(self, outputs: Tensor, batch: Batch) -> Tensor:
+        scores = self.layer(outputs)
+        if self._by_choice:
+            return picked_scores(scores, batch, max(len(example.choices) for example in batch.examples))
+        example, shares = batch.columns["picks"][0], batch.columns["pick_weights"][:, None]
+        return scores.new_zeros(len(batch), scores.shape[1]).index_add(0, example, scores * shares)
+
+
+def _new_layer(inputs: int, outputs: int, *, bias: bool) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs, bias=bias)
+    nn.init.normal_(layer.weight, std=_INITIAL_SPREAD)
+    if bias:
+        nn.init.zeros_(layer.bias)
+    return layer

@@ -1,0 +1,163 @@
+"""Rendered templates to lines of tokens, within a length limit."""
+
+from collections.abc import Sequence
+from itertools import chain, groupby
+from typing import NamedTuple
+
+from transformers import PreTrainedTokenizerBase
+
+from gluetune.core.batch import Line
+from gluetune.errors import UsageError
+from gluetune.tasks.templates import BLANK, Piece
+
+#: One or two segments of rendered text.
+Text = Sequence[Sequence[Piece]]
+
+# The cuttable field keeps this share of the room, so that it is never lost altogether.
+_KEPT_SHARE = 1 / 8
+
+
+class _Frame(NamedTuple):
+    """The special tokens around a text's segments. Entry i of `specials` comes before segment i."""
+
+    specials: list[list[int]]
+    special_types: list[list[int]]
+    segment_types: list[int]
+
+
+class Lines(NamedTuple):
+    lines: list[Line]
+    cut: bool
+
+
+class LineMaker:
+    """Text that spells a special token, such as `[SEP]` or `<|endoftext|>`, stays text."""
+
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        max_length: int,
+        cuttable: str | None,
+        *,
+        open_ended: bool = False,
+    ) -> None:
+        """An `open_ended` line is one that the model will continue, so nothing closes it."""
+        self.tokenizer = tokenizer
+        self.max_length = max_length
+        self._cuttable = cuttable
+        self._frames = {count: self._learn_frame(count) for count in (1, 2)}
+        if open_ended:
+            self._frames[1].specials[-1] = self._frames[1].special_types[-1] = []
+
+    def tokenise(self, texts: Sequence[str]) -> list[list[int]]:
+        if not texts:
+            return []
+        return self.tokenizer(
+            list(texts),
+            add_special_tokens=False,
+            split_special_tokens=True,
+            return_attention_mask=False,
+            return_token_type_ids=False,
+            verbose=False,
+        )["input_ids"]
+
+    def continuations(self, texts: Sequence[str]) -> list[list[int]]:
+        """Each text's tokens in mid-line. At a line's start, some tokenisers would add a space."""
+        leads = ["a" if text.startswith(" ") else "\n" for text in texts]
+        joined = self.tokenise([lead + text for lead, text in zip(leads, texts, strict=True)])
+        return [
+            ids[len(lead) :] if ids[: len(lead)] == lead else self.tokenise([text])[0]
+            for text, lead, ids in zip(texts, self.tokenise(leads), joined, strict=True)
+        ]
+
+    def framed(self, segments: Sequence[Sequence[int]]) -> Line:
+        frame = self._frames[len(segments)]
+        ids, types = list(frame.specials[0]), list(frame.special_types[0])
+        for index, segment in enumerate(segments):
+            ids += [*segment, *frame.specials[index + 1]]
+            types += [frame.segment_types[index]] * len(segment) + frame.special_types[index + 1]
+        # A tokeniser with no special tokens makes nothing of empty text, and a model needs a position.
+        return Line(ids, types) if ids else Line([self.tokenizer.eos_token_id or 0])
+
+    def make(
+        self, texts: Sequence[Text], *, spare: Sequence[int] | None = None, windows: int = 1
+    ) -> list[Lines]:
+        """Each text as a line with room for `spare` more tokens, or as up to `windows` lines if it is too long."""
+        whole = iter(self._tokenise_pieces([_merged(segment) for text in texts for segment in text]))
+        made = []
+        for index, text in enumerate(texts):
+            segments = [list(chain.from_iterable(next(whole))) for _ in text]
+            frame_size = sum(map(len, self._frames[len(text)].specials))
+            room = self.max_length - frame_size - (spare[index] if spare else 0)
+            fits = sum(map(len, segments)) <= room
+            made.append(Lines([self.framed(segments)], False) if fits else self._cut(text, room, windows))
+        return made
+
+    def _cut(self, text: Text, room: int, windows: int) -> Lines:
+        text = [_spaces_moved_forward(segment) for segment in text]
+        pieces = list(chain.from_iterable(text))
+        ids = list(chain.from_iterable(self._tokenise_pieces(text)))
+        sizes = self._sizes_that_fit(pieces, [len(own) for own in ids], room)
+        losses = [len(own) - size for own, size in zip(ids, sizes, strict=True)]
+        sliding = losses.index(max(losses))
+        width = sizes[sliding] or 1
+        starts = range(0, len(ids[sliding]) or 1, width)[:windows]
+        lines = []
+        for start in starts:
+            kept = (own[start if index == sliding else 0 :][: sizes[index]] for index, own in enumerate(ids))
+            lines.append(self.framed([[token for _ in segment for token in next(kept)] for segment in text]))
+        return Lines(lines, cut=sum(losses) > (len(starts) - 1) * width)
+
+    def _sizes_that_fit(self, pieces: Sequence[Piece], sizes: list[int], room: int) -> list[int]:
+        """Shorten the cuttable field first, and then whichever field is longest."""
+        fields = [index for index, piece in enumerate(pieces) if piece.field and sizes[index]]
+        if sum(sizes) - sum(sizes[index] - 1 for index in fields) > room:
+            raise UsageError(
+                "no_room",
+                f"--max-length {self.max_length} leaves no room for the text beside the prompt and its answers. "
+                "Raise it.",
+            )
+        for index in fields:
+            if pieces[index].field == self._cuttable:
+                floor = min(sizes[index], max(1, int(room * _KEPT_SHARE)))
+                sizes[index] = max(floor, sizes[index] - max(0, sum(sizes) - room))
+        sizes = [min(size, room) for size in sizes]
+        for _ in range(sum(sizes) - room):
+            sizes[max(fields, key=sizes.__getitem__)] -= 1
+        return sizes
+
+    def _tokenise_pieces(self, segments: Sequence[Sequence[Piece]]) -> list[list[list[int]]]:
+        ids = iter(self.tokenise([piece.text for segment in segments for piece in segment if piece != BLANK]))
+        mask = self.tokenizer.mask_token_id
+        return [[[mask] if piece == BLANK else next(ids) for piece in segment] for segment in segments]
+
+    def _learn_frame(self, segments: int) -> _Frame:
+        probe = self.tokenizer(*["a"] * segments, return_special_tokens_mask=True)
+        ids = probe["input_ids"]
+        types = probe.get("token_type_ids", [0] * len(ids))
+        plain = [index for index, special in enumerate(probe["special_tokens_mask"]) if not special]
+        size = len(plain) // segments
+        starts, ends = plain[::size], [index + 1 for index in plain[size - 1 :: size]]
+        gaps = [slice(start, end) for start, end in zip([0, *ends], [*starts, None], strict=True)]
+        return _Frame([ids[gap] for gap in gaps], [types[gap] for gap in gaps], [types[at] for at in starts])
+
+
+def _merged(segment: Sequence[Piece]) -> list[Piece]:
+    """The text on either side of a blank as one piece, so that it is tokenised as the model knows it."""
+    merged = []
+    for blank, run in groupby(segment, BLANK.__eq__):
+        merged += list(run) if blank else [Piece("".join(piece.text for piece in run), "text")]
+    return [
+        piece._replace(text=piece.text.rstrip(" ")) if following == BLANK else piece
+        for piece, following in zip(merged, [*merged[1:], None], strict=False)
+    ]
+
+
+def _spaces_moved_forward(segment: Sequence[Piece]) -> list[Piece]:
+    """Tokenisers join a space to the word after it, so pieces that are tokenised apart must too."""
+    moved, space = [], ""
+    for piece in segment:
+        text = piece.text if piece == BLANK else space + piece.text
+        space = " " if text.endswith(" ") else ""
+        moved.append(piece._replace(text=text.removesuffix(" ")))
+    return moved

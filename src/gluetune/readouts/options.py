@@ -1,0 +1,21 @@
+"""The readouts' options, apart from their code so that listing them imports no torch."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from gluetune.recipes.spec import Options, Several
+
+
+class HeadOptions(Options):
+    pooling: Literal["stock", "mean"] = "stock"
+    """`stock` is the family's own classification head; `mean` a linear layer on the mean of the tokens."""
+    chunks: int = Field(1, ge=1)
+    """Read a text that is too long in up to this many windows, and average their scores."""
+
+
+class PromptedOptions(Options):
+    template: str | None = None
+    """Replaces the task's template, such as `{text} It was[MASK].`"""
+    words: Several[str] | None = None
+    """One label word per class, in the order that `gluetune tasks NAME` or `check` shows."""

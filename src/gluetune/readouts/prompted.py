@@ -1,0 +1,190 @@
+"""Answers in words, through the pretrained language-model head."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+
+from torch import Tensor
+
+from gluetune.backbones.pretrained import Pretrained
+from gluetune.backbones.transformer import Top, Transformer
+from gluetune.core.axes import Readout
+from gluetune.core.batch import Batch, Encoded, Line, Pick
+from gluetune.core.passes import Pass
+from gluetune.errors import UsageError
+from gluetune.readouts.answers import NumberInWords, OneOf, picked_scores
+from gluetune.readouts.lines import LineMaker
+from gluetune.readouts.options import PromptedOptions
+from gluetune.tasks import templates
+from gluetune.tasks.task import Example, Prompt, Task
+
+#: The tokens of each answer open to one example.
+Candidates = list[list[int]]
+
+
+class Prompted(Readout):
+    top: Top
+
+    def __init__(self, task: Task, prompt: Prompt, pretrained: Pretrained, max_length: int) -> None:
+        super().__init__()
+        self.task = task
+        self.prompt = prompt
+        self.answer = (
+            NumberInWords(prompt.values, rounded=prompt.loss == "gold") if prompt.values else OneOf(task)
+        )
+        self._config = pretrained.config
+        self._lines = LineMaker(
+            pretrained.tokenizer, max_length, task.cuttable, open_ended=self.top == "causal"
+        )
+        self._fixed: Candidates | None = None
+        if len(prompt.answers) > 1:
+            words = [templates.render_text(answer, Example("", {})) for answer in prompt.answers]
+            self._fixed = self._tokenise_answers(words)
+            self._check_answers(words, self._fixed)
+
+    def attach(self, backbone: Transformer) -> None:
+        """The language-model head is part of the backbone, so there is nothing to add."""
+
+    def encode(self, examples: Sequence[Example]) -> list[Encoded]:
+        candidates = [self._fixed or self._choices(example) for example in examples]
+        texts = [[templates.render(self.prompt.template, example)] for example in examples]
+        made = self._lines.make(texts, spare=[self._room_for(own) for own in candidates])
+        return [
+            self._encode(example, lines[0], own)._replace(cut=cut)
+            for example, (lines, cut), own in zip(examples, made, candidates, strict=True)
+        ]
+
+    def forward(self, outputs: Tensor, batch: Batch) -> Tensor:
+        answers = len(self._fixed) if self._fixed else max(len(example.choices) for example in batch.examples)
+        return picked_scores(outputs.log_softmax(-1), batch, answers)
+
+    def loss(self, run: Pass) -> Tensor:
+        if self.prompt.loss == "contrast":
+            return super().loss(run)
+        gold = run.batch.columns["gold"].to(run.scores.dtype)
+        return -(run.scores * gold).sum(-1) / gold.sum(-1).clamp(min=1)
+
+    def _choices(self, example: Example) -> Candidates:
+        (template,) = self.prompt.answers
+        return self._tokenise_answers(
+            [templates.render_text(template, example, one) for one in example.choices]
+        )
+
+    def _check_answers(self, words: Sequence[str], candidates: Candidates) -> None:
+        for word, tokens in zip(words, candidates, strict=True):
+            if not tokens or candidates.count(tokens) > 1:
+                raise _bad_word(word, "cannot be told from the other answers by this model's tokeniser")
+
+    def _tokenise_answers(self, answers: Sequence[str]) -> Candidates:
+        return self._lines.continuations(answers)
+
+    def _room_for(self, candidates: Candidates) -> int:
+        return 0
+
+    @abstractmethod
+    def _encode(self, example: Example, prompt: Line, candidates: Candidates) -> Encoded: ...
+
+
+class Cloze(Prompted):
+    """A masked language model fills the blank with one of the label words."""
+
+    top = "masked"
+
+    def _check_answers(self, words: Sequence[str], candidates: Candidates) -> None:
+        super()._check_answers(words, candidates)
+        for word, tokens in zip(words, candidates, strict=True):
+            if len(tokens) > 1:
+                raise _bad_word(word, f"is {len(tokens)} tokens, and a masked language model fills in one")
+
+    def _encode(self, example: Example, prompt: Line, candidates: Candidates) -> Encoded:
+        blank = prompt.ids.index(self._lines.tokenizer.mask_token_id)
+        picks = [Pick(answer, 0, token) for answer, (token,) in enumerate(candidates)]
+        return Encoded(example, [prompt._replace(read=[blank])], picks=picks)
+
+
+class Continuation(Prompted):
+    """A decoder scores each answer by the mean log-probability of its tokens after the prompt."""
+
+    top = "causal"
+
+    def _room_for(self, candidates: Candidates) -> int:
+        return max(map(len, candidates)) - 1
+
+    def _encode(self, example: Example, prompt: Line, candidates: Candidates) -> Encoded:
+        # An answer's last token is only predicted, never read in. So one-token answers share a line.
+        first_row: dict[tuple[int, ...], int] = {}
+        lines, picks, rows = [], [], 0
+        for answer, tokens in enumerate(candidates):
+            lead = tuple(tokens[:-1])
+            if lead not in first_row:
+                first_row[lead] = rows
+                rows += len(lead) + 1
+                ids = [*prompt.ids, *lead]
+                lines.append(Line(ids, read=range(len(prompt.ids) - 1, len(ids))))
+            picks += [
+                Pick(answer, first_row[lead] + at, token, 1 / len(tokens)) for at, token in enumerate(tokens)
+            ]
+        return Encoded(example, lines, picks=picks)
+
+
+class TextToText(Prompted):
+    """T5 scores each answer by the sum of its tokens' log-probabilities, its end included."""
+
+    top = "seq2seq"
+
+    def _tokenise_answers(self, answers: Sequence[str]) -> Candidates:
+        return [list(self._lines.framed([ids]).ids) for ids in self._lines.tokenise(answers)]
+
+    def _encode(self, example: Example, prompt: Line, candidates: Candidates) -> Encoded:
+        start = self._config.decoder_start_token_id
+        target = [Line([start, *tokens[:-1]], read=range(len(tokens))) for tokens in candidates]
+        steps = [(answer, token) for answer, tokens in enumerate(candidates) for token in tokens]
+        return Encoded(
+            example, [prompt], target, [Pick(answer, row, token) for row, (answer, token) in enumerate(steps)]
+        )
+
+
+def prompted(options: PromptedOptions, task: Task, pretrained: Pretrained, max_length: int) -> Prompted:
+    """The readout that suits the kind of language model."""
+    kind = pretrained.language_model
+    if kind is None or kind not in task.prompts:
+        reason = (
+            f"{task.name} has no prompt for a {kind} language model"
+            if kind
+            else f"{pretrained.id} takes no prompts"
+        )
+        raise UsageError("no_prompt", f"{reason}. Use the head readout: add +head to a method that trains.")
+    prompt = _customised(task.prompts[kind], options, task, kind)
+    readouts: dict[str, type[Prompted]] = {"masked": Cloze, "causal": Continuation, "seq2seq": TextToText}
+    return readouts[kind](task, prompt, pretrained, max_length)
+
+
+def _customised(prompt: Prompt, options: PromptedOptions, task: Task, kind: str) -> Prompt:
+    if options.template is not None:
+        templates.check(options.template, task.fields)
+        blanks = 1 if kind == "masked" else 0
+        if options.template.count(templates.MASK) != blanks:
+            needs = (
+                f"exactly one {templates.MASK}" if blanks else f"no {templates.MASK}: the answer follows it"
+            )
+            raise UsageError("bad_template", f"For a {kind} language model, prompted.template needs {needs}.")
+        prompt = replace(prompt, template=options.template)
+    if options.words is not None:
+        if len(prompt.answers) == 1:
+            raise UsageError(
+                "bad_words", f"{task.name} answers with each row's own choices. Drop prompted.words."
+            )
+        if len(options.words) != len(prompt.answers):
+            meanings = ", ".join(map(str, prompt.values or task.classes))
+            raise UsageError("bad_words", f"prompted.words needs one word for each of: {meanings}.")
+        space = "" if kind == "seq2seq" or prompt.template.endswith("\n") else " "
+        prompt = replace(prompt, answers=tuple(space + templates.literal(word) for word in options.words))
+    return prompt
+
+
+def _bad_word(word: str, fault: str) -> UsageError:
+    return UsageError(
+        "bad_words",
+        f"The label word {word.strip()!r} {fault}. Choose others with --set prompted.words=A,B, "
+        "or use the head readout.",
+    )

@@ -1,0 +1,1 @@
+"""How pieces are declared and combined into a recipe. Nothing here imports torch."""

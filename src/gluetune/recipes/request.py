@@ -1,0 +1,166 @@
+"""The options of `train`, as given by flags, `--set` and a `--config` file."""
+
+import os
+import re
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from gluetune.data.tables.options import TableOptions, flag
+from gluetune.errors import UsageError, unknown
+
+_Model = TypeVar("_Model", bound=BaseModel)
+_LENGTHS = ("epochs", "steps", "time_limit")
+_SECONDS = {"h": 3600, "m": 60, "s": 1}
+
+
+def _seconds(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    if not re.fullmatch(r"(\d+(\.\d+)?\s*(h|m|min|s)\s*)+", value.strip().lower()):
+        raise ValueError("give a number with its unit, such as 90s, 15m or 1h30m")
+    return sum(
+        float(number) * _SECONDS[unit] for number, unit in re.findall(r"([\d.]+)\s*([hms])", value.lower())
+    )
+
+
+def _not_fp16(value: Any) -> Any:
+    if value in ("fp16", "float16"):
+        raise ValueError("fp16 overflows in T5 and others; use bf16, which is as small")
+    return value
+
+
+def _fraction_or_file(value: float | str) -> float | str:
+    try:
+        fraction = float(value)
+    except ValueError:
+        return value
+    if not 0 <= fraction < 1:
+        raise ValueError("give a file, or a fraction from 0 up to but not including 1")
+    return fraction
+
+
+_AS_TEXT = BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value)
+_AS_LIST = BeforeValidator(lambda value: [value] if isinstance(value, str | os.PathLike) else value)
+Count = Annotated[int, Field(gt=0)]
+Seed = Annotated[int, Field(ge=0)]
+PathText = Annotated[str, _AS_TEXT]
+PathLike = str | os.PathLike[str]
+
+
+class Keywords(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+
+class Runtime(Keywords):
+    """How a model is loaded and run."""
+
+    batch_size: Count | None = None
+    max_length: Count | None = None
+    device: str | None = None
+    precision: Annotated[Literal["auto", "fp32", "bf16"], BeforeValidator(_not_fp16)] = "auto"
+    trust_remote_code: bool = False
+    allow_pickle: bool = False
+    plugin: Annotated[list[PathText], _AS_LIST] = []
+
+    @property
+    def permissions(self) -> dict[str, bool]:
+        return {"trust_remote_code": self.trust_remote_code, "allow_pickle": self.allow_pickle}
+
+
+class Request(Runtime):
+    model: PathText | None = None
+    method: str | None = None
+    options: dict[str, dict[str, Any]] = {}
+    seed: Seed = 0
+    data_seed: Seed = 0
+    epochs: Annotated[float, Field(gt=0)] | None = None
+    steps: Annotated[int, Field(ge=0)] | None = None
+    time_limit: Annotated[float, Field(gt=0), BeforeValidator(_seconds)] | None = None
+    lr: Annotated[float, Field(ge=0)] | None = None
+    micro_batch_size: Count | None = None
+    recompute: bool = False
+    checkpoint_every: Count | None = None
+    limit: Count | None = None
+    shots: Count | None = None
+    validation: Annotated[float | str, _AS_TEXT, AfterValidator(_fraction_or_file)] | None = None
+    select_on: Literal["none", "holdout", "validation"] = "none"
+    metric: str | None = None
+    init_from: PathText | None = None
+    data_dir: Path | None = None
+
+    def identity(self) -> dict[str, Any]:
+        """What must be the same for `--resume` to continue a run. The rest suits the machine."""
+        machine = {"device", "micro_batch_size", "recompute", "checkpoint_every", "plugin", "data_dir"}
+        return self.model_dump(mode="json", exclude=machine | self.permissions.keys(), exclude_defaults=True)
+
+
+def validated(schema: type[_Model], values: Mapping[str, Any], *, piece: str | None = None) -> _Model:
+    """`values` as a `schema`, or one error that names every fault as the user would spell it."""
+    try:
+        return schema(**values)
+    except ValidationError as error:
+        faults = {}
+        for fault in error.errors():
+            key = str(fault["loc"][0])
+            if fault["type"] == "extra_forbidden":
+                prefix = f"{piece}." if piece else ""
+                names = [*schema.model_fields, *([] if piece else TableOptions.__annotations__)]
+                known = [prefix + name for name in names]
+                raise unknown("option", prefix + key, known) from None
+            name = f"{piece}.{key}" if piece else flag(key)
+            reason = fault["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+            faults[key] = f"{name} is {values.get(key, 'missing')!r}: {reason}."
+        raise UsageError("bad_option", " ".join(faults.values())) from None
+
+
+def parse(schema: type[_Model], given: Mapping[str, Any]) -> tuple[_Model, TableOptions]:
+    """Keyword arguments as a `schema`, and apart from it those that say how to read a table."""
+    present = {key: value for key, value in given.items() if value is not None}
+    table: Any = {key: present.pop(key) for key in TableOptions.__annotations__ if key in present}
+    return validated(schema, present), table
+
+
+def with_config(given: Mapping[str, Any], config: PathLike | None) -> dict[str, Any]:
+    """Flags beat `--set`, which beats `--config`."""
+    flags = {key: value for key, value in given.items() if value is not None}
+    lengths = [flag(key) for key in _LENGTHS if key in flags]
+    stored = _read_config(Path(config)) if config else {}
+    if lengths:
+        stored = {key: value for key, value in stored.items() if key not in _LENGTHS}
+    if len(lengths := lengths or [key for key in _LENGTHS if key in stored]) > 1:
+        raise UsageError(
+            "bad_option", f"{' and '.join(lengths)} each set the run's length. Give one of them."
+        )
+    pieces = _by_piece(stored.pop("options", {}))
+    for piece, values in _by_piece(flags.pop("options", {})).items():
+        pieces[piece] = pieces.get(piece, {}) | values
+    return stored | flags | {"options": pieces}
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    """Options of `train` at the top, and one table per piece."""
+    try:
+        content = tomllib.loads(path.read_text("utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise UsageError("bad_config", f"--config {path} cannot be read as UTF-8 TOML: {error}.") from None
+    options = {key: value for key, value in content.items() if isinstance(value, dict)}
+    flags = {key.replace("-", "_"): value for key, value in content.items() if key not in options}
+    return flags | {"options": options.pop("options", {}) | options}
+
+
+def _by_piece(options: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """Accepts both `{"lora.rank": 4}` and `{"lora": {"rank": 4}}`."""
+    pieces: dict[str, dict[str, Any]] = {}
+    for name, value in options.items():
+        piece, dot, key = name.partition(".")
+        if not dot and not isinstance(value, Mapping):
+            raise UsageError(
+                "bad_option", f"--set {name} names no piece. Write PIECE.KEY=VALUE, as in lora.rank=4."
+            )
+        for own_key, own_value in ({key: value} if dot else value).items():
+            pieces.setdefault(piece.lower(), {})[own_key.replace("-", "_")] = own_value
+    return pieces

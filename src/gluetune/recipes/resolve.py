@@ -1,0 +1,45 @@
+"""The one rule that refuses combinations and drops shortcuts."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import permutations
+from typing import get_args
+
+from gluetune.errors import UsageError
+from gluetune.recipes.spec import TRAITS, Slot, Spec
+
+SINGLE_SLOTS = ("backbone", "readout", "step")
+
+
+def resolve(specs: Iterable[Spec], shortcuts: Iterable[Spec] = ()) -> list[Spec]:
+    """All of `specs` in a fixed order, with those `shortcuts` that none of them bars."""
+    chosen = list(specs)
+    refuse_clashes(chosen)
+    for spec in chosen:
+        for trait in spec.needs:
+            if not any(trait in other.has for other in chosen):
+                others = ", ".join(other.name for other in chosen if other is not spec)
+                raise _refusal(f"{spec.name} needs {TRAITS[trait]}, which it does not get from {others}")
+    chosen += [shortcut for shortcut in shortcuts if not any(_clashes([*chosen, shortcut]))]
+    return in_order(chosen)
+
+
+def in_order(specs: Iterable[Spec]) -> list[Spec]:
+    return sorted(specs, key=lambda spec: (get_args(Slot).index(spec.slot), spec.name))
+
+
+def refuse_clashes(specs: Sequence[Spec]) -> None:
+    for clash in _clashes(specs):
+        raise _refusal(clash)
+
+
+def _clashes(specs: Sequence[Spec]) -> Iterator[str]:
+    for spec, other in permutations(specs, 2):
+        if spec.slot == other.slot and spec.slot in SINGLE_SLOTS:
+            yield f"{spec.name} and {other.name} are both a {spec.slot}, and a run has one"
+        for trait, reason in spec.bars.items():
+            if trait in other.has:
+                yield f"{spec.name} cannot be combined with {other.name}: {reason}"
+
+
+def _refusal(reason: str) -> UsageError:
+    return UsageError("bad_combination", f"{reason}. `gluetune methods NAME` shows what a method needs.")

@@ -1,0 +1,85 @@
+"""The declaration of one piece of a method."""
+
+import pkgutil
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict
+
+#: In the order in which pieces are attached. A recipe has one backbone, one readout and one step.
+Slot = Literal["backbone", "readout", "part", "term", "step", "shortcut"]
+
+#: What a piece may have, need or bar, with the words that a refusal uses for it.
+TRAITS = {
+    "gradients": "backpropagation",
+    "updates": "a step that updates weights",
+    "trains": "weights to train",
+    "frozen_backbone": "a frozen backbone",
+    "sites": "a model family whose layers gluetune can find",
+    "lm_head": "the prompted readout",
+    "reduced_precision": "reduced precision",
+    "skips_tokens": "skipping unread tokens in the last block",
+}
+
+_Item = TypeVar("_Item")
+_BASE_WIDTH = 768
+_WIDTH_RATIOS = (0.25, 4.0)
+
+
+def _split_commas(value: Any) -> Any:
+    return [item.strip() for item in value.split(",")] if isinstance(value, str) else value
+
+
+#: A list option, which `--set` may spell as `a,b,c`.
+Several = Annotated[tuple[_Item, ...], BeforeValidator(_split_commas)]
+
+
+class Options(BaseModel):
+    """A piece's own settings. `--set`, `--config` and `gluetune methods` all come from the fields."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+
+@dataclass(frozen=True)
+class Rate:
+    """A default learning rate: `base` for a model 768 wide, times `(768 / width) ** power`."""
+
+    base: float
+    power: float = 0.0
+    #: T5's weights are far larger than an encoder's, so it may need a rate of its own.
+    text_to_text: float | None = None
+
+    def at(self, width: int, *, text_to_text: bool) -> float:
+        if text_to_text and self.text_to_text:
+            return self.text_to_text
+        ratio = min(max(_BASE_WIDTH / width, _WIDTH_RATIOS[0]), _WIDTH_RATIOS[1])
+        return float(f"{self.base * ratio**self.power:.2g}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Spec:
+    name: str
+    slot: Slot
+    summary: str = ""
+    #: What makes the piece: a class, or `module:name` so that declaring it imports nothing heavy.
+    build: str | Callable[..., Any] | None = None
+    options: type[Options] = Options
+    has: Collection[str] = ()
+    #: Traits that another piece must have.
+    needs: Collection[str] = ()
+    #: Traits that no other piece may have, each with the reason.
+    bars: Mapping[str, str] = field(default_factory=dict)
+    #: Pieces that come with this one, unless the method names another for their slot.
+    prefers: Collection[str] = ()
+    #: A rate suits a part and a step together. Either may give it, under the other's name.
+    rates: Mapping[str, Rate] = field(default_factory=dict)
+    #: For a step, how many of it a run makes unless told, where passes over the data are no guide.
+    steps: int | None = None
+    paper: str | None = None
+
+    def make(self, *arguments: Any) -> Any:
+        build = pkgutil.resolve_name(self.build) if isinstance(self.build, str) else self.build
+        if build is None:
+            raise TypeError(f"{self.name} declares nothing to build")
+        return build(*arguments)

@@ -1,0 +1,160 @@
+"""A run's folder: where its files are, and who may replace them."""
+
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+from pydantic import ValidationError
+
+from gluetune.errors import UsageError
+from gluetune.files import UNFINISHED_SUFFIX, replacing
+from gluetune.runs.record import FORMAT, Record
+
+RUNS = Path("runs")
+_LOCK = ".lock"
+
+
+def damaged(path: Path, cause: str) -> UsageError:
+    return UsageError(
+        "damaged_run", f"{path} is damaged: {cause}. Restore the run from a copy, or make it again."
+    )
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @classmethod
+    def fresh(cls, *words: str) -> "RunFolder":
+        """A new, empty folder under `runs/`, named by `words` and a number."""
+        stem = re.sub(r"[^\w+]+", "-", "-".join(word.rpartition("/")[2] for word in words)).strip("-")
+        for number in count(1):
+            with suppress(FileExistsError):
+                (path := RUNS / f"{stem}-{number}").mkdir(parents=True)
+                break
+        return cls(path)
+
+    @property
+    def record_file(self) -> Path:
+        return self.path / "run.json"
+
+    @property
+    def weights(self) -> Path:
+        return self.path / "weights.safetensors"
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.path / "checkpoint.safetensors"
+
+    @property
+    def log(self) -> Path:
+        return self.path / "log.jsonl"
+
+    def predictions(self, split: str) -> Path:
+        return self.path / "predictions" / f"{split}.jsonl"
+
+    def exists(self) -> bool:
+        return self.record_file.is_file()
+
+    def read(self) -> Record:
+        if not self.exists():
+            raise UsageError("unknown_run", f"{self.path} is not a run: it has no run.json.")
+        try:
+            content = json.loads(self.record_file.read_bytes())
+            if content["format"] > FORMAT:
+                raise UsageError(
+                    "newer_format",
+                    f"{self.path} is in run format {content['format']}, and this gluetune reads up to {FORMAT}. "
+                    "Upgrade gluetune.",
+                )
+            return Record.model_validate(content)
+        except ValidationError as error:
+            place = ".".join(map(str, error.errors()[0]["loc"]))
+            raise damaged(self.record_file, f"its {place} is missing or wrong") from error
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise damaged(self.record_file, "it is not a run's JSON") from error
+
+    def read_finished(self) -> Record:
+        record = self.read()
+        if record.status != "finished":
+            remedy = record.error.message if record.error else "Repeat its command with --resume."
+            raise UsageError("unfinished_run", f"{self.path} did not finish. {remedy}")
+        return record
+
+    def read_trained(self) -> Record:
+        record = self.read_finished()
+        if record.command != "train":
+            raise UsageError(
+                "no_model", f"{self.path} holds the scores of `gluetune {record.command}`, and no model."
+            )
+        if not self.weights.is_file():
+            raise damaged(self.weights, "it is missing")
+        return record
+
+    def write(self, record: Record) -> None:
+        with replacing(self.record_file) as draft:
+            draft.write_text(record.model_dump_json(indent=2) + "\n", encoding="utf-8")
+
+    def begin(self, record: Record) -> None:
+        """Replace whatever run was here. Files that are not a run's stay."""
+        self.write(record)
+        for file in (self.weights, self.checkpoint, self.log):
+            file.unlink(missing_ok=True)
+        shutil.rmtree(self.path / "predictions", ignore_errors=True)
+
+    def check_free(self, *, overwrite: bool, remedy: str = "--overwrite") -> None:
+        """Refuse a folder whose contents a new run would destroy or be mixed with."""
+        if self.exists():
+            if not overwrite:
+                raise UsageError(
+                    "run_exists", f"{self.path} already holds a run. Pass {remedy}, or another --out."
+                )
+            if b'"format"' not in self.record_file.read_bytes() and not self.log.exists():
+                raise UsageError("not_a_run", f"{self.record_file} is not gluetune's. Choose another --out.")
+        elif self.path.is_file() or any(not _is_ours(entry) for entry in self.path.glob("*")):
+            raise UsageError(
+                "not_a_run", f"{self.path} exists and is not a run. Choose a new or empty --out."
+            )
+
+    def check_is_not(self, source: str | os.PathLike[str]) -> None:
+        if Path(source).resolve().is_relative_to(self.path.resolve()):
+            raise UsageError(
+                "bad_output", f"--out {self.path} would replace {os.fspath(source)}. Choose another."
+            )
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Keep other processes out. A folder that ends up empty is removed."""
+        lock = FileLock(self.path / _LOCK, blocking=False)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout:
+            raise UsageError(
+                "run_busy", f"Another process is writing {self.path}. Wait, or use another --out."
+            ) from None
+        except OSError as error:
+            raise UsageError(
+                "bad_output", f"--out {self.path} cannot be written: {error.strerror}."
+            ) from None
+        try:
+            for leftover in self.path.glob(f".*{UNFINISHED_SUFFIX}"):
+                leftover.unlink()
+            yield
+        finally:
+            with suppress(OSError):
+                (self.path / _LOCK).unlink()
+            lock.release()
+            with suppress(OSError):
+                self.path.rmdir()
+
+
+def _is_ours(entry: Path) -> bool:
+    return entry.name == _LOCK or entry.name.endswith(UNFINISHED_SUFFIX)

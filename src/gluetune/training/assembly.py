@@ -1,0 +1,81 @@
+"""From a recipe to a model."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from gluetune.backbones.pretrained import Pretrained
+from gluetune.core.axes import Step
+from gluetune.core.model import BACKBONE, Model
+from gluetune.core.seeds import derive, seeded
+from gluetune.methods import catalog
+from gluetune.methods.basic import LAST_BLOCK
+from gluetune.recipes.recipe import Recipe
+from gluetune.recipes.request import validated
+from gluetune.recipes.spec import Options, Slot, Spec
+from gluetune.runs.folder import damaged
+from gluetune.tasks.task import Task
+
+
+def pieces(recipe: Recipe, slot: Slot) -> Iterator[tuple[Spec, Options]]:
+    for name, options in recipe.pieces.get(slot, {}).items():
+        spec = catalog.find(name)
+        yield spec, validated(spec.options, options, piece=name)
+
+
+def assemble(recipe: Recipe, task: Task, pretrained: Pretrained) -> Model:
+    """The model that predicts, at its initial weights and on the CPU, so that a seed means one thing."""
+    ((spec, options),) = pieces(recipe, "readout")
+    readout = spec.make(options, task, pretrained, recipe.max_length)
+    with seeded(derive(recipe.seed, "backbone")):
+        backbone = pretrained.load(readout.top)
+        readout.attach(backbone)
+    backbone.skips_unread_tokens = LAST_BLOCK.name in recipe.pieces.get("shortcut", {})
+    if recipe.recompute:
+        backbone.recompute_activations()
+    model = Model(backbone, readout, bf16=recipe.precision == "bf16")
+    attach(model, recipe, "part")
+    return model
+
+
+def attach(model: Model, recipe: Recipe, slot: Slot) -> None:
+    for spec, options in pieces(recipe, slot):
+        with seeded(derive(recipe.seed, spec.name)):
+            model.attach(spec.name, spec.make(options))
+
+
+def place(model: Model, device: torch.device) -> Model:
+    if model.bf16:
+        model.backbone.narrow_frozen_weights()
+    return model.to(device)
+
+
+def make_step(model: Model, recipe: Recipe) -> Step:
+    ((spec, options),) = pieces(recipe, "step")
+    return spec.make(options, model.trained(), recipe.lr, recipe.seed)
+
+
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    try:
+        return load_file(path)
+    except (OSError, SafetensorError) as error:
+        raise damaged(path, "it is missing or cannot be read") from error
+
+
+def load_weights(model: Model, path: Path) -> None:
+    """Give `model` a run's weights, all of which it must need, and which must be all that it needs."""
+    saved = read_tensors(path)
+    if lacking := model.saved().keys() - saved.keys():
+        raise damaged(path, f"it lacks {min(lacking)}")
+    try:
+        model.restore(saved)
+    except (KeyError, ValueError) as error:
+        raise damaged(path, f"it does not fit the model ({error})") from error
+
+
+def backbone_only(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor for name, tensor in tensors.items() if name.startswith(BACKBONE)}

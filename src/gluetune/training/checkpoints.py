@@ -1,0 +1,55 @@
+"""All that a stopped run needs to go on, in one file so that its pieces always belong together."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from pydantic import BaseModel, ValidationError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from gluetune.files import replacing
+from gluetune.runs.folder import damaged
+from gluetune.training.assembly import read_tensors
+
+Tensors = dict[str, Tensor]
+_POSITION = "position"
+
+
+class Position(BaseModel):
+    """How far training has come."""
+
+    step: int = 0
+    rows: int = 0
+    train_seconds: float = 0.0
+    seconds: float = 0.0
+    best_step: int | None = None
+    best_score: float | None = None
+    #: The ids of the rows that lost text to the length limit.
+    cut: set[str] = set()
+    #: The log may be ahead of the checkpoint, and is cut back to this length.
+    log_bytes: int = 0
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    with replacing(path) as draft:
+        save_file({name: tensor.detach().contiguous() for name, tensor in tensors.items()}, draft)
+
+
+def write_checkpoint(path: Path, position: Position, sections: Mapping[str, Tensors]) -> None:
+    flat = {f"{section}:{name}": tensor for section, own in sections.items() for name, tensor in own.items()}
+    text = bytearray(position.model_dump_json().encode())
+    write_tensors(path, flat | {_POSITION: torch.frombuffer(text, dtype=torch.uint8)})
+
+
+def read_checkpoint(path: Path) -> tuple[Position, dict[str, Tensors]]:
+    flat = read_tensors(path)
+    try:
+        position = Position.model_validate_json(flat.pop(_POSITION).numpy().tobytes())
+    except (KeyError, ValidationError) as error:
+        raise damaged(path, "it does not say which step it is from") from error
+    sections: dict[str, Tensors] = {}
+    for key, tensor in flat.items():
+        section, _, name = key.partition(":")
+        sections.setdefault(section, {})[name] = tensor
+    return position, sections

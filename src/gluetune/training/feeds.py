@@ -1,0 +1,28 @@
+"""Which rows form each step."""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+
+from gluetune.core.axes import Feed
+from gluetune.core.batch import Indices
+from gluetune.core.passes import Clock
+from gluetune.core.seeds import derive
+from gluetune.tasks.task import Example
+
+
+def shuffled(examples: Sequence[Example], batch_size: int, seed: int) -> Feed:
+    """Every row once per epoch, in a new order each time."""
+    steps_per_epoch = math.ceil(len(examples) / batch_size)
+
+    @lru_cache(maxsize=1)
+    def order(epoch: int) -> Indices:
+        return np.random.default_rng(derive(seed, "order", epoch)).permutation(len(examples))
+
+    def feed(clock: Clock) -> list[Example]:
+        epoch, place = divmod(clock.step, steps_per_epoch)
+        return [examples[row] for row in order(epoch)[place * batch_size :][:batch_size]]
+
+    return feed

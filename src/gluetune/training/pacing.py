@@ -1,0 +1,54 @@
+"""How many steps fit in a time limit."""
+
+import time
+from collections.abc import Sequence
+from statistics import fmean
+from typing import NamedTuple
+
+from gluetune.core.model import Model
+from gluetune.core.passes import Clock
+from gluetune.recipes.recipe import Recipe
+from gluetune.tasks.task import Example
+from gluetune.training.assembly import make_step
+from gluetune.training.feeds import shuffled
+from gluetune.training.inference import infer
+from gluetune.training.loop import fit
+
+_SAMPLE = 256
+_MOST_TRIALS = 8
+_TRIAL_SHARE = 0.03
+
+
+class Pace(NamedTuple):
+    seconds_per_step: float
+    seconds_per_token_predicted: float
+
+
+def mean_tokens(model: Model, examples: Sequence[Example]) -> float:
+    sample = examples[:: max(1, len(examples) // _SAMPLE)]
+    return fmean(row.tokens for row in model.readout.encode(sample)) if sample else 0.0
+
+
+def measure_pace(model: Model, recipe: Recipe, examples: Sequence[Example], seconds: float) -> Pace:
+    """Time a few steps at rate 0, in a small share of `seconds`. They leave the model as it was."""
+    step = make_step(model, recipe.model_copy(update={"lr": 0.0}))
+    feed = shuffled(examples, recipe.batch_size, recipe.seed)
+    clocks = [Clock(index, _MOST_TRIALS) for index in range(_MOST_TRIALS)]
+    state = [(tensor, tensor.clone()) for part in model.parts.values() for tensor in part.state().values()]
+    trials = []
+    began = last = time.monotonic()
+    for stepped in fit(model, feed, step, clocks, recipe.micro_batch_size):
+        now = time.monotonic()
+        trials.append((now - last, sum(row.tokens for row in stepped.rows)))
+        last = now
+        if len(trials) > 1 and now - began > _TRIAL_SHARE * seconds:
+            break
+    for tensor, value in state:
+        tensor.copy_(value)
+    # The first step also pays for allocation.
+    spent, tokens = map(sum, zip(*trials[1:], strict=True))
+    per_step = spent / tokens * mean_tokens(model, examples) * min(recipe.batch_size, len(examples))
+    sample = feed(clocks[0])
+    began = time.monotonic()
+    infer(model, sample, recipe.micro_batch_size)
+    return Pace(per_step, (time.monotonic() - began) / (mean_tokens(model, sample) * len(sample)))

@@ -1,0 +1,39 @@
+"""A progress bar on a terminal, and an occasional line in a log file."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from gluetune.messages import log
+
+_SECONDS_BETWEEN_LINES = 20
+
+
+@contextmanager
+def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[[int, str], None]]:
+    """Yields `show(done, details)`."""
+    console = Console(stderr=True)
+    drawn = (console.is_terminal or console.is_jupyter) and log.isEnabledFor(logging.INFO)
+    columns = (TextColumn(title, markup=False), BarColumn(), TextColumn("{task.description}", markup=False))
+    started = last_line = time.monotonic()
+    with Progress(*columns, console=console, transient=True, disable=not drawn, auto_refresh=False) as bar:
+        row = bar.add_task("", total=total, completed=done)
+
+        def show(now_done: int, details: str) -> None:
+            nonlocal last_line
+            now = time.monotonic()
+            left = timedelta(seconds=round((now - started) / (now_done - done) * (total - now_done)))
+            status = "  ".join(filter(None, [f"{now_done:,}/{total:,}", details, f"{left} left"]))
+            if now - last_line > (0.1 if drawn else _SECONDS_BETWEEN_LINES):
+                last_line = now
+                if drawn:
+                    bar.update(row, completed=now_done, description=status, refresh=True)
+                else:
+                    log.info("%s %s", title, status)
+
+        yield show
