@@ -61,6 +61,25 @@ class Protocol(BaseModel):
     warm_starts: list[str] = []
     selected_on: Literal["none", "holdout", "validation"] = "none"
     selected_step: int | None = None
+    #: `direct`: the saved model made the scored predictions. Otherwise they come from models that had not
+    #: yet seen those rows, and the saved one went on to learn from them.
+    estimate: Literal["direct", "holdout", "cross-validation"] = "direct"
+    #: The rows that set the confidences' temperature.
+    calibrated_on: Literal["none", "holdout", "cross-validation", "validation"] = "none"
+
+
+class Candidate(BaseModel):
+    """One model that the automatic choice tried."""
+
+    method: str
+    model: str | None
+    #: The headline score on the held-out rows that every candidate shares.
+    score: float | None
+    n: int
+    #: On small data, a baseline's score over all the folds.
+    cross_validated: float | None = None
+    seconds: float
+    chosen: bool = False
 
 
 class Cost(BaseModel):
@@ -86,6 +105,7 @@ class Record(BaseModel):
     data: dict[str, Rows] = {}
     protocol: Protocol = Protocol()
     result: Result | None = None
+    candidates: list[Candidate] = []
     cost: Cost | None = None
     warnings: list[Notice] = []
     error: Notice | None = None
