@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from gluetune.errors import RunError, UsageError
 
 if TYPE_CHECKING:
+    from gluetune.api.check import Audit, check
     from gluetune.api.evaluate import evaluate
     from gluetune.api.listings import list_methods, list_tasks
     from gluetune.api.predict import predict
@@ -20,11 +21,13 @@ if TYPE_CHECKING:
     from gluetune.tasks.task import Prediction
 
 __all__ = [
+    "Audit",
     "Evaluation",
     "Prediction",
     "Run",
     "RunError",
     "UsageError",
+    "check",
     "evaluate",
     "list_methods",
     "list_tasks",
@@ -35,6 +38,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "Audit": "api.check",
     "Evaluation": "api.results",
     "Prediction": "tasks.task",
     "Run": "api.run",

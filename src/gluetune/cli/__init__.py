@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import typer
 
-from gluetune.cli import evaluate, listings, predict, score, train
+from gluetune.cli import check, evaluate, listings, predict, score, train
 from gluetune.cli.failures import report
 
 app = typer.Typer(
@@ -21,6 +21,7 @@ for command in (
     evaluate.evaluate,
     predict.predict,
     score.score,
+    check.check,
     listings.tasks,
     listings.methods,
 ):

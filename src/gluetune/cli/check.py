@@ -1,0 +1,77 @@
+from typing import TYPE_CHECKING, Any
+
+import gluetune
+from gluetune.cli import flags
+from gluetune.cli.flags import Flag, Output, command
+from gluetune.cli.printing import figure, plain, table, warn
+
+if TYPE_CHECKING:
+    from gluetune.analysis.audit.summary import Spread
+    from gluetune.api.check import Audit
+
+_OWN = {
+    "out": Flag(str, "FILE", "Write the rows that need review: .xlsx, .csv, .tsv, .jsonl or .parquet."),
+    "limit": Flag(int, "N", "Search at most this many texts for wrong labels. By default, 20000."),
+}
+_CLASSES_SHOWN, _SUSPECTS_SHOWN = 12, 5
+_NAME_WIDTH, _TEXT_WIDTH = 24, 50
+
+
+@command(_OWN | flags.DATA_SEED | flags.DATA)
+def check(task: flags.TASK, **given: Any) -> Output:
+    """Find wrong labels, duplicates and leaks before training."""
+    audit = gluetune.check(task, **given)
+    warn(audit.warnings)
+    heading = f"{plain(audit.task)} ({audit.kind}), fingerprint {audit.fingerprint}"
+    sections = [[heading], _splits(audit), _classes(audit), _suspects(audit), _verdict(audit)]
+    return Output(audit.to_json(), "\n\n".join("\n".join(lines) for lines in sections if lines))
+
+
+def _splits(audit: "Audit") -> list[str]:
+    numbers = audit.kind == "number"
+    last = "labels" if numbers else f"majority baseline ({', '.join(audit.metrics)})"
+    rows = [["split", "rows", "words", "characters", last]]
+    for name, split in audit.splits.items():
+        labels = _spread(split.values) if numbers else figure(split.majority)
+        lengths = [_spread(split.words), _spread(split.characters)]
+        rows.append([name, f"{split.n:,}", *lengths, labels if split.labelled else "no labels"])
+    return table(rows)
+
+
+def _spread(spread: "Spread | None") -> str:
+    return f"{spread.min:,g} to {spread.max:,g}, median {spread.median:,g}" if spread else ""
+
+
+def _classes(audit: "Audit") -> list[str]:
+    """Of many classes, the commonest and the rarest."""
+    counts = {name: split.labels for name, split in audit.splits.items() if split.labels}
+    if not counts:
+        return []
+    first = next(iter(counts.values()))
+    rows = [
+        [plain(name, _NAME_WIDTH), *(f"{own[name]:,}" for own in counts.values())]
+        for name in sorted(first, key=lambda name: -first[name])
+    ]
+    if len(rows) > _CLASSES_SHOWN + 1:
+        half = _CLASSES_SHOWN // 2
+        rows[half:-half] = [[f"({len(rows) - _CLASSES_SHOWN:,} more)", *[""] * len(counts)]]
+    return table([["label", *counts], *rows])
+
+
+def _suspects(audit: "Audit") -> list[str]:
+    rows = [["split", "id", "label", "suggested", "text"]]
+    for row in audit.rows[: min(audit.problems["wrong_label"], _SUSPECTS_SHOWN)]:
+        id_, split, *texts = list(row.values())[: list(row).index("label")]
+        names = [plain(name, _NAME_WIDTH) for name in (split, id_, row["label"], row["suggested_label"])]
+        rows.append([*names, plain(" | ".join(texts), _TEXT_WIDTH)])
+    return ["The most doubtful labels:", *table(rows, "  ")] if len(rows) > 1 else []
+
+
+def _verdict(audit: "Audit") -> list[str]:
+    if not audit.rows:
+        return ["No row needs review."]
+    counts = ", ".join(f"{count:,} {problem}" for problem, count in audit.problems.items() if count)
+    where = (
+        f"They are in {plain(audit.out)}." if audit.out else "Write them to a sheet with --out review.xlsx."
+    )
+    return [f"{len(audit.rows):,} row(s) need review: {counts}.", where]
