@@ -1,5 +1,9 @@
-"""A run's `predictions/<split>.jsonl`, which holds all that is needed to score it again."""
+"""A run's `predictions/<split>.jsonl`, which holds all that is needed to score it again.
 
+The worst errors also keep the start of their text, so that a report can show them once the data is gone.
+"""
+
+import heapq
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,6 +14,9 @@ from gluetune.data.dataset import Split
 from gluetune.errors import UsageError
 from gluetune.files import replacing
 from gluetune.tasks.task import Example, Label, Prediction
+
+_KEPT_ERRORS = 50
+_KEPT_CHARACTERS = 400
 
 
 class _Line(BaseModel):
@@ -22,11 +29,13 @@ class _Line(BaseModel):
     label: Label | None = None
     group: str | None = None
     tags: dict[str, str] | None = None
+    fields: dict[str, str] | None = None
 
 
 def write_predictions(path: Path, split: Split, predictions: Sequence[Prediction]) -> None:
+    worst = set(worst_errors(split.examples, predictions))
     with replacing(path) as draft, draft.open("w", encoding="utf-8", newline="\n") as file:
-        for example, prediction in zip(split.examples, predictions, strict=True):
+        for row, (example, prediction) in enumerate(zip(split.examples, predictions, strict=True)):
             line = {
                 "id": example.id,
                 "prediction": prediction.prediction,
@@ -35,13 +44,14 @@ def write_predictions(path: Path, split: Split, predictions: Sequence[Prediction
                 "label": example.label,
                 "group": example.group,
                 "tags": example.tags or None,
+                "fields": _excerpts(example) if row in worst else None,
             }
             present = {key: value for key, value in line.items() if value is not None}
             print(json.dumps(present, allow_nan=False, default=dict), file=file)
 
 
 def read_predictions(path: Path) -> tuple[list[Example], list[Prediction]]:
-    """The rows that were scored, without their text, and what was predicted for each."""
+    """The rows that were scored, most without their text, and what was predicted for each."""
     examples: dict[str, Example] = {}
     predictions: list[Prediction] = []
     try:
@@ -50,13 +60,52 @@ def read_predictions(path: Path) -> tuple[list[Example], list[Prediction]]:
                 line = _parse(text, path, number)
                 if line.id in examples:
                     raise _damaged(path, f"line {number} repeats the id {line.id!r}")
-                examples[line.id] = Example(line.id, {}, line.label, line.group, tags=line.tags)
+                examples[line.id] = Example(
+                    line.id, line.fields or {}, line.label, line.group, tags=line.tags
+                )
                 predictions.append(Prediction(line.prediction, line.confidence, line.probabilities))
     except OSError as error:
         raise _damaged(path, f"it cannot be read ({error.strerror})") from error
     if not examples:
         raise _damaged(path, "it is empty")
     return list(examples.values()), predictions
+
+
+def worst_errors(examples: Sequence[Example], predictions: Sequence[Prediction]) -> list[int]:
+    """The positions of the most confident errors or, for numbers, the largest. Ties keep their order."""
+    severities = {
+        row: _severity(example.label, answer)
+        for row, (example, answer) in enumerate(zip(examples, predictions, strict=True))
+        if example.label is not None and not _is_right(example.label, answer.prediction)
+    }
+    return heapq.nlargest(_KEPT_ERRORS, severities, key=severities.__getitem__)
+
+
+def confidence_of(answer: Prediction) -> float | None:
+    """Another tool's predictions may come with probabilities alone."""
+    if answer.confidence is None and answer.probabilities and isinstance(answer.prediction, str):
+        return answer.probabilities.get(answer.prediction)
+    return answer.confidence
+
+
+def _is_right(gold: Label, predicted: Label) -> bool:
+    if not isinstance(gold, tuple):
+        return gold == predicted
+    return set(gold) == set(predicted) if isinstance(predicted, tuple) else predicted in gold
+
+
+def _severity(gold: Label, answer: Prediction) -> float:
+    if isinstance(gold, int | float) and isinstance(answer.prediction, int | float):
+        return abs(gold - answer.prediction)
+    return confidence_of(answer) or 0
+
+
+def _excerpts(example: Example) -> dict[str, str]:
+    def excerpt(text: str) -> str:
+        start = text if len(text) <= _KEPT_CHARACTERS else text[: _KEPT_CHARACTERS - 1] + "…"
+        return start.encode(errors="replace").decode()  # Half a surrogate pair could not be read back.
+
+    return {name: excerpt(text) for name, text in example.fields.items()}
 
 
 def _parse(text: bytes, path: Path, number: int) -> _Line:
