@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from gluetune.api.evaluate import evaluate
     from gluetune.api.listings import list_methods, list_tasks
     from gluetune.api.predict import predict
+    from gluetune.api.report import report
     from gluetune.api.results import Evaluation
     from gluetune.api.run import Run, load
     from gluetune.api.score import score
@@ -33,6 +34,7 @@ __all__ = [
     "list_tasks",
     "load",
     "predict",
+    "report",
     "score",
     "train",
 ]

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 
 import typer
 
-from gluetune.cli import check, evaluate, listings, predict, score, train
-from gluetune.cli.failures import report
+from gluetune.cli import check, evaluate, failures, listings, predict, report, score, train
 
 app = typer.Typer(
     help="Fine-tune language models on GLUE, SuperGLUE and your own labelled text.",
@@ -22,6 +21,7 @@ for command in (
     predict.predict,
     score.score,
     check.check,
+    report.report,
     listings.tasks,
     listings.methods,
 ):
@@ -42,7 +42,7 @@ def run(arguments: Sequence[str]) -> int:
     try:
         return app(list(arguments), prog_name="gluetune", standalone_mode=False) or 0
     except Exception as error:
-        return report(error, as_json="--json" in arguments)
+        return failures.report(error, as_json="--json" in arguments)
 
 
 def main() -> None:

@@ -1,0 +1,48 @@
+"""A run's scored rows, each marked right or wrong."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gluetune.runs.folder import RunFolder, damaged
+from gluetune.runs.predictions import confidence_of, read_predictions, worst_errors
+from gluetune.runs.record import Record
+from gluetune.tasks.metrics import METRICS, Answers
+from gluetune.tasks.task import Example, Prediction, Task
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    split: str
+    example: Example
+    answer: Prediction
+    right: bool
+
+    @property
+    def confidence(self) -> float | None:
+        return confidence_of(self.answer)
+
+
+def read_rows(folder: RunFolder, record: Record) -> list[Row]:
+    """The rows of all the scored splits."""
+    splits = record.result.splits if record.result else {}
+    return [row for split in splits for row in _read_split(folder, record.task, split)]
+
+
+def worst_rows(rows: Sequence[Row]) -> list[Row]:
+    ranked = worst_errors([row.example for row in rows], [row.answer for row in rows])
+    # The metric forgives an entity's case and punctuation, which the ranking does not.
+    return [rows[position] for position in ranked if not rows[position].right]
+
+
+def _read_split(folder: RunFolder, task: Task, split: str) -> list[Row]:
+    path = folder.predictions(split)
+    examples, predictions = read_predictions(path)
+    if unlabelled := [example.id for example in examples if example.label is None]:
+        raise damaged(path, f"the row with id {unlabelled[0]!r} has no label")
+    answers = Answers(task, examples, [each.prediction for each in predictions])
+    marks = METRICS["em" if task.kind == "entity" else "accuracy"].tally(answers).rows.toarray()[:, 0]
+    right = {example.id for example, mark in zip(answers.examples, marks, strict=True) if mark}
+    return [
+        Row(split, example, answer, example.id in right)
+        for example, answer in zip(examples, predictions, strict=True)
+    ]

@@ -1,0 +1,17 @@
+from typing import Annotated, Any
+
+import typer
+
+import gluetune
+from gluetune.cli.flags import Flag, Output, command
+
+_OUT = {"out": Flag(str, "FILE.html", "Where to write the page. By default, report.html in the run.")}
+
+
+@command(_OUT)
+def report(
+    run: Annotated[str, typer.Argument(metavar="RUN", help="The folder of a finished run.")], **given: Any
+) -> Output:
+    """Write one self-contained HTML page about a run."""
+    page = gluetune.report(run, **given)
+    return Output({"run": run, "out": str(page)}, f"Wrote {page}.")
