@@ -117,7 +117,7 @@ def test_several_labels_one_missing_and_one_spurious():
     answers = [rng.sample(list(TOPICS), 1 + row % 2) for row in range(150)]
     rows = [{"text": " ".join(about(name, rng) for name in names), "labels": names} for names in answers]
     rows[0]["labels"], rows[1]["labels"] = list(TOPICS), answers[1][:1]
-    found = {row["id"]: set(row["suggested_label"]) for row in gluetune.check(rows).rows}
+    found = {row["id"]: set(row["suggested_label"]) for row in gluetune.check(rows).rows if row["doubt"]}
     assert found == {"0": set(answers[0]), "1": set(answers[1])}
 
 
@@ -146,6 +146,13 @@ def test_labels_that_words_cannot_predict_yield_no_suspects():
     rng = random.Random(0)
     audit = gluetune.check([row | {"label": rng.choice(["yes", "no"])} for row in tickets(300)])
     assert (audit.rows, codes(audit)) == ([], {"weak_search"})
+
+
+def test_a_small_class_that_cannot_be_learned_is_not_doubted_wholesale():
+    rows = tickets(300)
+    for row in rows[::10]:
+        row["label"] = "urgent"
+    assert len(having(gluetune.check(rows), "wrong_label")) < 15
 
 
 def test_one_class():

@@ -120,7 +120,7 @@ def _refuse_to_overwrite(source: Any, out: Path | None) -> None:
 
 
 def _present_splits(dataset: Dataset) -> list[Split]:
-    """Training rows first, so that leaks are counted in the scored splits. A benchmark may lack some files."""
+    """Training rows first, so that leaks are counted in the scored splits. A benchmark may lack files."""
     splits, missing = [], []
     for name in sorted(dataset.readers, key=lambda name: (name != "train", name.startswith("test"))):
         try:

@@ -46,7 +46,8 @@ def _features(texts: Sequence[Sequence[str]]) -> sparse.csc_array:
     of_characters = vectoriser.get_feature_names_out().astype(np.int64) % 2 == 1
     parts = [normalize(terms[:, kind]) * 0.5**0.5 for kind in (of_characters, ~of_characters)]
     if len(texts[0]) > 1:
-        parts.append(sparse.csr_array([[_overlap(*row[-2:])] for row in texts]))
+        overlaps = np.array([[_overlap(*row[-2:])] for row in texts])
+        parts.append(sparse.csr_array(overlaps - overlaps.mean()))
     return sparse.csc_array(sparse.hstack(parts), dtype=np.float32)
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -80,7 +81,7 @@ def _search_block(task: Task, texts: Sequence[Sequence[Row]]) -> tuple[list[Find
     doubts, suggestions = _JUDGES[task.kind](labels, predicted[text_of], names)
     findings = [
         Finding(row, "wrong_label", suggestion=_as_label(task, suggestions[case]), doubt=float(doubts[case]))
-        for case in np.flatnonzero(doubts >= _LEAST_DOUBT)
+        for case in np.flatnonzero(doubts >= _LEAST_DOUBT).tolist()
         for row in cases[case][1]
     ]
     return findings, 1 - float(np.square(targets - predicted).sum()) / len(texts) / variance
@@ -117,14 +118,14 @@ def _as_label(task: Task, suggestion: Any) -> Label:
 
 
 def _judge_class(labels: Matrix, support: Matrix, names: Sequence[str]) -> tuple[Matrix, Sequence[Label]]:
-    """How far the label's support falls short of the best class's, as a ratio.
+    """How far the label's support falls short, as a ratio, of the best class's and of what it usually gets.
 
     A difference would rank first the rows between two close classes, whose labels are usually right.
+    Without the usual support, nearly every row of a small, hard class would be doubted.
     """
     support = support.clip(min=0) + _SMOOTHING
-    doubts = 1 - (labels * support).sum(axis=1) / support.max(axis=1)
-    # Nothing could support a class of one text.
-    doubts[labels @ labels.sum(axis=0) == 1] = 0
+    expected = np.minimum(support.max(axis=1), labels @ _usual_support(labels, support))
+    doubts = 1 - (labels * support).sum(axis=1) / expected
     return doubts, [names[best] for best in support.argmax(axis=1)]
 
 
@@ -134,10 +135,13 @@ def _judge_labels(labels: Matrix, support: Matrix, names: Sequence[str]) -> tupl
     So a label that the model cannot learn casts no doubt on the rows that have it.
     """
     support = support.clip(0, 1)
-    usual = (labels * support).sum(axis=0) / labels.sum(axis=0)
-    doubts = np.where(labels, usual - support, support)
+    doubts = np.where(labels, _usual_support(labels, support) - support, support)
     corrected = (labels == 1) ^ (doubts >= _LEAST_DOUBT)
-    return doubts.max(axis=1), [tuple(names[at] for at in np.flatnonzero(row)) for row in corrected]
+    return doubts.max(axis=1), [tuple(compress(names, row)) for row in corrected]
+
+
+def _usual_support(labels: Matrix, support: Matrix) -> Matrix:
+    return (labels * support).sum(axis=0) / labels.sum(axis=0)
 
 
 def _judge_number(labels: Matrix, predicted: Matrix, names: Sequence[str]) -> tuple[Matrix, Sequence[Label]]:
