@@ -35,7 +35,6 @@ _STYLE = {
     "ytick.color": _GREY,
     "xtick.major.size": 0,
     "ytick.major.size": 0,
-    "legend.frameon": False,
     "lines.markersize": 5,
     "svg.fonttype": "none",
     "svg.hashsalt": "gluetune",  # Otherwise the ids are random, and one run gives different pages.
@@ -80,8 +79,7 @@ def loss(axes: Axes, losses: Mapping[int, float]) -> None:
 def selection(axes: Axes, scores: Mapping[int, float], selected_step: int | None) -> None:
     axes.plot(list(scores), list(scores.values()), "o-", color=_BLUE)
     if selected_step is not None and selected_step in scores:
-        axes.plot(selected_step, scores[selected_step], "o", color=_ORANGE, markersize=9, label="Kept")
-        axes.legend()
+        axes.plot(selected_step, scores[selected_step], "o", color=_ORANGE, markersize=9)
     axes.set(xlabel="Step", ylabel="Score")
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
 
@@ -105,11 +103,11 @@ def coverage(axes: Axes, claims: Claims) -> None:
     covered, accuracy = claims.coverage_curve()
     shown = _spread(len(covered))
     axes.plot(covered[shown], accuracy[shown], color=_BLUE)
-    labelled_at = np.inf
+    labelled_at = 100.0
     for each in claims.thresholds():
         place = each.coverage, each.accuracy
         axes.plot(*place, "o", color=_ORANGE, clip_on=False)
-        if each.confidence and labelled_at - each.coverage > 8:  # Any nearer, and the labels would collide.
+        if labelled_at - each.coverage > 8:  # Any nearer, and the labels would collide.
             axes.annotate(f"{each.confidence:g}", place, (3, 6), textcoords="offset points", color=_ORANGE)
             labelled_at = each.coverage
     axes.set(xlabel="Coverage: rows answered (%)", ylabel="Accuracy on them (%)", xlim=(0, 100))
@@ -121,7 +119,8 @@ def scatter(axes: Axes, rows: Sequence[Row]) -> None:
     pairs = np.array([(row.example.label, row.answer.prediction) for row in rows], dtype=float)
     ends = [pairs.min(), pairs.max()]
     axes.plot(ends, ends, "--", color=_GREY, linewidth=1)
-    axes.scatter(*pairs[_spread(len(pairs))].T, s=14, color=_BLUE, alpha=0.4, linewidths=0)
+    labels, predictions = pairs[_spread(len(pairs))].T
+    axes.scatter(labels, predictions, s=14, color=_BLUE, alpha=0.4, linewidths=0)
     axes.set(xlabel="Label", ylabel="Prediction")
 
 
