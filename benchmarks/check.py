@@ -1,0 +1,111 @@
+"""How well `gluetune check` finds flipped labels, and how its cost grows with the rows.
+
+    python benchmarks/check.py intents/train.csv
+
+The table is a CSV file with a header, the text in its first column and the class in its second. Costs are
+the CPU seconds and peak resident memory of the command's own process, so other load hardly affects them.
+"""
+
+import argparse
+import csv
+import os
+import random
+import subprocess
+import sys
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+FLIPPED_SHARE, RANKED, LEAST_PRECISION = 0.05, 300, 0.93
+MOST_GROWTH = 12
+Rows = list[tuple[str, str]]
+
+
+class Cost(NamedTuple):
+    seconds: float
+    megabytes: float
+
+    def __str__(self) -> str:
+        return f"{self.seconds:.1f} CPU seconds, {self.megabytes:,.0f} MB"
+
+
+def write(path: Path, rows: Iterable[tuple[str, str]]) -> None:
+    with path.open("w", encoding="utf-8", newline="") as stream:
+        writer = csv.writer(stream)
+        writer.writerow(["text", "label"])
+        writer.writerows(rows)
+
+
+def check(table: Path, sheet: Path, *flags: str) -> Cost:
+    command = [sys.executable, "-m", "gluetune", "check", str(table), "--out", str(sheet), *flags]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as child:
+        messages = child.stderr.read()
+        _, status, usage = os.wait4(child.pid, 0)
+    if status:
+        sys.exit(messages)
+    unit = 1 if sys.platform == "darwin" else 1024
+    return Cost(usage.ru_utime + usage.ru_stime, usage.ru_maxrss * unit / 1e6)
+
+
+def finds_flips(rows: Rows, seed: int, folder: Path) -> bool:
+    rng = random.Random(seed)
+    classes = sorted({label for _, label in rows})
+    flipped = set(rng.sample(range(len(rows)), round(FLIPPED_SHARE * len(rows))))
+    noisy = [
+        (text, rng.choice([name for name in classes if name != label]) if at in flipped else label)
+        for at, (text, label) in enumerate(rows)
+    ]
+    write(folder / "noisy.csv", noisy)
+    cost = check(folder / "noisy.csv", folder / "review.csv")
+    with (folder / "review.csv").open(encoding="utf-8", newline="") as stream:
+        hits = [line for line in islice(csv.DictReader(stream), RANKED) if int(line["id"]) in flipped]
+    restored = sum(line["suggested_label"] == rows[int(line["id"])][1] for line in hits)
+    print(
+        f"seed {seed}: {len(hits)} of the first {RANKED} were flipped ({len(hits) / RANKED:.1%}), "
+        f"and {restored} are given their true label; {cost}"
+    )
+    return len(hits) / RANKED >= LEAST_PRECISION
+
+
+def many(rows: Rows, n: int) -> Iterator[tuple[str, str]]:
+    """Real texts with an order number, which makes nearly all of them distinct."""
+    rng = random.Random(0)
+    for _ in range(n):
+        text, label = rng.choice(rows)
+        yield f"{text} (order {rng.randrange(10_000)})", label
+
+
+def scales(rows: Rows, sizes: list[int], folder: Path) -> bool:
+    costs = defaultdict(list)
+    for n in sizes:
+        write(folder / "many.csv", many(rows, n))
+        # The search costs the same at both sizes, which alone could hide fast growth in the rest.
+        for name, flags in {"whole command": [], "without the search": ["--limit", "1"]}.items():
+            costs[name].append(check(folder / "many.csv", folder / "review.csv", *flags))
+            print(f"{n:,} rows, {name}: {costs[name][-1]}")
+    growth = {}
+    for name, (small, large) in costs.items():
+        time, memory = growth[name] = large.seconds / small.seconds, large.megabytes / small.megabytes
+        print(f"{name}: {time:.1f} times the time, {memory:.1f} times the memory")
+    return max(growth["whole command"]) <= MOST_GROWTH
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("table", type=Path)
+    parser.add_argument("--seeds", type=int, nargs="*", default=[1, 2, 3])
+    parser.add_argument("--rows", type=int, default=1_000_000, help="compared with a tenth as many")
+    arguments = parser.parse_args()
+    with arguments.table.open(encoding="utf-8", newline="") as stream:
+        rows = [(text, label) for text, label, *_ in islice(csv.reader(stream), 1, None)]
+    with tempfile.TemporaryDirectory() as folder:
+        met = [finds_flips(rows, seed, Path(folder)) for seed in arguments.seeds]
+        met.append(scales(rows, [arguments.rows // 10, arguments.rows], Path(folder)))
+    sys.exit(0 if all(met) else "A target was missed.")
+
+
+if __name__ == "__main__":
+    main()
