@@ -13,7 +13,7 @@ import transformers
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
 from safetensors import SafetensorError
-from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import cached_file
 
 from gluetune.backbones.families import Family, family_of
@@ -135,7 +135,9 @@ class Pretrained:
                 output_loading_info=True,
                 **self._source,
             )
-        stock.config.use_cache = False
+        for module in stock.modules():
+            if isinstance(module, PreTrainedModel):  # T5's stacks have their own copies of the config.
+                module.config.use_cache = False
         backbone_class = PackedTransformer if self.family.packed else PaddedTransformer
         backbone = backbone_class(stock, top, set(report["missing_keys"]))
         if top == self.language_model and backbone.altered:

@@ -1,0 +1,84 @@
+"""The systems that `speed.py` times. Each takes the setting, and returns a function that does one turn."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+import transformers
+
+from gluetune.api.models import open_model
+from gluetune.backbones.pretrained import Pretrained
+from gluetune.core.devices import bf16_is_fast, find_device
+from gluetune.core.passes import Clock
+from gluetune.methods import catalog
+from gluetune.recipes.request import Request, Runtime
+from gluetune.tasks.task import Example, Task
+from gluetune.training.assembly import assemble, make_step, place
+from gluetune.training.defaults import make_recipe
+from gluetune.training.loop import fit
+
+Turn = Callable[[Sequence[Example]], object]
+_RATE = 1e-5
+
+
+@dataclass(frozen=True)
+class Setting:
+    model: str
+    task: Task
+    method: str
+    batch_size: int
+    device: str | None
+
+
+def gluetune_training(setting: Setting) -> Turn:
+    device, pretrained = find_device(setting.device), Pretrained.find(setting.model)
+    request = Request(batch_size=setting.batch_size, lr=_RATE)
+    recipe = make_recipe(request, catalog.parse(setting.method), setting.task, 1, pretrained, device)
+    model = place(assemble(recipe, setting.task, pretrained), device)
+    step = make_step(model, recipe)
+    return lambda rows: next(fit(model, lambda _: rows, step, [Clock(0, 1)]))
+
+
+def stock_training(setting: Setting, *, bf16: bool = False) -> Turn:
+    """The step that `transformers.Trainer` makes by default, without the Trainer's own overhead."""
+    import peft
+
+    task, device = setting.task, find_device(setting.device)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(setting.model)
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(
+        setting.model, num_labels=len(task.classes), dtype=torch.float32
+    )
+    if setting.method == "lora":
+        model = peft.get_peft_model(model, peft.LoraConfig(task_type="SEQ_CLS", r=8, lora_alpha=16))
+    trained = [weight for weight in model.to(device).train().parameters() if weight.requires_grad]
+    optimiser = torch.optim.AdamW(trained, lr=_RATE, fused=True)
+
+    def turn(rows: Sequence[Example]) -> float:
+        inputs = tokenizer(*texts(task, rows), padding=True, truncation=True, return_tensors="pt").to(device)
+        labels = torch.tensor([task.classes.index(row.label) for row in rows], device=device)
+        with torch.autocast(device.type, torch.bfloat16, enabled=bf16):
+            loss = model(**inputs, labels=labels).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(trained, 1.0)
+        optimiser.step()
+        optimiser.zero_grad()
+        return loss.item()
+
+    return turn
+
+
+def tuned_training(setting: Setting) -> Turn:
+    return stock_training(setting, bf16=bf16_is_fast(find_device(setting.device)))
+
+
+def gluetune_prediction(setting: Setting) -> Turn:
+    return open_model(setting.model, Runtime(device=setting.device), {}).predictor(setting.task)
+
+
+def pipeline_prediction(setting: Setting) -> Turn:
+    classify = transformers.pipeline("text-classification", setting.model, device=find_device(setting.device))
+    return lambda rows: classify(*texts(setting.task, rows), batch_size=setting.batch_size)
+
+
+def texts(task: Task, rows: Sequence[Example]) -> list[list[str]]:
+    return [[row.fields[field].strip() for row in rows] for field in task.fields]

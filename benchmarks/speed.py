@@ -1,0 +1,140 @@
+"""Time gluetune beside transformers with peft: python benchmarks/speed.py
+
+Stock is transformers and peft in fp32, padded per batch. Tuned adds the machine's best precision and
+batches sorted by length. Each system has its own process, so that its peak memory is its own, and they
+take turns on the same rows, so that a change in the machine's speed meets them all.
+"""
+
+import argparse
+import random
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from multiprocessing import get_context
+from typing import NamedTuple
+
+import contenders
+import torch
+import transformers
+from contenders import Setting, Turn
+
+from gluetune.core import devices
+from gluetune.data.sources import open_dataset
+from gluetune.tasks.task import Example
+
+BATCH_SIZES = {"glue/sst2": 32, "glue/rte": 16}
+Batches = Sequence[Sequence[Example]]
+
+
+class Measured(NamedTuple):
+    rows_per_second: float
+    peak_memory_mb: float
+
+
+class Worker:
+    """The one contender of a child process."""
+
+    turn: Turn
+    device: torch.device
+
+    @classmethod
+    def start(cls, build: Callable[[Setting], Turn], setting: Setting) -> None:
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        cls.turn, cls.device = build(setting), devices.find_device(setting.device)
+
+    @classmethod
+    def time(cls, rows: Sequence[Example]) -> tuple[float, float]:
+        began = time.perf_counter()
+        cls.turn(rows)
+        devices.synchronise(cls.device)
+        return time.perf_counter() - began, devices.peak_memory_mb(cls.device)
+
+
+def race(
+    setting: Setting, entries: Mapping[Callable[[Setting], Turn], Batches], warm_up: Batches
+) -> list[Measured]:
+    with ExitStack() as stack:
+        pools = [stack.enter_context(ProcessPoolExecutor(1, get_context("spawn"))) for _ in entries]
+        for started in [
+            pool.submit(Worker.start, build, setting) for pool, build in zip(pools, entries, strict=True)
+        ]:
+            started.result()
+        turns = [
+            [pool.submit(Worker.time, rows).result() for pool, rows in zip(pools, batches, strict=True)]
+            for batches in zip(*([*warm_up, *own] for own in entries.values()), strict=True)
+        ]
+    timed = zip(entries.values(), zip(*turns[len(warm_up) :], strict=True), strict=True)
+    return [
+        Measured(sum(map(len, batches)) / sum(seconds for seconds, _ in own), own[-1][1])
+        for batches, own in timed
+    ]
+
+
+def time_training(options: argparse.Namespace, name: str, method: str) -> None:
+    dataset, size = open_dataset(name), BATCH_SIZES[name]
+    rows = random.Random(0).sample(dataset.split("train").examples, size * options.steps)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
+    tokens = tokenizer(*contenders.texts(dataset.task, rows), truncation=True).input_ids
+    length = {row.id: len(ids) for row, ids in zip(rows, tokens, strict=True)}
+    shuffled, by_length = (
+        [order[start : start + size] for start in range(0, len(rows), size)]
+        for order in (rows, sorted(rows, key=lambda row: length[row.id]))
+    )
+    entries = {
+        contenders.stock_training: shuffled,
+        contenders.tuned_training: by_length,
+        contenders.gluetune_training: shuffled,
+    }
+    setting = Setting(options.model, dataset.task, method, size, options.device)
+    stock, tuned, ours = race(setting, entries, warm_up=by_length[:1] * options.warm_up)
+    # Sorting a whole split would leave less padding than sorting these few rows does.
+    padding = 1 - sum(length.values()) / sum(size * length[batch[-1].id] for batch in by_length)
+    print(
+        f"| {name} | {method} | {stock.rows_per_second:.1f} | {tuned.rows_per_second:.1f} "
+        f"| {ours.rows_per_second:.1f} | {ours.rows_per_second / stock.rows_per_second:.2f} "
+        f"| {ours.rows_per_second / tuned.rows_per_second:.2f} | {padding:.0%} "
+        f"| {stock.peak_memory_mb:.0f} / {tuned.peak_memory_mb:.0f} / {ours.peak_memory_mb:.0f} |",
+        flush=True,
+    )
+
+
+def time_prediction(options: argparse.Namespace) -> None:
+    dataset = open_dataset("glue/sst2")
+    rows = dataset.split("validation").examples
+    halves = [rows[: len(rows) // 2], rows[len(rows) // 2 :]]
+    entries = dict.fromkeys([contenders.pipeline_prediction, contenders.gluetune_prediction], halves)
+    setting = Setting(options.classifier, dataset.task, "", 32, options.device)
+    pipeline, ours = race(setting, entries, warm_up=[rows[:32]] * options.warm_up)
+    print(
+        f"\nPrediction, rows/s: pipeline {pipeline.rows_per_second:.1f}, gluetune {ours.rows_per_second:.1f}, "
+        f"ratio {ours.rows_per_second / pipeline.rows_per_second:.2f}. "
+        f"Peak MB: {pipeline.peak_memory_mb:.0f} and {ours.peak_memory_mb:.0f}."
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="FacebookAI/roberta-base")
+    parser.add_argument("--classifier", default="distilbert/distilbert-base-uncased-finetuned-sst-2-english")
+    parser.add_argument("--tasks", nargs="*", choices=BATCH_SIZES, default=list(BATCH_SIZES))
+    parser.add_argument("--methods", nargs="*", choices=["lora", "full"], default=["lora", "full"])
+    parser.add_argument("--steps", type=int, default=6, help="timed steps per system")
+    parser.add_argument("--warm-up", type=int, default=1, help="untimed steps before them")
+    parser.add_argument("--device")
+    options = parser.parse_args()
+    device = devices.find_device(options.device)
+    print(devices.describe_hardware(device), f"fast bf16: {devices.bf16_is_fast(device)}\n")
+    print(
+        "| Task | Method | Stock rows/s | Tuned | gluetune | × stock | × tuned | Tuned's padding | Peak MB |"
+    )
+    print("|---" * 9 + "|")
+    for name in options.tasks:
+        for method in options.methods:
+            time_training(options, name, method)
+    time_prediction(options)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,65 @@
+import json
+import os
+from functools import cache
+
+import pytest
+
+# Tiny models gain nothing from threads, and the tests run in several processes.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["TOKENIZERS_PARALLELISM"] = "false"
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """`tiny(family)` is the folder of a tiny random model."""
+    from tests.support.tiny import save_model
+
+    return cache(lambda family, **settings: save_model(tmp_path_factory.mktemp(family), family, **settings))
+
+
+@pytest.fixture(scope="session")
+def made_up_data(tmp_path_factory):
+    from tests.support.benchmark_files import write_benchmarks
+
+    folder = tmp_path_factory.mktemp("benchmarks")
+    write_benchmarks(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def reviews(tmp_path_factory):
+    """A task of eight separable rows, which are also its validation rows."""
+    from tests.support.tiny import SEPARABLE
+
+    folder = tmp_path_factory.mktemp("data") / "reviews"
+    folder.mkdir()
+    for split in ("train", "validation"):
+        (folder / f"{split}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in SEPARABLE))
+    return folder
+
+
+@pytest.fixture
+def train(tiny, reviews, tmp_path):
+    """`gluetune.train` with quick, exact defaults."""
+    import gluetune
+
+    def run(task=reviews, family="bert", out="run", **options):
+        usual = {"method": "full", "steps": 4, "batch_size": 3, "precision": "fp32"}
+        if {"epochs", "time_limit"} & options.keys():
+            del usual["steps"]
+        return gluetune.train(task, out=tmp_path / out, **{"model": tiny(family)} | usual | options)
+
+    return run
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command with --json, and returns its exit status and its one JSON object."""
+    from gluetune.cli import run
+
+    def invoke(*arguments):
+        capsys.readouterr()
+        status = run([*map(str, arguments), "--json"])
+        return status, json.loads(capsys.readouterr().out)
+
+    return invoke

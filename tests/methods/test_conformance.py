@@ -1,0 +1,141 @@
+"""What every method must do, on every family that it accepts.
+
+Each method runs on one family and each family runs `full` and `lora`. `pytest -m grid` runs the rest.
+"""
+
+import json
+import subprocess
+import sys
+from itertools import product
+
+import pytest
+import torch
+
+import gluetune
+from gluetune.methods import catalog
+from tests.support import runs
+from tests.support.tiny import FAMILIES, SEPARABLE, UNLISTED
+
+#: By method, the family that it is tested on, and what it needs to fit eight rows from random weights.
+METHODS = {
+    "full": ("bert", {"lr": 3e-3}),
+    "lora": ("roberta", {"lr": 2e-2}),
+    "lora+prompted": ("llama", {"lr": 2e-2}),
+    "full+prompted": ("distilbert", {"lr": 3e-3}),
+    "lora+head": ("t5", {"lr": 1e-2}),
+    "zero-shot": ("gpt2", {}),
+    "smart": ("bert", {"lr": 3e-3}),
+    "lora+smart": ("t5", {"lr": 2e-2}),
+    "mezo": ("llama", {"lr": 3e-4, "steps": 200}),
+    "mezo+lora": ("gpt2", {"lr": 1e-2, "steps": 150}),
+}
+USUAL = {(method, family) for method, (family, _) in METHODS.items()}
+USUAL |= set(product(["full", "lora"], FAMILIES))
+TEXTS = [row["text"] for row in SEPARABLE]
+
+
+def _refused(method, family):
+    specs = catalog.parse(method)
+    needs_sites = any("sites" in spec.needs for spec in specs)
+    prompted = any(spec.name == "prompted" or "prompted" in spec.prefers for spec in specs)
+    return (needs_sites and family in UNLISTED) or (prompted and family == "bart")
+
+
+def _trains(method):
+    return all(spec.steps != 0 for spec in catalog.parse(method))
+
+
+def cases(keep=lambda method, family: not _refused(method, family)):
+    pairs = [pair for pair in product(METHODS, FAMILIES) if keep(*pair)]
+    marked = [pytest.param(*pair, marks=() if pair in USUAL else pytest.mark.grid) for pair in pairs]
+    return pytest.mark.parametrize(("method", "family"), marked)
+
+
+def test_every_method_has_a_row():
+    tested = {spec.name for method in METHODS for spec in catalog.parse(method)}
+    assert set(catalog.BUILT_IN) - tested == {"adamw"}
+
+
+@cases(_refused)
+def test_what_cannot_work_is_refused_by_name(train, method, family):
+    with pytest.raises(gluetune.UsageError, match=r"needs a model family|takes no prompts"):
+        train(family=family, method=method)
+
+
+@cases(lambda method, family: _trains(method) and not _refused(method, family))
+def test_fits_separable_rows(train, method, family):
+    assert (
+        train(family=family, method=method, batch_size=8, **{"steps": 40} | METHODS[method][1]).score == 100
+    )
+
+
+@cases()
+def test_batch_neighbours_do_not_change_a_reloaded_prediction(train, method, family):
+    run = train(family=family, method=method)
+    loaded = gluetune.load(run.path)
+    alone = [loaded.predict([text])[0] for text in TEXTS]
+    among_longer = loaded.predict(["the film was " * 20, *TEXTS, ""])[1:-1]
+    for predictions in (alone, among_longer):
+        torch.testing.assert_close(
+            runs.probabilities(predictions), runs.saved_probabilities(run), atol=1e-5, rtol=0
+        )
+
+
+@cases(lambda method, family: _trains(method) and not _refused(method, family))
+def test_resumed_run_ends_like_an_unbroken_one_whatever_ran_before(train, method, family):
+    options = {"family": family, "method": method, "steps": 6, "lr": 1e-3}
+    unbroken = train(out="unbroken", **options)
+    torch.manual_seed(123)
+    # Three steps make an epoch, so this stops once in mid-epoch and once at an epoch's end.
+    for step in (3, 4):
+        with runs.after_step(step, runs.crash), pytest.raises(runs.Crash):
+            train(checkpoint_every=1, resume=True, **options)
+    resumed = train(resume=True, **options)
+    assert resumed.resumed_from_step == 3
+    runs.assert_same_weights(resumed, unbroken)
+    assert [line["step"] for line in runs.lines(resumed.path / "log.jsonl")] == [1, 2, 3, 4, 5, 6]
+
+
+@cases(lambda method, family: _trains(method) and not _refused(method, family))
+def test_only_trained_weights_move(train, method, family):
+    snapshots = []
+
+    def snapshot(model):
+        snapshots.append(
+            ({name: value.detach().clone() for name, value in model.tensors().items()}, model.trained())
+        )
+
+    with runs.after_step(1, snapshot), runs.after_step(4, snapshot):
+        run = train(family=family, method=method, lr=1e-3)
+    (before, trained), (after, _) = snapshots
+    moved = {name for name in before if not torch.equal(before[name], after[name])}
+    assert moved and moved <= trained.keys() <= runs.weights(run).keys()
+
+
+@cases(lambda method, family: _trains(method) and not _refused(method, family))
+def test_recomputing_activations_changes_nothing(train, method, family):
+    options = {"family": family, "method": method, "lr": 1e-3, "steps": 2}
+    if family in ("albert", "mpnet"):
+        with pytest.raises(gluetune.UsageError, match="--recompute"):
+            train(recompute=True, **options)
+    else:
+        runs.assert_same_weights(train(out="plain", **options), train(recompute=True, **options))
+
+
+def test_another_process_reloads_every_run(train, tmp_path):
+    trained = [
+        train(family=family, method=method, out=f"{method}-{family}", lr=1e-3, seed=7)
+        for method, family in sorted(USUAL)
+        if not _refused(method, family)
+    ]
+    script = (
+        "import json, sys, torch, gluetune; torch.manual_seed(1); texts, *paths = sys.argv[1:]\n"
+        "answers = (gluetune.load(path).predict(json.loads(texts)) for path in paths)\n"
+        "print(json.dumps([[list(each.probabilities.values()) for each in own] for own in answers]))"
+    )
+    command = [sys.executable, "-c", script, json.dumps(TEXTS), *trained]
+    reloaded = json.loads(subprocess.run(command, capture_output=True, text=True, check=True).stdout)
+    for run, probabilities in zip(trained, reloaded, strict=True):
+        torch.testing.assert_close(
+            torch.tensor(probabilities), runs.saved_probabilities(run), atol=1e-6, rtol=0
+        )

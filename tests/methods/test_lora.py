@@ -1,0 +1,74 @@
+import peft
+import pytest
+import torch
+import transformers
+
+from gluetune.backbones.families import family_of
+from gluetune.core.passes import Site
+from tests.support.tiny import batch_of, build, scores_of, separable
+
+TASK, EXAMPLES = separable()
+OPTIONS = {"lora": {"rank": 2, "alpha": 6}}
+
+
+def with_random_updates(folder, method="lora"):
+    model, _ = build(folder, TASK, method, options=OPTIONS)
+    torch.manual_seed(0)
+    for update in model.parts["lora"].updates.values():
+        torch.nn.init.normal_(update.b, std=0.1)
+    return model
+
+
+def test_starts_as_the_backbone_and_first_moves_b(tiny):
+    model, _ = build(tiny("bert"), TASK, "lora")
+    torch.testing.assert_close(scores_of(model, EXAMPLES), scores_of(build(tiny("bert"), TASK)[0], EXAMPLES))
+    model.loss(batch_of(model, EXAMPLES), dropout=0).sum().backward()
+    assert all(
+        not update.a.grad.any() and update.b.grad.any() for update in model.parts["lora"].updates.values()
+    )
+
+
+@pytest.mark.parametrize("family", ["bert", "gpt2", "modernbert", "t5"])
+def test_folding_adds_the_scaled_product_and_keeps_the_scores(tiny, family):
+    model = with_random_updates(tiny(family))
+    query, key = (model.backbone.sites(kind)[Site(kind, 0)] for kind in ("query", "key"))
+    update = model.parts["lora"].updates["main_0_query"]
+    scores, query_before, key_before = scores_of(model, EXAMPLES), query.weight.clone(), key.weight.clone()
+    assert model.parts["lora"].fold(model)
+    torch.testing.assert_close(query.weight - query_before, 3 * update.b @ update.a)
+    assert torch.equal(key.weight, key_before)
+    torch.testing.assert_close(scores_of(model, EXAMPLES), scores, atol=1e-4, rtol=1e-4)
+
+
+def test_agrees_with_peft_on_the_same_weights(tiny):
+    folder = tiny("roberta", labels=TASK.classes)
+    ours = with_random_updates(folder)
+    config = peft.LoraConfig(r=2, lora_alpha=6, target_modules=["query", "value"])
+    theirs = peft.get_peft_model(
+        transformers.AutoModelForSequenceClassification.from_pretrained(folder), config
+    )
+    for name, update in ours.parts["lora"].updates.items():
+        _, layer, kind = name.split("_")
+        module = getattr(theirs.roberta.encoder.layer[int(layer)].attention.self, kind)
+        module.lora_A.default.weight, module.lora_B.default.weight = update.a, update.b
+    texts = [example.fields["text"] for example in EXAMPLES]
+    inputs = transformers.AutoTokenizer.from_pretrained(folder)(texts, padding=True, return_tensors="pt")
+    torch.testing.assert_close(
+        scores_of(ours, EXAMPLES), theirs.eval()(**inputs).logits, atol=1e-5, rtol=1e-4
+    )
+
+
+@pytest.mark.parametrize(
+    ("config", "values"),
+    [
+        (transformers.RobertaConfig(), 294_912),
+        (transformers.T5Config(d_model=768, num_heads=12, num_layers=12), 884_736),
+    ],
+)
+def test_sites_give_the_published_counts(config, values):
+    with torch.device("meta"):
+        sites = family_of(config.model_type).locate(transformers.AutoModel.from_config(config))
+    assert (
+        sum(8 * sum(own.weight.shape) for site, own in sites.items() if site.kind in ("query", "value"))
+        == values
+    )

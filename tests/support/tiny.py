@@ -1,0 +1,121 @@
+"""Tiny random models of every family, with a tokeniser that knows the tests' words."""
+
+from functools import cache
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+
+from gluetune.backbones.pretrained import Pretrained
+from gluetune.data.sources import open_dataset
+from gluetune.methods import catalog
+from gluetune.recipes.request import Request
+from gluetune.training import defaults
+from gluetune.training.assembly import assemble, attach
+
+_WORDS = """great terrible correct incorrect Yes No Maybe A B It was This is good bad fine awful lovely poor
+superb dull film meal trip book the a very positive negative"""
+_SPECIALS = {"bos_token": "<s>", "pad_token": "<pad>", "eos_token": "</s>", "mask_token": "<mask>"}
+_IDS = {"bos_token_id": 0, "pad_token_id": 1, "eos_token_id": 2}
+_SIZE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 258}
+_ENCODER = _SIZE | {"intermediate_size": 64, "initializer_range": 0.1}
+_DECODER = _ENCODER | {"num_key_value_heads": 2}
+_T5 = {"d_model": 32, "d_kv": 8, "d_ff": 64, "num_layers": 2, "num_heads": 4}
+_BART = {
+    f"{stack}_{key}": value
+    for stack in ("encoder", "decoder")
+    for key, value in [("layers", 2), ("ffn_dim", 64), ("attention_heads", 4)]
+}
+
+#: By model type, the kind of language model and its settings.
+FAMILIES = {
+    "bert": ("masked", _ENCODER),
+    "roberta": ("masked", _ENCODER | {"type_vocab_size": 1}),
+    "xlm-roberta": ("masked", _ENCODER | {"type_vocab_size": 1}),
+    "distilbert": ("masked", _SIZE | {"hidden_dim": 64, "initializer_range": 0.1}),
+    "modernbert": ("masked", _ENCODER | {"local_attention": 4, "classifier_pooling": "mean"}),
+    "gpt2": ("causal", _SIZE | {"initializer_range": 0.1}),
+    "llama": ("causal", _DECODER),
+    "qwen2": ("causal", _DECODER | {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}),
+    "qwen3": ("causal", _DECODER | {"head_dim": 8}),
+    "deberta-v2": ("masked", _ENCODER | {"relative_attention": True, "pooler_hidden_size": 32}),
+    "mpnet": ("masked", _ENCODER),
+    "t5": ("seq2seq", _T5 | {"dropout_rate": 0.01, "decoder_start_token_id": 1}),
+    "bart": ("seq2seq", _BART | {"d_model": 32, "max_position_embeddings": 258, "init_std": 0.1}),
+    # These two are not in the table of families.
+    "albert": ("masked", _ENCODER | {"embedding_size": 16}),
+    "opt": ("causal", _SIZE | {"ffn_dim": 64, "word_embed_proj_dim": 32, "init_std": 0.1}),
+}
+UNLISTED = ("albert", "opt")
+AUTO_CLASSES = {
+    "masked": transformers.AutoModelForMaskedLM,
+    "causal": transformers.AutoModelForCausalLM,
+    "seq2seq": transformers.AutoModelForSeq2SeqLM,
+    "classifier": transformers.AutoModelForSequenceClassification,
+}
+
+GOOD, BAD = ("good", "fine", "lovely", "superb"), ("bad", "awful", "poor", "dull")
+SEPARABLE = [
+    {"text": f"{'very ' * (index % 3)}{word} {word}", "label": label}
+    for label, words in (("great", GOOD), ("terrible", BAD))
+    for index, word in enumerate(words)
+]
+
+
+@cache
+def _tokenizer(family):
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        special_tokens=list(_SPECIALS.values()),
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator([lead + word for word in _WORDS.split() for lead in ("", " ")], trainer)
+    single, pair = "<s> $A </s>", "<s> $A </s> $B:1 </s>:1"
+    if family == "t5":
+        single, pair = "$A </s>", "$A </s> $B </s>"
+    if FAMILIES[family][0] != "causal":
+        tokenizer.post_processor = processors.TemplateProcessing(single, pair, [("<s>", 0), ("</s>", 2)])
+    inputs = ["input_ids", "attention_mask", *["token_type_ids"] * (family == "bert")]
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, model_input_names=inputs, **_SPECIALS
+    )
+
+
+def save_model(folder, family, *, labels=None, dtype=torch.float32, **settings):
+    """A pretrained-looking language model or, given `labels`, a classifier."""
+    kind, usual = FAMILIES[family]
+    tokenizer = _tokenizer(family)
+    if labels:
+        kind, settings = "classifier", settings | {"id2label": dict(enumerate(labels))}
+    config = transformers.AutoConfig.for_model(family, vocab_size=len(tokenizer), **_IDS | usual | settings)
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(0)
+        AUTO_CLASSES[kind].from_config(config).to(dtype).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+def build(folder, task, method="full", **request):
+    """A model in fp32 on the CPU, as training would start it, and its recipe."""
+    pretrained, asked = Pretrained.find(folder), Request(**{"precision": "fp32"} | request)
+    recipe = defaults.make_recipe(asked, catalog.parse(method), task, 8, pretrained, torch.device("cpu"))
+    model = assemble(recipe, task, pretrained)
+    attach(model, recipe, "term")
+    return model, recipe
+
+
+def batch_of(model, examples):
+    return model.batch(model.readout.encode(examples), labelled=examples[0].label is not None)
+
+
+@torch.no_grad()
+def scores_of(model, examples):
+    return model(batch_of(model, examples)).scores
+
+
+def separable():
+    dataset = open_dataset(SEPARABLE)
+    return dataset.task, dataset.split("all").examples
