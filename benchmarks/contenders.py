@@ -10,7 +10,6 @@ from gluetune.api.models import open_model
 from gluetune.backbones.pretrained import Pretrained
 from gluetune.core.devices import bf16_is_fast, find_device
 from gluetune.core.passes import Clock
-from gluetune.methods import catalog
 from gluetune.recipes.request import Request, Runtime
 from gluetune.tasks.task import Example, Task
 from gluetune.training.assembly import assemble, make_step, place
@@ -32,8 +31,8 @@ class Setting:
 
 def gluetune_training(setting: Setting) -> Turn:
     device, pretrained = find_device(setting.device), Pretrained.find(setting.model)
-    request = Request(batch_size=setting.batch_size, lr=_RATE)
-    recipe = make_recipe(request, catalog.parse(setting.method), setting.task, 1, pretrained, device)
+    request = Request(method=setting.method, batch_size=setting.batch_size, lr=_RATE)
+    recipe = make_recipe(request, setting.task, 1, pretrained, device)
     model = place(assemble(recipe, setting.task, pretrained), device)
     step = make_step(model, recipe)
     return lambda rows: next(fit(model, lambda _: rows, step, [Clock(0, 1)]))

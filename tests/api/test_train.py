@@ -103,8 +103,8 @@ def test_a_non_finite_loss_names_its_step_and_records_no_score(train, tmp_path):
 def test_one_class_and_cut_rows_are_reported(train):
     with runs.after_step(4, lambda model: model.readout.layer.bias.data[0].fill_(50)):
         run = train(max_length=4)
-    assert codes(run) == ["one_class", "truncated", "truncated"] and run.majority == 50
-    assert run.warnings[1].message.startswith("4 training rows")
+    assert codes(run) == ["truncated", "truncated", "one_class"] and run.majority == 50
+    assert run.warnings[0].message.startswith("4 training rows")
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

@@ -8,7 +8,6 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 
 from gluetune.backbones.pretrained import Pretrained
 from gluetune.data.sources import open_dataset
-from gluetune.methods import catalog
 from gluetune.recipes.request import Request
 from gluetune.training import defaults
 from gluetune.training.assembly import assemble, attach
@@ -100,8 +99,8 @@ def save_model(folder, family, *, labels=None, dtype=torch.float32, **settings):
 
 def build(folder, task, method="full", **request):
     """A model in fp32 on the CPU, as training would start it, and its recipe."""
-    pretrained, asked = Pretrained.find(folder), Request(**{"precision": "fp32"} | request)
-    recipe = defaults.make_recipe(asked, catalog.parse(method), task, 8, pretrained, torch.device("cpu"))
+    pretrained, asked = Pretrained.find(folder), Request(**{"precision": "fp32", "method": method} | request)
+    recipe = defaults.make_recipe(asked, task, 8, pretrained, torch.device("cpu"))
     model = assemble(recipe, task, pretrained)
     attach(model, recipe, "term")
     return model, recipe

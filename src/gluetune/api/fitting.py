@@ -1,105 +1,125 @@
-"""The part of `train` that needs a model."""
+"""Training one recipe into a run's folder, from its start or from a checkpoint."""
 
 import math
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
 
 from gluetune.analysis.scoring import goodness
-from gluetune.api.results import finish, record_scores, truncation
+from gluetune.api.results import Answered
 from gluetune.api.rows import Division
-from gluetune.api.run import Run
 from gluetune.backbones.pretrained import Pretrained
 from gluetune.core import devices
+from gluetune.core.axes import Lesson
+from gluetune.core.inference import infer
 from gluetune.core.model import Model
-from gluetune.errors import RunError, UsageError
-from gluetune.messages import Notice, log
-from gluetune.methods import catalog
+from gluetune.errors import UsageError
+from gluetune.messages import log
 from gluetune.recipes.recipe import Recipe
 from gluetune.recipes.request import Request
 from gluetune.runs.folder import RunFolder
-from gluetune.runs.record import Checkpoint, Cost, Record
+from gluetune.runs.record import Checkpoint, Record
 from gluetune.runs.versions import versions
 from gluetune.training import defaults, saved
 from gluetune.training.assembly import assemble, attach, place
-from gluetune.training.checkpoints import Position, write_tensors
-from gluetune.training.inference import infer
-from gluetune.training.pacing import mean_tokens, measure_pace
+from gluetune.training.checkpoints import Position
+from gluetune.training.pacing import PLANNED_SHARE, mean_tokens, measure_pace
 from gluetune.training.trainer import Trainer, selection_steps
-
-# A pace that was measured on a few steps is rough, and saving takes time too.
-_PLANNED_SHARE = 0.92
-_SAMPLES = 5
 
 
 @dataclass
-class Fitting:
+class Fitted:
+    model: Model
+    recipe: Recipe
+    position: Position
+    resumed_from_step: int = 0
+    #: Held-out predictions that stand for the score, where the model has since learned those rows.
+    estimated: Answered = field(default_factory=list)
+
+
+@dataclass
+class Job:
     request: Request
     rows: Division
     folder: RunFolder
     #: When the command began, by `time.monotonic`.
     started: float
 
-    def run(self, record: Record) -> Run:
-        """Start the run that `record` describes or, if it already has a recipe, continue it."""
-        device = devices.find_device(self.request.device)
-        devices.reset_peak_memory(device)
-        model, recipe = (self._continue if record.recipe else self._start)(record, device)
-        try:
-            return self._train_and_score(record, model, recipe)
-        except torch.OutOfMemoryError as cause:
-            error = RunError(
-                "out_of_memory",
-                "The device ran out of memory. Repeat with --resume and a lower --micro-batch-size, or with --recompute.",
-            )
-            self._fail(record, error)
-            raise error from cause
-        except RunError as error:
-            self._fail(record, error)
-            raise
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self.started
 
-    def _start(self, record: Record, device: torch.device) -> tuple[Model, Recipe]:
-        request, source = self.request, self._source()
-        if source is None:
-            pretrained = Pretrained.find(request.model or defaults.MODEL, **request.permissions)
-        else:
-            pretrained, request = self._inherit(*source)
-            method = source[1].recipe["method"]
-            record.protocol.warm_starts = [
-                *source[1].protocol.warm_starts,
-                f"{method} on {source[1].task.name}",
-            ]
-        named = catalog.parse(request.method) if request.method else []
-        recipe = defaults.make_recipe(
-            request, named, self.rows.task, len(self.rows.training), pretrained, device
-        )
-        model = assemble(recipe, self.rows.task, pretrained)
-        if source is not None:
-            saved.warm_start(model, recipe, *source, request)
-        attach(place(model, device), recipe, "term")
-        # A length limit that leaves no room is a mistake to report before an old run is replaced.
-        model.readout.encode(self.rows.training.examples[: recipe.batch_size])
-        if request.time_limit and recipe.steps:
-            recipe.steps = self._steps_in_time(model, recipe, request.time_limit)
+    def begin(
+        self, record: Record, recipe: Recipe, pretrained: Pretrained | None, device: torch.device
+    ) -> None:
+        """From here on, the folder holds this run and not the one that it replaces."""
         record.recipe = recipe.model_dump(mode="json")
-        record.backbone = Checkpoint(id=pretrained.id, revision=pretrained.revision)
+        record.backbone = pretrained and Checkpoint(id=pretrained.id, revision=pretrained.revision)
         record.versions, record.hardware = versions(), devices.describe_hardware(device)
         self.folder.begin(record)
+        self.folder.log.touch()
+
+
+class Fitting(Job):
+    def fit(self, record: Record, device: torch.device) -> Fitted:
+        """Start the run that `record` describes or, if it already has a recipe, continue it."""
+        model, recipe = (self._continue if record.recipe else self._start)(record, device)
+        fitted = self._train(model, recipe) if recipe.steps else Fitted(model, recipe, Position())
+        self._finish_parts(model)
+        if "probe" in model.parts:
+            fitted.position.rows_solved = len(self.rows.training)
+            if not recipe.steps:
+                record.protocol.calibrated_on = "cross-validation"
+        return fitted
+
+    @property
+    def _lesson(self) -> Lesson:
+        return Lesson(self.rows.training, self.request.data_seed, self.request.metric)
+
+    def _start(self, record: Record, device: torch.device) -> tuple[Model, Recipe]:
+        request, rows = self.request, self.rows
+        if (source := self._source()) is None:
+            pretrained = defaults.find_pretrained(request, rows.task, rows.training.examples)
+        else:
+            pretrained, request = self._inherit(*source)
+            _, earlier = source
+            record.protocol.warm_starts = [
+                *earlier.protocol.warm_starts,
+                f"{earlier.recipe['method']} on {earlier.task.name}",
+            ]
+        recipe = defaults.make_recipe(request, rows.task, len(rows.training), pretrained, device)
+        model = self._initial_model(recipe, pretrained, device)
+        if request.time_limit and recipe.steps:
+            recipe.steps = self._steps_in_time(model, recipe, request.time_limit)
+        self.begin(record, recipe, pretrained, model.device)
         return model, recipe
 
     def _continue(self, record: Record, device: torch.device) -> tuple[Model, Recipe]:
         """What was measured at the start, such as the precision and the step count, stays as it was."""
         machine = self.request.model_dump(include={"micro_batch_size", "recompute"}, exclude_unset=True)
         recipe = saved.recipe_of(self.folder, record).model_copy(update=machine)
-        model = assemble(recipe, record.task, saved.pretrained_of(self.folder, record, self.request))
-        if not self.folder.checkpoint.exists() and (source := self._source()):
-            saved.warm_start(model, recipe, *source, self.request)
-        attach(place(model, device), recipe, "term")
+        pretrained = saved.pretrained_of(record, self.request)
+        if self.folder.checkpoint.exists():
+            model = place(assemble(recipe, record.task, pretrained), device)
+            attach(model, recipe, "term")
+        else:
+            model = self._initial_model(recipe, pretrained, device)
         record.status, record.error, record.recipe = "running", None, recipe.model_dump(mode="json")
         self.folder.write(record)
         return model, recipe
+
+    def _initial_model(self, recipe: Recipe, pretrained: Pretrained | None, device: torch.device) -> Model:
+        model = assemble(recipe, self.rows.task, pretrained)
+        if source := self._source():
+            saved.warm_start(model, recipe, *source, self.request)
+        # A length limit that leaves no room is a mistake to report before an old run is replaced.
+        model.readout.encode(self.rows.training.examples[: recipe.batch_size])
+        for part in place(model, device).parts.values():
+            part.prepare(model, self._lesson)
+        attach(model, recipe, "term")
+        return model
 
     def _source(self) -> tuple[RunFolder, Record] | None:
         if self.request.init_from is None:
@@ -110,7 +130,11 @@ class Fitting:
     def _inherit(self, folder: RunFolder, source: Record) -> tuple[Pretrained, Request]:
         """A warm start keeps its source's backbone, and its method unless another is named."""
         request, recipe = self.request, saved.recipe_of(folder, source)
-        pretrained = saved.pretrained_of(folder, source, request)
+        pretrained = saved.pretrained_of(source, request)
+        if pretrained is None or request.method == "tfidf":
+            raise UsageError(
+                "bad_warm_start", "tfidf has no backbone to pass on or to start. Drop --init-from."
+            )
         if request.model and Pretrained.find(request.model).id != pretrained.id:
             raise UsageError(
                 "bad_warm_start",
@@ -129,93 +153,37 @@ class Fitting:
         pace = measure_pace(model, recipe, examples, limit)
         predicted = [*self.rows.scored, *self.rows.selection * len(selection_steps(recipe, len(examples)))]
         tokens = sum(mean_tokens(model, split.examples) * len(split) for split in predicted)
-        scoring_seconds = tokens * pace.seconds_per_token_predicted
-        left = limit * _PLANNED_SHARE - (time.monotonic() - self.started) - scoring_seconds
+        left = limit * PLANNED_SHARE - self.seconds - tokens * pace.seconds_per_token_predicted
         return max(1, min(recipe.steps, int(left / pace.seconds_per_step)))
 
-    def _train_and_score(self, record: Record, model: Model, recipe: Recipe) -> Run:
-        rows, position, resumed_from_step = self.rows, Position(), 0
-        trained_values = (
-            sum(parameter.numel() for parameter in model.trained().values()) if recipe.steps else 0
-        )
+    def _train(self, model: Model, recipe: Recipe) -> Fitted:
         log.info(
-            f"{recipe.method} on {recipe.model} ({model.device.type}, {recipe.precision}): {recipe.steps:,} steps of "
-            f"{recipe.batch_size} from {len(rows.training):,} rows at rate {recipe.lr:g}, "
-            f"training {trained_values:,} values into {self.folder.path}."
+            f"{recipe.method} on {recipe.model} ({model.device.type}, {recipe.precision}): {recipe.steps:,} steps "
+            f"of {recipe.batch_size} from {len(self.rows.training):,} rows at rate {recipe.lr:g}, "
+            f"training {model.trained_values():,} values into {self.folder.path}."
         )
-        self.folder.log.touch()
-        if recipe.steps:
-            trainer = Trainer(
-                model,
-                recipe,
-                rows.training.examples,
-                self.folder,
-                judge=lambda: self._judge(model, recipe),
-                started=self.started,
-                checkpoint_every=self.request.checkpoint_every,
-                most_seconds=self.request.time_limit or math.inf,
-            )
-            trainer.run()
-            position, resumed_from_step, self.started = (
-                trainer.position,
-                trainer.resumed_from_step,
-                trainer.started,
-            )
-        write_tensors(self.folder.weights, model.saved())
+        trainer = Trainer(
+            model,
+            recipe,
+            self.rows.training.examples,
+            self.folder,
+            judge=lambda: self._judge(model, recipe),
+            started=self.started,
+            checkpoint_every=self.request.checkpoint_every,
+            most_seconds=self.request.time_limit or math.inf,
+        )
+        trainer.run()
+        self.started = trainer.started
+        return Fitted(model, recipe, trainer.position, trainer.resumed_from_step)
 
-        inferred = [infer(model, split.examples, recipe.micro_batch_size) for split in rows.scored]
-        answered = [(split, own.predictions) for split, own in zip(rows.scored, inferred, strict=True)]
-        record_scores(record, answered, metric=recipe.metric)
-        record.warnings += truncation(len(position.cut), "training rows", recipe.max_length)
-        record.warnings += truncation(sum(own.cut for own in inferred), "scored rows", recipe.max_length)
-        record.warnings += _protocol_notices(recipe, position)
-        record.protocol.trained_rows = min(len(rows.training), position.rows)
-        record.protocol.available_rows = rows.training.full_size
-        record.protocol.selected_on, record.protocol.selected_step = recipe.select_on, position.best_step
-        record.cost = Cost(
-            seconds=time.monotonic() - self.started,
-            train_seconds=position.train_seconds,
-            rows_per_second=position.rows / position.train_seconds if position.rows else None,
-            peak_memory_mb=devices.peak_memory_mb(model.device),
-            trained_values=trained_values,
-        )
-        finish(self.folder, record, answered)
-        run = Run.opened(self.folder, record, self.request, resumed_from_step=resumed_from_step)
-        for split, predictions in answered[:1]:
-            every = list(zip(split.examples, predictions, strict=True))
-            run._samples = every[:: math.ceil(len(every) / _SAMPLES)]
-        return run
+    def _finish_parts(self, model: Model) -> None:
+        for part in model.parts.values():
+            part.finish(model, self._lesson)
 
     def _judge(self, model: Model, recipe: Recipe) -> float:
-        scored = [
-            (
-                split,
-                [
-                    each.prediction
-                    for each in infer(model, split.examples, recipe.micro_batch_size).predictions
-                ],
-            )
-            for split in self.rows.selection
-        ]
+        self._finish_parts(model)
+        scored = []
+        for split in self.rows.selection:
+            predictions = infer(model, split.examples, recipe.micro_batch_size).predictions
+            scored.append((split, [each.prediction for each in predictions]))
         return goodness(self.rows.task, scored, recipe.metric)
-
-    def _fail(self, record: Record, error: RunError) -> None:
-        record.status, record.error = "failed", Notice(error.code, error.message)
-        self.folder.weights.unlink(missing_ok=True)
-        self.folder.write(record)
-
-
-def _protocol_notices(recipe: Recipe, position: Position) -> list[Notice]:
-    notices = []
-    if position.step < recipe.steps:
-        notices.append(
-            Notice("time_limit", f"Time ran out at step {position.step:,} of the {recipe.steps:,} planned.")
-        )
-    if recipe.select_on == "validation":
-        notices.append(
-            Notice(
-                "selected_on_validation",
-                "The scored rows also chose the checkpoint, so the score is optimistic.",
-            )
-        )
-    return notices

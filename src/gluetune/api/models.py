@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from gluetune.data.tables.classes import parse_classes
 from gluetune.data.tables.declaration import declare
@@ -18,17 +18,12 @@ from gluetune.recipes.request import PathLike, Runtime
 from gluetune.runs.folder import RunFolder
 from gluetune.runs.record import Checkpoint, Protocol, Record
 from gluetune.tasks.matching import Match
-from gluetune.tasks.task import Example, Kind, Prediction, Task
+from gluetune.tasks.task import Example, Kind, Task
 
 if TYPE_CHECKING:
     from gluetune.backbones.pretrained import Pretrained
+    from gluetune.core.inference import Inferred
     from gluetune.core.model import Model
-
-
-class Answers(NamedTuple):
-    predictions: list[Prediction]
-    #: How many of the rows lost text to the length limit.
-    cut: int
 
 
 @dataclass(frozen=True)
@@ -38,11 +33,11 @@ class Predictor:
     match: Match
     batch_size: int | None
 
-    def __call__(self, examples: Sequence[Example]) -> Answers:
-        from gluetune.training.inference import infer
+    def __call__(self, examples: Sequence[Example]) -> "Inferred":
+        from gluetune.core.inference import infer
 
         inferred = infer(self.model, [self.match.example(example) for example in examples], self.batch_size)
-        return Answers([self.match.prediction(each) for each in inferred.predictions], inferred.cut)
+        return inferred._replace(predictions=[self.match.prediction(each) for each in inferred.predictions])
 
 
 @dataclass(frozen=True)

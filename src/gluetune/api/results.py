@@ -73,7 +73,7 @@ def store(folder: RunFolder, record: Record, answered: Answered, *, overwrite: b
         finish(folder, record, answered)
 
 
-def truncation(cut: int, rows: str, max_length: int) -> list[Notice]:
+def truncation(cut: int, rows: str, max_length: int | None) -> list[Notice]:
     if not cut:
         return []
     return [

@@ -20,6 +20,8 @@ _HOLDOUT_SHARE, _MOST_HOLDOUT_ROWS = 0.1, 1000
 class Division:
     task: Task
     training: Split
+    #: Cut from the training rows, to choose a checkpoint, class weights or thresholds.
+    holdout: Split | None
     #: The rows that choose a checkpoint, if any do.
     selection: list[Split]
     scored: list[Split]
@@ -27,26 +29,38 @@ class Division:
 
     @property
     def splits(self) -> list[Split]:
-        return [self.training, *self.selection, *self.scored]
+        return [self.training, *filter(None, [self.holdout]), *self.scored]
 
 
-def divide(source: Any, request: Request, table: TableOptions) -> Division:
-    dataset = open_dataset(source, data_dir=request.data_dir, **table)
+def divide(source: Any, request: Request, table: TableOptions, *, takes_steps: bool) -> Division:
+    """The automatic choice and the methods that take no steps hold out rows for themselves."""
+    try:
+        dataset = open_dataset(source, data_dir=request.data_dir, **table)
+    except UsageError as error:
+        if not (error.code == "missing_label" and request.method == "zero-shot" and table.get("classes")):
+            raise
+        return _unlabelled(open_dataset(source, labels=False, **table))
     task, seed = dataset.task, request.data_seed
     training, scored = _training_and_scored(dataset, request, table)
-    selection = scored if request.select_on == "validation" else []
     if request.select_on == "validation" and not scored:
         raise UsageError("bad_option", "--select-on validation needs validation rows, and --validation is 0.")
-    if request.select_on == "holdout":
-        training, held = sampling.hold_out(
+    holdout = None
+    wanted = request.select_on == "holdout" or task.has_decisions_to_fit(request.metric)
+    if wanted and takes_steps and not request.automatic:
+        training, holdout = sampling.hold_out(
             task, training, _HOLDOUT_SHARE, seed, name="holdout", at_most=_MOST_HOLDOUT_ROWS
         )
-        selection = [held]
     if request.shots:
         training = sampling.shots(task, training, request.shots, seed)
     if request.limit:
         training = sampling.limit(training, request.limit, seed)
-    return Division(task, replace(training, name="train"), selection, scored, dataset.notices)
+    selection = {"none": [], "holdout": [holdout] if holdout else [], "validation": scored}[request.select_on]
+    return Division(task, replace(training, name="train"), holdout, selection, scored, dataset.notices)
+
+
+def _unlabelled(dataset: Dataset) -> Division:
+    """Class names are all that `zero-shot` needs, so its table may have no labels."""
+    return Division(dataset.task, replace(dataset.splits()[0], name="train"), None, [], [], dataset.notices)
 
 
 def _training_and_scored(
@@ -71,10 +85,10 @@ def _training_and_scored(
         return training, [replace(split, name="validation") for split in splits] if len(
             splits
         ) == 1 else splits
-    if request.validation == 0:
-        return training, []
     if request.validation is None and dataset.scored != (name,):
         return training, dataset.labelled_splits()
+    if request.validation == 0 or (request.validation is None and request.automatic):
+        return training, []
     at_most = None if request.validation else _MOST_VALIDATION_ROWS
     share = request.validation or _VALIDATION_SHARE
     training, held = sampling.hold_out(

@@ -13,17 +13,19 @@ from gluetune.data.sources import stream_examples
 from gluetune.methods import catalog
 from gluetune.recipes.request import PathLike, Runtime, parse
 from gluetune.runs.folder import RunFolder
-from gluetune.runs.record import Cost, Protocol, Record
+from gluetune.runs.record import Candidate, Cost, Protocol, Record
 from gluetune.tasks.task import Example, Prediction, Task
 
 
 class Run(Evaluation):
     """A trained model with its score. It can stand wherever a run's path can."""
 
-    model: str
+    model: str | None
     method: str
     protocol: Protocol
     cost: Cost | None
+    #: What the automatic choice tried, if it was used.
+    candidates: list[Candidate]
     #: The step that training went on from, or 0 if it was fresh.
     resumed_from_step: int = 0
     privacy: None = None
@@ -36,7 +38,9 @@ class Run(Evaluation):
     def opened(
         cls, folder: RunFolder, record: Record, runtime: Runtime, *, resumed_from_step: int = 0
     ) -> Self:
-        named = {key: record.recipe.get(key, "") for key in ("model", "method")}
+        named = {key: record.recipe.get(key) for key in ("model", "method")} | {
+            "candidates": record.candidates
+        }
         run = cls.of(
             record,
             folder,

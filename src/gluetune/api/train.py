@@ -66,15 +66,16 @@ def train(
         raise UsageError("bad_option", "--resume keeps a run and --overwrite replaces it. Give one of them.")
     request, table = parse(Request, with_config(given | dict(table), config))
     catalog.load_plugins(request.plugin)
-    if request.method is not None:
-        named = catalog.parse(request.method)
-        plan.completed(named)
-        request.method = plan.spelled(named)
+    named = [] if request.method is None else catalog.parse(request.method)
+    takes_steps = plan.step_of(plan.completed(named)).steps != 0
+    request.method = plan.spelled(named) or None
+    if request.automatic and request.select_on == "validation":
+        raise UsageError("bad_option", "The automatic choice selects on held-out rows. Drop --select-on.")
     plan.check_options(request.options)
     if out is not None:
         RunFolder(Path(out)).check_free(overwrite=resume or overwrite, remedy="--resume or --overwrite")
 
-    rows = divide(task, request, table)
+    rows = divide(task, request, table, takes_steps=takes_steps)
     headline_metrics(rows.task, request.metric)
     record = Record(
         command="train",
@@ -97,9 +98,13 @@ def train(
             log.info("%s is already finished.", folder.path)
             return load(folder.path, device=request.device, **request.permissions)
 
+        from gluetune.api.automatic import Automatic
+        from gluetune.api.completion import complete
         from gluetune.api.fitting import Fitting
 
-        return Fitting(request, rows, folder, started).run(earlier or record)
+        if request.automatic:
+            return complete(Automatic(request, rows, folder, started), record)
+        return complete(Fitting(request, rows, folder, started), earlier or record)
 
 
 def _default_folder(record: Record, *, resume: bool) -> RunFolder:

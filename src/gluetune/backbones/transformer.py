@@ -42,7 +42,6 @@ class Transformer(Backbone):
         if editable:
             editable[EMBEDDINGS] = Projection(self._embeddings)
         self._editor = Editor(editable)
-        self.skips_unread_tokens = True
         use_cheap_dropout(stock)
 
     @property

@@ -42,7 +42,10 @@ _FLAGS = {
 def train(task: TASK, **given: Any) -> Output:
     """Fine-tune a model on a task, score it and save it as a run."""
     run = gluetune.train(task, options=dict(map(_setting, given.pop("set", []))), **given)
-    return Output(run.to_json(), "\n".join([*printing.evaluation(run), *_samples(run), _closing(run)]))
+    return Output(
+        run.to_json(),
+        "\n".join([*printing.evaluation(run), *_candidates(run), *_samples(run), _closing(run)]),
+    )
 
 
 def _setting(text: str) -> tuple[str, str]:
@@ -50,6 +53,20 @@ def _setting(text: str) -> tuple[str, str]:
     if not equals:
         raise UsageError("bad_option", f"--set {text} has no value. Write PART.KEY=VALUE, as in lora.rank=4.")
     return name.strip(), value
+
+
+def _candidates(run: "Run") -> list[str]:
+    rows = [
+        [
+            own.method,
+            own.model or "",
+            printing.figure(own.score),
+            f"{own.seconds:.0f} s",
+            "chosen" * own.chosen,
+        ]
+        for own in run.candidates
+    ]
+    return ["", *printing.table([["tried", "on", "held-out score", "time", ""], *rows], "  ")] if rows else []
 
 
 def _samples(run: "Run") -> list[str]:

@@ -3,16 +3,30 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from torch import Tensor, nn
 
 from gluetune.core.batch import Batch, Encoded
-from gluetune.core.passes import Clock, Edit, Pass, Site, Weights
+from gluetune.core.passes import EMBEDDINGS, Clock, Edit, Pass, Site, Weights
+from gluetune.data.dataset import Split
 from gluetune.tasks.task import Example, Prediction, Task
 
 if TYPE_CHECKING:
     from gluetune.core.model import Model
+
+
+#: The score of an answer that an example does not have. Finite, so that differences stay defined.
+ABSENT = -1e9
+
+
+class Lesson(NamedTuple):
+    """What a part is told of the data."""
+
+    rows: Split
+    data_seed: int
+    #: The headline metric, where it is not the task's own.
+    metric: str | None
 
 
 @dataclass(frozen=True)
@@ -35,6 +49,10 @@ class Backbone(nn.Module, ABC):
 
     #: The names of the weights that the base checkpoint lacks, or no longer holds the values of.
     altered: set[str]
+    #: False where the work is done by the host whatever devices there are.
+    accelerated = True
+    #: Whether the last block may leave out the tokens that nothing reads.
+    skips_unread_tokens = True
 
     @abstractmethod
     def forward(self, run: Pass) -> Tensor: ...
@@ -49,16 +67,19 @@ class Backbone(nn.Module, ABC):
     def mark_altered(self, weight: Tensor) -> None:
         self.altered.update(name for name, own in self.weights().items() if own is weight)
 
-    @abstractmethod
+    def recompute_activations(self) -> None:
+        """Trade time for memory in the backward pass."""
+
+    def sites(self, kind: str) -> Mapping[Site, Projection]:
+        return {}
+
     def embed(self, ids: Tensor) -> Tensor:
         """What the `embeddings` site makes of `ids` when nothing edits it."""
+        raise KeyError(EMBEDDINGS)
 
-    @abstractmethod
-    def sites(self, kind: str) -> Mapping[Site, Projection]: ...
-
-    @abstractmethod
     def edit(self, site: Site, edit: Edit) -> None:
         """Apply `edit` in every pass from now on, outside the site's earlier edits."""
+        raise KeyError(site)
 
 
 class Answer(nn.Module, ABC):
@@ -90,6 +111,10 @@ class Readout(nn.Module, ABC):
     answer: Answer
 
     @abstractmethod
+    def load_backbone(self) -> Backbone:
+        """The backbone whose outputs this reads. New weights, the readout's too, are made here."""
+
+    @abstractmethod
     def encode(self, examples: Sequence[Example]) -> list[Encoded]: ...
 
     @abstractmethod
@@ -114,12 +139,18 @@ class Part(nn.Module):
     def attach(self, model: "Model") -> None:
         """Make parameters, edit sites and set `requires_grad`. The backbone starts frozen."""
 
+    def prepare(self, model: "Model", lesson: Lesson) -> None:
+        """Runs once before the first step, for weights that start from the data."""
+
     def term(self, model: "Model", run: Pass) -> Tensor | float:
         """[E], added to each example's loss. It may call the model again."""
         return 0.0
 
     def after(self, model: "Model", clock: Clock) -> None:
         """Runs when a step has updated the weights."""
+
+    def finish(self, model: "Model", lesson: Lesson) -> None:
+        """Runs whenever training pauses or ends and the model is about to be scored."""
 
     def fold(self, model: "Model") -> bool:
         """Write the part's effect into the backbone's weights and stop editing, if that can be done."""

@@ -95,6 +95,9 @@ class Model(nn.Module):
             if isinstance(tensor, nn.Parameter) and tensor.requires_grad
         }
 
+    def trained_values(self) -> int:
+        return sum(parameter.numel() for parameter in self.trained().values())
+
     def saved(self) -> dict[str, Tensor]:
         """All that prediction needs and the base checkpoint lacks, frozen or not."""
         return {
@@ -110,7 +113,8 @@ class Model(nn.Module):
         """Take the values of `saved`. Raises KeyError or ValueError where they are not this model's."""
         live = self.tensors()
         for name, value in saved.items():
-            if live[name].shape != value.shape:
+            # An empty tensor is one whose size comes from the data, such as a vocabulary.
+            if live[name].numel() and live[name].shape != value.shape:
                 raise ValueError(f"{name} has shape {list(value.shape)}, not {list(live[name].shape)}")
             live[name].data = value.to(live[name].device, copy=True)
             if name.startswith(BACKBONE):

@@ -1,30 +1,42 @@
 """From the names in `--method` to a full set of pieces."""
 
+from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from gluetune.errors import UsageError, unknown
 from gluetune.methods import catalog
 from gluetune.recipes.request import validated
-from gluetune.recipes.resolve import in_order, refuse_clashes
+from gluetune.recipes.resolve import fits, in_order, refuse_clashes, traits
 from gluetune.recipes.spec import Rate, Slot, Spec
 
 # For a part that declares no rate. It suits new, small sets of weights under AdamW.
 _USUAL_RATE = Rate(5e-4, power=1)
 
 
-def completed(named: Sequence[Spec], *, readout: str = "head", part: str = "full") -> list[Spec]:
-    """`named`, with a default in each slot that a run needs and they leave empty."""
+def completed(
+    named: Sequence[Spec], context: Sequence[Spec] = (), *, readout: str = "head", part: str = "full"
+) -> list[Spec]:
+    """`named`, with the pieces that they prefer and a default in each slot that is still empty.
+
+    `context` holds the traits of the task and the backbone, once those are known.
+    """
     specs = list(named)
-    preferred = [name for spec in named for name in spec.prefers]
-    for default in map(catalog.find, [*preferred, readout, "adamw"]):
+    for preferred in (catalog.find(name) for spec in named for name in spec.prefers):
+        if preferred not in specs and fits(preferred, [*context, *specs]):
+            specs.append(preferred)
+    for default in map(catalog.find, [readout, "shuffled", "adamw"]):
         if all(spec.slot != default.slot for spec in specs):
             specs.append(default)
-    traits = {trait for spec in specs for trait in spec.has}
-    if "updates" in traits and "trains" not in traits:
+    if "updates" in traits(specs) and "trains" not in traits(specs):
         specs.append(catalog.find(part))
     refuse_clashes(specs)
     return specs
+
+
+def step_of(specs: Iterable[Spec]) -> Spec:
+    (step,) = (spec for spec in specs if spec.slot == "step")
+    return step
 
 
 def check_options(options: Mapping[str, Mapping[str, Any]]) -> None:
@@ -44,22 +56,27 @@ def configured(specs: Sequence[Spec], options: Mapping[str, Mapping[str, Any]]) 
         )
     pieces: dict[Slot, dict[str, Any]] = {}
     for spec in specs:
-        chosen = validated(spec.options, options.get(spec.name, {}), piece=spec.name)
+        values = ChainMap(
+            dict(options.get(spec.name, {})), *(dict(own.settings.get(spec.name, {})) for own in specs)
+        )
+        chosen = validated(spec.options, values, piece=spec.name)
         pieces.setdefault(spec.slot, {})[spec.name] = chosen.model_dump(mode="json")
     return pieces
 
 
 def spelled(specs: Iterable[Spec]) -> str:
     """One spelling for a method, in whatever order its pieces were named."""
-    ordered = sorted(in_order(specs), key=lambda spec: (spec.slot != "step", spec.slot == "readout"))
+    ordered = sorted(
+        in_order(specs), key=lambda spec: (spec.slot != "step", spec.slot in ("readout", "feed"))
+    )
     return "+".join(spec.name for spec in ordered)
 
 
 def default_rate(specs: Sequence[Spec], width: int, *, text_to_text: bool) -> float:
     """The lowest of the rates that the step and the trained parts give for each other."""
-    (step,) = (spec for spec in specs if spec.slot == "step")
+    step = step_of(specs)
     rates = []
-    for part in (spec for spec in specs if "trains" in spec.has):
+    for part in (spec for spec in specs if "trains" in spec.has or step.name in spec.rates):
         rate = part.rates.get(step.name) or step.rates.get(part.name)
         if rate is None and step.name != "adamw":
             raise UsageError("no_rate", f"{step.name}+{part.name} has no default learning rate. Give --lr.")

@@ -1,18 +1,16 @@
 """The kinds of answer: one of several, any of several, or a number."""
 
 from collections.abc import Sequence
+from itertools import compress
 from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gluetune.core.axes import Answer
+from gluetune.core.axes import ABSENT, Answer
 from gluetune.core.batch import Batch
 from gluetune.tasks.task import Example, Prediction, Task
-
-# The score of an answer that an example does not have. Finite, so that differences stay defined.
-ABSENT = -1e9
 
 
 def picked_scores(values: Tensor, batch: Batch, answers: int) -> Tensor:
@@ -25,30 +23,44 @@ def picked_scores(values: Tensor, batch: Batch, answers: int) -> Tensor:
     )
 
 
-def _marks(task: Task, examples: Sequence[Example]) -> Tensor:
-    """[E, answers], true at each example's right answers."""
-    marks = np.zeros((len(examples), max(len(task.answers(example)) for example in examples)), dtype=bool)
-    for row, example in zip(marks, examples, strict=True):
-        right = example.label if isinstance(example.label, tuple) else (example.label,)
-        names = task.answers(example)
-        row[: len(names)] = [name in right for name in names]
-    return torch.from_numpy(marks)
-
-
 def _kl(scores: Tensor, target: Tensor) -> Tensor:
     log_q, log_p = scores.log_softmax(-1), target.log_softmax(-1)
     return (log_p.exp() * (log_p - log_q)).sum(-1)
 
 
-class OneOf(Answer):
-    """A class, a choice or an entity. Where several are right, any of them will do."""
+class Decision(Answer):
+    """Named answers. Probabilities come from `scores / temperature + shift`, and decisions add `offsets`.
+
+    The offsets are the logarithms of class weights or, with several labels, the negated thresholds.
+    """
+
+    temperature: Tensor
+    shift: Tensor
+    offsets: Tensor
 
     def __init__(self, task: Task) -> None:
         super().__init__()
         self.task = task
+        self.register_buffer("temperature", torch.ones(()))
+        self.register_buffer("shift", torch.zeros(()))
+        self.register_buffer("offsets", torch.zeros(len(task.classes) or 1))
 
     def gold(self, examples: Sequence[Example]) -> Tensor:
-        return _marks(self.task, examples)
+        """[E, answers], true at each example's right answers."""
+        widest = max(len(self.task.answers(example)) for example in examples)
+        marks = np.zeros((len(examples), widest), dtype=bool)
+        for row, example in zip(marks, examples, strict=True):
+            right = example.label if isinstance(example.label, tuple) else (example.label,)
+            names = self.task.answers(example)
+            row[: len(names)] = [name in right for name in names]
+        return torch.from_numpy(marks)
+
+    def calibrated(self, scores: Tensor) -> Tensor:
+        return scores / self.temperature.to(scores.device) + self.shift.to(scores.device)
+
+
+class OneOf(Decision):
+    """A class, a choice or an entity. Where several are right, any of them will do."""
 
     def loss(self, scores: Tensor, gold: Tensor) -> Tensor:
         right = scores.log_softmax(-1).masked_fill(~gold, ABSENT)
@@ -58,23 +70,17 @@ class OneOf(Answer):
         return _kl(scores, target)
 
     def predictions(self, scores: Tensor, examples: Sequence[Example]) -> list[Prediction]:
+        logits = self.calibrated(scores)
+        chosen = (logits + self.offsets.to(scores.device)).argmax(-1).tolist()
         predictions = []
-        for example, row in zip(examples, scores.softmax(-1).tolist(), strict=True):
-            probabilities = dict(zip(self.task.answers(example), row, strict=False))
-            best = max(probabilities, key=probabilities.__getitem__)
-            predictions.append(Prediction(best, probabilities[best], probabilities))
+        for example, row, best in zip(examples, logits.softmax(-1).tolist(), chosen, strict=True):
+            names = self.task.answers(example)
+            predictions.append(Prediction(names[best], row[best], dict(zip(names, row, strict=False))))
         return predictions
 
 
-class AnyOf(Answer):
-    """Several labels per row, each decided on its own."""
-
-    def __init__(self, task: Task) -> None:
-        super().__init__()
-        self.task = task
-
-    def gold(self, examples: Sequence[Example]) -> Tensor:
-        return _marks(self.task, examples)
+class AnyOf(Decision):
+    """Several labels per row, each decided on its own. A row is as sure as its least sure decision."""
 
     def loss(self, scores: Tensor, gold: Tensor) -> Tensor:
         each = nn.functional.binary_cross_entropy_with_logits(scores, gold.to(scores.dtype), reduction="none")
@@ -85,13 +91,15 @@ class AnyOf(Answer):
         return _kl(*yes_or_no).sum(-1)
 
     def predictions(self, scores: Tensor, examples: Sequence[Example]) -> list[Prediction]:
-        predictions = []
-        for row in scores.sigmoid().tolist():
-            probabilities = dict(zip(self.task.classes, row, strict=True))
-            chosen = tuple(name for name, probability in probabilities.items() if probability >= 0.5)
-            least_sure = min(max(probability, 1 - probability) for probability in row)
-            predictions.append(Prediction(chosen, least_sure, probabilities))
-        return predictions
+        logits, names = self.calibrated(scores), self.task.classes
+        chosen = logits + self.offsets.to(scores.device) > 0
+        least_sure = torch.where(chosen, logits, -logits).amin(-1).sigmoid()
+        return [
+            Prediction(tuple(compress(names, applies)), confidence, dict(zip(names, row, strict=True)))
+            for applies, confidence, row in zip(
+                chosen.tolist(), least_sure.tolist(), logits.sigmoid().tolist(), strict=True
+            )
+        ]
 
 
 class Number(Answer):

@@ -7,9 +7,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from gluetune.backbones.pretrained import Pretrained
-from gluetune.backbones.transformer import Top, Transformer
+from gluetune.backbones.transformer import Transformer
 from gluetune.core.axes import Readout
 from gluetune.core.batch import Batch, Encoded, Line, Pick
+from gluetune.core.inference import score_table
+from gluetune.core.model import Model
 from gluetune.readouts.answers import Number, answer_for, picked_scores
 from gluetune.readouts.lines import LineMaker
 from gluetune.readouts.options import HeadOptions
@@ -19,31 +21,48 @@ from gluetune.tasks.templates import render
 _INITIAL_SPREAD = 0.02
 
 
-class Head(Readout):
-    """One line gives the score of every class, or each choice gets a line and one score."""
+class LinearReadout(Readout):
+    """A readout that ends in one linear layer, which can therefore be solved for."""
 
     layer: nn.Linear
 
-    def __init__(self, options: HeadOptions, task: Task, pretrained: Pretrained, max_length: int) -> None:
+    def __init__(self, task: Task) -> None:
         super().__init__()
         self.task = task
         self.answer = answer_for(task)
-        self.top: Top = "classifier" if options.pooling == "stock" else "mean"
+
+    def features(self, model: Model, examples: Sequence[Example]) -> Any:
+        """[E, inputs], what the layer is given, as a NumPy array or a SciPy sparse one."""
+        layer = self.layer
+        self.add_module("layer", nn.Identity())
+        try:
+            return score_table(model, examples)[0].numpy()
+        finally:
+            self.layer = layer
+
+
+class Head(LinearReadout):
+    """One line gives the score of every class, or each choice gets a line and one score."""
+
+    def __init__(self, options: HeadOptions, task: Task, pretrained: Pretrained, max_length: int) -> None:
+        super().__init__(task)
+        self.options = options
         self._pretrained = pretrained
-        self._windows = options.chunks
         self._lines = LineMaker(pretrained.tokenizer, max_length, task.cuttable)
         self._by_choice = task.kind in ("choice", "entity")
 
-    def attach(self, backbone: Transformer) -> None:
+    def load_backbone(self) -> Transformer:
         outputs = 1 if self._by_choice else len(self.task.classes) or 1
-        if self.top == "mean":
+        if self.options.pooling == "mean":
             self.layer = _new_layer(self._pretrained.width, outputs, bias=True)
-            return
+            return self._pretrained.load("mean")
+        backbone = self._pretrained.load("classifier")
         stock = backbone.last_layer
         self.layer = _new_layer(stock.in_features, outputs, bias=stock.bias is not None)
+        self._take_rows(stock.state_dict(), self._pretrained.labels)
         for parameter in backbone.head_weights().values():
             parameter.requires_grad_(True)
-        self._take_rows(stock.state_dict(), self._pretrained.labels)
+        return backbone
 
     def keep_stock_layer(self, backbone: Any) -> None:
         """Answer exactly as the checkpoint's own head does."""
@@ -74,7 +93,7 @@ class Head(Readout):
             for example, own in zip(examples, choices, strict=True)
             for choice in own
         ]
-        made = iter(self._lines.make(texts, windows=self._windows))
+        made = iter(self._lines.make(texts, windows=self.options.chunks))
         encoded = []
         for example, own in zip(examples, choices, strict=True):
             source: list[Line] = []

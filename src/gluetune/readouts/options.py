@@ -19,3 +19,8 @@ class PromptedOptions(Options):
     """Replaces the task's template, such as `{text} It was[MASK].`"""
     words: Several[str] | None = None
     """One label word per class, in the order that `gluetune tasks NAME` or `check` shows."""
+
+
+class EntailmentOptions(Options):
+    hypothesis: str = Field("This text is about {choice}.", pattern=r"\{choice")
+    """The statement that is tested for each class, whose name stands at `{choice}`."""

@@ -32,7 +32,7 @@ class Prompted(Readout):
         self.answer = (
             NumberInWords(prompt.values, rounded=prompt.loss == "gold") if prompt.values else OneOf(task)
         )
-        self._config = pretrained.config
+        self._pretrained = pretrained
         self._lines = LineMaker(
             pretrained.tokenizer, max_length, task.cuttable, open_ended=self.top == "causal"
         )
@@ -42,8 +42,8 @@ class Prompted(Readout):
             self._fixed = self._tokenise_answers(words)
             self._check_answers(words, self._fixed)
 
-    def attach(self, backbone: Transformer) -> None:
-        """The language-model head is part of the backbone, so there is nothing to add."""
+    def load_backbone(self) -> Transformer:
+        return self._pretrained.load(self.top)
 
     def encode(self, examples: Sequence[Example]) -> list[Encoded]:
         candidates = [self._fixed or self._choices(example) for example in examples]
@@ -136,7 +136,7 @@ class TextToText(Prompted):
         return [list(self._lines.framed([ids]).ids) for ids in self._lines.tokenise(answers)]
 
     def _encode(self, example: Example, prompt: Line, candidates: Candidates) -> Encoded:
-        start = self._config.decoder_start_token_id
+        start = self._pretrained.config.decoder_start_token_id
         target = [Line([start, *tokens[:-1]], read=range(len(tokens))) for tokens in candidates]
         steps = [(answer, token) for answer, tokens in enumerate(candidates) for token in tokens]
         return Encoded(

@@ -8,7 +8,8 @@ from gluetune.recipes.spec import Slot
 
 
 class Recipe(BaseModel):
-    model: str
+    #: None for a method that stands on no pretrained model.
+    model: str | None
     #: The pieces that were asked for, as `lora+smart`.
     method: str
     #: By slot, every piece in use with all its options. Those that came by default are here too.
@@ -19,7 +20,7 @@ class Recipe(BaseModel):
     lr: float = 0.0
     batch_size: int = 32
     micro_batch_size: int | None = None
-    max_length: int
+    max_length: int | None
     precision: Literal["fp32", "bf16"]
     recompute: bool = False
     select_on: Literal["none", "holdout", "validation"] = "none"

@@ -92,6 +92,10 @@ class Request(Runtime):
     init_from: PathText | None = None
     data_dir: Path | None = None
 
+    @property
+    def automatic(self) -> bool:
+        return self.model is None and self.method is None and self.init_from is None
+
     def identity(self) -> dict[str, Any]:
         """What must be the same for `--resume` to continue a run. The rest suits the machine."""
         machine = {"device", "micro_batch_size", "recompute", "checkpoint_every", "plugin", "data_dir"}

@@ -7,7 +7,7 @@ from typing import get_args
 from gluetune.errors import UsageError
 from gluetune.recipes.spec import TRAITS, Slot, Spec
 
-SINGLE_SLOTS = ("backbone", "readout", "step")
+_SINGLE_SLOTS = ("readout", "feed", "step")
 
 
 def resolve(specs: Iterable[Spec], shortcuts: Iterable[Spec] = ()) -> list[Spec]:
@@ -16,11 +16,21 @@ def resolve(specs: Iterable[Spec], shortcuts: Iterable[Spec] = ()) -> list[Spec]
     refuse_clashes(chosen)
     for spec in chosen:
         for trait in spec.needs:
-            if not any(trait in other.has for other in chosen):
-                others = ", ".join(other.name for other in chosen if other is not spec)
+            if trait not in traits(chosen):
+                others = ", ".join(
+                    other.name for other in chosen if other is not spec and other.slot != "feed"
+                )
                 raise _refusal(f"{spec.name} needs {TRAITS[trait]}, which it does not get from {others}")
-    chosen += [shortcut for shortcut in shortcuts if not any(_clashes([*chosen, shortcut]))]
+    chosen += [shortcut for shortcut in shortcuts if fits(shortcut, chosen)]
     return in_order(chosen)
+
+
+def fits(spec: Spec, others: Sequence[Spec]) -> bool:
+    return not any(_clashes([*others, spec])) and set(spec.needs) <= traits(others)
+
+
+def traits(specs: Iterable[Spec]) -> set[str]:
+    return {trait for spec in specs for trait in spec.has}
 
 
 def in_order(specs: Iterable[Spec]) -> list[Spec]:
@@ -34,7 +44,7 @@ def refuse_clashes(specs: Sequence[Spec]) -> None:
 
 def _clashes(specs: Sequence[Spec]) -> Iterator[str]:
     for spec, other in permutations(specs, 2):
-        if spec.slot == other.slot and spec.slot in SINGLE_SLOTS:
+        if spec.slot == other.slot and spec.slot in _SINGLE_SLOTS:
             yield f"{spec.name} and {other.name} are both a {spec.slot}, and a run has one"
         for trait, reason in spec.bars.items():
             if trait in other.has:

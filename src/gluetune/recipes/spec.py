@@ -1,14 +1,14 @@
 """The declaration of one piece of a method."""
 
 import pkgutil
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict
 
-#: In the order in which pieces are attached. A recipe has one backbone, one readout and one step.
-Slot = Literal["backbone", "readout", "part", "term", "step", "shortcut"]
+#: In the order in which pieces are attached. The task and the backbone are there only for their traits.
+Slot = Literal["task", "backbone", "readout", "part", "term", "feed", "step", "shortcut"]
 
 #: What a piece may have, need or bar, with the words that a refusal uses for it.
 TRAITS = {
@@ -17,7 +17,14 @@ TRAITS = {
     "trains": "weights to train",
     "frozen_backbone": "a frozen backbone",
     "sites": "a model family whose layers gluetune can find",
-    "lm_head": "the prompted readout",
+    "pretrained_answers": "a readout that answers without training (prompted or entailment)",
+    "linear_head": "a readout that ends in a linear layer",
+    "own_backbone": "no pretrained model",
+    "nli": "a model that was trained on natural language inference",
+    "shared_answers": "a task whose rows share their possible answers",
+    "classes": "a task with named classes",
+    "one_class": "a task with one class per row",
+    "pairs": "a readout that compares pairs of rows",
     "reduced_precision": "reduced precision",
     "skips_tokens": "skipping unread tokens in the last block",
 }
@@ -70,8 +77,10 @@ class Spec:
     needs: Collection[str] = ()
     #: Traits that no other piece may have, each with the reason.
     bars: Mapping[str, str] = field(default_factory=dict)
-    #: Pieces that come with this one, unless the method names another for their slot.
-    prefers: Collection[str] = ()
+    #: Pieces that come with this one, each unless it would clash or lack what it needs.
+    prefers: Sequence[str] = ()
+    #: By piece, the options that this one changes the defaults of.
+    settings: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     #: A rate suits a part and a step together. Either may give it, under the other's name.
     rates: Mapping[str, Rate] = field(default_factory=dict)
     #: For a step, how many of it a run makes unless told, where passes over the data are no guide.

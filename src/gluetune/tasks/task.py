@@ -83,3 +83,8 @@ class Task:
     def answers(self, example: Example) -> tuple[str, ...]:
         """The names of the answers open to `example`, in the order of a model's scores."""
         return example.choices if self.kind == "entity" else self.classes
+
+    def has_decisions_to_fit(self, metric: str | None) -> bool:
+        """Whether thresholds or class weights could raise the score. Benchmarks keep their usual protocol."""
+        weighted = self.kind == "class" and metric not in (None, "accuracy")
+        return bool(self.columns) and (weighted or self.kind == "multilabel")

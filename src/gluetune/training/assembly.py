@@ -1,6 +1,6 @@
 """From a recipe to a model."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from gluetune.backbones.pretrained import Pretrained
-from gluetune.core.axes import Step
+from gluetune.core.axes import Feed, Step
 from gluetune.core.model import BACKBONE, Model
 from gluetune.core.seeds import derive, seeded
 from gluetune.methods import catalog
@@ -18,7 +18,7 @@ from gluetune.recipes.recipe import Recipe
 from gluetune.recipes.request import validated
 from gluetune.recipes.spec import Options, Slot, Spec
 from gluetune.runs.folder import damaged
-from gluetune.tasks.task import Task
+from gluetune.tasks.task import Example, Task
 
 
 def pieces(recipe: Recipe, slot: Slot) -> Iterator[tuple[Spec, Options]]:
@@ -27,13 +27,12 @@ def pieces(recipe: Recipe, slot: Slot) -> Iterator[tuple[Spec, Options]]:
         yield spec, validated(spec.options, options, piece=name)
 
 
-def assemble(recipe: Recipe, task: Task, pretrained: Pretrained) -> Model:
+def assemble(recipe: Recipe, task: Task, pretrained: Pretrained | None) -> Model:
     """The model that predicts, at its initial weights and on the CPU, so that a seed means one thing."""
     ((spec, options),) = pieces(recipe, "readout")
     readout = spec.make(options, task, pretrained, recipe.max_length)
     with seeded(derive(recipe.seed, "backbone")):
-        backbone = pretrained.load(readout.top)
-        readout.attach(backbone)
+        backbone = readout.load_backbone()
     backbone.skips_unread_tokens = LAST_BLOCK.name in recipe.pieces.get("shortcut", {})
     if recipe.recompute:
         backbone.recompute_activations()
@@ -51,7 +50,12 @@ def attach(model: Model, recipe: Recipe, slot: Slot) -> None:
 def place(model: Model, device: torch.device) -> Model:
     if model.bf16:
         model.backbone.narrow_frozen_weights()
-    return model.to(device)
+    return model.to(device) if model.backbone.accelerated else model
+
+
+def make_feed(recipe: Recipe, examples: Sequence[Example]) -> Feed:
+    ((spec, options),) = pieces(recipe, "feed")
+    return spec.make(options, examples, recipe.batch_size, recipe.seed)
 
 
 def make_step(model: Model, recipe: Recipe) -> Step:

@@ -5,15 +5,16 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import NamedTuple
 
+from gluetune.core.inference import infer
 from gluetune.core.model import Model
 from gluetune.core.passes import Clock
 from gluetune.recipes.recipe import Recipe
 from gluetune.tasks.task import Example
-from gluetune.training.assembly import make_step
-from gluetune.training.feeds import shuffled
-from gluetune.training.inference import infer
+from gluetune.training.assembly import make_feed, make_step
 from gluetune.training.loop import fit
 
+#: How much of a time limit to plan for. A pace measured on a few steps is rough, and saving takes time too.
+PLANNED_SHARE = 0.92
 _SAMPLE = 256
 _MOST_TRIALS = 8
 _TRIAL_SHARE = 0.03
@@ -32,7 +33,7 @@ def mean_tokens(model: Model, examples: Sequence[Example]) -> float:
 def measure_pace(model: Model, recipe: Recipe, examples: Sequence[Example], seconds: float) -> Pace:
     """Time a few steps at rate 0, in a small share of `seconds`. They leave the model as it was."""
     step = make_step(model, recipe.model_copy(update={"lr": 0.0}))
-    feed = shuffled(examples, recipe.batch_size, recipe.seed)
+    feed = make_feed(recipe, examples)
     clocks = [Clock(index, _MOST_TRIALS) for index in range(_MOST_TRIALS)]
     state = [(tensor, tensor.clone()) for part in model.parts.values() for tensor in part.state().values()]
     trials = []
@@ -47,8 +48,11 @@ def measure_pace(model: Model, recipe: Recipe, examples: Sequence[Example], seco
         tensor.copy_(value)
     # The first step also pays for allocation.
     spent, tokens = map(sum, zip(*trials[1:], strict=True))
-    per_step = spent / tokens * mean_tokens(model, examples) * min(recipe.batch_size, len(examples))
-    sample = feed(clocks[0])
+    fed = [
+        example for step in range(_SAMPLE // recipe.batch_size + 1) for example in feed(Clock(step, step + 1))
+    ]
+    per_step = spent / tokens * mean_tokens(model, fed) * min(recipe.batch_size, len(examples))
+    sample = examples[: recipe.batch_size]
     began = time.monotonic()
     infer(model, sample, recipe.micro_batch_size)
     return Pace(per_step, (time.monotonic() - began) / (mean_tokens(model, sample) * len(sample)))

@@ -26,9 +26,9 @@ def recipe_of(folder: RunFolder, record: Record) -> Recipe:
         raise damaged(folder.record_file, "its recipe is incomplete") from error
 
 
-def pretrained_of(folder: RunFolder, record: Record, runtime: Runtime) -> Pretrained:
+def pretrained_of(record: Record, runtime: Runtime) -> Pretrained | None:
     if record.backbone is None:
-        raise damaged(folder.record_file, "it names no backbone")
+        return None
     return Pretrained.find(record.backbone.id, record.backbone.revision, **runtime.permissions)
 
 
@@ -40,7 +40,7 @@ def load_run(folder: RunFolder, record: Record, runtime: Runtime) -> tuple[Model
             f"{folder.path} was trained with {name}, from {' or '.join(recipe.plugins) or 'a plug-in'}. "
             "A run never executes code by itself, so give that file with --plugin.",
         )
-    pretrained = pretrained_of(folder, record, runtime)
+    pretrained = pretrained_of(record, runtime)
     device = find_device(runtime.device)
     changes = {
         "max_length": defaults.max_length(runtime.max_length or recipe.max_length, pretrained),

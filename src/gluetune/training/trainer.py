@@ -14,14 +14,13 @@ from gluetune.core.model import Model
 from gluetune.core.passes import Clock
 from gluetune.errors import Interrupted, RunError
 from gluetune.messages import log
+from gluetune.progress import progress
 from gluetune.recipes.recipe import Recipe
 from gluetune.runs.folder import RunFolder, damaged
 from gluetune.tasks.task import Example
-from gluetune.training.assembly import make_step
+from gluetune.training.assembly import make_feed, make_step
 from gluetune.training.checkpoints import Position, Tensors, read_checkpoint, write_checkpoint
-from gluetune.training.feeds import shuffled
 from gluetune.training.loop import Stepped, fit
-from gluetune.training.progress import progress
 from gluetune.training.signals import deferred_stop
 
 _SECONDS_BETWEEN_CHECKPOINTS = 180
@@ -68,7 +67,7 @@ class Trainer:
 
     def _train(self, step: Step, log_file: BinaryIO) -> None:
         recipe, position = self.recipe, self.position
-        feed = shuffled(self.examples, recipe.batch_size, recipe.seed)
+        feed = make_feed(recipe, self.examples)
         clocks = (Clock(index, recipe.steps) for index in range(position.step, recipe.steps))
         selections = selection_steps(recipe, len(self.examples))
         saved_at = resumed_at = time.monotonic()

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from gluetune.readouts.options import HeadOptions, PromptedOptions
+from gluetune.readouts.options import EntailmentOptions, HeadOptions, PromptedOptions
 from gluetune.recipes.spec import Options, Rate, Spec
 
 
@@ -26,6 +26,7 @@ SPECS = (
         summary="A new classification head. The default, except on T5.",
         build="gluetune.readouts.head:Head",
         options=HeadOptions,
+        has={"linear_head"},
     ),
     Spec(
         name="prompted",
@@ -33,7 +34,23 @@ SPECS = (
         summary="Answer in words through the pretrained LM head: a cloze, or the likeliest candidate.",
         build="gluetune.readouts.prompted:prompted",
         options=PromptedOptions,
-        has={"lm_head"},
+        has={"pretrained_answers"},
+    ),
+    Spec(
+        name="entailment",
+        slot="readout",
+        summary="Ask a natural language inference model whether the text supports each class's name.",
+        build="gluetune.readouts.entailment:Entailment",
+        options=EntailmentOptions,
+        has={"pretrained_answers"},
+        needs={"nli", "classes"},
+        paper="https://arxiv.org/abs/1909.00161",
+    ),
+    Spec(
+        name="shuffled",
+        slot="feed",
+        summary="Every row once per epoch, in a new order each time. The default.",
+        build="gluetune.methods.basic.shuffled:shuffled",
     ),
     Spec(
         name="full",
@@ -58,10 +75,17 @@ SPECS = (
     Spec(
         name="zero-shot",
         slot="step",
-        summary="Train nothing, and score the pretrained model's answers to a prompt.",
-        needs={"lm_head"},
+        summary="Train nothing: answer a prompt or, with an inference model, judge the class names.",
+        needs={"pretrained_answers"},
         bars={"trains": "it trains nothing"},
-        prefers={"prompted"},
+        prefers=("entailment", "prompted"),
+        steps=0,
+    ),
+    Spec(
+        name="no-steps",
+        slot="step",
+        summary="No updates: the step of methods that solve for their weights.",
+        bars={"trains": "it trains nothing"},
         steps=0,
     ),
 )

@@ -22,7 +22,7 @@ SPECS = (
         has={"updates"},
         needs={"trains"},
         bars={"reduced_precision": "bf16 rounds away the difference between its two losses"},
-        prefers={"prompted"},
+        prefers=("prompted",),
         rates={"full": Rate(2e-6, power=2), "lora": Rate(1e-4, power=1)},
         steps=2000,
         paper="https://arxiv.org/abs/2305.17333",

@@ -1,4 +1,4 @@
-"""Which rows form each step."""
+"""The ordinary feed."""
 
 import math
 from collections.abc import Sequence
@@ -10,10 +10,11 @@ from gluetune.core.axes import Feed
 from gluetune.core.batch import Indices
 from gluetune.core.passes import Clock
 from gluetune.core.seeds import derive
+from gluetune.recipes.spec import Options
 from gluetune.tasks.task import Example
 
 
-def shuffled(examples: Sequence[Example], batch_size: int, seed: int) -> Feed:
+def shuffled(_: Options, examples: Sequence[Example], batch_size: int, seed: int) -> Feed:
     """Every row once per epoch, in a new order each time."""
     steps_per_epoch = math.ceil(len(examples) / batch_size)
 

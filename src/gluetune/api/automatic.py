@@ -1,0 +1,47 @@
+"""`train` with no model and no method: try what fits in the time, and keep the best on held-out rows."""
+
+from typing import Literal
+
+import torch
+
+from gluetune.api.fitting import Fitted, Job
+from gluetune.api.results import describe_rows
+from gluetune.data.dataset import Split
+from gluetune.messages import Notice
+from gluetune.runs.record import Record
+from gluetune.training.contest import Contest
+
+_DEFAULT_SECONDS = 600.0
+
+
+class Automatic(Job):
+    def fit(self, record: Record, device: torch.device) -> Fitted:
+        rows = self.rows
+        deadline = self.started + (self.request.time_limit or _DEFAULT_SECONDS)
+        contest = Contest(
+            self.request, rows.task, rows.training, sum(map(len, rows.scored)), device, deadline
+        )
+        winner = contest.run()
+        record.candidates = [candidate for _, candidate in contest.entries]
+        record.warnings += contest.notices
+        recipe = winner.recipe.model_copy(update={"select_on": "holdout"})
+        self.begin(record, recipe, winner.pretrained, winner.model.device)
+        self.folder.log.write_bytes(winner.log)
+        fitted = Fitted(winner.model, recipe, winner.position)
+        if not winner.held:
+            return fitted
+        how: Literal["holdout", "cross-validation"] = (
+            "cross-validation" if winner.cross_validated else "holdout"
+        )
+        record.protocol.calibrated_on = how
+        if not rows.scored:
+            held = Split("validation", winner.held, len(winner.held))
+            fitted.estimated = [(held, winner.predictions)]
+            record.data |= describe_rows([held])
+            record.protocol.estimate = how
+            message = (
+                f"The score is estimated by {how}, and the saved model has since learned those rows. "
+                "They also chose among the candidates, so it may be slightly optimistic."
+            )
+            record.warnings.append(Notice("estimated", message))
+        return fitted

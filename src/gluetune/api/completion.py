@@ -1,0 +1,90 @@
+"""Seeing a run through: fit it, calibrate it, score it and write it down, or record why it failed."""
+
+import math
+
+import torch
+
+from gluetune.api.automatic import Automatic
+from gluetune.api.fitting import Fitted, Fitting, Job
+from gluetune.api.results import Answered, finish, record_scores, truncation
+from gluetune.api.run import Run
+from gluetune.core import devices
+from gluetune.core.inference import score_table
+from gluetune.errors import RunError
+from gluetune.messages import Notice
+from gluetune.readouts.calibration import calibrate, fit_temperature
+from gluetune.runs.record import Cost, Record
+from gluetune.training.checkpoints import write_tensors
+
+_SAMPLES = 5
+_OUT_OF_MEMORY = (
+    "The device ran out of memory. Repeat with --resume, and --recompute or a low --micro-batch-size."
+)
+
+
+def complete(job: Fitting | Automatic, record: Record) -> Run:
+    device = devices.find_device(job.request.device)
+    devices.reset_peak_memory(device)
+    try:
+        try:
+            fitted = job.fit(record, device)
+            answered = _calibrate_and_predict(job, fitted, record)
+        except torch.OutOfMemoryError as cause:
+            raise RunError("out_of_memory", _OUT_OF_MEMORY) from cause
+    except RunError as error:
+        if record.recipe:  # Before that, the folder may still hold an earlier run.
+            record.status, record.error = "failed", Notice(error.code, error.message)
+            job.folder.write(record)
+        raise
+    write_tensors(job.folder.weights, fitted.model.saved())
+    record_scores(record, answered, metric=fitted.recipe.metric)
+    _record_training(job, fitted, record)
+    finish(job.folder, record, answered)
+    run = Run.opened(job.folder, record, job.request, resumed_from_step=fitted.resumed_from_step)
+    for split, predictions in answered[:1]:
+        run._samples = list(zip(split.examples, predictions, strict=True))[
+            :: math.ceil(len(split) / _SAMPLES)
+        ]
+    return run
+
+
+def _calibrate_and_predict(job: Job, fitted: Fitted, record: Record) -> Answered:
+    model, recipe, rows, protocol = fitted.model, fitted.recipe, job.rows, record.protocol
+    answer = model.readout.answer
+    if rows.holdout and protocol.calibrated_on == "none":
+        scores, _ = score_table(model, rows.holdout.examples, recipe.micro_batch_size)
+        calibrate(answer, scores, rows.holdout.examples, recipe.metric)
+        protocol.calibrated_on = "holdout"
+    answered, cut = list(fitted.estimated), 0
+    for split in rows.scored:
+        scores, own_cut = score_table(model, split.examples, recipe.micro_batch_size)
+        if rows.task.columns and rows.task.kind == "class" and protocol.calibrated_on == "none":
+            # A temperature changes no answer, so the scored rows can set it without flattering the score.
+            fit_temperature(answer, scores, split.examples)
+            protocol.calibrated_on = "validation"
+        answered.append((split, answer.predictions(scores, split.examples)))
+        cut += own_cut
+    record.warnings += truncation(len(fitted.position.cut), "training rows", recipe.max_length)
+    record.warnings += truncation(cut, "scored rows", recipe.max_length)
+    return answered
+
+
+def _record_training(job: Job, fitted: Fitted, record: Record) -> None:
+    recipe, position, protocol = fitted.recipe, fitted.position, record.protocol
+    rows_seen = max(position.rows, position.rows_solved)
+    protocol.trained_rows = min(len(job.rows.training), rows_seen)
+    protocol.available_rows = job.rows.training.full_size
+    protocol.selected_on, protocol.selected_step = recipe.select_on, position.best_step
+    if position.step < recipe.steps:
+        message = f"Time ran out at step {position.step:,} of the {recipe.steps:,} planned."
+        record.warnings.append(Notice("time_limit", message))
+    if recipe.select_on == "validation":
+        message = "The scored rows also chose the checkpoint, so the score is optimistic."
+        record.warnings.append(Notice("selected_on_validation", message))
+    record.cost = Cost(
+        seconds=job.seconds,
+        train_seconds=position.train_seconds,
+        rows_per_second=rows_seen / position.train_seconds if position.train_seconds else None,
+        peak_memory_mb=devices.peak_memory_mb(fitted.model.device),
+        trained_values=fitted.model.trained_values() if rows_seen else 0,
+    )

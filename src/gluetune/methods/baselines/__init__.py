@@ -1,0 +1,61 @@
+"""Methods that take seconds or minutes, and that a fine-tuned model should have to beat."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from gluetune.recipes.spec import Options, Rate, Spec
+
+
+class ProbeOptions(Options):
+    when: Literal["before", "after"] = "before"
+    """With a method that also trains the backbone, whether the head is solved for before that or after."""
+
+
+class TfidfOptions(Options):
+    terms: int = Field(100_000, ge=1)
+    """How many of the commonest terms to keep."""
+
+
+SPECS = (
+    Spec(
+        name="tfidf",
+        slot="readout",
+        summary="A linear SVM on TF-IDF of words and character n-grams. It needs no pretrained model.",
+        build="gluetune.methods.baselines.tfidf:TermHead",
+        options=TfidfOptions,
+        has={"linear_head", "own_backbone"},
+        needs={"shared_answers"},
+        bars={"trains": "it has no backbone to train"},
+        prefers=("probe", "no-steps"),
+    ),
+    Spec(
+        name="probe",
+        slot="part",
+        summary="Solve for a linear head on a frozen sentence encoder. With +full, fine-tune from there.",
+        build="gluetune.methods.baselines.probe:Probe",
+        options=ProbeOptions,
+        needs={"linear_head", "shared_answers"},
+        prefers=("no-steps",),
+        settings={"head": {"pooling": "mean"}},
+    ),
+    Spec(
+        name="setfit",
+        slot="readout",
+        summary="Draw texts of one class together and the others apart, then solve for a head.",
+        build="gluetune.methods.baselines.setfit:PairHead",
+        has={"linear_head", "pairs"},
+        needs={"one_class", "updates"},
+        prefers=("pairs", "probe"),
+        settings={"probe": {"when": "after"}},
+        rates={"adamw": Rate(2e-5, power=1)},
+        paper="https://arxiv.org/abs/2209.11055",
+    ),
+    Spec(
+        name="pairs",
+        slot="feed",
+        summary="Each row with a random partner, of its own class half the time. SetFit's feed.",
+        build="gluetune.methods.baselines.setfit:pairs",
+        needs={"pairs"},
+    ),
+)

@@ -1,0 +1,100 @@
+"""A head that is solved for, with its regularisation and its calibration chosen on held-out rows."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gluetune.core.axes import Lesson, Part
+from gluetune.core.batch import Indices
+from gluetune.core.model import Model
+from gluetune.data import sampling
+from gluetune.data.dataset import Split
+from gluetune.errors import UsageError
+from gluetune.methods.baselines import ProbeOptions
+from gluetune.methods.baselines.linear import Layer, solve, strengths
+from gluetune.readouts.answers import Decision
+from gluetune.readouts.calibration import calibrate, fit_temperature
+from gluetune.tasks.task import Example, Task
+
+_FOLDS = 5
+_MOST_ROWS_CROSS_VALIDATED = 2500
+_MOST_HELD_ROWS = 2000
+
+
+class HeldOut(NamedTuple):
+    #: Scores of the rows of each fold in turn, from the head that was solved without that fold.
+    scores: Tensor
+    #: The calibrated head that never saw the first fold.
+    first_layer: Layer
+
+
+class Probe(Part):
+    options: ProbeOptions
+
+    def prepare(self, model: Model, lesson: Lesson) -> None:
+        if self.options.when == "before":
+            folds = held_out_folds(model.readout.task, lesson.rows, lesson.data_seed)
+            fit_head(model, lesson.rows.examples, folds, lesson.metric)
+
+    def finish(self, model: Model, lesson: Lesson) -> None:
+        if self.options.when == "after":  # The backbone has seen every row, so none is held out any more.
+            fit_head(model, lesson.rows.examples, [], lesson.metric)
+
+
+def held_out_folds(task: Task, rows: Split, seed: int) -> list[Indices]:
+    """All five folds of small data, one fold of large data, and none where the rows are too few."""
+    try:
+        if len(rows) <= _MOST_ROWS_CROSS_VALIDATED and not task.has_phrases:
+            return sampling.folds(task, rows, _FOLDS, seed)
+        _, held = sampling.hold_out(task, rows, 1 / _FOLDS, seed, name="held", at_most=_MOST_HELD_ROWS)
+    except UsageError:
+        return []
+    chosen = set(map(id, held.examples))
+    return [np.flatnonzero([id(example) in chosen for example in rows.examples])]
+
+
+def fit_head(
+    model: Model, examples: Sequence[Example], folds: Sequence[Indices], metric: str | None
+) -> HeldOut | None:
+    """Solve for the head on all of `examples`, at the strength whose held-out loss is lowest."""
+    readout: Any = model.readout
+    answer, kind = readout.answer, readout.task.kind
+    features, gold = readout.features(model, examples), answer.gold(examples).numpy()
+    if not folds:
+        set_head(model, solve(kind, features, gold, strengths(features)[1]))
+        return None
+    held = [examples[row] for fold in folds for row in fold]
+    kept = [np.setdiff1d(np.arange(len(examples)), fold) for fold in folds]
+    lowest = math.inf
+    for strength in strengths(features):
+        layers = [solve(kind, features[rows], gold[rows], strength) for rows in kept]
+        each = [layer(features[fold]) for layer, fold in zip(layers, folds, strict=True)]
+        scores = torch.from_numpy(np.concatenate(each))
+        if (loss := fit_temperature(answer, scores, held)) >= lowest:
+            break
+        lowest, best = loss, (strength, scores, layers[0])
+    strength, scores, first_layer = best
+    layer = solve(kind, features, gold, strength)
+    calibrate(answer, scores, held, metric)
+    if isinstance(answer, Decision):
+        # Folded into the weights, so that any training that follows starts from a calibrated loss.
+        temperature, shift = answer.temperature.item(), answer.shift.item()
+        layer, first_layer = (
+            Layer(own.weight / temperature, own.bias / temperature + shift) for own in (layer, first_layer)
+        )
+        scores = answer.calibrated(scores)
+        answer.temperature.fill_(1)
+        answer.shift.zero_()
+    set_head(model, layer)
+    return HeldOut(scores, first_layer)
+
+
+def set_head(model: Model, layer: Layer) -> None:
+    head: Any = model.readout.layer
+    head.weight.data = torch.tensor(layer.weight, device=model.device)
+    if head.bias is not None:
+        head.bias.data = torch.tensor(layer.bias, device=model.device)

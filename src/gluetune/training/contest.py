@@ -1,0 +1,294 @@
+"""The candidates of the automatic choice, from the cheapest up, each sized to the time that is left."""
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gluetune.analysis.language import is_english
+from gluetune.analysis.scoring import goodness, headline
+from gluetune.backbones.pretrained import Pretrained
+from gluetune.core.inference import score_table
+from gluetune.core.model import Model
+from gluetune.data.dataset import Split
+from gluetune.errors import Interrupted, RunError, UsageError
+from gluetune.messages import Notice, log
+from gluetune.methods.baselines.linear import Layer
+from gluetune.methods.baselines.probe import fit_head, held_out_folds, set_head
+from gluetune.readouts.calibration import calibrate, cross_fitted
+from gluetune.recipes.recipe import Recipe
+from gluetune.recipes.request import Request
+from gluetune.runs.folder import RunFolder
+from gluetune.runs.record import Candidate
+from gluetune.tasks.task import Example, Label, Prediction, Task
+from gluetune.training import defaults
+from gluetune.training.assembly import assemble, place
+from gluetune.training.checkpoints import Position
+from gluetune.training.pacing import PLANNED_SHARE, mean_tokens, measure_pace
+from gluetune.training.trainer import Trainer
+
+# TF-IDF learns at most this many rows, and characters, for each second of the time limit.
+_TFIDF_ROWS, _TFIDF_CHARACTERS = 100, 8000
+# The shares of the remaining time that embedding may take: for the first encoder, and for a larger one.
+_FIRST_PROBE_SHARE, _LARGER_PROBE_SHARE = 0.35, 0.5
+# Training a row costs about this many times as much as embedding it.
+_TRAINING_COST = 4.0
+_EPOCHS_WORTH_A_LARGER_MODEL = 3
+_FEWEST_STEPS = 20
+# The last pass has each held-out row once, beside as many rows that were trained on, at a gentler rate.
+_LAST_PASS_RATE = 0.5
+_PILOT_ROWS = 48
+
+
+@dataclass
+class Entry:
+    model: Model
+    recipe: Recipe
+    pretrained: Pretrained | None
+    position: Position = field(default_factory=Position)
+    #: The held-out rows, of which the first fold is common to all entries, and what was predicted for them.
+    held: Sequence[Example] = ()
+    predictions: Sequence[Prediction] = ()
+    cross_validated: bool = False
+    #: Seconds to embed one row.
+    pace: float = 0.0
+    #: The head that never saw the first fold.
+    first_layer: Layer | None = None
+    log: bytes = b""
+
+
+class Contest:
+    def __init__(
+        self, request: Request, task: Task, rows: Split, scored: int, device: torch.device, deadline: float
+    ):
+        """`scored` rows are still to be predicted when the contest ends, by `deadline` on `time.monotonic`."""
+        self.request, self.task, self.rows, self.scored, self.device = request, task, rows, scored, device
+        self.limit = deadline - time.monotonic()
+        self.deadline = deadline - (1 - PLANNED_SHARE) * self.limit
+        self.folds = held_out_folds(task, rows, request.data_seed)
+        self.first_fold = [rows.examples[row] for fold in self.folds[:1] for row in fold]
+        self.rest = _without(task, rows, self.first_fold, request.data_seed)
+        self.entries: list[tuple[Entry, Candidate]] = []
+        self.notices: list[Notice] = []
+
+    def run(self) -> Entry:
+        english = is_english(self.rows.examples)
+        if not english:
+            log.info("The text does not look English, so the models will be multilingual.")
+        encoders = defaults.SENTENCE_ENCODERS[english]
+        if self.task.kind in ("choice", "entity"):  # No baseline can compare choices.
+            tuned = self._fine_tune(self._entry("full", next(iter(encoders))), must=True)
+            best = None
+        else:
+            self._try_tfidf()
+            probes = self._try_probes(encoders)
+            best = max(reversed(self.entries), key=lambda tried: self._merit(tried[0]))[0]
+            tuned = self._fine_tune_from(probes, reserve=best.pace * self.scored)
+        shared = len(self.first_fold)
+        if tuned and (best is None or self._merit(tuned, shared) >= self._merit(best, shared)):
+            best = self._learn_held_rows(tuned)
+        assert best is not None
+        for entry, candidate in self.entries:
+            candidate.chosen = entry is best
+        return best
+
+    @property
+    def _left(self) -> float:
+        return self.deadline - time.monotonic()
+
+    def _try_tfidf(self) -> None:
+        began = time.monotonic()
+        characters = np.mean([sum(map(len, example.fields.values())) for example in self.rest[:1000]])
+        most = self.limit * min(_TFIDF_ROWS, _TFIDF_CHARACTERS / (characters + 1))
+        self._solve(self._entry("tfidf", None), most, began)
+
+    def _try_probes(self, encoders: dict[str, float]) -> list[Entry]:
+        probes: list[Entry] = []
+        pace_per_cost = 0.0
+        for name, cost in encoders.items():
+            began = time.monotonic()
+            if (
+                probes
+                and pace_per_cost * cost * (len(self.rows) + self.scored) > _LARGER_PROBE_SHARE * self._left
+            ):
+                break
+            try:
+                entry = self._entry("probe", name)
+            except UsageError as error:
+                if error.code not in ("hub_unreachable", "unknown_model"):
+                    raise
+                self.notices.append(
+                    Notice("skipped_candidate", f"{name} could not be fetched, so it was not tried.")
+                )
+                break
+            entry.pace = self._pace(entry)
+            pace_per_cost = entry.pace / cost
+            most = math.inf if probes else _FIRST_PROBE_SHARE * self._left / entry.pace
+            if (
+                most < min(len(self.rows), 2 * len(self.first_fold))
+                or entry.pace * self.scored > self._left / 2
+            ):
+                break
+            probes.append(self._solve(entry, most, began))
+        return probes
+
+    def _fine_tune_from(self, probes: Sequence[Entry], reserve: float) -> Entry | None:
+        """Fine-tune the largest encoder that there is time to train properly, from its solved head."""
+        if not probes or not self.folds:
+            return None
+        rows_trained = _EPOCHS_WORTH_A_LARGER_MODEL * len(self.rest) + 2 * len(self.first_fold)
+        affordable = [
+            own for own in probes if own.pace * (_TRAINING_COST * rows_trained + self.scored) < self._left
+        ]
+        probe = max(affordable or probes[:1], key=self._merit)
+        assert probe.first_layer is not None
+        entry = self._entry("full+probe", probe.recipe.model)
+        entry.position.rows_solved = probe.position.rows_solved
+        set_head(entry.model, probe.first_layer)
+        return self._fine_tune(entry, reserve=reserve)
+
+    def _entry(self, method: str, model: str | None) -> Entry:
+        pretrained = Pretrained.find(model, **self.request.permissions) if model else None
+        unused = {"head"} if model is None else {"tfidf"}
+        unused |= {"adamw"} if "full" not in method else set()
+        options = {name: own for name, own in self.request.options.items() if name not in unused}
+        request = self.request.model_copy(update={"method": method, "options": options, "select_on": "none"})
+        recipe = defaults.make_recipe(request, self.task, len(self.rest), pretrained, self.device)
+        return Entry(place(assemble(recipe, self.task, pretrained), self.device), recipe, pretrained)
+
+    def _pace(self, entry: Entry) -> float:
+        pilot = self.rest[:_PILOT_ROWS]
+        score_table(entry.model, pilot[:2])  # The first pass also reads the weights from disk.
+        began = time.monotonic()
+        score_table(entry.model, pilot)
+        tokens = mean_tokens(entry.model, pilot) * len(pilot)
+        return (time.monotonic() - began) / tokens * mean_tokens(entry.model, self.rest)
+
+    def _solve(self, entry: Entry, most_rows: float, began: float) -> Entry:
+        examples, folds = self.rows.examples, self.folds
+        if most_rows < len(examples) or self.task.has_phrases:
+            size = len(self.first_fold)
+            examples = [
+                *self.first_fold,
+                *self.rest[: max(size, int(min(most_rows, len(examples))) - size, 1)],
+            ]
+            folds = [np.arange(size)] if size else []
+        held_out = fit_head(entry.model, examples, folds, self.request.metric)
+        entry.position = Position(rows_solved=len(examples), train_seconds=time.monotonic() - began)
+        entry.cross_validated = len(folds) > 1
+        if held_out:
+            entry.held, entry.first_layer = (
+                [examples[row] for fold in folds for row in fold],
+                held_out.first_layer,
+            )
+        return self._enter(entry, held_out.scores if held_out else None, began)
+
+    def _fine_tune(self, entry: Entry, *, reserve: float = 0.0, must: bool = False) -> Entry | None:
+        began, model, recipe, held = time.monotonic(), entry.model, entry.recipe, self.first_fold
+        entry.pace = self._pace(entry)
+        per_step = measure_pace(model, recipe, self.rest, self._left).seconds_per_step
+        afterwards = per_step * self._last_pass_steps(recipe) + entry.pace * self.scored
+        spare = self._left - entry.pace * len(held) - max(afterwards, reserve)
+        if spare < per_step * min(_FEWEST_STEPS, recipe.steps) and not must:
+            return None
+        recipe.steps = max(1, min(recipe.steps, int(spare / per_step)))
+        try:
+            self._train(entry, recipe, self.rest, spare)
+            scores = score_table(model, held)[0] if held else None
+        except RunError as error:
+            if must:
+                raise
+            self.notices.append(Notice("skipped_candidate", f"Fine-tuning {recipe.model} failed: {error}"))
+            return None
+        recipe.steps, entry.held = entry.position.step, held
+        if scores is not None:
+            calibrate(model.readout.answer, scores, held, recipe.metric)
+        return self._enter(entry, scores, began)
+
+    def _last_pass_steps(self, recipe: Recipe) -> int:
+        return math.ceil(2 * len(self.first_fold) / recipe.batch_size)
+
+    def _learn_held_rows(self, entry: Entry) -> Entry:
+        if steps := self._last_pass_steps(entry.recipe):
+            recipe = entry.recipe.model_copy(update={"steps": steps, "lr": entry.recipe.lr * _LAST_PASS_RATE})
+            grace = (1 - PLANNED_SHARE) * self.limit
+            examples = [*self.first_fold, *self.rest[: len(self.first_fold)]]
+            self._train(entry, recipe, examples, self._left + grace - entry.pace * self.scored)
+        return entry
+
+    def _train(self, entry: Entry, recipe: Recipe, examples: Sequence[Example], seconds: float) -> None:
+        """Add to the entry's position. Only its first training is logged, since that is the learning curve."""
+        log.info(f"Fine-tuning {recipe.model}: {recipe.steps:,} steps on {len(examples):,} rows.")
+        with TemporaryDirectory(prefix="gluetune-") as scratch:
+            folder = RunFolder(Path(scratch))
+            never = recipe.steps + 1
+            trainer = Trainer(
+                entry.model, recipe, examples, folder, lambda: 0.0, time.monotonic(), never, seconds
+            )
+            try:
+                trainer.run()
+            except Interrupted as stop:
+                raise Interrupted(
+                    "Stopped. The automatic choice starts again if repeated.", stop.signal_number
+                ) from None
+            entry.log = entry.log or folder.log.read_bytes()
+        done, total = trainer.position, entry.position
+        total.step, total.rows = total.step or done.step, total.rows + done.rows
+        total.train_seconds += done.train_seconds
+        total.cut |= done.cut
+
+    def _enter(self, entry: Entry, scores: Tensor | None, began: float) -> Entry:
+        if scores is not None:
+            entry.predictions = cross_fitted(
+                entry.model.readout.answer, scores, entry.held, self.request.metric
+            )
+        shared = len(self.first_fold)
+        candidate = Candidate(
+            method=entry.recipe.method,
+            model=entry.recipe.model,
+            score=headline(self.task, _scored(entry, shared), self.request.metric) if entry.held else None,
+            n=shared,
+            cross_validated=headline(self.task, _scored(entry), self.request.metric)
+            if entry.cross_validated
+            else None,
+            seconds=time.monotonic() - began,
+        )
+        self.entries.append((entry, candidate))
+        score = (
+            "unscored" if candidate.score is None else f"{candidate.score:.2f} on {shared:,} held-out rows"
+        )
+        log.info(
+            f"{' on '.join(filter(None, [candidate.method, candidate.model]))}: {score}, in {candidate.seconds:.0f} s."
+        )
+        return entry
+
+    def _merit(self, entry: Entry, rows: int | None = None) -> float:
+        """On the first `rows` held-out rows. By default on all, if every entry so far has them all."""
+        if rows is None and not all(other.cross_validated for other, _ in self.entries):
+            rows = len(self.first_fold)
+        return goodness(self.task, _scored(entry, rows), self.request.metric) if entry.held else 0.0
+
+
+def _scored(entry: Entry, rows: int | None = None) -> list[tuple[Split, list[Label]]]:
+    held = entry.held[:rows]
+    return [(Split("held", held, len(held)), [each.prediction for each in entry.predictions[:rows]])]
+
+
+def _without(task: Task, rows: Split, held: Sequence[Example], seed: int) -> list[Example]:
+    """The other rows in a random order, so that any prefix is a fair sample."""
+    excluded = set(map(id, held))
+    rest = [example for example in rows.examples if id(example) not in excluded]
+    if task.has_phrases:
+        sentences = "\n".join(text for example in held for text in example.fields.values())
+        rest = [
+            example
+            for example in rest
+            if not any(text.strip() in sentences for text in example.fields.values())
+        ]
+    return [rest[row] for row in np.random.default_rng(seed).permutation(len(rest))]
