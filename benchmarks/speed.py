@@ -108,7 +108,7 @@ def time_prediction(options: argparse.Namespace) -> None:
     setting = Setting(options.classifier, dataset.task, "", 32, options.device)
     pipeline, ours = race(setting, entries, warm_up=[rows[:32]] * options.warm_up)
     print(
-        f"\nPrediction, rows/s: pipeline {pipeline.rows_per_second:.1f}, gluetune {ours.rows_per_second:.1f}, "
+        f"\nPredicted rows/s: pipeline {pipeline.rows_per_second:.1f}, gluetune {ours.rows_per_second:.1f}, "
         f"ratio {ours.rows_per_second / pipeline.rows_per_second:.2f}. "
         f"Peak MB: {pipeline.peak_memory_mb:.0f} and {ours.peak_memory_mb:.0f}."
     )

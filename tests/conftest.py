@@ -47,7 +47,9 @@ def train(tiny, reviews, tmp_path):
         usual = {"method": "full", "steps": 4, "batch_size": 3, "precision": "fp32"}
         if {"epochs", "time_limit"} & options.keys():
             del usual["steps"]
-        return gluetune.train(task, out=tmp_path / out, **{"model": tiny(family)} | usual | options)
+        if options.get("method") != "tfidf":
+            usual["model"] = tiny(family)
+        return gluetune.train(task, out=tmp_path / out, **usual | options)
 
     return run
 

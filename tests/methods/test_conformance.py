@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import gluetune
-from gluetune.methods import catalog
+from gluetune.methods import catalog, plan
 from tests.support import runs
 from tests.support.tiny import FAMILIES, SEPARABLE, UNLISTED
 
@@ -24,6 +24,10 @@ METHODS = {
     "full+prompted": ("distilbert", {"lr": 3e-3}),
     "lora+head": ("t5", {"lr": 1e-2}),
     "zero-shot": ("gpt2", {}),
+    "tfidf": ("bert", {}),
+    "probe": ("mpnet", {}),
+    "full+probe": ("bert", {"lr": 1e-3}),
+    "setfit": ("roberta", {"lr": 1e-3}),
     "smart": ("bert", {"lr": 3e-3}),
     "lora+smart": ("t5", {"lr": 2e-2}),
     "mezo": ("llama", {"lr": 3e-4, "steps": 200}),
@@ -42,7 +46,7 @@ def _refused(method, family):
 
 
 def _trains(method):
-    return all(spec.steps != 0 for spec in catalog.parse(method))
+    return plan.step_of(plan.completed(catalog.parse(method))).steps != 0
 
 
 def cases(keep=lambda method, family: not _refused(method, family)):
@@ -53,7 +57,7 @@ def cases(keep=lambda method, family: not _refused(method, family)):
 
 def test_every_method_has_a_row():
     tested = {spec.name for method in METHODS for spec in catalog.parse(method)}
-    assert set(catalog.BUILT_IN) - tested == {"adamw"}
+    assert set(catalog.BUILT_IN) - tested == {"adamw", "entailment", "no-steps", "pairs", "shuffled"}
 
 
 @cases(_refused)
@@ -62,7 +66,7 @@ def test_what_cannot_work_is_refused_by_name(train, method, family):
         train(family=family, method=method)
 
 
-@cases(lambda method, family: _trains(method) and not _refused(method, family))
+@cases(lambda method, family: method != "zero-shot" and not _refused(method, family))
 def test_fits_separable_rows(train, method, family):
     assert (
         train(family=family, method=method, batch_size=8, **{"steps": 40} | METHODS[method][1]).score == 100

@@ -158,9 +158,9 @@ class Fitting(Job):
 
     def _train(self, model: Model, recipe: Recipe) -> Fitted:
         log.info(
-            f"{recipe.method} on {recipe.model} ({model.device.type}, {recipe.precision}): {recipe.steps:,} steps "
-            f"of {recipe.batch_size} from {len(self.rows.training):,} rows at rate {recipe.lr:g}, "
-            f"training {model.trained_values():,} values into {self.folder.path}."
+            f"{recipe.method} on {recipe.model} ({model.device.type}, {recipe.precision}): "
+            f"{recipe.steps:,} steps of {recipe.batch_size} from {len(self.rows.training):,} rows "
+            f"at rate {recipe.lr:g}, training {model.trained_values():,} values into {self.folder.path}."
         )
         trainer = Trainer(
             model,

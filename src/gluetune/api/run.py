@@ -60,7 +60,7 @@ class Run(Evaluation):
         return os.fspath(self.path)
 
     def predict(self, texts: Any) -> list[Prediction]:
-        """Answer each of a list of texts or of pairs of texts, or each row of a table. The model loads once."""
+        """Answer a list of texts or of pairs, or each row of a table. The model loads once."""
         task = self._task
         texts = [texts] if isinstance(texts, str) else texts
         if (

@@ -1,5 +1,6 @@
 """`train`: check the request, find the rows and the folder, and hand over to the fitting."""
 
+import os
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -9,6 +10,7 @@ from typing import Any, Unpack
 from gluetune.api.results import describe_rows
 from gluetune.api.rows import divide
 from gluetune.api.run import Run, load
+from gluetune.data.sources import EXAMPLES
 from gluetune.data.tables.options import TableOptions, flag
 from gluetune.errors import UsageError
 from gluetune.messages import log
@@ -16,6 +18,7 @@ from gluetune.methods import catalog, plan
 from gluetune.recipes.request import PathLike, Request, parse, with_config
 from gluetune.runs.folder import RUNS, RunFolder
 from gluetune.runs.record import Record
+from gluetune.tasks.catalog import find as find_benchmark
 from gluetune.tasks.metrics import headline_metrics
 
 
@@ -81,6 +84,7 @@ def train(
         command="train",
         status="running",
         task=rows.task,
+        source=_address(task),
         request=request.identity(),
         data=describe_rows(rows.splits),
         warnings=rows.notices,
@@ -92,7 +96,7 @@ def train(
         if earlier is not None and (difference := _difference(earlier, record)):
             raise UsageError(
                 "other_run",
-                f"{folder.path} was started with {difference}. Repeat its command, or pass --overwrite to start again.",
+                f"{folder.path} was started with {difference}. Repeat its command, or use --overwrite.",
             )
         if earlier is not None and earlier.status == "finished":
             log.info("%s is already finished.", folder.path)
@@ -105,6 +109,13 @@ def train(
         if request.automatic:
             return complete(Automatic(request, rows, folder, started), record)
         return complete(Fitting(request, rows, folder, started), earlier or record)
+
+
+def _address(task: Any) -> str | None:
+    if not isinstance(task, str | os.PathLike) or task == "-":
+        return None
+    packaged = isinstance(task, str) and (task in EXAMPLES or find_benchmark(task))
+    return str(Path(task).resolve()) if not packaged and Path(task).exists() else str(task)
 
 
 def _default_folder(record: Record, *, resume: bool) -> RunFolder:

@@ -32,7 +32,7 @@ def find_device(name: str | None) -> torch.device:
 
 @cache
 def bf16_is_fast(device: torch.device) -> bool:
-    """Measured, because bf16 is four times faster than fp32 on some processors and eight times slower on others."""
+    """Measured, since bf16 is several times faster than fp32 on some processors and far slower on others."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     try:

@@ -82,7 +82,7 @@ class LineMaker:
     def make(
         self, texts: Sequence[Text], *, spare: Sequence[int] | None = None, windows: int = 1
     ) -> list[Lines]:
-        """Each text as a line with room for `spare` more tokens, or as up to `windows` lines if it is too long."""
+        """Each text as a line with room for `spare` more tokens or, if too long, as up to `windows`."""
         whole = iter(self._tokenise_pieces([_merged(segment) for text in texts for segment in text]))
         made = []
         for index, text in enumerate(texts):
@@ -114,8 +114,7 @@ class LineMaker:
         if sum(sizes) - sum(sizes[index] - 1 for index in fields) > room:
             raise UsageError(
                 "no_room",
-                f"--max-length {self.max_length} leaves no room for the text beside the prompt and its answers. "
-                "Raise it.",
+                f"--max-length {self.max_length} leaves no room for the text beside the prompt. Raise it.",
             )
         for index in fields:
             if pieces[index].field == self._cuttable:
@@ -146,7 +145,8 @@ def _merged(segment: Sequence[Piece]) -> list[Piece]:
     """The text on either side of a blank as one piece, so that it is tokenised as the model knows it."""
     merged = []
     for blank, run in groupby(segment, BLANK.__eq__):
-        merged += list(run) if blank else [Piece("".join(piece.text for piece in run), "text")]
+        pieces = list(run)
+        merged += pieces if blank else [Piece("".join(piece.text for piece in pieces), "text")]
     return [
         piece._replace(text=piece.text.rstrip(" ")) if following == BLANK else piece
         for piece, following in zip(merged, [*merged[1:], None], strict=False)

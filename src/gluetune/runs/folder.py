@@ -71,7 +71,7 @@ class RunFolder:
             if content["format"] > FORMAT:
                 raise UsageError(
                     "newer_format",
-                    f"{self.path} is in run format {content['format']}, and this gluetune reads up to {FORMAT}. "
+                    f"{self.path} has format {content['format']}, and this gluetune reads up to {FORMAT}. "
                     "Upgrade gluetune.",
                 )
             return Record.model_validate(content)

@@ -95,6 +95,8 @@ class Record(BaseModel):
     command: Literal["train", "evaluate", "score"]
     status: Literal["running", "finished", "failed"]
     task: Task
+    #: Where the rows came from, unless they were in memory. Nothing relies on its still being there.
+    source: str | None = None
     #: The options as given, which `--resume` must be given again.
     request: Json = {}
     #: The options with every default and measurement filled in.

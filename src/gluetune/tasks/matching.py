@@ -20,8 +20,9 @@ class Match:
         if (learned.kind, len(learned.fields)) != (asked.kind, len(asked.fields)):
             raise UsageError(
                 "wrong_task",
-                f"The model learned to give a {learned.kind} from {', '.join(learned.fields)}, and {asked.name} "
-                f"asks for a {asked.kind} from {', '.join(asked.fields)}. Use a model that was trained for it.",
+                f"The model reads {', '.join(learned.fields)} and answers with kind {learned.kind}, "
+                f"but {asked.name} has {', '.join(asked.fields)} and kind {asked.kind}. "
+                "Use a model that was trained for it.",
             )
         same_names = set(learned.fields) == set(asked.fields)
         self._fields = None if same_names else list(zip(learned.fields, asked.fields, strict=True))
@@ -52,7 +53,8 @@ def _pair_classes(learned: Task, asked: Task) -> dict[str, str]:
     if set(found.values()) != set(asked.classes):
         raise UsageError(
             "wrong_labels",
-            f"The model answers {', '.join(learned.classes)}, and {asked.name} has {', '.join(asked.classes)}. "
-            "If those are other names for the same classes, give the task's names in the model's order with --classes.",
+            f"The model answers {', '.join(learned.classes)}, and {asked.name} has "
+            f"{', '.join(asked.classes)}. If a checkpoint has other names for the same classes, "
+            "give the task's names in the checkpoint's order with --classes.",
         )
     return {name: match for name, match in found.items() if match}

@@ -67,7 +67,7 @@ class Contest:
     def __init__(
         self, request: Request, task: Task, rows: Split, scored: int, device: torch.device, deadline: float
     ):
-        """`scored` rows are still to be predicted when the contest ends, by `deadline` on `time.monotonic`."""
+        """`scored` more rows must be predicted afterwards, all by `deadline` on `time.monotonic`."""
         self.request, self.task, self.rows, self.scored, self.device = request, task, rows, scored, device
         self.limit = deadline - time.monotonic()
         self.deadline = deadline - (1 - PLANNED_SHARE) * self.limit
@@ -223,7 +223,7 @@ class Contest:
         return entry
 
     def _train(self, entry: Entry, recipe: Recipe, examples: Sequence[Example], seconds: float) -> None:
-        """Add to the entry's position. Only its first training is logged, since that is the learning curve."""
+        """Only an entry's first training is logged, since that is its learning curve."""
         log.info(f"Fine-tuning {recipe.model}: {recipe.steps:,} steps on {len(examples):,} rows.")
         with TemporaryDirectory(prefix="gluetune-") as scratch:
             folder = RunFolder(Path(scratch))
@@ -263,9 +263,8 @@ class Contest:
         score = (
             "unscored" if candidate.score is None else f"{candidate.score:.2f} on {shared:,} held-out rows"
         )
-        log.info(
-            f"{' on '.join(filter(None, [candidate.method, candidate.model]))}: {score}, in {candidate.seconds:.0f} s."
-        )
+        name = " on ".join(filter(None, [candidate.method, candidate.model]))
+        log.info(f"{name}: {score}, in {candidate.seconds:.0f} s.")
         return entry
 
     def _merit(self, entry: Entry, rows: int | None = None) -> float:

@@ -80,7 +80,7 @@ def _precision(runtime: Runtime, device: torch.device) -> str:
 
 
 def warm_start(model: Model, recipe: Recipe, folder: RunFolder, record: Record, runtime: Runtime) -> None:
-    """Begin at a run's weights. Its parts go on training if `recipe` has the same ones, and are folded if not."""
+    """Begin at a run's weights. Its parts go on training if `recipe` has them too, or else are folded."""
     source = recipe_of(folder, record)
     tensors = read_tensors(folder.weights)
     ours, theirs = recipe.pieces.get("part", {}), source.pieces.get("part", {})

@@ -1,4 +1,4 @@
-"""Solving for a linear layer: logistic regression on embeddings, an SVM on sparse terms, ridge for numbers."""
+"""Solving for a linear layer: logistic regression on embeddings, an SVM on terms, ridge for numbers."""
 
 import warnings
 from typing import Any, NamedTuple

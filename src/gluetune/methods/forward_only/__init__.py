@@ -16,7 +16,7 @@ SPECS = (
     Spec(
         name="mezo",
         slot="step",
-        summary="Two forward passes a step and no gradients, so training needs little more memory than inference.",
+        summary="Two forward passes a step and no gradients, in little more memory than inference.",
         build="gluetune.methods.forward_only.mezo:Mezo",
         options=MezoOptions,
         has={"updates"},
