@@ -12,6 +12,7 @@ from gluetune.errors import RunError, UsageError
 if TYPE_CHECKING:
     from gluetune.api.check import Audit, check
     from gluetune.api.evaluate import evaluate
+    from gluetune.api.export import Export, export
     from gluetune.api.listings import list_methods, list_tasks
     from gluetune.api.predict import predict
     from gluetune.api.report import report
@@ -24,12 +25,14 @@ if TYPE_CHECKING:
 __all__ = [
     "Audit",
     "Evaluation",
+    "Export",
     "Prediction",
     "Run",
     "RunError",
     "UsageError",
     "check",
     "evaluate",
+    "export",
     "list_methods",
     "list_tasks",
     "load",
@@ -42,6 +45,7 @@ __all__ = [
 _HOMES = {
     "Audit": "api.check",
     "Evaluation": "api.results",
+    "Export": "api.export",
     "Prediction": "tasks.task",
     "Run": "api.run",
     "list_methods": "api.listings",

@@ -24,6 +24,7 @@ class Automatic(Job):
         winner = contest.run()
         record.candidates = [candidate for _, candidate in contest.entries]
         record.warnings += contest.notices
+        record.protocol.trained_rows = winner.rows_solved
         recipe = winner.recipe.model_copy(update={"select_on": "holdout"})
         self.begin(record, recipe, winner.pretrained, winner.model.device)
         self.folder.log.write_bytes(winner.log)

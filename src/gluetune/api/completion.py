@@ -71,7 +71,7 @@ def _calibrate_and_predict(job: Job, fitted: Fitted, record: Record) -> Answered
 
 def _record_training(job: Job, fitted: Fitted, record: Record) -> None:
     recipe, position, protocol = fitted.recipe, fitted.position, record.protocol
-    rows_seen = max(position.rows, position.rows_solved)
+    rows_seen = max(position.rows, protocol.trained_rows)
     protocol.trained_rows = min(len(job.rows.training), rows_seen)
     protocol.available_rows = job.rows.training.full_size
     protocol.selected_on, protocol.selected_step = recipe.select_on, position.best_step
@@ -84,7 +84,7 @@ def _record_training(job: Job, fitted: Fitted, record: Record) -> None:
     record.cost = Cost(
         seconds=job.seconds,
         train_seconds=position.train_seconds,
-        rows_per_second=rows_seen / position.train_seconds if position.train_seconds else None,
+        rows_per_second=rows_seen / position.train_seconds if rows_seen else None,
         peak_memory_mb=devices.peak_memory_mb(fitted.model.device),
         trained_values=fitted.model.trained_values() if rows_seen else 0,
     )

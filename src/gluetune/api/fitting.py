@@ -2,6 +2,8 @@
 
 import math
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -56,27 +58,29 @@ class Job:
     ) -> None:
         """From here on, the folder holds this run and not the one that it replaces."""
         record.recipe = recipe.model_dump(mode="json")
-        record.backbone = pretrained and Checkpoint(id=pretrained.id, revision=pretrained.revision)
+        record.backbone = Checkpoint(id=pretrained.id, revision=pretrained.revision) if pretrained else None
         record.versions, record.hardware = versions(), devices.describe_hardware(device)
         self.folder.begin(record)
         self.folder.log.touch()
 
 
 class Fitting(Job):
+    _lesson: Lesson
+    _seconds_in_parts = 0.0
+
     def fit(self, record: Record, device: torch.device) -> Fitted:
         """Start the run that `record` describes or, if it already has a recipe, continue it."""
+        self._lesson = Lesson(
+            self.rows.training, self.request.data_seed, self.request.metric, record.protocol
+        )
         model, recipe = (self._continue if record.recipe else self._start)(record, device)
-        fitted = self._train(model, recipe) if recipe.steps else Fitted(model, recipe, Position())
+        fitted = Fitted(model, recipe, Position())
+        if recipe.steps:
+            fitted = self._train(model, recipe)
+            record.protocol.calibrated_on = "none"  # Whatever a part fitted beforehand no longer holds.
         self._finish_parts(model)
-        if "probe" in model.parts:
-            fitted.position.rows_solved = len(self.rows.training)
-            if not recipe.steps:
-                record.protocol.calibrated_on = "cross-validation"
+        fitted.position.train_seconds += self._seconds_in_parts
         return fitted
-
-    @property
-    def _lesson(self) -> Lesson:
-        return Lesson(self.rows.training, self.request.data_seed, self.request.metric)
 
     def _start(self, record: Record, device: torch.device) -> tuple[Model, Recipe]:
         request, rows = self.request, self.rows
@@ -116,8 +120,10 @@ class Fitting(Job):
             saved.warm_start(model, recipe, *source, self.request)
         # A length limit that leaves no room is a mistake to report before an old run is replaced.
         model.readout.encode(self.rows.training.examples[: recipe.batch_size])
-        for part in place(model, device).parts.values():
-            part.prepare(model, self._lesson)
+        place(model, device)
+        with self._timing_parts():
+            for part in model.parts.values():
+                part.prepare(model, self._lesson)
         attach(model, recipe, "term")
         return model
 
@@ -177,8 +183,15 @@ class Fitting(Job):
         return Fitted(model, recipe, trainer.position, trainer.resumed_from_step)
 
     def _finish_parts(self, model: Model) -> None:
-        for part in model.parts.values():
-            part.finish(model, self._lesson)
+        with self._timing_parts():
+            for part in model.parts.values():
+                part.finish(model, self._lesson)
+
+    @contextmanager
+    def _timing_parts(self) -> Iterator[None]:
+        began = time.monotonic()
+        yield
+        self._seconds_in_parts += time.monotonic() - began
 
     def _judge(self, model: Model, recipe: Recipe) -> float:
         self._finish_parts(model)

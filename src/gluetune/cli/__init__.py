@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import typer
 
-from gluetune.cli import check, evaluate, failures, listings, predict, report, score, train
+from gluetune.cli import check, evaluate, export, failures, listings, predict, report, score, train
 
 app = typer.Typer(
     help="Fine-tune language models on GLUE, SuperGLUE and your own labelled text.",
@@ -22,6 +22,7 @@ for command in (
     score.score,
     check.check,
     report.report,
+    export.export,
     listings.tasks,
     listings.methods,
 ):

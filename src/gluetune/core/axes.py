@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from gluetune.core.batch import Batch, Encoded
 from gluetune.core.passes import EMBEDDINGS, Clock, Edit, Pass, Site, Weights
 from gluetune.data.dataset import Split
+from gluetune.runs import record
 from gluetune.tasks.task import Example, Prediction, Task
 
 if TYPE_CHECKING:
@@ -27,6 +28,8 @@ class Lesson(NamedTuple):
     data_seed: int
     #: The headline metric, where it is not the task's own.
     metric: str | None
+    #: Where a part that learns from the rows says so.
+    protocol: record.Protocol
 
 
 @dataclass(frozen=True)

@@ -79,7 +79,7 @@ class Model(nn.Module):
     def loss(self, batch: Batch, *, dropout: int | None, weights: Weights | None = None) -> Tensor:
         """[E], each example's task loss plus the parts' terms."""
         run = self(batch, dropout=dropout, weights=weights)
-        return sum((part.term(self, run) for part in self.parts.values()), self.readout.loss(run))
+        return self.readout.loss(run) + sum(part.term(self, run) for part in self.parts.values())
 
     def tensors(self) -> dict[str, Tensor]:
         """Every live tensor that could be saved, by its name in a run."""

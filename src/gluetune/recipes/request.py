@@ -5,7 +5,7 @@ import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypedDict, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
@@ -51,6 +51,11 @@ PathText = Annotated[str, _AS_TEXT]
 PathLike = str | os.PathLike[str]
 
 
+class Permissions(TypedDict):
+    trust_remote_code: bool
+    allow_pickle: bool
+
+
 class Keywords(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
@@ -67,7 +72,7 @@ class Runtime(Keywords):
     plugin: Annotated[list[PathText], _AS_LIST] = []
 
     @property
-    def permissions(self) -> dict[str, bool]:
+    def permissions(self) -> Permissions:
         return {"trust_remote_code": self.trust_remote_code, "allow_pickle": self.allow_pickle}
 
 

@@ -21,8 +21,6 @@ class Position(BaseModel):
 
     step: int = 0
     rows: int = 0
-    #: How many rows a head was solved for, which takes no steps.
-    rows_solved: int = 0
     train_seconds: float = 0.0
     seconds: float = 0.0
     best_step: int | None = None

@@ -52,6 +52,7 @@ class Entry:
     recipe: Recipe
     pretrained: Pretrained | None
     position: Position = field(default_factory=Position)
+    rows_solved: int = 0
     #: The held-out rows, of which the first fold is common to all entries, and what was predicted for them.
     held: Sequence[Example] = ()
     predictions: Sequence[Prediction] = ()
@@ -149,7 +150,7 @@ class Contest:
         probe = max(affordable or probes[:1], key=self._merit)
         assert probe.first_layer is not None
         entry = self._entry("full+probe", probe.recipe.model)
-        entry.position.rows_solved = probe.position.rows_solved
+        entry.rows_solved = probe.rows_solved
         set_head(entry.model, probe.first_layer)
         return self._fine_tune(entry, reserve=reserve)
 
@@ -180,7 +181,7 @@ class Contest:
             ]
             folds = [np.arange(size)] if size else []
         held_out = fit_head(entry.model, examples, folds, self.request.metric)
-        entry.position = Position(rows_solved=len(examples), train_seconds=time.monotonic() - began)
+        entry.rows_solved, entry.position.train_seconds = len(examples), time.monotonic() - began
         entry.cross_validated = len(folds) > 1
         if held_out:
             entry.held, entry.first_layer = (

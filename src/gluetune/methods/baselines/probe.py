@@ -39,10 +39,14 @@ class Probe(Part):
         if self.options.when == "before":
             folds = held_out_folds(model.readout.task, lesson.rows, lesson.data_seed)
             fit_head(model, lesson.rows.examples, folds, lesson.metric)
+            lesson.protocol.trained_rows = len(lesson.rows)
+            if folds:
+                lesson.protocol.calibrated_on = "cross-validation" if len(folds) > 1 else "holdout"
 
     def finish(self, model: Model, lesson: Lesson) -> None:
         if self.options.when == "after":  # The backbone has seen every row, so none is held out any more.
             fit_head(model, lesson.rows.examples, [], lesson.metric)
+            lesson.protocol.trained_rows = len(lesson.rows)
 
 
 def held_out_folds(task: Task, rows: Split, seed: int) -> list[Indices]:
