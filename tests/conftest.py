@@ -45,7 +45,11 @@ def train(tiny, reviews, tmp_path):
 
     def run(task=reviews, family="bert", out="run", **options):
         usual = {"method": "full", "steps": 4, "batch_size": 3, "precision": "fp32"}
-        if {"epochs", "time_limit"} & options.keys():
+        if {"epochs", "time_limit"} & options.keys() or options.get("method") in (
+            "zero-shot",
+            "tfidf",
+            "probe",
+        ):
             del usual["steps"]
         if options.get("method") != "tfidf":
             usual["model"] = tiny(family)

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import gluetune
 from gluetune import UsageError
@@ -169,3 +169,16 @@ def test_an_unknown_model_and_an_unreachable_hub_are_told_apart(train, tmp_path)
         hub.stop()
         with pytest.raises(UsageError, match="cannot be reached"):
             train(model="FacebookAI/roberta-base")
+
+
+@pytest.mark.parametrize("name", ["classifier.weight", "bert.encoder.layer.0.output.dense.weight"])
+@pytest.mark.parametrize("replacement", [None, torch.zeros(3, 3)])
+def test_a_checkpoint_with_a_missing_or_misshapen_weight_is_refused(reviews, tmp_path, name, replacement):
+    save_model(tmp_path, "bert", labels=("great", "terrible"))
+    weights = load_file(tmp_path / "model.safetensors") | {name: replacement}
+    save_file(
+        {key: value.clone() for key, value in weights.items() if value is not None},
+        tmp_path / "model.safetensors",
+    )
+    with pytest.raises(UsageError, match=name):
+        gluetune.evaluate(tmp_path, reviews)

@@ -290,3 +290,61 @@ def test_damaged_and_newer_runs_are_refused(train, file, damage, code):
     with pytest.raises(UsageError) as refusal:
         gluetune.load(path.parent).predict(TEXTS)
     assert refusal.value.code == code
+
+
+def test_stopping_while_scoring_loses_no_training(train, monkeypatch):
+    from gluetune.api import completion
+
+    with monkeypatch.context() as patch, pytest.raises(runs.Crash):
+        patch.setattr(completion, "score_table", lambda *_: runs.crash(None))
+        train(select_on="holdout")
+    resumed = train(select_on="holdout", resume=True)
+    assert resumed.resumed_from_step == 4
+    runs.assert_same_weights(resumed, train(select_on="holdout", out="unbroken"))
+
+
+def test_a_last_step_that_blows_up_fails_the_run_even_with_nothing_to_score(train):
+    poison = runs.after_step(4, lambda model: model.readout.layer.bias.data.fill_(torch.inf))
+    with poison, pytest.raises(RunError, match="at step 4"):
+        train(validation=0)
+
+
+def test_no_command_replaces_the_run_that_it_reads(train, reviews):
+    run = train()
+    mine, saved = (run.path / "predictions" / name for name in ("mine.jsonl", "validation.jsonl"))
+    gluetune.predict(run, reviews, out=mine)
+    for command in (
+        lambda: train(init_from=run, overwrite=True),
+        lambda: gluetune.score(reviews, saved, out=run.path, overwrite=True),
+        lambda: gluetune.predict(run, reviews, out=run.path / "run.json"),
+        lambda: gluetune.predict(run, reviews, out=saved),
+    ):
+        with pytest.raises(UsageError, match="Choose another"):
+            command()
+    train(overwrite=True, validation=0)
+    assert mine.exists() and not saved.exists()
+
+
+def test_chosen_validation_rows_never_pass_for_the_official_ones(train, made_up_data, reviews):
+    assert train("cb", data_dir=made_up_data, validation=0.3).split == "unofficial"
+    assert "leak" in codes(train(out="leaky", validation=reviews / "train.jsonl"))
+
+
+def test_a_warm_start_keeps_label_words_and_rescales_a_number(train):
+    source = train(out="words", method="lora+prompted", options={"prompted.words": "good,bad"})
+    run = train(out="again", init_from=source, method="lora+prompted")
+    assert runs.record(run)["recipe"]["pieces"]["readout"]["prompted"]["words"] == ["good", "bad"]
+    narrow, wide = (
+        [{"text": text, "label": scale * at + 0.5} for at, text in enumerate(TEXTS)] for scale in (1, 3)
+    )
+    source = train(narrow, out="narrow", kind="number")
+    answers = [
+        own.predict(TEXTS)[0].prediction
+        for own in (source, train(wide, init_from=source, kind="number", steps=0))
+    ]
+    assert answers[1] == pytest.approx(answers[0], abs=1e-4)
+
+
+def test_a_method_of_no_steps_refuses_the_options_of_steps(train):
+    with pytest.raises(UsageError, match="leave out --select-on"):
+        train(method="zero-shot", select_on="validation")

@@ -69,7 +69,10 @@ def test_what_cannot_work_is_refused_by_name(train, method, family):
 @cases(lambda method, family: method != "zero-shot" and not _refused(method, family))
 def test_fits_separable_rows(train, method, family):
     assert (
-        train(family=family, method=method, batch_size=8, **{"steps": 40} | METHODS[method][1]).score == 100
+        train(
+            family=family, method=method, batch_size=8, **{"steps": 40 * _trains(method)} | METHODS[method][1]
+        ).score
+        == 100
     )
 
 
@@ -128,7 +131,7 @@ def test_recomputing_activations_changes_nothing(train, method, family):
 
 def test_another_process_reloads_every_run(train, tmp_path):
     trained = [
-        train(family=family, method=method, out=f"{method}-{family}", lr=1e-3, seed=7)
+        train(family=family, method=method, out=f"{method}-{family}", lr=1e-3 * _trains(method), seed=7)
         for method, family in sorted(USUAL)
         if not _refused(method, family)
     ]

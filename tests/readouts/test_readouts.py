@@ -2,6 +2,7 @@ import math
 from dataclasses import replace
 
 import pytest
+import tokenizers
 import torch
 import transformers
 
@@ -136,3 +137,20 @@ def test_a_number_in_words_is_their_mean_and_its_target_their_mix():
     torch.testing.assert_close(answer.gold([Example("0", {}, 4.0)]), torch.tensor([[0.2, 0.8]]))
     assert answer.predictions(torch.tensor([[0.2, 0.8]]).log(), [])[0].prediction == pytest.approx(4)
     assert NumberInWords((0, 0.2, 0.4), rounded=True).gold([Example("0", {}, 0.25)]).tolist() == [[0, 1, 0]]
+
+
+def test_text_cannot_spell_a_special_token_of_a_unigram_vocabulary():
+    pieces = [(piece, -1.0) for piece in ("<unk>", "</s>", "<", "/", "s", ">", "a")]
+    backend = tokenizers.Tokenizer(tokenizers.models.Unigram(pieces, unk_id=0))
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, unk_token="<unk>", eos_token="</s>"
+    )
+    assert LineMaker(tokenizer, 16, None).tokenise(["a</s>"]) == [[6, 2, 3, 4, 5]]
+
+
+def test_a_decoders_new_head_sees_where_a_pair_divides(tiny):
+    model, _ = build(tiny("gpt2"), find("rte").task)
+    ((line,),) = (
+        row.source for row in model.readout.encode([Example("0", {"sentence1": "a", "sentence2": "b"})])
+    )
+    assert transformers.AutoTokenizer.from_pretrained(tiny("gpt2")).decode(line.ids) == "a\nb"

@@ -11,6 +11,7 @@ from gluetune.api.results import Evaluation, describe_rows, record_scores, store
 from gluetune.data import sampling
 from gluetune.data.sources import open_dataset
 from gluetune.data.tables.options import TableOptions
+from gluetune.errors import UsageError
 from gluetune.recipes.request import PathLike, Runtime, parse
 from gluetune.runs.folder import RunFolder
 from gluetune.runs.record import Cost, Record
@@ -47,6 +48,8 @@ def evaluate(
     given = {name: value for name, value in locals().items() if name in Runtime.model_fields}
     started = time.monotonic()
     runtime, table = parse(Runtime, given | dict(table))
+    if data_seed < 0:
+        raise UsageError("bad_option", f"--data-seed is {data_seed}: it should be 0 or more.")
     folder = None if out is None else RunFolder(Path(out))
     if folder:
         folder.check_free(overwrite=overwrite)

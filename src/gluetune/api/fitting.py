@@ -19,13 +19,14 @@ from gluetune.core.inference import infer
 from gluetune.core.model import Model
 from gluetune.errors import UsageError
 from gluetune.messages import log
+from gluetune.methods import catalog, plan
 from gluetune.recipes.recipe import Recipe
 from gluetune.recipes.request import Request
 from gluetune.runs.folder import RunFolder
 from gluetune.runs.record import Checkpoint, Record
 from gluetune.runs.versions import versions
 from gluetune.training import defaults, saved
-from gluetune.training.assembly import assemble, attach, place
+from gluetune.training.assembly import assemble, attach, pieces, place
 from gluetune.training.checkpoints import Position
 from gluetune.training.pacing import PLANNED_SHARE, mean_tokens, measure_pace
 from gluetune.training.trainer import Trainer, selection_steps
@@ -134,7 +135,7 @@ class Fitting(Job):
         return folder, folder.read_trained()
 
     def _inherit(self, folder: RunFolder, source: Record) -> tuple[Pretrained, Request]:
-        """A warm start keeps its source's backbone, and its method unless another is named."""
+        """A warm start keeps its source's backbone and, unless told otherwise, its method and options."""
         request, recipe = self.request, saved.recipe_of(folder, source)
         pretrained = saved.pretrained_of(source, request)
         if pretrained is None or request.method == "tfidf":
@@ -146,13 +147,21 @@ class Fitting(Job):
                 "bad_warm_start",
                 f"{folder.path} was trained from {pretrained.id}, not {request.model}. Drop --model.",
             )
-        if request.method is not None:
-            return pretrained, request
-        options = {name: own for slot in recipe.pieces.values() for name, own in slot.items() if own}
+        method = request.method or recipe.method
+        shared = {spec.name for spec in plan.completed(catalog.parse(method))} if request.method else None
         if source.task.classes != self.rows.task.classes or source.task.fields != self.rows.task.fields:
-            options.pop("prompted", None)
+            recipe.pieces["readout"].pop("prompted", None)  # Its template and words were for another task.
+        options = {
+            spec.name: own.model_dump(exclude_defaults=True)
+            for slot in ("readout", "part")
+            for spec, own in pieces(recipe, slot)
+            if shared is None or spec.name in shared
+        }
         options |= {name: options.get(name, {}) | own for name, own in request.options.items()}
-        return pretrained, request.model_copy(update={"method": recipe.method, "options": options})
+        inherited = {"method": method, "options": {name: own for name, own in options.items() if own}}
+        return pretrained, request.model_copy(
+            update=inherited | {"max_length": request.max_length or recipe.max_length}
+        )
 
     def _steps_in_time(self, model: Model, recipe: Recipe, limit: float) -> int:
         examples = self.rows.training.examples
@@ -179,6 +188,7 @@ class Fitting(Job):
             most_seconds=self.request.time_limit or math.inf,
         )
         trainer.run()
+        trainer.save()  # Scoring can take long, and stopping it must not lose the training.
         self.started = trainer.started
         return Fitted(model, recipe, trainer.position, trainer.resumed_from_step)
 

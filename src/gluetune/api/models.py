@@ -55,7 +55,7 @@ def open_model(model: PathLike, runtime: Runtime, table: TableOptions) -> OpenMo
     """`--classes` names a checkpoint's outputs, so it is taken out of `table` where it does."""
     catalog.load_plugins(runtime.plugin)
     folder = RunFolder(Path(model))
-    if folder.exists() or folder.log.exists():
+    if folder.exists() and not (folder.path / "config.json").exists():
         return open_run(folder, folder.read_trained(), runtime)
     from gluetune.backbones.pretrained import Pretrained
 

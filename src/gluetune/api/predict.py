@@ -15,6 +15,7 @@ from gluetune.data.tables.writing import check_writable, write_table
 from gluetune.errors import UsageError
 from gluetune.messages import Notice
 from gluetune.recipes.request import PathLike, Runtime, parse
+from gluetune.runs.folder import RunFolder
 from gluetune.tasks import catalog
 from gluetune.tasks.task import Example, Prediction, Task
 
@@ -61,6 +62,8 @@ def predict(
         raise UsageError("bad_option", f"--top-k is {top_k}: it should be 1 or more.")
     target = None if out in (None, STANDARD_OUTPUT) else Path(out)
     check_writable(target)
+    if target and any(RunFolder(folder).owns(target) for folder in target.resolve().parents[:2]):
+        raise UsageError("bad_output", f"--out {target} is one of a run's own files. Choose another name.")
     source = open_model(model, runtime, table)
     folder = None if data_dir is None else Path(data_dir)
     asked, inputs = _inputs(task, source.table_task, split, folder, table)

@@ -78,13 +78,19 @@ def _training_and_scored(
         raise UsageError(
             "one_class", f"Every row of {task.name} has the same label, so there is nothing to learn."
         )
+    # Rows of the user's choosing must never pass for a benchmark's official split.
+    own_name = "validation" if task.columns else "unofficial"
     if isinstance(request.validation, str):
         given = open_dataset(request.validation, data_dir=request.data_dir, like=task, **table)
+        if given.task != task:
+            raise UsageError("bad_option", f"--validation {request.validation} is another task. Give a file.")
         splits = given.labelled_splits()
+        seen = {tuple(example.fields.values()) for example in training.examples}
+        if repeats := sum(tuple(row.fields.values()) in seen for split in splits for row in split.examples):
+            message = f"{repeats:,} validation rows are also training rows, which flatters the score."
+            dataset.notices.append(Notice("leak", message))
         dataset.notices += given.notices
-        return training, [replace(split, name="validation") for split in splits] if len(
-            splits
-        ) == 1 else splits
+        return training, [replace(split, name=own_name) for split in splits] if len(splits) == 1 else splits
     if request.validation is None and dataset.scored != (name,):
         return training, dataset.labelled_splits()
     if request.validation == 0 or (request.validation is None and request.automatic):
@@ -92,7 +98,7 @@ def _training_and_scored(
     at_most = None if request.validation else _MOST_VALIDATION_ROWS
     share = request.validation or _VALIDATION_SHARE
     training, held = sampling.hold_out(
-        task, training, share, request.data_seed, name="validation", at_most=at_most
+        task, training, share, request.data_seed, name=own_name, at_most=at_most
     )
     log.info("Holding out %s rows for validation.", f"{len(held):,}")
     return training, [held]

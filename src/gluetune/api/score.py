@@ -1,5 +1,6 @@
 """`score`: score predictions that any tool made."""
 
+import os
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -50,6 +51,8 @@ def score(
     folder = None if out is None else RunFolder(Path(out))
     if folder:
         folder.check_free(overwrite=overwrite)
+        if isinstance(predictions, str | os.PathLike):
+            folder.check_is_not(predictions)
     dataset = open_dataset(task, data_dir=data_folder, keep=[by] if by else [], **table)
     splits = dataset.labelled_splits(split)
     answered = list(zip(splits, read_submitted_splits(predictions, dataset.task, splits), strict=True))

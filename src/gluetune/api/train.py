@@ -72,11 +72,15 @@ def train(
     named = [] if request.method is None else catalog.parse(request.method)
     takes_steps = plan.step_of(plan.completed(named)).steps != 0
     request.method = plan.spelled(named) or None
+    if not takes_steps:
+        _refuse_step_options(request)
     if request.automatic and request.select_on == "validation":
         raise UsageError("bad_option", "The automatic choice selects on held-out rows. Drop --select-on.")
     plan.check_options(request.options)
     if out is not None:
         RunFolder(Path(out)).check_free(overwrite=resume or overwrite, remedy="--resume or --overwrite")
+        if request.init_from:
+            RunFolder(Path(out)).check_is_not(request.init_from)
 
     rows = divide(task, request, table, takes_steps=takes_steps)
     headline_metrics(rows.task, request.metric)
@@ -109,6 +113,12 @@ def train(
         if request.automatic:
             return complete(Automatic(request, rows, folder, started), record)
         return complete(Fitting(request, rows, folder, started), earlier or record)
+
+
+def _refuse_step_options(request: Request) -> None:
+    given = request.model_dump(include={"epochs", "steps", "lr", "select_on"}, exclude_defaults=True)
+    if idle := [flag(name) for name, value in given.items() if value]:
+        raise UsageError("bad_option", f"{request.method} takes no steps, so leave out {' and '.join(idle)}.")
 
 
 def _address(task: Any) -> str | None:

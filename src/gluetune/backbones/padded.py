@@ -1,5 +1,6 @@
 """Lines in a few padded blocks of similar length, for the families that cannot be packed."""
 
+import inspect
 from functools import cached_property
 from typing import Any
 
@@ -40,11 +41,13 @@ class _Block:
 
 
 class PaddedTransformer(Transformer):
-    def __init__(self, stock: PreTrainedModel, top: Top, missing: set[str]) -> None:
+    def __init__(self, stock: PreTrainedModel, top: Top, missing: set[str], *, typed: bool) -> None:
+        """A `typed` tokeniser marks which text of a pair each token is from."""
         super().__init__(stock, top, missing)
         config = stock.config
         self._padding = getattr(config, "pad_token_id", None) or 0
-        self._has_types = getattr(config, "type_vocab_size", 0) > 1
+        takes_types = "token_type_ids" in inspect.signature(stock.forward).parameters
+        self._has_types = typed and takes_types and getattr(config, "type_vocab_size", 2) > 1
         self._pads_left = top == "classifier" and getattr(config, "summary_type", None) == "last"
 
     def forward(self, run: Pass) -> Tensor:

@@ -64,6 +64,8 @@ class Pretrained:
         folder = Path(name).expanduser()
         if not folder.is_dir():
             return cls(name, _hub_commit(name, revision), **permissions)
+        if (folder / "run.json").is_file() and not (folder / "config.json").is_file():
+            raise UsageError("unknown_model", f"{folder} is a run. To start from it, use --init-from.")
         if not (folder / "config.json").is_file():
             raise UsageError("unknown_model", f"{folder} is not a model folder: it has no config.json.")
         found = _hash_weights(folder)
@@ -133,20 +135,41 @@ class Pretrained:
                 dtype=torch.float32,
                 use_safetensors=self._has_safe_weights(),
                 output_loading_info=True,
+                ignore_mismatched_sizes=True,
                 **self._source,
             )
         for module in stock.modules():
             if isinstance(module, PreTrainedModel):  # T5's stacks have their own copies of the config.
                 module.config.use_cache = False
-        backbone_class = PackedTransformer if self.family.packed else PaddedTransformer
-        backbone = backbone_class(stock, top, set(report["missing_keys"]))
-        if top == self.language_model and backbone.altered:
+        missing = set(report["missing_keys"])
+        self._check_complete(stock, top, missing, [name for name, *_ in report["mismatched_keys"]])
+        if self.family.packed:
+            return PackedTransformer(stock, top, missing)
+        return PaddedTransformer(
+            stock, top, missing, typed="token_type_ids" in self.tokenizer.model_input_names
+        )
+
+    def _check_complete(
+        self, stock: PreTrainedModel, top: Top, missing: set[str], misshapen: list[str]
+    ) -> None:
+        """Only a new head may start at random. transformers would fill any other gap with noise too."""
+        base = set(map(id, stock.base_model.parameters()))
+        in_base = [
+            name for name, weight in stock.named_parameters() if name in missing and id(weight) in base
+        ]
+        claimed = missing if top == "classifier" and self.labels else ()
+        if lacking := [*misshapen, *claimed, *(name for name in in_base if "pooler" not in name)]:
+            raise UsageError(
+                "bad_model",
+                f"The weights of {self.id} do not fit its config.json: {min(lacking)} is missing or misshapen. "
+                "Save the model again with save_pretrained.",
+            )
+        if missing and top == self.language_model:
             raise UsageError(
                 "no_lm_head",
                 f"{self.id} was saved without its language-model head, so it cannot answer a prompt. "
                 "Use a pretrained language model, or add +head to the method.",
             )
-        return backbone
 
     @property
     def _source(self) -> dict[str, Any]:

@@ -29,6 +29,7 @@ class Transformer(Backbone):
     """The stock head runs as it is, but on the states that are read and no others."""
 
     def __init__(self, stock: PreTrainedModel, top: Top, missing: set[str]) -> None:
+        """`missing` names the weights that the checkpoint lacked."""
         super().__init__()
         self.stock = stock.requires_grad_(False)
         self.top = top

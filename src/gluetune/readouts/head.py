@@ -48,7 +48,7 @@ class Head(LinearReadout):
         super().__init__(task)
         self.options = options
         self._pretrained = pretrained
-        self._lines = LineMaker(pretrained.tokenizer, max_length, task.cuttable)
+        self._lines = LineMaker(pretrained.tokenizer, max_length, task.cuttable, separator=options.separator)
         self._by_choice = task.kind in ("choice", "entity")
 
     def load_backbone(self) -> Transformer:
@@ -77,8 +77,13 @@ class Head(LinearReadout):
             return
         if task.kind in ("class", "multilabel"):
             self._take_rows(layer, task.classes)
-        elif task.bounds == self.task.bounds:
-            self.layer.load_state_dict(layer)
+            return
+        if isinstance(self.answer, Number):  # The same function, in this task's unit and about its centre.
+            ours, theirs = self.answer, Number.within(*task.bounds) if task.bounds else Number()
+            layer = {name: values * theirs.unit / ours.unit for name, values in layer.items()}
+            if "bias" in layer:
+                layer["bias"] += (theirs.centre - ours.centre) / ours.unit
+        self.layer.load_state_dict(layer)
 
     def _take_rows(self, layer: Mapping[str, Tensor], classes: Sequence[str]) -> None:
         row_of = {name.casefold(): row for row, name in enumerate(classes)}

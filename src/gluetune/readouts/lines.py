@@ -40,18 +40,40 @@ class LineMaker:
         cuttable: str | None,
         *,
         open_ended: bool = False,
+        separator: str = "",
     ) -> None:
-        """An `open_ended` line is one that the model will continue, so nothing closes it."""
+        """An `open_ended` line is one that the model will continue, so nothing closes it.
+
+        The `separator` goes between a pair's texts if the tokeniser, like GPT-2's, puts nothing there.
+        """
         self.tokenizer = tokenizer
         self.max_length = max_length
         self._cuttable = cuttable
         self._frames = {count: self._learn_frame(count) for count in (1, 2)}
+        # In a Unigram vocabulary the special tokens are ordinary pieces too, so text can still yield them.
+        self._spellings = {
+            token: list(chain.from_iterable(self._tokenise([name[:1], name[1:]])))
+            for name, token in zip(tokenizer.all_special_tokens, tokenizer.all_special_ids, strict=True)
+            if token != tokenizer.unk_token_id
+        }
+        pair = self._frames[2]
+        if separator and not pair.specials[1]:
+            (pair.specials[1],) = self.tokenise([separator])
+            pair.special_types[1] = [pair.segment_types[0]] * len(pair.specials[1])
         if open_ended:
             self._frames[1].specials[-1] = self._frames[1].special_types[-1] = []
 
     def tokenise(self, texts: Sequence[str]) -> list[list[int]]:
         if not texts:
             return []
+        return [self._respelled(ids) for ids in self._tokenise(texts)]
+
+    def _respelled(self, ids: list[int]) -> list[int]:
+        if self._spellings.keys().isdisjoint(ids):
+            return ids
+        return [piece for token in ids for piece in self._spellings.get(token, [token])]
+
+    def _tokenise(self, texts: Sequence[str]) -> list[list[int]]:
         return self.tokenizer(
             list(texts),
             add_special_tokens=False,

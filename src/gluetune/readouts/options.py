@@ -12,6 +12,8 @@ class HeadOptions(Options):
     """`stock` is the family's own classification head; `mean` a linear layer on the mean of the tokens."""
     chunks: int = Field(1, ge=1)
     """Read a text that is too long in up to this many windows, and average their scores."""
+    separator: str = "\n"
+    """Goes between the texts of a pair where the tokeniser puts nothing, as on most decoders."""
 
 
 class PromptedOptions(Options):

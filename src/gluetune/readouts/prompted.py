@@ -162,6 +162,10 @@ def prompted(options: PromptedOptions, task: Task, pretrained: Pretrained, max_l
 def _customised(prompt: Prompt, options: PromptedOptions, task: Task, kind: str) -> Prompt:
     if options.template is not None:
         templates.check(options.template, task.fields)
+        if not templates.fields_of(options.template):
+            raise UsageError(
+                "bad_template", f"prompted.template reads no text. Put {{{task.fields[0]}}} in it."
+            )
         blanks = 1 if kind == "masked" else 0
         if options.template.count(templates.MASK) != blanks:
             needs = (

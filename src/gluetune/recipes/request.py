@@ -158,6 +158,15 @@ def _read_config(path: Path) -> dict[str, Any]:
         raise UsageError("bad_config", f"--config {path} cannot be read as UTF-8 TOML: {error}.") from None
     options = {key: value for key, value in content.items() if isinstance(value, dict)}
     flags = {key.replace("-", "_"): value for key, value in content.items() if key not in options}
+    for key in flags.keys() & {"out", "resume", "overwrite", "config"}:
+        raise UsageError(
+            "bad_config", f"{path} sets {key}, which belongs to one command. Give it as {flag(key)}."
+        )
+    for key in flags.keys() & {"encoding", "separator", "classes", "kind"}:
+        if not isinstance(flags[key], str | list):
+            raise UsageError(
+                "bad_config", f"{path} sets {key} to {flags[key]!r}. Give it as text, in quotes."
+            )
     return flags | {"options": options.pop("options", {}) | options}
 
 

@@ -19,6 +19,7 @@ TRAITS = {
     "sites": "a model family whose layers gluetune can find",
     "pretrained_answers": "a readout that answers without training (prompted or entailment)",
     "linear_head": "a readout that ends in a linear layer",
+    "solves": "a part that solves for the head",
     "own_backbone": "no pretrained model",
     "nli": "a model that was trained on natural language inference",
     "shared_answers": "a task whose rows share their possible answers",

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -104,10 +103,23 @@ class RunFolder:
 
     def begin(self, record: Record) -> None:
         """Replace whatever run was here. Files that are not a run's stay."""
+        stale = self._files()
         self.write(record)
-        for file in (self.weights, self.checkpoint, self.log):
+        for file in stale:
             file.unlink(missing_ok=True)
-        shutil.rmtree(self.path / "predictions", ignore_errors=True)
+
+    def _files(self) -> list[Path]:
+        """All that gluetune wrote here, but for the record."""
+        files = [self.weights, self.checkpoint, self.log, self.path / "report.html"]
+        with suppress(UsageError):
+            result = self.read().result
+            files += map(self.predictions, result.splits if result else ())
+        return files
+
+    def owns(self, path: Path) -> bool:
+        return self.exists() and path.resolve() in [
+            own.resolve() for own in (self.record_file, *self._files())
+        ]
 
     def check_free(self, *, overwrite: bool, remedy: str = "--overwrite") -> None:
         """Refuse a folder whose contents a new run would destroy or be mixed with."""

@@ -110,6 +110,10 @@ def check(template: str, fields: tuple[str, ...]) -> None:
                     raise unknown("template filter", name, _FILTERS)
 
 
+def fields_of(template: str) -> set[str]:
+    return {item.field for item in _parse(template) if isinstance(item, _Slot)}
+
+
 def literal(text: str) -> str:
     """A template that renders as `text`."""
     return text.replace("{", "{{").replace("}", "}}")

@@ -63,7 +63,9 @@ def load_stock(pretrained: Pretrained, task: Task, runtime: Runtime) -> tuple[Mo
     recipe = Recipe(
         model=pretrained.id,
         method="as-published",
-        pieces=plan.configured([readout, LAST_BLOCK], {}),
+        pieces=plan.configured(
+            [readout, LAST_BLOCK], {"head": {"separator": ""}} if pretrained.labels else {}
+        ),
         max_length=defaults.max_length(runtime.max_length, pretrained),
         precision=_precision(runtime, device),
     )

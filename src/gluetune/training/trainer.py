@@ -53,15 +53,18 @@ class Trainer:
     position: Position = field(default_factory=Position)
     resumed_from_step: int = 0
     _best: Tensors = field(default_factory=dict)
+    _step: Step = field(init=False)
 
     def run(self) -> None:
         """Train from the folder's checkpoint if it has one, and leave the selected weights in the model."""
-        step = make_step(self.model, self.recipe)
+        step = self._step = make_step(self.model, self.recipe)
         if self.folder.checkpoint.exists():
             self._resume(step)
         with self.folder.log.open("ab") as log_file:
             log_file.truncate(self.position.log_bytes)
             self._train(step, log_file)
+        if not all(tensor.isfinite().all() for tensor in self.model.trained().values()):
+            raise self._diverged("The weights stopped being finite")
         if self._best:
             self.model.restore(self._best)
 
@@ -91,13 +94,13 @@ class Trainer:
                     position.step,
                     f"loss {mean_loss:.4f}  {position.rows / position.train_seconds:,.1f} rows/s",
                 )
-                if out_of_time:
-                    return
+                if out_of_time or position.step == recipe.steps:
+                    return  # The caller saves, once the selected weights are in place.
                 if stop or self._checkpoint_is_due(saved_at):
-                    self._save(step)
+                    self.save()
                     saved_at = time.monotonic()
                 if stop:
-                    where = f"--out {self.folder.path} --resume"
+                    where = f"--out {self.folder.path} --resume, and no --overwrite"
                     raise Interrupted(
                         f"Stopped at step {position.step}. To go on, repeat with {where}.", stop[0]
                     )
@@ -107,14 +110,16 @@ class Trainer:
         position = self.position
         position.step = stepped.clock.step + 1
         if not math.isfinite(stepped.loss):
-            raise RunError(
-                "non_finite",
-                f"The loss became {stepped.loss} at step {position.step}, so no score is recorded. "
-                f"Try an --lr below {self.recipe.lr:g}.",
-            )
+            raise self._diverged(f"The loss became {stepped.loss}")
         position.rows += len(stepped.rows)
         position.train_seconds += seconds
         position.cut.update(row.example.id for row in stepped.rows if row.cut)
+
+    def _diverged(self, what: str) -> RunError:
+        remedy = f"Try an --lr below {self.recipe.lr:g}."
+        return RunError(
+            "non_finite", f"{what} at step {self.position.step}, so no score is recorded. {remedy}"
+        )
 
     def _select(self) -> dict[str, float]:
         score, position = self.judge(), self.position
@@ -134,19 +139,22 @@ class Trainer:
         parts = self.model.parts.items()
         return {f"{name}.{key}": tensor for name, part in parts for key, tensor in part.state().items()}
 
-    def _save(self, step: Step) -> None:
+    def save(self) -> None:
         self.position.seconds = time.monotonic() - self.started
-        sections = {"model": self.model.saved(), "step": step.state(), "parts": self._parts_state()}
-        write_checkpoint(self.folder.checkpoint, self.position, sections | {"best": self._best})
+        sections = {"model": self.model.saved()}
+        if self.position.step < self.recipe.steps:
+            sections |= {"step": self._step.state(), "parts": self._parts_state(), "best": self._best}
+        write_checkpoint(self.folder.checkpoint, self.position, sections)
 
     @torch.no_grad()
     def _resume(self, step: Step) -> None:
         self.position, sections = read_checkpoint(self.folder.checkpoint)
         try:
             self.model.restore(sections["model"])
-            step.restore(sections.get("step", {}))
-            for name, tensor in self._parts_state().items():
-                tensor.copy_(sections["parts"][name])
+            if self.position.step < self.recipe.steps:
+                step.restore(sections.get("step", {}))
+                for name, tensor in self._parts_state().items():
+                    tensor.copy_(sections["parts"][name])
         except (KeyError, ValueError) as error:
             raise damaged(self.folder.checkpoint, f"it does not fit the model ({error})") from error
         self._best = {name: tensor.clone() for name, tensor in sections.get("best", {}).items()}

@@ -85,6 +85,7 @@ SPECS = (
         name="no-steps",
         slot="step",
         summary="No updates: the step of methods that solve for their weights.",
+        needs={"solves"},
         bars={"trains": "it trains nothing"},
         steps=0,
     ),
