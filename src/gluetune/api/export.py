@@ -1,0 +1,80 @@
+"""`export`: a run as a folder that other tools load."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal, Unpack
+
+from gluetune.data.tables.options import TableOptions
+from gluetune.errors import UsageError
+from gluetune.exporting.checking import Check
+from gluetune.exporting.folder import ExportFolder
+from gluetune.exporting.formats import Format, require_extra
+from gluetune.exporting.samples import find_sample
+from gluetune.methods import catalog
+from gluetune.recipes.request import Count, PathLike, Runtime, Seed, parse
+from gluetune.runs.folder import RunFolder
+
+
+class Export(Check):
+    """An export and how it compares with its run. The attributes are the keys of the command's JSON."""
+
+    run: str
+    out: str
+    format: Format
+    quantize: str | None
+
+    def to_json(self) -> dict[str, Any]:
+        return self.model_dump(mode="json")
+
+
+class _Request(Runtime):
+    format: Format
+    quantize: Literal["int8"] | None = None
+    limit: Count
+    data_seed: Seed
+
+
+def export(
+    run: PathLike,
+    *,
+    format: str,
+    out: PathLike,
+    quantize: str | None = None,
+    task: Any = None,
+    split: str | None = None,
+    limit: int = 500,
+    data_seed: int = 0,
+    data_dir: PathLike | None = None,
+    plugin: PathLike | Sequence[PathLike] | None = None,
+    trust_remote_code: bool = False,
+    allow_pickle: bool = False,
+    overwrite: bool = False,
+    **table: Unpack[TableOptions],
+) -> Export:
+    """Write `run` to the folder `out` as `transformers`, `peft` or `onnx`, with a model card.
+
+    The export is then loaded as its card says, and compared with the run on up to `limit` rows of `task`.
+    Without one, they come from the run's own data if that is still there, and else from built-in texts.
+    """
+    given = {name: value for name, value in locals().items() if name in _Request.model_fields}
+    request, table = parse(_Request, given | dict(table) | {"device": "cpu", "precision": "fp32"})
+    if request.quantize and request.format != "onnx":
+        raise UsageError("bad_option", f"--quantize needs --format onnx, not {request.format}. Drop one.")
+    require_extra(request.format)
+    source, target = RunFolder(Path(run)), ExportFolder(Path(out), overwrite)
+    record = source.read_trained()
+    target.check_free()
+    catalog.load_plugins(request.plugin)
+
+    from gluetune.exporting.exporter import Exporter
+
+    exporter = Exporter(source, record, request, request.format, request.quantize)
+    sample = find_sample(record, task, split, None if data_dir is None else Path(data_dir), table)
+    check = exporter.export(target, sample.limited(request.limit, request.data_seed))
+    return Export(
+        **dict(check),
+        run=str(source.path),
+        out=str(target.path),
+        format=request.format,
+        quantize=request.quantize,
+    )

@@ -1,0 +1,39 @@
+from typing import Annotated, Any
+
+import typer
+
+import gluetune
+from gluetune.cli import flags, printing
+from gluetune.cli.flags import Flag, Output, command
+from gluetune.errors import UsageError
+
+_REQUIRED = {
+    "format": Flag(str, "transformers|peft|onnx", "What will load the export. Required."),
+    "out": Flag(str, "FOLDER", "A new or empty folder. Required."),
+}
+_OWN = {
+    "quantize": Flag(str, "int8", "For onnx: about a quarter of the size, and faster on a CPU."),
+    "overwrite": Flag(bool, None, "Replace the export in --out."),
+    "task": Flag(str, "TASK", "The rows to check the export on. By default, the run's own data."),
+    "limit": Flag(int, "N", "The most rows to check. By default, 500."),
+}
+_LOADING = {name: flags.RUNTIME[name] for name in ("trust_remote_code", "allow_pickle", "plugin")}
+
+
+@command(_REQUIRED | _OWN | flags.SPLIT | flags.DATA_SEED | _LOADING | flags.DATA)
+def export(run: Annotated[str, typer.Argument(metavar="RUN", help="A trained run.")], **given: Any) -> Output:
+    """Write a run for transformers, peft or onnxruntime, and check it."""
+    if missing := [f"--{name} {flag.metavar}" for name, flag in _REQUIRED.items() if name not in given]:
+        raise UsageError("missing_option", f"export needs {' and '.join(missing)}.")
+    result = gluetune.export(run, **given)
+    printing.warn(result.warnings)
+    within = f", to within {result.tolerance:.3g}," if result.tolerance else ""
+    lines = [
+        f"Wrote {result.out}. Its README.md shows how to load it.",
+        f"It agrees with the run{within} on {result.agreement:.1f}% of {result.n:,} rows "
+        f"of {printing.plain(result.checked_on)}.",
+    ]
+    if result.metric:
+        scores = map(printing.figure, (result.run_score, result.export_score))
+        lines.append("  {} on those rows: run {}, export {}".format(result.metric, *scores))
+    return Output(result.to_json(), "\n".join(lines))

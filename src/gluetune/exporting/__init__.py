@@ -1,0 +1,1 @@
+"""A run in forms that production can load without gluetune."""

@@ -1,0 +1,70 @@
+"""The `peft` format: a LoRA adapter, with every weight that the base checkpoint lacks."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import cast
+
+import torch
+from peft import LoraConfig, get_peft_model
+from torch import Tensor, nn
+from transformers import PreTrainedTokenizerBase
+
+from gluetune.backbones.pretrained import Pretrained
+from gluetune.backbones.transformer import Transformer
+from gluetune.core.model import Model
+from gluetune.exporting.stock import with_last_layer
+from gluetune.methods.peft.lora import Lora, LowRankUpdate
+
+
+def write_adapter(model: Model, base: Pretrained, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
+    stock, lora = with_last_layer(model), cast(Lora, model.parts["lora"])
+    factors = _factors_by_path(stock, lora)
+    options = lora.options
+    fused_ranks = {path: len(a) for path, (a, _) in factors.items() if len(a) != options.rank}
+    config = LoraConfig(
+        task_type="SEQ_CLS",
+        r=options.rank,
+        lora_alpha=options.alpha,  # type: ignore[arg-type]
+        lora_dropout=options.dropout,
+        target_modules=list(factors),
+        rank_pattern=fused_ranks,
+        alpha_pattern={path: options.alpha * rank / options.rank for path, rank in fused_ranks.items()},
+        fan_in_fan_out=not isinstance(stock.get_submodule(next(iter(factors))), nn.Linear),
+        modules_to_save=_head_modules(cast(Transformer, model.backbone)),
+    )
+    adapted = get_peft_model(stock, config, revision=None if Path(base.id).is_dir() else base.revision)
+    for path, (a, b) in factors.items():
+        stock.get_parameter(f"{path}.lora_A.default.weight").data = a
+        stock.get_parameter(f"{path}.lora_B.default.weight").data = b
+    adapted.save_pretrained(str(folder), save_embedding_layers=False)
+    tokenizer.save_pretrained(folder)
+
+
+def _factors_by_path(stock: nn.Module, lora: Lora) -> dict[str, tuple[Tensor, Tensor]]:
+    updates: dict[nn.Module, list[LowRankUpdate]] = defaultdict(list)
+    for update in lora.modules():
+        if isinstance(update, LowRankUpdate):
+            updates[update.projection.module].append(update)
+    return {path: _joined(updates[module]) for path, module in stock.named_modules() if module in updates}
+
+
+@torch.no_grad()
+def _joined(updates: Sequence[LowRankUpdate]) -> tuple[Tensor, Tensor]:
+    """peft sees a fused layer whole, so its shares' updates become one, whose B is zero across shares."""
+    columns = []
+    for update in updates:
+        blocks = [torch.zeros_like(update.b)] * update.projection.shares
+        blocks[update.projection.share] = update.b
+        columns.append(torch.cat(blocks))
+    return torch.cat([update.a for update in updates]), torch.cat(columns, dim=1)
+
+
+def _head_modules(backbone: Transformer) -> list[str]:
+    """The modules above the base model, and those inside it that are new, such as BERT's pooler."""
+    head = {id(weight) for weight in backbone.head_weights().values()}
+    inside = f"{backbone.stock.base_model_prefix}."
+    paths = [path for path, weight in backbone.stock.named_parameters() if id(weight) in head]
+    return sorted(
+        {path.rpartition(".")[0] if path.startswith(inside) else path.split(".")[0] for path in paths}
+    )

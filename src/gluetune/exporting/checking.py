@@ -1,0 +1,106 @@
+"""An export's predictions against its run's. They come from the card's example, which is thus checked too."""
+
+from collections.abc import Sequence
+from itertools import islice
+from typing import Any
+
+from pydantic import BaseModel
+
+from gluetune.analysis.scoring import headline
+from gluetune.exporting.samples import Sample
+from gluetune.messages import Notice
+from gluetune.progress import progress
+from gluetune.tasks.matching import Match
+from gluetune.tasks.metrics import headline_metrics
+from gluetune.tasks.task import Example, Label, Prediction, Task
+from gluetune.tasks.templates import render_text
+
+_BATCH = 16
+# By quantization: the agreement that is expected, and the share of their range within which numbers agree.
+_EXPECTED = {None: 99.5, "int8": 97.0}
+_TOLERANCE = {None: 0.001, "int8": 0.025}
+_MOST_POINTS_LOST = 1.0
+
+
+class Check(BaseModel):
+    checked_on: str
+    n: int
+    #: The percentage of rows on which the export decides as the run does in fp32.
+    agreement: float
+    #: How far apart two numbers may be and still agree. None for labels.
+    tolerance: float | None
+    #: Where the rows have labels, the headline score of each on them.
+    metric: str | None = None
+    run_score: float | None = None
+    export_score: float | None = None
+    warnings: list[Notice] = []
+
+
+def run_example(source: str, task: Task, examples: Sequence[Example]) -> list[Prediction]:
+    """`source` is our own template, and holds none of the user's text."""
+    namespace: dict[str, Any] = {"__name__": "example"}
+    exec(compile(source, "<the card's example>", "exec"), namespace)
+    rows = [tuple(render_text(template, example) for template in task.inputs) for example in examples]
+    order = sorted(range(len(rows)), key=lambda index: sum(map(len, rows[index])))
+    answers: dict[int, dict[str, Any]] = {}
+    with progress("Checking", len(rows)) as show:
+        for start in range(0, len(rows), _BATCH):
+            batch = order[start : start + _BATCH]
+            inputs = [rows[index] if len(task.inputs) > 1 else rows[index][0] for index in batch]
+            answers.update(zip(batch, namespace["predict"](inputs), strict=True))
+            show(len(answers), "")
+    return [_as_prediction(**answers[index]) for index in range(len(rows))]
+
+
+def _as_prediction(prediction: Any, probabilities: dict[str, float] | None = None) -> Prediction:
+    return Prediction(tuple(prediction) if isinstance(prediction, list) else prediction, None, probabilities)
+
+
+def compare(
+    task: Task,
+    sample: Sample,
+    run: Sequence[Prediction],
+    export: Sequence[Prediction],
+    *,
+    metric: str | None,
+    quantize: str | None,
+) -> Check:
+    low, high = task.bounds or (0, 1)
+    tolerance = _TOLERANCE[quantize] * (high - low or 1) if task.kind == "number" else None
+    agreed = sum(_agree(a.prediction, b.prediction, tolerance) for a, b in zip(run, export, strict=True))
+    check = Check(
+        checked_on=sample.origin, n=len(run), agreement=100 * agreed / len(run), tolerance=tolerance
+    )
+    remedy = (
+        "Try it without --quantize." if quantize else "Look at the rows that were cut, or another --format."
+    )
+    if check.agreement < _EXPECTED[quantize]:
+        message = (
+            f"The export agrees with the run on {check.agreement:.1f}% of {check.n:,} rows, "
+            f"under the {_EXPECTED[quantize]:g}% that is expected. {remedy}"
+        )
+        check.warnings.append(Notice("low_agreement", message))
+    if all(split.labelled for split in sample.splits):
+        metric = metric if sample.task == task else None
+        metrics = headline_metrics(sample.task, metric)
+        check.metric = metrics[0].name if len(metrics) == 1 else f"mean({', '.join(m.name for m in metrics)})"
+        check.run_score, check.export_score = (_score(task, sample, own, metric) for own in (run, export))
+        lost = (check.run_score or 0) - (check.export_score or 0)
+        if metrics[0].higher_is_better and lost > _MOST_POINTS_LOST:
+            message = f"The export scores {lost:.2f} points under the run on {check.n:,} rows. {remedy}"
+            check.warnings.append(Notice("lower_score", message))
+    return check
+
+
+def _agree(a: Label, b: Label, tolerance: float | None) -> bool:
+    if isinstance(a, float) and isinstance(b, float) and tolerance is not None:
+        return abs(a - b) <= tolerance
+    return a == b
+
+
+def _score(task: Task, sample: Sample, predictions: Sequence[Prediction], metric: str | None) -> float | None:
+    match = Match(task, sample.task)
+    labels = (match.prediction(each).prediction for each in predictions)
+    return headline(
+        sample.task, [(split, list(islice(labels, len(split)))) for split in sample.splits], metric
+    )

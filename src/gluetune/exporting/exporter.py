@@ -1,0 +1,127 @@
+"""From a run to a checked folder."""
+
+import logging
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import torch.onnx  # noqa: F401  It sets its logger's level when first imported.
+import transformers
+from transformers import PreTrainedTokenizerBase
+
+from gluetune.backbones.pretrained import Pretrained
+from gluetune.core.inference import infer
+from gluetune.core.model import Model
+from gluetune.exporting.card import Card
+from gluetune.exporting.checking import Check, compare, run_example
+from gluetune.exporting.folder import ExportFolder, write_manifest
+from gluetune.exporting.folding import fold_parts, weight_obstacles
+from gluetune.exporting.formats import Format, check_fits, recipe_obstacles
+from gluetune.exporting.samples import Sample
+from gluetune.exporting.stock import PROBLEM_TYPES, output_names, write_classifier
+from gluetune.exporting.tokenizing import standalone_tokenizer
+from gluetune.messages import log
+from gluetune.recipes.request import Runtime
+from gluetune.runs.folder import RunFolder
+from gluetune.runs.record import Record
+from gluetune.tasks.matching import Match
+from gluetune.tasks.task import Example, Prediction
+from gluetune.training.saved import load_run, pretrained_of, recipe_of
+
+
+@dataclass
+class Exporter:
+    run: RunFolder
+    record: Record
+    runtime: Runtime
+    format: Format
+    quantize: str | None
+
+    def __post_init__(self) -> None:
+        """Refuses at once whatever the recipe alone rules out."""
+        self._recipe = recipe_of(self.run, self.record)
+        encoder_decoder = self._pretrained is not None and self._pretrained.config.is_encoder_decoder
+        self._obstacles = recipe_obstacles(self._recipe, self.record.task, encoder_decoder=encoder_decoder)
+        check_fits(self.format, self._obstacles, self._recipe.method)
+
+    def export(self, out: ExportFolder, sample: Sample) -> Check:
+        task = self.record.task
+        examples = list(map(Match(task, sample.task).example, sample.examples))
+        card = Card(self.record, self.format, self.quantize, self.runtime.trust_remote_code)
+        with out.drafting() as draft, _libraries_silenced():
+            expected = self._predict_and_write(examples, draft)
+            log.info("Checking it on %s rows of %s.", f"{len(examples):,}", sample.origin)
+            found = run_example(card.example(draft), task, examples)
+            check = compare(task, sample, expected, found, metric=self._recipe.metric, quantize=self.quantize)
+            (draft / "README.md").write_text(card.text(check), encoding="utf-8")
+        return check
+
+    def _predict_and_write(self, examples: Sequence[Example], folder: Path) -> list[Prediction]:
+        """The run predicts first, because writing takes its model apart."""
+        model, _ = load_run(self.run, self.record, self.runtime)
+        check_fits(self.format, {**self._obstacles, **weight_obstacles(model)}, self._recipe.method)
+        expected = infer(model, examples).predictions
+        log.info("Writing the %s export.", self.format)
+        self._write(model, folder)
+        task = self.record.task
+        described = {"labels": output_names(task), "problem_type": PROBLEM_TYPES[task.kind]}
+        write_manifest(folder, {"export": self.format, "quantize": self.quantize, **described})
+        return expected
+
+    def _write(self, model: Model, folder: Path) -> None:
+        """A format's libraries are an extra, so each is imported only when it is asked for."""
+        fold_parts(model, self.format, self._recipe.method)
+        if self.format == "transformers":
+            write_classifier(model, self._tokenizer(), folder)
+        elif self.format == "peft":
+            from gluetune.exporting.adapter import write_adapter
+
+            assert self._pretrained is not None
+            write_adapter(model, self._pretrained, self._tokenizer(), folder)
+        else:
+            self._write_onnx(model, folder)
+
+    def _write_onnx(self, model: Model, folder: Path) -> None:
+        from gluetune.exporting.graphs import write_graph
+        from gluetune.exporting.term_graph import term_graph
+        from gluetune.exporting.transformer_graph import transformer_graph, write_tokenizer
+
+        int8 = self.quantize == "int8"
+        if self._pretrained is None:
+            write_graph(model, term_graph(model, int8=int8), folder)
+        else:
+            tokenizer = self._tokenizer()
+            write_tokenizer(tokenizer, folder)
+            write_graph(model, transformer_graph(model, tokenizer, int8=int8), folder)
+
+    @cached_property
+    def _pretrained(self) -> Pretrained | None:
+        return pretrained_of(self.record, self.runtime)
+
+    def _tokenizer(self) -> PreTrainedTokenizerBase:
+        assert self._pretrained is not None and self._recipe.max_length is not None
+        return standalone_tokenizer(self._pretrained.tokenizer, self._recipe.max_length)
+
+
+@contextmanager
+def _libraries_silenced() -> Iterator[None]:
+    """Tracing, quantizing and loading a new head all warn of what is expected. The check is what counts."""
+    bars = transformers.logging.is_progress_bar_enabled()
+    loggers = [
+        logging.getLogger(name) for name in ("transformers", "torch.onnx", "onnxscript", "onnx_ir", "")
+    ]
+    levels = [logger.level for logger in loggers]
+    transformers.logging.disable_progress_bar()
+    for logger in loggers:
+        logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        for logger, level in zip(loggers, levels, strict=True):
+            logger.setLevel(level)
+        if bars:
+            transformers.logging.enable_progress_bar()

@@ -1,0 +1,63 @@
+"""The `onnx` format: a graph that ends in calibrated probabilities and the run's decision."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import onnx
+from numpy.typing import ArrayLike
+from onnx import ModelProto, numpy_helper, parser
+
+from gluetune.core.model import Model
+from gluetune.readouts.answers import Decision
+
+OPSET = 18
+#: The oldest that holds this opset, so that older runtimes load the file.
+IR_VERSION = 8
+# Protocol buffers end at 2 GiB.
+_MOST_BYTES_IN_ONE_FILE = 2_000_000_000
+
+_ANSWERS = {
+    "class": """
+        answer (float[rows, labels] logits) => (int64[rows] prediction, float[rows, labels] probabilities) {
+            probabilities = Softmax(logits)
+            weighted = Add(logits, offsets)
+            prediction = ArgMax <axis = 1, keepdims = 0> (weighted)
+        }""",
+    "multilabel": """
+        answer (float[rows, labels] logits)
+            => (bool[rows, labels] prediction, float[rows, labels] probabilities) {
+            probabilities = Sigmoid(logits)
+            thresholds = Neg(offsets)
+            prediction = Greater(logits, thresholds)
+        }""",
+    "number": """
+        answer (float[rows, 1] logits) => (float[rows] prediction) {
+            last_axis = Constant <value_ints = [1]> ()
+            prediction = Squeeze(logits, last_axis)
+        }""",
+}
+
+
+def extend(graph: ModelProto, source: str, constants: Mapping[str, ArrayLike]) -> None:
+    """Append a graph in ONNX's text syntax, whose outputs replace those of `graph`."""
+    tail = parser.parse_graph(source)
+    graph.graph.node.extend(tail.node)
+    del graph.graph.output[:]
+    graph.graph.output.extend(tail.output)
+    add_constants(graph, constants)
+
+
+def add_constants(graph: ModelProto, constants: Mapping[str, ArrayLike]) -> None:
+    for name, values in constants.items():
+        graph.graph.initializer.append(numpy_helper.from_array(np.asarray(values), name))
+
+
+def write_graph(model: Model, graph: ModelProto, folder: Path) -> None:
+    """Complete and save a `graph` that ends in `logits`."""
+    answer = model.readout.answer
+    constants = {"offsets": answer.offsets.numpy()} if isinstance(answer, Decision) else {}
+    extend(graph, _ANSWERS[model.readout.task.kind], constants)
+    graph.ir_version = IR_VERSION
+    large = sum(len(tensor.raw_data) for tensor in graph.graph.initializer) > _MOST_BYTES_IN_ONE_FILE
+    onnx.save(graph, folder / "model.onnx", save_as_external_data=large, location="model.onnx.data")

@@ -1,0 +1,130 @@
+"""A transformer and its linear layer as an ONNX graph, from tokens to `logits`."""
+
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, cast
+
+import onnx
+import torch
+from onnx import ModelProto
+from onnxruntime.quantization import QuantType, quantize_dynamic
+from tokenizers import Tokenizer
+from torch import Tensor, nn
+from transformers import PreTrainedTokenizerBase
+
+from gluetune.backbones.transformer import Transformer
+from gluetune.core.model import Model
+from gluetune.errors import UsageError
+from gluetune.exporting.folding import calibrated_layer
+from gluetune.exporting.graphs import OPSET, extend
+
+_LAST_LAYER = """
+    last_layer (float[rows, width] features) => (float[rows, labels] logits) {
+        logits = Gemm <transB = 1> (features, last_weight, last_bias)
+    }"""
+
+
+class _Features(nn.Module):
+    """What the run's linear layer reads, from lines that are padded on the right."""
+
+    def __init__(self, backbone: Transformer, tokenizer: PreTrainedTokenizerBase) -> None:
+        super().__init__()
+        self.stock = backbone.stock
+        self.stock.set_attn_implementation("eager")
+        self.averages, self.reads_last = backbone.top == "mean", backbone.reads_last
+        #: The token that stands for an empty text, where the tokenizer makes nothing of one.
+        self.filler = None if tokenizer("")["input_ids"] else tokenizer.eos_token_id or 0
+
+    def forward(
+        self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor | None = None
+    ) -> Tensor:
+        if self.filler is not None:
+            input_ids, attention_mask = _never_empty(input_ids, attention_mask, self.filler)
+        inputs = {"input_ids": input_ids, "attention_mask": attention_mask}
+        if token_type_ids is not None:
+            inputs["token_type_ids"] = token_type_ids
+        if not (self.averages or self.reads_last):
+            return self.stock(**inputs).logits
+        base = self.stock.get_encoder() if self.stock.config.is_encoder_decoder else self.stock.base_model
+        states = base(**inputs).last_hidden_state
+        lengths = attention_mask.sum(1, keepdim=True)
+        if self.averages:
+            return (states * attention_mask[..., None]).sum(1) / lengths
+        return states.gather(1, (lengths - 1)[..., None].expand(-1, -1, states.shape[-1]))[:, 0]
+
+
+def _never_empty(ids: Tensor, mask: Tensor, filler: int) -> tuple[Tensor, Tensor]:
+    rows = ids.shape[0]
+    ids, mask = (torch.cat([each, each.new_zeros(rows, 1)], dim=1) for each in (ids, mask))
+    return torch.where(mask > 0, ids, filler), torch.cat([mask.new_ones(rows, 1), mask[:, 1:]], dim=1)
+
+
+def transformer_graph(model: Model, tokenizer: PreTrainedTokenizerBase, *, int8: bool) -> ModelProto:
+    graph = _trace(cast(Transformer, model.backbone), tokenizer)
+    if int8:
+        graph = _quantized(graph)
+    # Added afterwards, since the last layer is small and its rounding would fall straight on the decision.
+    weight, bias = calibrated_layer(model)
+    extend(graph, _LAST_LAYER, {"last_weight": weight.numpy(), "last_bias": bias.numpy()})
+    return graph
+
+
+def write_tokenizer(tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
+    """One file, which pads and truncates by itself."""
+    if not tokenizer.is_fast:
+        raise UsageError(
+            "cannot_export",
+            f"The tokenizers library cannot run {type(tokenizer).__name__}, so an ONNX folder would not "
+            "stand alone. Use --format transformers, or train on another --model.",
+        )
+    backend: Any = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+    backend.enable_truncation(tokenizer.model_max_length)
+    backend.enable_padding(pad_id=tokenizer.pad_token_id, pad_token=tokenizer.pad_token)
+    backend.save(str(folder / "tokenizer.json"))
+
+
+def _trace(backbone: Transformer, tokenizer: PreTrainedTokenizerBase) -> ModelProto:
+    config = backbone.stock.config
+    names = ["input_ids", "attention_mask"]
+    if "token_type_ids" in tokenizer.model_input_names and getattr(config, "type_vocab_size", 0) > 1:
+        names.append("token_type_ids")
+    sample = tokenizer(["a", "a b c d e"], padding=True, return_tensors="pt")
+    axes = {0: "rows", 1: "length"}
+    try:
+        program = torch.onnx.export(
+            _Features(backbone, tokenizer).eval(),
+            tuple(sample[name] for name in names),
+            input_names=names,
+            output_names=["features"],
+            dynamic_shapes=[axes] * len(names),
+            opset_version=OPSET,
+            verbose=False,
+        )
+    except torch.onnx.OnnxExporterError as error:
+        raise UsageError(
+            "cannot_export",
+            f"torch cannot trace a {config.model_type} model into an ONNX graph. "
+            "Use --format transformers, or train on another --model.",
+        ) from error
+    assert program is not None
+    graph = program.model_proto
+    # The tracer's notes hold this machine's paths, and its shapes go stale when weights are quantized.
+    del graph.graph.value_info[:], graph.graph.metadata_props[:]
+    for entry in (*graph.graph.node, *graph.graph.input, *graph.graph.initializer):
+        del entry.metadata_props[:]
+    return graph
+
+
+def _quantized(graph: ModelProto) -> ModelProto:
+    """Seven-bit weights, because sums of eight-bit products overflow on CPUs without VNNI."""
+    with TemporaryDirectory() as scratch:
+        file = Path(scratch, "model.onnx")
+        quantize_dynamic(
+            graph,
+            file,
+            per_channel=True,
+            reduce_range=True,
+            weight_type=QuantType.QInt8,
+            use_external_data_format=True,
+        )
+        return onnx.load(file)

@@ -1,0 +1,83 @@
+import json
+import subprocess
+import sys
+
+import onnx
+import pytest
+
+import gluetune
+from tests.exporting.support import PAIRS, TEXTS, assert_same, card_example, card_predict, table, unsettle
+
+# A module that is None in `sys.modules` cannot be imported.
+_ALONE = """import json, sys
+sys.modules.update(dict.fromkeys({absent}))
+{example}
+print(json.dumps(predict(json.load(sys.stdin))))
+"""
+
+
+def predict_alone(folder, rows, *also_absent):
+    absent = ["torch", "transformers", "gluetune", "onnx", "sklearn", "scipy", *also_absent]
+    script = _ALONE.format(absent=absent, example=card_example(folder))
+    done = subprocess.run(
+        [sys.executable, "-c", script], input=json.dumps(rows), cwd=folder, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+@pytest.mark.parametrize(("kind", "paired"), [("class", False), ("multilabel", True), ("number", False)])
+def test_tfidf_needs_only_onnxruntime(tmp_path, kind, paired):
+    run = unsettle(
+        gluetune.train(table(kind, paired=paired), method="tfidf", kind=kind, out=tmp_path / "run")
+    )
+    assert gluetune.export(run, format="onnx", out=tmp_path / "out", limit=20).agreement == 100
+    onnx.checker.check_model(tmp_path / "out" / "model.onnx")
+    rows = PAIRS if paired else [*TEXTS, ""]
+    assert_same(predict_alone(tmp_path / "out", rows, "tokenizers"), gluetune.load(run).predict(rows))
+
+
+@pytest.mark.parametrize(
+    ("family", "method", "kind", "paired"),
+    [
+        ("bert", "full+probe", "multilabel", True),
+        ("mpnet", "setfit", "class", False),
+        ("llama", "lora", "number", False),
+    ],
+)
+def test_a_transformer_needs_no_torch(train, tiny, tmp_path, family, method, kind, paired):
+    model = tiny(family, num_hidden_layers=1)
+    run = unsettle(train(table(kind, paired=paired), model=model, method=method, kind=kind, max_length=24))
+    assert gluetune.export(run, format="onnx", out=tmp_path / "out", limit=20).agreement == 100
+    assert sys.prefix.encode() not in (tmp_path / "out" / "model.onnx").read_bytes()
+    rows = PAIRS if paired else [*TEXTS, ""]
+    assert_same(predict_alone(tmp_path / "out", rows), gluetune.load(run).predict(rows))
+
+
+@pytest.mark.parametrize("method", ["tfidf", "full"])
+def test_int8_stores_bytes_and_stays_close(train, tiny, tmp_path, monkeypatch, method):
+    if method == "tfidf":
+        run = unsettle(gluetune.train(table("class"), method=method, out=tmp_path / "run"))
+    else:
+        run = unsettle(train(table("class"), model=tiny("roberta", num_hidden_layers=1), max_length=24))
+    gluetune.export(run, format="onnx", quantize="int8", out=tmp_path / "out", limit=8)
+    tensors = onnx.load(tmp_path / "out" / "model.onnx").graph.initializer
+    matrices = [
+        each for each in tensors if len(each.dims) == 2 and max(each.dims) > 32 and min(each.dims) > 1
+    ]
+    assert {each.data_type for each in matrices} - {onnx.TensorProto.UINT8} == {onnx.TensorProto.INT8}
+    answers = card_predict(tmp_path / "out", monkeypatch)(TEXTS)
+    for answer, expected in zip(answers, gluetune.load(run).predict(TEXTS), strict=True):
+        assert answer["probabilities"] == pytest.approx(expected.probabilities, abs=0.03)
+
+
+@pytest.mark.grid
+@pytest.mark.parametrize(
+    "family", ["distilbert", "modernbert", "deberta-v2", "gpt2", "qwen2", "qwen3", "albert"]
+)
+def test_the_stock_heads_of_other_families(train, tmp_path, monkeypatch, family):
+    run = unsettle(train(table("class"), family, steps=1, max_length=24))
+    gluetune.export(run, format="onnx", out=tmp_path / "out", limit=8)
+    predict = card_predict(tmp_path / "out", monkeypatch)
+    for rows in (TEXTS, TEXTS[-1:], [""]):
+        assert_same(predict(rows), gluetune.load(run).predict(rows))
