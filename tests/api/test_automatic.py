@@ -31,9 +31,8 @@ def test_every_candidate_is_recorded_and_the_best_is_kept(choose):
     run = choose()
     assert [candidate.method for candidate in run.candidates] == ["tfidf", "probe", "probe", "full+probe"]
     (chosen,) = (candidate for candidate in run.candidates if candidate.chosen)
-    assert (
-        chosen.score == max(candidate.score for candidate in run.candidates) and chosen.method == run.method
-    )
+    assert chosen.cross_validated == max(candidate.cross_validated or 0 for candidate in run.candidates)
+    assert chosen.method == run.method
     assert gluetune.load(run).predict(["it was a very superb one"])[0].prediction == "great"
 
 
@@ -98,3 +97,27 @@ def test_other_languages_get_a_multilingual_model(choose, tiny):
 )
 def test_english_is_told_from_other_languages(text, english):
     assert is_english([Example("0", {"text": text})]) == english
+
+
+def test_rows_that_no_fold_can_hold_out_make_the_estimate_partial(choose, monkeypatch):
+    prefer(monkeypatch, "tfidf")
+    run = choose([*ROWS, {"text": "the only one of its kind", "label": "rare"}])
+    assert (run.n, run.partial) == (60, True)
+
+
+def test_three_groups_are_enough_to_judge_by(choose):
+    run = choose([row | {"source": f"s{index % 3}"} for index, row in enumerate(ROWS)], group="source")
+    assert run.candidates[0].n == 20 and run.score is not None
+
+
+def test_a_winner_that_learned_a_sample_learns_the_rest_if_there_is_time(choose, monkeypatch):
+    prefer(monkeypatch, "tfidf")
+    monkeypatch.setattr(contest, "_TFIDF_ROWS", 0.05)
+    run = choose()
+    assert [own.chosen for own in run.candidates if own.method == "tfidf"] == [False, True]
+    assert run.protocol.trained_rows == 60
+
+
+def test_a_winning_probe_reports_the_rows_that_it_cut(choose, monkeypatch):
+    prefer(monkeypatch, "probe")
+    assert "truncated" in [warning.code for warning in choose(max_length=6).warnings]

@@ -182,3 +182,22 @@ def test_a_checkpoint_with_a_missing_or_misshapen_weight_is_refused(reviews, tmp
     )
     with pytest.raises(UsageError, match=name):
         gluetune.evaluate(tmp_path, reviews)
+
+
+def test_score_reads_predictions_for_rows_that_it_must_skip_and_repeated_ids_are_kept(train, tmp_path):
+    source = tmp_path / "messy.csv"
+    source.write_text("id,text,label\n0,good film,great\n7,,great\n7,bad meal,\n9,dull book,terrible\n")
+    run = train()
+    assert [row["input_id"] for row in gluetune.predict(run, source).rows] == ["0", "7", "7", "9"]
+    gluetune.predict(run, source, out=tmp_path / "out.csv")
+    assert gluetune.score(source, tmp_path / "out.csv").n == 2
+
+
+def test_the_runner_up_differs_from_a_prediction_that_class_weights_chose(train, reviews):
+    run = train()
+    path = run.path / "weights.safetensors"
+    weights = {name: value.clone() for name, value in load_file(path).items()}
+    save_file(weights | {"readout.answer.offsets": torch.tensor([0.0, 1e3])}, path)
+    rows = gluetune.predict(run, reviews, top_k=2).rows
+    assert {(row["prediction"], row["prediction_2"]) for row in rows} == {("terrible", "great")}
+    assert len(run.predict(["good", None, float("nan")])) == 3

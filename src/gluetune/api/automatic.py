@@ -36,7 +36,10 @@ class Automatic(Job):
         )
         record.protocol.calibrated_on = how
         if not rows.scored:
-            held = Split("validation", winner.held, len(winner.held))
+            # No fold can hold out a class's only row, and leaving such rows out makes the score partial.
+            held = Split(
+                "validation", winner.held, len(rows.training if winner.cross_validated else winner.held)
+            )
             fitted.estimated = [(held, winner.predictions)]
             record.data |= describe_rows([held])
             record.protocol.estimate = how

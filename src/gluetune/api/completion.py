@@ -9,7 +9,7 @@ from gluetune.api.fitting import Fitted, Fitting, Job
 from gluetune.api.results import Answered, finish, record_scores, truncation
 from gluetune.api.run import Run
 from gluetune.core import devices
-from gluetune.core.inference import score_table
+from gluetune.core.inference import count_cut, score_table
 from gluetune.errors import RunError
 from gluetune.messages import Notice
 from gluetune.readouts.calibration import calibrate, fit_temperature
@@ -64,7 +64,10 @@ def _calibrate_and_predict(job: Job, fitted: Fitted, record: Record) -> Answered
             protocol.calibrated_on = "validation"
         answered.append((split, answer.predictions(scores, split.examples)))
         cut += own_cut
-    record.warnings += truncation(len(fitted.position.cut), "training rows", recipe.max_length)
+    cut_in_training = len(fitted.position.cut)
+    if recipe.max_length and not recipe.steps:  # A solved head took no steps that could have counted them.
+        cut_in_training = count_cut(model, rows.training.examples[: protocol.trained_rows])
+    record.warnings += truncation(cut_in_training, "training rows", recipe.max_length)
     record.warnings += truncation(cut, "scored rows", recipe.max_length)
     return answered
 

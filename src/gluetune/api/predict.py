@@ -74,11 +74,16 @@ def predict(
     def rows() -> Iterator[Row]:
         cut = 0
         while piece := list(islice(inputs, _ROWS_AT_ONCE)):
+            if not result.n:  # Decided once, so that every row has the same columns.
+                ids_are_the_inputs = all(str(columns.get("id")).strip() == row.id for row, columns in piece)
             answers = predictor([example for example, _ in piece])
             result.n += len(piece)
             cut += answers.cut
             for (example, columns), answer in zip(piece, answers.predictions, strict=True):
-                yield _row(example, columns, _answer_columns(answer, top_k, with_probabilities))
+                own = {
+                    name: value for name, value in columns.items() if name != "id" or not ids_are_the_inputs
+                }
+                yield _row(example, own, _answer_columns(answer, top_k, with_probabilities))
         result.warnings += truncation(cut, "rows", predictor.recipe.max_length)
 
     if out is None:
@@ -113,7 +118,10 @@ def _answer_columns(answer: Prediction, top_k: int, with_probabilities: bool) ->
     if top_k > 1:
         # Where several labels may apply, `prediction` is a set, so the likeliest needs a column too.
         first_rank = 1 if isinstance(answer.prediction, tuple) else 2
-        likeliest = sorted(answer.probabilities.items(), key=lambda item: -item[1])
+        # Under class weights the prediction may not be the likeliest, and still has rank 1.
+        likeliest = sorted(
+            answer.probabilities.items(), key=lambda item: (item[0] != answer.prediction, -item[1])
+        )
         for rank in range(first_rank, top_k + 1):
             name, probability = likeliest[rank - 1] if rank <= len(likeliest) else (None, None)
             columns |= {f"prediction_{rank}": name, f"confidence_{rank}": probability}
@@ -124,8 +132,6 @@ def _row(example: Example, columns: Mapping[str, Any], answer: Row) -> Row:
     """An input column whose name is one of ours is kept, with `input_` before its name."""
     row: Row = {"id": example.id}
     for name, value in columns.items():
-        if name == "id" and str(value).strip() == example.id:
-            continue
         while name.casefold() in ("id", *answer) or name in row:
             name = f"input_{name}"
         row[name] = value

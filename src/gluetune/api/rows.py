@@ -1,5 +1,6 @@
 """Which rows a run trains on, selects on and is scored on."""
 
+from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -44,6 +45,8 @@ def divide(source: Any, request: Request, table: TableOptions, *, takes_steps: b
     training, scored = _training_and_scored(dataset, request, table)
     if request.select_on == "validation" and not scored:
         raise UsageError("bad_option", "--select-on validation needs validation rows, and --validation is 0.")
+    if task.columns:
+        dataset.notices += _leaks(training, scored)
     holdout = None
     wanted = request.select_on == "holdout" or task.has_decisions_to_fit(request.metric)
     if wanted and takes_steps and not request.automatic:
@@ -56,6 +59,13 @@ def divide(source: Any, request: Request, table: TableOptions, *, takes_steps: b
         training = sampling.limit(training, request.limit, seed)
     selection = {"none": [], "holdout": [holdout] if holdout else [], "validation": scored}[request.select_on]
     return Division(task, replace(training, name="train"), holdout, selection, scored, dataset.notices)
+
+
+def _leaks(training: Split, scored: list[Split]) -> list[Notice]:
+    rows = Counter(tuple(example.fields.values()) for split in scored for example in split.examples)
+    repeats = sum(rows.pop(tuple(example.fields.values()), 0) for example in training.examples)
+    message = f"{repeats:,} of the scored rows are also training rows, which flatters the score."
+    return [Notice("leak", message)] if repeats else []
 
 
 def _unlabelled(dataset: Dataset) -> Division:
@@ -85,10 +95,6 @@ def _training_and_scored(
         if given.task != task:
             raise UsageError("bad_option", f"--validation {request.validation} is another task. Give a file.")
         splits = given.labelled_splits()
-        seen = {tuple(example.fields.values()) for example in training.examples}
-        if repeats := sum(tuple(row.fields.values()) in seen for split in splits for row in split.examples):
-            message = f"{repeats:,} validation rows are also training rows, which flatters the score."
-            dataset.notices.append(Notice("leak", message))
         dataset.notices += given.notices
         return training, [replace(split, name=own_name) for split in splits] if len(splits) == 1 else splits
     if request.validation is None and dataset.scored != (name,):

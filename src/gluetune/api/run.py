@@ -1,5 +1,6 @@
 """A finished run, and `load`."""
 
+import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -63,11 +64,12 @@ class Run(Evaluation):
         """Answer a list of texts or of pairs, or each row of a table. The model loads once."""
         task = self._task
         texts = [texts] if isinstance(texts, str) else texts
-        if (
-            isinstance(texts, Sequence)
-            and len(task.fields) == 1
-            and all(isinstance(text, str) for text in texts)
-        ):
+        if isinstance(texts, Sequence):  # A DataFrame's blank cells come out as None or NaN.
+            texts = [
+                "" if text is None or (isinstance(text, float) and math.isnan(text)) else text
+                for text in texts
+            ]
+        if isinstance(texts, list) and len(task.fields) == 1 and all(isinstance(text, str) for text in texts):
             examples = [Example(str(row), {task.fields[0]: text}) for row, text in enumerate(texts)]
         else:
             examples = [example for example, _ in stream_examples(texts, like=task)]

@@ -116,7 +116,9 @@ def train(
 
 
 def _refuse_step_options(request: Request) -> None:
-    given = request.model_dump(include={"epochs", "steps", "lr", "select_on"}, exclude_defaults=True)
+    given = request.model_dump(
+        include={"epochs", "steps", "time_limit", "lr", "select_on"}, exclude_defaults=True
+    )
     if idle := [flag(name) for name, value in given.items() if value]:
         raise UsageError("bad_option", f"{request.method} takes no steps, so leave out {' and '.join(idle)}.")
 

@@ -161,7 +161,7 @@ class Pretrained:
         if lacking := [*misshapen, *claimed, *(name for name in in_base if "pooler" not in name)]:
             raise UsageError(
                 "bad_model",
-                f"The weights of {self.id} do not fit its config.json: {min(lacking)} is missing or misshapen. "
+                f"{self.id} does not fit its config.json: {min(lacking)} is missing or misshapen. "
                 "Save the model again with save_pretrained.",
             )
         if missing and top == self.language_model:

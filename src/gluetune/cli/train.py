@@ -60,13 +60,14 @@ def _candidates(run: "Run") -> list[str]:
         [
             own.method,
             own.model or "",
-            printing.figure(own.score),
+            *("" if score is None else printing.figure(score) for score in (own.score, own.cross_validated)),
             f"{own.seconds:.0f} s",
             "chosen" * own.chosen,
         ]
         for own in run.candidates
     ]
-    return ["", *printing.table([["tried", "on", "held-out score", "time", ""], *rows], "  ")] if rows else []
+    header = ["tried", "on", "held out", "cross-validated", "time", ""]
+    return ["", *printing.table([header, *rows], "  ")] if rows else []
 
 
 def _samples(run: "Run") -> list[str]:

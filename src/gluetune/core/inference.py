@@ -47,6 +47,11 @@ def score_table(
     return table, cut
 
 
+def count_cut(model: Model, examples: Sequence[Example]) -> int:
+    windows = (examples[start : start + _WINDOW] for start in range(0, len(examples), _WINDOW))
+    return sum(row.cut for window in windows for row in model.readout.encode(window))
+
+
 def infer(model: Model, examples: Sequence[Example], batch_size: int | None = None) -> Inferred:
     if not examples:
         return Inferred([], 0)

@@ -17,6 +17,8 @@ class Split:
     examples: Sequence[Example]
     #: How many rows the whole split has: the official count, or the count before `--limit`.
     full_size: int
+    #: The ids of a table's rows that had no text or no label. `predict` answers them all the same.
+    skipped: frozenset[str] = frozenset()
 
     def __len__(self) -> int:
         return len(self.examples)

@@ -24,6 +24,7 @@ from gluetune.exporting.samples import Sample
 from gluetune.exporting.stock import PROBLEM_TYPES, output_names, write_classifier
 from gluetune.exporting.tokenizing import standalone_tokenizer
 from gluetune.messages import log
+from gluetune.readouts.options import HeadOptions
 from gluetune.recipes.request import Runtime
 from gluetune.runs.folder import RunFolder
 from gluetune.runs.record import Record
@@ -103,7 +104,8 @@ class Exporter:
 
     def _tokenizer(self) -> PreTrainedTokenizerBase:
         assert self._pretrained is not None and self._recipe.max_length is not None
-        return standalone_tokenizer(self._pretrained.tokenizer, self._recipe.max_length)
+        separator = self._recipe.pieces["readout"].get("head", {}).get("separator", HeadOptions().separator)
+        return standalone_tokenizer(self._pretrained.tokenizer, self._recipe.max_length, separator)
 
 
 @contextmanager

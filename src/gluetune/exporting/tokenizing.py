@@ -2,11 +2,16 @@
 
 from copy import deepcopy
 
+from tokenizers.processors import TemplateProcessing
 from transformers import PreTrainedTokenizerBase
 
 
-def standalone_tokenizer(original: PreTrainedTokenizerBase, max_length: int) -> PreTrainedTokenizerBase:
+def standalone_tokenizer(
+    original: PreTrainedTokenizerBase, max_length: int, separator: str
+) -> PreTrainedTokenizerBase:
     tokenizer = deepcopy(original)
+    if separator:
+        _separate_pairs(tokenizer, separator)
     settings = {
         "model_max_length": max_length,
         "padding_side": "right",
@@ -21,3 +26,24 @@ def standalone_tokenizer(original: PreTrainedTokenizerBase, max_length: int) -> 
     candidates = (tokenizer.pad_token_id, tokenizer.eos_token_id, *tokenizer.all_special_ids)
     tokenizer.pad_token_id = next(token for token in candidates if token not in (None, closing))
     return tokenizer
+
+
+def _separate_pairs(tokenizer: PreTrainedTokenizerBase, separator: str) -> None:
+    """Put the run's `separator` between a pair's texts, if the tokenizer puts nothing there."""
+    single = tokenizer("a", return_special_tokens_mask=True)
+    if tokenizer.num_special_tokens_to_add(pair=True) > sum(single["special_tokens_mask"]):
+        return
+    start, end = single["special_tokens_mask"].index(0), single["special_tokens_mask"][::-1].index(0)
+    marks = {
+        "opening": single["input_ids"][:start],
+        "between": tokenizer(separator, add_special_tokens=False)["input_ids"],
+        "closing": single["input_ids"][len(single["input_ids"]) - end :],
+    }
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
+        single="opening $A closing",
+        pair="opening $A between $B closing",
+        special_tokens=[
+            {"id": name, "ids": ids, "tokens": tokenizer.convert_ids_to_tokens(ids)}
+            for name, ids in marks.items()
+        ],
+    )

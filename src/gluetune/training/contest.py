@@ -33,8 +33,11 @@ from gluetune.training.checkpoints import Position
 from gluetune.training.pacing import PLANNED_SHARE, mean_tokens, measure_pace
 from gluetune.training.trainer import Trainer
 
-# TF-IDF learns at most this many rows, and characters, for each second of the time limit.
-_TFIDF_ROWS, _TFIDF_CHARACTERS = 100, 8000
+# At first TF-IDF learns this many rows and characters for each second of the limit, or fewer past this many
+# classes. If it wins on a sample, it is solved again on what fits in a share of the time left.
+_TFIDF_ROWS, _TFIDF_CHARACTERS, _TFIDF_CLASSES = 100, 8000, 50
+_SECOND_TFIDF_SHARE, _WORTH_SOLVING_AGAIN = 0.6, 1.1
+_SOLVING_SHARE = 0.15
 # The shares of the remaining time that embedding may take: for the first encoder, and for a larger one.
 _FIRST_PROBE_SHARE, _LARGER_PROBE_SHARE = 0.35, 0.5
 # Training a row costs about this many times as much as embedding it.
@@ -82,32 +85,50 @@ class Contest:
         english = is_english(self.rows.examples)
         if not english:
             log.info("The text does not look English, so the models will be multilingual.")
+        if not self.folds:
+            self._note("unjudged", "Too few rows or groups could be held out, so the choice is only a guess.")
         encoders = defaults.SENTENCE_ENCODERS[english]
         if self.task.kind in ("choice", "entity"):  # No baseline can compare choices.
-            tuned = self._fine_tune(self._entry("full", next(iter(encoders))), must=True)
-            best = None
+            winner = self._entry("full", next(iter(encoders)))
+            self._fine_tune(winner, must=True)
+            self._learn_held_rows(winner)
         else:
-            self._try_tfidf()
-            probes = self._try_probes(encoders)
-            best = max(reversed(self.entries), key=lambda tried: self._merit(tried[0]))[0]
-            tuned = self._fine_tune_from(probes, reserve=best.pace * self.scored)
-        shared = len(self.first_fold)
-        if tuned and (best is None or self._merit(tuned, shared) >= self._merit(best, shared)):
-            best = self._learn_held_rows(tuned)
-        assert best is not None
+            winner = self._best_of_all(encoders)
         for entry, candidate in self.entries:
-            candidate.chosen = entry is best
+            candidate.chosen = entry is winner
+        if (learned := max(winner.rows_solved, winner.position.rows)) < len(self.rows):
+            self._note(
+                "sampled",
+                f"In the time allowed, the model learned {learned:,} of the {len(self.rows):,} rows.",
+            )
+        return winner
+
+    def _best_of_all(self, encoders: dict[str, float]) -> Entry:
+        characters = np.mean([sum(map(len, example.fields.values())) for example in self.rest[:1000]])
+        rows_per_second = min(_TFIDF_ROWS, _TFIDF_CHARACTERS / (characters + 1))
+        tfidf = self._try_tfidf(
+            self.limit * rows_per_second / max(1, len(self.task.classes) / _TFIDF_CLASSES)
+        )
+        probes = self._try_probes(encoders)
+        best = max([*reversed(probes), tfidf], key=self._merit)
+        tuned = self._fine_tune_from(probes, reserve=best.pace * self.scored)
+        shared = len(self.first_fold)
+        if tuned and self._merit(tuned, shared) > self._merit(best, shared):
+            return self._learn_held_rows(tuned)
+        more_rows = tfidf.rows_solved * _SECOND_TFIDF_SHARE * self._left / tfidf.position.train_seconds
+        if best is tfidf and min(more_rows, len(self.rows)) > _WORTH_SOLVING_AGAIN * tfidf.rows_solved:
+            return self._try_tfidf(more_rows)
         return best
 
     @property
     def _left(self) -> float:
         return self.deadline - time.monotonic()
 
-    def _try_tfidf(self) -> None:
-        began = time.monotonic()
-        characters = np.mean([sum(map(len, example.fields.values())) for example in self.rest[:1000]])
-        most = self.limit * min(_TFIDF_ROWS, _TFIDF_CHARACTERS / (characters + 1))
-        self._solve(self._entry("tfidf", None), most, began)
+    def _note(self, code: str, message: str) -> None:
+        self.notices.append(Notice(code, message))
+
+    def _try_tfidf(self, most_rows: float) -> Entry:
+        return self._solve(self._entry("tfidf", None), most_rows, time.monotonic())
 
     def _try_probes(self, encoders: dict[str, float]) -> list[Entry]:
         probes: list[Entry] = []
@@ -124,9 +145,7 @@ class Contest:
             except UsageError as error:
                 if error.code not in ("hub_unreachable", "unknown_model"):
                     raise
-                self.notices.append(
-                    Notice("skipped_candidate", f"{name} could not be fetched, so it was not tried.")
-                )
+                self._note("skipped_candidate", f"{name} could not be fetched, so it was not tried.")
                 break
             entry.pace = self._pace(entry)
             pace_per_cost = entry.pace / cost
@@ -180,14 +199,11 @@ class Contest:
                 *self.rest[: max(size, int(min(most_rows, len(examples))) - size, 1)],
             ]
             folds = [np.arange(size)] if size else []
-        held_out = fit_head(entry.model, examples, folds, self.request.metric)
+        held_out = fit_head(entry.model, examples, folds, self.request.metric, _SOLVING_SHARE * self._left)
         entry.rows_solved, entry.position.train_seconds = len(examples), time.monotonic() - began
-        entry.cross_validated = len(folds) > 1
         if held_out:
-            entry.held, entry.first_layer = (
-                [examples[row] for fold in folds for row in fold],
-                held_out.first_layer,
-            )
+            entry.held, entry.first_layer = held_out.examples, held_out.first_layer
+            entry.cross_validated = len(entry.held) > len(self.first_fold)
         return self._enter(entry, held_out.scores if held_out else None, began)
 
     def _fine_tune(self, entry: Entry, *, reserve: float = 0.0, must: bool = False) -> Entry | None:
@@ -197,6 +213,7 @@ class Contest:
         afterwards = per_step * self._last_pass_steps(recipe) + entry.pace * self.scored
         spare = self._left - entry.pace * len(held) - max(afterwards, reserve)
         if spare < per_step * min(_FEWEST_STEPS, recipe.steps) and not must:
+            log.info("There is no time left to fine-tune.")
             return None
         recipe.steps = max(1, min(recipe.steps, int(spare / per_step)))
         try:
@@ -205,7 +222,7 @@ class Contest:
         except RunError as error:
             if must:
                 raise
-            self.notices.append(Notice("skipped_candidate", f"Fine-tuning {recipe.model} failed: {error}"))
+            self._note("skipped_candidate", f"Fine-tuning {recipe.model} failed: {error}")
             return None
         recipe.steps, entry.held = entry.position.step, held
         if scores is not None:

@@ -136,6 +136,8 @@ def _aligned(name: str, rows: list[_Row], task: Task, split: Split) -> list[Pred
     predictions: dict[str, Prediction] = {}
     for row in rows:
         row_id = written if (written := as_text(row.id)) in known else written.strip()
+        if row_id in split.skipped:
+            continue
         try:
             if row_id not in known:
                 raise UsageError(

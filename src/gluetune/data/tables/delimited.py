@@ -100,4 +100,4 @@ def _encloses_cells(text: Text) -> bool:
     tabs = {line.count("\t") for line in lines}
     if len(tabs) == 1 and any("\n" in cell and "\t" in cell for cell in cells):
         return False  # Every line is a whole row: one row's mark has only met another's.
-    return len(cells) >= len(lines) - 1 or any(re.search(r'[",\t\r\n]', cell) for cell in cells)
+    return len(cells) >= len(lines) - 1 or any(re.search(r'^$|[",\t\r\n]', cell) for cell in cells)

@@ -29,7 +29,9 @@ def split_labels(value: Raw, delimiter: str) -> tuple[str, ...]:
 
 def find_delimiter(values: Iterable[Raw]) -> str:
     texts = [value for value in values if isinstance(value, str)]
-    return next((mark for mark in _DELIMITERS if any(mark in text for text in texts)), _DELIMITERS[0])
+    # A comma may be part of a label's name, so it counts only where there is no other mark.
+    counts = {mark: sum(mark in text for text in texts) for mark in _DELIMITERS}
+    return max(_DELIMITERS, key=lambda mark: (counts[mark] > 0, mark != ",", counts[mark]))
 
 
 def infer_kind(place: str, column: str, counts: Counter[Raw]) -> Kind:

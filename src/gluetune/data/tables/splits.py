@@ -76,7 +76,7 @@ class SplitTables:
             rows = loaded.pop(split, None) or self._load(split, columns)
             reading = scheme or scheme_like(task, rows.labels, self.options)
             examples = _examples(rows, task, reading, keep, notices)
-            return Split(split, examples, len(examples))
+            return Split(split, examples, len(examples), skipped)
 
         scored = self._scored(columns if labels else self._label_hint(table))
         return Dataset(task, {split: partial(read, split) for split in self.pieces}, (scored,), notices)
@@ -167,15 +167,16 @@ def _examples(
     table = cells.table
     examples = list(make_examples(table, columns, task.fields, scheme.read(cells), keep=keep))
     if not cells.counts:
-        return examples
-    examples, dropped = drop_incomplete(table, examples)
+        return every, frozenset()
+    examples, dropped = drop_incomplete(table, every)
     notices += dropped
     if task.kind == "multilabel":
         blank = [number for number, value in zip(table.row_numbers, cells.values, strict=True) if value == ""]
         if blank:
             kept = count_rows(blank, "with a blank label")
             notices.append(Notice("blank_label", f"{table.name}: kept {kept}, as having none of the labels."))
-    return examples
+    skipped = {row.id for row in every} - {row.id for row in examples} if dropped else ()
+    return examples, frozenset(skipped)
 
 
 def _streamed(

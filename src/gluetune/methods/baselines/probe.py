@@ -1,7 +1,10 @@
 """A head that is solved for, with its regularisation and its calibration chosen on held-out rows."""
 
 import math
+import time
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,7 +29,9 @@ _MOST_HELD_ROWS = 2000
 
 
 class HeldOut(NamedTuple):
-    #: Scores of the rows of each fold in turn, from the head that was solved without that fold.
+    #: The rows of each fold in turn.
+    examples: Sequence[Example]
+    #: Their scores, each from the head that was solved without its fold.
     scores: Tensor
     #: The calibrated head that never saw the first fold.
     first_layer: Layer
@@ -40,7 +45,7 @@ class Probe(Part):
             folds = held_out_folds(model.readout.task, lesson.rows, lesson.data_seed)
             fit_head(model, lesson.rows.examples, folds, lesson.metric)
             lesson.protocol.trained_rows = len(lesson.rows)
-            if folds:
+            if folds and model.readout.task.kind != "number":
                 lesson.protocol.calibrated_on = "cross-validation" if len(folds) > 1 else "holdout"
 
     def finish(self, model: Model, lesson: Lesson) -> None:
@@ -50,10 +55,12 @@ class Probe(Part):
 
 
 def held_out_folds(task: Task, rows: Split, seed: int) -> list[Indices]:
-    """All five folds of small data, one fold of large data, and none where the rows are too few."""
+    """Up to five folds of small data, one fold of large data, and none where the rows are too few."""
+    if len(rows) <= _MOST_ROWS_CROSS_VALIDATED and not task.has_phrases:
+        for count in range(_FOLDS, 1, -1):
+            with suppress(UsageError):
+                return sampling.folds(task, rows, count, seed)
     try:
-        if len(rows) <= _MOST_ROWS_CROSS_VALIDATED and not task.has_phrases:
-            return sampling.folds(task, rows, _FOLDS, seed)
         _, held = sampling.hold_out(task, rows, 1 / _FOLDS, seed, name="held", at_most=_MOST_HELD_ROWS)
     except UsageError:
         return []
@@ -62,25 +69,44 @@ def held_out_folds(task: Task, rows: Split, seed: int) -> list[Indices]:
 
 
 def fit_head(
-    model: Model, examples: Sequence[Example], folds: Sequence[Indices], metric: str | None
+    model: Model,
+    examples: Sequence[Example],
+    folds: Sequence[Indices],
+    metric: str | None,
+    seconds: float = math.inf,
 ) -> HeldOut | None:
-    """Solve for the head on all of `examples`, at the strength whose held-out loss is lowest."""
+    """Solve for the head on all of `examples`, at the strength whose held-out loss is lowest.
+
+    To spend about `seconds` at most on solving, it uses only the first fold, and then fewer strengths.
+    """
     readout: Any = model.readout
     answer, kind = readout.answer, readout.task.kind
     features, gold = readout.features(model, examples), answer.gold(examples).numpy()
     if not folds:
         set_head(model, solve(kind, features, gold, strengths(features)[1]))
         return None
+
+    @cache
+    def without(fold: int, strength: float) -> Layer:
+        rows = np.setdiff1d(np.arange(len(examples)), folds[fold])
+        return solve(kind, features[rows], gold[rows], strength)
+
+    began = time.monotonic()
+    without(0, strengths(features)[0])
+    each_solve = time.monotonic() - began
+    if each_solve * len(folds) * len(strengths(features)) > seconds:
+        folds = folds[:1]
     held = [examples[row] for fold in folds for row in fold]
-    kept = [np.setdiff1d(np.arange(len(examples)), fold) for fold in folds]
     lowest = math.inf
     for strength in strengths(features):
-        layers = [solve(kind, features[rows], gold[rows], strength) for rows in kept]
-        each = [layer(features[fold]) for layer, fold in zip(layers, folds, strict=True)]
+        each = [without(index, strength)(features[fold]) for index, fold in enumerate(folds)]
         scores = torch.from_numpy(np.concatenate(each))
         if (loss := fit_temperature(answer, scores, held)) >= lowest:
             break
-        lowest, best = loss, (strength, scores, layers[0])
+        lowest, best = loss, (strength, scores, without(0, strength))
+        without.cache_clear()
+        if time.monotonic() - began + each_solve * (len(folds) + 1) > seconds:
+            break
     strength, scores, first_layer = best
     layer = solve(kind, features, gold, strength)
     calibrate(answer, scores, held, metric)
@@ -94,7 +120,7 @@ def fit_head(
         answer.temperature.fill_(1)
         answer.shift.zero_()
     set_head(model, layer)
-    return HeldOut(scores, first_layer)
+    return HeldOut(held, scores, first_layer)
 
 
 def set_head(model: Model, layer: Layer) -> None:
