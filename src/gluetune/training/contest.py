@@ -150,10 +150,9 @@ class Contest:
             entry.pace = self._pace(entry)
             pace_per_cost = entry.pace / cost
             most = math.inf if probes else _FIRST_PROBE_SHARE * self._left / entry.pace
-            if (
-                most < min(len(self.rows), 2 * len(self.first_fold))
-                or entry.pace * self.scored > self._left / 2
-            ):
+            fewest = min(len(self.rows), 2 * len(self.first_fold))
+            if most < fewest or entry.pace * self.scored > self._left / 2:
+                self._note("skipped_candidate", f"{name} was too slow to try within --time-limit.")
                 break
             probes.append(self._solve(entry, most, began))
         return probes

@@ -75,7 +75,7 @@ class SplitTables:
             # Once the dataset has a split's examples, its rows can be freed.
             rows = loaded.pop(split, None) or self._load(split, columns)
             reading = scheme or scheme_like(task, rows.labels, self.options)
-            examples = _examples(rows, task, reading, keep, notices)
+            examples, skipped = _examples(rows, task, reading, keep, notices)
             return Split(split, examples, len(examples), skipped)
 
         scored = self._scored(columns if labels else self._label_hint(table))
@@ -162,10 +162,11 @@ def _class_notices(task: Task) -> list[Notice]:
 
 def _examples(
     rows: _Loaded, task: Task, scheme: Scheme, keep: Sequence[str], notices: list[Notice]
-) -> list[Example]:
+) -> tuple[list[Example], frozenset[str]]:
+    """The usable rows, and the ids of the others."""
     columns, cells = rows
     table = cells.table
-    examples = list(make_examples(table, columns, task.fields, scheme.read(cells), keep=keep))
+    every = list(make_examples(table, columns, task.fields, scheme.read(cells), keep=keep))
     if not cells.counts:
         return every, frozenset()
     examples, dropped = drop_incomplete(table, every)
