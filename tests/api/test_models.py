@@ -162,7 +162,8 @@ def test_a_prompt_needs_the_language_model_head(train, tiny):
         train(model=tiny("bert", labels=("a", "b")), method="zero-shot")
 
 
-def test_an_unknown_model_and_an_unreachable_hub_are_told_apart(train, tmp_path):
+def test_an_unknown_model_and_an_unreachable_hub_are_told_apart(train, tmp_path, monkeypatch):
+    monkeypatch.setattr("time.sleep", lambda _: None)  # The hub's client waits between its retries.
     with serving_hub(tmp_path / "cache") as hub:
         with pytest.raises(UsageError, match="Did you mean FacebookAI/roberta-base"):
             train(model="FacebookAI/roberta-bsae")

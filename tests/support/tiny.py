@@ -88,7 +88,11 @@ def save_model(folder, family, *, labels=None, dtype=torch.float32, **settings):
     kind, usual = FAMILIES[family]
     tokenizer = _tokenizer(family)
     if labels:
-        kind, settings = "classifier", settings | {"id2label": dict(enumerate(labels))}
+        names = {
+            "id2label": dict(enumerate(labels)),
+            "label2id": {name: at for at, name in enumerate(labels)},
+        }
+        kind, settings = "classifier", settings | names
     config = transformers.AutoConfig.for_model(family, vocab_size=len(tokenizer), **_IDS | usual | settings)
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(0)
