@@ -8,7 +8,9 @@ import transformers
 
 from gluetune.backbones.dropout import dropout
 from gluetune.backbones.pretrained import Pretrained
+from gluetune.backbones.products import linear
 from gluetune.core.passes import EMBEDDINGS, Site
+from gluetune.core.substitution import Substitution
 from gluetune.recipes.request import Runtime
 from gluetune.tasks.catalog import find
 from gluetune.tasks.task import Example
@@ -131,3 +133,13 @@ def test_cheap_dropout_drops_at_the_rate_and_keeps_the_mean():
     assert (y == 0).float().mean().item() == pytest.approx(0.1, abs=0.003)
     assert y.mean().item() == pytest.approx(1, abs=0.004)
     assert torch.equal(x.grad, y)
+
+
+def test_large_products_agree_with_and_without_gradients_and_take_substitutes():
+    torch.manual_seed(0)
+    layer, x = torch.nn.Linear(128, 64), torch.randn(1, 300, 128)
+    with torch.no_grad():
+        torch.testing.assert_close(linear(layer, x), layer(x))
+        with Substitution(dict(layer.named_parameters()), lambda _, weight: torch.zeros_like(weight)):
+            assert not linear(layer, x).any()
+    assert linear(layer, x).requires_grad

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from gluetune.backbones.products import linear
 from gluetune.core.axes import Projection
 from gluetune.core.passes import Edit, Pass, Site, Where
 
@@ -44,7 +45,8 @@ class Editor:
         for site, projection in sites.items():
             sites_of[projection.module].append(site)
         for module, own_sites in sites_of.items():
-            module.forward = partial(self._run_layer, own_sites, module.forward)
+            layer = partial(linear, module) if type(module) is nn.Linear else module.forward
+            module.forward = partial(self._run_layer, own_sites, layer)
 
     @contextmanager
     def during(self, frame: Frame | None) -> Iterator[None]:

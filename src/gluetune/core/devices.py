@@ -1,5 +1,6 @@
 """What the machine has, and what is fast on it."""
 
+import ctypes
 import platform
 import time
 from functools import cache
@@ -12,6 +13,7 @@ from gluetune.errors import UsageError
 
 # Rounding and casts must be paid for by a clear gain in the products.
 _WORTHWHILE_SPEEDUP = 1.5
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def find_device(name: str | None) -> torch.device:
@@ -58,9 +60,20 @@ def synchronise(device: torch.device) -> None:
         torch.accelerator.synchronize(device)
 
 
-def tokens_per_pass(device: torch.device) -> int:
+def tokens_per_pass(device: torch.device, *, training: bool = True) -> int:
     """Enough to keep the device busy. On a CPU, more only costs memory and cache misses."""
-    return 2048 if device.type == "cpu" else 16384
+    if device.type == "cpu":
+        return 2048 if training else 1024
+    return 16384
+
+
+@cache
+def keep_freed_memory() -> None:
+    """glibc hands each freed activation back to the kernel, and then pays a page fault to have it again."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+        mallopt(_M_TRIM_THRESHOLD, 256 * 2**20)
 
 
 def reset_peak_memory(device: torch.device) -> None:

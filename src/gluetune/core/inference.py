@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from gluetune.core.axes import ABSENT
 from gluetune.core.batch import chunks
-from gluetune.core.devices import tokens_per_pass
+from gluetune.core.devices import keep_freed_memory, tokens_per_pass
 from gluetune.core.model import Model
 from gluetune.errors import RunError
 from gluetune.progress import progress
@@ -31,13 +31,15 @@ def score_table(
     """[E, answers] on the CPU, and how many of the rows were cut."""
     scores: dict[int, Tensor] = {}
     cut = 0
+    keep_freed_memory()
+    most_tokens = tokens_per_pass(model.device, training=False)
     with progress("Predicting", len(examples)) as show:
         for start in range(0, len(examples), _WINDOW):
             rows = model.readout.encode(examples[start : start + _WINDOW])
             cut += sum(row.cut for row in rows)
             order = sorted(range(len(rows)), key=lambda index: -rows[index].tokens)
             places = iter(order)
-            for chunk in chunks([rows[index] for index in order], batch_size, tokens_per_pass(model.device)):
+            for chunk in chunks([rows[index] for index in order], batch_size, most_tokens):
                 scores |= {start + next(places): own for own in model(model.batch(chunk)).scores.cpu()}
                 show(len(scores), "")
     ordered = [scores[index] for index in range(len(examples))]
