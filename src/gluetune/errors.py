@@ -1,6 +1,7 @@
 """The two ways in which gluetune fails."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 from typing import ClassVar
 
@@ -45,6 +46,17 @@ def unknown(kind: str, name: str, valid: Iterable[str]) -> UsageError:
     if few:
         message += f" The choices are: {', '.join(names) or 'none'}."
     return UsageError(f"unknown_{kind.replace(' ', '_')}", message)
+
+
+@contextmanager
+def needing_extra(extra: str, purpose: str) -> Iterator[None]:
+    """Around the imports of an optional dependency."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise UsageError(
+            "missing_extra", f'{purpose} needs {error.name}. Install it with: pip install "gluetune[{extra}]"'
+        ) from None
 
 
 class Interrupted(KeyboardInterrupt):

@@ -59,6 +59,10 @@ class RunFolder:
     def predictions(self, split: str) -> Path:
         return self.path / "predictions" / f"{split}.jsonl"
 
+    def by_task(self) -> list["RunFolder"]:
+        """The run as one folder per task that it learned, each of which reads like a run of that task."""
+        return [self]
+
     def exists(self) -> bool:
         return self.record_file.is_file()
 

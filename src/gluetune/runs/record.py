@@ -90,6 +90,19 @@ class Cost(BaseModel):
     trained_values: int = 0
 
 
+class Privacy(BaseModel):
+    """What one run spent of the privacy of each training row, for the client that spent the most."""
+
+    epsilon: float
+    delta: float
+    noise_multiplier: float
+    sample_rate: float
+    steps: int
+    #: Of every run that this machine's ledger knows on the same rows, this one included.
+    total_epsilon: float
+    accountant: Literal["prv", "rdp"] = "prv"
+
+
 class Record(BaseModel):
     format: int = FORMAT
     command: Literal["train", "evaluate", "score"]
@@ -109,6 +122,7 @@ class Record(BaseModel):
     result: Result | None = None
     candidates: list[Candidate] = []
     cost: Cost | None = None
+    privacy: Privacy | None = None
     warnings: list[Notice] = []
     error: Notice | None = None
     versions: dict[str, str] = {}
