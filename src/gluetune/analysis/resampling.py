@@ -5,7 +5,7 @@ this never makes a rare class vanish. The weights depend on the split alone, so 
 share them, and the difference between two runs' resampled scores is paired.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from scipy.sparse import csr_array, hstack
@@ -24,6 +24,15 @@ _WORTH_DENSE = 0.03
 
 #: A metric and the answers that it reads.
 Measure = tuple[Metric, Answers]
+_Draw = Callable[[np.random.Generator, tuple[int, int]], Floats]
+
+
+def _exponentials(generator: np.random.Generator, shape: tuple[int, int]) -> Floats:
+    return generator.standard_exponential(shape)
+
+
+def _coins(generator: np.random.Generator, shape: tuple[int, int]) -> Floats:
+    return generator.integers(2, size=shape, dtype=bool).astype(float)
 
 
 class Units:
@@ -70,7 +79,13 @@ class Units:
         ]
         return np.concatenate(batches, axis=-1)
 
-    def _weighted_sums(self, measures: Sequence[Measure]) -> Iterator[tuple[list[Floats], Floats]]:
+    def random_halves(self, measures: Sequence[Measure], draws: int) -> Iterator[list[Floats]]:
+        """A batch at a time: each measure's [draws, sums] over the units for which a coin fell heads."""
+        return (batch for batch, _ in self._weighted_sums(measures, _coins, draws))
+
+    def _weighted_sums(
+        self, measures: Sequence[Measure], draw: _Draw = _exponentials, draws: int = RESAMPLES
+    ) -> Iterator[tuple[list[Floats], Floats]]:
         """A batch at a time: each measure's [resamples, sums], and the phantom's weights."""
         parts = [self.sums(metric, answers) for metric, answers in measures]
         boundaries = np.cumsum([part.shape[1] for part in parts[:-1]], dtype=int)
@@ -79,8 +94,8 @@ class Units:
         if sums.nnz > _WORTH_DENSE * np.prod(sums.shape):
             sums = sums.toarray()
         generator = np.random.default_rng([_SEED, 1 + self._stream])
-        for _ in range(RESAMPLES // _AT_A_TIME):
-            weights = generator.standard_exponential((sums.shape[0] + 1, _AT_A_TIME))
+        for done in range(0, draws, _AT_A_TIME):
+            weights = draw(generator, (sums.shape[0] + 1, min(_AT_A_TIME, draws - done)))
             yield np.split((sums.T @ weights[1:]).T, boundaries, axis=1), weights[0]
 
 

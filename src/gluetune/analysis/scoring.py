@@ -116,20 +116,20 @@ def _score(metrics: Sequence[Metric], splits: Sequence[Answers], *, resample: bo
         score=score,
         interval=headline_interval(score, metrics, splits) if score is not None and affordable else None,
         metrics={metric.name: _mean_score([metric], splits) for metric in fitting_metrics(splits[0].task)},
-        majority=_mean_if_defined(_majority(metrics, answers) for answers in splits),
+        majority=_mean_if_defined(majority_score(metrics, answers) for answers in splits),
     )
 
 
-def _majority(metrics: Sequence[Metric], answers: Answers) -> float | None:
+def majority_score(metrics: Sequence[Metric], answers: Answers) -> float | None:
     task = answers.task
     if task.kind in ("number", "entity") or not answers:
         return None
-    counts = Counter(_comparable(task, answers.gold))
+    counts = Counter(comparable(task, answers.gold))
     commonest = max(sorted(counts), key=counts.__getitem__)
     return _mean_score(metrics, [Answers(task, answers.examples, [commonest] * len(answers))])
 
 
-def _comparable(task: Task, labels: Sequence[Label]) -> Sequence[Label]:
+def comparable(task: Task, labels: Sequence[Label]) -> Sequence[Label]:
     """Several labels are one answer in whatever order they come."""
     if task.kind != "multilabel":
         return labels
@@ -161,7 +161,7 @@ def _notices(split: Split, answers: Answers, score: Score, metrics: Sequence[Met
             f"Only {len(split):,} of the {split.full_size:,} rows of {split.name} were scored, "
             "so the score is not comparable with one on the whole split.",
         )
-    predicted, gold = (set(_comparable(task, labels)) for labels in (answers.predicted, answers.gold))
+    predicted, gold = (set(comparable(task, labels)) for labels in (answers.predicted, answers.gold))
     if len(predicted) == 1 and len(gold) > 1 and task.kind != "entity":
         message = f"Every prediction on {split.name} is {_describe(*predicted)}."
         if score.majority is not None:
