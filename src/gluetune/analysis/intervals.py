@@ -8,6 +8,7 @@ from scipy.special import betaincinv, stdtrit
 
 from gluetune.analysis.resampling import Units, resampled_variance
 from gluetune.tasks.metrics import Answers, Floats, Metric
+from gluetune.tasks.task import Task
 
 Interval = tuple[float, float]
 
@@ -31,24 +32,38 @@ def is_exact(metrics: Sequence[Metric], splits: Sequence[Answers]) -> bool:
 
 def headline_interval(score: float, metrics: Sequence[Metric], splits: Sequence[Answers]) -> Interval | None:
     """The interval of `score`, which is the mean of `metrics`, all of one family, over `splits`."""
-    if is_exact(metrics, splits):
-        return clopper_pearson(round(score / 100 * len(splits[0])), len(splits[0]))
-    units = [Units(answers, stream) for stream, answers in enumerate(splits)]
-    family = metrics[0].family
-    resample = Units.resample_with_phantom if family == "counted" else Units.resample
-    resampled = np.mean(
-        [
-            resample(split_units, [(metric, answers) for metric in metrics])
-            for split_units, answers in zip(units, splits, strict=True)
-        ],
-        axis=(0, 1),
-    )
+    return headline_intervals([(score, splits)], metrics)[0]
+
+
+def headline_intervals(
+    runs: Sequence[tuple[float, Sequence[Answers]]], metrics: Sequence[Metric]
+) -> list[Interval | None]:
+    """`headline_interval` for several runs on the same rows, at little more than the cost of one."""
+    _, first = runs[0]
+    if is_exact(metrics, first):
+        return [clopper_pearson(round(score / 100 * len(first[0])), len(first[0])) for score, _ in runs]
+    units = [Units(answers, stream) for stream, answers in enumerate(first)]
+    resample = Units.resample_with_phantom if metrics[0].family == "counted" else Units.resample
+    by_split = [
+        resample(own, [(metric, splits[position]) for _, splits in runs for metric in metrics])
+        for position, own in enumerate(units)
+    ]
+    by_run = np.split(np.array(by_split), len(runs), axis=1)
     fewest = min(split_units.count for split_units in units)
-    match family:
+    return [
+        _from_resamples(score, resampled.mean(axis=(0, 1)), metrics[0], first[0].task, fewest)
+        for (score, _), resampled in zip(runs, by_run, strict=True)
+    ]
+
+
+def _from_resamples(
+    score: float, resampled: Floats, metric: Metric, task: Task, fewest: int
+) -> Interval | None:
+    match metric.family:
         case "counted":
             pessimistic, optimistic = resampled
             low, high = np.quantile(pessimistic, _TAIL), np.quantile(optimistic, 1 - _TAIL)
-            if metrics[0].name == "macro_f1" and len(splits[0].task.classes) > _FEW_CLASSES:
+            if metric.name == "macro_f1" and len(task.classes) > _FEW_CLASSES:
                 # A small class's F1 is biased low, and over many classes the noise averages out while
                 # the bias does not. Resampling adds it a second time, so the truth lies two biases up.
                 high = min(high + 2 * max(score - resampled.mean(), 0), 100)

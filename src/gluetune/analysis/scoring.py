@@ -107,20 +107,35 @@ def _mean_if_defined(scores: Iterable[float | None]) -> float | None:
 
 
 def _score(metrics: Sequence[Metric], splits: Sequence[Answers], *, resample: bool = True) -> Score:
-    names = [metric.name for metric in metrics]
     score = _mean_score(metrics, splits)
     affordable = resample or is_exact(metrics, splits)
     return Score(
         n=sum(map(len, splits)),
-        metric=names[0] if len(names) == 1 else f"mean({', '.join(names)})",
+        metric=headline_name(metrics),
         score=score,
         interval=headline_interval(score, metrics, splits) if score is not None and affordable else None,
         metrics={metric.name: _mean_score([metric], splits) for metric in fitting_metrics(splits[0].task)},
-        majority=_mean_if_defined(majority_score(metrics, answers) for answers in splits),
+        majority=majority_score(metrics, splits),
     )
 
 
-def majority_score(metrics: Sequence[Metric], answers: Answers) -> float | None:
+def headline_name(metrics: Sequence[Metric]) -> str:
+    names = [metric.name for metric in metrics]
+    return names[0] if len(names) == 1 else f"mean({', '.join(names)})"
+
+
+def is_constant(answers: Answers) -> bool:
+    """Whether every row got one answer, though the labels differ."""
+    predicted, gold = (set(comparable(answers.task, labels)) for labels in (answers.predicted, answers.gold))
+    return len(predicted) == 1 and len(gold) > 1 and answers.task.kind != "entity"
+
+
+def majority_score(metrics: Sequence[Metric], splits: Sequence[Answers]) -> float | None:
+    """The headline for always answering each split's commonest label."""
+    return _mean_if_defined(_majority(metrics, answers) for answers in splits)
+
+
+def _majority(metrics: Sequence[Metric], answers: Answers) -> float | None:
     task = answers.task
     if task.kind in ("number", "entity") or not answers:
         return None
@@ -161,9 +176,10 @@ def _notices(split: Split, answers: Answers, score: Score, metrics: Sequence[Met
             f"Only {len(split):,} of the {split.full_size:,} rows of {split.name} were scored, "
             "so the score is not comparable with one on the whole split.",
         )
-    predicted, gold = (set(comparable(task, labels)) for labels in (answers.predicted, answers.gold))
-    if len(predicted) == 1 and len(gold) > 1 and task.kind != "entity":
-        message = f"Every prediction on {split.name} is {_describe(*predicted)}."
+    if is_constant(answers):
+        message = (
+            f"Every prediction on {split.name} is {_describe(*comparable(task, answers.predicted[:1]))}."
+        )
         if score.majority is not None:
             message += f" Always answering the commonest label scores {score.majority:.2f} ({score.metric})."
         yield Notice("one_class", message)

@@ -10,7 +10,7 @@ from statistics import fmean
 import numpy as np
 
 from gluetune.analysis.resampling import Units
-from gluetune.analysis.scoring import comparable
+from gluetune.analysis.scoring import comparable, is_constant
 from gluetune.errors import UsageError
 from gluetune.tasks.metrics import Answers, Floats, Metric, headline_metrics
 from gluetune.tasks.task import Label
@@ -49,6 +49,10 @@ class Resampled:
     @property
     def higher_is_better(self) -> bool:
         return self.parts[0].metrics[0].higher_is_better
+
+    @property
+    def collapsed(self) -> bool:
+        return any(is_constant(part.answers) for part in self.parts)
 
     def predicts_like(self, other: "Resampled") -> bool:
         return all(own.predicted == its.predicted for own, its in zip(self.parts, other.parts, strict=True))

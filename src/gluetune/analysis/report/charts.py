@@ -10,8 +10,9 @@ import matplotlib.style
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullFormatter
 
+from gluetune.analysis.intervals import Interval
 from gluetune.analysis.report.confidence import Claims
 from gluetune.analysis.report.rows import Row
 
@@ -130,6 +131,29 @@ def residuals(axes: Axes, rows: Sequence[Row]) -> None:
     axes.hist(pairs[:, 1] - pairs[:, 0], bins=31, color=_BLUE, edgecolor="white")
     axes.axvline(0, linestyle="--", color=_GREY, linewidth=1)
     axes.set(xlabel="Prediction minus label", ylabel="Rows")
+
+
+@_chart
+def score_by_cost(
+    axes: Axes, points: Mapping[int, tuple[float, float, Interval | None]], cost: str, score: str
+) -> None:
+    """Each point is a cost, a score and its interval, and is drawn as its number."""
+    costs = [spent for spent, _, _ in points.values()]
+    if max(costs) > 10 * min(costs) > 0:
+        axes.set_xscale("log")
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 3) if max(costs) < 300 * min(costs) else (1,)))
+        axes.xaxis.set_minor_formatter(NullFormatter())
+        axes.tick_params(which="minor", length=0)
+        axes.margins(x=0.1)
+    else:
+        axes.set_xlim(0, 1.1 * max(costs) or 1)
+    axes.xaxis.set_major_formatter(EngFormatter(sep="") if max(costs) >= 1e4 else "{x:,g}")
+    for number, (spent, earned, interval) in points.items():
+        if interval:
+            axes.vlines(spent, *interval, color=_BLUE, alpha=0.35, linewidth=2)
+        axes.plot(spent, earned, "o", color=_BLUE, markersize=14, markeredgecolor="white", clip_on=False)
+        axes.text(spent, earned, str(number), color="white", size=8, ha="center", va="center_baseline")
+    axes.set(xlabel=cost, ylabel=score)
 
 
 def _spread(n: int) -> list[int]:

@@ -1,0 +1,165 @@
+"""Sorting runs into arms, which differ only in seed and task, and naming them by what differs."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from itertools import count
+from pathlib import PurePath
+from typing import TypeVar
+
+from gluetune.analysis.comparison.entries import Entry
+from gluetune.analysis.report.formats import settings
+from gluetune.messages import Notice
+
+Settings = dict[str, str]
+
+_Key = TypeVar("_Key", bound=Hashable)
+_Item = TypeVar("_Item")
+#: These may name a file or a run for each task or seed. `_found` and `_source` keep apart what they must.
+_NOT_AN_ARM = ("seed", "validation", "init_from")
+_OF_THE_MACHINE = ("seed", "precision", "micro_batch_size", "recompute", "plugins")
+
+
+def grouped(items: Iterable[_Item], key: Callable[[_Item], _Key]) -> dict[_Key, list[_Item]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return dict(groups)
+
+
+def assign_arms(entries: Sequence[Entry]) -> dict[str, Settings]:
+    """Give each entry its arm, and return the options that each arm's runs share."""
+    for entry in entries:
+        entry.arm = entry.record.arm or ""
+    _name_by_folder([entry for entry in entries if not entry.arm and entry.record.command == "score"])
+    unnamed = [entry for entry in entries if not entry.arm]
+    recipes = _recipes(unnamed)
+    arms = list(grouped(unnamed, lambda entry: frozenset(recipes[entry].items())).values())
+    taken = {entry.arm for entry in entries}
+    by_task = grouped(filter(_model, unnamed), lambda entry: entry.task).values()
+    models_differ = any(len(set(map(_model, runs))) > 1 for runs in by_task)
+    for label, alike in grouped(arms, lambda arm: _label(arm[0], with_model=models_differ)).items():
+        differing = _differing(recipes[arm[0]] for arm in alike)
+        for arm in alike:
+            own = recipes[arm[0]]
+            name = " ".join([label, *(f"{key}={own[key]}" for key in differing if key in own)])
+            name = next(free for free in _numbered(name) if free not in taken)
+            taken.add(name)
+            for entry in arm:
+                entry.arm = name
+    return {
+        name: _shared(list(map(_asked, arm)))
+        for name, arm in grouped(entries, lambda entry: entry.arm).items()
+    }
+
+
+def check_arms(entries: Sequence[Entry]) -> Iterator[Notice]:
+    """Set aside copies of a run, and say where an arm's runs are not just other seeds of one recipe."""
+    usable = (entry for entry in entries if not entry.trouble)
+    for (arm, task), runs in grouped(usable, lambda entry: (entry.arm, entry.task)).items():
+        if differing := _differing(map(_asked, runs)):
+            message = f"The runs of {arm} on {task} count as seeds, but differ in {', '.join(differing)}."
+            yield Notice("mixed_arm", message)
+        for seed, same in grouped(runs, lambda entry: entry.seed).items():
+            if seed is None:
+                continue
+            versions = grouped(same, lambda run: (run.rows, *(sheet.predicted for sheet in run.sheets)))
+            for first, *copies in versions.values():
+                for copy in copies:
+                    copy.trouble, copy.is_copy = (
+                        f"It has the seed and the predictions of {first.folder}.",
+                        True,
+                    )
+            if len(versions) > 1:
+                message = f"Runs of {arm} on {task} share the seed {seed}, so they may vary too little."
+                yield Notice("same_seed", message)
+
+
+def _name_by_folder(entries: Sequence[Entry]) -> None:
+    """The folder's name, after as many of its parents' as keep it apart from the rest on its task."""
+    for entry in entries:
+        parts = entry.folder.resolve().parts
+        others = [other.folder.resolve().parts for other in entries if other.task == entry.task]
+        depth = next(
+            depth for depth in count(1) if sum(own[-depth:] == parts[-depth:] for own in others) == 1
+        )
+        entry.arm = "/".join(parts[-depth:])
+
+
+def _recipes(entries: Sequence[Entry]) -> dict[Entry, Settings]:
+    """What was asked for, and whatever else turns out to vary among such runs of one task."""
+    recipes = {entry: _asked(entry) for entry in entries}
+
+    def alike() -> Iterable[list[Entry]]:
+        usable = (entry for entry in entries if not entry.trouble)
+        return grouped(usable, lambda entry: (entry.task, frozenset(recipes[entry].items()))).values()
+
+    for runs in alike():
+        differing = _differing(map(_found, runs))
+        for run in runs:
+            recipes[run] |= {key: value for key, value in _found(run).items() if key in differing}
+    for runs in alike():
+        if any(_differing(map(_source, same)) for same in grouped(runs, lambda run: run.seed).values()):
+            for run in runs:
+                recipes[run] |= _source(run)
+    return recipes
+
+
+def _asked(entry: Entry) -> Settings:
+    """Defaults are left out, because many follow from the task or the machine."""
+    record = entry.record
+    asked = {key: value for key, value in record.request.items() if key not in _NOT_AN_ARM}
+    if record.command == "evaluate":
+        asked |= {"command": "evaluate", "model": record.recipe.get("model")}
+    if record.command == "train" and not record.request.keys() & {"model", "method", "init_from"}:
+        asked["method"] = "automatic"
+    asked.setdefault("method", record.recipe.get("method"))
+    options = asked.pop("options", {})
+    history = {"after": record.protocol.warm_starts, "joint": sorted(entry.joint)}
+    return dict(settings(asked | options | history))
+
+
+def _found(entry: Entry) -> Settings:
+    """What may change from task to task, but not from seed to seed."""
+    record = entry.record
+    found = {"rows": f"#{(entry.rows or 0) + 1}"}
+    if "train" in record.data:
+        found["data"] = record.data["train"].fingerprint[:6]
+    if record.command == "evaluate":  # Only the recipe says how its model was made.
+        recipe = {key: value for key, value in record.recipe.items() if key not in _OF_THE_MACHINE}
+        pieces = {name: own for slot in recipe.pop("pieces", {}).values() for name, own in slot.items()}
+        found |= settings(recipe | pieces | {"available_rows": record.protocol.available_rows})
+    elif _asked(entry).get("method") != "automatic":
+        found |= settings({"model": record.recipe.get("model")})
+    return found
+
+
+def _source(entry: Entry) -> Settings:
+    """Each seed may have a source of its own. Two sources for one seed are two arms."""
+    if entry.record.command == "evaluate":
+        return {"run": str(entry.origin)}
+    return dict(settings({"init_from": entry.record.request.get("init_from")}))
+
+
+def _label(entry: Entry, *, with_model: bool) -> str:
+    method, model = _asked(entry).get("method", entry.record.command), _model(entry)
+    return f"{method} on {PurePath(model).name}" if model and with_model else method
+
+
+def _model(entry: Entry) -> str | None:
+    return None if _asked(entry).get("method") == "automatic" else entry.record.recipe.get("model")
+
+
+def _differing(recipes: Iterable[Mapping[str, str]]) -> list[str]:
+    every = list(recipes)
+    keys = dict.fromkeys(key for recipe in every for key in recipe)
+    return [key for key in keys if len({recipe.get(key) for recipe in every}) > 1]
+
+
+def _shared(recipes: Sequence[Settings]) -> Settings:
+    differing = _differing(recipes)
+    return {key: value for key, value in recipes[0].items() if key not in differing}
+
+
+def _numbered(name: str) -> Iterator[str]:
+    yield name
+    yield from (f"{name} ({number})" for number in count(2))

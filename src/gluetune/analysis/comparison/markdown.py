@@ -1,0 +1,41 @@
+"""A comparison as GitHub's Markdown."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+from gluetune.analysis.comparison.results import Comparison
+from gluetune.analysis.comparison.tables import Cell, Table, every_table, other_warnings
+
+# An underscore inside a word is no emphasis, and metrics and options have many.
+_MARKUP = re.compile(r"[\\`*\[\]<>|&~$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=\bwww)\.", re.IGNORECASE)
+_LIST_MARK = re.compile(r"^(\d*)([-+.)])")
+
+
+def markdown(comparison: Comparison) -> str:
+    blocks = [block for table in every_table(comparison) for block in _blocks(table)]
+    if warnings := other_warnings(comparison):
+        items = (_LIST_MARK.sub(r"\1\\\2", _escaped(each.message)) for each in warnings)
+        blocks += ["**Warnings**", "\n".join(f"- {item}" for item in items)]
+    return "\n\n".join(blocks) + "\n"
+
+
+def _blocks(table: Table) -> Iterator[str]:
+    yield f"**{_escaped(table.title)}**"
+    rule = [":--" if at in table.worded else "--:" for at in range(len(table.header))]
+    yield "\n".join(map(_row, [map(_escaped, table.header), rule, *(map(_cell, row) for row in table.rows)]))
+    notes = [f"<sup>{mark}</sup> {_escaped(note)}" for note, mark in table.notes.items()]
+    if lines := [*notes, *map(_escaped, table.remarks)]:
+        yield "<br>\n".join(lines)
+
+
+def _row(cells: Iterable[str]) -> str:
+    return f"| {' | '.join(cells)} |"
+
+
+def _cell(cell: Cell) -> str:
+    text = f"**{_escaped(cell.text)}**" if cell.strong else _escaped(cell.text)
+    return f"{text}<sup>{cell.marks}</sup>" if cell.marks else text
+
+
+def _escaped(text: str) -> str:
+    return _MARKUP.sub(r"\\\g<0>", " ".join(text.split()))

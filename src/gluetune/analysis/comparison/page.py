@@ -1,0 +1,80 @@
+"""A comparison as one HTML page that loads nothing and runs nothing.
+
+The forest plots are drawn by the template, in the rows of the tables. The cost charts show each arm as a
+number. So users' text is never set by Matplotlib.
+"""
+
+from collections.abc import Iterable, Iterator
+
+from matplotlib.ticker import MaxNLocator
+
+from gluetune.analysis.comparison import tables
+from gluetune.analysis.comparison.results import Comparison
+from gluetune.analysis.report import charts
+from gluetune.analysis.report.page import templates
+
+_COSTS = {
+    "seconds": "Time (s)",
+    "peak_memory_mb": "Peak memory (MB)",
+    "trained_values": "Trained values",
+    "epsilon": "Privacy spent (ε)",
+}
+#: The share of a forest plot's width, on each side, that is left for the outermost labels.
+_MARGIN = 6
+
+
+class Axis:
+    """The scale of a forest plot."""
+
+    def __init__(self, values: Iterable[float]) -> None:
+        every = list(values)
+        self.ticks = [round(float(tick), 12) + 0 for tick in MaxNLocator(4).tick_values(*_span(every))]
+
+    def at(self, value: float) -> str:
+        share = (value - self.ticks[0]) / (self.ticks[-1] - self.ticks[0])
+        return f"{_MARGIN + (100 - 2 * _MARGIN) * share:.2f}%"
+
+
+def page(comparison: Comparison) -> str:
+    sections = [
+        {
+            "own": own,
+            "label": tables.label(own.heading),
+            "scores": Axis(
+                value for each in own.standings for value in (*each.scores, *(each.interval or ()))
+            ),
+            "gaps": Axis(
+                [0, *(end for pair in own.pairs for end in pair.interval or [pair.difference or 0])]
+            ),
+            "charts": list(_cost_charts(own)),
+        }
+        for own in tables.sections(comparison)
+    ]
+    return (
+        templates("gluetune.analysis.comparison")
+        .get_template("comparison.html")
+        .render(
+            comparison=comparison,
+            overview=tables.overview(comparison),
+            sections=sections,
+            warnings=tables.other_warnings(comparison),
+        )
+    )
+
+
+def _cost_charts(section: tables.Section) -> Iterator[tuple[str, str]]:
+    """One for each cost that is known for at least two arms."""
+    metric = "Score" if section.heading.mean_of else f"Score: {section.heading.metric}"
+    for key, title in _COSTS.items():
+        points = {
+            number: (spent, each.score, each.interval)
+            for number, each in enumerate(section.standings, 1)
+            if (spent := getattr(each.cost, key)) is not None
+        }
+        if len(points) > 1:
+            yield charts.score_by_cost(points, title, metric), f"Score against {title[0].lower()}{title[1:]}"
+
+
+def _span(values: list[float]) -> tuple[float, float]:
+    low, high = min(values), max(values)
+    return (low, high) if high - low > 1e-9 else (low - 1, high + 1)

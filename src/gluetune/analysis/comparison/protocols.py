@@ -1,0 +1,135 @@
+"""Each run's protocol in words, and where the arms on a task depart from one another."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from gluetune.analysis.report.formats import settings
+from gluetune.messages import Notice
+from gluetune.runs.record import Protocol, Record
+
+#: Worded apart from the rest, or of no consequence to any answer.
+_NOT_LISTED = {"split", "complete", "trained_rows", "available_rows", "selected_step", "calibrated_on"}
+_WORDING = {
+    "selected_on": {
+        "none": "no checkpoint or setting was selected",
+        "holdout": "selected on held-out training rows",
+        "validation": "selected on the reported split, so the score is optimistic",
+    },
+    "estimate": {
+        "direct": "the saved model was scored",
+        "holdout": "scored on held-out rows that the saved model then learned",
+        "cross-validation": "scored by cross-validation",
+    },
+}
+#: A run's own warnings that bear on its score.
+_WARNINGS = {
+    "time_limit": ("took all its steps", "ran out of time before its last step"),
+    "leak": ("trained on none of the scored rows", "trained on some of the scored rows"),
+}
+
+
+class Aspect(NamedTuple):
+    phrase: str
+    #: What a reader would take for granted.
+    usual: bool
+
+
+class Protocols:
+    """The protocols of all the arms on one task."""
+
+    def __init__(self, arms: Mapping[str, Sequence[Record]]) -> None:
+        self._aspects: dict[str, dict[str, Aspect]] = defaultdict(dict)
+        for arm, records in arms.items():
+            runs = [dict(_aspects(record)) for record in records]
+            for key in dict.fromkeys(key for run in runs for key in run):
+                self._aspects[key][arm] = _either(run[key] for run in runs if key in run)
+        self._tell_samples_apart(arms)
+
+    def notes(self, arm: str) -> list[str]:
+        """All that is unusual about an arm, and all that is usual in another way than for the others."""
+        return [
+            own.phrase
+            for arms in self._aspects.values()
+            if (own := arms.get(arm)) and (not own.usual or any(o.usual and o != own for o in arms.values()))
+        ]
+
+    def between(self, a: str, b: str) -> list[str]:
+        return [
+            f"{a}: {arms[a].phrase}; {b}: {arms[b].phrase}"
+            for arms in self._aspects.values()
+            if a in arms and b in arms and arms[a] != arms[b]
+        ]
+
+    def notices(self, task: str) -> Iterator[Notice]:
+        for key, arms in self._aspects.items():
+            sides = defaultdict(list)
+            for arm, aspect in arms.items():
+                sides[aspect].append(arm)
+            told = "; ".join(f"{', '.join(names)}: {aspect.phrase}" for aspect, names in sides.items())
+            if len(sides) > 1:
+                yield Notice("protocol", f"The protocols on {task} differ. {told}.")
+            elif key in ("selected_on", "scored_rows") and not next(iter(sides)).usual:
+                yield Notice("protocol", f"On {task}, {told}.")
+
+    def _tell_samples_apart(self, arms: Mapping[str, Sequence[Record]]) -> None:
+        """As many rows need not be the same rows: another --data-seed, or a file that has been edited."""
+        samples = {
+            arm: sorted({record.data["train"].fingerprint[:6] for record in records})
+            for arm, records in arms.items()
+            if all("train" in record.data and record.protocol.trained_rows for record in records)
+        }
+        counted = dict(self._aspects["trained_rows"])
+        for arm, own in samples.items():
+            if any(counted[other] == counted[arm] and its != own for other, its in samples.items()):
+                phrase = f"{counted[arm].phrase} (fingerprint {', '.join(own)})"
+                self._aspects["trained_rows"][arm] = Aspect(phrase, False)
+
+
+def scored_rows(record: Record) -> str:
+    """Such as `200 of the 872 rows of validation`."""
+    splits = record.result.splits if record.result else {}
+    n = sum(split.n for split in splits.values())
+    whole = sum(record.data[name].full_size for name in splits if name in record.data)
+    return f"{f'{n:,} of the {whole:,}' if n < whole else f'the {n:,}'} rows of {record.protocol.split}"
+
+
+def _aspects(record: Record) -> Iterator[tuple[str, Aspect]]:
+    protocol = record.protocol
+    scored = "the whole split" if protocol.complete else f"a subsample, {scored_rows(record)}"
+    yield "scored_rows", Aspect(f"scored on {scored}", protocol.complete)
+    if record.command == "score" or (record.command == "evaluate" and not protocol.available_rows):
+        yield "trained_rows", Aspect("trained elsewhere, by an unknown protocol", False)
+        return
+    yield "trained_rows", _trained_rows(protocol)
+    usual = Protocol().model_dump(mode="json")
+    for key, value in protocol.model_dump(mode="json", exclude=_NOT_LISTED).items():
+        yield key, Aspect(_worded(key, value), value == usual[key])
+    raised = {warning.code for warning in record.warnings}
+    for code, phrases in _WARNINGS.items():
+        yield code, Aspect(phrases[code in raised], code not in raised)
+
+
+def _trained_rows(protocol: Protocol) -> Aspect:
+    trained, available = protocol.trained_rows, protocol.available_rows
+    if trained >= available:
+        return Aspect(f"trained on all {trained:,} rows", True)
+    return Aspect(
+        f"trained on a subsample, {trained:,} of {available:,} rows" if trained else "trained on no rows",
+        False,
+    )
+
+
+def _worded(key: str, value: object) -> str:
+    if key == "warm_starts" and isinstance(value, list):
+        return f"warm start from {', then '.join(value)}" if value else "no warm start"
+    if phrase := _WORDING.get(key, {}).get(str(value)):
+        return phrase
+    words = key.replace("_", " ")
+    return ", ".join(f"{name} {text}" for name, text in settings({words: value or None})) or f"no {words}"
+
+
+def _either(aspects: Iterable[Aspect]) -> Aspect:
+    """An arm's seeds may differ, as when a time limit stops each at another step."""
+    distinct = sorted(set(aspects))
+    return Aspect(" or ".join(each.phrase for each in distinct), all(each.usual for each in distinct))

@@ -1,0 +1,51 @@
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import gluetune
+from gluetune.cli import flags, printing
+from gluetune.cli.flags import Flag, Output, command
+
+if TYPE_CHECKING:
+    from gluetune.analysis.comparison.tables import Cell
+    from gluetune.api.compare import Comparison
+
+_FLAGS = {
+    "baseline": Flag(str, "ARM", "Test only against this arm, chosen before seeing the scores."),
+    **flags.METRIC,
+    "out": Flag(list[str], "FILE.{html,md,tex,csv}", "Also write the comparison here. Repeatable."),
+}
+
+
+@command(_FLAGS)
+def compare(
+    runs: Annotated[
+        list[str], typer.Argument(metavar="RUN_OR_FOLDER...", help="Runs, or folders that hold runs.")
+    ],
+    **given: Any,
+) -> Output:
+    """Say which results really beat which, over seeds and rows together."""
+    comparison = gluetune.compare(*runs, **given)
+    return Output(comparison.to_json(), "\n".join(lines(comparison)))
+
+
+def lines(comparison: "Comparison") -> list[str]:
+    """The tables and their notes. Any other warnings go to standard error."""
+    from gluetune.analysis.comparison.tables import every_table, other_warnings
+
+    printing.warn(other_warnings(comparison))
+    printed = []
+    for table in every_table(comparison):
+        rows = [
+            [_text(cell, figure=at not in table.worded) for at, cell in enumerate(row)] for row in table.rows
+        ]
+        notes = [*(f"[{mark}] {note}" for note, mark in table.notes.items()), *table.remarks]
+        printed += ["", printing.plain(table.title), *printing.table([table.header, *rows], "  ")]
+        printed += [f"  {printing.plain(note)}" for note in notes]
+    if comparison.out:
+        printed += ["", printing.plain(f"Wrote {', '.join(comparison.out)}.")]
+    return printed[1:]
+
+
+def _text(cell: "Cell", *, figure: bool) -> str:
+    return cell.text + "*" * (cell.strong and figure) + (f" [{cell.marks}]" if cell.marks else "")
