@@ -1,0 +1,115 @@
+"""A user's runs as rows of the table, with the human baseline of their tasks."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from statistics import fmean
+
+from gluetune.analysis.published.entries import Entry, filed_under
+from gluetune.analysis.submitted.choosing import finished_runs
+from gluetune.errors import UsageError
+from gluetune.messages import Notice
+from gluetune.runs.record import Record, Result
+from gluetune.tasks.catalog import BENCHMARKS, SUITES
+from gluetune.tasks.task import Task
+
+
+def run_entries(paths: Sequence[Path], tasks: Sequence[str] | None) -> tuple[list[Entry], list[Notice]]:
+    """A row for each run of `tasks`, or of any benchmark, and one for each arm that completes a suite."""
+    wanted = set(map(filed_under, tasks or BENCHMARKS))
+    found, notices = finished_runs(paths)
+    runs = [run for run in found if filed_under(run.record.task.name) in wanted]
+    if not runs:
+        trained = ", ".join(dict.fromkeys(run.record.task.name for run in found))
+        raise UsageError(
+            "wrong_task",
+            f"--with has runs of {trained}, and none of {tasks[0] if tasks else 'a benchmark'}. "
+            "Give a run of the same task.",
+        )
+    entries = []
+    for run in runs:
+        if entry := _entry(run.record, run.arm, run.folder):
+            entries.append(entry)
+        else:
+            notices.append(Notice("no_score", f"{run.folder} has no score, and is left out."))
+    for suite in SUITES.keys() & set(tasks or SUITES):
+        entries += _suite_entries(suite, entries)
+    return entries, notices
+
+
+def human_entries(runs: Sequence[Entry], published: Sequence[Entry]) -> list[Entry]:
+    entries = []
+    for name in dict.fromkeys(run.task for run in runs):
+        if name in SUITES:
+            if any(entry.task == name for entry in published):  # The boards list a suite's own.
+                continue
+            metric, score = name, fmean(benchmark.human or 0 for benchmark in SUITES[name].benchmarks)
+        elif (human := BENCHMARKS[name].human) is not None:
+            metric, score = _official_metric(BENCHMARKS[name].task), human
+        else:
+            continue
+        entries.append(
+            Entry(kind="human", task=name, method="Human baseline", metric=metric, score=score, split="test")
+        )
+    return entries
+
+
+def _official_metric(task: Task) -> str:
+    return task.metrics[0] if len(task.metrics) == 1 else f"mean({', '.join(task.metrics)})"
+
+
+def _entry(record: Record, arm: str, folder: Path) -> Entry | None:
+    """The run by its benchmark's own metrics, whichever it made its headline."""
+    if (result := record.result) is None:
+        return None
+    figures = [figure for name in record.task.metrics if (figure := result.metrics.get(name)) is not None]
+    if len(figures) < len(record.task.metrics):
+        return None
+    metric = _official_metric(record.task)
+    padded = any(rows.n > rows.full_size for name, rows in record.data.items() if name in result.splits)
+    return Entry(
+        kind="run",
+        task=filed_under(record.task.name),
+        method=arm,
+        backbone=record.backbone.id if record.backbone else None,
+        epsilon=record.privacy.epsilon if record.privacy else None,
+        metric=metric,
+        score=fmean(figures),
+        interval=result.interval if result.metric == metric else None,
+        split="partial" if result.partial else "unofficial" if padded or not result.split else result.split,
+        caveat=" ".join(_caveats(record, result)) or None,
+        run=str(folder),
+    )
+
+
+def _caveats(record: Record, result: Result) -> Iterator[str]:
+    protocol = record.protocol
+    if result.partial:
+        yield f"Only {result.n:,} rows of the split were scored."
+    if protocol.trained_rows < protocol.available_rows:
+        yield f"It trained on {protocol.trained_rows:,} of the {protocol.available_rows:,} rows."
+    if protocol.warm_starts:
+        yield f"It started from {', then '.join(protocol.warm_starts)}."
+    if protocol.selected_on == "validation":
+        yield "The validation rows also chose its checkpoint, which flatters it."
+
+
+def _suite_entries(suite: str, runs: Sequence[Entry]) -> list[Entry]:
+    tasks = {filed_under(benchmark.name) for benchmark in SUITES[suite].benchmarks}
+    arms: dict[tuple[str, str], dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for run in runs:
+        if run.task in tasks:
+            arms[run.method, run.split][run.task].append(run.score)
+    return [
+        Entry(
+            kind="run",
+            task=suite,
+            method=arm,
+            metric=suite,
+            score=fmean(map(fmean, scores.values())),
+            split=split,
+            caveat="The mean over the suite's tasks of the mean over this arm's runs.",
+        )
+        for (arm, split), scores in arms.items()
+        if scores.keys() == tasks
+    ]

@@ -1,0 +1,87 @@
+"""Writing predictions as the benchmarks' servers want them."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from statistics import fmean, mode
+from typing import Any
+
+from gluetune.analysis.submitted.cells import WRITTEN_AS_DIGITS
+from gluetune.data.dataset import Split
+from gluetune.messages import Notice
+from gluetune.tasks.benchmark import Benchmark
+from gluetune.tasks.task import Example, Label, Task
+
+#: WSC alone keeps the capitals of True and False.
+_WRITTEN_IN_LOWER_CASE = ("superglue/boolq", "superglue/wic")
+_DECIMALS = 3
+
+
+def official_text(benchmark: Benchmark, split: Split, labels: Sequence[Label]) -> str:
+    """The content of the file that `official_file` names."""
+    task = benchmark.task
+    rows = [(example, _written(task, label)) for example, label in zip(split.examples, labels, strict=True)]
+    if benchmark.name.startswith("glue/"):
+        lines = ["index\tprediction", *(f"{example.id}\t{value}" for example, value in rows)]
+    elif benchmark.name == "superglue/multirc":
+        lines = [json.dumps(passage) for passage in _passages(rows)]
+    else:
+        lines = [json.dumps({"idx": _idx(example.id), "label": value}) for example, value in rows]
+    return "\n".join(lines) + "\n"
+
+
+def as_submitted(task: Task, label: Label) -> Label:
+    """A number is clipped to the task's range, and rounded."""
+    if task.bounds is None or not isinstance(label, int | float):
+        return label
+    return round(min(max(task.bounds[0], label), task.bounds[1]), _DECIMALS)
+
+
+def majority_labels(task: Task, training: Split, split: Split) -> list[Label]:
+    """The commonest training label or, for a number, their mean. In ReCoRD, the most mentioned entity."""
+    if task.kind == "entity":
+        return [max(example.choices, key=example.fields["passage"].count) for example in split.examples]
+    seen: list[Any] = [example.label for example in training.examples]
+    return [fmean(seen) if task.kind == "number" else mode(seen)] * len(split)
+
+
+def departures(benchmark: Benchmark, split: Split, file: str) -> Iterator[Notice]:
+    """Signs that the rows are not those that the server holds."""
+    if len(split) != split.full_size:
+        yield Notice(
+            "wrong_count",
+            f"{file} has {len(split):,} predictions, and the official {split.name} split has "
+            f"{split.full_size:,} rows. Predict from the official file.",
+        )
+    elif split.name.startswith("test") and benchmark.name.startswith("glue/"):
+        for position, example in enumerate(split.examples):
+            if example.id != str(position):
+                yield Notice(
+                    "wrong_ids",
+                    f"{file} has the index {example.id!r} where the official rows, which count from 0, have "
+                    f"{position}. Predict from the official file.",
+                )
+                return
+
+
+def _written(task: Task, label: Label) -> Any:
+    if task.kind == "number":
+        return f"{label:.{_DECIMALS}f}"
+    if task.name in WRITTEN_AS_DIGITS:
+        return task.classes.index(str(label))
+    return str(label).lower() if task.name in _WRITTEN_IN_LOWER_CASE else label
+
+
+def _passages(rows: Sequence[tuple[Example, Any]]) -> Iterator[dict[str, Any]]:
+    passages: dict[str, dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
+    for example, value in rows:
+        question = (example.tags or {})["question"]
+        passages[str(example.group)][question].append({"idx": _idx(example.id), "label": value})
+    for passage, questions in passages.items():
+        asked = [{"idx": _idx(question), "answers": answers} for question, answers in questions.items()]
+        yield {"idx": _idx(passage), "passage": {"questions": asked}}
+
+
+def _idx(text: str) -> int | str:
+    """A number, also for AX-b, whose own file writes its ids as strings."""
+    return int(text) if text.isdecimal() else text

@@ -1,0 +1,92 @@
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import gluetune
+from gluetune.cli import printing
+from gluetune.cli.flags import Flag, Output, command
+
+if TYPE_CHECKING:
+    from gluetune.analysis.published.entries import Entry
+    from gluetune.api.published import Published
+
+_FLAGS = {
+    "where": Flag(list[str], "KEY=VALUE", "Such as backbone=roberta-base or 'epsilon<=3'. Repeatable."),
+    "out": Flag(str, "FILE", "Write a sortable .html page, or a table such as .csv, .xlsx or .json."),
+    "full": Flag(bool, None, "Print every column of each row, with its links."),
+}
+_WITH = typer.Option(
+    "--with", metavar="RUN", help="Place a run, or a folder of runs, among them. Repeatable."
+)
+_MARKS = {"run": "> ", "human": "* ", "published": "  "}
+
+
+@command(_FLAGS)
+def published(
+    task: Annotated[
+        str | None, typer.Argument(metavar="[TASK]", help="A benchmark or a suite. By default, all.")
+    ] = None,
+    with_: Annotated[list[str] | None, _WITH] = None,
+    **given: Any,
+) -> Output:
+    """List published results, each with the command that runs its method."""
+    full = given.pop("full", False)
+    result = gluetune.published(task, with_=with_, **given)
+    printing.warn(result.warnings)
+    if result.out:
+        text = f"Wrote {len(result.rows):,} rows to {result.out}."
+    elif full:
+        text = "\n\n".join("\n".join(_in_full(row)) for row in result.rows)
+    else:
+        text = "\n".join(_tables(result))
+    return Output(result.to_json(), text or "No published result matches.")
+
+
+def _in_full(row: "Entry") -> list[str]:
+    cells = row.model_dump(mode="json", exclude={"kind"}, exclude_none=True)
+    return printing.table([name, cell] for name, cell in cells.items() if cell != [])
+
+
+def _tables(result: "Published") -> Iterator[str]:
+    notes: dict[str, int] = {}
+    for group in result.groups:
+        rows = [row for row in result.rows if group.holds(row)]
+        apart = ". Not comparable with your run." if all(row.comparable is False for row in rows) else ""
+        yield f"{group.task}, {group.title}{apart}"
+        yield from filter(None, [group.finding])
+        header, *lines = _table(rows, notes)
+        yield "  " + header
+        for row, line in zip(rows, lines, strict=True):
+            yield _MARKS[row.kind] + line
+            if row.command:
+                yield f"         $ {row.command}"
+        yield ""
+    yield from (f"[{number}] {printing.plain(note)}" for note, number in notes.items())
+    if result.rows:
+        yield "A rank is the range that noise leaves open. --full adds the papers and links."
+
+
+def _table(rows: Sequence["Entry"], notes: dict[str, int]) -> list[str]:
+    """Columns that are empty in every row are left out."""
+    cells = [_cells(row, notes) for row in rows]
+    names = [name for name in cells[0] if any(row[name] for row in cells)]
+    return printing.table([names, *([row[name] for name in names] for row in cells)])
+
+
+def _cells(row: "Entry", notes: dict[str, int]) -> dict[str, str]:
+    numbers = [notes.setdefault(note, len(notes) + 1) for note in (row.caveat, row.reason) if note]
+    judged = row.comparable and row.gap is not None
+    return {
+        "score": printing.figure(row.score),
+        "ranks": "-".join(map(str, dict.fromkeys(row.ranks or ()))),
+        "against yours": f"{row.gap:+.2f} {row.verdict}" if judged else "",
+        "method": printing.plain(
+            f"{row.method} ({row.run})" if row.run else row.method, None if row.run else 32
+        ),
+        "backbone": printing.plain(row.backbone or "", 28),
+        "ε": "" if row.epsilon is None else f"{row.epsilon:.3g}",
+        "year": str(row.year or ""),
+        "setting": printing.plain(row.setting or "", 34),
+        "notes": "".join(f"[{number}]" for number in numbers),
+    }

@@ -1,0 +1,118 @@
+"""The table that ships with the package, and the commands in it."""
+
+import shlex
+from collections import Counter
+
+import pytest
+
+import gluetune
+from gluetune.analysis.published.entries import _entry, published_entries
+from gluetune.tasks.catalog import BENCHMARKS, SUITES
+
+ENTRIES = published_entries()
+COMMANDS = sorted({step.strip() for entry in ENTRIES for step in (entry.command or "").split("&&") if step})
+#: A command that gets as far as one of these has had its flags, its method and its options accepted.
+LACKS_ONLY_ITS_INPUTS = {"missing_data", "unknown_run"}
+
+
+@pytest.fixture
+def first_obstacle(cli, tmp_path, monkeypatch):
+    """Runs a command with no data and no runs, so that it stops before any model loads."""
+    monkeypatch.setenv("GLUETUNE_DATA", str(tmp_path))
+    monkeypatch.setenv("GLUETUNE_HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+
+    def run(command):
+        program, *arguments = shlex.split(command)
+        assert program == "gluetune"
+        return cli(*arguments)[1]["error"]
+
+    return run
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_each_command_resolves(command, first_obstacle):
+    error = first_obstacle(command)
+    assert error["code"] in LACKS_ONLY_ITS_INPUTS, error["message"]
+
+
+@pytest.mark.parametrize(
+    "mistake", ["--method no-such", "--method full+lora", "--set lora.rnak=4", "--no-such-flag", "--epochs 0"]
+)
+def test_a_wrong_command_would_be_caught(mistake, first_obstacle):
+    assert first_obstacle(f"gluetune train glue/sst2 {mistake}")["code"] not in LACKS_ONLY_ITS_INPUTS
+
+
+def test_every_row_has_a_caveat_and_either_a_command_or_a_reason():
+    tasks = Counter(entry.task for entry in ENTRIES)
+    assert tasks == {"glue/sst2": 120, "glue/rte": 19, "glue/cola": 12, "superglue": 5}
+    for entry in ENTRIES:
+        assert entry.caveat
+        assert bool(entry.command) != bool(entry.reason)
+        assert entry.split in ("validation", "test", "sst-test", "half-validation", "unknown")
+        for link in filter(None, (entry.paper_link, entry.method_link, entry.code_link)):
+            assert link.startswith("https://")
+
+
+def test_a_command_trains_the_task_of_its_row():
+    for entry in (entry for entry in ENTRIES if entry.command):
+        own = SUITES[entry.task].benchmarks if entry.task in SUITES else [BENCHMARKS[entry.task]]
+        assert {benchmark.name for benchmark in own} & set(entry.command.split()), entry.command
+
+
+def test_filling_in_the_command_is_all_that_a_new_method_needs():
+    cells = {"task": "glue/rte", "method": "M", "metric": "accuracy", "score": "70", "split": "test"}
+    assert _entry({**cells}).reason == "gluetune does not have this method."
+    assert _entry({**cells, "obstacle": "it is secret"}).reason == "It cannot be rerun, because it is secret."
+    assert _entry({**cells, "obstacle": "it is secret", "command": "gluetune train rte"}).reason is None
+
+
+@pytest.mark.parametrize(
+    ("task", "where", "count"),
+    [
+        (None, None, 156),
+        ("SST-2", None, 120),
+        ("superglue/rte", None, 19),
+        ("glue", None, 151),
+        ("superglue", None, 5),
+        ("cb", None, 0),
+        ("sst2", {"epsilon": 6}, 3),
+        ("sst2", ["ε=6.0", "Epsilon = 2"], 7),
+        ("sst2", ["epsilon>1", "epsilon<=3"], 11),
+        ("sst2", "epsilon=none", 91),
+        ("sst2", {"backbone": "FacebookAI/roberta-large", "epsilon": [1, 6]}, 6),
+        ("rte", "backbone=t5 base", 11),
+        ("rte", "backbone!=T5-Base", 8),
+        ("rte", "method=*zo*", 5),
+        ("rte", "method=lora", 1),
+        ("rte", "split_confirmed=true", 11),
+        ("superglue", "year=2021", 2),
+    ],
+)
+def test_choosing_rows(task, where, count):
+    result = gluetune.published(task, where=where)
+    assert (len(result.rows), result.warnings) == (count, [])
+
+
+def test_a_value_that_no_row_has_is_pointed_out():
+    result = gluetune.published("rte", where="backbone=pangu")
+    assert result.rows == []
+    assert "The nearest are: Pangu-1B" in result.warnings[0].message
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["sst3"], "Did you mean glue/sst2"),
+        (["--where", "backbone"], "Write KEY=VALUE"),
+        (["--where", "bakbone=x"], "Did you mean backbone"),
+        (["--where", "epsilon=low"], "epsilon is a number"),
+        (["--where", "method>a"], "Use = or !="),
+        (["--out", "table.pdf"], "end it in .html"),
+        (["--with", "nowhere"], "nowhere"),
+    ],
+)
+def test_mistakes_are_named(arguments, message, cli):
+    status, printed = cli("published", *arguments)
+    assert status == 2
+    assert message in printed["error"]["message"]
