@@ -12,6 +12,7 @@ from gluetune.core.inference import Inferred
 from gluetune.data.benchmarks import open_benchmark
 from gluetune.data.dataset import Split
 from gluetune.runs.folder import RunFolder
+from gluetune.studies.design import read_design
 from gluetune.tasks.catalog import BENCHMARKS, SUITES
 from gluetune.tasks.task import Example, Prediction
 from tests.support.benchmark_files import OTHER_ROWS
@@ -245,3 +246,15 @@ def test_an_unfinished_run_is_passed_over_with_a_warning(runs, tmp_path):
     assert (sources(result)["CB.jsonl"], result.warnings[0].code) == ("done", "skipped_run")
     with pytest.raises(gluetune.UsageError, match="has not finished"):
         gluetune.submission("superglue", folder.path, fill="majority", out=tmp_path / "a.zip")
+
+
+def test_the_example_study_trains_both_of_superglues_baselines():
+    design = read_design(Path(__file__).parents[2] / "examples/studies/superglue-bert.toml")
+    tasks = [benchmark.name for benchmark in SUITES["superglue"].benchmarks]
+    starts = {
+        (cell.arm, cell.entry.name): cell.source and cell.source.entry.name
+        for cell in design.cells
+        if cell.reported
+    }
+    warmed = {("bert-mnli", f"superglue/{name}"): "glue/mnli" for name in ("boolq", "cb", "rte")}
+    assert starts == {(arm, task): None for arm in ("bert", "bert-mnli") for task in tasks} | warmed

@@ -66,7 +66,7 @@ def published(
     in_scope = [entry for entry in everything if not listed or entry.task in listed]
     warnings += unmatched(in_scope, conditions)
 
-    order = list(dict.fromkeys(entry.task for entry in (*everything, *runs)))
+    order = [*map(filed_under, tasks or ()), *(entry.task for entry in (*everything, *runs))]
     rows = sorted(
         [*matching(in_scope, conditions), *people, *runs],
         key=lambda row: (order.index(row.task), row.split in UNSHARED and not row.run, -row.score),
