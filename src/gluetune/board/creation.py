@@ -1,0 +1,223 @@
+"""`board create`."""
+
+import math
+import secrets
+import shutil
+from collections.abc import Iterator, Sequence
+from datetime import datetime
+from pathlib import Path
+from random import Random, SystemRandom
+from tempfile import TemporaryDirectory
+from typing import Annotated, Any, Unpack
+
+from pydantic import Field
+from sqlalchemy import inspect
+from sqlalchemy.orm import Session
+
+from gluetune.analysis.submitted import official_file
+from gluetune.analysis.submitted.archive import MAX_MEMBERS
+from gluetune.board import database
+from gluetune.board.deadlines import parse_deadline
+from gluetune.board.drawing import draw
+from gluetune.board.exam import Exam, HiddenTask, as_benchmark
+from gluetune.board.handout import write_handout
+from gluetune.board.models import State
+from gluetune.board.sources import Source, open_sources
+from gluetune.board.store import DOWNLOAD, MANIFEST, Manifest
+from gluetune.board.views import Description, Limits, Name, Rules, TaskSummary
+from gluetune.data.tables.options import TableOptions
+from gluetune.errors import UsageError
+from gluetune.messages import Notice
+from gluetune.recipes.request import Count, Keywords, PathLike, parse
+from gluetune.tasks.metrics import headline_metrics
+
+REJECTIONS_PER_HOUR = 30
+_FEW_PUBLIC_ROWS = 300
+_MEGABYTE = 1_000_000
+_UNPACKED_PER_UPLOADED = 5
+_SUITE_TITLES = {"glue": "GLUE", "superglue": "SuperGLUE"}
+
+
+class _Options(Keywords):
+    title: Name | None = None
+    private: Annotated[float, Field(ge=0, lt=1)] = 0.7
+    per_day: Count = 5
+    total: Count = 50
+    max_upload_mb: Count | None = None
+
+
+class Created(Rules):
+    folder: str
+    warnings: list[Notice]
+
+
+def create(
+    folder: PathLike,
+    tasks: Any,
+    *,
+    split: str | None = None,
+    private: float = 0.7,
+    closes: str | datetime | None = None,
+    per_day: int = 5,
+    total: int = 50,
+    database: str | None = None,
+    title: str | None = None,
+    metric: str | None = None,
+    max_upload_mb: int | None = None,
+    data_dir: PathLike | None = None,
+    seed: int | None = None,
+    **table: Unpack[TableOptions],
+) -> Created:
+    """Make a board in `folder` from a task, a list of tasks or a suite, hiding the labels of `split`.
+
+    `seed` is for experiments: whoever guesses it can undo the shuffle and knows the public rows.
+    """
+    given = {name: value for name, value in locals().items() if name in _Options.model_fields}
+    options, table = parse(_Options, given | dict(table))
+    deadline = None if closes is None else parse_deadline(closes)
+    target = Path(folder).expanduser()
+    _check_free(target, database)
+    suite, sources = open_sources(tasks, split, metric, None if data_dir is None else Path(data_dir), table)
+
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(dir=target.parent, prefix=f".{target.name}.") as scratch:
+        draft, handout = Path(scratch, "board"), Path(scratch, "handout")
+        draft.mkdir(mode=0o700)
+        random = SystemRandom() if seed is None else Random(seed)
+        drawn = [_hide(each, options.private, random, handout, alone=len(sources) == 1) for each in sources]
+        shutil.make_archive(str((draft / DOWNLOAD).with_suffix("").absolute()), "zip", handout)
+        summaries = [summary for _, summary in drawn]
+        usual_title = _SUITE_TITLES[suite.name] if suite else ", ".join(each.title for each in summaries)
+        description = Description(
+            title=options.title or usual_title,
+            suite=suite.name if suite else None,
+            tasks=summaries,
+            higher_is_better=headline_metrics(sources[0].task)[0].higher_is_better,
+            private=options.private,
+            per_day=options.per_day,
+            total=options.total,
+            limits=_limits(sources, options.max_upload_mb),
+        )
+        state = State(
+            id=secrets.token_hex(8),
+            description=description.model_dump(mode="json"),
+            closes=deadline.moment if deadline else None,
+            time_zone=deadline.zone if deadline else "UTC",
+            exam=Exam(tasks=[hidden for hidden, _ in drawn]).pack(),
+        )
+        (draft / MANIFEST).write_text(Manifest(id=state.id, database=database).model_dump_json(indent=2))
+        _fill_database(draft, database, state)
+        _move(draft, target)
+    return Created(
+        **dict(description),
+        closes=state.closes,
+        time_zone=state.time_zone,
+        closed=False,
+        folder=str(target),
+        warnings=[
+            *(notice for source in sources for notice in source.notices),
+            *_notices(sources, summaries),
+        ],
+    )
+
+
+def _check_free(folder: Path, address: str | None) -> None:
+    if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
+        raise UsageError("folder_exists", f"{folder} already exists and is not empty. Name a new folder.")
+    if address is None:
+        return
+    engine = database.connect(database.database_url(address, folder))
+    with database.explained(engine):
+        tables = inspect(engine).get_table_names()
+    engine.dispose()
+    if tables:
+        raise UsageError(
+            "database_in_use", "The database in --database already has tables. Give each board an empty one."
+        )
+
+
+def _hide(
+    source: Source, private: float, random: Random, handout: Path, *, alone: bool
+) -> tuple[HiddenTask, TaskSummary]:
+    task, benchmark = source.task, as_benchmark(source.task)
+    drawn = {name: draw(task, split, private, random) for name, split in source.hidden.items()}
+    hidden = HiddenTask(
+        task=task, diagnostic=source.diagnostic, rows={name: kept for name, (_, kept) in drawn.items()}
+    )
+    released = {name: split.examples for name, split in source.released.items()}
+    paths = write_handout(
+        handout, task, released | {name: shown for name, (shown, _) in drawn.items()}, alone=alone
+    )
+    rows = [row for kept in hidden.rows.values() for row in kept]
+    own_file = f"{benchmark.title}.csv"
+    return hidden, TaskSummary(
+        name=task.name,
+        title=benchmark.title,
+        kind=task.kind,
+        metrics=task.metrics,
+        classes=task.classes,
+        rows=len(rows),
+        public_rows=sum(row.public for row in rows),
+        test_files=[paths[name] for name in drawn],
+        answer_files=[own_file if task.columns else official_file(benchmark, name) for name in drawn],
+        has_training_rows="train" in released,
+        has_validation_rows=any(name.startswith("validation") for name in released),
+        is_benchmark=not task.columns,
+        diagnostic=source.diagnostic,
+        human=benchmark.human if task.metrics == benchmark.task.metrics else None,
+    )
+
+
+def _limits(sources: Sequence[Source], megabytes: int | None) -> Limits:
+    """By default, room for the largest thing that `predict` writes: every text and every probability."""
+    if megabytes is None:
+        largest = sum(
+            200
+            + sum(2 * len(text.encode()) + 30 for text in (*row.fields.values(), *source.task.answers(row)))
+            for source in sources
+            for split in source.hidden.values()
+            for row in split.examples
+        )
+        megabytes = 10 * math.ceil(largest / (10 * _MEGABYTE))
+    return Limits(
+        upload_bytes=megabytes * _MEGABYTE,
+        unpacked_bytes=_UNPACKED_PER_UPLOADED * megabytes * _MEGABYTE,
+        archive_members=MAX_MEMBERS,
+        rejections_per_hour=REJECTIONS_PER_HOUR,
+    )
+
+
+def _fill_database(folder: Path, address: str | None, state: State) -> None:
+    engine = database.connect(database.database_url(address, folder))
+    try:
+        with database.explained(engine), engine.begin() as connection:
+            database.migrate(connection)
+            with Session(connection, expire_on_commit=False) as session:
+                session.add(state)
+                session.commit()
+    finally:
+        engine.dispose()
+
+
+def _move(draft: Path, target: Path) -> None:
+    """File by file, since an empty `target` may be a mount or the working folder. The manifest goes last."""
+    target.mkdir(exist_ok=True)
+    target.chmod(0o700)
+    for path in sorted(draft.iterdir(), key=lambda path: path.name == MANIFEST):
+        shutil.move(path, target / path.name)
+
+
+def _notices(sources: Sequence[Source], summaries: Sequence[TaskSummary]) -> Iterator[Notice]:
+    few = [f"{each.name} has {each.public_rows}" for each in summaries if each.public_rows < _FEW_PUBLIC_ROWS]
+    if few:
+        yield Notice(
+            "few_public_rows",
+            f"Under {_FEW_PUBLIC_ROWS} public rows, scores are noisy and a gain must be large to stand: "
+            f"{', '.join(few)}. Add rows, or lower --private.",
+        )
+    splits = [split for source in sources if not source.task.columns for split in source.hidden.values()]
+    if any(split.name.startswith("validation") for split in splits):
+        yield Notice(
+            "published_labels",
+            "A benchmark's validation labels are published, so an entrant could look them up by their text.",
+        )

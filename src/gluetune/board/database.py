@@ -1,0 +1,86 @@
+"""Connecting to SQLite or PostgreSQL, and bringing the tables up to date."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from alembic import command
+from alembic.config import Config
+from alembic.migration import MigrationContext
+from alembic.script import ScriptDirectory
+from sqlalchemy import URL, Connection, Engine, create_engine, event, exc, make_url
+
+from gluetune.errors import RunError, UsageError, needing_extra
+
+_SECONDS_TO_WAIT = 30
+
+
+def database_url(given: str | None, folder: Path) -> URL:
+    if given is None:
+        return URL.create("sqlite", database=str(folder.absolute() / "board.sqlite"))
+    try:
+        url = make_url(given)
+    except (exc.ArgumentError, ValueError):
+        url = None
+    if url is None or url.get_backend_name() not in ("postgresql", "postgres"):
+        raise UsageError(
+            "bad_database",
+            "--database takes PostgreSQL's address, such as postgresql://user@localhost/name. Leave it out "
+            "for SQLite in the board's folder.",
+        )
+    return url.set(drivername="postgresql+psycopg")
+
+
+def connect(url: URL) -> Engine:
+    # `hide_parameters` keeps labels and predictions out of the logs.
+    if url.get_backend_name() == "sqlite":
+        engine = create_engine(url, connect_args={"timeout": _SECONDS_TO_WAIT}, hide_parameters=True)
+        event.listen(engine, "connect", _configure_sqlite)
+        return engine
+    with needing_extra("board", "PostgreSQL"):
+        return create_engine(
+            url,
+            connect_args={"connect_timeout": _SECONDS_TO_WAIT},
+            isolation_level="READ COMMITTED",  # A writer must see what the last holder of its lock wrote.
+            pool_pre_ping=True,
+            hide_parameters=True,
+        )
+
+
+def _configure_sqlite(connection: Any, _: Any) -> None:
+    # Readers never wait for a writer, and a commit is on the disk before it returns.
+    for setting in ("journal_mode = WAL", "synchronous = FULL", "foreign_keys = ON"):
+        connection.execute(f"PRAGMA {setting}")
+
+
+@contextmanager
+def explained(engine: Engine) -> Iterator[None]:
+    try:
+        yield
+    except (exc.DBAPIError, exc.TimeoutError) as error:
+        cause = str(getattr(error, "orig", error)).strip().partition("\n")[0]
+        raise RunError(
+            "database_failed",
+            f"The database {engine.url.set(query={})} failed: {cause}. Check that it is running, that its "
+            "address is right and that its disk has room.",
+        ) from None
+
+
+def is_empty(connection: Connection) -> bool:
+    return MigrationContext.configure(connection).get_current_revision() is None
+
+
+def migrate(connection: Connection) -> None:
+    config = Config(attributes={"connection": connection})
+    config.set_main_option("script_location", "gluetune.board:migrations")
+    scripts = ScriptDirectory.from_config(config)
+    version = MigrationContext.configure(connection).get_current_revision()
+    if version == scripts.get_current_head():
+        return
+    if version is not None and version not in (script.revision for script in scripts.walk_revisions()):
+        raise UsageError(
+            "newer_format",
+            f"The board's database has format {version}, which is newer than this gluetune. Upgrade it.",
+        )
+    command.upgrade(config, "head")

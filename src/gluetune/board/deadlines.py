@@ -1,0 +1,74 @@
+"""A deadline as people type it, which must say its time zone."""
+
+from datetime import UTC, date, datetime, timedelta, timezone, tzinfo
+from typing import NamedTuple
+from zoneinfo import ZoneInfo, available_timezones
+
+from gluetune.errors import UsageError
+
+_ANYWHERE_ON_EARTH = timezone(timedelta(hours=-12), "AoE")
+_EXAMPLES = (
+    "Write it like '2031-03-01 17:00 Europe/Berlin', '2031-03-01 23:59 AoE' or 2031-03-01T17:00+01:00."
+)
+
+
+class Deadline(NamedTuple):
+    moment: datetime
+    #: The zone that the board shows its times in: a name, or an offset such as `+0100`.
+    zone: str
+
+
+def now() -> datetime:
+    return datetime.now(UTC)
+
+
+def parse_deadline(given: str | datetime) -> Deadline:
+    def refusal(cause: str) -> UsageError:
+        return UsageError("bad_deadline", f"The deadline {str(given)!r} {cause}. {_EXAMPLES}")
+
+    try:
+        local = given if isinstance(given, datetime) else _read(given.strip())
+        moment = local.astimezone(UTC)
+    except (ValueError, OverflowError):
+        raise refusal("is not a date, a time of day and a known time zone") from None
+    if local.tzinfo is None:
+        raise refusal("has no time zone")
+    if isinstance(given, str) and local.utcoffset() != local.replace(fold=1).utcoffset():
+        raise refusal("is skipped or repeated when the clocks change, so it needs an offset")
+    if moment <= now():
+        raise refusal("has passed")
+    named = isinstance(local.tzinfo, ZoneInfo) or local.tzname() in ("UTC", "AoE")
+    return Deadline(moment, str(local.tzinfo) if named else f"{local:%z}")
+
+
+def in_zone(moment: datetime, zone: str) -> datetime:
+    return moment.astimezone(_zone(zone))
+
+
+def spelled(moment: datetime, zone: str) -> str:
+    local = in_zone(moment, zone)
+    return f"{local.day} {local:%b %Y, %H:%M} {local.tzname() if zone[0] in '+-' else zone}"
+
+
+def _read(text: str) -> datetime:
+    time, _, name = text.rpartition(" ")
+    zones = {known.casefold(): known for known in (*available_timezones(), "AoE", "UTC")}
+    if name.casefold() not in zones:
+        return _with_time_of_day(text)
+    local = _with_time_of_day(time.strip())
+    if local.tzinfo is not None:
+        raise ValueError(text)
+    return local.replace(tzinfo=_zone(zones[name.casefold()]))
+
+
+def _with_time_of_day(text: str) -> datetime:
+    """A bare date would mean the day's first minute, where its author surely meant the last."""
+    if len(text) <= len(date.min.isoformat()):
+        raise ValueError(text)
+    return datetime.fromisoformat(text)
+
+
+def _zone(name: str) -> tzinfo:
+    if name[0] in "+-":
+        return datetime.strptime(name, "%z").tzinfo or UTC
+    return {"AoE": _ANYWHERE_ON_EARTH, "UTC": UTC}.get(name) or ZoneInfo(name)

@@ -1,0 +1,77 @@
+"""Drawing the hidden rows' order, ids and public part. No draw looks at a label."""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+from random import Random
+
+from gluetune.board.exam import HiddenRow
+from gluetune.data.dataset import Split
+from gluetune.data.units import inseparable
+from gluetune.errors import UsageError
+from gluetune.tasks.task import Example, Task
+
+
+def draw(task: Task, split: Split, private: float, random: Random) -> tuple[list[Example], list[HiddenRow]]:
+    """The rows as entrants get them, and as the board keeps them, in the same order."""
+    public = _public_ids(task, split, private, random)
+    shuffled = _shuffled(task, split.examples, random)
+    shown = _renumbered(task, shuffled)
+    kept = [
+        HiddenRow(new.id, old.id, old.label, old.id in public, new.group, _question(task, new))
+        for old, new in zip(shuffled, shown, strict=True)
+        if old.label is not None
+    ]
+    return shown, kept
+
+
+def _public_ids(task: Task, split: Split, private: float, random: Random) -> set[str]:
+    # Rows with one text stay on one side, or a public score would tell a private label.
+    units = inseparable(task, split.examples, range(len(split)))
+    if len(units) < 2:
+        raise UsageError(
+            "too_few_rows",
+            f"The {split.name} split of {task.name} has only one row or group. A board needs more.",
+        )
+    count = max(1, min(round((1 - private) * len(units)), len(units) - 1)) if private else len(units)
+    return {split.examples[row].id for unit in random.sample(units, count) for row in unit.rows}
+
+
+def _shuffled(task: Task, examples: Sequence[Example], random: Random) -> list[Example]:
+    rows = random.sample(examples, len(examples))
+    if task.columns:
+        return rows
+    # The official files keep a passage's rows together, and a question's.
+    groups = _gathered(rows, lambda row: row.id if row.group is None else row.group)
+    random.shuffle(groups)
+    question_of = partial(_question, task)
+    return [row for group in groups for question in _gathered(group, question_of) for row in question]
+
+
+def _gathered(rows: Iterable[Example], key: Callable[[Example], Hashable]) -> list[list[Example]]:
+    gathered: dict[Hashable, list[Example]] = {}
+    for row in rows:
+        gathered.setdefault(key(row), []).append(row)
+    return list(gathered.values())
+
+
+def _renumbered(task: Task, rows: Sequence[Example]) -> list[Example]:
+    """New numbers for rows, groups and questions. Labels and a diagnostic's categories are dropped."""
+    groups: dict[str, int] = {}
+    questions: dict[Hashable, int] = {}
+    renumbered = []
+    for number, row in enumerate(rows):
+        group, tags = None, row.tags if task.columns else None
+        if row.group is not None:
+            follows = row.group in groups
+            group = str(groups.setdefault(row.group, len(groups)))
+            if task.name == "superglue/axg":  # Its pairs are known only by their ids, 2k and 2k + 1.
+                number = 2 * groups[row.group] + follows
+        if (question := _question(task, row)) is not None:
+            tags = {"question": str(questions.setdefault((row.group, question), len(questions)))}
+        renumbered.append(replace(row, id=str(number), label=None, group=group, tags=tags))
+    return renumbered
+
+
+def _question(task: Task, row: Example) -> str | None:
+    return row.tags["question"] if row.tags and task.name == "superglue/multirc" else None

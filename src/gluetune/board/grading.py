@@ -1,0 +1,117 @@
+"""Scores, the rule for which submission stands, and rank ranges, all from the scorer that training uses."""
+
+import math
+from collections.abc import Iterable, Sequence
+from itertools import combinations
+from statistics import fmean
+
+import numpy as np
+
+from gluetune.analysis.comparison import ranks
+from gluetune.analysis.comparison.differences import Resampled, differences, resample
+from gluetune.analysis.comparison.noise import Noise, Side
+from gluetune.analysis.intervals import Interval, headline_interval, is_exact, suite_interval
+from gluetune.analysis.scoring import headline
+from gluetune.board.exam import Exam, HiddenTask, Predictions
+from gluetune.board.views import Marks, Part
+from gluetune.tasks.metrics import Answers, headline_metrics
+
+#: Each further digit of a correlation or an error would tell more about the labels.
+_DECIMALS = 4
+#: Beating the noise is not enough: hundreds of small edits would still climb, a row or two at a time.
+_ROWS_TO_GAIN = 5
+_ROUNDING = 1e-9
+#: Swap tests need draws in proportion to the pairs, so their cost grows with the entries' fourth power.
+_MOST_SWAPPED = 22
+
+
+def mark(exam: Exam, predictions: Predictions, part: Part) -> Marks:
+    answered = [hidden for hidden in exam.tasks if hidden.task.name in predictions]
+    headlines = {hidden.task.name: _headline(hidden, predictions, part) for hidden in answered}
+    score = _mean([headlines[hidden.task.name] for hidden in exam.ranked_tasks])
+    interval = None if score is None else _interval(exam, predictions, part, score)
+    return Marks(
+        score=_rounded(score),
+        interval=interval and (round(interval[0], _DECIMALS), round(interval[1], _DECIMALS)),
+        tasks={name: _rounded(own) for name, own in headlines.items()},
+    )
+
+
+def displaces(exam: Exam, new: Predictions, standing: Predictions) -> bool:
+    """Blum and Hardt's Ladder: gain a paired standard error in public, and five rows' worth besides."""
+    score, to_beat = (
+        _mean([_headline(hidden, predictions, "public") for hidden in exam.ranked_tasks])
+        for predictions in (new, standing)
+    )
+    if score is None or to_beat is None:
+        return score is not None
+    rows = sum(row.public for hidden in exam.ranked_tasks for split in hidden.rows.values() for row in split)
+    # An error has the label's unit, so a row is worth its share of the standing error.
+    higher_is_better = headline_metrics(exam.tasks[0].task)[0].higher_is_better
+    gain, all_rows = (score - to_beat, 100) if higher_is_better else (to_beat - score, to_beat)
+    if gain <= 0 or gain < _ROWS_TO_GAIN * all_rows / rows - _ROUNDING:
+        return False
+    return gain >= math.sqrt(_noise(*_resampled(exam, [new, standing], "public")).row_variance)
+
+
+def rank_ranges(exam: Exam, entries: Iterable[Predictions], part: Part) -> list[tuple[int, int]]:
+    """Each entry's best and worst rank. Those whose score is undefined share the last places."""
+    everyone = _resampled(exam, entries, part)
+    runs = [run for run in everyone if _is_defined(run)]
+    ranges = ranks.rank_ranges(runs, _p_values(runs) if len(runs) > 1 else {})
+    return [ranges.get(run, (len(runs) + 1, len(everyone))) for run in everyone]
+
+
+def _is_defined(run: Resampled) -> bool:
+    return all(metric.score(part.answers) is not None for part in run.parts for metric in part.metrics)
+
+
+def _p_values(runs: Sequence[Resampled]) -> dict[tuple[Resampled, Resampled], float]:
+    """Of every pair, with its leader first."""
+    first = runs[0]
+    pairs = list(combinations(sorted(runs, key=lambda run: run.score, reverse=first.higher_is_better), 2))
+    if len(runs) <= _MOST_SWAPPED or is_exact(first.parts[0].metrics, [each.answers for each in first.parts]):
+        p_values = [found.p for found in differences([([a], [b]) for a, b in pairs])]
+    else:
+        p_values = [_noise(a, b).p(a.score - b.score) for a, b in pairs]
+    return dict(zip(pairs, p_values, strict=True))
+
+
+def _headline(hidden: HiddenTask, predictions: Predictions, part: Part) -> float | None:
+    return headline(hidden.task, hidden.scored(predictions[hidden.task.name], part))
+
+
+def _mean(scores: Sequence[float | None]) -> float | None:
+    defined = [score for score in scores if score is not None]
+    return fmean(defined) if len(defined) == len(scores) else None
+
+
+def _rounded(score: float | None) -> float | None:
+    return None if score is None else round(score, _DECIMALS)
+
+
+def _answers(hidden: HiddenTask, predictions: Predictions, part: Part) -> list[Answers]:
+    scored = hidden.scored(predictions[hidden.task.name], part)
+    return [Answers(hidden.task, split.examples, labels) for split, labels in scored]
+
+
+def _interval(exam: Exam, predictions: Predictions, part: Part, score: float) -> Interval | None:
+    tasks = [(headline_metrics(each.task), _answers(each, predictions, part)) for each in exam.ranked_tasks]
+    interval = headline_interval(score, *tasks[0]) if len(tasks) == 1 else suite_interval(score, tasks)
+    return interval if interval and all(map(math.isfinite, interval)) else None
+
+
+def _resampled(exam: Exam, entries: Iterable[Predictions], part: Part) -> list[Resampled]:
+    runs = [
+        [answers for hidden in exam.ranked_tasks for answers in _answers(hidden, predictions, part)]
+        for predictions in entries
+    ]
+    return resample(runs) if runs else []
+
+
+def _noise(a: Resampled, b: Resampled) -> Noise:
+    return Noise.of(
+        *(Side(np.array([run.score]), run.draws[None]) for run in (a, b)),
+        units=min(part.units.count for part in a.parts),
+        one_row=100 / sum(len(part.answers) for part in a.parts) if a.higher_is_better else 0,
+    )

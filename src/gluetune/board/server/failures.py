@@ -1,0 +1,63 @@
+"""Every way in which a request can end badly, as JSON for programs and as a page for people."""
+
+from http import HTTPStatus
+
+from fastapi import Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from pydantic import BaseModel
+from starlette.exceptions import HTTPException
+
+from gluetune.board.server.rendering import render
+from gluetune.board.server.site import log
+from gluetune.errors import RunError, UsageError
+from gluetune.messages import Notice
+
+_STATUS = {
+    "bad_token": HTTPStatus.UNAUTHORIZED,
+    "closed": HTTPStatus.FORBIDDEN,
+    "cross_site": HTTPStatus.FORBIDDEN,
+    "still_open": HTTPStatus.FORBIDDEN,
+    "archive_too_large": HTTPStatus.REQUEST_ENTITY_TOO_LARGE,
+    "upload_too_large": HTTPStatus.REQUEST_ENTITY_TOO_LARGE,
+    "quota_spent": HTTPStatus.TOO_MANY_REQUESTS,
+    "too_many_rejections": HTTPStatus.TOO_MANY_REQUESTS,
+}
+
+
+class Failure(BaseModel):
+    error: Notice
+
+
+def status_of(error: UsageError) -> HTTPStatus:
+    return _STATUS.get(error.code, HTTPStatus.BAD_REQUEST)
+
+
+def answer(request: Request, error: Exception) -> Response:
+    status, notice = _explain(error)
+    headers = dict(error.headers or {}) if isinstance(error, HTTPException) else {}
+    if status == HTTPStatus.UNAUTHORIZED:
+        headers["WWW-Authenticate"] = "Bearer"
+    if "text/html" not in request.headers.get("accept", ""):
+        return JSONResponse(Failure(error=notice).model_dump(), status, headers)
+    page = render(request, "failure.html", status=status, message=notice.message)
+    page.headers.update(headers)
+    return page
+
+
+def _explain(error: Exception) -> tuple[HTTPStatus, Notice]:
+    """The server's own troubles go to its log alone, since they may quote paths, queries or labels."""
+    match error:
+        case UsageError():
+            return status_of(error), Notice(error.code, error.message)
+        case HTTPException():
+            status = HTTPStatus(error.status_code)
+            return status, Notice(status.name.lower(), f"{status.description}.")
+        case RequestValidationError():
+            return HTTPStatus.BAD_REQUEST, Notice(
+                "bad_request", "The request does not fit this route. See docs."
+            )
+        case RunError():
+            log.error("%s", error)
+            return HTTPStatus.SERVICE_UNAVAILABLE, Notice("unavailable", "The board cannot do that just now.")
+    return HTTPStatus.INTERNAL_SERVER_ERROR, Notice("internal_error", "The board failed. Tell the organiser.")

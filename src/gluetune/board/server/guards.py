@@ -1,0 +1,103 @@
+"""Limits on what a request may send, defences against other sites, and the headers of every response."""
+
+import hmac
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from fastapi import Request
+from starlette.datastructures import FormData, MutableHeaders
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from gluetune.errors import UsageError
+
+#: All of a body but its file.
+_FORM_BYTES = 64_000
+_MOST_FIELDS = 20
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; style-src 'self'; img-src data:; form-action 'self'; base-uri 'none'; "
+        "frame-ancestors 'none'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",
+    "Cache-Control": "no-store",
+}
+
+
+class SafeHeaders:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message).update(_HEADERS)
+            await send(message)
+
+        await self._app(scope, receive, send_with_headers)
+
+
+def too_large(limit: int) -> UsageError:
+    return UsageError(
+        "upload_too_large",
+        f"The upload is past the limit of {limit / 1e6:g} MB. Keep only `id` and `prediction`, or zip it.",
+    )
+
+
+@asynccontextmanager
+async def read_form(request: Request, *, file_bytes: int = 0) -> AsyncIterator[FormData]:
+    """Stops at the first chunk past the limit, whatever length the request declared."""
+    allowed = file_bytes + _FORM_BYTES
+    received = 0
+
+    async def receive() -> Message:
+        nonlocal received
+        message = await request.receive()
+        if (received := received + len(message.get("body", b""))) > allowed:
+            raise too_large(file_bytes or allowed)
+        return message
+
+    declared = request.headers.get("content-length", "")
+    if declared.isdecimal() and float(declared) > allowed:
+        raise too_large(file_bytes or allowed)
+    try:
+        form = await Request(request.scope, receive).form(
+            max_files=1 if file_bytes else 0, max_fields=_MOST_FIELDS, max_part_size=_FORM_BYTES
+        )
+    except (HTTPException, ClientDisconnect, ValueError, LookupError):
+        raise UsageError(
+            "bad_form", "The body is not a whole form of a few short fields and at most one file."
+        ) from None
+    try:
+        yield form
+    finally:
+        await form.close()
+
+
+async def check_same_origin(request: Request) -> None:
+    """Browsers say where a form came from. This also guards signing in, which has no secret yet."""
+    if (site := request.headers.get("sec-fetch-site")) is not None:
+        same = site in ("same-origin", "none")
+    else:
+        origin = request.headers.get("origin")
+        same = origin is None or origin.partition("://")[2] == request.headers.get("host")
+    if not same:
+        raise _cross_site()
+
+
+def form_secret(token: str) -> str:
+    """Only a page that was served to the token's holder has this."""
+    return hmac.new(token.encode(errors="replace"), b"form", "sha256").hexdigest()
+
+
+def check_form_secret(token: str, form: FormData) -> None:
+    if not hmac.compare_digest(str(form.get("secret")).encode(errors="replace"), form_secret(token).encode()):
+        raise _cross_site()
+
+
+def _cross_site() -> UsageError:
+    return UsageError(
+        "cross_site", "That form did not come from this board's page. Reload it, and try again."
+    )

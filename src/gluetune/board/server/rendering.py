@@ -1,0 +1,68 @@
+"""Filling in the pages' templates. Everything is escaped."""
+
+from datetime import datetime
+from http import HTTPStatus
+from typing import Any
+
+from fastapi import Request
+from fastapi.responses import HTMLResponse
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from gluetune.board import deadlines
+from gluetune.board.views import MAX_LINK, MAX_NAME, Rules
+
+
+def _figure(value: float | None) -> str:
+    if value is None:
+        return "–"
+    return f"{value:.2f}" if abs(value) < 1e6 else f"{value:.3g}"
+
+
+def _brief(moment: datetime, zone: str) -> str:
+    local = deadlines.in_zone(moment, zone)
+    return f"{local.day} {local:%b %H:%M}"
+
+
+def _time_left(moment: datetime) -> str:
+    minutes = int((moment - deadlines.now()).total_seconds() // 60)
+    counts = {"day": minutes // 1440, "hour": minutes // 60 % 24, "minute": minutes % 60}
+    words = [f"{count} {unit}{'s' * (count != 1)}" for unit, count in counts.items() if count]
+    return " ".join(words[:2]) if minutes > 0 else "under a minute"
+
+
+_TEMPLATES = Environment(
+    loader=PackageLoader("gluetune.board.server"),
+    autoescape=True,
+    auto_reload=False,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_TEMPLATES.globals |= {"MAX_NAME": MAX_NAME, "MAX_LINK": MAX_LINK}
+_TEMPLATES.filters |= {
+    "brief": _brief,
+    "thousands": "{:,}".format,
+    "figure": _figure,
+    "megabytes": lambda size: f"{size / 1e6:,g} MB",
+    "spelled": deadlines.spelled,
+    "time_left": _time_left,
+}
+
+
+def render(
+    request: Request,
+    template: str,
+    *,
+    status: HTTPStatus = HTTPStatus.OK,
+    rules: Rules | None = None,
+    **more: Any,
+) -> HTMLResponse:
+    page = _TEMPLATES.get_template(template).render(
+        title=request.app.title,
+        root="../" * (request.url.path.count("/") - 1) or "./",
+        address=str(request.base_url).rstrip("/"),
+        status=status,
+        rules=rules,
+        **more,
+    )
+    return HTMLResponse(page.encode(errors="replace"), status)

@@ -1,0 +1,111 @@
+"""From the TASK arguments of `create` to the rows that stay hidden and those that are handed out."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from gluetune.board.exam import as_benchmark
+from gluetune.board.handout import joined_columns
+from gluetune.data.dataset import Dataset, Split
+from gluetune.data.sources import open_dataset
+from gluetune.data.tables.names import fold
+from gluetune.data.tables.options import TableOptions
+from gluetune.errors import UsageError
+from gluetune.messages import Notice
+from gluetune.tasks.benchmark import Suite
+from gluetune.tasks.catalog import SUITES
+from gluetune.tasks.metrics import check_metric, headline_metrics
+from gluetune.tasks.task import Task
+
+_DIAGNOSTICS = {benchmark.name for suite in SUITES.values() for benchmark in suite.diagnostics}
+
+
+@dataclass
+class Source:
+    task: Task
+    #: By the name that entrants know: `test`, or MNLI's `test_matched` and `test_mismatched`.
+    hidden: dict[str, Split]
+    released: dict[str, Split]
+    diagnostic: bool
+    notices: list[Notice]
+
+
+def open_sources(
+    given: Any, split: str | None, metric: str | None, data_dir: Path | None, table: TableOptions
+) -> tuple[Suite | None, list[Source]]:
+    several = isinstance(given, list | tuple) and all(isinstance(each, str | os.PathLike) for each in given)
+    tasks = list(given) if several else [given]
+    suites = [
+        SUITES[task.casefold()] for task in tasks if isinstance(task, str) and task.casefold() in SUITES
+    ]
+    if not tasks or (suites and (len(tasks) > 1 or metric)):
+        raise UsageError("bad_option", "Name one or more tasks, or one suite alone and without --metric.")
+    if suites:
+        tasks = [benchmark.name for benchmark in (*suites[0].benchmarks, *suites[0].diagnostics)]
+
+    sources, left_out = [], []
+    for task in tasks:
+        dataset = open_dataset(task, data_dir=data_dir, **table)
+        if keep := joined_columns(dataset.task):
+            dataset = open_dataset(task, data_dir=data_dir, keep=keep, **table)
+        diagnostic = bool(suites) and task in _DIAGNOSTICS
+        if diagnostic and not dataset.split("test").labelled:
+            left_out.append(
+                Notice("no_diagnostics", f"{task} has no labels here, so the board leaves it out.")
+            )
+        else:
+            sources.append(_divide(dataset, None if diagnostic else split, metric, diagnostic=diagnostic))
+    sources[0].notices += left_out
+    _check_together([source.task for source in sources])
+    return next(iter(suites), None), sources
+
+
+def _divide(dataset: Dataset, split: str | None, metric: str | None, *, diagnostic: bool) -> Source:
+    task = dataset.task
+    if metric is not None:
+        task = replace(task, metrics=(check_metric(task, metric).name,))
+    if split is None and task.columns and "test" in dataset.readers and dataset.split("test").labelled:
+        split = "test"
+    if split == "train" and not task.columns:
+        raise UsageError("bad_option", f"Entrants train on the train split of {task.name}. Hide another.")
+    splits = dataset.labelled_splits(split)
+    hidden = {"test" if task.columns else each.name.replace("validation", "test"): each for each in splits}
+    if len(hidden) < len(splits):
+        names = " or ".join(each.name for each in splits)
+        raise UsageError("ambiguous_split", f"{task.name} can hide only one split. Give --split {names}.")
+    if task.kind == "class" and len(task.classes) < 2:
+        raise UsageError("one_class", f"Every row of {task.name} has the same label. Check --label.")
+
+    # Only what comes before the hidden split is handed out, so a test split never is.
+    earlier = {"validation": ("train",), "test": ("train", "validation")}.get(
+        splits[0].name.split("_")[0], ()
+    )
+    released = {name: dataset.split(name) for name in dataset.readers if name.split("_")[0] in earlier}
+    released = {name: each for name, each in released.items() if each.labelled}
+    notices = [*dataset.notices, *_leaks(task, splits, list(released.values()))]
+    return Source(task, hidden, released, diagnostic, notices)
+
+
+def _leaks(task: Task, hidden: Sequence[Split], released: Sequence[Split]) -> Iterator[Notice]:
+    known = {tuple(row.fields.values()) for split in released for row in split.examples}
+    if repeats := sum(tuple(row.fields.values()) in known for split in hidden for row in split.examples):
+        yield Notice(
+            "leak",
+            f"{repeats:,} hidden rows of {task.name} are also among the labelled rows that entrants get.",
+        )
+
+
+def _check_together(tasks: Sequence[Task]) -> None:
+    titles = Counter(fold(as_benchmark(task).title) for task in tasks)
+    if alike := [task.name for task in tasks if titles[fold(as_benchmark(task).title)] > 1]:
+        raise UsageError(
+            "same_task_name",
+            f"{' and '.join(alike)} would share a file in an entrant's zip. Rename one, or leave it out.",
+        )
+    if len(tasks) > 1 and not all(headline_metrics(task)[0].higher_is_better for task in tasks):
+        raise UsageError(
+            "unfit_metric", "Errors have each task's own unit, so they have no mean. Choose another --metric."
+        )

@@ -1,0 +1,116 @@
+"""An open board: a folder that never changes, and a database that holds all that does."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import BaseModel, ValidationError
+from sqlalchemy import select, update
+from sqlalchemy.orm import Session
+
+from gluetune.board import database, deadlines
+from gluetune.board.exam import Exam
+from gluetune.board.models import State
+from gluetune.board.views import Description, Rules
+from gluetune.errors import UsageError
+
+MANIFEST, DOWNLOAD = "board.json", "download.zip"
+
+
+class Manifest(BaseModel):
+    format: Literal[1] = 1
+    id: str
+    #: PostgreSQL's address, or null for SQLite beside this file.
+    database: str | None
+
+
+class Board:
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self.folder = Path(folder).expanduser()
+        manifest = _read_manifest(self.folder)
+        self.id = manifest.id
+        url = database.database_url(manifest.database, self.folder)
+        self._engine = database.connect(url)
+        self._exam: tuple[int, Exam] | None = None
+        try:
+            if manifest.database is None and not Path(str(url.database)).is_file():
+                raise self._not_in_database()
+            self.description = self._open()
+        except BaseException:
+            self._engine.dispose()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._engine.dispose()
+
+    @contextmanager
+    def reading(self) -> Iterator[Session]:
+        with database.explained(self._engine), Session(self._engine, expire_on_commit=False) as session:
+            yield session
+
+    @contextmanager
+    def writing(self) -> Iterator[tuple[Session, State]]:
+        """A transaction that excludes every other writer, in any process. Keep slow work out of it."""
+        with self.reading() as session, session.begin():
+            # A write that changes nothing takes the lock in both databases. SQLite has no FOR UPDATE.
+            session.execute(update(State).values(revision=State.revision))
+            yield session, session.get_one(State, self.id)
+
+    def state(self) -> State:
+        with self.reading() as session:
+            return session.get_one(State, self.id)
+
+    def rules(self, state: State | None = None) -> Rules:
+        state = state or self.state()
+        return Rules(
+            **dict(self.description),
+            closes=state.closes,
+            time_zone=state.time_zone,
+            closed=state.closed_at(deadlines.now()),
+        )
+
+    def exam(self) -> tuple[int, Exam]:
+        """The hidden rows, with their version."""
+        if self._exam is None or self._exam[0] != self.state().exam_version:
+            with self.reading() as session:
+                version, packed = session.execute(select(State.exam_version, State.exam)).one()
+            self._exam = version, Exam.unpack(packed)
+        return self._exam
+
+    def _open(self) -> Description:
+        with database.explained(self._engine), self._engine.begin() as connection:
+            if database.is_empty(connection):
+                raise self._not_in_database()
+            database.migrate(connection)
+            description = connection.scalar(select(State.description).where(State.id == self.id))
+        if description is None:
+            raise self._not_in_database()
+        return Description.model_validate(description)
+
+    def _not_in_database(self) -> UsageError:
+        return UsageError(
+            "wrong_database",
+            f"The database {self._engine.url.set(query={})} does not hold the board in {self.folder}. "
+            f"Restore it from a backup, or correct `database` in {self.folder / MANIFEST}.",
+        )
+
+
+def _read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST
+    try:
+        return Manifest.model_validate_json(path.read_bytes())
+    except OSError as error:
+        raise UsageError(
+            "not_a_board",
+            f"{path} cannot be read ({error.strerror}). Name a folder that `gluetune board create` made.",
+        ) from None
+    except ValidationError:
+        raise UsageError(
+            "bad_board",
+            f"{path} is damaged, or was written by a newer gluetune. Restore it, or upgrade gluetune.",
+        ) from None

@@ -1,0 +1,108 @@
+import asyncio
+import re
+
+import pytest
+from fastapi import Request
+
+from gluetune import UsageError, board
+from gluetune.board.server.guards import read_form
+
+MARKUP = '<img src=x onerror="alert(1)">'
+
+
+def sign_in(made, name="Ada"):
+    page = made.http.post("/sign-in", data={"token": f" {made.tokens[name]}\n"})
+    return re.search(r'name="secret" value="(\w+)"', page.text)[1]
+
+
+def test_names_methods_links_and_errors_stay_text(served):
+    made = served(names=[MARKUP], title=MARKUP)
+    made.send(made.file(), MARKUP, method=MARKUP, paper='https://x.org/"><img/src=x>')
+    secret = sign_in(made, MARKUP)
+    pages = [made.http.get(route) for route in ("/", "/rules", "/entry", "/docs", f"/?sort={MARKUP}")]
+    pages.append(made.http.get("/a/<img>", headers={"accept": "text/html"}))
+    bad = {"file": ("<img>.csv", b"id,prediction\n0,<img>\n")}
+    pages.append(made.http.post("/submit", data={"secret": secret, "method": MARKUP}, files=bad))
+    assert [page.status_code for page in pages] == [200] * 5 + [404, 400]
+    for page in pages:
+        assert "<img" not in page.text
+        assert "&lt;img" in page.text
+        assert page.headers["content-security-policy"].startswith("default-src 'none'")
+
+
+def test_forms_from_other_sites_do_nothing(served):
+    made = served()
+    token = {"token": made.tokens["Ada"]}
+    for headers in ({"origin": "http://elsewhere.test"}, {"origin": "null"}, {"sec-fetch-site": "same-site"}):
+        assert made.http.post("/sign-in", data=token, headers=headers).status_code == 403
+    theirs = sign_in(made, "Boris")
+    cookie = made.http.post("/sign-in", data=token, follow_redirects=False).headers["set-cookie"]
+    assert "HttpOnly" in cookie and "SameSite=lax" in cookie
+    secret, file = sign_in(made), {"file": ("a.csv", made.file())}
+    for route in ("/submit", "/nominate", "/sign-out"):
+        files = file if route == "/submit" else None
+        for data, headers in [({}, {}), ({"secret": theirs}, {}), ({"secret": secret}, {"origin": "null"})]:
+            assert made.http.post(route, data=data, files=files, headers=headers).status_code == 403
+    assert made.http.post("/api/submissions", files=file).status_code == 401
+    assert made.account()["remaining"] == 5
+    own = made.http.post(
+        "/submit", data={"secret": secret}, files=file, headers={"origin": "http://testserver"}
+    )
+    assert "Submission 1 stands" in own.text
+
+
+def test_revoking_a_token_signs_its_holder_out(served):
+    made = served()
+    sign_in(made)
+    assert made.http.get("/download").headers["content-type"] == "application/zip"
+    board.revoke(made.folder, "Ada")
+    assert "Sign in" in made.http.get("/download").text
+
+
+def test_no_path_reaches_the_boards_files(served):
+    made = served()
+    for name in ("board.json", "board.sqlite", "download.zip"):
+        for start in ("/", "/static/", "/api/download/", "/board.css/..%2f", "/%2e%2e/", f"{made.folder}/"):
+            assert made.http.get(start + name, headers=made.bearer()).status_code == 404
+
+
+def test_the_ranking_sorts_by_any_column(served):
+    made = served()
+    for name, errors in (("Chen", 20), ("Ada", 30), ("Boris", 10)):
+        made.send(made.file(errors), name)
+
+    def order(sort):
+        return "".join(
+            re.findall(r'<th scope="row"><bdi>(\w)', made.http.get("/", params={"sort": sort}).text)
+        )
+
+    sorts = ("", "-score", "name", "-name", "submitted", "nonsense")
+    assert list(map(order, sorts)) == ["BCA", "ACB", "ABC", "CBA", "BAC", "BCA"]
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_absurd_numbers_break_no_page(served, made_up_data):
+    made = served("stsb", data_dir=made_up_data, metric="rmse", private=0)
+    for name, value in (("Ada", 1e308), ("Boris", 1e150), ("Chen", 2)):
+        content = "id,prediction\n" + "".join(f"{row.id},{value}\n" for row in made.rows)
+        assert made.send(content.encode(), name).status_code == 200
+    assert [row["name"] for row in made.ranking()["rows"]] == ["Chen", "Boris", "Ada"]
+    assert made.ranking()["rows"][0]["ranks"][0] == 1
+    assert made.http.get("/").status_code == 200
+
+
+def test_an_endless_body_is_cut_off_while_it_streams():
+    chunks = [b'--b\r\nContent-Disposition: form-data; name="file"; filename="a.csv"\r\n\r\n']
+
+    async def receive():
+        chunks.append(bytes(100_000))
+        return {"type": "http.request", "body": chunks[-2], "more_body": True}
+
+    async def upload():
+        scope = {"type": "http", "headers": [(b"content-type", b"multipart/form-data; boundary=b")]}
+        async with read_form(Request(scope, receive), file_bytes=500_000):
+            pass
+
+    with pytest.raises(UsageError, match=r"limit of 0\.5 MB"):
+        asyncio.run(upload())
+    assert len(chunks) < 10

@@ -1,0 +1,226 @@
+import json
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+from zipfile import ZIP_DEFLATED
+
+import pytest
+
+from gluetune import board
+from gluetune.board import creation, deadlines, grading
+from gluetune.data.tables.writing import write_table
+from tests.support.boards import as_csv, as_zip, write_csv, write_messages
+
+
+def travel(monkeypatch, **span):
+    later = deadlines.now() + timedelta(**span)
+    monkeypatch.setattr(deadlines, "now", lambda: later)
+
+
+def test_only_a_clear_gain_stands_and_nothing_else_is_ever_shown(served):
+    made = served()
+    receipts = [made.send(made.file(errors), method=f"m{errors}").json() for errors in (30, 27, 43, 10)]
+    assert [(each["stands"], each["score"], each["remaining"]) for each in receipts] == [
+        (True, 70, 4),
+        (False, 70, 3),
+        (False, 70, 2),
+        (True, 90, 1),
+    ]
+    assert receipts[1]["interval"] == receipts[0]["interval"] == pytest.approx([60.02, 78.76], abs=0.01)
+    history = made.account()["submissions"]
+    assert [each["marks"] and each["marks"]["score"] for each in history] == [90, None, None, 70]
+    assert [each["nominated"] for each in history] == [True, False, False, False]
+    ranking = made.ranking()
+    assert [(row["name"], row["score"], row["method"]) for row in ranking["rows"]] == [("Ada", 90, "m10")]
+    assert [record["score"] for record in ranking["records"]] == [70, 90]
+    assert made.account("Boris")["submissions"] == []
+
+
+def test_every_format_of_predict_and_of_other_tools_scores_alike(served, tmp_path):
+    made = served(per_day=50)
+    answers = made.answers(25)
+    rows = [
+        {"id": key, "text": "x", "prediction": label, "confidence": 0.5} for key, label in answers.items()
+    ]
+    files = {
+        "bare.tsv": "".join(
+            f"{key}\t{label.upper()}\r\n" for key, label in reversed(answers.items())
+        ).encode(),
+        "excel.CSV": as_csv(answers).decode().replace(",", ";").encode("utf-16"),
+        "packed.zip": as_zip({"out/messages.csv": as_csv(answers)}),
+    }
+    for suffix in ("csv", "jsonl", "xlsx", "parquet"):
+        write_table(tmp_path / f"p.{suffix}", rows)
+        files[f"p.{suffix}"] = (tmp_path / f"p.{suffix}").read_bytes()
+    board.invite(made.folder, [{"name": name} for name in files], out=tmp_path / "tokens.jsonl")
+    for line in (tmp_path / "tokens.jsonl").read_text().splitlines():
+        name, made.tokens[name] = json.loads(line).values()
+        assert made.send(files[name], name, filename=name).json()["score"] == 75, name
+
+
+def test_a_bad_file_is_told_its_row_and_costs_no_quota(served):
+    made = served(per_day=2)
+    good = made.file()
+    cases = {
+        "mine.csv, row 9: Unknown label 'eggs'": as_csv(made.answers() | {"7": "eggs"}),
+        "mine.csv, row 335: The id '3' is also in row 5": good + b"3,ham\n",
+        "mine.csv, row 335: The test split of messages has no id 'ham-0'": good + b"ham-0,ham\n",
+        "mine.csv lacks 332 of the 333 ids": b"id,prediction\n0,ham\n",
+        "mine.csv has no rows": b"",
+        "mine.csv is not": b"\x00\x81\x00\x00" * 100,
+    }
+    for start, content in cases.items():
+        response = made.send(content, filename="C:\\Users\\ada/../mine.csv")
+        assert response.status_code == 400
+        assert response.json()["error"]["message"].startswith(start)
+        assert "--split" not in response.text
+    for name in ("mine.zip", "mine.xlsx", "mine.parquet", "mine.json", "mine.exe", ".csv"):
+        response = made.send(good, filename=name)
+        assert (response.status_code, "gluetune-" in response.text) == (400, False)
+    for fields in (
+        {"paper": "javascript:alert(1)"},
+        {"code": "//x.org"},
+        {"method": "a\0"},
+        {"method": "m" * 81},
+    ):
+        assert made.send(good, **fields).json()["error"]["code"] == "bad_form"
+    assert made.account()["remaining"] == 2
+
+
+def test_rejections_have_their_own_limit(served, monkeypatch):
+    monkeypatch.setattr(creation, "REJECTIONS_PER_HOUR", 3)
+    made = served()
+    assert [made.send(b"nonsense").status_code for _ in range(4)] == [400, 400, 400, 429]
+    assert made.send(made.file(), "Boris").status_code == 200
+    travel(monkeypatch, minutes=61)
+    assert made.send(made.file()).json()["remaining"] == 4
+
+
+def test_uploads_are_held_to_the_stated_limits(served, tmp_path):
+    made = served(max_upload_mb=1)
+    assert made.http.get("/api/board").json()["limits"]["unpacked_bytes"] == 5_000_000
+    bomb = as_zip({"messages.csv": bytes(5_000_001)}, compression=ZIP_DEFLATED)
+    crowd = as_zip({f"{number}.txt": "" for number in range(1001)})
+    uploads = {
+        "a.csv": bytes(1_000_001),
+        "b.csv": bytes(2_000_000),
+        "c.zip": bomb,
+        "d.xlsx": bomb,
+        "e.zip": crowd,
+    }
+    for name, content in uploads.items():
+        assert made.send(content, filename=name).status_code == 413, name
+    assert made.account()["remaining"] == 5
+
+
+def test_the_day_rolls_and_the_total_does_not(served, monkeypatch):
+    made = served(per_day=2, total=3)
+    assert [made.send(made.file()).status_code for _ in range(3)] == [200, 200, 429]
+    travel(monkeypatch, hours=23)
+    assert "is free after" in made.send(made.file()).json()["error"]["message"]
+    travel(monkeypatch, hours=2)
+    assert made.send(made.file()).json()["remaining"] == 0
+    travel(monkeypatch, days=9)
+    assert "whole quota of 3" in made.send(made.file()).json()["error"]["message"]
+
+
+def test_of_twenty_at_once_through_two_servers_exactly_the_quota_is_scored(served, connect):
+    made = served(per_day=2)
+    servers = [made.http, connect(made.folder)]
+    with ThreadPoolExecutor(20) as threads:
+        replies = list(threads.map(lambda n: made.send(made.file(n), http=servers[n % 2]), range(20)))
+    assert Counter(reply.status_code for reply in replies) == {200: 2, 429: 18}
+    assert [each["number"] for each in made.account()["submissions"]] == [2, 1]
+
+
+def test_a_score_that_rests_on_an_old_standing_is_decided_again(served, monkeypatch):
+    made = served()
+    mark = grading.mark
+
+    def overtaken(*arguments):
+        monkeypatch.setattr(grading, "mark", mark)
+        assert made.send(made.file(10)).json()["number"] == 1
+        return mark(*arguments)
+
+    monkeypatch.setattr(grading, "mark", overtaken)
+    receipt = made.send(made.file(30)).json()
+    assert (receipt["number"], receipt["stands"], receipt["score"]) == (2, False, 90)
+
+
+def test_a_crash_in_scoring_costs_nothing_and_tells_nothing(served, monkeypatch):
+    made = served()
+    monkeypatch.setattr(grading, "mark", lambda *_: {}["the label of row 7 is spam"])
+    response = made.send(made.file())
+    assert (response.status_code, "spam" in response.text) == (500, False)
+    assert made.account()["remaining"] == 5
+
+
+def test_sending_a_file_again_under_its_key_counts_once(served):
+    made = served(per_day=2)
+    numbers = [made.send(made.file(errors), key="k").json()["number"] for errors in (9, 9, 8, 8, 9)]
+    assert numbers == [1, 1, 2, 2, 1]
+    assert made.send(made.file(9), "Boris", key="k").json()["remaining"] == 1
+
+
+def test_before_closing_no_response_depends_on_a_private_label_and_no_error_on_any(served):
+    made = served()
+    made.send(made.file(20, 50))
+    made.send(made.file(5), "Boris")
+
+    def seen():
+        made.ranking()
+        routes = ("/api/board", "/api/ranking", "/api/ranking/private", "/api/account", "/api/download")
+        return [made.http.get(route, headers=made.bearer()).content for route in routes]
+
+    def errors():
+        return [
+            made.send(bad).text for bad in (b"id,prediction\n0,ham\n", as_csv(made.answers() | {"7": "x"}))
+        ]
+
+    before = seen(), errors()
+    board.correct(made.folder, {row.id: "ham" for row in made.private})
+    assert (seen(), errors()) == before
+    board.correct(made.folder, {row.id: "ham" for row in made.public})
+    assert errors() == before[1]
+    assert seen() != before[0]
+
+
+def test_several_tasks_take_a_zip_and_are_ranked_by_their_mean(served, tmp_path, messages):
+    ratings = write_csv(tmp_path / "ratings.csv", ("text", "score"), [(f"a b {n}", n / 7) for n in range(40)])
+    made = served([messages, ratings])
+    perfect = as_csv({row.id: row.label for row in made.exam.tasks[1].rows["test"]})
+    assert "zip of messages.csv, ratings.csv" in made.send(made.file()).text
+    assert "lacks ratings" in made.send(as_zip({"messages.csv": made.file()}), filename="a.zip").text
+    broken = as_zip({"messages.csv": made.file(), "ratings.csv": b"id,prediction\n0,nan\n"})
+    assert "a.zip/ratings.csv, row 2" in made.send(broken, filename="a.zip").text
+    both = as_zip({"messages.csv": made.file(20), "Ratings.csv": perfect})
+    receipt = made.send(both, filename="a.zip").json()
+    assert (receipt["score"], receipt["tasks"]) == (90, {"messages": 80, "ratings": 100})
+
+
+@pytest.mark.parametrize(("suite", "human"), [("glue", 87.05), ("superglue", 89.79)])
+def test_a_suite_shows_its_mean_its_diagnostics_and_the_human_baseline(served, made_up_data, suite, human):
+    made = served(suite, data_dir=made_up_data, private=0)
+    files = {
+        name.replace(".jsonl", ".csv"): as_csv(
+            {row.id: row.label[0] if isinstance(row.label, tuple) else row.label for row in rows}
+        )
+        for summary, hidden in zip(made.created.tasks, made.exam.tasks, strict=True)
+        for name, rows in zip(summary.answer_files, hidden.rows.values(), strict=True)
+    }
+    assert made.send(as_zip(files), filename="all.zip").json()["tasks"] == {
+        task.name: 100 for task in made.created.tasks
+    }
+    required = {name: content for name, content in files.items() if not name.startswith("AX")}
+    receipt = made.send(as_zip(required), "Boris", filename="some.zip").json()
+    assert (receipt["score"], len(receipt["tasks"])) == (100, len(made.created.ranked_tasks))
+    ranking = made.ranking()
+    assert ranking["human"]["score"] == pytest.approx(human, abs=0.011)
+    assert [row["ranks"] for row in ranking["rows"]] == [[1, 2], [1, 2]]
+    assert all(word in made.http.get("/").text for word in ("Human baseline", "RTE", "AX"))
+
+
+def test_a_board_of_two_rows_works(served, tmp_path):
+    made = served(write_messages(tmp_path / "two.csv", 2), metric="mcc", text="text", label="label")
+    assert [made.send(made.file(), name).status_code for name in ("Ada", "Ada", "Boris")] == [200] * 3
+    assert [row["ranks"] for row in made.ranking()["rows"]] == [[1, 2], [1, 2]]
