@@ -24,15 +24,16 @@ _WORTH_DENSE = 0.03
 
 #: A metric and the answers that it reads.
 Measure = tuple[Metric, Answers]
-_Draw = Callable[[np.random.Generator, tuple[int, int]], Floats]
+_Fill = Callable[[np.random.Generator, Floats], None]
 
 
-def _exponentials(generator: np.random.Generator, shape: tuple[int, int]) -> Floats:
-    return generator.standard_exponential(shape)
+def _exponentials(generator: np.random.Generator, weights: Floats) -> None:
+    generator.standard_exponential(out=weights)
 
 
-def _coins(generator: np.random.Generator, shape: tuple[int, int]) -> Floats:
-    return generator.integers(2, size=shape, dtype=bool).astype(float)
+def _coins(generator: np.random.Generator, weights: Floats) -> None:
+    eights = np.frombuffer(generator.bytes(weights.size // 8 + 1), dtype=np.uint8)
+    weights[:] = np.unpackbits(eights, count=weights.size).reshape(weights.shape)
 
 
 class Units:
@@ -84,7 +85,7 @@ class Units:
         return (batch for batch, _ in self._weighted_sums(measures, _coins, draws))
 
     def _weighted_sums(
-        self, measures: Sequence[Measure], draw: _Draw = _exponentials, draws: int = RESAMPLES
+        self, measures: Sequence[Measure], fill: _Fill = _exponentials, draws: int = RESAMPLES
     ) -> Iterator[tuple[list[Floats], Floats]]:
         """A batch at a time: each measure's [resamples, sums], and the phantom's weights."""
         parts = [self.sums(metric, answers) for metric, answers in measures]
@@ -94,9 +95,11 @@ class Units:
         if sums.nnz > _WORTH_DENSE * np.prod(sums.shape):
             sums = sums.toarray()
         generator = np.random.default_rng([_SEED, 1 + self._stream])
+        weights = np.empty((sums.shape[0] + 1, _AT_A_TIME))  # Reused, as fresh memory is slow to touch.
         for done in range(0, draws, _AT_A_TIME):
-            weights = draw(generator, (sums.shape[0] + 1, min(_AT_A_TIME, draws - done)))
-            yield np.split((sums.T @ weights[1:]).T, boundaries, axis=1), weights[0]
+            fill(generator, weights)
+            wanted = weights[:, : draws - done]
+            yield np.split((sums.T @ wanted[1:]).T, boundaries, axis=1), wanted[0].copy()
 
 
 def resampled_variance(resampled: Floats, units: int) -> float:

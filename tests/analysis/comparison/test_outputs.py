@@ -16,7 +16,7 @@ from tests.analysis.comparison.made_up_arms import rewrite, write_arm
 NAMES = [
     r"[1] 50% of $x_1^2 & {y} #~\end{table}",
     "\"'></title></svg><script>window.ran=1</script>",
-    "=1+1",
+    "=1+1 àáâãāăżäåőšç ßıæÆœøØłŁ αβγδζηθκλμνξπρστφχψω",
     "*a* | _b_ `c` [d](e) a--b {{ 7 * 7 }}",
     "Zoë's ε=3 退款",
 ]
@@ -58,7 +58,7 @@ def test_the_terminal_shows_verdicts_notes_and_costs(written, capsys):
     for words in (
         "mean (unofficial): the mean over glue/cola, glue/rte",
         "glue/rte, validation (120 rows): accuracy, majority baseline",
-        f"{NAMES[0]} wins",
+        "A wins",
         "cannot tell",
         "Detectable gap",
         "2 (+1 left out)",
@@ -123,6 +123,7 @@ def test_latex_escapes_names(written):
         in text
     )
     assert r"Zo\"{e}'s $\varepsilon$=3 {[}U+9000]{[}U+6B3E]" in text
+    assert text.count("U+") == 2 * text.count("U+9000")
     assert text.count(r"\toprule") == text.count(r"\end{table}") == 7
     assert re.search(r"\$-\$\d", text)
 
@@ -131,8 +132,8 @@ def test_latex_escapes_names(written):
 @pytest.mark.parametrize("alone", [True, False])
 def test_latex_compiles_alone_and_inside_a_paper(written, tmp_path, alone):
     shutil.copy(written[1]["tex"], tmp_path / "table.tex")
-    paper = r"\documentclass{article}\usepackage{booktabs}\begin{document}\input{table}\typeout{went on}\end{document}"
-    (tmp_path / "paper.tex").write_text(paper)
+    body = r"\begin{document}\input{table}\typeout{went on}\end{document}"
+    (tmp_path / "paper.tex").write_text(r"\documentclass{article}\usepackage{booktabs}" + body)
     name = "table" if alone else "paper"
     command = ["pdflatex", "-interaction=nonstopmode", "-halt-on-error", "-no-shell-escape", name]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)

@@ -133,7 +133,7 @@ def test_a_win_can_be_lost_to_the_correction(tmp_path):
 
 
 @pytest.mark.parametrize(("task", "constant"), [("glue/rte", "entailment"), ("glue/stsb", 2.5)])
-def test_a_collapsed_seed_is_flagged_and_counted(tmp_path, capsys, task, constant):
+def test_a_collapsed_seed_is_flagged_and_counted(tmp_path, task, constant):
     runs = [
         *write_arm(tmp_path, "full", (1, 2), task=task),
         write_run(tmp_path / "flat", seed=3, task=task, predicted=[constant] * 120),
@@ -291,7 +291,8 @@ def test_a_mistake_is_named(three_arms, cli, tmp_path, monkeypatch, arguments, w
 
 def test_it_needs_no_torch(three_arms, tmp_path):
     outs = [str(tmp_path / f"table.{suffix}") for suffix in ("html", "csv", "md", "tex")]
-    script = f"import sys, gluetune.cli; gluetune.compare({str(three_arms)!r}, out={outs}); sys.exit('torch' in sys.modules)"
+    call = f"gluetune.compare({str(three_arms)!r}, out={outs})"
+    script = f"import sys, gluetune.cli; {call}; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)
 
 

@@ -77,17 +77,14 @@ def _check_rows(tasks: Mapping[str, Sequence[Entry]]) -> list[Notice]:
     for task, runs in tasks.items():
         for arm, own in grouped(runs, lambda entry: entry.arm).items():
             if odd := next((entry for entry in own if entry.rows != own[0].rows), None):
-                message = (
-                    f"The runs of {arm} on {task} cannot be averaged. {_other_rows(own[0], odd)} {_SAME_ROWS}"
-                )
-                raise UsageError("different_rows", message)
-        first, *others = cohorts = sorted(
-            grouped(runs, lambda entry: entry.rows).values(), key=len, reverse=True
-        )
+                message = f"The runs of {arm} on {task} cannot be averaged. {_other_rows(own[0], odd)}"
+                raise UsageError("different_rows", f"{message} {_SAME_ROWS}")
+        cohorts = sorted(grouped(runs, lambda entry: entry.rows).values(), key=len, reverse=True)
+        first, *others = (cohort[0] for cohort in cohorts)
         any_verdict |= any(len({entry.arm for entry in cohort}) > 1 for cohort in cohorts)
         messages += [
-            f"{cohort[0].arm} and {first[0].arm} cannot be compared on {task}. {_other_rows(first[0], cohort[0])}"
-            for cohort in others
+            f"{other.arm} and {first.arm} cannot be compared on {task}. {_other_rows(first, other)}"
+            for other in others
         ]
     if messages and not any_verdict:
         raise UsageError("different_rows", f"{messages[0]} {_SAME_ROWS}")

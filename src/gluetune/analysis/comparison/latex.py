@@ -19,8 +19,10 @@ _OPENING = r"""% Compile this file alone, or \input it into a document that load
 \fi"""
 _CLOSING = r"\gluetuneend"
 #: A float cannot run over a page, so a longer table is cut into several.
-_ROWS_PER_FLOAT = 45
+_ROWS_PER_FLOAT = 28
+_LONGEST_ON_ONE_LINE = 26
 
+_LETTERS = {"ß": "ss", "ı": "i", "æ": "ae", "Æ": "AE", "œ": "oe", "ø": "o", "Ø": "O", "ł": "l", "Ł": "L"}
 _SPECIAL = {
     **{character: "\\" + character for character in "#$%&_{}"},
     # After a row's \\, these two would be read as its arguments.
@@ -35,51 +37,20 @@ _SPECIAL = {
     '"': r"\texttt{\char34}",
     "–": "--",
     "—": "---",
-    "ß": r"\ss{}",
-    "ı": r"\i{}",
+    **{own: f"\\{name}{{}}" for own, name in _LETTERS.items()},
+    **{own: f"$\\{unicodedata.name(own).split()[-1].lower()}$" for own in "αβγδζηθκμνξπρστφχψω"},
     "ε": r"$\varepsilon$",
-    **{
-        letter: f"\\{name}{{}}"
-        for letter, name in zip("æÆœŒøØłŁ", ["ae", "AE", "oe", "OE", "o", "O", "l", "L"], strict=True)
-    },
-    **{
-        letter: f"$\\{name}$"
-        for letter, name in zip(
-            "αβγδηθλμρστΔ",
-            [
-                "alpha",
-                "beta",
-                "gamma",
-                "delta",
-                "eta",
-                "theta",
-                "lambda",
-                "mu",
-                "rho",
-                "sigma",
-                "tau",
-                "Delta",
-            ],
-            strict=True,
-        )
-    },
+    "λ": r"$\lambda$",
 }
-_ACCENTS = dict(
-    zip(
-        "\u0300\u0301\u0302\u0303\u0304\u0306\u0307\u0308\u030a\u030b\u030c\u0327",
-        "`'^~=u.\"rHvc",
-        strict=True,
-    )
-)
+#: By combining mark, LaTeX's command for it.
+_ACCENTS = dict(zip(unicodedata.normalize("NFD", "àáâãāăżäåőšç")[1::2], "`'^~=u.\"rHvc", strict=True))
 
 
 def latex(comparison: Comparison) -> str:
-    blocks = [block for table in every_table(comparison) for block in _floats(table)]
-    blocks += [
-        rf"\noindent{{\footnotesize Warning: {_escaped(each.message)}\par}}"
-        for each in other_warnings(comparison)
-    ]
-    return "\n\n".join([_OPENING, *blocks, _CLOSING]) + "\n"
+    """Warnings are comments, as they are for the author and may name folders."""
+    warnings = [f"% Warning: {_escaped(each.message)}\n" for each in other_warnings(comparison)]
+    floats = [block for table in every_table(comparison) for block in _floats(table)]
+    return "".join(warnings) + "\n\n".join([_OPENING, *floats, _CLOSING]) + "\n"
 
 
 def _floats(table: Table) -> Iterator[str]:
@@ -112,9 +83,11 @@ def _row(cells: Iterable[str]) -> str:
 
 
 def _cell(cell: Cell, *, worded: bool) -> str:
-    text = _escaped(cell.text) if worded else re.sub(r"-(?=\d)(?<!--)", "$-$", _escaped(cell.text))
+    text = _escaped(cell.text) if worded else re.sub(r"(?<!-)-(?=\d)", "$-$", _escaped(cell.text))
     text = rf"\textbf{{{text}}}" if cell.strong else text
-    return rf"{text}\textsuperscript{{{cell.marks}}}" if cell.marks else text
+    text += rf"\textsuperscript{{{cell.marks}}}" if cell.marks else ""
+    wraps = worded and len(cell.text) > _LONGEST_ON_ONE_LINE
+    return rf"\parbox[t]{{4cm}}{{\raggedright {text}\strut}}" if wraps else text
 
 
 def _escaped(text: str) -> str:
@@ -129,7 +102,7 @@ def _escaped(text: str) -> str:
 def _character(character: str) -> str:
     if character in _SPECIAL or " " <= character <= "~":
         return _SPECIAL.get(character, character)
-    letter, *accents = unicodedata.normalize("NFD", character)
+    letter, *accents = list(unicodedata.normalize("NFD", character))
     if letter.isascii() and letter.isalpha() and len(accents) == 1 and accents[0] in _ACCENTS:
         return f"\\{_ACCENTS[accents[0]]}{{{letter}}}"
     return f"{{[}}U+{ord(character):04X}]"

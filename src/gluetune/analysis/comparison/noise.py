@@ -34,7 +34,7 @@ class Side(NamedTuple):
 class _Seeds(NamedTuple):
     """What a side with several runs adds to the variance of its mean."""
 
-    count: int
+    runs: int
     variance: float
     #: Seeds that differ on single rows. The variance over seeds and that over rows both contain it.
     seed_by_row: float
@@ -66,7 +66,7 @@ class Noise:
     def seed_freedom(self) -> float:
         """Welch's degrees of freedom, as if no side had more seeds than the one with the fewest."""
         shares = (side.variance / self.seed_variance for side in self.seeds)
-        return (min(side.count for side in self.seeds) - 1) / sum(share**2 for share in shares)
+        return (min(side.runs for side in self.seeds) - 1) / sum(share**2 for share in shares)
 
     @property
     def lasting_variance(self) -> float:
@@ -103,14 +103,14 @@ class Noise:
         """Roughly how many runs a side would make `gap` detectable, or None if only more rows would."""
         if not self.seeds:
             return None
-        counts = range(min(side.count for side in self.seeds) + 1, _MOST_SEEDS + 1)
+        counts = range(min(side.runs for side in self.seeds) + 1, _MOST_SEEDS + 1)
         enough = bisect_left(counts, True, key=lambda count: self._with(count).detectable(alpha) <= abs(gap))
         return counts[enough] if enough < len(counts) else None
 
     def _with(self, count: int) -> Self:
         def grown(side: _Seeds) -> _Seeds:
-            share = min(side.count / count, 1)
-            return _Seeds(max(side.count, count), side.variance * share, side.seed_by_row * share)
+            share = min(side.runs / count, 1)
+            return _Seeds(max(side.runs, count), side.variance * share, side.seed_by_row * share)
 
         seeds = tuple(map(grown, self.seeds))
         return replace(self, seeds=seeds, row_variance=self.lasting_variance + _seed_by_row(seeds))

@@ -10,11 +10,13 @@ from typing import NamedTuple
 from gluetune.analysis.comparison.results import Comparison, Heading, Pair, Standing
 from gluetune.analysis.report.formats import duration, figure, number, span
 from gluetune.messages import Notice
+from gluetune.tasks.catalog import BENCHMARKS
 
 #: The tables' own notes say these.
 _IN_THE_NOTES = ("protocol", "collapsed")
 _NOTHING = figure(None)
 _LEAST_P_SHOWN = 0.001
+_LONGEST_NAME_REPEATED = 16
 
 
 class Cell(NamedTuple):
@@ -73,7 +75,7 @@ def overview(comparison: Comparison) -> Table | None:
     """Arms by tasks, as papers print it."""
     if len(comparison.tasks) < 2:
         return None
-    table = Table("Scores by task", ["Arm", *map(label, comparison.tasks)])
+    table = Table("Scores by task", ["Arm", *_short_labels(comparison.tasks)])
     table.remarks.append("A highlighted score is not significantly beaten on that task.")
     standings = {(each.name, each.task): each for each in comparison.arms}
     table.rows = [[Cell(arm)] for arm in comparison.settings]
@@ -105,6 +107,12 @@ def other_warnings(comparison: Comparison) -> list[Notice]:
 def label(heading: Heading) -> str:
     unofficial = not heading.official and "unofficial" not in heading.name
     return f"{heading.name} (unofficial)" if unofficial else heading.name
+
+
+def _short_labels(headings: Sequence[Heading]) -> list[str]:
+    """The benchmarks' own titles, unless two would be the same, as both suites have an RTE."""
+    short = [BENCHMARKS[each.name].title if each.name in BENCHMARKS else label(each) for each in headings]
+    return short if len(set(short)) == len(short) else list(map(label, headings))
 
 
 def _scores(heading: Heading, standings: Sequence[Standing], places: int) -> Table:
@@ -143,8 +151,10 @@ def _verdicts(heading: Heading, pairs: Sequence[Pair], places: int) -> Table:
     table = Table(f"Pairs on {label(heading)}", header, worded=(0, 1, 5, 7))
     shared = [note for note in pairs[0].notes if all(note in pair.notes for pair in pairs)] if pairs else []
     table.remarks += [f"{note[0].upper()}{note[1:]}." for note in shared]
+    brief = all(len(name) <= _LONGEST_NAME_REPEATED for pair in pairs for name in (pair.a, pair.b))
     for pair in pairs:
-        verdicts = {"a": f"{pair.a} wins", "b": f"{pair.b} wins", "undecided": "cannot tell"}
+        a, b = (pair.a, pair.b) if brief else ("A", "B")
+        verdicts = {"a": f"{a} wins", "b": f"{b} wins", "undecided": "cannot tell"}
         marks = table.marks([note for note in pair.notes if note not in shared])
         helps = {"seeds": f"about {pair.seeds_needed} seeds", "rows": "more rows", None: _NOTHING}
         table.rows.append(

@@ -19,7 +19,7 @@ _CORRECTED_AWAY = "significant alone, but not among this many pairs"
 
 
 def judge(contest: Contest, baseline: str | None) -> tuple[list[Standing], list[Pair]]:
-    """Ranks come from all pairs. With a `baseline`, only its pairs are listed, and corrected among themselves."""
+    """Ranks come from all pairs. With a `baseline`, only its pairs are listed and corrected for."""
     arms = {each.name: each for each in contest.contenders}
     sign = 1 if contest.heading.higher_is_better else -1
     every = [(b, a) if a == baseline else (a, b) for a, b in combinations(arms, 2)]

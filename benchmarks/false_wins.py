@@ -1,0 +1,98 @@
+"""How often `compare` finds a winner between equal methods: python benchmarks/false_wins.py
+
+Each trial draws a fresh split. A run gets a row right if the row's difficulty for it is below a threshold.
+Difficulties correlate 0.9 between one method's seeds and 0.8 between methods, and each seed's own accuracy
+is drawn around the common one.
+"""
+
+import argparse
+import sys
+
+import numpy as np
+from scipy.special import ndtri, stdtr
+
+from gluetune.analysis.comparison.differences import difference, resample
+from gluetune.analysis.comparison.noise import ALPHA, Noise, Side
+from gluetune.tasks.metrics import Answers
+from gluetune.tasks.task import Example, Task
+
+#: By the number of rows, as in CB, RTE and SST-2, the accuracy of both methods.
+ACCURACY = {56: 85, 277: 78, 872: 92}
+SEEDS = (2, 3, 5)
+#: In points of accuracy, besides what the rows add.
+SEED_DEVIATIONS = (0, 0.5, 1, 2)
+MOST_FALSE_WINS = 6
+#: A tenth of what `compare` draws, which makes the test a little noisier here than it really is.
+RESAMPLES = 1000
+TRIALS_PER_WEIGHTS = 100
+
+
+def draw_marks(rng: np.random.Generator, n: int, seeds: int, deviation: float) -> np.ndarray:
+    """[trials, sides, seeds, rows]: whether each run is right."""
+    shapes = [(1, 1, n), (2, 1, n), (2, seeds, n)]
+    difficulty = sum(
+        share**0.5 * rng.standard_normal((TRIALS_PER_WEIGHTS, *shape), dtype=np.float32)
+        for share, shape in zip((0.8, 0.1, 0.1), shapes, strict=True)
+    )
+    accuracy = rng.normal(ACCURACY[n], deviation, (TRIALS_PER_WEIGHTS, 2, seeds, 1))
+    return difficulty < ndtri(np.clip(accuracy / 100, 0, 1))
+
+
+def p_values(rng: np.random.Generator, marks: np.ndarray) -> np.ndarray:
+    """[trials, tests]: by gluetune's test, by Welch's over seeds alone, and by resampling rows alone."""
+    *_, seeds, n = marks.shape
+    weights = rng.standard_exponential((n, RESAMPLES), dtype=np.float32)
+    weights *= 100 / weights.sum(axis=0)
+    resampled = (marks.reshape(-1, n).astype(np.float32) @ weights).reshape(-1, 2, seeds, RESAMPLES)
+    found = []
+    for own, scores, draws in zip(marks, 100 * marks.mean(axis=-1), resampled, strict=True):
+        gap = scores[0].mean() - scores[1].mean()
+        noise = Noise.of(*map(Side, scores, draws), units=n, one_row=100 / n)
+        # Seeds that predict alike count as one run, which only the whole of the test knows.
+        ours = from_predictions(own) if (own == own[:, :1]).all(axis=(1, 2)).any() else noise.p(gap)
+        welch = student(gap, noise.seed_variance, noise.seed_freedom) if noise.seed_variance else 1
+        found.append([ours, welch, student(gap, noise.row_variance, n - 1)])
+    return np.array(found)
+
+
+def student(gap: float, variance: float, freedom: float) -> float:
+    return 2 * stdtr(freedom, -abs(gap) / variance**0.5) if variance else 1
+
+
+def from_predictions(marks: np.ndarray) -> float:
+    """One trial's p-value by the whole of the way that `compare` takes."""
+    _, seeds, n = marks.shape
+    task = Task("made up", "class", ("text",), ("accuracy",), ("{text}",), ("no", "yes"))
+    examples = [Example(str(row), {}, "yes") for row in range(n)]
+    answers = np.where(marks, "yes", "no").reshape(-1, n).tolist()
+    runs = resample([[Answers(task, examples, own)] for own in answers])
+    return difference(runs[:seeds], runs[seeds:]).p
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--trials", type=int, default=3000, help="for each spread of the seeds")
+    trials = parser.parse_args().trials
+    print(f"False wins (%) in {trials:,} trials, at the worst of the seed deviations {SEED_DEVIATIONS}\n")
+    print("| Rows | Seeds | `compare` | Seeds only | Rows only |\n|--:|--:|--:|--:|--:|")
+    worst = strayed = 0.0
+    for n in ACCURACY:
+        for seeds in SEEDS:
+            rng = np.random.default_rng([n, seeds])
+            rates = []
+            for deviation in SEED_DEVIATIONS:
+                found = []
+                for _ in range(0, trials, TRIALS_PER_WEIGHTS):
+                    marks = draw_marks(rng, n, seeds, deviation)
+                    found.append(p_values(rng, marks))
+                rates.append(100 * (np.vstack(found) < ALPHA).mean(axis=0))
+                strayed = max(strayed, abs(from_predictions(marks[0]) - found[-1][0, 0]))
+            highest = np.max(rates, axis=0)
+            worst = max(worst, highest[0])
+            print(f"| {n} | {seeds} | {' | '.join(f'{rate:.1f}' for rate in highest)} |", flush=True)
+    print(f"\nOn trials repeated from their predictions, p moved by at most {strayed:.3f}.")
+    sys.exit(int(worst > MOST_FALSE_WINS))
+
+
+if __name__ == "__main__":
+    main()
