@@ -9,6 +9,14 @@ os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
 
+@pytest.fixture(autouse=True)
+def home(tmp_path_factory, monkeypatch):
+    """No test reads or writes the user's own ledgers and cache."""
+    folder = tmp_path_factory.mktemp("home")
+    monkeypatch.setenv("GLUETUNE_HOME", str(folder))
+    return folder
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """`tiny(family)` is the folder of a tiny random model."""
@@ -45,7 +53,7 @@ def train(tiny, reviews, tmp_path):
 
     def run(task=reviews, family="bert", out="run", **options):
         usual = {"method": "full", "steps": 4, "batch_size": 3, "precision": "fp32"}
-        if {"epochs", "time_limit"} & options.keys() or options.get("method") in (
+        if {"epochs", "rounds", "time_limit"} & options.keys() or options.get("method") in (
             "zero-shot",
             "tfidf",
             "probe",
@@ -53,7 +61,9 @@ def train(tiny, reviews, tmp_path):
             del usual["steps"]
         if options.get("method") != "tfidf":
             usual["model"] = tiny(family)
-        return gluetune.train(task, out=tmp_path / out, **usual | options)
+        return gluetune.train(
+            *(task if isinstance(task, tuple) else [task]), out=tmp_path / out, **usual | options
+        )
 
     return run
 

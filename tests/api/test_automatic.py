@@ -51,9 +51,9 @@ def test_a_lone_table_is_learned_whole_and_its_score_says_how_it_was_estimated(
 
 def test_a_fine_tuned_winner_meets_the_held_out_rows_only_after_they_scored_it(choose, monkeypatch):
     prefer(monkeypatch, "full+probe")
-    trained, trainer = [], contest.Trainer
+    trained, trainer = [], contest.Central
     monkeypatch.setattr(
-        contest, "Trainer", lambda *given: trained.append({row.id for row in given[2]}) or trainer(*given)
+        contest, "Central", lambda *given: trained.append({row.id for row in given[2]}) or trainer(*given)
     )
     held = {line["id"] for line in runs.lines(choose().path / "predictions" / "validation.jsonl")}
     assert not held & trained[0] and held <= trained[1]

@@ -30,6 +30,11 @@ METHODS = {
     "setfit": ("roberta", {"lr": 1e-3}),
     "smart": ("bert", {"lr": 3e-3}),
     "lora+smart": ("t5", {"lr": 2e-2}),
+    "ffa-lora": ("distilbert", {"lr": 2e-2}),
+    "rolora": ("llama", {"lr": 2e-2}),
+    "la-lora": ("gpt2", {"lr": 2e-2}),
+    "fedtt": ("roberta", {"lr": 2e-2}),
+    "fedtt-plus": ("t5", {"lr": 3e-2}),
     "mezo": ("llama", {"lr": 3e-4, "steps": 200}),
     "mezo+lora": ("gpt2", {"lr": 1e-2, "steps": 150}),
 }
@@ -39,9 +44,9 @@ TEXTS = [row["text"] for row in SEPARABLE]
 
 
 def _refused(method, family):
-    specs = catalog.parse(method)
+    specs = plan.completed(catalog.parse(method))
     needs_sites = any("sites" in spec.needs for spec in specs)
-    prompted = any(spec.name == "prompted" or "prompted" in spec.prefers for spec in specs)
+    prompted = any(spec.name == "prompted" for spec in specs)
     return (needs_sites and family in UNLISTED) or (prompted and family == "bart")
 
 
@@ -57,7 +62,9 @@ def cases(keep=lambda method, family: not _refused(method, family)):
 
 def test_every_method_has_a_row():
     tested = {spec.name for method in METHODS for spec in catalog.parse(method)}
-    assert set(catalog.BUILT_IN) - tested == {"adamw", "entailment", "no-steps", "pairs", "shuffled"}
+    came_along = {"adamw", "entailment", "no-steps", "pairs", "shuffled"}
+    switched_on = {"dp-lora", "dp-sgd", "poisson", "federation", "mixture"}  # These have tests of their own.
+    assert set(catalog.BUILT_IN) - tested == came_along | switched_on
 
 
 @cases(_refused)

@@ -57,7 +57,7 @@ def test_the_anchor_is_a_moving_average(tiny):
     first = weight.detach().clone()
     weight.data += 1
     for step in range(12):
-        smart.after(model, Clock(step, 100))
+        smart.after(model, Clock(step, 100), None)
     kept = 0.99**10 * 0.999**2
     torch.testing.assert_close(smart.anchor[name], kept * first + (1 - kept) * weight.detach())
 

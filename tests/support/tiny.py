@@ -10,7 +10,7 @@ from gluetune.backbones.pretrained import Pretrained
 from gluetune.data.sources import open_dataset
 from gluetune.recipes.request import Request
 from gluetune.training import defaults
-from gluetune.training.assembly import assemble, attach
+from gluetune.training.assembly import assemble, equip_for_training
 
 _WORDS = """great terrible correct incorrect Yes No Maybe A B It was This is good bad fine awful lovely poor
 superb dull film meal trip book the a very positive negative"""
@@ -20,6 +20,12 @@ _SIZE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "m
 _ENCODER = _SIZE | {"intermediate_size": 64, "initializer_range": 0.1}
 _DECODER = _ENCODER | {"num_key_value_heads": 2}
 _T5 = {"d_model": 32, "d_kv": 8, "d_ff": 64, "num_layers": 2, "num_heads": 4}
+_DEBERTA_V3 = {
+    "share_att_key": True,
+    "pos_att_type": ["p2c", "c2p"],
+    "position_buckets": 8,
+    "norm_rel_ebd": "layer_norm",
+}
 _BART = {
     f"{stack}_{key}": value
     for stack in ("encoder", "decoder")
@@ -37,7 +43,7 @@ FAMILIES = {
     "llama": ("causal", _DECODER),
     "qwen2": ("causal", _DECODER | {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}),
     "qwen3": ("causal", _DECODER | {"head_dim": 8}),
-    "deberta-v2": ("masked", _ENCODER | {"relative_attention": True, "pooler_hidden_size": 32}),
+    "deberta-v2": ("masked", _ENCODER | {"relative_attention": True, "pooler_hidden_size": 32} | _DEBERTA_V3),
     "mpnet": ("masked", _ENCODER),
     "t5": ("seq2seq", _T5 | {"dropout_rate": 0.01, "decoder_start_token_id": 1}),
     "bart": ("seq2seq", _BART | {"d_model": 32, "max_position_embeddings": 258, "init_std": 0.1}),
@@ -101,12 +107,12 @@ def save_model(folder, family, *, labels=None, dtype=torch.float32, **settings):
     return str(folder)
 
 
-def build(folder, task, method="full", **request):
+def build(folder, task, method="full", clients=0, **request):
     """A model in fp32 on the CPU, as training would start it, and its recipe."""
     pretrained, asked = Pretrained.find(folder), Request(**{"precision": "fp32", "method": method} | request)
-    recipe = defaults.make_recipe(asked, task, 8, pretrained, torch.device("cpu"))
+    recipe = defaults.make_recipe(asked, task, 8, pretrained, torch.device("cpu"), clients=clients)
     model = assemble(recipe, task, pretrained)
-    attach(model, recipe, "term")
+    equip_for_training(model, recipe)
     return model, recipe
 
 

@@ -16,7 +16,7 @@ _DEFAULT_SECONDS = 600.0
 
 class Automatic(Job):
     def fit(self, record: Record, device: torch.device) -> Fitted:
-        rows = self.rows
+        (rows,) = self.tasks
         deadline = self.started + (self.request.time_limit or _DEFAULT_SECONDS)
         contest = Contest(
             self.request, rows.task, rows.training, sum(map(len, rows.scored)), device, deadline

@@ -6,14 +6,17 @@ import torch
 
 from gluetune.api.automatic import Automatic
 from gluetune.api.fitting import Fitted, Fitting, Job
-from gluetune.api.results import Answered, finish, record_scores, truncation
+from gluetune.api.results import Answered, finish, keep_predictions, record_scores, truncation
+from gluetune.api.rows import Division
 from gluetune.api.run import Run
 from gluetune.core import devices
+from gluetune.core.axes import Findings
 from gluetune.core.inference import count_cut, score_table
 from gluetune.errors import RunError
 from gluetune.messages import Notice
 from gluetune.readouts.calibration import calibrate, fit_temperature
-from gluetune.runs.record import Cost, Record
+from gluetune.runs.folder import RunFolder
+from gluetune.runs.record import Cost, Learned, Record
 from gluetune.training.checkpoints import write_tensors
 
 _SAMPLES = 5
@@ -28,7 +31,8 @@ def complete(job: Fitting | Automatic, record: Record) -> Run:
     try:
         try:
             fitted = job.fit(record, device)
-            answered = _calibrate_and_predict(job, fitted, record)
+            learned = list(zip(job.tasks, record.learned, strict=True))
+            answers = [_calibrate_and_predict(rows, fitted, own) for rows, own in learned]
         except torch.OutOfMemoryError as cause:
             raise RunError("out_of_memory", _OUT_OF_MEMORY) from cause
     except RunError as error:
@@ -37,19 +41,24 @@ def complete(job: Fitting | Automatic, record: Record) -> Run:
             job.folder.write(record)
         raise
     write_tensors(job.folder.weights, fitted.model.saved())
-    record_scores(record, answered, metric=fitted.recipe.metric)
+    for part in fitted.model.parts.values() if not record.privacy else ():
+        part.report(fitted.model, Findings(record.findings, record.warnings))
     _record_training(job, fitted, record)
-    finish(job.folder, record, answered)
+    for (rows, own), answered in zip(learned, answers, strict=True):
+        record_scores(own, answered, metric=fitted.recipe.metric)
+        _record_protocol(rows, fitted, own, record)
+        keep_predictions(RunFolder(job.folder.path, None if own is record else own.task.name), answered)
+    finish(job.folder, record)
     run = Run.opened(job.folder, record, job.request, resumed_from_step=fitted.resumed_from_step)
-    for split, predictions in answered[:1]:
+    for split, predictions in answers[0][:1]:
         run._samples = list(zip(split.examples, predictions, strict=True))[
             :: math.ceil(len(split) / _SAMPLES)
         ]
     return run
 
 
-def _calibrate_and_predict(job: Job, fitted: Fitted, record: Record) -> Answered:
-    model, recipe, rows, protocol = fitted.model, fitted.recipe, job.rows, record.protocol
+def _calibrate_and_predict(rows: Division, fitted: Fitted, record: Learned) -> Answered:
+    model, recipe, protocol = fitted.model.facing(rows.task.name), fitted.recipe, record.protocol
     answer = model.readout.answer
     if rows.holdout and protocol.calibrated_on == "none":
         scores, _ = score_table(model, rows.holdout.examples, recipe.micro_batch_size)
@@ -64,7 +73,8 @@ def _calibrate_and_predict(job: Job, fitted: Fitted, record: Record) -> Answered
             protocol.calibrated_on = "validation"
         answered.append((split, answer.predictions(scores, split.examples)))
         cut += own_cut
-    cut_in_training = len(fitted.position.cut)
+    prefix = f"{rows.task.name} " if protocol.joint_with else ""
+    cut_in_training = sum(row.startswith(prefix) for row in fitted.position.cut)
     if recipe.max_length and not recipe.steps:  # A solved head took no steps that could have counted them.
         cut_in_training = count_cut(model, rows.training.examples[: protocol.trained_rows])
     record.warnings += truncation(cut_in_training, "training rows", recipe.max_length)
@@ -72,12 +82,20 @@ def _calibrate_and_predict(job: Job, fitted: Fitted, record: Record) -> Answered
     return answered
 
 
+def _record_protocol(rows: Division, fitted: Fitted, learned: Learned, record: Record) -> None:
+    protocol, position = learned.protocol, fitted.position
+    held = (
+        sum(client.rows for client in record.federation.clients) if record.federation else len(rows.training)
+    )
+    protocol.trained_rows = min(held, max(position.rows, protocol.trained_rows))
+    protocol.available_rows = max(held, rows.training.full_size)
+    protocol.selected_on, protocol.selected_step = fitted.recipe.select_on, position.best_step
+    protocol.warm_starts, protocol.sources = record.protocol.warm_starts, record.protocol.sources
+
+
 def _record_training(job: Job, fitted: Fitted, record: Record) -> None:
-    recipe, position, protocol = fitted.recipe, fitted.position, record.protocol
-    rows_seen = max(position.rows, protocol.trained_rows)
-    protocol.trained_rows = min(len(job.rows.training), rows_seen)
-    protocol.available_rows = job.rows.training.full_size
-    protocol.selected_on, protocol.selected_step = recipe.select_on, position.best_step
+    recipe, position = fitted.recipe, fitted.position
+    rows_seen = max(position.rows, record.protocol.trained_rows)
     if position.step < recipe.steps:
         message = f"Time ran out at step {position.step:,} of the {recipe.steps:,} planned."
         record.warnings.append(Notice("time_limit", message))

@@ -24,6 +24,7 @@ def evaluate(
     task: Any,
     *,
     split: str | None = None,
+    as_task: str | None = None,
     limit: int | None = None,
     by: str | None = None,
     metric: str | None = None,
@@ -54,7 +55,7 @@ def evaluate(
     if folder:
         folder.check_free(overwrite=overwrite)
         folder.check_is_not(model)
-    source = open_model(model, runtime, table)
+    source = open_model(model, runtime, table, task, as_task)
     dataset = open_dataset(
         task,
         data_dir=None if data_dir is None else Path(data_dir),

@@ -1,5 +1,6 @@
 """`export`: a run as a folder that other tools load."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, Unpack
@@ -55,6 +56,7 @@ def export(
 
     The export is then loaded as its card says, and compared with the run on up to `limit` rows of `task`.
     Without one, they come from the run's own data if that is still there, and else from built-in texts.
+    Of a joint run, `task` names the one to export.
     """
     given = {name: value for name, value in locals().items() if name in _Request.model_fields}
     request, table = parse(_Request, given | dict(table) | {"device": "cpu", "precision": "fp32"})
@@ -62,6 +64,8 @@ def export(
         raise UsageError("bad_option", f"--quantize needs --format onnx, not {request.format}. Drop one.")
     require_extra(request.format)
     source, target = RunFolder(Path(run)), ExportFolder(Path(out), overwrite)
+    if source.read_trained().further_tasks:
+        source, task = _pick(source, task), None
     record = source.read_trained()
     target.check_free()
     catalog.load_plugins(request.plugin)
@@ -78,3 +82,10 @@ def export(
         format=request.format,
         quantize=request.quantize,
     )
+
+
+def _pick(joint: RunFolder, task: Any) -> RunFolder:
+    if not isinstance(task, str | os.PathLike):
+        names = ", ".join(own.task.name for own in joint.read().learned)
+        raise UsageError("which_task", f"{joint.path} learned {names}. Name the one to export with --task.")
+    return joint.facing(os.fspath(task))

@@ -2,33 +2,40 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
+from functools import cached_property
+from statistics import fmean
 
 import torch
 
 from gluetune.analysis.scoring import goodness
+from gluetune.api.inheriting import inherit, starting_run
 from gluetune.api.results import Answered
-from gluetune.api.rows import Division
+from gluetune.api.rows import Division, joined
 from gluetune.backbones.pretrained import Pretrained
 from gluetune.core import devices
 from gluetune.core.axes import Lesson
 from gluetune.core.inference import infer
 from gluetune.core.model import Model
-from gluetune.errors import UsageError
+from gluetune.data.dataset import Split
+from gluetune.federated.rounds import Cohort, Rounds
+from gluetune.federated.simulation import Simulation
 from gluetune.messages import log
-from gluetune.methods import catalog, plan
+from gluetune.privacy.accounts import Account, sample_rate
 from gluetune.recipes.recipe import Recipe
 from gluetune.recipes.request import Request
 from gluetune.runs.folder import RunFolder
-from gluetune.runs.record import Checkpoint, Record
+from gluetune.runs.record import Checkpoint, Client, Record
 from gluetune.runs.versions import versions
+from gluetune.tasks.task import Label
 from gluetune.training import defaults, saved
-from gluetune.training.assembly import assemble, attach, pieces, place
+from gluetune.training.assembly import assemble, equip_for_training, place
 from gluetune.training.checkpoints import Position
+from gluetune.training.courses import Central, Course
 from gluetune.training.pacing import PLANNED_SHARE, mean_tokens, measure_pace
+from gluetune.training.together import Leading
 from gluetune.training.trainer import Trainer, selection_steps
 
 
@@ -45,7 +52,7 @@ class Fitted:
 @dataclass
 class Job:
     request: Request
-    rows: Division
+    tasks: Sequence[Division]
     folder: RunFolder
     #: When the command began, by `time.monotonic`.
     started: float
@@ -53,6 +60,10 @@ class Job:
     @property
     def seconds(self) -> float:
         return time.monotonic() - self.started
+
+    @cached_property
+    def training(self) -> Split:
+        return joined(self.tasks)
 
     def begin(
         self, record: Record, recipe: Recipe, pretrained: Pretrained | None, device: torch.device
@@ -65,36 +76,52 @@ class Job:
         self.folder.log.touch()
 
 
+@dataclass
 class Fitting(Job):
-    _lesson: Lesson
-    _seconds_in_parts = 0.0
+    #: Real sites that hold the training rows. Simulated ones come from the request.
+    cohort: Cohort | None = None
+    #: Other processes are waiting to share the steps.
+    leads: bool = False
+    _lesson: Lesson = field(init=False)
+    _clients: list[Client] = field(init=False, default_factory=list)
+    _account: Account | None = field(init=False, default=None)
+    _seconds_in_parts: float = field(init=False, default=0.0)
 
     def fit(self, record: Record, device: torch.device) -> Fitted:
         """Start the run that `record` describes or, if it already has a recipe, continue it."""
-        self._lesson = Lesson(
-            self.rows.training, self.request.data_seed, self.request.metric, record.protocol
-        )
+        request = self.request
+        if request.simulate_clients:
+            self.cohort = Simulation(self.training.examples, request.simulate_clients, self.tasks[0].ledger)
+        self._lesson = Lesson(self.training, request.data_seed, request.metric, record.protocol)
         model, recipe = (self._continue if record.recipe else self._start)(record, device)
         fitted = Fitted(model, recipe, Position())
         if recipe.steps:
-            fitted = self._train(model, recipe)
+            fitted = self._train(model, recipe, record)
             record.protocol.calibrated_on = "none"  # Whatever a part fitted beforehand no longer holds.
         self._finish_parts(model)
         fitted.position.train_seconds += self._seconds_in_parts
         return fitted
 
     def _start(self, record: Record, device: torch.device) -> tuple[Model, Recipe]:
-        request, rows = self.request, self.rows
-        if (source := self._source()) is None:
-            pretrained = defaults.find_pretrained(request, rows.task, rows.training.examples)
+        request, (task, *further) = self.request, (own.task for own in self.tasks)
+        if (source := starting_run(request)) is None:
+            pretrained = defaults.find_pretrained(
+                request, task, () if request.epsilon else self.training.examples
+            )
         else:
-            pretrained, request = self._inherit(*source)
+            pretrained, request = inherit(request, task, *source)
             _, earlier = source
+            learned = " and ".join(own.task.name for own in earlier.learned)
             record.protocol.warm_starts = [
                 *earlier.protocol.warm_starts,
-                f"{earlier.recipe['method']} on {earlier.task.name}",
+                f"{earlier.recipe['method']} on {learned}",
             ]
-        recipe = defaults.make_recipe(request, rows.task, len(rows.training), pretrained, device)
+        sizes = self.cohort.sizes() if self.cohort else None
+        rows = sum(sizes) if sizes else len(self.training)
+        recipe = defaults.make_recipe(
+            request, task, rows, pretrained, device, further=further, clients=len(sizes or ())
+        )
+        self._enrol(recipe)
         model = self._initial_model(recipe, pretrained, device)
         if request.time_limit and recipe.steps:
             recipe.steps = self._steps_in_time(model, recipe, request.time_limit)
@@ -106,81 +133,80 @@ class Fitting(Job):
         machine = self.request.model_dump(include={"micro_batch_size", "recompute"}, exclude_unset=True)
         recipe = saved.recipe_of(self.folder, record).model_copy(update=machine)
         pretrained = saved.pretrained_of(record, self.request)
+        self._enrol(recipe)
         if self.folder.checkpoint.exists():
-            model = place(assemble(recipe, record.task, pretrained), device)
-            attach(model, recipe, "term")
+            model = equip_for_training(place(self._assemble(recipe, pretrained), device), recipe)
         else:
             model = self._initial_model(recipe, pretrained, device)
         record.status, record.error, record.recipe = "running", None, recipe.model_dump(mode="json")
         self.folder.write(record)
         return model, recipe
 
+    def _enrol(self, recipe: Recipe) -> None:
+        """Settle who holds the rows and how much noise they need, so that a refusal comes before a model."""
+        ledger = self.tasks[0].ledger
+        if self.cohort:
+            self._clients = self.cohort.enrol(recipe)
+        elif recipe.privacy and ledger:
+            rate = sample_rate(recipe.batch_size, len(self.training))
+            self._account = Account.calibrated(ledger, recipe.privacy, rate, recipe.steps)
+            recipe.privacy = self._account.budget
+            ledger.charges()  # One that cannot be opened should say so now.
+
+    def _assemble(self, recipe: Recipe, pretrained: Pretrained | None) -> Model:
+        task, *further = (own.task for own in self.tasks)
+        return assemble(recipe, task, pretrained, further)
+
     def _initial_model(self, recipe: Recipe, pretrained: Pretrained | None, device: torch.device) -> Model:
-        model = assemble(recipe, self.rows.task, pretrained)
-        if source := self._source():
+        self._lesson = self._lesson._replace(sources=self._sources(recipe, pretrained))
+        model = self._assemble(recipe, pretrained)
+        if source := starting_run(self.request):
             saved.warm_start(model, recipe, *source, self.request)
         # A length limit that leaves no room is a mistake to report before an old run is replaced.
-        model.readout.encode(self.rows.training.examples[: recipe.batch_size])
+        for own in self.tasks:
+            model.facing(own.task.name).readout.encode(own.training.examples[: recipe.batch_size])
         place(model, device)
         with self._timing_parts():
             for part in model.parts.values():
                 part.prepare(model, self._lesson)
-        attach(model, recipe, "term")
-        return model
+        return equip_for_training(model, recipe)
 
-    def _source(self) -> tuple[RunFolder, Record] | None:
-        if self.request.init_from is None:
-            return None
-        folder = RunFolder(Path(self.request.init_from))
-        return folder, folder.read_trained()
+    def _sources(self, recipe: Recipe, pretrained: Pretrained | None) -> Sequence[RunFolder]:
+        from gluetune.api.stages import run_stages  # Stages are runs, so that module imports this one.
 
-    def _inherit(self, folder: RunFolder, source: Record) -> tuple[Pretrained, Request]:
-        """A warm start keeps its source's backbone and, unless told otherwise, its method and options."""
-        request, recipe = self.request, saved.recipe_of(folder, source)
-        pretrained = saved.pretrained_of(source, request)
-        if pretrained is None or request.method == "tfidf":
-            raise UsageError(
-                "bad_warm_start", "tfidf has no backbone to pass on or to start. Drop --init-from."
-            )
-        if request.model and Pretrained.find(request.model).id != pretrained.id:
-            raise UsageError(
-                "bad_warm_start",
-                f"{folder.path} was trained from {pretrained.id}, not {request.model}. Drop --model.",
-            )
-        method = request.method or recipe.method
-        shared = {spec.name for spec in plan.completed(catalog.parse(method))} if request.method else None
-        if source.task.classes != self.rows.task.classes or source.task.fields != self.rows.task.fields:
-            recipe.pieces["readout"].pop("prompted", None)  # Its template and words were for another task.
-        options = {
-            spec.name: own.model_dump(exclude_defaults=True)
-            for slot in ("readout", "part")
-            for spec, own in pieces(recipe, slot)
-            if shared is None or spec.name in shared
-        }
-        options |= {name: options.get(name, {}) | own for name, own in request.options.items()}
-        inherited = {"method": method, "options": {name: own for name, own in options.items() if own}}
-        return pretrained, request.model_copy(
-            update=inherited | {"max_length": request.max_length or recipe.max_length}
-        )
+        return run_stages(self.request, recipe, pretrained, self.tasks, self._lesson.protocol)
 
     def _steps_in_time(self, model: Model, recipe: Recipe, limit: float) -> int:
-        examples = self.rows.training.examples
-        pace = measure_pace(model, recipe, examples, limit)
-        predicted = [*self.rows.scored, *self.rows.selection * len(selection_steps(recipe, len(examples)))]
-        tokens = sum(mean_tokens(model, split.examples) * len(split) for split in predicted)
+        if self.cohort:
+            return recipe.steps  # The rounds stop when the time is up.
+        pace = measure_pace(model, recipe, self.training.examples, limit)
+        selections = len(selection_steps(recipe))
+        tokens = sum(
+            mean_tokens(model.facing(own.task.name), split.examples) * len(split)
+            for own in self.tasks
+            for split in (*own.scored, *own.selection * selections)
+        )
         left = limit * PLANNED_SHARE - self.seconds - tokens * pace.seconds_per_token_predicted
         return max(1, min(recipe.steps, int(left / pace.seconds_per_step)))
 
-    def _train(self, model: Model, recipe: Recipe) -> Fitted:
+    def _course(self, model: Model, recipe: Recipe, record: Record) -> Course:
+        if self.cohort:
+            return Rounds(model, recipe, self.cohort, self._clients)
+        if self.leads:
+            return Leading(model, recipe, self.training.examples, record=record)
+        return Central(model, recipe, self.training.examples, self._account)
+
+    def _train(self, model: Model, recipe: Recipe, record: Record) -> Fitted:
+        holders = f"{len(self._clients):,} clients" if self.cohort else f"{len(self.training):,} rows"
         log.info(
             f"{recipe.method} on {recipe.model} ({model.device.type}, {recipe.precision}): "
-            f"{recipe.steps:,} steps of {recipe.batch_size} from {len(self.rows.training):,} rows "
+            f"{recipe.steps:,} steps of {recipe.batch_size} from {holders} "
             f"at rate {recipe.lr:g}, training {model.trained_values():,} values into {self.folder.path}."
         )
         trainer = Trainer(
             model,
             recipe,
-            self.rows.training.examples,
+            self._course(model, recipe, record),
             self.folder,
             judge=lambda: self._judge(model, recipe),
             started=self.started,
@@ -189,6 +215,7 @@ class Fitting(Job):
         )
         trainer.run()
         trainer.save()  # Scoring can take long, and stopping it must not lose the training.
+        trainer.course.conclude(record, trainer.position.step)
         self.started = trainer.started
         return Fitted(model, recipe, trainer.position, trainer.resumed_from_step)
 
@@ -204,9 +231,16 @@ class Fitting(Job):
         self._seconds_in_parts += time.monotonic() - began
 
     def _judge(self, model: Model, recipe: Recipe) -> float:
+        """The mean over the tasks."""
         self._finish_parts(model)
-        scored = []
-        for split in self.rows.selection:
-            predictions = infer(model, split.examples, recipe.micro_batch_size).predictions
-            scored.append((split, [each.prediction for each in predictions]))
-        return goodness(self.rows.task, scored, recipe.metric)
+
+        def answers(task: str, split: Split) -> list[Label]:
+            inferred = infer(model.facing(task), split.examples, recipe.micro_batch_size)
+            return [each.prediction for each in inferred.predictions]
+
+        return fmean(
+            goodness(
+                own.task, [(split, answers(own.task.name, split)) for split in own.selection], recipe.metric
+            )
+            for own in self.tasks
+        )

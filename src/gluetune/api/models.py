@@ -3,10 +3,11 @@
 import os
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from gluetune.data.tables.classes import parse_classes
 from gluetune.data.tables.declaration import declare
@@ -17,6 +18,7 @@ from gluetune.recipes.recipe import Recipe
 from gluetune.recipes.request import PathLike, Runtime
 from gluetune.runs.folder import RunFolder
 from gluetune.runs.record import Checkpoint, Protocol, Record
+from gluetune.tasks.catalog import find as find_benchmark
 from gluetune.tasks.matching import Match
 from gluetune.tasks.task import Example, Kind, Task
 
@@ -51,15 +53,41 @@ class OpenModel:
     metric: str | None = None
 
 
-def open_model(model: PathLike, runtime: Runtime, table: TableOptions) -> OpenModel:
-    """`--classes` names a checkpoint's outputs, so it is taken out of `table` where it does."""
+def open_model(
+    model: PathLike, runtime: Runtime, table: TableOptions, rows: Any = None, as_task: str | None = None
+) -> OpenModel:
+    """`--classes` names a checkpoint's outputs, so it is taken out of `table` where it does.
+
+    A joint run answers `as_task`, or else as the task that `rows` belong to.
+    """
     catalog.load_plugins(runtime.plugin)
     folder = RunFolder(Path(model))
     if folder.exists() and not (folder.path / "config.json").exists():
+        folder = folder.facing(as_task) if as_task else _facing_rows(folder, rows)
         return open_run(folder, folder.read_trained(), runtime)
+    if as_task:
+        raise UsageError(
+            "bad_option", f"--as-task picks one of a run's tasks, and {model} is no run. Drop it."
+        )
     from gluetune.backbones.pretrained import Pretrained
 
     return _open_checkpoint(Pretrained.find(os.fspath(model), **runtime.permissions), runtime, table)
+
+
+def _facing_rows(folder: RunFolder, rows: Any) -> RunFolder:
+    learned = [own.task for own in folder.read_trained().learned]
+    if len(learned) == 1:
+        return folder
+    if isinstance(rows, str | os.PathLike):
+        with suppress(UsageError):
+            return folder.facing(os.fspath(rows))
+    tables = [task for task in learned if task.columns]
+    if len(tables) == 1 and not (isinstance(rows, str) and find_benchmark(rows)):
+        return folder.facing(tables[0].name)
+    names = ", ".join(task.name for task in learned)
+    raise UsageError(
+        "which_task", f"{folder.path} learned {names}. Say which one answers with --as-task NAME."
+    )
 
 
 def open_run(folder: RunFolder, record: Record, runtime: Runtime) -> OpenModel:

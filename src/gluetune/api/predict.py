@@ -39,6 +39,7 @@ def predict(
     task: Any,
     *,
     split: str | None = None,
+    as_task: str | None = None,
     top_k: int = 1,
     data_dir: PathLike | None = None,
     batch_size: int | None = None,
@@ -64,7 +65,7 @@ def predict(
     check_writable(target)
     if target and any(RunFolder(folder).owns(target) for folder in target.resolve().parents[:2]):
         raise UsageError("bad_output", f"--out {target} is one of a run's own files. Choose another name.")
-    source = open_model(model, runtime, table)
+    source = open_model(model, runtime, table, task, as_task)
     folder = None if data_dir is None else Path(data_dir)
     asked, inputs = _inputs(task, source.table_task, split, folder, table)
     predictor = source.predictor(asked)

@@ -8,7 +8,7 @@ from gluetune.data.dataset import Split
 from gluetune.messages import Notice
 from gluetune.runs.folder import RunFolder
 from gluetune.runs.predictions import write_predictions
-from gluetune.runs.record import Record, Result, Rows
+from gluetune.runs.record import Learned, Record, Result, Rows
 from gluetune.tasks.task import Prediction
 
 #: Splits, each with its predictions in row order.
@@ -24,7 +24,7 @@ class Evaluation(Result):
     warnings: list[Notice]
 
     @classmethod
-    def of(cls, record: Record, folder: RunFolder | None, **more: Any) -> Self:
+    def of(cls, record: Learned, folder: RunFolder | None, **more: Any) -> Self:
         unscored = Result(split=None, n=0, metric=None, score=None, interval=None, metrics={}, splits={})
         run = str(folder.path) if folder else None
         return cls(
@@ -46,7 +46,7 @@ def describe_rows(splits: Iterable[Split]) -> dict[str, Rows]:
     }
 
 
-def record_scores(record: Record, answered: Answered, *, metric: str | None, by: str | None = None) -> None:
+def record_scores(record: Learned, answered: Answered, *, metric: str | None, by: str | None = None) -> None:
     if not answered:
         return
     labels = [(split, [each.prediction for each in predictions]) for split, predictions in answered]
@@ -56,10 +56,13 @@ def record_scores(record: Record, answered: Answered, *, metric: str | None, by:
     record.protocol.complete = not record.result.partial
 
 
-def finish(folder: RunFolder, record: Record, answered: Answered) -> None:
-    """The record is written last, so a run that says it is finished has all its files."""
+def keep_predictions(folder: RunFolder, answered: Answered) -> None:
     for split, predictions in answered:
         write_predictions(folder.predictions(split.name), split, predictions)
+
+
+def finish(folder: RunFolder, record: Record) -> None:
+    """The record is written last, so a run that says it is finished has all its files."""
     record.status = "finished"
     folder.write(record)
     folder.checkpoint.unlink(missing_ok=True)
@@ -70,7 +73,8 @@ def store(folder: RunFolder, record: Record, answered: Answered, *, overwrite: b
     with folder.claimed():
         folder.check_free(overwrite=overwrite)
         folder.begin(record)
-        finish(folder, record, answered)
+        keep_predictions(folder, answered)
+        finish(folder, record)
 
 
 def truncation(cut: int, rows: str, max_length: int | None) -> list[Notice]:

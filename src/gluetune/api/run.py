@@ -14,7 +14,7 @@ from gluetune.data.sources import stream_examples
 from gluetune.methods import catalog
 from gluetune.recipes.request import PathLike, Runtime, parse
 from gluetune.runs.folder import RunFolder
-from gluetune.runs.record import Candidate, Cost, Protocol, Record
+from gluetune.runs.record import Candidate, Cost, Federation, Privacy, Protocol, Record
 from gluetune.tasks.task import Example, Prediction, Task
 
 
@@ -29,7 +29,10 @@ class Run(Evaluation):
     candidates: list[Candidate]
     #: The step that training went on from, or 0 if it was fresh.
     resumed_from_step: int = 0
-    privacy: None = None
+    privacy: Privacy | None
+    federation: Federation | None
+    #: In a joint run, the scores of the tasks after the first.
+    further_tasks: list[Evaluation]
     _source: OpenModel = PrivateAttr()
     _task: Task = PrivateAttr()
     #: A few scored rows for the command to show. A run's folder does not keep their text.
@@ -47,10 +50,16 @@ class Run(Evaluation):
             folder,
             protocol=record.protocol,
             cost=record.cost,
+            privacy=record.privacy,
+            federation=record.federation,
+            further_tasks=[Evaluation.of(own, folder) for own in record.further_tasks],
             resumed_from_step=resumed_from_step,
             **named,
         )
-        run._source, run._task = open_run(RunFolder(folder.path.resolve()), record, runtime), record.task
+        run._source, run._task = (
+            open_run(RunFolder(folder.path.resolve(), folder.task), record, runtime),
+            record.task,
+        )
         return run
 
     @property
@@ -79,6 +88,7 @@ class Run(Evaluation):
 def load(
     run: PathLike,
     *,
+    task: str | None = None,
     batch_size: int | None = None,
     max_length: int | None = None,
     device: str | None = None,
@@ -87,10 +97,13 @@ def load(
     trust_remote_code: bool = False,
     allow_pickle: bool = False,
 ) -> Run:
-    """Open the run in the folder `run`. Its weights are read when it first predicts."""
+    """Open the run in the folder `run`. Its weights are read when it first predicts.
+
+    A joint run answers as its first task, or as the one that `task` names.
+    """
     runtime, _ = parse(
         Runtime, {name: value for name, value in locals().items() if name in Runtime.model_fields}
     )
     catalog.load_plugins(runtime.plugin)
-    folder = RunFolder(Path(run))
+    folder = RunFolder(Path(run)).facing(task)
     return Run.opened(folder, folder.read_trained(), runtime)

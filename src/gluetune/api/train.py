@@ -1,30 +1,24 @@
-"""`train`: check the request, find the rows and the folder, and hand over to the fitting."""
+"""`train`: check the request and find the rows, before anything slow happens."""
 
 import os
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from pathlib import Path
+from functools import partial
 from typing import Any, Unpack
 
-from gluetune.api.results import describe_rows
-from gluetune.api.rows import divide
-from gluetune.api.run import Run, load
-from gluetune.data.sources import EXAMPLES
+from gluetune.api import private
+from gluetune.api.rows import divide_all
+from gluetune.api.run import Run
+from gluetune.api.starting import Destination, start
 from gluetune.data.tables.options import TableOptions, flag
 from gluetune.errors import UsageError
-from gluetune.messages import log
 from gluetune.methods import catalog, plan
 from gluetune.recipes.request import PathLike, Request, parse, with_config
-from gluetune.runs.folder import RUNS, RunFolder
-from gluetune.runs.record import Record
-from gluetune.tasks.catalog import find as find_benchmark
-from gluetune.tasks.metrics import headline_metrics
 
 
 def train(
     task: Any,
-    *,
+    *further_tasks: Any,
     model: PathLike | None = None,
     method: str | None = None,
     options: Mapping[str, Any] | None = None,
@@ -47,6 +41,12 @@ def train(
     select_on: str | None = None,
     metric: str | None = None,
     init_from: PathLike | Run | None = None,
+    source: PathLike | Sequence[PathLike] | None = None,
+    epsilon: float | None = None,
+    delta: float | None = None,
+    simulate_clients: int | None = None,
+    rounds: int | None = None,
+    local_steps: int | None = None,
     plugin: PathLike | Sequence[PathLike] | None = None,
     trust_remote_code: bool | None = None,
     allow_pickle: bool | None = None,
@@ -59,92 +59,55 @@ def train(
 ) -> Run:
     """Fine-tune `model` on `task` by `method`, score it, and save it as a run.
 
-    `task` is a benchmark's name, a file, a folder, an `hf://` address or a table in memory. Each
-    keyword is the flag of its name, and None leaves it to `config` or to its default. `options` is
-    `--set`, as in `{"lora.rank": 4}`. A `time_limit` that is a number counts seconds.
+    `task` is a benchmark's name, a file, a folder, an `hf://` address or a table in memory. With
+    `further_tasks`, one model learns them all. Each keyword is the flag of its name, and None leaves it
+    to `config` or to its default. `options` is `--set`, as in `{"lora.rank": 4}`. A `time_limit` that is
+    a number counts seconds.
     """
     given = {name: value for name, value in locals().items() if name in Request.model_fields}
     started = time.monotonic()
-    if resume and overwrite:
-        raise UsageError("bad_option", "--resume keeps a run and --overwrite replaces it. Give one of them.")
     request, table = parse(Request, with_config(given | dict(table), config))
+    sources = (task, *further_tasks)
+    takes_steps = check_request(request, sources, table)
+    destination = Destination(out, resume, overwrite)
+    destination.check(request)
+    tasks = divide_all(sources, request, table, takes_steps=takes_steps)
+    run = partial(start, request, tasks, destination, started)
+    if not launched():
+        return run()
+
+    from gluetune.api.launched import train_together
+
+    return train_together(request, tasks, partial(run, leads=True))
+
+
+def launched() -> bool:
+    return int(os.environ.get("WORLD_SIZE", "1")) > 1 and "LOCAL_RANK" in os.environ
+
+
+def check_request(
+    request: Request, sources: Sequence[Any], table: TableOptions, *, federated: bool = False
+) -> bool:
+    """Refuse what cannot work whatever the rows and the model are. Returns whether the method takes steps."""
     catalog.load_plugins(request.plugin)
+    if request.automatic and (len(sources) > 1 or federated):
+        request.method = "lora" if federated else "full"
     named = [] if request.method is None else catalog.parse(request.method)
-    takes_steps = plan.step_of(plan.completed(named)).steps != 0
+    private.check_request(request, named, sources[0], table)
+    specs = plan.completed(plan.requested(request, tasks=len(sources), federated=federated))
+    takes_steps = plan.step_of(specs).steps != 0
     request.method = plan.spelled(named) or None
     if not takes_steps:
         _refuse_step_options(request)
-    if request.automatic and request.select_on == "validation":
+    if request.automatic and request.select_on not in ("none", "holdout"):
         raise UsageError("bad_option", "The automatic choice selects on held-out rows. Drop --select-on.")
     plan.check_options(request.options)
-    if out is not None:
-        RunFolder(Path(out)).check_free(overwrite=resume or overwrite, remedy="--resume or --overwrite")
-        if request.init_from:
-            RunFolder(Path(out)).check_is_not(request.init_from)
-
-    rows = divide(task, request, table, takes_steps=takes_steps)
-    headline_metrics(rows.task, request.metric)
-    record = Record(
-        command="train",
-        status="running",
-        task=rows.task,
-        source=_address(task),
-        request=request.identity(),
-        data=describe_rows(rows.splits),
-        warnings=rows.notices,
-    )
-    folder = RunFolder(Path(out)) if out is not None else _default_folder(record, resume=resume)
-    with folder.claimed():
-        folder.check_free(overwrite=resume or overwrite, remedy="--resume or --overwrite")
-        earlier = folder.read() if resume and folder.exists() else None
-        if earlier is not None and (difference := _difference(earlier, record)):
-            raise UsageError(
-                "other_run",
-                f"{folder.path} was started with {difference}. Repeat its command, or use --overwrite.",
-            )
-        if earlier is not None and earlier.status == "finished":
-            log.info("%s is already finished.", folder.path)
-            return load(folder.path, device=request.device, **request.permissions)
-
-        from gluetune.api.automatic import Automatic
-        from gluetune.api.completion import complete
-        from gluetune.api.fitting import Fitting
-
-        if request.automatic:
-            return complete(Automatic(request, rows, folder, started), record)
-        return complete(Fitting(request, rows, folder, started), earlier or record)
+    return takes_steps
 
 
 def _refuse_step_options(request: Request) -> None:
     given = request.model_dump(
-        include={"epochs", "steps", "time_limit", "lr", "select_on"}, exclude_defaults=True
+        include={"epochs", "steps", "rounds", "time_limit", "lr", "select_on"}, exclude_defaults=True
     )
     if idle := [flag(name) for name, value in given.items() if value]:
         raise UsageError("bad_option", f"{request.method} takes no steps, so leave out {' and '.join(idle)}.")
-
-
-def _address(task: Any) -> str | None:
-    if not isinstance(task, str | os.PathLike) or task == "-":
-        return None
-    packaged = isinstance(task, str) and (task in EXAMPLES or find_benchmark(task))
-    return str(Path(task).resolve()) if not packaged and Path(task).exists() else str(task)
-
-
-def _default_folder(record: Record, *, resume: bool) -> RunFolder:
-    for file in sorted(RUNS.glob("*/run.json"), key=lambda file: -file.stat().st_mtime) if resume else ():
-        with suppress(UsageError):
-            if not _difference(RunFolder(file.parent).read(), record):
-                return RunFolder(file.parent)
-    return RunFolder.fresh(record.task.name, record.request.get("method", ""))
-
-
-def _difference(earlier: Record, record: Record) -> str | None:
-    if earlier.command != record.command:
-        return f"`gluetune {earlier.command}`"
-    for key in sorted(earlier.request.keys() | record.request.keys()):
-        if (value := earlier.request.get(key)) != record.request.get(key):
-            name = "--set" if key == "options" else flag(key)
-            return f"no {name}" if value is None else f"{name} {value}"
-    if earlier.data != record.data or earlier.task.classes != record.task.classes:
-        return "other rows"
-    return None

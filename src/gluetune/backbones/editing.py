@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,8 @@ from torch.utils.checkpoint import checkpoint
 
 from gluetune.backbones.products import linear
 from gluetune.core.axes import Projection
+from gluetune.core.batch import Indices, Tokens
+from gluetune.core.owners import owned_by
 from gluetune.core.passes import Edit, Pass, Site, Where
 
 Layer = Callable[[Tensor], Tensor]
@@ -20,8 +23,11 @@ Layer = Callable[[Tensor], Tensor]
 class View(NamedTuple):
     """The rows of a layer's `[lines, length, ...]` input that matter."""
 
-    #: [n], their places among the batch's flat tokens.
-    tokens: Tensor
+    lines: Tokens
+    #: [n], their places among those flat tokens.
+    places: Indices
+    #: The input's `[lines, length]`.
+    shape: tuple[int, ...]
     #: [n], their places in the flattened input. None means every row.
     cells: Tensor | None = None
     #: So few rows matter that leaving the rest out pays even where nothing is edited.
@@ -33,6 +39,10 @@ class Frame(NamedTuple):
 
     run: Pass
     view: Callable[[Site], View]
+    #: The example of each row, inside the stock model and then among the rows that are read.
+    owners: Indices
+    read_owners: Indices
+    repeated: bool = False
 
 
 class Editor:
@@ -64,13 +74,14 @@ class Editor:
         if not torch.is_grad_enabled():
             return forward(*args, **kwargs)
         frame, training = self._frame, block.training
+        frames = chain([frame], repeat(frame and frame._replace(repeated=True)))
 
         def as_in_its_own_pass(*args: Any) -> Any:
             # By the time of the backward pass, other passes may have run with other edits and modes.
             current = block.training
             try:
                 block.train(training)
-                with self.during(frame):
+                with self.during(next(frames)):
                     return forward(*args, **kwargs)
             finally:
                 block.train(current)
@@ -83,17 +94,25 @@ class Editor:
         run = self._frame.run
         edits = [self.edits[site] + ([run.edits[site]] if site in run.edits else []) for site in sites]
         view = self._frame.view(sites[0])
-        if not (any(edits) or (view.sparse and len(sites) == 1)):
+        if x.shape[:2] != view.shape:  # No tokens, but something that all of them share.
+            view, owners = View(view.lines, view.places[:0], x.shape[:2]), None
+        elif not (any(edits) or (view.sparse and len(sites) == 1)):
             return layer(x)
-        if len(sites) > 1 and view.sparse:  # A fused layer also makes keys and values, for every token.
-            view = self._frame.view(sites[-1])
+        else:
+            if len(sites) > 1 and view.sparse:  # A fused layer also makes keys and values, for every token.
+                view = self._frame.view(sites[-1])
+            owners = view.lines.owners[view.places]
         rows = x.flatten(0, 1)
         if view.cells is not None:
             rows = rows.index_select(0, view.cells)
-        shares = [
-            _edited(share, own_edits, Where(run, site, view.tokens))(rows)
-            for share, own_edits, site in zip(_shares(layer, rows, len(sites)), edits, sites, strict=True)
-        ]
+        wheres = [Where(run, site, view.lines, view.places, x.device, self._frame.repeated) for site in sites]
+        with owned_by(owners):
+            shares = [
+                _edited(share, own_edits, where)(rows)
+                for share, own_edits, where in zip(
+                    _shares(layer, rows, len(sites)), edits, wheres, strict=True
+                )
+            ]
         y = shares[0] if len(shares) == 1 else torch.cat(shares, -1)
         if view.cells is not None:
             y = y.new_zeros(x.shape[0] * x.shape[1], y.shape[-1]).index_copy_(0, view.cells, y)

@@ -2,7 +2,7 @@
 
 import numpy as np
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from gluetune.backbones.attention import PACKED_ATTENTION, Packing
 from gluetune.backbones.editing import Frame, View
@@ -15,8 +15,10 @@ _NEEDED_ONLY_WHERE_READ = frozenset({"query", "attention_out", "ffn_in", "ffn_ga
 
 
 class PackedTransformer(Transformer):
-    def __init__(self, stock: PreTrainedModel, top: Top, missing: set[str]) -> None:
-        super().__init__(stock, top, missing)
+    def __init__(
+        self, stock: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, top: Top, missing: set[str]
+    ) -> None:
+        super().__init__(stock, tokenizer, top, missing)
         stock.set_attn_implementation(PACKED_ATTENTION)
         config = stock.config
         self._first_position = config.pad_token_id + 1 if self.family.positions_follow_padding else 0
@@ -27,15 +29,14 @@ class PackedTransformer(Transformer):
 
     def forward(self, run: Pass) -> Tensor:
         tokens, device = run.batch.source, self.device
-        everything = last_block = View(on(device, np.arange(len(tokens.ids))))
+        everything = last_block = View(tokens, np.arange(len(tokens.ids)), (1, len(tokens.ids)))
         if self._averages:
             reduce = self._average(tokens.line, len(tokens.lengths))
         else:
             read = self._read(tokens)
             reduce = self._take(read)
             if self.skips_unread_tokens:
-                cells = on(device, read)
-                last_block = View(cells, cells, sparse=True)
+                last_block = everything._replace(places=read, cells=on(device, read), sparse=True)
 
         def view(site: Site) -> View:
             spared = site.layer == self._last_block and site.kind in _NEEDED_ONLY_WHERE_READ
@@ -45,9 +46,10 @@ class PackedTransformer(Transformer):
         if self._has_types:
             inputs["token_type_ids"] = tokens.types
         tensors = {name: on(device, values)[None] for name, values in inputs.items()}
-        return self._call(Frame(run, view), reduce, packing=Packing(tokens, device), **tensors)
+        frame = Frame(run, view, tokens.owners[None], run.batch.output_owners)
+        return self._call(frame, reduce, packing=Packing(tokens, device), **tensors)
 
     def _read(self, tokens: Tokens) -> Indices:
         if len(tokens.read):
             return tokens.read
-        return tokens.starts + tokens.lengths - 1 if self.reads_last else tokens.starts
+        return tokens.starts + tokens.lengths - 1 if self.reads_last else tokens.starts + tokens.slots

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from gluetune.backbones.editing import Frame, View
 from gluetune.backbones.lengths import grid, similar_lengths
@@ -30,7 +30,9 @@ class _Block:
 
     @cached_property
     def view(self) -> View:
-        return View(on(self.device, self.cell_tokens[self.real]), on(self.device, self.real_cells))
+        return View(
+            self.tokens, self.cell_tokens[self.real], self.real.shape, on(self.device, self.real_cells)
+        )
 
     def find(self, wanted: Indices) -> tuple[Indices, Indices]:
         """Which of the `wanted` flat tokens this block holds, and in which cells."""
@@ -41,12 +43,14 @@ class _Block:
 
 
 class PaddedTransformer(Transformer):
-    def __init__(self, stock: PreTrainedModel, top: Top, missing: set[str], *, typed: bool) -> None:
-        """A `typed` tokeniser marks which text of a pair each token is from."""
-        super().__init__(stock, top, missing)
+    def __init__(
+        self, stock: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, top: Top, missing: set[str]
+    ) -> None:
+        super().__init__(stock, tokenizer, top, missing)
         config = stock.config
         self._padding = getattr(config, "pad_token_id", None) or 0
         takes_types = "token_type_ids" in inspect.signature(stock.forward).parameters
+        typed = "token_type_ids" in tokenizer.model_input_names
         self._has_types = typed and takes_types and getattr(config, "type_vocab_size", 2) > 1
         self._pads_left = top == "classifier" and getattr(config, "summary_type", None) == "last"
 
@@ -75,13 +79,20 @@ class PaddedTransformer(Transformer):
             reads_source = site.stack == "main" or (site.stack == "cross" and site.kind in ("key", "value"))
             return source.view if reads_source else last.view
 
-        frame = Frame(run, view)
+        frame = Frame(run, view, tokens.example[lines, None], tokens.example[lines])
         if self.top == "mean":
             line = np.where(source.real, np.arange(len(lines))[:, None], -1).ravel()
             return self._call(frame, self._average(line, len(lines)), **inputs), lines
-        if self.top == "classifier" and not self.reads_last:
+        if self.top != "classifier":
+            read = last.tokens.read
+        elif self.reads_last:
+            read = tokens.starts + tokens.lengths - 1
+        elif tokens.slots and not self.stock.config.is_encoder_decoder:
+            read = tokens.starts + tokens.slots  # The stock head would read the prompt's first row.
+        else:
             return self._call(frame, None, **inputs), lines
-        places, cells = last.find(tokens.starts + tokens.lengths - 1 if self.reads_last else last.tokens.read)
+        places, cells = last.find(read)
+        frame = frame._replace(read_owners=run.batch.output_owners[places])
         return self._call(frame, self._take(cells), **inputs), places
 
     def _targets(self, target: Tokens, examples: Indices) -> _Block:

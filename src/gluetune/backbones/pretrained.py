@@ -143,11 +143,8 @@ class Pretrained:
                 module.config.use_cache = False
         missing = set(report["missing_keys"])
         self._check_complete(stock, top, missing, [name for name, *_ in report["mismatched_keys"]])
-        if self.family.packed:
-            return PackedTransformer(stock, top, missing)
-        return PaddedTransformer(
-            stock, top, missing, typed="token_type_ids" in self.tokenizer.model_input_names
-        )
+        kind = PackedTransformer if self.family.packed else PaddedTransformer
+        return kind(stock, self.tokenizer, top, missing)
 
     def _check_complete(
         self, stock: PreTrainedModel, top: Top, missing: set[str], misshapen: list[str]

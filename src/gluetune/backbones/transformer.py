@@ -6,7 +6,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from gluetune.backbones.dropout import use_cheap_dropout
@@ -14,6 +14,7 @@ from gluetune.backbones.editing import Editor, Frame
 from gluetune.backbones.families import family_of
 from gluetune.core.axes import Backbone, Projection
 from gluetune.core.batch import Indices, on
+from gluetune.core.owners import hand_over, owned_by
 from gluetune.core.passes import EMBEDDINGS, Edit, Site
 from gluetune.errors import UsageError
 
@@ -28,10 +29,13 @@ Reduce = Callable[[Tensor], Tensor]
 class Transformer(Backbone):
     """The stock head runs as it is, but on the states that are read and no others."""
 
-    def __init__(self, stock: PreTrainedModel, top: Top, missing: set[str]) -> None:
+    def __init__(
+        self, stock: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, top: Top, missing: set[str]
+    ) -> None:
         """`missing` names the weights that the checkpoint lacked."""
         super().__init__()
         self.stock = stock.requires_grad_(False)
+        self.tokenizer = tokenizer
         self.top = top
         self.family = family_of(stock.config.model_type)
         # A decoder's stock head finds a line's end by token id, which text can imitate. So it is bypassed.
@@ -58,6 +62,14 @@ class Transformer(Backbone):
     def _embeddings(self) -> nn.Module:
         encoder = self.stock.get_encoder() if self.stock.config.is_encoder_decoder else self.stock
         return encoder.get_input_embeddings()
+
+    def norms(self) -> list[nn.Module]:
+        return [
+            module for module in self.stock.base_model.modules() if type(module).__name__.endswith("Norm")
+        ]
+
+    def tokenise(self, text: str) -> list[int]:
+        return self.tokenizer(text, add_special_tokens=False, split_special_tokens=True)["input_ids"]
 
     def embed(self, ids: Tensor) -> Tensor:
         return self._embeddings(ids)
@@ -91,6 +103,7 @@ class Transformer(Backbone):
                 f"--recompute finds no blocks in a {self.stock.config.model_type} model. "
                 "Lower --micro-batch-size instead.",
             )
+        self.recomputes = True
         for block in blocks:
             self._editor.recompute(block)
 
@@ -108,14 +121,16 @@ class Transformer(Backbone):
             base = self.stock.get_encoder()
         else:
             base = self.stock.base_model
-        with self._editor.during(frame):
+        with self._editor.during(frame), owned_by(frame.owners):
             if reduce is None:
-                return self.stock(**inputs).logits
+                with base.register_forward_hook(lambda *_: hand_over(frame.read_owners)):
+                    return self.stock(**inputs).logits
             if self.top == "mean" or self.reads_last:
                 return reduce(base(**inputs).last_hidden_state.flatten(0, 1))
 
             def as_lines_of_one_token(_module: nn.Module, _args: Any, output: Any) -> None:
                 output.last_hidden_state = reduce(output.last_hidden_state.flatten(0, 1))[:, None]
+                hand_over(frame.read_owners)
 
             decoding = self.top in ("causal", "seq2seq")
             trunk = self.stock.get_decoder() if decoding else base.get_submodule(self.family.trunk)

@@ -8,7 +8,15 @@ _LIMIT = {"limit": Flag(int, "N", "Score a sample of this many rows.")}
 
 
 @command(
-    flags.SPLIT | _LIMIT | flags.DATA_SEED | flags.BY | flags.METRIC | flags.KEPT | flags.RUNTIME | flags.DATA
+    flags.SPLIT
+    | flags.AS_TASK
+    | _LIMIT
+    | flags.DATA_SEED
+    | flags.BY
+    | flags.METRIC
+    | flags.KEPT
+    | flags.RUNTIME
+    | flags.DATA
 )
 def evaluate(model: MODEL, task: TASK, **given: Any) -> Output:
     """Score a run or any hub classifier on labelled rows."""

@@ -14,7 +14,9 @@ _REQUIRED = {
 _OWN = {
     "quantize": Flag(str, "int8", "For onnx: about a quarter of the size, and faster on a CPU."),
     "overwrite": Flag(bool, None, "Replace the export in --out."),
-    "task": Flag(str, "TASK", "The rows to check the export on. By default, the run's own data."),
+    "task": Flag(
+        str, "TASK", "The rows to check it on, if not the run's own. Of a joint run, the task to export."
+    ),
     "limit": Flag(int, "N", "The most rows to check. By default, 500."),
 }
 _LOADING = {name: flags.RUNTIME[name] for name in ("trust_remote_code", "allow_pickle", "plugin")}

@@ -1,6 +1,7 @@
 """The flags, each declared once however many commands take it."""
 
 import json
+import os
 from collections.abc import Callable
 from inspect import Parameter, Signature, signature
 from typing import Annotated, Any, NamedTuple
@@ -30,6 +31,7 @@ TASK = Annotated[
 MODEL = Annotated[str, typer.Argument(metavar="MODEL", help="A run, a hub id or a model folder.")]
 
 SPLIT = {"split": Flag(str, "NAME", "The split to use. By default, validation.")}
+AS_TASK = {"as_task": Flag(str, "NAME", "Which task of a joint run answers, where TASK does not say.")}
 METRIC = {"metric": Flag(str, "NAME", "The headline metric, in place of the task's own.")}
 BY = {"by": Flag(str, "COLUMN", "Also score the rows of each value of this column.")}
 DATA_SEED = {"data_seed": Flag(int, "N", "Draws splits and samples of rows. By default, 0.")}
@@ -78,7 +80,7 @@ def command(flags: Flags) -> Callable[[Callable[..., Output]], Callable[..., Non
                 )
             except KeyboardInterrupt as interruption:
                 raise Stopped from interruption
-            if as_json or output.text:
+            if (as_json or output.text) and os.environ.get("RANK", "0") == "0":  # Once, under torchrun.
                 print(json.dumps(output.json, default=str) if as_json else output.text)
 
         arguments = [

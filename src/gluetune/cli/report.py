@@ -5,7 +5,10 @@ import typer
 import gluetune
 from gluetune.cli.flags import Flag, Output, command
 
-_OUT = {"out": Flag(str, "FILE.html", "Where to write the page. By default, report.html in the run.")}
+_OUT = {
+    "task": Flag(str, "NAME", "Of a joint run, the task to show. By default, the first."),
+    "out": Flag(str, "FILE.html", "Where to write the page. By default, report.html in the run."),
+}
 
 
 @command(_OUT)

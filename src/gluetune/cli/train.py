@@ -1,14 +1,16 @@
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
 
 import gluetune
 from gluetune.cli import flags, printing
-from gluetune.cli.flags import TASK, Flag, Output, command
+from gluetune.cli.flags import Flag, Output, command
 from gluetune.errors import UsageError
 
 if TYPE_CHECKING:
     from gluetune.api.run import Run
 
-_FLAGS = {
+FLAGS = {
     "model": Flag(str, "ID", "A hub id or a model folder."),
     "method": Flag(str, "NAME[+NAME]", "Such as lora or lora+smart. See `gluetune methods`."),
     "out": Flag(str, "RUN", "The run's folder. By default, a new one under runs/."),
@@ -26,10 +28,16 @@ _FLAGS = {
     "shots": Flag(int, "K", "Train on this many rows per class."),
     "validation": Flag(str, "FILE|FRACTION", "The rows to score on, or the share to hold out for that."),
     "select_on": Flag(
-        str, "none|holdout|validation", "The rows that choose the checkpoint. By default, none."
+        str, "none|holdout|half|validation", "The rows that choose the checkpoint. By default, none."
     ),
     **flags.METRIC,
     "init_from": Flag(str, "RUN", "Start from this run's weights."),
+    "source": Flag(list[str], "RUN|TASK", "What a staged method learns from first. Repeatable."),
+    "epsilon": Flag(float, "E", "Train with differential privacy for each row, within this budget."),
+    "delta": Flag(float, "D", "The budget's δ. By default 1e-5, or less for large data."),
+    "simulate_clients": Flag(int, "N", "Deal the rows to N federated clients on this machine."),
+    "rounds": Flag(int, "N", "Rounds of --local-steps, in place of --epochs."),
+    "local_steps": Flag(int, "N", "A client's steps in one round. By default, 10."),
     "set": Flag(list[str], "PART.KEY=VALUE", "One of a method's own options. Repeatable."),
     "config": Flag(str, "FILE.toml", "Read options from a file. Flags and --set win."),
     "resume": Flag(bool, None, "Start, continue or skip the run, as needed."),
@@ -38,14 +46,42 @@ _FLAGS = {
 }
 
 
-@command(_FLAGS)
-def train(task: TASK, **given: Any) -> Output:
+_TASKS = typer.Argument(
+    metavar="TASK...",
+    help="A benchmark, example/tickets, a file, a folder or hf://owner/name. Several train one model.",
+)
+
+
+@command(FLAGS)
+def train(tasks: Annotated[list[str], _TASKS], **given: Any) -> Output:
     """Fine-tune a model on a task, score it and save it as a run."""
-    run = gluetune.train(task, options=dict(map(_setting, given.pop("set", []))), **given)
+    return shown(gluetune.train(*tasks, **keywords(given)))
+
+
+def keywords(given: dict[str, Any]) -> dict[str, Any]:
+    """The flags as `gluetune.train` takes them."""
+    return {"options": dict(map(_setting, given.pop("set", []))), **given}
+
+
+def shown(run: "Run") -> Output:
+    scores = [line for own in (run, *run.further_tasks) for line in printing.evaluation(own)]
     return Output(
-        run.to_json(),
-        "\n".join([*printing.evaluation(run), *_candidates(run), *_samples(run), _closing(run)]),
+        run.to_json(), "\n".join([*scores, *_candidates(run), *_samples(run), *_sharing(run), _closing(run)])
     )
+
+
+def _sharing(run: "Run") -> list[str]:
+    """What left the holders of the rows."""
+    from gluetune.api.private import in_words
+
+    lines = []
+    if tally := run.federation:
+        sent = f"{tally.bytes_sent / 1e6:,.1f} MB"
+        lines.append(f"{len(tally.clients):,} clients sent {sent} in {tally.rounds:,} rounds.")
+    if privacy := run.privacy:
+        lines.append(in_words(privacy, federated=tally is not None))
+        lines.append(f"  All private runs on these rows so far total ε = {privacy.total_epsilon:.2f}.")
+    return lines
 
 
 def _setting(text: str) -> tuple[str, str]:

@@ -1,8 +1,8 @@
 """The axes along which methods differ. A method is a choice of one or more pieces on each."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from torch import Tensor, nn
@@ -10,7 +10,10 @@ from torch import Tensor, nn
 from gluetune.core.batch import Batch, Encoded
 from gluetune.core.passes import EMBEDDINGS, Clock, Edit, Pass, Site, Weights
 from gluetune.data.dataset import Split
+from gluetune.messages import Notice
+from gluetune.recipes.recipe import Recipe
 from gluetune.runs import record
+from gluetune.runs.folder import RunFolder
 from gluetune.tasks.task import Example, Prediction, Task
 
 if TYPE_CHECKING:
@@ -30,6 +33,17 @@ class Lesson(NamedTuple):
     metric: str | None
     #: Where a part that learns from the rows says so.
     protocol: record.Protocol
+    #: The finished runs of a staged method's earlier stages.
+    sources: Sequence[RunFolder] = ()
+
+
+@dataclass
+class Findings:
+    """What the pieces have to say of a finished run."""
+
+    #: Kept in `run.json`, for the report.
+    figures: record.Json = field(default_factory=dict)
+    warnings: list[Notice] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -56,6 +70,8 @@ class Backbone(nn.Module, ABC):
     accelerated = True
     #: Whether the last block may leave out the tokens that nothing reads.
     skips_unread_tokens = True
+    #: Whether the backward pass computes the activations again.
+    recomputes = False
 
     @abstractmethod
     def forward(self, run: Pass) -> Tensor: ...
@@ -75,6 +91,13 @@ class Backbone(nn.Module, ABC):
 
     def sites(self, kind: str) -> Mapping[Site, Projection]:
         return {}
+
+    def norms(self) -> list[nn.Module]:
+        """The normalisation layers, apart from any in a head."""
+        return []
+
+    def tokenise(self, text: str) -> list[int]:
+        raise KeyError(EMBEDDINGS)
 
     def embed(self, ids: Tensor) -> Tensor:
         """What the `embeddings` site makes of `ids` when nothing edits it."""
@@ -115,7 +138,13 @@ class Readout(nn.Module, ABC):
 
     @abstractmethod
     def load_backbone(self) -> Backbone:
-        """The backbone whose outputs this reads. New weights, the readout's too, are made here."""
+        """The backbone whose outputs this reads."""
+
+    def attach(self, backbone: Backbone) -> None:
+        """Make the readout's own weights. Another task's readout may have loaded `backbone`."""
+
+    def leave_room(self, tokens: int) -> None:
+        """Keep each line this much shorter than the length limit."""
 
     @abstractmethod
     def encode(self, examples: Sequence[Example]) -> list[Encoded]: ...
@@ -145,15 +174,33 @@ class Part(nn.Module):
     def prepare(self, model: "Model", lesson: Lesson) -> None:
         """Runs once before the first step, for weights that start from the data."""
 
+    def shares_of_rate(self, model: "Model") -> Mapping[nn.Parameter, float]:
+        """The parameters that learn at another multiple of the run's rate than 1."""
+        return {}
+
+    def idle(self, model: "Model", clock: Clock) -> Iterable[nn.Parameter]:
+        """The trained parameters that sit this step out."""
+        return ()
+
     def term(self, model: "Model", run: Pass) -> Tensor | float:
-        """[E], added to each example's loss. It may call the model again."""
+        """Added to each loss: [E], or a scalar if it mixes examples. It may call the model again."""
         return 0.0
 
-    def after(self, model: "Model", clock: Clock) -> None:
-        """Runs when a step has updated the weights."""
+    def filter(self, model: "Model") -> None:
+        """May change the gradients, after any noise and before the optimiser sees them."""
+
+    def after(self, model: "Model", clock: Clock, forget: Callable[[nn.Parameter], None]) -> None:
+        """Runs when a step has updated the weights. `forget` clears a parameter's optimiser state."""
+
+    def observations(self) -> record.Json:
+        """Goes into the log's line for the step just made."""
+        return {}
 
     def finish(self, model: "Model", lesson: Lesson) -> None:
         """Runs whenever training pauses or ends and the model is about to be scored."""
+
+    def report(self, model: "Model", findings: Findings) -> None:
+        """Runs once, when the model has been scored."""
 
     def fold(self, model: "Model") -> bool:
         """Write the part's effect into the backbone's weights and stop editing, if that can be done."""
@@ -165,7 +212,15 @@ class Part(nn.Module):
 
 
 class Loss(Protocol):
-    def __call__(self, batch: Batch, *, dropout: int | None, weights: Weights | None = None) -> Tensor:
+    def __call__(
+        self,
+        batch: Batch,
+        *,
+        dropout: int | None,
+        edits: Mapping[Site, Edit] | None = None,
+        weights: Weights | None = None,
+        commit: bool = False,
+    ) -> Tensor:
         """[E], each example's task loss plus the parts' terms."""
 
 
@@ -176,15 +231,30 @@ Feed = Callable[[Clock], Sequence[Example]]
 class Step(ABC):
     """Turns the micro-batches of one batch into one update."""
 
+    model: "Model"
+    recipe: Recipe
+
     def __init__(self, options: Any, parameters: Mapping[str, nn.Parameter], rate: float, seed: int) -> None:
         self.options = options
         self.parameters = parameters
         self.rate = rate
         self.seed = seed
 
+    def attach(self, model: "Model", recipe: Recipe) -> None:
+        self.model, self.recipe = model, recipe
+
     @abstractmethod
-    def __call__(self, loss: Loss, batches: Sequence[Batch], clock: Clock) -> Tensor:
-        """Update the parameters, and return the batch's mean loss."""
+    def __call__(self, loss: Loss, batches: Sequence[Batch], clock: Clock) -> Tensor | None:
+        """Update the parameters that require a gradient, and return the mean loss unless it is private.
+
+        Under `torchrun`, `batches` are this process's share, and may be none: see `core.team`.
+        """
+
+    def forget(self, parameter: nn.Parameter) -> None:  # noqa: B027
+        """Drop whatever past steps have left behind for `parameter`."""
+
+    def report(self, findings: Findings) -> None:  # noqa: B027
+        """Runs once, after the last step."""
 
     def state(self) -> dict[str, Tensor]:
         """What resuming needs."""

@@ -61,20 +61,25 @@ class Tokens:
     lengths: Indices  # [S]
     example: Indices  # [S], the example that each line belongs to
     read: Indices  # into T
+    #: How many of each line's first tokens are placeholders for a soft prompt.
+    slots: int = 0
 
     @classmethod
-    def join(cls, lines_by_example: Sequence[Sequence[Line]]) -> "Tokens":
+    def join(cls, lines_by_example: Sequence[Sequence[Line]], slots: int = 0) -> "Tokens":
         ids: list[int] = []
         types: list[int] = []
         read: list[int] = []
         lines = list(chain.from_iterable(lines_by_example))
         for line in lines:
+            ids += [0] * slots
+            types += [0] * slots
             read += [len(ids) + position for position in line.read]
             ids += line.ids
             types += line.types or [0] * len(line.ids)
-        lengths = [len(line.ids) for line in lines]
+        lengths = [slots + len(line.ids) for line in lines]
         example = [index for index, own in enumerate(lines_by_example) for _ in own]
-        return cls(*(np.array(column, dtype=np.int64) for column in (ids, types, lengths, example, read)))
+        columns = {"ids": ids, "types": types, "lengths": lengths, "example": example, "read": read}
+        return cls(**{name: np.array(own, dtype=np.int64) for name, own in columns.items()}, slots=slots)
 
     @cached_property
     def starts(self) -> Indices:
@@ -87,6 +92,11 @@ class Tokens:
         return np.repeat(np.arange(len(self.lengths)), self.lengths)
 
     @cached_property
+    def owners(self) -> Indices:
+        """[T], the example that each token belongs to."""
+        return self.example[self.line]
+
+    @cached_property
     def positions(self) -> Indices:
         """[T], each token's place in its line."""
         return np.arange(len(self.ids)) - self.starts[self.line]
@@ -96,10 +106,13 @@ class Tokens:
 class Batch:
     """E examples of one task."""
 
+    task: str
     examples: Sequence[Example]
     source: Tokens
     #: The decoder's lines, in an encoder-decoder.
     target: Tokens | None
+    #: The example that each row of the backbone's outputs belongs to.
+    output_owners: Indices
     #: What the readout wants beside the tokens, on the model's device.
     columns: Mapping[str, Tensor]
 
@@ -107,12 +120,15 @@ class Batch:
         return len(self.examples)
 
 
-def chunks(rows: Sequence[Encoded], most_rows: int | None, most_tokens: int) -> Iterator[Sequence[Encoded]]:
-    """Consecutive runs of `rows` within both limits. A row past the token limit goes alone."""
+def chunks(
+    rows: Sequence[Encoded], most_rows: int | None, most_tokens: int, slots: int = 0
+) -> Iterator[Sequence[Encoded]]:
+    """Consecutive runs of one task's `rows` within both limits. A row past the token limit goes alone."""
     start = tokens = 0
     for index, row in enumerate(rows):
-        size = row.tokens
-        if index > start and (index - start == most_rows or tokens + size > most_tokens):
+        size = row.tokens + slots * len(row.source)
+        full = index - start == most_rows or tokens + size > most_tokens
+        if index > start and (full or row.example.task != rows[start].example.task):
             yield rows[start:index]
             start, tokens = index, 0
         tokens += size

@@ -39,7 +39,9 @@ def score_table(
             cut += sum(row.cut for row in rows)
             order = sorted(range(len(rows)), key=lambda index: -rows[index].tokens)
             places = iter(order)
-            for chunk in chunks([rows[index] for index in order], batch_size, most_tokens):
+            for chunk in chunks(
+                [rows[index] for index in order], batch_size, most_tokens, model.prompt_slots
+            ):
                 scores |= {start + next(places): own for own in model(model.batch(chunk)).scores.cpu()}
                 show(len(scores), "")
     ordered = [scores[index] for index in range(len(examples))]

@@ -1,7 +1,9 @@
-"""A backbone, a readout and the parts attached to them."""
+"""A backbone, a readout per task, and the parts attached to them."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Self
 
 import numpy as np
 import torch
@@ -9,34 +11,64 @@ from torch import Tensor, nn
 
 from gluetune.core.axes import Backbone, Part, Readout
 from gluetune.core.batch import Batch, Encoded, Tokens, on
-from gluetune.core.passes import Edit, Pass, Site, Weights
+from gluetune.core.owners import owned_by
+from gluetune.core.passes import Clock, Edit, Pass, Site, Weights
 from gluetune.core.seeds import seeded
 from gluetune.core.substitution import Substitution
 
 BACKBONE = "backbone."
 
 
+def readout_prefix(further_task: str | None = None) -> str:
+    """How the saved weights of a run's first readout begin, or those of a further task's."""
+    return "readout." if further_task is None else f"readout:{further_task}."
+
+
 class Model(nn.Module):
-    def __init__(self, backbone: Backbone, readout: Readout, *, bf16: bool = False) -> None:
+    """A model faces one of its tasks, at first the first: `readout` and `batch` are that task's."""
+
+    def __init__(self, backbone: Backbone, *readouts: Readout, bf16: bool = False) -> None:
         super().__init__()
         self.backbone = backbone
-        self.readout = readout
+        self.readouts = {readout.task.name: readout for readout in readouts}
+        self._readouts = nn.ModuleList(readouts)
+        self._faced = readouts[0].task.name
         self.bf16 = bf16
         self.parts: dict[str, Part] = {}
+        self.prompt_slots = 0
         self.eval()
 
     @property
     def device(self) -> torch.device:
         return next(self.parameters()).device
 
+    @property
+    def readout(self) -> Readout:
+        return self.readouts[self._faced]
+
+    def facing(self, task: str | None) -> Self:
+        """The same weights, turned to another of their tasks."""
+        if task in (None, self._faced):
+            return self
+        turned = copy.copy(self)
+        turned._faced = str(task)
+        return turned
+
     def attach(self, name: str, part: Part) -> None:
         part.attach(self)
         self.parts[name] = part
-        self.add_module(f"part:{name}", part.to(self.device).train(self.training))
+        self.add_module(f"part:{name}", part.to(self.device).train(self.backbone.training))
+
+    def reserve_prompt(self, slots: int) -> None:
+        """Begin each source line with `slots` placeholders, for an edit of the embeddings to fill."""
+        self.prompt_slots += slots
+        for readout in self.readouts.values():
+            readout.leave_room(slots)
 
     def batch(self, rows: Sequence[Encoded], *, labelled: bool = False) -> Batch:
         examples = [row.example for row in rows]
-        first_outputs = np.cumsum([0] + [row.outputs for row in rows])
+        outputs = [row.outputs for row in rows]
+        first_outputs = np.cumsum([0, *outputs])
         picks = [
             (index, pick.answer, first_outputs[index] + pick.row, pick.column)
             for index, row in enumerate(rows)
@@ -49,8 +81,9 @@ class Model(nn.Module):
         }
         if labelled:
             columns["gold"] = on(self.device, self.readout.answer.gold(examples).numpy())
+        source = Tokens.join([row.source for row in rows], self.prompt_slots)
         target = Tokens.join([row.target for row in rows]) if rows[0].target else None
-        return Batch(examples, Tokens.join([row.source for row in rows]), target, columns)
+        return Batch(self._faced, examples, source, target, np.repeat(np.arange(len(rows)), outputs), columns)
 
     def forward(
         self,
@@ -59,10 +92,11 @@ class Model(nn.Module):
         dropout: int | None = None,
         edits: Mapping[Site, Edit] | None = None,
         weights: Weights | None = None,
+        commit: bool = False,
     ) -> Pass:
         """Run one pass. `edits` and `weights` hold for it alone."""
-        run = Pass(batch, dropout, edits or {})
-        if self.training != (dropout is not None):
+        run = Pass(batch, dropout, edits or {}, commit)
+        if self.backbone.training != (dropout is not None):
             self.train(dropout is not None)
         device = self.device
         with ExitStack() as context:
@@ -73,19 +107,32 @@ class Model(nn.Module):
             # Entered per pass, because autocast keeps its casts of the weights until it is left.
             with torch.autocast(device.type, torch.bfloat16, enabled=self.bf16):
                 outputs = self.backbone(run)
-            run.scores = self.readout(outputs.to(torch.promote_types(outputs.dtype, torch.float32)), batch)
+            with owned_by(batch.output_owners):
+                wide = outputs.to(torch.promote_types(outputs.dtype, torch.float32))
+                run.scores = self.readouts[batch.task](wide, batch)
         return run
 
-    def loss(self, batch: Batch, *, dropout: int | None, weights: Weights | None = None) -> Tensor:
+    def loss(
+        self,
+        batch: Batch,
+        *,
+        dropout: int | None,
+        edits: Mapping[Site, Edit] | None = None,
+        weights: Weights | None = None,
+        commit: bool = False,
+    ) -> Tensor:
         """[E], each example's task loss plus the parts' terms."""
-        run = self(batch, dropout=dropout, weights=weights)
-        return self.readout.loss(run) + sum(part.term(self, run) for part in self.parts.values())
+        model = self.facing(batch.task)
+        run = model(batch, dropout=dropout, edits=edits, weights=weights, commit=commit)
+        return model.readout.loss(run) + sum(part.term(model, run) for part in self.parts.values())
 
     def tensors(self) -> dict[str, Tensor]:
         """Every live tensor that could be saved, by its name in a run."""
         named: dict[str, Tensor] = {BACKBONE + name: value for name, value in self.backbone.weights().items()}
-        for prefix, module in {"readout": self.readout, **self.parts}.items():
-            named |= module.state_dict(prefix=f"{prefix}.", keep_vars=True)
+        for place, (task, readout) in enumerate(self.readouts.items()):
+            named |= readout.state_dict(prefix=readout_prefix(task if place else None), keep_vars=True)
+        for name, part in self.parts.items():
+            named |= part.state_dict(prefix=f"{name}.", keep_vars=True)
         return named
 
     def trained(self) -> dict[str, nn.Parameter]:
@@ -97,6 +144,18 @@ class Model(nn.Module):
 
     def trained_values(self) -> int:
         return sum(parameter.numel() for parameter in self.trained().values())
+
+    @contextmanager
+    def at(self, clock: Clock) -> Iterator[None]:
+        """Inside, the parameters that sit this step out count as frozen."""
+        idle = [own for part in self.parts.values() for own in part.idle(self, clock) if own.requires_grad]
+        for parameter in idle:
+            parameter.requires_grad_(False)
+        try:
+            yield
+        finally:
+            for parameter in idle:
+                parameter.requires_grad_(True)
 
     def saved(self) -> dict[str, Tensor]:
         """All that prediction needs and the base checkpoint lacks, frozen or not."""

@@ -1,19 +1,31 @@
 """One forward pass, and the ways in which a method may change it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
-from gluetune.core.batch import Batch
+from gluetune.core.batch import Batch, Indices, Tokens, on
 
 
 class Clock(NamedTuple):
-    """Where training stands: `step` counts from 0 up to `total`."""
+    """Where training stands. Everything counts from 0, and `step` up to `total`."""
 
     step: int
     total: int
+    steps_per_epoch: int = 1
+    #: Federated clients are averaged after each round. Central training keeps the same count.
+    steps_per_round: int = 1
+
+    @property
+    def round(self) -> int:
+        return self.step // self.steps_per_round
+
+    @property
+    def local_step(self) -> int:
+        return self.step % self.steps_per_round
 
 
 class Site(NamedTuple):
@@ -31,11 +43,39 @@ class Site(NamedTuple):
 EMBEDDINGS = Site("embeddings")
 
 
-class Where(NamedTuple):
+@dataclass(frozen=True)
+class Where:
+    """What an edit is being shown. A padded backbone shows a batch's tokens over several calls."""
+
     run: "Pass"
     site: Site
-    #: [n], which of the batch's flat tokens the edit is shown.
-    tokens: Tensor
+    #: The batch's source or its target.
+    lines: Tokens
+    #: [n], the rows' places among those flat tokens. Empty for rows that are no tokens, as when DeBERTa
+    #: projects its relative positions.
+    places: Indices
+    device: torch.device
+    #: The backward pass is computing this call again, which must have no effects.
+    repeated: bool = False
+
+    @property
+    def tokens(self) -> Tensor:
+        return on(self.device, self.places)
+
+    @property
+    def example(self) -> Tensor:
+        """[n], the example that each row belongs to."""
+        return on(self.device, self.lines.owners[self.places])
+
+    @property
+    def commit(self) -> bool:
+        """Whether this call may change buffers."""
+        return self.run.commit and not self.repeated
+
+    def note(self, key: Hashable, value: Tensor) -> None:
+        """Leave `value` in the pass's notes, for a loss term or a later layer."""
+        if not self.repeated:
+            self.run.notes.setdefault(key, []).append(value)
 
 
 #: `edit(inner, x, where)` stands in for `inner(x)`. It sees real tokens only, as `[n, width]`.
@@ -53,5 +93,8 @@ class Pass:
     #: Draws the dropout masks, so that another pass can repeat them. None turns dropout off.
     dropout: int | None = None
     edits: Mapping[Site, Edit] = field(default_factory=dict)
+    #: Of the passes over one training batch, only this one may change buffers.
+    commit: bool = False
+    notes: dict[Hashable, list[Tensor]] = field(default_factory=dict)
     #: [E, answers] in fp32 or better, once the readout has run.
     scores: Tensor = field(init=False)

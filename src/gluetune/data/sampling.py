@@ -39,6 +39,18 @@ def limit(split: Split, n: int, seed: int, *, whole_groups: bool = False) -> Spl
     return _subset(split, drawn)
 
 
+def halves(split: Split, seed: int) -> tuple[Split, Split]:
+    """Half of the rows, rounded down, and the rest. Groups stay whole."""
+    first = limit(split, max(1, len(split) // 2), seed, whole_groups=True)
+    taken = set(map(id, first.examples))
+    rest = _subset(split, (row for row, example in enumerate(split.examples) if id(example) not in taken))
+    if not len(rest):
+        raise UsageError(
+            "too_few_rows", f"The {split.name} split is too small to halve. Drop --select-on half."
+        )
+    return first, rest
+
+
 def shots(task: Task, split: Split, k: int, seed: int) -> Split:
     """Draw `k` rows of each class. A row with several labels counts towards each of them."""
     if not task.classes:

@@ -1,12 +1,13 @@
 """From the names in `--method` to a full set of pieces."""
 
+import math
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from gluetune.errors import UsageError, unknown
 from gluetune.methods import catalog
-from gluetune.recipes.request import validated
+from gluetune.recipes.request import Request, validated
 from gluetune.recipes.resolve import fits, in_order, refuse_clashes, traits
 from gluetune.recipes.spec import Rate, Slot, Spec
 
@@ -14,17 +15,34 @@ from gluetune.recipes.spec import Rate, Slot, Spec
 _USUAL_RATE = Rate(5e-4, power=1)
 
 
+def requested(request: Request, *, tasks: int = 1, federated: bool = False) -> list[Spec]:
+    """The pieces that `--method` names, and those that the other options switch on."""
+    switches = {
+        "dp-sgd": request.epsilon,
+        "mixture": tasks > 1,
+        "federation": federated or request.simulate_clients,
+    }
+    named = catalog.parse(request.method) if request.method else []
+    return [
+        *named,
+        *(spec for name, on in switches.items() if on and (spec := catalog.find(name)) not in named),
+    ]
+
+
 def completed(
     named: Sequence[Spec], context: Sequence[Spec] = (), *, readout: str = "head", part: str = "full"
 ) -> list[Spec]:
-    """`named`, with the pieces that they prefer and a default in each slot that is still empty.
+    """`named`, with the pieces that they include or prefer, and a default in each slot that is still empty.
 
     `context` holds the traits of the task and the backbone, once those are known.
     """
     specs = list(named)
-    for preferred in (catalog.find(name) for spec in named for name in spec.prefers):
-        if preferred not in specs and fits(preferred, [*context, *specs]):
-            specs.append(preferred)
+    for spec in specs:
+        specs += [included for included in map(catalog.find, spec.includes) if included not in specs]
+    for spec in list(specs):
+        for preferred in map(catalog.find, spec.prefers):
+            if preferred not in specs and fits(preferred, [*context, *specs]):
+                specs.append(preferred)
     for default in map(catalog.find, [readout, "shuffled", "adamw"]):
         if all(spec.slot != default.slot for spec in specs):
             specs.append(default)
@@ -77,8 +95,13 @@ def default_rate(specs: Sequence[Spec], width: int, *, text_to_text: bool) -> fl
     step = step_of(specs)
     rates = []
     for part in (spec for spec in specs if "trains" in spec.has or step.name in spec.rates):
-        rate = part.rates.get(step.name) or step.rates.get(part.name)
-        if rate is None and step.name != "adamw":
-            raise UsageError("no_rate", f"{step.name}+{part.name} has no default learning rate. Give --lr.")
-        rates.append((rate or _USUAL_RATE).at(width, text_to_text=text_to_text))
-    return min(rates, default=0.0)
+        rate, factor = part.rates.get(step.name) or step.rates.get(part.name), 1.0
+        if rate is None:
+            if step.rate_factor is None:
+                raise UsageError(
+                    "no_rate", f"{step.name}+{part.name} has no default learning rate. Give --lr."
+                )
+            rate, factor = part.rates.get("adamw", _USUAL_RATE), step.rate_factor
+        rates.append(factor * rate.at(width, text_to_text=text_to_text))
+    factor = math.prod(spec.rate_factor or 1.0 for spec in specs if spec is not step)
+    return float(f"{factor * min(rates, default=0.0):.2g}")

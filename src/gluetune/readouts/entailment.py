@@ -1,7 +1,9 @@
 """Classes from their names alone, through a natural language inference model (Yin et al. 2019)."""
 
 from collections.abc import Sequence
+from copy import deepcopy
 from itertools import islice
+from typing import Any
 
 from torch import Tensor
 
@@ -43,9 +45,13 @@ class Entailment(Readout):
             self._signs[against] = -1.0
 
     def load_backbone(self) -> Transformer:
-        backbone = self._pretrained.load("classifier")
-        self.layer = backbone.last_layer
-        return backbone
+        return self._pretrained.load("classifier")
+
+    def attach(self, backbone: Any) -> None:
+        self.layer = deepcopy(backbone.last_layer)
+
+    def leave_room(self, tokens: int) -> None:
+        self._lines.reserved += tokens
 
     def encode(self, examples: Sequence[Example]) -> list[Encoded]:
         premises = (templates.render(" ".join(self.task.inputs), example) for example in examples)

@@ -52,17 +52,22 @@ class Head(LinearReadout):
         self._by_choice = task.kind in ("choice", "entity")
 
     def load_backbone(self) -> Transformer:
+        return self._pretrained.load("mean" if self.options.pooling == "mean" else "classifier")
+
+    def attach(self, backbone: Any) -> None:
         outputs = 1 if self._by_choice else len(self.task.classes) or 1
         if self.options.pooling == "mean":
             self.layer = _new_layer(self._pretrained.width, outputs, bias=True)
-            return self._pretrained.load("mean")
-        backbone = self._pretrained.load("classifier")
-        stock = backbone.last_layer
-        self.layer = _new_layer(stock.in_features, outputs, bias=stock.bias is not None)
-        self._take_rows(stock.state_dict(), self._pretrained.labels)
-        for parameter in backbone.head_weights().values():
-            parameter.requires_grad_(True)
-        return backbone
+        else:
+            stock = backbone.last_layer
+            self.layer = _new_layer(stock.in_features, outputs, bias=stock.bias is not None)
+            self._take_rows(stock.state_dict(), self._pretrained.labels)
+            for parameter in backbone.head_weights().values():
+                parameter.requires_grad_(self.options.trains == "all")
+        self.layer.requires_grad_(self.options.trains != "none")
+
+    def leave_room(self, tokens: int) -> None:
+        self._lines.reserved += tokens
 
     def keep_stock_layer(self, backbone: Any) -> None:
         """Answer exactly as the checkpoint's own head does."""
@@ -70,9 +75,9 @@ class Head(LinearReadout):
         if self.task.kind == "number":
             self.answer = Number()
 
-    def continue_from(self, task: Task, saved: Mapping[str, Tensor]) -> None:
+    def continue_from(self, task: Task, saved: Mapping[str, Tensor], prefix: str) -> None:
         """Start from the head that a run learned for `task`, where its outputs mean the same as ours."""
-        layer = {name: saved[f"readout.layer.{name}"] for name in self.layer.state_dict()}
+        layer = {name: saved[f"{prefix}layer.{name}"] for name in self.layer.state_dict()}
         if task.kind != self.task.kind:
             return
         if task.kind in ("class", "multilabel"):

@@ -48,6 +48,8 @@ class LineMaker:
         """
         self.tokenizer = tokenizer
         self.max_length = max_length
+        #: How many of a line's tokens a soft prompt takes.
+        self.reserved = 0
         self._cuttable = cuttable
         self._frames = {count: self._learn_frame(count) for count in (1, 2)}
         # In a Unigram vocabulary the special tokens are ordinary pieces too, so text can still yield them.
@@ -110,7 +112,7 @@ class LineMaker:
         for index, text in enumerate(texts):
             segments = [list(chain.from_iterable(next(whole))) for _ in text]
             frame_size = sum(map(len, self._frames[len(text)].specials))
-            room = self.max_length - frame_size - (spare[index] if spare else 0)
+            room = self.max_length - self.reserved - frame_size - (spare[index] if spare else 0)
             fits = sum(map(len, segments)) <= room
             made.append(Lines([self.framed(segments)], False) if fits else self._cut(text, room, windows))
         return made

@@ -10,6 +10,8 @@ from gluetune.recipes.spec import Options, Several
 class HeadOptions(Options):
     pooling: Literal["stock", "mean"] = "stock"
     """`stock` is the family's own classification head; `mean` a linear layer on the mean of the tokens."""
+    trains: Literal["all", "last", "none"] = "all"
+    """Beside a frozen backbone: the whole head, its last layer, or nothing, as in some federated papers."""
     chunks: int = Field(1, ge=1)
     """Read a text that is too long in up to this many windows, and average their scores."""
     separator: str = "\n"

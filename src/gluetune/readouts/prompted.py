@@ -45,6 +45,9 @@ class Prompted(Readout):
     def load_backbone(self) -> Transformer:
         return self._pretrained.load(self.top)
 
+    def leave_room(self, tokens: int) -> None:
+        self._lines.reserved += tokens
+
     def encode(self, examples: Sequence[Example]) -> list[Encoded]:
         candidates = [self._fixed or self._choices(example) for example in examples]
         texts = [[templates.render(self.prompt.template, example)] for example in examples]

@@ -11,9 +11,10 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from gluetune.data.tables.options import TableOptions, flag
 from gluetune.errors import UsageError, unknown
+from gluetune.recipes.recipe import SelectOn
 
 _Model = TypeVar("_Model", bound=BaseModel)
-_LENGTHS = ("epochs", "steps", "time_limit")
+_LENGTHS = ("epochs", "steps", "rounds", "time_limit")
 _SECONDS = {"h": 3600, "m": 60, "s": 1}
 
 
@@ -92,14 +93,21 @@ class Request(Runtime):
     limit: Count | None = None
     shots: Count | None = None
     validation: Annotated[float | str, _AS_TEXT, AfterValidator(_fraction_or_file)] | None = None
-    select_on: Literal["none", "holdout", "validation"] = "none"
+    select_on: SelectOn = "none"
     metric: str | None = None
     init_from: PathText | None = None
+    source: Annotated[list[PathText], _AS_LIST] = []
+    epsilon: Annotated[float, Field(gt=0)] | None = None
+    delta: Annotated[float, Field(gt=0, lt=1)] | None = None
+    simulate_clients: Count | None = None
+    rounds: Count | None = None
+    local_steps: Count | None = None
     data_dir: Path | None = None
 
     @property
     def automatic(self) -> bool:
-        return self.model is None and self.method is None and self.init_from is None
+        settled = (self.model, self.method, self.init_from, self.epsilon, self.simulate_clients, self.rounds)
+        return all(option is None for option in settled)
 
     def identity(self) -> dict[str, Any]:
         """What must be the same for `--resume` to continue a run. The rest suits the machine."""

@@ -7,7 +7,7 @@ from typing import get_args
 from gluetune.errors import UsageError
 from gluetune.recipes.spec import TRAITS, Slot, Spec
 
-_SINGLE_SLOTS = ("readout", "feed", "step")
+_SINGLE_SLOTS = ("readout", "schedule", "feed", "step")
 
 
 def resolve(specs: Iterable[Spec], shortcuts: Iterable[Spec] = ()) -> list[Spec]:

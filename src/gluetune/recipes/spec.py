@@ -8,7 +8,11 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict
 
 #: In the order in which pieces are attached. The task and the backbone are there only for their traits.
-Slot = Literal["task", "backbone", "readout", "part", "term", "feed", "step", "shortcut"]
+Slot = Literal[
+    "task", "backbone", "bundle", "readout", "part", "schedule", "term", "feed", "step", "course", "shortcut"
+]
+#: The slots whose parts prediction does not need.
+TRAINING_ONLY: tuple[Slot, ...] = ("schedule", "term")
 
 #: What a piece may have, need or bar, with the words that a refusal uses for it.
 TRAITS = {
@@ -26,6 +30,13 @@ TRAITS = {
     "classes": "a task with named classes",
     "one_class": "a task with one class per row",
     "pairs": "a readout that compares pairs of rows",
+    "several_tasks": "several tasks",
+    "budget": "a privacy budget (--epsilon)",
+    "clients": "clients (--simulate-clients, or `gluetune federate`)",
+    "mixes_examples": "a loss or a pass in which one row's result depends on the others",
+    "data_state": "state that is learned from the rows outside the gradient",
+    "part_state": "state that a part keeps beside the weights",
+    "soft_prompt": "a soft prompt",
     "reduced_precision": "reduced precision",
     "skips_tokens": "skipping unread tokens in the last block",
 }
@@ -78,12 +89,18 @@ class Spec:
     needs: Collection[str] = ()
     #: Traits that no other piece may have, each with the reason.
     bars: Mapping[str, str] = field(default_factory=dict)
+    #: Pieces that this one is made of.
+    includes: Sequence[str] = ()
     #: Pieces that come with this one, each unless it would clash or lack what it needs.
     prefers: Sequence[str] = ()
     #: By piece, the options that this one changes the defaults of.
     settings: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     #: A rate suits a part and a step together. Either may give it, under the other's name.
     rates: Mapping[str, Rate] = field(default_factory=dict)
+    #: Multiplies the default rate. A step's applies to AdamW's rate, where neither it nor the part has one.
+    rate_factor: float | None = None
+    #: `module:name` of a function that trains what this method starts from. See `api.stages`.
+    stages: str | None = None
     #: For a step, how many of it a run makes unless told, where passes over the data are no guide.
     steps: int | None = None
     paper: str | None = None

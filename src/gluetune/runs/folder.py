@@ -12,9 +12,10 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from pydantic import ValidationError
 
-from gluetune.errors import UsageError
+from gluetune.errors import UsageError, unknown
 from gluetune.files import UNFINISHED_SUFFIX, replacing
 from gluetune.runs.record import FORMAT, Record
+from gluetune.tasks.catalog import find as find_benchmark
 
 RUNS = Path("runs")
 _LOCK = ".lock"
@@ -26,14 +27,20 @@ def damaged(path: Path, cause: str) -> UsageError:
     )
 
 
+def slug(name: str) -> str:
+    return re.sub(r"[^\w+]+", "-", name).strip("-")
+
+
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
+    #: One of a joint run's further tasks, as whose run the folder then reads.
+    task: str | None = None
 
     @classmethod
     def fresh(cls, *words: str) -> "RunFolder":
         """A new, empty folder under `runs/`, named by `words` and a number."""
-        stem = re.sub(r"[^\w+]+", "-", "-".join(word.rpartition("/")[2] for word in words)).strip("-")
+        stem = slug("-".join(word.rpartition("/")[2] for word in words))
         for number in count(1):
             with suppress(FileExistsError):
                 (path := RUNS / f"{stem}-{number}").mkdir(parents=True)
@@ -57,11 +64,21 @@ class RunFolder:
         return self.path / "log.jsonl"
 
     def predictions(self, split: str) -> Path:
-        return self.path / "predictions" / f"{split}.jsonl"
+        return self.path / "predictions" / slug(self.task or "") / f"{split}.jsonl"
 
     def by_task(self) -> list["RunFolder"]:
         """The run as one folder per task that it learned, each of which reads like a run of that task."""
-        return [self]
+        return [self, *(RunFolder(self.path, own.task.name) for own in self.read().further_tasks)]
+
+    def facing(self, task: str | None) -> "RunFolder":
+        """The folder of the task that a user means by `task`, or of the first."""
+        if task is None:
+            return self
+        folders = {folder.read().task.name: folder for folder in self.by_task()}
+        benchmark = find_benchmark(task)
+        if folder := folders.get(task) or folders.get(benchmark.task.name if benchmark else Path(task).stem):
+            return folder
+        raise unknown("task", task, folders)
 
     def exists(self) -> bool:
         return self.record_file.is_file()
@@ -77,7 +94,11 @@ class RunFolder:
                     f"{self.path} has format {content['format']}, and this gluetune reads up to {FORMAT}. "
                     "Upgrade gluetune.",
                 )
-            return Record.model_validate(content)
+            record = Record.model_validate(content)
+            if self.task is None:
+                return record
+            own = {own.task.name: own for own in record.further_tasks}[self.task]
+            return record.model_copy(update=dict(own) | {"further_tasks": []})
         except ValidationError as error:
             place = ".".join(map(str, error.errors()[0]["loc"]))
             raise damaged(self.record_file, f"its {place} is missing or wrong") from error
@@ -116,8 +137,9 @@ class RunFolder:
         """All that gluetune wrote here, but for the record."""
         files = [self.weights, self.checkpoint, self.log, self.path / "report.html"]
         with suppress(UsageError):
-            result = self.read().result
-            files += map(self.predictions, result.splits if result else ())
+            for folder in self.by_task():
+                result = folder.read().result
+                files += map(folder.predictions, result.splits if result else ())
         return files
 
     def owns(self, path: Path) -> bool:

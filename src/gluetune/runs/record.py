@@ -59,7 +59,14 @@ class Protocol(BaseModel):
     available_rows: int = 0
     #: Each run that this one started from, oldest first, as `method on task`.
     warm_starts: list[str] = []
-    selected_on: Literal["none", "holdout", "validation"] = "none"
+    #: Each task or run that a staged method learned from first.
+    sources: list[str] = []
+    #: The other tasks that were learned in the same run.
+    joint_with: list[str] = []
+    #: How many clients held the training rows, if they were federated.
+    clients: int | None = None
+    #: `half`: one half of the validation split chose the checkpoint, and the other half is scored.
+    selected_on: Literal["none", "holdout", "half", "validation"] = "none"
     selected_step: int | None = None
     #: `direct`: the saved model made the scored predictions. Otherwise they come from models that had not
     #: yet seen those rows, and the saved one went on to learn from them.
@@ -103,27 +110,60 @@ class Privacy(BaseModel):
     accountant: Literal["prv", "rdp"] = "prv"
 
 
-class Record(BaseModel):
+class Client(BaseModel):
+    name: str
+    rows: int
+    #: The rounds in which it was asked to train, and those in which its upload was left out.
+    rounds: int = 0
+    failures: int = 0
+    bytes_sent: int = 0
+    epsilon: float | None = None
+
+
+class Federation(BaseModel):
+    rounds: int = 0
+    #: The tensors' own bytes, from all clients to the server and back.
+    bytes_sent: int = 0
+    bytes_received: int = 0
+    clients: list[Client]
+
+
+class Learned(BaseModel):
+    """What a run holds once per task."""
+
+    task: Task
+    #: Where the rows came from, unless they were in memory or private. Nothing relies on its being there.
+    source: str | None = None
+    data: dict[str, Rows] = {}
+    protocol: Protocol = Protocol()
+    result: Result | None = None
+    warnings: list[Notice] = []
+
+
+class Record(Learned):
+    """The fields of `Learned` are those of the run's first task."""
+
     format: int = FORMAT
     command: Literal["train", "evaluate", "score"]
     status: Literal["running", "finished", "failed"]
-    task: Task
-    #: Where the rows came from, unless they were in memory. Nothing relies on its still being there.
-    source: str | None = None
+    further_tasks: list[Learned] = []
     #: The options as given, which `--resume` must be given again.
     request: Json = {}
     #: The options with every default and measurement filled in.
     recipe: Json = {}
     backbone: Checkpoint | None = None
-    #: The name that `score --arm` gave.
+    #: The name that a study or `score --arm` gave.
     arm: str | None = None
-    data: dict[str, Rows] = {}
-    protocol: Protocol = Protocol()
-    result: Result | None = None
     candidates: list[Candidate] = []
     cost: Cost | None = None
     privacy: Privacy | None = None
-    warnings: list[Notice] = []
+    federation: Federation | None = None
+    #: What the method's pieces found, such as the weight of each source.
+    findings: Json = {}
     error: Notice | None = None
     versions: dict[str, str] = {}
     hardware: Json = {}
+
+    @property
+    def learned(self) -> list[Learned]:
+        return [self, *self.further_tasks]

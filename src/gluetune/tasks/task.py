@@ -32,6 +32,8 @@ class Example:
     spans: tuple[Span, ...] = ()
     #: What scoring needs besides the label: MultiRC's question, a diagnostic's categories.
     tags: Mapping[str, str] | None = None
+    #: Among the training rows of several tasks, the one that this row is from.
+    task: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

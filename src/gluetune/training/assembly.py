@@ -11,12 +11,13 @@ from torch import Tensor
 from gluetune.backbones.pretrained import Pretrained
 from gluetune.core.axes import Feed, Step
 from gluetune.core.model import BACKBONE, Model
+from gluetune.core.passes import Clock
 from gluetune.core.seeds import derive, seeded
 from gluetune.methods import catalog
 from gluetune.methods.basic import LAST_BLOCK
 from gluetune.recipes.recipe import Recipe
 from gluetune.recipes.request import validated
-from gluetune.recipes.spec import Options, Slot, Spec
+from gluetune.recipes.spec import TRAINING_ONLY, Options, Slot, Spec
 from gluetune.runs.folder import damaged
 from gluetune.tasks.task import Example, Task
 
@@ -27,21 +28,32 @@ def pieces(recipe: Recipe, slot: Slot) -> Iterator[tuple[Spec, Options]]:
         yield spec, validated(spec.options, options, piece=name)
 
 
-def assemble(recipe: Recipe, task: Task, pretrained: Pretrained | None) -> Model:
+def assemble(
+    recipe: Recipe, task: Task, pretrained: Pretrained | None, further: Sequence[Task] = ()
+) -> Model:
     """The model that predicts, at its initial weights and on the CPU, so that a seed means one thing."""
     ((spec, options),) = pieces(recipe, "readout")
-    readout = spec.make(options, task, pretrained, recipe.max_length)
+    readouts = [spec.make(options, own, pretrained, recipe.max_length) for own in (task, *further)]
     with seeded(derive(recipe.seed, "backbone")):
-        backbone = readout.load_backbone()
+        backbone = readouts[0].load_backbone()
+        for readout in readouts:
+            readout.attach(backbone)
     backbone.skips_unread_tokens = LAST_BLOCK.name in recipe.pieces.get("shortcut", {})
     if recipe.recompute:
         backbone.recompute_activations()
-    model = Model(backbone, readout, bf16=recipe.precision == "bf16")
-    attach(model, recipe, "part")
+    model = Model(backbone, *readouts, bf16=recipe.precision == "bf16")
+    _attach(model, recipe, "part")
     return model
 
 
-def attach(model: Model, recipe: Recipe, slot: Slot) -> None:
+def equip_for_training(model: Model, recipe: Recipe) -> Model:
+    """Attach the parts that prediction does not need."""
+    for slot in TRAINING_ONLY:
+        _attach(model, recipe, slot)
+    return model
+
+
+def _attach(model: Model, recipe: Recipe, slot: Slot) -> None:
     for spec, options in pieces(recipe, slot):
         with seeded(derive(recipe.seed, spec.name)):
             model.attach(spec.name, spec.make(options))
@@ -60,7 +72,14 @@ def make_feed(recipe: Recipe, examples: Sequence[Example]) -> Feed:
 
 def make_step(model: Model, recipe: Recipe) -> Step:
     ((spec, options),) = pieces(recipe, "step")
-    return spec.make(options, model.trained(), recipe.lr, recipe.seed)
+    step = spec.make(options, model.trained(), recipe.lr, recipe.seed)
+    step.attach(model, recipe)
+    return step
+
+
+def clocks(recipe: Recipe, start: int = 0, stop: int | None = None) -> Iterator[Clock]:
+    for step in range(start, recipe.steps if stop is None else min(stop, recipe.steps)):
+        yield Clock(step, recipe.steps, recipe.steps_per_epoch, recipe.local_steps)
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:

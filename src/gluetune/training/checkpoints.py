@@ -1,7 +1,9 @@
 """All that a stopped run needs to go on, in one file so that its pieces always belong together."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 from pydantic import BaseModel, ValidationError
@@ -13,6 +15,7 @@ from gluetune.runs.folder import damaged
 from gluetune.training.assembly import read_tensors
 
 Tensors = dict[str, Tensor]
+_Model = TypeVar("_Model", bound=BaseModel)
 _POSITION = "position"
 
 
@@ -36,20 +39,34 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
         save_file({name: tensor.detach().contiguous() for name, tensor in tensors.items()}, draft)
 
 
+def as_tensor(content: BaseModel) -> Tensor:
+    return torch.frombuffer(bytearray(content.model_dump_json().encode()), dtype=torch.uint8)
+
+
+def from_tensor(schema: type[_Model], tensor: Tensor) -> _Model:
+    return schema.model_validate_json(tensor.numpy().tobytes())
+
+
+def flattened(sections: Mapping[str, Tensors]) -> Tensors:
+    return {f"{section}:{name}": tensor for section, own in sections.items() for name, tensor in own.items()}
+
+
+def sectioned(flat: Tensors) -> dict[str, Tensors]:
+    sections: dict[str, Tensors] = defaultdict(dict)
+    for key, tensor in flat.items():
+        section, _, name = key.partition(":")
+        sections[section][name] = tensor
+    return sections
+
+
 def write_checkpoint(path: Path, position: Position, sections: Mapping[str, Tensors]) -> None:
-    flat = {f"{section}:{name}": tensor for section, own in sections.items() for name, tensor in own.items()}
-    text = bytearray(position.model_dump_json().encode())
-    write_tensors(path, flat | {_POSITION: torch.frombuffer(text, dtype=torch.uint8)})
+    write_tensors(path, flattened(sections) | {_POSITION: as_tensor(position)})
 
 
 def read_checkpoint(path: Path) -> tuple[Position, dict[str, Tensors]]:
     flat = read_tensors(path)
     try:
-        position = Position.model_validate_json(flat.pop(_POSITION).numpy().tobytes())
+        position = from_tensor(Position, flat.pop(_POSITION))
     except (KeyError, ValidationError) as error:
         raise damaged(path, "it does not say which step it is from") from error
-    sections: dict[str, Tensors] = {}
-    for key, tensor in flat.items():
-        section, _, name = key.partition(":")
-        sections.setdefault(section, {})[name] = tensor
-    return position, sections
+    return position, sectioned(flat)

@@ -30,6 +30,7 @@ from gluetune.tasks.task import Example, Label, Prediction, Task
 from gluetune.training import defaults
 from gluetune.training.assembly import assemble, place
 from gluetune.training.checkpoints import Position
+from gluetune.training.courses import Central
 from gluetune.training.pacing import PLANNED_SHARE, mean_tokens, measure_pace
 from gluetune.training.trainer import Trainer
 
@@ -245,8 +246,9 @@ class Contest:
         with TemporaryDirectory(prefix="gluetune-") as scratch:
             folder = RunFolder(Path(scratch))
             never = recipe.steps + 1
+            course = Central(entry.model, recipe, examples)
             trainer = Trainer(
-                entry.model, recipe, examples, folder, lambda: 0.0, time.monotonic(), never, seconds
+                entry.model, recipe, course, folder, lambda: 0.0, time.monotonic(), never, seconds
             )
             try:
                 trainer.run()

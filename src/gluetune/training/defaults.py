@@ -12,7 +12,8 @@ from gluetune.core.devices import bf16_is_fast
 from gluetune.errors import UsageError
 from gluetune.methods import catalog, plan
 from gluetune.methods.basic import BF16, LAST_BLOCK
-from gluetune.recipes.recipe import Recipe
+from gluetune.privacy.accounts import settle_delta
+from gluetune.recipes.recipe import Budget, Recipe
 from gluetune.recipes.request import Request
 from gluetune.recipes.resolve import resolve, traits
 from gluetune.recipes.spec import Spec
@@ -33,6 +34,8 @@ _MAX_LENGTH = 512
 _WIDEST_TRAINED_FULLY = 768
 _SMALL_BATCH, _LARGE_BATCH, _ROWS_FOR_LARGE_BATCH = 16, 32, 10_000
 _EPOCHS, _MOST_EPOCHS, _ENOUGH_STEPS = 3, 20, 250
+_LOCAL_STEPS = 10
+_PRIVATE_STEPS_PER_EPOCH, _LARGEST_PRIVATE_BATCH = 64, 2048
 _KIND_TRAITS = {
     "class": {"shared_answers", "classes", "one_class"},
     "multilabel": {"shared_answers", "classes"},
@@ -43,7 +46,7 @@ _KIND_TRAITS = {
 def find_pretrained(request: Request, task: Task, examples: Sequence[Example]) -> Pretrained | None:
     """The model that was named, or else one that suits the method and the language."""
     named = _named(request)
-    names = {spec.name for spec in plan.completed(named, [_task_spec(task)])}
+    names = {spec.name for spec in plan.completed(named, [_task_spec([task])])}
     if "own_backbone" in traits(named):
         if request.model:
             raise UsageError("bad_combination", f"{request.method} uses no pretrained model. Drop --model.")
@@ -60,30 +63,63 @@ def find_pretrained(request: Request, task: Task, examples: Sequence[Example]) -
 
 
 def make_recipe(
-    request: Request, task: Task, rows: int, pretrained: Pretrained | None, device: torch.device
+    request: Request,
+    task: Task,
+    rows: int,
+    pretrained: Pretrained | None,
+    device: torch.device,
+    *,
+    further: Sequence[Task] = (),
+    clients: int = 0,
 ) -> Recipe:
-    named = _named(request)
+    """`rows` are those of all the tasks, or of all the `clients`."""
+    named, tasks = _named(request), [task, *further]
     width, family = (pretrained.width, pretrained.family) if pretrained else (1, Family())
-    context = [_task_spec(task), *([_backbone_spec(pretrained)] if pretrained else [])]
-    in_words = family.text_to_text and "seq2seq" in task.prompts and "linear_head" not in _needs(named)
-    large = width > _WIDEST_TRAINED_FULLY and family.stacks and not named
+    context = [
+        _task_spec(tasks),
+        *_switches(request, clients),
+        *([_backbone_spec(pretrained)] if pretrained else []),
+    ]
+    in_words = (
+        family.text_to_text
+        and all("seq2seq" in own.prompts for own in tasks)
+        and "linear_head" not in _needs(named)
+    )
+    large = width > _WIDEST_TRAINED_FULLY and not named
+    sparing = large or request.epsilon or clients  # Noise and uploads both grow with the trained values.
     chosen = plan.completed(
-        named, context, readout="prompted" if in_words else "head", part="lora" if large else "full"
+        plan.requested(request, tasks=len(tasks), federated=bool(clients)),
+        context,
+        readout="prompted" if in_words else "head",
+        part="lora" if sparing and family.stacks else "full",
     )
     demanded = [BF16] if request.precision == "bf16" else []
     offered = [BF16] if request.precision == "auto" and pretrained and bf16_is_fast(device) else []
     specs = resolve([*context, *chosen, *demanded], [LAST_BLOCK, *offered])
-    batch_size = request.batch_size or (_LARGE_BATCH if rows >= _ROWS_FOR_LARGE_BATCH else _SMALL_BATCH)
+    pieces = plan.configured([spec for spec in specs if spec not in (*context, BF16)], request.options)
+    held = rows / max(1, clients)
+    batch_size = request.batch_size or _batch_size(request, held)
+    if request.epsilon:
+        batch_size = min(batch_size, rows)
+    # A client that is drawn for a share of the rounds needs that many more of them to see its rows once.
+    per_epoch = math.ceil(held / batch_size / pieces.get("course", {}).get("federation", {}).get("share", 1))
+    local_steps = request.local_steps or _LOCAL_STEPS
+    steps = _steps(request, plan.step_of(specs), per_epoch, local_steps)
+    if clients and steps % local_steps:
+        local_steps = min(local_steps, steps)
+        steps = math.ceil(steps / local_steps) * local_steps
     rate = request.lr
     if rate is None:
         rate = plan.default_rate(specs, width, text_to_text=family.text_to_text)
     return Recipe(
         model=pretrained.id if pretrained else None,
         method=plan.spelled(named or [spec for spec in specs if spec.slot == "part"]),
-        pieces=plan.configured([spec for spec in specs if spec not in (*context, BF16)], request.options),
+        pieces=pieces,
         seed=request.seed,
         data_seed=request.data_seed,
-        steps=_steps(request, plan.step_of(specs), math.ceil(rows / batch_size)),
+        steps=steps,
+        steps_per_epoch=per_epoch,
+        local_steps=local_steps,
         lr=rate,
         batch_size=batch_size,
         micro_batch_size=request.micro_batch_size,
@@ -91,6 +127,9 @@ def make_recipe(
         precision="bf16" if BF16 in specs else "fp32",
         recompute=request.recompute,
         select_on=request.select_on,
+        privacy=Budget(epsilon=request.epsilon, delta=settle_delta(request.delta, rows))
+        if request.epsilon
+        else None,
         metric=request.metric,
         plugins=request.plugin,
     )
@@ -115,8 +154,23 @@ def _needs(specs: Sequence[Spec]) -> set[str]:
     return {trait for spec in specs for trait in spec.needs}
 
 
-def _task_spec(task: Task) -> Spec:
-    return Spec(name=task.name, slot="task", has=_KIND_TRAITS.get(task.kind, ()))
+def _task_spec(tasks: Sequence[Task]) -> Spec:
+    shared = set.intersection(*(_KIND_TRAITS.get(task.kind, set()) for task in tasks))
+    several = {"several_tasks"} if len(tasks) > 1 else set()
+    return Spec(name=" and ".join(task.name for task in tasks), slot="task", has=shared | several)
+
+
+def _switches(request: Request, clients: int) -> list[Spec]:
+    on = {("--epsilon", "budget"): request.epsilon, ("the clients", "clients"): clients}
+    return [Spec(name=name, slot="task", has={trait}) for (name, trait), value in on.items() if value]
+
+
+def _batch_size(request: Request, rows: float) -> int:
+    if request.epsilon:  # The noise is added once per batch, so large batches drown less in it.
+        return min(
+            max(2 ** round(math.log2(rows / _PRIVATE_STEPS_PER_EPOCH)), _LARGE_BATCH), _LARGEST_PRIVATE_BATCH
+        )
+    return _LARGE_BATCH if rows >= _ROWS_FOR_LARGE_BATCH else _SMALL_BATCH
 
 
 def _backbone_spec(pretrained: Pretrained) -> Spec:
@@ -126,11 +180,13 @@ def _backbone_spec(pretrained: Pretrained) -> Spec:
     )
 
 
-def _steps(request: Request, step: Spec, steps_per_epoch: int) -> int:
+def _steps(request: Request, step: Spec, steps_per_epoch: int, local_steps: int) -> int:
     if step.steps == 0:
         return 0
     if request.steps is not None:
         return request.steps
+    if request.rounds is not None:
+        return request.rounds * local_steps
     if request.epochs is not None:
         return math.ceil(request.epochs * steps_per_epoch)
     if step.steps is not None:

@@ -1,30 +1,59 @@
 """The one training loop. It never asks which method it is running."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from gluetune.core import team
 from gluetune.core.axes import Feed, Step
-from gluetune.core.batch import Encoded, chunks
-from gluetune.core.devices import tokens_per_pass
+from gluetune.core.batch import Batch, Encoded, chunks
+from gluetune.core.devices import keep_freed_memory, tokens_per_pass
 from gluetune.core.model import Model
 from gluetune.core.passes import Clock
+from gluetune.tasks.task import Example
 
 
 class Stepped(NamedTuple):
     clock: Clock
-    loss: float
-    rows: Sequence[Encoded]
+    #: None where the loss is private.
+    loss: float | None
+    rows: int
+    tokens: int = 0
+    #: The ids of the rows that lost text to the length limit.
+    cut: Collection[str] = ()
 
 
 def fit(
     model: Model, feed: Feed, step: Step, clocks: Iterable[Clock], micro_batch_size: int | None = None
 ) -> Iterator[Stepped]:
-    """Yields after each step, so that the caller can log, evaluate, checkpoint or stop."""
-    most_tokens = tokens_per_pass(model.device)
+    """Yields after each step, so that the caller can log, evaluate, checkpoint, average or stop."""
+    keep_freed_memory()
     for clock in clocks:
-        rows = sorted(model.readout.encode(feed(clock)), key=lambda row: row.tokens)
-        batches = [model.batch(chunk, labelled=True) for chunk in chunks(rows, micro_batch_size, most_tokens)]
-        loss = step(model.loss, batches, clock)
+        rows = encoded(model, feed(clock))
+        with model.at(clock):
+            loss = step(model.loss, micro_batches(model, team.share(rows), micro_batch_size), clock)
         for part in model.parts.values():
-            part.after(model, clock)
-        yield Stepped(clock, loss.item(), rows)
+            part.after(model, clock, step.forget)
+        cut = [row.example.id for row in rows if row.cut]
+        yield Stepped(
+            clock, None if loss is None else loss.item(), len(rows), sum(row.tokens for row in rows), cut
+        )
+
+
+def encoded(model: Model, examples: Sequence[Example]) -> list[Encoded]:
+    """Each task's rows together, shortest first."""
+    by_task = defaultdict(list)
+    for example in examples:
+        by_task[example.task].append(example)
+    return [
+        row
+        for task, own in by_task.items()
+        for row in sorted(model.facing(task).readout.encode(own), key=lambda row: row.tokens)
+    ]
+
+
+def micro_batches(model: Model, rows: Sequence[Encoded], most_rows: int | None) -> list[Batch]:
+    return [
+        model.facing(chunk[0].example.task).batch(chunk, labelled=True)
+        for chunk in chunks(rows, most_rows, tokens_per_pass(model.device), model.prompt_slots)
+    ]

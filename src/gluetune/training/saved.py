@@ -5,7 +5,7 @@ from pydantic import ValidationError
 
 from gluetune.backbones.pretrained import Pretrained
 from gluetune.core.devices import bf16_is_fast, find_device
-from gluetune.core.model import Model
+from gluetune.core.model import Model, readout_prefix
 from gluetune.errors import UsageError
 from gluetune.methods import catalog, plan
 from gluetune.methods.basic import LAST_BLOCK
@@ -51,9 +51,10 @@ def load_run(folder: RunFolder, record: Record, runtime: Runtime) -> tuple[Model
         "recompute": False,
     }
     recipe = recipe.model_copy(update=changes)
-    model = assemble(recipe, record.task, pretrained)
+    first, *further = (own.task for own in (RunFolder(folder.path).read() if folder.task else record).learned)
+    model = assemble(recipe, first, pretrained, further)
     load_weights(model, folder.weights)
-    return place(model, device), recipe
+    return place(model, device).facing(folder.task), recipe
 
 
 def load_stock(pretrained: Pretrained, task: Task, runtime: Runtime) -> tuple[Model, Recipe]:
@@ -87,7 +88,7 @@ def warm_start(model: Model, recipe: Recipe, folder: RunFolder, record: Record, 
     tensors = read_tensors(folder.weights)
     ours, theirs = recipe.pieces.get("part", {}), source.pieces.get("part", {})
     weighty = {name.partition(".")[0] for name in tensors} & theirs.keys()
-    carried = {name: tensor for name, tensor in tensors.items() if not name.startswith("readout.")}
+    carried = {name: tensor for name, tensor in tensors.items() if not name.startswith("readout")}
     if any(ours.get(name) != theirs[name] for name in weighty):
         on_host = runtime.model_copy(update={"device": "cpu", "precision": "fp32"})
         folded, _ = load_run(folder, record, on_host)
@@ -100,5 +101,8 @@ def warm_start(model: Model, recipe: Recipe, folder: RunFolder, record: Record, 
     live = model.tensors()
     model.restore({name: tensor for name, tensor in carried.items() if name in live})
     pooling = [own.pieces["readout"].get("head", {}).get("pooling") for own in (recipe, source)]
-    if isinstance(model.readout, Head) and pooling[0] == pooling[1]:
-        model.readout.continue_from(record.task, tensors)
+    learned = {own.read().task.name: own for own in folder.by_task()}
+    for name, readout in model.readouts.items():
+        if isinstance(readout, Head) and pooling[0] == pooling[1]:
+            own = learned.get(name, folder)
+            readout.continue_from(own.read().task, tensors, readout_prefix(own.task))

@@ -17,6 +17,18 @@ class AdamWOptions(Options):
     """What the rate does after that."""
     clip: float = Field(1.0, ge=0)
     """The largest norm of the whole gradient. 0 turns clipping off."""
+    optimiser: Literal["adamw", "sgd"] = "adamw"
+    """`sgd` is plain descent, as in some federated papers. It needs an --lr of its own."""
+
+
+class MixtureOptions(Options):
+    sampling: Literal["size", "even", "temperature"] = "size"
+    """A task's chance is its size, the same for all, or its size to the power 1 / temperature."""
+    temperature: float = Field(2.0, gt=0)
+    cap: int = Field(2**19, ge=1)
+    """A task with more rows counts as this large."""
+    batches: Literal["single", "several", "mixed"] = "single"
+    """A step's rows are from one task, split evenly among two or more drawn tasks, or drawn row by row."""
 
 
 SPECS = (
@@ -53,6 +65,13 @@ SPECS = (
         build="gluetune.methods.basic.shuffled:shuffled",
     ),
     Spec(
+        name="mixture",
+        slot="feed",
+        summary="Draws among the tasks of a joint run. The default there.",
+        build="gluetune.methods.basic.mixture:mixture",
+        options=MixtureOptions,
+    ),
+    Spec(
         name="full",
         slot="part",
         summary="Train every weight.",
@@ -70,6 +89,7 @@ SPECS = (
         options=AdamWOptions,
         has={"gradients", "updates"},
         needs={"trains"},
+        rate_factor=1.0,
         paper="https://arxiv.org/abs/1711.05101",
     ),
     Spec(

@@ -1,42 +1,65 @@
 """The ordinary step: backpropagation, clipping and AdamW."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
 
+from gluetune.core import team
 from gluetune.core.axes import Loss, Step
 from gluetune.core.batch import Batch
 from gluetune.core.passes import Clock
 from gluetune.core.seeds import derive
 from gluetune.methods.basic import AdamWOptions
 
+_OPTIMISERS = {"adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}
+
 
 class AdamW(Step):
     options: AdamWOptions
 
-    def __init__(self, options: AdamWOptions, parameters: Mapping[str, nn.Parameter], rate: float, seed: int):
-        super().__init__(options, parameters, rate, seed)
-        groups = [
-            {"params": [p for p in parameters.values() if p.ndim > 1], "weight_decay": options.weight_decay},
-            {"params": [p for p in parameters.values() if p.ndim <= 1], "weight_decay": 0.0},
-        ]
-        self._optimiser = torch.optim.AdamW(groups, lr=rate, fused=True)
-
-    def __call__(self, loss: Loss, batches: Sequence[Batch], clock: Clock) -> Tensor:
-        rows = sum(map(len, batches))
-        shares = []
-        for index, batch in enumerate(batches):
-            share = loss(batch, dropout=derive(self.seed, "dropout", clock.step, index)).sum() / rows
-            share.backward()
-            shares.append(share.detach())
-        if self.options.clip:
-            nn.utils.clip_grad_norm_(self.parameters.values(), self.options.clip)
+    def __call__(self, loss: Loss, batches: Sequence[Batch], clock: Clock) -> Tensor | None:
+        mean_loss = self.differentiate(loss, batches, clock)
+        for part in self.model.parts.values():
+            part.filter(self.model)
         for group in self._optimiser.param_groups:
-            group["lr"] = self.rate * self._share_of_rate(clock)
+            group["lr"] = self.rate * group["share"] * self._share_of_rate(clock)
         self._optimiser.step()
         self._optimiser.zero_grad()
-        return torch.stack(shares).sum()
+        return mean_loss
+
+    def differentiate(self, loss: Loss, batches: Sequence[Batch], clock: Clock) -> Tensor | None:
+        """Leave the gradient in each `.grad`, and return the mean loss."""
+        rows = int(team.total(torch.tensor(sum(map(len, batches)))))
+        mean_loss = torch.zeros((), device=self.model.device)
+        for index, batch in enumerate(batches):
+            share = loss(batch, dropout=self.dropout_seed(clock, index), commit=True).sum() / rows
+            share.backward()
+            mean_loss += share.detach()
+        team.total_gradients(self.parameters.values())
+        if self.options.clip:
+            nn.utils.clip_grad_norm_(self.parameters.values(), self.options.clip)
+        return team.total(mean_loss)
+
+    def dropout_seed(self, clock: Clock, micro_batch: int) -> int:
+        return derive(self.seed, "dropout", clock.step, micro_batch * team.size() + team.rank())
+
+    @cached_property
+    def _optimiser(self) -> torch.optim.Optimizer:
+        shares: dict[nn.Parameter, float] = {}
+        for part in self.model.parts.values():
+            shares |= part.shares_of_rate(self.model)
+        alike = defaultdict(list)
+        for parameter in self.parameters.values():
+            alike[self.options.weight_decay * (parameter.ndim > 1), shares.get(parameter, 1.0)].append(
+                parameter
+            )
+        groups = [
+            {"params": own, "weight_decay": decay, "share": share} for (decay, share), own in alike.items()
+        ]
+        return _OPTIMISERS[self.options.optimiser](groups, lr=self.rate, fused=True)
 
     def _share_of_rate(self, clock: Clock) -> float:
         warmup = int(self.options.warmup * clock.total)
@@ -45,6 +68,9 @@ class AdamW(Step):
         return (
             (clock.total - clock.step) / (clock.total - warmup) if self.options.schedule == "linear" else 1.0
         )
+
+    def forget(self, parameter: nn.Parameter) -> None:
+        self._optimiser.state.pop(parameter, None)
 
     def state(self) -> dict[str, Tensor]:
         return {

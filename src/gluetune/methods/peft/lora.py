@@ -1,9 +1,11 @@
 """LoRA (Hu et al. 2021)."""
 
 from collections.abc import Callable
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import linear
 
 from gluetune.backbones.dropout import Dropout
 from gluetune.core.axes import Part, Projection
@@ -30,7 +32,7 @@ class LowRankUpdate(nn.Module):
     def forward(self, inner: Callable[[Tensor], Tensor], x: Tensor, where: Where) -> Tensor:
         if self.folded:
             return inner(x)
-        return torch.addmm(inner(x), self.dropout(x) @ self.a.T, self.b.T, alpha=self.scale)
+        return torch.add(inner(x), linear(linear(self.dropout(x), self.a), self.b), alpha=self.scale)
 
 
 class Lora(Part):
@@ -47,6 +49,9 @@ class Lora(Part):
                 update = LowRankUpdate(projection, self.options)
                 self.updates[f"{site.stack}_{site.layer}_{site.kind}"] = update
                 model.backbone.edit(site, update)
+
+    def factors(self, name: Literal["a", "b"]) -> list[nn.Parameter]:
+        return [update.get_parameter(name) for update in self.updates.values()]
 
     @torch.no_grad()
     def fold(self, model: Model) -> bool:

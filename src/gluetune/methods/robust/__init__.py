@@ -25,6 +25,7 @@ SPECS = (
         summary="Keep answers smooth under an adversarial nudge, and near those of recent weights.",
         build="gluetune.methods.robust.smart:Smart",
         options=SmartOptions,
+        has={"part_state"},
         needs={"gradients", "sites"},
         bars={"reduced_precision": "bf16 rounds by more than it perturbs"},
         paper="https://arxiv.org/abs/1911.03437",

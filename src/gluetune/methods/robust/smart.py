@@ -50,7 +50,7 @@ class Smart(Part):
     def perturbation(self, model: Model, run: Pass) -> Tensor:
         """δ, `[tokens, width]`."""
         tokens = run.batch.source
-        example = on(model.device, tokens.example[tokens.line])
+        example = on(model.device, tokens.owners)
         with torch.no_grad():
             embedded = model.backbone.embed(on(model.device, tokens.ids))
 
@@ -85,7 +85,7 @@ class Smart(Part):
         return answer.divergence(scores, others)
 
     @torch.no_grad()
-    def after(self, model: Model, clock: Clock) -> None:
+    def after(self, model: Model, clock: Clock, forget: object) -> None:
         decay = _EARLY_DECAY if clock.step < _EARLY_SHARE * clock.total else _LATE_DECAY
         trained = model.trained()
         for name, average in self.anchor.items():

@@ -1,0 +1,48 @@
+"""What `--init-from` takes over from a run, besides its weights."""
+
+from pathlib import Path
+
+from gluetune.backbones.pretrained import Pretrained
+from gluetune.errors import UsageError
+from gluetune.methods import catalog, plan
+from gluetune.recipes.request import Request
+from gluetune.runs.folder import RunFolder
+from gluetune.runs.record import Record
+from gluetune.tasks.task import Task
+from gluetune.training import saved
+from gluetune.training.assembly import pieces
+
+
+def starting_run(request: Request) -> tuple[RunFolder, Record] | None:
+    if request.init_from is None:
+        return None
+    folder = RunFolder(Path(request.init_from))
+    return folder, folder.read_trained()
+
+
+def inherit(request: Request, task: Task, folder: RunFolder, source: Record) -> tuple[Pretrained, Request]:
+    """A warm start keeps its source's backbone and, unless told otherwise, its method and options."""
+    recipe = saved.recipe_of(folder, source)
+    pretrained = saved.pretrained_of(source, request)
+    if pretrained is None or request.method == "tfidf":
+        raise UsageError("bad_warm_start", "tfidf has no backbone to pass on or to start. Drop --init-from.")
+    if request.model and Pretrained.find(request.model).id != pretrained.id:
+        raise UsageError(
+            "bad_warm_start",
+            f"{folder.path} was trained from {pretrained.id}, not {request.model}. Drop --model.",
+        )
+    method = request.method or recipe.method
+    shared = {spec.name for spec in plan.completed(catalog.parse(method))} if request.method else None
+    if source.task.classes != task.classes or source.task.fields != task.fields:
+        recipe.pieces["readout"].pop("prompted", None)  # Its template and words were for another task.
+    options = {
+        spec.name: own.model_dump(exclude_defaults=True)
+        for slot in ("readout", "part")
+        for spec, own in pieces(recipe, slot)
+        if shared is None or spec.name in shared
+    }
+    options |= {name: options.get(name, {}) | own for name, own in request.options.items()}
+    inherited = {"method": method, "options": {name: own for name, own in options.items() if own}}
+    return pretrained, request.model_copy(
+        update=inherited | {"max_length": request.max_length or recipe.max_length}
+    )

@@ -1,0 +1,95 @@
+"""Federation, and the methods that were designed for it. Each also trains centrally, and privately."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from gluetune.recipes.spec import Options, Rate, Spec
+
+
+class FederationOptions(Options):
+    split: Literal["even", "dirichlet"] = "even"
+    """How a simulation deals the rows: equal random parts, or each class by shares from a Dirichlet."""
+    concentration: float = Field(0.5, gt=0)
+    """The Dirichlet's β. The lower, the more the clients' labels and sizes differ."""
+    share: float = Field(1.0, gt=0, le=1)
+    """The share of the clients that is drawn for each round."""
+    weighting: Literal["size", "even"] = "size"
+    """Whether an upload counts by its client's rows, or the same as every other."""
+    quorum: float = Field(0.5, gt=0, le=1)
+    """The share of a round's clients that must reply, or the run stops."""
+
+
+class LaLoraOptions(Options):
+    smooth: bool = True
+    """Pass each gradient through the five-tap filter."""
+
+
+class TensorTrainOptions(Options):
+    rank: int = Field(5, ge=1)
+    bottleneck: int = Field(64, ge=2)
+
+
+SPECS = (
+    Spec(
+        name="federation",
+        slot="course",
+        summary="Clients train for a round, and their weights are averaged. --simulate-clients turns it on.",
+        options=FederationOptions,
+        needs={"clients", "updates"},
+        bars={
+            "data_state": "only weights are averaged, and it learns more than those from the rows",
+            "part_state": "only weights are averaged, and it keeps more than those",
+            "several_tasks": "the clients share one task",
+        },
+        paper="https://arxiv.org/abs/1602.05629",
+    ),
+    Spec(
+        name="ffa-lora",
+        slot="schedule",
+        summary="lora with A frozen, so that averaging is exact and noise is not multiplied by noise.",
+        build="gluetune.methods.federated.alternating:FfaLora",
+        includes=("lora",),
+        rate_factor=2.0,
+        paper="https://arxiv.org/abs/2403.12313",
+    ),
+    Spec(
+        name="rolora",
+        slot="schedule",
+        summary="lora that trains B and A in alternate rounds, so that averaging is exact.",
+        build="gluetune.methods.federated.alternating:RoLora",
+        includes=("lora",),
+        rate_factor=2.0,
+        paper="https://arxiv.org/abs/2502.01755",
+    ),
+    Spec(
+        name="la-lora",
+        slot="schedule",
+        summary="lora that trains B and A in alternate steps, and smooths their gradients.",
+        build="gluetune.methods.federated.alternating:LaLora",
+        options=LaLoraOptions,
+        includes=("lora",),
+        rate_factor=2.0,
+        paper="https://arxiv.org/abs/2602.19926",
+    ),
+    Spec(
+        name="fedtt",
+        slot="part",
+        summary="Bottleneck adapters whose matrices are tensor trains: very few values to send.",
+        build="gluetune.methods.federated.tensor_train:FedTT",
+        options=TensorTrainOptions,
+        has={"trains", "frozen_backbone"},
+        needs={"sites", "updates"},
+        rates={"adamw": Rate(2e-3, power=1)},
+        paper="https://arxiv.org/abs/2410.13097",
+    ),
+    Spec(
+        name="fedtt-plus",
+        slot="schedule",
+        summary="fedtt that trains only each train's outer cores and one inner core per round.",
+        build="gluetune.methods.federated.tensor_train:FedTTPlus",
+        includes=("fedtt",),
+        rate_factor=2.0,
+        paper="https://arxiv.org/abs/2410.13097",
+    ),
+)

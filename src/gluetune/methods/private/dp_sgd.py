@@ -1,0 +1,76 @@
+"""DP-SGD (Abadi et al. 2016).
+
+Whoever knew a seed could find the batches and subtract the noise, so both come from generators that the
+operating system seeds afresh for each step, and that nothing keeps.
+"""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from gluetune.core.axes import Feed, Loss
+from gluetune.core.batch import Batch
+from gluetune.core.passes import Clock
+from gluetune.methods.basic.adamw import AdamW
+from gluetune.methods.private import DpSgdOptions
+from gluetune.methods.private.per_example import Gradients, one_at_a_time, together
+from gluetune.privacy.accounts import sample_rate
+from gluetune.recipes.spec import Options
+from gluetune.tasks.task import Example
+
+
+def poisson(_: Options, examples: Sequence[Example], batch_size: int, _seed: int) -> Feed:
+    rate = sample_rate(batch_size, len(examples))
+
+    def feed(_: Clock) -> list[Example]:
+        drawn = np.random.default_rng().random(len(examples)) < rate
+        return [examples[row] for row in np.flatnonzero(drawn).tolist()]
+
+    return feed
+
+
+class DpSgd(AdamW):
+    """`g = (Σ_j g_j · min(1, C / ‖g_j‖) + N(0, σ²C²)) / b`, where b is the expected batch size.
+
+    One norm covers every value that the step moves. An empty batch is a step of noise alone.
+    """
+
+    options: DpSgdOptions
+    _separable = True
+
+    def differentiate(self, loss: Loss, batches: Sequence[Batch], clock: Clock) -> None:
+        assert self.recipe.privacy and self.recipe.privacy.noise_multiplier is not None
+        spread = self.recipe.privacy.noise_multiplier * self.options.clip
+        active = [parameter for parameter in self.parameters.values() if parameter.requires_grad]
+        entropy = np.random.default_rng()
+        sums = [torch.from_numpy(entropy.normal(0, spread, own.shape)).to(own) for own in active]
+        for index, batch in enumerate(batches):
+            for gradients in self._gradients(loss, batch, active, self.dropout_seed(clock, index)):
+                clipped = gradients.weighted_sums(_clipping(gradients.norms(), self.options.clip))
+                for parameter, total in zip(active, sums, strict=True):
+                    if parameter in clipped:
+                        total += clipped[parameter]
+        for parameter, total in zip(active, sums, strict=True):
+            parameter.grad = total.div_(self.recipe.batch_size)
+
+    def _gradients(
+        self, loss: Loss, batch: Batch, active: Sequence[nn.Parameter], dropout: int
+    ) -> Iterable[Gradients]:
+        if self._separable and not self.model.backbone.recomputes:
+            if found := together(lambda: loss(batch, dropout=dropout, commit=True), len(batch), active):
+                return [found]
+            self._separable = False
+        model = self.model.facing(batch.task)
+        return (
+            one_at_a_time(
+                loss(model.batch([row], labelled=True), dropout=dropout + index, commit=True), active
+            )
+            for index, row in enumerate(model.readout.encode(batch.examples))
+        )
+
+
+def _clipping(norms: Tensor, bound: float) -> Tensor:
+    """A row whose gradient is not finite counts for nothing, since failing on it would give it away."""
+    return torch.where(norms.isfinite(), (bound / norms).clamp(max=1), 0)

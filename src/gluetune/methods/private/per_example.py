@@ -1,0 +1,145 @@
+"""Each example's own gradient, from one backward pass over a whole batch where that is possible."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from gluetune.backbones.lengths import grid
+from gluetune.core.batch import Indices, on
+from gluetune.methods.private.watching import Operation, Watcher
+
+
+@dataclass
+class Gradients:
+    examples: int
+    #: `[E, *shape]`
+    whole: dict[Tensor, Tensor] = field(default_factory=dict)
+    #: `[E, rows, m]` and `[E, rows, n]`, whose product `[E, m, n]` is too large to be worth forming.
+    factored: dict[Tensor, tuple[Tensor, Tensor]] = field(default_factory=dict)
+
+    def norms(self) -> Tensor:
+        """[E], each over all the parameters together."""
+        squares = [torch.linalg.vector_norm(own.flatten(1), dim=1).square() for own in self.whole.values()]
+        squares += [
+            (left @ left.mT * (right @ right.mT)).sum((1, 2)) for left, right in self.factored.values()
+        ]
+        return torch.stack(squares).sum(0).clamp(min=0).sqrt() if squares else torch.zeros(self.examples)
+
+    def weighted_sums(self, weights: Tensor) -> dict[Tensor, Tensor]:
+        """An example of weight 0 is left out, whatever its gradient holds."""
+        kept = slice(None) if weights.all() else weights > 0
+        weights = weights[kept]
+        sums = {own: torch.tensordot(weights, each[kept], 1) for own, each in self.whole.items()}
+        for parameter, (left, right) in self.factored.items():
+            sums[parameter] = (left[kept] * weights[:, None, None]).flatten(0, 1).T @ right[kept].flatten(
+                0, 1
+            )
+        return sums
+
+    def add(self, parameter: Tensor, each: Tensor) -> None:
+        self.whole[parameter] = self.whole[parameter] + each if parameter in self.whole else each
+
+
+def one_at_a_time(loss: Tensor, parameters: Sequence[nn.Parameter]) -> Gradients:
+    """For a batch of one example, where the ordinary gradient is that example's."""
+    found = torch.autograd.grad(loss.sum(), parameters, allow_unused=True)
+    return Gradients(
+        1, {own: each[None] for own, each in zip(parameters, found, strict=True) if each is not None}
+    )
+
+
+def together(
+    losses: Callable[[], Tensor], examples: int, parameters: Sequence[nn.Parameter]
+) -> Gradients | None:
+    """None if the pass used a parameter in a way that cannot be told apart by example."""
+    with Watcher(parameters) as watcher:
+        total = losses().sum()
+    outputs = [operation.output for operation in watcher.operations]
+    found = torch.autograd.grad(total, [*outputs, *parameters], allow_unused=True)
+    if any(unseen is not None for unseen in found[len(outputs) :]):
+        return None
+    gradients = Gradients(examples)
+    products = _gather(watcher.operations, found, gradients)
+    for weight in [own for own in (*gradients.whole, *products) if not own.is_leaf]:
+        each = gradients.whole.pop(weight) if weight in gradients.whole else _multiplied(products.pop(weight))
+        # A weight that is built from parameters, as from a tensor train's cores, passes its gradients on.
+        behind = torch.autograd.grad(
+            weight,
+            [*outputs, *parameters],
+            each.to(weight.dtype),
+            True,
+            allow_unused=True,
+            is_grads_batched=True,
+        )
+        if any(from_rows is not None for from_rows in behind[: len(outputs)]):
+            return None
+        for parameter, own in zip(parameters, behind[len(outputs) :], strict=True):
+            if own is not None:
+                gradients.add(parameter, own)
+    for weight, factors in products.items():
+        rows = sum(left.shape[1] for left, _ in factors)
+        if weight in gradients.whole or rows * sum(weight.shape) > weight.numel():
+            gradients.add(weight, _multiplied(factors))
+        else:
+            lefts, rights = zip(*factors, strict=True)
+            gradients.factored[weight] = torch.cat(lefts, 1), torch.cat(rights, 1)
+    return gradients
+
+
+def _gather(
+    operations: Sequence[Operation], found: Sequence[Tensor | None], gradients: Gradients
+) -> dict[Tensor, list[tuple[Tensor, Tensor]]]:
+    """Add the vectors' gradients to `gradients`, and return the factors of the matrices'."""
+    products = defaultdict(list)
+    layouts: dict[bytes, _ByExample] = {}
+    for (_, owners, uses), g in zip(operations, found, strict=False):
+        if g is None:
+            continue
+        if (key := owners.tobytes()) not in layouts:
+            layouts[key] = _ByExample(owners, gradients.examples, g.device)
+        layout = layouts[key]
+        for weight, x, transposed in uses:
+            dtype = torch.promote_types(weight.dtype, torch.float32)
+            if weight.ndim == 1:
+                rows = g.to(dtype) if x is None else g.to(dtype) * x
+                gradients.add(weight, layout.sums(rows))
+                continue
+            assert x is not None
+            left, right = layout.padded(g, dtype), layout.padded(x, dtype)
+            left, right = (right, left) if transposed else (left, right)
+            products[weight].append(layout.without_padding(left, right))
+    return products
+
+
+class _ByExample:
+    """Flat rows, regrouped by the example that each belongs to."""
+
+    def __init__(self, owners: Indices, examples: int, device: torch.device) -> None:
+        counts = np.bincount(owners, minlength=examples)
+        cells, real = grid(np.cumsum(counts) - counts, counts)
+        self._owners = on(device, owners)
+        # Padding repeats the example's own first row, so that one row's overflow cannot reach another's sum.
+        self._rows = on(
+            device, np.argsort(owners, kind="stable")[np.where(real, cells, cells[:, :1])].ravel()
+        )
+        self._real = on(device, real)[..., None]
+
+    def sums(self, rows: Tensor) -> Tensor:
+        rows = rows.flatten(0, -2)
+        return rows.new_zeros(len(self._real), rows.shape[1]).index_add_(0, self._owners, rows)
+
+    def padded(self, rows: Tensor, dtype: torch.dtype) -> Tensor:
+        return rows.flatten(0, -2).index_select(0, self._rows).unflatten(0, self._real.shape[:2]).to(dtype)
+
+    def without_padding(self, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
+        """Zeros in the thinner factor are enough."""
+        return (left * self._real, right) if left.shape[2] < right.shape[2] else (left, right * self._real)
+
+
+def _multiplied(factors: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
+    first, *rest = (left.mT @ right for left, right in factors)
+    return sum(rest, first)

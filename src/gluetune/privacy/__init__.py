@@ -1,0 +1,1 @@
+"""How much of a row's privacy has been spent."""

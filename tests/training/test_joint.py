@@ -1,0 +1,115 @@
+import json
+from collections import Counter
+from itertools import cycle
+
+import pytest
+import torch
+
+import gluetune
+from gluetune.core.passes import Clock
+from gluetune.methods.basic import MixtureOptions
+from gluetune.methods.basic.mixture import mixture
+from gluetune.runs.folder import RunFolder
+from gluetune.tasks.task import Example
+from tests.support import runs
+from tests.support.tiny import BAD, GOOD, SEPARABLE
+
+SHAPES = dict(zip([*GOOD, *BAD], cycle(["round", "flat", "long"])))
+ROWS = [
+    Example(f"{task}{row}", {}, task=task) for task, size in (("a", 90), ("b", 10)) for row in range(size)
+]
+
+
+@pytest.fixture
+def shapes(tmp_path):
+    """Another task on the same texts, with three classes."""
+    (folder := tmp_path / "shapes").mkdir()
+    rows = [{"text": row["text"], "label": SHAPES[row["text"].split()[-1]]} for row in SEPARABLE]
+    for split in ("train", "validation"):
+        (folder / f"{split}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return folder
+
+
+def fed(steps=600, **options):
+    feed = mixture(MixtureOptions(**options), ROWS, 4, seed=0)
+    return [feed(Clock(step, steps)) for step in range(steps)]
+
+
+@pytest.mark.parametrize("batches", ["single", "several", "mixed"])
+@pytest.mark.parametrize(
+    ("options", "share"),
+    [({}, 0.9), ({"sampling": "even"}, 0.5), ({"sampling": "temperature"}, 0.75), ({"cap": 30}, 0.75)],
+)
+def test_tasks_are_drawn_by_size_evenly_or_by_temperature(batches, options, share):
+    steps = fed(batches=batches, **options)
+    assert Counter(row.task for rows in steps for row in rows)["a"] / 2400 == pytest.approx(share, abs=0.05)
+    assert max(len({row.task for row in rows}) for rows in steps) == (1 if batches == "single" else 2)
+
+
+def test_each_task_repeats_no_row_before_it_has_shown_them_all():
+    small = [row.id for rows in fed(batches="mixed") for row in rows if row.task == "b"]
+    assert len(set(small[:10])) == len(set(small[10:20])) == 10 and small[:10] != small[10:20]
+
+
+@pytest.mark.parametrize(("family", "method"), [("bert", "full"), ("t5", "full"), ("gpt2", "smart")])
+def test_one_model_learns_each_task_and_answers_as_any(train, reviews, shapes, family, method):
+    run = train((reviews, shapes), family, method=method, steps=100, batch_size=8, lr=3e-3)
+    assert [(own.task, own.score) for own in (run, *run.further_tasks)] == [
+        ("reviews", 100),
+        ("shapes", 100),
+    ]
+    assert [own.read().protocol.joint_with for own in RunFolder(run.path).by_task()] == [
+        ["shapes"],
+        ["reviews"],
+    ]
+    assert gluetune.evaluate(run, shapes).score == 100
+    assert gluetune.load(run, task="shapes").predict("very fine fine")[0].prediction == "flat"
+    assert gluetune.predict(run, [{"text": "bad bad"}], as_task="reviews").rows[0]["prediction"] == "terrible"
+    with pytest.raises(gluetune.UsageError, match="--as-task"):
+        gluetune.predict(run, [{"text": "bad bad"}])
+
+
+def test_benchmarks_and_a_table_resume_exactly_and_export_one_by_one(train, reviews, made_up_data, tmp_path):
+    tasks, options = (
+        ("glue/mnli", "stsb", reviews),
+        {"data_dir": made_up_data, "steps": 6, "text": "text", "select_on": "validation"},
+    )
+    unbroken = train(tasks, out="unbroken", **options)
+    with runs.after_step(4, runs.crash), pytest.raises(runs.Crash):
+        train(tasks, checkpoint_every=1, **options)
+    run = train(tasks, resume=True, **options)
+    runs.assert_same_weights(run, unbroken)
+    assert gluetune.evaluate(run, "stsb", data_dir=made_up_data).score == pytest.approx(
+        run.further_tasks[0].score
+    )
+    assert gluetune.export(run, task="reviews", format="transformers", out=tmp_path / "out").agreement == 100
+    assert "glue/stsb" in gluetune.report(run, task="stsb").read_text()
+    with pytest.raises(gluetune.UsageError, match="--task"):
+        gluetune.export(run, format="transformers", out=tmp_path / "other")
+
+
+def test_a_warm_start_takes_the_head_of_its_own_task(train, reviews, shapes):
+    joint = train((reviews, shapes), out="joint")
+    alone = train(shapes, init_from=joint, lr=0)
+    torch.testing.assert_close(
+        runs.weights(alone)["readout.layer.weight"], runs.weights(joint)["readout:shapes.layer.weight"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"method": "probe"}, "one head"),
+        ({"epsilon": 1, "classes": "great,terrible"}, "one data set|both a feed"),
+    ],
+)
+def test_what_needs_one_task_is_refused(train, reviews, shapes, options, reason):
+    with pytest.raises(gluetune.UsageError, match=reason):
+        train((reviews, shapes), **options)
+    with pytest.raises(gluetune.UsageError, match="Two of the tasks"):
+        train((reviews, reviews))
+
+
+def test_half_of_the_validation_rows_select_and_the_rest_are_scored(train):
+    run = train(select_on="half")
+    assert (run.n, run.partial, run.protocol.selected_on) == (4, True, "half")
