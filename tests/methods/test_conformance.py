@@ -13,34 +13,25 @@ import torch
 
 import gluetune
 from gluetune.methods import catalog, plan
+from tests.methods.rows import METHODS
 from tests.support import runs
 from tests.support.tiny import FAMILIES, SEPARABLE, UNLISTED
 
-#: By method, the family that it is tested on, and what it needs to fit eight rows from random weights.
-METHODS = {
-    "full": ("bert", {"lr": 3e-3}),
-    "lora": ("roberta", {"lr": 2e-2}),
-    "lora+prompted": ("llama", {"lr": 2e-2}),
-    "full+prompted": ("distilbert", {"lr": 3e-3}),
-    "lora+head": ("t5", {"lr": 1e-2}),
-    "zero-shot": ("gpt2", {}),
-    "tfidf": ("bert", {}),
-    "probe": ("mpnet", {}),
-    "full+probe": ("bert", {"lr": 1e-3}),
-    "setfit": ("roberta", {"lr": 1e-3}),
-    "smart": ("bert", {"lr": 3e-3}),
-    "lora+smart": ("t5", {"lr": 2e-2}),
-    "ffa-lora": ("distilbert", {"lr": 2e-2}),
-    "rolora": ("llama", {"lr": 2e-2}),
-    "la-lora": ("gpt2", {"lr": 2e-2}),
-    "fedtt": ("roberta", {"lr": 2e-2}),
-    "fedtt-plus": ("t5", {"lr": 3e-2}),
-    "mezo": ("llama", {"lr": 3e-4, "steps": 200}),
-    "mezo+lora": ("gpt2", {"lr": 1e-2, "steps": 150}),
-}
 USUAL = {(method, family) for method, (family, _) in METHODS.items()}
 USUAL |= set(product(["full", "lora"], FAMILIES))
 TEXTS = [row["text"] for row in SEPARABLE]
+
+
+@pytest.fixture
+def train(train, reviews):
+    """With what a method's row says that it always needs. A `source` counts copies of the task itself."""
+
+    def run(method, **options):
+        row = METHODS[method][1]
+        sources = {"source": [reviews] * row["source"]} if "source" in row else {}
+        return train(method=method, **options | {"options": row.get("options")} | sources)
+
+    return run
 
 
 def _refused(method, family):

@@ -80,6 +80,9 @@ def _score_suite(
     warnings = []
     for benchmark in (*suite.benchmarks, *filter(submission.has, suite.diagnostics)):
         dataset = open_benchmark(benchmark, data_dir)
+        if benchmark in suite.diagnostics and not all(each.labelled for each in dataset.splits()):
+            warnings.append(Notice("unlabelled_split", f"{benchmark.name} has no labels here to score."))
+            continue
         splits = dataset.labelled_splits(split if benchmark in suite.benchmarks else None)
         labels = [[each.prediction for each in own] for own in submission.read(benchmark, splits)]
         scored[benchmark.name] = list(zip(splits, labels, strict=True))

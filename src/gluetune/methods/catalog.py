@@ -6,12 +6,22 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from gluetune.errors import GluetuneError, UsageError, unknown
-from gluetune.methods import baselines, basic, federated, forward_only, peft, private, robust
+from gluetune.methods import (
+    baselines,
+    basic,
+    experts,
+    federated,
+    forward_only,
+    peft,
+    private,
+    robust,
+    transfer,
+)
 from gluetune.recipes.spec import TRAITS, Spec
 
 BUILT_IN = {
     spec.name: spec
-    for family in (basic, peft, robust, private, federated, forward_only, baselines)
+    for family in (basic, peft, transfer, experts, robust, private, federated, forward_only, baselines)
     for spec in family.SPECS
 }
 _added: dict[str, Spec] = {}

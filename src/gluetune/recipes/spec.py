@@ -36,6 +36,8 @@ TRAITS = {
     "mixes_examples": "a loss or a pass in which one row's result depends on the others",
     "data_state": "state that is learned from the rows outside the gradient",
     "part_state": "state that a part keeps beside the weights",
+    "experts": "a mixture of experts",
+    "edits_ffn": "an edit of the feed-forward layers",
     "soft_prompt": "a soft prompt",
     "reduced_precision": "reduced precision",
     "skips_tokens": "skipping unread tokens in the last block",

@@ -1,0 +1,3 @@
+"""Feed-forward blocks that become mixtures of experts."""
+
+SPECS = ()

@@ -1,0 +1,3 @@
+"""Methods that learn from source tasks first."""
+
+SPECS = ()

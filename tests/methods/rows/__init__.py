@@ -1,0 +1,10 @@
+"""The conformance suite's table, one module per family of methods."""
+
+import importlib
+import pkgutil
+
+_FAMILIES = [importlib.import_module(f"{__name__}.{found.name}") for found in pkgutil.iter_modules(__path__)]
+
+#: By method, the family of models that it is tested on, and the options with which it fits eight rows from
+#: random weights. Those under `options` and `source` hold in every test.
+METHODS = {method: row for family in _FAMILIES for method, row in family.METHODS.items()}

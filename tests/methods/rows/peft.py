@@ -1,0 +1,3 @@
+METHODS = {
+    "lora": ("roberta", {"lr": 2e-2}),
+}
