@@ -24,6 +24,7 @@ from pathlib import Path
 
 import httpx
 import numpy as np
+import psutil
 
 from gluetune import board
 from gluetune.board.store import Board
@@ -97,12 +98,17 @@ async def read_ranking(url: httpx.URL, until: asyncio.Future) -> list[float]:
         return await asyncio.gather(*requests)
 
 
+def cpu_seconds(server: subprocess.Popen) -> float:
+    process = psutil.Process(server.pid)
+    return sum(sum(each.cpu_times()[:2]) for each in (process, *process.children()))
+
+
 async def rush(contest: Contest) -> bool:
-    with contest.serving() as (http, _):
-        start = time.perf_counter()
+    with contest.serving() as (http, server):
+        start, idle = time.perf_counter(), cpu_seconds(server)
         uploads = asyncio.gather(*(contest.submit(http, entrant) for entrant in range(ENTRANTS)))
         waits = await read_ranking(http.base_url, uploads)
-        seconds = time.perf_counter() - start
+        seconds, busy = time.perf_counter() - start, cpu_seconds(server) - idle
         while (await http.get("/api/ranking")).json()["updating"]:
             await asyncio.sleep(0.2)
         ranked = time.perf_counter() - start - seconds
@@ -111,6 +117,7 @@ async def rush(contest: Contest) -> bool:
     accepted = uploads.result().count(200)
     median, slow = np.percentile(waits, [50, 95])
     print(f"{accepted} of {ENTRANTS} acknowledged in {seconds:.1f} s; {counts[1]} are there once.")
+    print(f"The server and its workers took {busy:.1f} CPU seconds.")
     print(f"{len(waits)} reads of the ranking: median {median:.0f} ms, 95% within {slow:.0f} ms.")
     print(f"The last rank ranges followed {ranked:.1f} s later.")
     print(f"Of 20 at once against a quota of 2, {burst[200]} were scored and {burst[429]} refused.")

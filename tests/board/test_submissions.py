@@ -7,8 +7,11 @@ from zipfile import ZIP_DEFLATED
 import pytest
 
 from gluetune import board
+from gluetune.analysis.submitted.official import official_text
 from gluetune.board import creation, deadlines, grading
+from gluetune.data.dataset import Split
 from gluetune.data.tables.writing import write_table
+from gluetune.tasks.catalog import BENCHMARKS
 from tests.support.boards import as_csv, as_zip, write_csv, write_messages
 
 
@@ -196,18 +199,21 @@ def test_several_tasks_take_a_zip_and_are_ranked_by_their_mean(served, tmp_path,
     both = as_zip({"messages.csv": made.file(20), "Ratings.csv": perfect})
     receipt = made.send(both, filename="a.zip").json()
     assert (receipt["score"], receipt["tasks"]) == (90, {"messages": 80, "ratings": 100})
+    constant = as_zip({"messages.csv": made.file(20), "ratings.csv": as_csv(dict.fromkeys(range(40), 1))})
+    receipt = made.send(constant, "Boris", filename="a.zip").json()
+    assert (receipt["score"], receipt["tasks"]["ratings"]) == (40, None)
+    assert receipt["interval"] == pytest.approx([70.82 / 2, 87.33 / 2], abs=0.01)
 
 
 @pytest.mark.parametrize(("suite", "human"), [("glue", 87.05), ("superglue", 89.79)])
 def test_a_suite_shows_its_mean_its_diagnostics_and_the_human_baseline(served, made_up_data, suite, human):
     made = served(suite, data_dir=made_up_data, private=0)
-    files = {
-        name.replace(".jsonl", ".csv"): as_csv(
-            {row.id: row.label[0] if isinstance(row.label, tuple) else row.label for row in rows}
-        )
-        for summary, hidden in zip(made.created.tasks, made.exam.tasks, strict=True)
-        for name, rows in zip(summary.answer_files, hidden.rows.values(), strict=True)
-    }
+    files = {}
+    for summary, hidden in zip(made.created.tasks, made.exam.tasks, strict=True):
+        for name, rows in zip(summary.answer_files, hidden.rows.values(), strict=True):
+            labels = [row.label[0] if isinstance(row.label, tuple) else row.label for row in rows]
+            split = Split("test", [row.example() for row in rows], len(rows))
+            files[name] = official_text(BENCHMARKS[summary.name], split, labels)
     assert made.send(as_zip(files), filename="all.zip").json()["tasks"] == {
         task.name: 100 for task in made.created.tasks
     }

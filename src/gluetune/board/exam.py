@@ -3,7 +3,7 @@
 import zlib
 from functools import cached_property
 from itertools import compress
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from pydantic import BaseModel, TypeAdapter
 
@@ -39,12 +39,15 @@ def as_benchmark(task: Task) -> Benchmark:
     """A user's task gets a title too, which names its folder in the download and its file in a zip."""
     if not task.columns:
         return BENCHMARKS[task.name]
+    unpublished: dict[str, Any] = dict.fromkeys(
+        ("summary", "folder", "hub_repo", "hub_config", "citation", "licence"), ""
+    )
     return Benchmark(
         title=task.name.replace("/", "-").lstrip(".") or "task",
         task=task,
         sizes={},
         scored=("test",),
-        **dict.fromkeys(("summary", "folder", "hub_repo", "hub_config", "citation", "licence"), ""),
+        **unpublished,
     )
 
 
@@ -54,6 +57,7 @@ class HiddenTask(BaseModel):
     #: By split.
     rows: dict[str, list[HiddenRow]]
 
+    @cached_property
     def unlabelled(self) -> list[Split]:
         """What an upload is checked against, so that no rejection can depend on a label."""
         return [

@@ -1,7 +1,7 @@
 """Scores, the rule for which submission stands, and rank ranges, all from the scorer that training uses."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import combinations
 from statistics import fmean
 
@@ -28,11 +28,9 @@ _MOST_SWAPPED = 22
 def mark(exam: Exam, predictions: Predictions, part: Part) -> Marks:
     answered = [hidden for hidden in exam.tasks if hidden.task.name in predictions]
     headlines = {hidden.task.name: _headline(hidden, predictions, part) for hidden in answered}
-    score = _mean([headlines[hidden.task.name] for hidden in exam.ranked_tasks])
-    interval = None if score is None else _interval(exam, predictions, part, score)
     return Marks(
-        score=_rounded(score),
-        interval=interval and (round(interval[0], _DECIMALS), round(interval[1], _DECIMALS)),
+        score=_rounded(_mean([headlines[hidden.task.name] for hidden in exam.ranked_tasks])),
+        interval=_interval(exam, predictions, part, headlines),
         tasks={name: _rounded(own) for name, own in headlines.items()},
     )
 
@@ -57,7 +55,7 @@ def displaces(exam: Exam, new: Predictions, standing: Predictions) -> bool:
 def rank_ranges(exam: Exam, entries: Iterable[Predictions], part: Part) -> list[tuple[int, int]]:
     """Each entry's best and worst rank. Those whose score is undefined share the last places."""
     everyone = _resampled(exam, entries, part)
-    runs = [run for run in everyone if _is_defined(run)]
+    runs = [run for run in everyone if len(exam.ranked_tasks) > 1 or _is_defined(run)]
     ranges = ranks.rank_ranges(runs, _p_values(runs) if len(runs) > 1 else {})
     return [ranges.get(run, (len(runs) + 1, len(everyone))) for run in everyone]
 
@@ -82,8 +80,8 @@ def _headline(hidden: HiddenTask, predictions: Predictions, part: Part) -> float
 
 
 def _mean(scores: Sequence[float | None]) -> float | None:
-    defined = [score for score in scores if score is not None]
-    return fmean(defined) if len(defined) == len(scores) else None
+    """Among several tasks an undefined score counts as 0, or one constant answer would void all the rest."""
+    return scores[0] if len(scores) == 1 else fmean(score or 0 for score in scores)
 
 
 def _rounded(score: float | None) -> float | None:
@@ -95,10 +93,19 @@ def _answers(hidden: HiddenTask, predictions: Predictions, part: Part) -> list[A
     return [Answers(hidden.task, split.examples, labels) for split, labels in scored]
 
 
-def _interval(exam: Exam, predictions: Predictions, part: Part, score: float) -> Interval | None:
-    tasks = [(headline_metrics(each.task), _answers(each, predictions, part)) for each in exam.ranked_tasks]
-    interval = headline_interval(score, *tasks[0]) if len(tasks) == 1 else suite_interval(score, tasks)
-    return interval if interval and all(map(math.isfinite, interval)) else None
+def _interval(
+    exam: Exam, predictions: Predictions, part: Part, headlines: Mapping[str, float | None]
+) -> Interval | None:
+    tasks = [hidden for hidden in exam.ranked_tasks if headlines[hidden.task.name] is not None]
+    if not tasks:
+        return None
+    score = fmean(headlines[hidden.task.name] or 0 for hidden in tasks)
+    measured = [(headline_metrics(each.task), _answers(each, predictions, part)) for each in tasks]
+    interval = headline_interval(score, *measured[0]) if len(tasks) == 1 else suite_interval(score, measured)
+    if interval is None or not all(map(math.isfinite, interval)):
+        return None
+    low, high = (round(end * len(tasks) / len(exam.ranked_tasks), _DECIMALS) for end in interval)
+    return low, high
 
 
 def _resampled(exam: Exam, entries: Iterable[Predictions], part: Part) -> list[Resampled]:

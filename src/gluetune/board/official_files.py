@@ -132,5 +132,5 @@ def _mentions(text: str, names: Sequence[str]) -> list[_Entry]:
         whole_words = re.compile(rf"(?<!\w){anywhere.pattern}(?!\w)")
         found = list(whole_words.finditer(text, earliest)) or list(anywhere.finditer(text))
         mentions += [{"start": match.start(), "end": match.end() - 1, "text": name} for match in found]
-        earliest = found[0].start() if found else earliest
+        earliest = found[0].end() if found else earliest
     return mentions

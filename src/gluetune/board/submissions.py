@@ -139,7 +139,7 @@ def _history(session: Session, entrant_id: int) -> Sequence[Submission]:
 
 def _repeated(rules: Description, history: Sequence[Submission], envelope: Envelope) -> Receipt | None:
     earlier = next((each for each in history if envelope.key and each.key == envelope.key), None)
-    return earlier and _receipt(rules, history, earlier)
+    return _receipt(rules, history, earlier) if earlier else None
 
 
 def _receipt(rules: Description, history: Sequence[Submission], submission: Submission) -> Receipt:

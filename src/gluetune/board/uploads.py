@@ -49,7 +49,7 @@ def _read(board: Board, path: Path) -> Predictions:
         if is_zipfile(path):
             Submission(path, max_unpacked_bytes=limit)  # A workbook is a zip too, and has the same limits.
         (hidden,) = exam.tasks
-        answers = {hidden.task.name: read_submitted_splits(path, hidden.task, hidden.unlabelled())}
+        answers = {hidden.task.name: read_submitted_splits(path, hidden.task, hidden.unlabelled)}
     else:
         files = ", ".join(file for task in board.description.ranked_tasks for file in task.answer_files)
         raise UsageError("missing_task", f"{path} is one table, but this board takes a zip of {files}.")
@@ -62,7 +62,7 @@ def _read_archive(archive: Submission, exam: Exam) -> dict[str, list[list[Predic
     asked = [(hidden, as_benchmark(hidden.task)) for hidden in exam.tasks]
     archive.require(replace(own, scored=tuple(hidden.rows)) for hidden, own in asked if not hidden.diagnostic)
     return {
-        hidden.task.name: archive.read(own, hidden.unlabelled())
+        hidden.task.name: archive.read(own, hidden.unlabelled)
         for hidden, own in asked
         if not hidden.diagnostic or archive.has(own)
     }

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import threading
-import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Annotated
@@ -57,7 +56,6 @@ class Site:
     async def _keep_ranking(self) -> None:
         """Looking, rather than being told, also catches the deadline, the organiser and other servers."""
         while True:
-            started = time.monotonic()
             try:
                 await self._rank("public")
                 if (await asyncio.to_thread(self.board.state)).closed_at(deadlines.now()):
@@ -65,13 +63,13 @@ class Site:
             except Exception:
                 log.exception("The ranking could not be brought up to date.")
                 await asyncio.sleep(_SECONDS_AFTER_A_FAILURE)
-            # Resting as long as it worked leaves at least half of that worker to the uploads.
-            await asyncio.sleep(max(time.monotonic() - started, _SECONDS_BETWEEN_LOOKS))
+            await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
 
     async def _rank(self, part: Part) -> None:
         snapshot = await asyncio.to_thread(self._snapshot, part)
         if snapshot.complete and part in self._ranges and self._ranges[part][0] == snapshot.basis:
             return
+        # It queues with the uploads, so a rush is ranked once at its end and not after each one.
         async with self.workers.one() as worker:
             if not snapshot.complete:
                 await worker.run(ranking.mark_privately)

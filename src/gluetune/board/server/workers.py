@@ -1,6 +1,7 @@
 """Processes that read and score uploads, so that pages stay quick and no file can take the server down."""
 
 import asyncio
+import gc
 import multiprocessing
 import os
 import signal
@@ -14,6 +15,7 @@ from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import psutil
+from threadpoolctl import threadpool_limits
 
 from gluetune.board.store import Board
 from gluetune.errors import RunError, UsageError
@@ -21,6 +23,7 @@ from gluetune.errors import RunError, UsageError
 #: For reading one upload. A few kilobytes of Parquet can describe gigabytes.
 MAX_SECONDS, MAX_BYTES = 120, 2_000_000_000
 _SECONDS_BETWEEN_LOOKS = 0.1
+_THREADS = 2
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -54,7 +57,7 @@ class ProcessWorker(Worker):
     """A pool of one, so that ending it costs no other upload."""
 
     _pool: ProcessPoolExecutor | None = None
-    _process: psutil.Process
+    _process: psutil.Process | None = None
 
     async def start(self) -> None:
         if self._pool is None or not self._alive():
@@ -101,6 +104,7 @@ class ProcessWorker(Worker):
             raise RunError("worker_died", "A scoring process ended unexpectedly.") from None
 
     async def _kill_past_limits(self) -> None:
+        assert self._process is not None
         most, last = self._process.memory_info().rss + MAX_BYTES, time.monotonic() + MAX_SECONDS
         while time.monotonic() < last and self._process.memory_info().rss < most:
             await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
@@ -108,19 +112,20 @@ class ProcessWorker(Worker):
 
     def _alive(self) -> bool:
         with suppress(psutil.NoSuchProcess):
-            return self._process.status() != psutil.STATUS_ZOMBIE
+            return self._process is not None and self._process.status() != psutil.STATUS_ZOMBIE
         return False
 
     def _kill(self) -> None:
-        with suppress(psutil.NoSuchProcess, AttributeError):
-            self._process.kill()
+        with suppress(psutil.NoSuchProcess):
+            if self._process is not None:
+                self._process.kill()
 
 
 class Workers:
     """First come, first served. With a `count` of 0, threads do the work."""
 
     def __init__(self, board: Board, count: int) -> None:
-        self._all = [ProcessWorker(board) for _ in range(count)] or [Worker(board), Worker(board)]
+        self._all = [(ProcessWorker if count else Worker)(board) for _ in range(count or _THREADS)]
         self._idle: asyncio.Queue[Worker] = asyncio.Queue()
         for worker in self._all:
             self._idle.put_nowait(worker)
@@ -152,6 +157,10 @@ def _run(folder: Path, job: Callable[..., _Result], *arguments: Any, **keywords:
 
 def _warm_up(board: Board) -> int:
     board.exam()
+    threadpool_limits(1)  # The workers already fill the cores.
+    # Reading a table makes many objects and no cycles, so the usual collections only cost time.
+    gc.freeze()
+    gc.set_threshold(100_000)
     return os.getpid()
 
 
