@@ -7,6 +7,8 @@ from pydantic import Field
 from gluetune.recipes.spec import Options, Rate, Several, Spec
 
 LinearSite = Literal["query", "key", "value", "attention_out", "ffn_in", "ffn_gate", "ffn_out"]
+Activation = Literal["gelu", "gelu-tanh", "relu", "swish"]
+PromptInit = Literal["vocabulary", "labels", "random"]
 
 
 class LoraOptions(Options):
@@ -17,6 +19,19 @@ class LoraOptions(Options):
     """On the update's input."""
     sites: Several[LinearSite] = Field(("query", "value"), min_length=1)
     """The linear layers that get an update, in every block."""
+
+
+class AdapterOptions(Options):
+    width: int | None = Field(None, ge=1)
+    """The bottleneck. Unless given, 64, or on T5 a 32nd of the model's width."""
+    activation: Activation = "gelu"
+
+
+class PromptOptions(Options):
+    length: int = Field(100, ge=1)
+    """How many vectors go in front of the text. They count towards --max-length."""
+    init: PromptInit = "vocabulary"
+    """The embeddings of common tokens; those of the labels first and then such tokens; or uniform in ±0.5."""
 
 
 SPECS = (
@@ -30,5 +45,28 @@ SPECS = (
         needs={"sites", "updates"},
         rates={"adamw": Rate(5e-4, power=1, text_to_text=1e-3)},
         paper="https://arxiv.org/abs/2106.09685",
+    ),
+    Spec(
+        name="adapter",
+        slot="part",
+        summary="Train two small bottlenecks in each block, and the norms.",
+        build="gluetune.methods.peft.adapter:Adapter",
+        options=AdapterOptions,
+        has={"trains", "frozen_backbone"},
+        needs={"sites", "updates"},
+        rates={"adamw": Rate(3e-4, power=2, text_to_text=3e-4)},
+        paper="https://arxiv.org/abs/1902.00751",
+    ),
+    Spec(
+        name="prompt-tuning",
+        slot="part",
+        summary="Train a few vectors that go in front of the embedded text.",
+        build="gluetune.methods.peft.prompt:PromptTuning",
+        options=PromptOptions,
+        has={"trains", "frozen_backbone", "soft_prompt"},
+        needs={"sites", "updates"},
+        bars={"soft_prompt": "a line has room for one prompt"},
+        rates={"adamw": Rate(1e-2, text_to_text=0.3), "mezo": Rate(1e-3, text_to_text=1.0)},
+        paper="https://arxiv.org/abs/2104.08691",
     ),
 )
