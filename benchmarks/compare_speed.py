@@ -71,9 +71,7 @@ def time_runs(folder: Path, runs: list[RunFolder]) -> None:
         for number, run in enumerate(runs):
             run.write(run.read().model_copy(update={"arm": f"arm {number % arms}"}))
         seconds, used, pairs = sorted(timed(folder) for _ in range(3))[1]
-        print(
-            f"{RUNS} runs in {arms} arms ({pairs} pairs): {seconds:.1f} s, using {used:.1f} s of processor time"
-        )
+        print(f"{RUNS} runs in {arms} arms, {pairs} pairs: {seconds:.1f} s ({used:.1f} s of processor time)")
 
 
 if __name__ == "__main__":

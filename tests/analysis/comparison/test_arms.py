@@ -94,6 +94,8 @@ def test_an_inferred_name_never_joins_a_recorded_one(tmp_path):
     write_arm(tmp_path, "full", (1,), arm="lora")
     write_arm(tmp_path, "lora", (2,))
     assert arms(tmp_path) == {"lora": 1, "lora (2)": 1}
+    write_run(tmp_path / "lora", seed=3, command="score")
+    assert arms(tmp_path) == {"lora": 1, "lora (2)": 1, "lora (3)": 1}
 
 
 def test_other_tools_join_through_score(tmp_path):

@@ -1,8 +1,8 @@
 """Sorting runs into arms, which differ only in seed and task, and naming them by what differs."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from itertools import count
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
+from itertools import chain, count
 from pathlib import PurePath
 from typing import TypeVar
 
@@ -30,7 +30,8 @@ def assign_arms(entries: Sequence[Entry]) -> dict[str, Settings]:
     """Give each entry its arm, and return the options that each arm's runs share."""
     for entry in entries:
         entry.arm = entry.record.arm or ""
-    _name_by_folder([entry for entry in entries if not entry.arm and entry.record.command == "score"])
+    scored = [entry for entry in entries if not entry.arm and entry.record.command == "score"]
+    _name_by_folder(scored, taken={entry.arm for entry in entries})
     unnamed = [entry for entry in entries if not entry.arm]
     recipes = _recipes(unnamed)
     arms = list(grouped(unnamed, lambda entry: frozenset(recipes[entry].items())).values())
@@ -42,7 +43,7 @@ def assign_arms(entries: Sequence[Entry]) -> dict[str, Settings]:
         for arm in alike:
             own = recipes[arm[0]]
             name = " ".join([label, *(f"{key}={own[key]}" for key in differing if key in own)])
-            name = next(free for free in _numbered(name) if free not in taken)
+            name = _free(name, taken)
             taken.add(name)
             for entry in arm:
                 entry.arm = name
@@ -74,7 +75,7 @@ def check_arms(entries: Sequence[Entry]) -> Iterator[Notice]:
                 yield Notice("same_seed", message)
 
 
-def _name_by_folder(entries: Sequence[Entry]) -> None:
+def _name_by_folder(entries: Sequence[Entry], taken: Container[str]) -> None:
     """The folder's name, after as many of its parents' as keep it apart from the rest on its task."""
     for entry in entries:
         parts = entry.folder.resolve().parts
@@ -82,7 +83,7 @@ def _name_by_folder(entries: Sequence[Entry]) -> None:
         depth = next(
             depth for depth in count(1) if sum(own[-depth:] == parts[-depth:] for own in others) == 1
         )
-        entry.arm = "/".join(parts[-depth:])
+        entry.arm = _free("/".join(parts[-depth:]), taken)
 
 
 def _recipes(entries: Sequence[Entry]) -> dict[Entry, Settings]:
@@ -160,6 +161,6 @@ def _shared(recipes: Sequence[Settings]) -> Settings:
     return {key: value for key, value in recipes[0].items() if key not in differing}
 
 
-def _numbered(name: str) -> Iterator[str]:
-    yield name
-    yield from (f"{name} ({number})" for number in count(2))
+def _free(name: str, taken: Container[str]) -> str:
+    numbered = (f"{name} ({number})" for number in count(2))
+    return next(each for each in chain([name], numbered) if each not in taken)
