@@ -29,16 +29,19 @@ class Setting:
     device: str | None
 
 
-def gluetune_training(setting: Setting) -> Turn:
+def gluetune_training(setting: Setting, *, private: bool = False) -> Turn:
     device, pretrained = find_device(setting.device), Pretrained.find(setting.model)
-    request = Request(method=setting.method, batch_size=setting.batch_size, lr=_RATE)
-    recipe = make_recipe(request, setting.task, 1, pretrained, device)
+    budget = {"epsilon": 3} if private else {}
+    request = Request(method=setting.method, batch_size=setting.batch_size, lr=_RATE, **budget)
+    recipe = make_recipe(request, setting.task, setting.batch_size, pretrained, device)
+    if recipe.privacy:
+        recipe.privacy.noise_multiplier = 1.0
     model = place(assemble(recipe, setting.task, pretrained), device)
     step = make_step(model, recipe)
     return lambda rows: next(fit(model, lambda _: rows, step, [Clock(0, 1)]))
 
 
-def stock_training(setting: Setting, *, bf16: bool = False) -> Turn:
+def stock_training(setting: Setting, *, bf16: bool = False, private: bool = False) -> Turn:
     """The step that `transformers.Trainer` makes by default, without the Trainer's own overhead."""
     import peft
 
@@ -51,6 +54,13 @@ def stock_training(setting: Setting, *, bf16: bool = False) -> Turn:
         model = peft.get_peft_model(model, peft.LoraConfig(task_type="SEQ_CLS", r=8, lora_alpha=16))
     trained = [weight for weight in model.to(device).train().parameters() if weight.requires_grad]
     optimiser = torch.optim.AdamW(trained, lr=_RATE, fused=True)
+    if private:
+        import opacus
+
+        model = opacus.GradSampleModule(model)
+        optimiser = opacus.optimizers.DPOptimizer(
+            optimiser, noise_multiplier=1.0, max_grad_norm=1.0, expected_batch_size=setting.batch_size
+        )
 
     def turn(rows: Sequence[Example]) -> float:
         inputs = tokenizer(*texts(task, rows), padding=True, truncation=True, return_tensors="pt").to(device)
@@ -58,7 +68,8 @@ def stock_training(setting: Setting, *, bf16: bool = False) -> Turn:
         with torch.autocast(device.type, torch.bfloat16, enabled=bf16):
             loss = model(**inputs, labels=labels).loss
         loss.backward()
-        torch.nn.utils.clip_grad_norm_(trained, 1.0)
+        if not private:
+            torch.nn.utils.clip_grad_norm_(trained, 1.0)
         optimiser.step()
         optimiser.zero_grad()
         return loss.item()

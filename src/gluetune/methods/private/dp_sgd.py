@@ -44,8 +44,7 @@ class DpSgd(AdamW):
         assert self.recipe.privacy and self.recipe.privacy.noise_multiplier is not None
         spread = self.recipe.privacy.noise_multiplier * self.options.clip
         active = [parameter for parameter in self.parameters.values() if parameter.requires_grad]
-        entropy = np.random.default_rng()
-        sums = [torch.from_numpy(entropy.normal(0, spread, own.shape)).to(own) for own in active]
+        sums = _noise(active, spread)
         for index, batch in enumerate(batches):
             for gradients in self._gradients(loss, batch, active, self.dropout_seed(clock, index)):
                 clipped = gradients.weighted_sums(_clipping(gradients.norms(), self.options.clip))
@@ -53,7 +52,7 @@ class DpSgd(AdamW):
                     if parameter in clipped:
                         total += clipped[parameter]
         for parameter, total in zip(active, sums, strict=True):
-            parameter.grad = total.div_(self.recipe.batch_size)
+            parameter.grad = total / self.recipe.batch_size
 
     def _gradients(
         self, loss: Loss, batch: Batch, active: Sequence[nn.Parameter], dropout: int
@@ -69,6 +68,13 @@ class DpSgd(AdamW):
             )
             for index, row in enumerate(model.readout.encode(batch.examples))
         )
+
+
+def _noise(like: Sequence[Tensor], spread: float) -> list[Tensor]:
+    """By NumPy on any device, since torch's CPU generator keeps only 32 bits of a seed."""
+    sizes = [own.numel() for own in like]
+    drawn = torch.from_numpy(np.random.default_rng().normal(0, spread, sum(sizes))).to(like[0])
+    return [part.view_as(own) for part, own in zip(drawn.split(sizes), like, strict=True)]
 
 
 def _clipping(norms: Tensor, bound: float) -> Tensor:

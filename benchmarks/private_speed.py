@@ -1,0 +1,68 @@
+"""Time a private LoRA step beside an ordinary one, and beside Opacus with peft.
+
+    python benchmarks/private_speed.py
+
+All get the same shuffled batches, since a Poisson batch cannot be chosen by length. Opacus runs in fp32,
+and again in the machine's best precision. gluetune's private step includes writing its ledger.
+"""
+
+import argparse
+import random
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import contenders
+from contenders import Setting, Turn
+from speed import race
+
+from gluetune.core import devices
+from gluetune.data.sources import open_dataset
+from gluetune.privacy.accountant import Event
+from gluetune.privacy.ledger import Holder, Ledger
+from gluetune.tasks.task import Example
+
+
+def private_training(ledger: Ledger, setting: Setting) -> Turn:
+    step = contenders.gluetune_training(setting, private=True)
+
+    def turn(rows: Sequence[Example]) -> None:
+        step(rows)
+        ledger.charge("timing", Holder(), Event(1.0, 0.01, 1))
+
+    return turn
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="FacebookAI/roberta-base")
+    parser.add_argument("--batch-size", type=int, default=32)
+    parser.add_argument("--steps", type=int, default=10, help="timed steps per system")
+    parser.add_argument("--warm-up", type=int, default=2, help="untimed steps before them")
+    parser.add_argument("--device")
+    options = parser.parse_args()
+    device, dataset, size = devices.find_device(options.device), open_dataset("glue/sst2"), options.batch_size
+    print(devices.describe_hardware(device), f"fast bf16: {devices.bf16_is_fast(device)}\n")
+    rows = random.Random(0).sample(dataset.split("train").examples, size * (options.steps + options.warm_up))
+    batches = [rows[start : start + size] for start in range(0, len(rows), size)]
+    opacus = partial(contenders.stock_training, private=True)
+    with TemporaryDirectory() as folder:
+        systems = {
+            "gluetune, private": partial(private_training, Ledger(Path(folder, "ledger.sqlite"))),
+            "gluetune, not private": contenders.gluetune_training,
+            "Opacus and peft, fp32": opacus,
+            "Opacus and peft, best precision": partial(opacus, bf16=devices.bf16_is_fast(device)),
+        }
+        measured = race(
+            Setting(options.model, dataset.task, "lora", size, options.device),
+            dict.fromkeys(systems.values(), batches[options.warm_up :]),
+            batches[: options.warm_up],
+        )
+    print("| System | Rows/s | gluetune's private step, as a multiple | Peak MB |\n|---|---|---|---|")
+    for name, (rate, memory) in zip(systems, measured, strict=True):
+        print(f"| {name} | {rate:.1f} | {measured[0].rows_per_second / rate:.2f} | {memory:.0f} |")
+
+
+if __name__ == "__main__":
+    main()
