@@ -106,7 +106,9 @@ def test_each_command_and_its_python_twin_take_the_same_options(command):
     flags, keywords = (set(inspect.signature(function).parameters) for function in (command.callback, twin))
     if "table" in keywords:
         keywords = keywords - {"table"} | TableOptions.__annotations__.keys()
-    assert {"options" if flag == "set" else flag for flag in flags} - {"json"} == keywords
+    spelled = {"set": ["options"], "json": [], "full": []}  # The last two only change what is printed.
+    spelled |= {"tasks": ["task", "further_tasks"]} if name == "train" else {}
+    assert {keyword for flag in flags for keyword in spelled.get(flag, [flag])} == keywords
 
 
 def test_light_commands_never_import_torch(tmp_path):

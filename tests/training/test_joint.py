@@ -14,17 +14,17 @@ from gluetune.tasks.task import Example
 from tests.support import runs
 from tests.support.tiny import BAD, GOOD, SEPARABLE
 
-SHAPES = dict(zip([*GOOD, *BAD], cycle(["round", "flat", "long"])))
+GRADES = dict(zip([*GOOD, *BAD], cycle(["A", "B", "Maybe"])))
 ROWS = [
     Example(f"{task}{row}", {}, task=task) for task, size in (("a", 90), ("b", 10)) for row in range(size)
 ]
 
 
 @pytest.fixture
-def shapes(tmp_path):
+def grades(tmp_path):
     """Another task on the same texts, with three classes."""
-    (folder := tmp_path / "shapes").mkdir()
-    rows = [{"text": row["text"], "label": SHAPES[row["text"].split()[-1]]} for row in SEPARABLE]
+    (folder := tmp_path / "grades").mkdir()
+    rows = [{"text": row["text"], "label": GRADES[row["text"].split()[-1]]} for row in SEPARABLE]
     for split in ("train", "validation"):
         (folder / f"{split}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     return folder
@@ -52,18 +52,20 @@ def test_each_task_repeats_no_row_before_it_has_shown_them_all():
 
 
 @pytest.mark.parametrize(("family", "method"), [("bert", "full"), ("t5", "full"), ("gpt2", "smart")])
-def test_one_model_learns_each_task_and_answers_as_any(train, reviews, shapes, family, method):
-    run = train((reviews, shapes), family, method=method, steps=100, batch_size=8, lr=3e-3)
+def test_one_model_learns_each_task_and_answers_as_any(train, reviews, grades, family, method):
+    run = train(
+        (reviews, grades), family, method=method, steps=120, batch_size=8, lr=1e-2 if family == "t5" else 3e-3
+    )
     assert [(own.task, own.score) for own in (run, *run.further_tasks)] == [
         ("reviews", 100),
-        ("shapes", 100),
+        ("grades", 100),
     ]
     assert [own.read().protocol.joint_with for own in RunFolder(run.path).by_task()] == [
-        ["shapes"],
+        ["grades"],
         ["reviews"],
     ]
-    assert gluetune.evaluate(run, shapes).score == 100
-    assert gluetune.load(run, task="shapes").predict("very fine fine")[0].prediction == "flat"
+    assert gluetune.evaluate(run, grades).score == 100
+    assert gluetune.load(run, task="grades").predict("very fine fine")[0].prediction == "B"
     assert gluetune.predict(run, [{"text": "bad bad"}], as_task="reviews").rows[0]["prediction"] == "terrible"
     with pytest.raises(gluetune.UsageError, match="--as-task"):
         gluetune.predict(run, [{"text": "bad bad"}])
@@ -88,11 +90,11 @@ def test_benchmarks_and_a_table_resume_exactly_and_export_one_by_one(train, revi
         gluetune.export(run, format="transformers", out=tmp_path / "other")
 
 
-def test_a_warm_start_takes_the_head_of_its_own_task(train, reviews, shapes):
-    joint = train((reviews, shapes), out="joint")
-    alone = train(shapes, init_from=joint, lr=0)
+def test_a_warm_start_takes_the_head_of_its_own_task(train, reviews, grades):
+    joint = train((reviews, grades), out="joint")
+    alone = train(grades, init_from=joint, lr=0)
     torch.testing.assert_close(
-        runs.weights(alone)["readout.layer.weight"], runs.weights(joint)["readout:shapes.layer.weight"]
+        runs.weights(alone)["readout.layer.weight"], runs.weights(joint)["readout:grades.layer.weight"]
     )
 
 
@@ -103,9 +105,9 @@ def test_a_warm_start_takes_the_head_of_its_own_task(train, reviews, shapes):
         ({"epsilon": 1, "classes": "great,terrible"}, "one data set|both a feed"),
     ],
 )
-def test_what_needs_one_task_is_refused(train, reviews, shapes, options, reason):
+def test_what_needs_one_task_is_refused(train, reviews, grades, options, reason):
     with pytest.raises(gluetune.UsageError, match=reason):
-        train((reviews, shapes), **options)
+        train((reviews, grades), **options)
     with pytest.raises(gluetune.UsageError, match="Two of the tasks"):
         train((reviews, reviews))
 

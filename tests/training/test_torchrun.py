@@ -48,8 +48,9 @@ def test_two_processes_continue_a_run_and_end_like_one(train, tiny, reviews, tmp
     assert (result["resumed_from_step"], result["score"]) == (1, alone.score)
     together = gluetune.load(tmp_path / "run")
     ours, theirs = runs.weights(together), runs.weights(alone)
-    # A key's bias has no gradient but rounding, which Adam scales up to a full step.
-    kept = [name for name in ours if not name.endswith("key.bias")]
+    # A key's bias has no gradient but rounding, which Adam scales up to a full step. The
+    # temperature is no weight: a search sets it afterwards, to its own tolerance.
+    kept = [name for name in ours if not name.endswith(("key.bias", "answer.temperature"))]
     torch.testing.assert_close(
         [ours[name] for name in kept], [theirs[name] for name in kept], rtol=0, atol=1e-5
     )

@@ -20,6 +20,7 @@ from gluetune.runs.folder import slug
 from gluetune.tasks.catalog import find as find_benchmark
 from gluetune.tasks.metrics import headline_metrics
 from gluetune.tasks.task import Task
+from gluetune.tasks.templates import literal
 
 _VALIDATION_SHARE, _MOST_VALIDATION_ROWS = 0.2, 5000
 _HOLDOUT_SHARE, _MOST_HOLDOUT_ROWS = 0.1, 1000
@@ -67,8 +68,16 @@ def divide_all(
             raise UsageError(
                 "same_task", f"Two of the tasks are called {rows.task.name}. Rename or drop one."
             )
-        tasks.append(rows)
+        tasks.append(replace(rows, task=_with_prefix(rows.task)) if several else rows)
     return tasks
+
+
+def _with_prefix(task: Task) -> Task:
+    """T5 has one output layer for all tasks, so only a prefix tells it which table a text is from."""
+    if not task.columns or (prompt := task.prompts.get("seq2seq")) is None:
+        return task
+    named = replace(prompt, template=f"{literal(task.name)} {prompt.template}")
+    return replace(task, prompts={**task.prompts, "seq2seq": named})
 
 
 def joined(tasks: Sequence[Division]) -> Split:
