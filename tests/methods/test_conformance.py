@@ -103,9 +103,12 @@ def test_resumed_run_ends_like_an_unbroken_one_whatever_ran_before(train, method
 
 @cases(lambda method, family: _trains(method) and not _refused(method, family))
 def test_only_trained_weights_move(train, method, family):
-    snapshots = []
+    snapshots, buffers = [], set()
 
     def snapshot(model):
+        buffers.update(
+            f"{name}.{key}" for name, part in model.parts.items() for key, _ in part.named_buffers()
+        )
         snapshots.append(
             ({name: value.detach().clone() for name, value in model.tensors().items()}, model.trained())
         )
@@ -114,6 +117,8 @@ def test_only_trained_weights_move(train, method, family):
         run = train(family=family, method=method, lr=1e-3)
     (before, trained), (after, _) = snapshots
     moved = {name for name in before if not torch.equal(before[name], after[name])}
+    if any("data_state" in spec.has for spec in catalog.parse(method)):
+        moved -= buffers
     assert moved and moved <= trained.keys() <= runs.weights(run).keys()
 
 

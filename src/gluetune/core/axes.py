@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -198,6 +199,10 @@ class Part(nn.Module):
 
     def finish(self, model: "Model", lesson: Lesson) -> None:
         """Runs whenever training pauses or ends and the model is about to be scored."""
+
+    def predicting(self) -> AbstractContextManager[None]:
+        """Surrounds the passes over one set of rows. What adapts to those rows is put back at its end."""
+        return nullcontext()
 
     def report(self, model: "Model", findings: Findings) -> None:
         """Runs once, when the model has been scored."""

@@ -1,6 +1,7 @@
 """Running a model over many examples."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import NamedTuple
 
 import torch
@@ -33,7 +34,9 @@ def score_table(
     cut = 0
     keep_freed_memory()
     most_tokens = tokens_per_pass(model.device, training=False)
-    with progress("Predicting", len(examples)) as show:
+    with progress("Predicting", len(examples)) as show, ExitStack() as context:
+        for part in model.parts.values():
+            context.enter_context(part.predicting())
         for start in range(0, len(examples), _WINDOW):
             rows = model.readout.encode(examples[start : start + _WINDOW])
             cut += sum(row.cut for row in rows)

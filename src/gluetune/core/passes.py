@@ -31,8 +31,9 @@ class Clock(NamedTuple):
 class Site(NamedTuple):
     """A place in a backbone.
 
-    `kind` is `embeddings` or a linear layer: `query`, `key`, `value`, `attention_out`, `ffn_in`,
-    `ffn_gate` or `ffn_out`. `stack` is `main`, or in an encoder-decoder also `decoder` and `cross`.
+    `kind` is `embeddings`; a linear layer: `query`, `key`, `value`, `attention_out`, `ffn_in`, `ffn_gate`
+    or `ffn_out`; or `ffn`, the last three with the activation between them. `stack` is `main`, or in an
+    encoder-decoder also `decoder` and `cross`.
     """
 
     kind: str

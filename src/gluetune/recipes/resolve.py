@@ -34,7 +34,7 @@ def traits(specs: Iterable[Spec]) -> set[str]:
 
 
 def in_order(specs: Iterable[Spec]) -> list[Spec]:
-    return sorted(specs, key=lambda spec: (get_args(Slot).index(spec.slot), spec.name))
+    return sorted(specs, key=lambda spec: (get_args(Slot).index(spec.slot), spec.last, spec.name))
 
 
 def refuse_clashes(specs: Sequence[Spec]) -> None:

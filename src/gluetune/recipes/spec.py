@@ -97,6 +97,10 @@ class Spec:
     prefers: Sequence[str] = ()
     #: By piece, the options that this one changes the defaults of.
     settings: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    #: Is attached after the other pieces of its slot, because it depends on what they train.
+    last: bool = False
+    #: `check(options, config)` refuses what a model's configuration rules out, before its weights load.
+    check: Callable[[Any, Any], None] | None = None
     #: A rate suits a part and a step together. Either may give it, under the other's name.
     rates: Mapping[str, Rate] = field(default_factory=dict)
     #: Multiplies the default rate. A step's applies to AdamW's rate, where neither it nor the part has one.

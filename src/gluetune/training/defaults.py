@@ -97,6 +97,9 @@ def make_recipe(
     offered = [BF16] if request.precision == "auto" and pretrained and bf16_is_fast(device) else []
     specs = resolve([*context, *chosen, *demanded], [LAST_BLOCK, *offered])
     pieces = plan.configured([spec for spec in specs if spec not in (*context, BF16)], request.options)
+    for spec in specs:
+        if spec.check and pretrained:
+            spec.check(spec.options(**pieces[spec.slot][spec.name]), pretrained.config)
     held = rows / max(1, clients)
     batch_size = request.batch_size or _batch_size(request, held)
     if request.epsilon:

@@ -89,7 +89,9 @@ def warm_start(model: Model, recipe: Recipe, folder: RunFolder, record: Record, 
     ours, theirs = recipe.pieces.get("part", {}), source.pieces.get("part", {})
     weighty = {name.partition(".")[0] for name in tensors} & theirs.keys()
     carried = {name: tensor for name, tensor in tensors.items() if not name.startswith("readout")}
-    if any(ours.get(name) != theirs[name] for name in weighty):
+    live = model.tensors()
+    reshaped = any(name.partition(".")[0] in weighty and name not in live for name in tensors)
+    if reshaped or any(ours.get(name) != theirs[name] for name in weighty):
         on_host = runtime.model_copy(update={"device": "cpu", "precision": "fp32"})
         folded, _ = load_run(folder, record, on_host)
         for name, part in folded.parts.items():
@@ -98,7 +100,6 @@ def warm_start(model: Model, recipe: Recipe, folder: RunFolder, record: Record, 
                     "bad_warm_start", f"{name} cannot be folded away. Keep it, with the same options."
                 )
         carried = backbone_only(folded.saved())
-    live = model.tensors()
     model.restore({name: tensor for name, tensor in carried.items() if name in live})
     pooling = [own.pieces["readout"].get("head", {}).get("pooling") for own in (recipe, source)]
     learned = {own.read().task.name: own for own in folder.by_task()}

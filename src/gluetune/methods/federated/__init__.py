@@ -78,7 +78,7 @@ SPECS = (
         summary="Bottleneck adapters whose matrices are tensor trains: very few values to send.",
         build="gluetune.methods.federated.tensor_train:FedTT",
         options=TensorTrainOptions,
-        has={"trains", "frozen_backbone"},
+        has={"trains", "frozen_backbone", "edits_ffn"},
         needs={"sites", "updates"},
         rates={"adamw": Rate(2e-3, power=1)},
         paper="https://arxiv.org/abs/2410.13097",

@@ -52,7 +52,7 @@ SPECS = (
         summary="Train two small bottlenecks in each block, and the norms.",
         build="gluetune.methods.peft.adapter:Adapter",
         options=AdapterOptions,
-        has={"trains", "frozen_backbone"},
+        has={"trains", "frozen_backbone", "edits_ffn"},
         needs={"sites", "updates"},
         rates={"adamw": Rate(3e-4, power=2, text_to_text=3e-4)},
         paper="https://arxiv.org/abs/1902.00751",
