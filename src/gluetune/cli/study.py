@@ -1,0 +1,66 @@
+import json as json_format
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import gluetune
+from gluetune.cli import printing
+from gluetune.cli.flags import Flag, Output, command
+from gluetune.errors import RunError
+from gluetune.messages import Notice
+
+if TYPE_CHECKING:
+    from gluetune.studies.study import Study
+
+_FILE = Annotated[str, typer.Argument(metavar="STUDY.toml", help="The tasks, the arms and the seeds.")]
+_FLAGS = {
+    "out": Flag(str, "FOLDER", "The study's folder. By default, runs/ and the file's name."),
+    "devices": Flag(str, "0,1", "Train a run on each of these at once, as in 0,1 or cpu,cpu."),
+    "ray": Flag(str, "ADDRESS", "Train on this Ray cluster."),
+    "prepare": Flag(bool, None, "Only check the file, and download its data and models."),
+}
+
+
+@command(_FLAGS)
+def study(file: _FILE, *, json: bool = False, **given: Any) -> Output:
+    """Train tasks by arms by seeds from one file, and compare the arms. Finished runs are kept."""
+    result = gluetune.study(file, **given)
+    text = "\n".join(_lines(result))
+    if not result.failed:
+        return Output(result.to_json(), text)
+    message = f"{len(result.failed)} of {len(result.runs)} runs failed. Repeat the command to try them again."
+    if not json:
+        print(text)
+        raise RunError("runs_failed", message)
+    error = asdict(Notice("runs_failed", message))
+    print(json_format.dumps(result.to_json() | {"error": error}, default=str))
+    raise typer.Exit(RunError.exit_status)
+
+
+def _lines(result: "Study") -> list[str]:
+    from gluetune.cli import compare
+    from gluetune.studies.settings import in_words
+
+    if result.out is None:
+        return [f"Ready, with no need of a network: {printing.plain(', '.join(result.prepared))}."]
+    lines = [*compare.lines(result.comparison), ""] if result.comparison else []
+    chosen = {
+        (run.arm, run.task): run.settings for run in (*result.warm_starts, *result.runs) if run.settings
+    }
+    if chosen:
+        rows = ([arm, task, in_words(settings)] for (arm, task), settings in chosen.items())
+        lines += ["Chosen on held-out rows:", *printing.table(rows, "  "), ""]
+    if failed := [run for run in (*result.trials, *result.warm_starts, *result.runs) if run.error]:
+        rows = (
+            [
+                run.arm,
+                run.task,
+                f"seed {run.seed}",
+                in_words(run.settings),
+                str(run.error and run.error.message),
+            ]
+            for run in failed
+        )
+        lines += ["Failed:", *printing.table(rows, "  "), ""]
+    return [*lines, f"Saved in {result.out}."]

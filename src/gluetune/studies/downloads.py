@@ -1,0 +1,55 @@
+"""`--prepare`: filling the cache with the models that a study will load, and its methods' source tasks."""
+
+from pathlib import Path
+
+from gluetune.analysis.language import is_english
+from gluetune.backbones.pretrained import Pretrained
+from gluetune.messages import log
+from gluetune.runs.folder import RunFolder
+from gluetune.studies.cells import Cell
+from gluetune.studies.design import Design
+from gluetune.studies.rows import division
+from gluetune.studies.settings import Mistakes, Settings, request_of, sources
+from gluetune.training import defaults, saved
+
+
+def download_models(design: Design) -> list[str]:
+    mistakes = Mistakes(design.file)
+    loaded: set[Pretrained] = set()
+    read: set[str] = set()
+    for cell in design.cells:
+        for settings in cell.candidates:
+            with mistakes.at(str(cell)):
+                for task in (
+                    task for task in sources(settings) if task not in read and not Path(task).exists()
+                ):
+                    division(task, {"data_dir": settings.get("data_dir")})
+                    read.add(task)
+                for model in _models(cell, settings):
+                    if model and model not in loaded:
+                        log.info("Fetching %s.", model.id)
+                        # Loading fetches just the files that training will ask for, and notes those that
+                        # do not exist, which it would otherwise ask the hub about.
+                        _ = model.tokenizer, model.load("mean")
+                        loaded.add(model)
+    mistakes.raise_any()
+    return sorted({model.id for model in loaded})
+
+
+def _models(cell: Cell, settings: Settings) -> list[Pretrained | None]:
+    request, _ = request_of(settings)
+    models: list[Pretrained | None] = []
+    for key in ("init_from", "teacher", "model"):
+        if isinstance(value := settings.get(key), Path) and RunFolder(value).exists():
+            models.append(saved.pretrained_of(RunFolder(value).read(), request))
+        elif value:
+            models.append(Pretrained.find(str(value), **request.permissions))
+    if request.model or request.init_from or cell.source:
+        return models
+    rows = division(cell.entry.tasks[0], settings)
+    if request.automatic:
+        return [
+            *models,
+            *map(Pretrained.find, defaults.SENTENCE_ENCODERS[is_english(rows.training.examples)]),
+        ]
+    return [*models, defaults.find_pretrained(request, rows.task, rows.training.examples)]

@@ -1,0 +1,65 @@
+"""A study's rows: what they are, and which of them a search may see."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from gluetune.api.rows import Division, divide_all
+from gluetune.studies.settings import ROW_KEYS, Settings, request_of
+from gluetune.tasks.catalog import BENCHMARKS
+from gluetune.tasks.task import Task
+
+_HELD_SHARE, _MOST_HELD_ROWS = 0.1, 1000
+
+
+@dataclass(frozen=True)
+class Rows:
+    task: Task
+    #: Before `limit` and `shots`.
+    training: int
+    scored: int
+    fingerprints: tuple[str, ...]
+    #: The scored rows were cut from the training split, so a second cut from it would take some of them.
+    carved: bool
+
+    @classmethod
+    def of(cls, task: str | Path, settings: Settings) -> "Rows":
+        rows = division(task, settings)
+        share = request_of(settings)[0].validation
+        carved = rows.training.partial if rows.task.columns else isinstance(share, float) and share > 0
+        # A run's key is no secret, and anyone could test a guess at a private row against a hash of them.
+        training = str(len(rows.training)) if rows.ledger else rows.training.fingerprint
+        fingerprints = (training, *(split.fingerprint for split in rows.scored))
+        return cls(rows.task, len(rows.training), sum(map(len, rows.scored)), fingerprints, carved)
+
+    @property
+    def held_share(self) -> float:
+        return min(_HELD_SHARE, _MOST_HELD_ROWS / self.training)
+
+
+def row_settings(settings: Settings) -> Settings:
+    return {key: value for key, value in settings.items() if key in ROW_KEYS or key == "epsilon"}
+
+
+def division(task: str | Path, settings: Settings) -> Division:
+    """All the training rows and the reported ones."""
+    request, table = request_of(row_settings(settings) | {"method": "full"})
+    return divide_all([task], request, {} if task in BENCHMARKS else table, takes_steps=False)[0]
+
+
+def training_table(task: str | Path, settings: Settings) -> tuple[list[dict[str, Any]], Settings]:
+    """A table without its reported rows, and the settings that read it as the same task."""
+    rows = division(task, settings)
+    table = [
+        {
+            **row.fields,
+            "id": row.id,
+            "label": list(row.label) if isinstance(row.label, tuple) else row.label,
+            "group": row.group,
+        }
+        for row in rows.training.examples
+    ]
+    roles = [*rows.task.fields, "id", "label", *(["group"] if "group" in rows.task.columns else [])]
+    reading = {role: role for role in roles} | {"kind": rows.task.kind, "classes": rows.task.classes or None}
+    others = {key: value for key, value in settings.items() if key not in ROW_KEYS or key == "data_seed"}
+    return [{role: row[role] for role in roles} for row in table], others | reading
