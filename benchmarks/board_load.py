@@ -10,6 +10,7 @@ import argparse
 import asyncio
 import csv
 import logging
+import multiprocessing
 import re
 import signal
 import subprocess
@@ -20,6 +21,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import cycle
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 import httpx
@@ -82,20 +84,25 @@ class Contest:
         return [len(account.json()["submissions"]) for account in accounts]
 
 
-async def read_ranking(url: httpx.URL, until: asyncio.Future) -> list[float]:
-    """Requests leave on a timetable, so a stalled server cannot spare itself the next ones."""
+def read_ranking(url: str, pipe: Connection) -> None:
+    """In a process of its own, so that sending the uploads adds nothing to the times."""
 
-    async def timed(route: str) -> float:
+    async def timed(http: httpx.AsyncClient, route: str) -> float:
         start = time.perf_counter()
         (await http.get(route)).raise_for_status()
         return 1000 * (time.perf_counter() - start)
 
-    requests, routes = [], cycle(["/", "/api/ranking"])
-    async with httpx.AsyncClient(base_url=url, timeout=300) as http:
-        while not until.done():
-            requests.append(asyncio.create_task(timed(next(routes))))
-            await asyncio.sleep(0.1)
-        return await asyncio.gather(*requests)
+    async def until_told() -> list[float]:
+        # Requests leave on a timetable, so a stalled server cannot spare itself the next ones.
+        requests, routes = [], cycle(["/", "/api/ranking"])
+        async with httpx.AsyncClient(base_url=url, timeout=300) as http:
+            pipe.send("reading")
+            while not pipe.poll():
+                requests.append(asyncio.create_task(timed(http, next(routes))))
+                await asyncio.sleep(0.1)
+            return await asyncio.gather(*requests)
+
+    pipe.send(asyncio.run(until_told()))
 
 
 def cpu_seconds(server: subprocess.Popen) -> float:
@@ -105,16 +112,21 @@ def cpu_seconds(server: subprocess.Popen) -> float:
 
 async def rush(contest: Contest) -> bool:
     with contest.serving() as (http, server):
+        reader, its_end = multiprocessing.Pipe()
+        arguments = str(http.base_url), its_end
+        multiprocessing.get_context("spawn").Process(target=read_ranking, args=arguments).start()
+        reader.recv()
         start, idle = time.perf_counter(), cpu_seconds(server)
-        uploads = asyncio.gather(*(contest.submit(http, entrant) for entrant in range(ENTRANTS)))
-        waits = await read_ranking(http.base_url, uploads)
+        statuses = await asyncio.gather(*(contest.submit(http, entrant) for entrant in range(ENTRANTS)))
         seconds, busy = time.perf_counter() - start, cpu_seconds(server) - idle
+        reader.send("stop")
+        waits = reader.recv()
         while (await http.get("/api/ranking")).json()["updating"]:
             await asyncio.sleep(0.2)
         ranked = time.perf_counter() - start - seconds
         counts = Counter(await contest.counts(http))
         burst = Counter(await asyncio.gather(*(contest.submit(http, ENTRANTS, str(n)) for n in range(20))))
-    accepted = uploads.result().count(200)
+    accepted = statuses.count(200)
     median, slow = np.percentile(waits, [50, 95])
     print(f"{accepted} of {ENTRANTS} acknowledged in {seconds:.1f} s; {counts[1]} are there once.")
     print(f"The server and its workers took {busy:.1f} CPU seconds.")

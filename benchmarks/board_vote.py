@@ -13,6 +13,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+from scipy.stats import norm
 
 from gluetune import board
 from gluetune.board import deadlines, submissions
@@ -22,12 +23,19 @@ from gluetune.board.uploads import read_upload
 from gluetune.board.views import Details
 from gluetune.messages import log
 
-ROWS, PROBES, MOST_GAIN = 3000, 49, 4
+ROWS, PUBLIC, PROBES, MOST_GAIN = 3000, 900, 49, 4
 CLASSES = np.array(["no", "yes"])
 
 
 def vote(files: np.ndarray, weights: np.ndarray) -> np.ndarray:
     return weights @ (2 * files - 1) > 0
+
+
+def likely_gain(standing: float) -> float:
+    """Not standing tells something too: the file's mean gain, given that it missed the bar."""
+    deviation = 50 / np.sqrt(PUBLIC)
+    bar = standing / deviation + np.sqrt(2)
+    return -deviation * norm.pdf(bar) / norm.cdf(bar)
 
 
 def trial(seed: int, folder: Path) -> list[float]:
@@ -51,14 +59,13 @@ def trial(seed: int, folder: Path) -> list[float]:
             receipt = submissions.record(opened, envelope, read_upload(opened, path, path.name))
             return receipt.score - 50, receipt.stands
 
-        # A file that did not stand has told nothing of its own, so the entrant gives it no weight.
-        shown = np.array([gain * stands for gain, stands in map(submit, files)])
+        shown = np.array([gain if stands else likely_gain(gain) for gain, stands in map(submit, files)])
         public_gain, _ = submit(vote(files, shown))
         hidden = opened.exam()[1].tasks[0].rows["test"]
     board.close(folder)
 
     gold, public = np.array([(row.label == "yes", row.public) for row in hidden]).T
-    assert public.sum() == 900
+    assert public.sum() == PUBLIC
     every_score = 100 * (files == gold)[:, public].mean(axis=1) - 50
     undefended = 100 * (vote(files, every_score) == gold)[public].mean() - 50
     return [public_gain, board.results(folder, private=True).rows[0].score - 50, undefended]

@@ -7,7 +7,7 @@ from fastapi.responses import FileResponse
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from pydantic import BaseModel
 
-from gluetune.board import accounts, submissions
+from gluetune.board import submissions
 from gluetune.board.models import Entrant
 from gluetune.board.server.failures import Failure
 from gluetune.board.server.receiving import receive_upload
@@ -36,8 +36,8 @@ class Health(BaseModel):
     status: Literal["ok"] = "ok"
 
 
-def _bearer(site: TheSite, credentials: _Credentials) -> Entrant:
-    return accounts.authenticate(site.board, credentials.credentials if credentials else None)
+async def _bearer(site: TheSite, credentials: _Credentials) -> Entrant:
+    return await site.entrant(credentials.credentials if credentials else None)
 
 
 Bearer = Annotated[Entrant, Depends(_bearer)]

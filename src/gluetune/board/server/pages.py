@@ -40,8 +40,8 @@ def _token(site: Site, request: Request) -> str:
     return request.cookies.get(_cookie(site), "")
 
 
-def _signed_in(site: TheSite, request: Request) -> Entrant:
-    return accounts.authenticate(site.board, _token(site, request))
+async def _signed_in(site: TheSite, request: Request) -> Entrant:
+    return await site.entrant(_token(site, request))
 
 
 SignedIn = Annotated[Entrant, Depends(_signed_in)]
@@ -79,9 +79,9 @@ def entry(site: TheSite, request: Request, receipt: str = "") -> Response:
 
 
 @router.get("/download")
-def download(site: TheSite, request: Request) -> Response:
+async def download(site: TheSite, request: Request) -> Response:
     try:
-        _signed_in(site, request)
+        await _signed_in(site, request)
     except UsageError:
         return _to_entry()
     return handout(site)
@@ -92,7 +92,7 @@ async def sign_in(site: TheSite, request: Request) -> Response:
     async with read_form(request) as form:
         token = str(form.get("token")).strip()
     try:
-        await asyncio.to_thread(accounts.authenticate, site.board, token)
+        await site.entrant(token)
     except UsageError as error:
         return await asyncio.to_thread(_entry, site, request, error)
     response = _to_entry()
@@ -172,7 +172,7 @@ def _entry(
         error=error,
     )
     try:
-        account = submissions.account(site.board, _signed_in(site, request))
+        account = submissions.account(site.board, accounts.authenticate(site.board, _token(site, request)))
     except UsageError:
         return page("sign_in.html")
     return page(

@@ -1,5 +1,6 @@
 """`board serve`."""
 
+import gc
 import os
 import socket
 from contextlib import suppress
@@ -51,6 +52,7 @@ def serve(folder: PathLike, *, host: str = "127.0.0.1", port: int = 8000, worker
         )
         url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
         log.info("Serving %s at %s", board.description.title, url)
+        gc.freeze()  # Or each full collection walks all that was imported, and stalls every request.
         with suppress(KeyboardInterrupt):
             server.run([listener])
         if not server.started:

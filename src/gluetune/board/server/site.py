@@ -9,7 +9,8 @@ from typing import Annotated
 
 from fastapi import Depends, Request
 
-from gluetune.board import deadlines, ranking
+from gluetune.board import accounts, deadlines, ranking
+from gluetune.board.models import Entrant
 from gluetune.board.ranking import Basis, Ranges, Snapshot
 from gluetune.board.server.workers import Workers
 from gluetune.board.store import Board
@@ -30,6 +31,7 @@ class Site:
         self._snapshots: dict[Part, Snapshot] = {}
         self._ranges: dict[Part, tuple[Basis, Ranges]] = {}
         self._reading = threading.Lock()
+        self._turnstile = asyncio.Lock()
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -39,6 +41,11 @@ class Site:
                 yield
             finally:
                 ranking_task.cancel()
+
+    async def entrant(self, token: str | None) -> Entrant:
+        """One at a time, which paces a rush of uploads so that readers of the ranking get in between."""
+        async with self._turnstile:
+            return await asyncio.to_thread(accounts.authenticate, self.board, token)
 
     def ranking(self, part: Part) -> Ranking:
         snapshot = self._snapshot(part)

@@ -24,6 +24,8 @@ from gluetune.errors import RunError, UsageError
 MAX_SECONDS, MAX_BYTES = 120, 2_000_000_000
 _SECONDS_BETWEEN_LOOKS = 0.1
 _THREADS = 2
+#: Pages come before scoring.
+_NICENESS = 10
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -157,6 +159,8 @@ def _run(folder: Path, job: Callable[..., _Result], *arguments: Any, **keywords:
 
 def _warm_up(board: Board) -> int:
     board.exam()
+    if hasattr(os, "nice"):
+        os.nice(_NICENESS)
     threadpool_limits(1)  # The workers already fill the cores.
     # Reading a table makes many objects and no cycles, so the usual collections only cost time.
     gc.freeze()
