@@ -1,5 +1,6 @@
 """Routing a stock model's layers through edits, whatever shape the model holds its tokens in."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from gluetune.backbones.feed_forward import LAYERS, FeedForward
 from gluetune.backbones.products import linear
 from gluetune.core.axes import Projection
 from gluetune.core.batch import Indices, Tokens
@@ -33,6 +35,16 @@ class View(NamedTuple):
     #: So few rows matter that leaving the rest out pays even where nothing is edited.
     sparse: bool = False
 
+    def gather(self, x: Tensor) -> Tensor:
+        rows = x.flatten(0, 1)
+        return rows if self.cells is None else rows.index_select(0, self.cells)
+
+    def scatter(self, rows: Tensor) -> Tensor:
+        """Back to `[lines, length, ...]`, with zeros in the other cells."""
+        if self.cells is not None:
+            rows = rows.new_zeros(math.prod(self.shape), rows.shape[-1]).index_copy_(0, self.cells, rows)
+        return rows.unflatten(0, self.shape)
+
 
 class Frame(NamedTuple):
     """One call of the stock model."""
@@ -44,6 +56,9 @@ class Frame(NamedTuple):
     read_owners: Indices
     repeated: bool = False
 
+    def where(self, site: Site, view: View, x: Tensor) -> Where:
+        return Where(self.run, site, view.lines, view.places, x.device, self.repeated)
+
 
 class Editor:
     """Stock layers take no extra arguments, so the call in progress reaches them through this object."""
@@ -51,12 +66,17 @@ class Editor:
     def __init__(self, sites: Mapping[Site, Projection]) -> None:
         self.edits: dict[Site, list[Edit]] = {site: [] for site in sites}
         self._frame: Frame | None = None
+        self._ffn_input: Tensor | None = None
         sites_of: dict[nn.Module, list[Site]] = defaultdict(list)
         for site, projection in sites.items():
-            sites_of[projection.module].append(site)
+            if site.kind != "ffn":
+                sites_of[projection.module].append(site)
         for module, own_sites in sites_of.items():
             layer = partial(linear, module) if type(module) is nn.Linear else module.forward
-            module.forward = partial(self._run_layer, own_sites, layer)
+            layer = partial(self._run_layer, own_sites, layer)
+            if (site := own_sites[0]).kind in LAYERS:
+                layer = partial(self._run_in_ffn, site, sites[site._replace(kind="ffn")].module, layer)
+            module.forward = layer
 
     @contextmanager
     def during(self, frame: Frame | None) -> Iterator[None]:
@@ -88,35 +108,53 @@ class Editor:
 
         return checkpoint(as_in_its_own_pass, *args, use_reentrant=False)
 
+    def _edits_at(self, site: Site, run: Pass) -> list[Edit]:
+        return self.edits[site] + ([run.edits[site]] if site in run.edits else [])
+
     def _run_layer(self, sites: Sequence[Site], layer: Layer, x: Tensor) -> Tensor:
-        if self._frame is None:
+        if (frame := self._frame) is None:
             return layer(x)
-        run = self._frame.run
-        edits = [self.edits[site] + ([run.edits[site]] if site in run.edits else []) for site in sites]
-        view = self._frame.view(sites[0])
+        edits = [self._edits_at(site, frame.run) for site in sites]
+        view = frame.view(sites[0])
         if x.shape[:2] != view.shape:  # No tokens, but something that all of them share.
             view, owners = View(view.lines, view.places[:0], x.shape[:2]), None
         elif not (any(edits) or (view.sparse and len(sites) == 1)):
             return layer(x)
         else:
             if len(sites) > 1 and view.sparse:  # A fused layer also makes keys and values, for every token.
-                view = self._frame.view(sites[-1])
+                view = frame.view(sites[-1])
             owners = view.lines.owners[view.places]
-        rows = x.flatten(0, 1)
-        if view.cells is not None:
-            rows = rows.index_select(0, view.cells)
-        wheres = [Where(run, site, view.lines, view.places, x.device, self._frame.repeated) for site in sites]
+        rows = view.gather(x)
         with owned_by(owners):
             shares = [
-                _edited(share, own_edits, where)(rows)
-                for share, own_edits, where in zip(
-                    _shares(layer, rows, len(sites)), edits, wheres, strict=True
-                )
+                _edited(share, own_edits, frame.where(site, view, x))(rows)
+                for share, own_edits, site in zip(_shares(layer, rows, len(sites)), edits, sites, strict=True)
             ]
-        y = shares[0] if len(shares) == 1 else torch.cat(shares, -1)
-        if view.cells is not None:
-            y = y.new_zeros(x.shape[0] * x.shape[1], y.shape[-1]).index_copy_(0, view.cells, y)
-        return y.unflatten(0, x.shape[:2])
+        return view.scatter(shares[0] if len(shares) == 1 else torch.cat(shares, -1))
+
+    def _run_in_ffn(self, site: Site, network: FeedForward, layer: Layer, x: Tensor) -> Tensor:
+        """No one stock module is the whole network in every family, so its last layer stands in for it.
+
+        The earlier layers hand their input over, and leave the stock code between them zero columns.
+        """
+        frame, whole = self._frame, site._replace(kind="ffn")
+        if frame is None or not (edits := self._edits_at(whole, frame.run)):
+            return layer(x)
+        if site.kind != "ffn_out":
+            self._ffn_input = x
+            return x.new_empty(*x.shape[:-1], 0)
+        assert self._ffn_input is not None
+        x, self._ffn_input = self._ffn_input, None
+        view = frame.view(site)
+
+        def through(kind: str, rows: Tensor) -> Tensor:
+            own = site._replace(kind=kind)
+            where = frame.where(own, view, rows)
+            return _edited(partial(network.layer, kind), self._edits_at(own, frame.run), where)(rows)
+
+        with owned_by(view.lines.owners[view.places]):
+            edited = _edited(partial(network, through=through), edits, frame.where(whole, view, x))
+            return view.scatter(edited(view.gather(x)))
 
 
 def _edited(layer: Layer, edits: Sequence[Edit], where: Where) -> Layer:

@@ -3,14 +3,34 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
+from typing import NamedTuple
 
 from torch import nn
 
+from gluetune.backbones.feed_forward import LAYERS, FeedForward
 from gluetune.core.axes import Projection
 from gluetune.core.passes import Site
 
 _ATTENTION = ("query", "key", "value", "attention_out")
 _FUSED = "query+key+value"
+
+
+class Hidden(NamedTuple):
+    """What happens between a feed-forward network's layers. Paths start at the module that holds `ffn_in`."""
+
+    activation: str = "act"
+    #: The path of a probability.
+    dropout: str | None = None
+    #: The first half of `ffn_in`'s outputs gates the second.
+    halves: bool = False
+
+    def join(self, holder: nn.Module, layers: Mapping[str, nn.Module]) -> FeedForward:
+        dropout = attrgetter(self.dropout)(holder) if self.dropout else 0.0
+        return FeedForward(layers, getattr(holder, self.activation), dropout, halves=self.halves)
+
+
+_BERT_HIDDEN = Hidden("intermediate_act_fn")
 
 
 @dataclass(frozen=True)
@@ -25,9 +45,10 @@ class Family:
     trunk: str = ""
     #: The model was pretrained to answer in words, so it is read that way unless told otherwise.
     text_to_text: bool = False
+    hidden: Hidden = _BERT_HIDDEN
 
     def locate(self, model: nn.Module) -> dict[Site, Projection]:
-        sites = {}
+        sites, holders = {}, {}
         for path, module in model.named_modules():
             for stack, (block, inside) in self.stacks.items():
                 for kinds, suffix in inside.items():
@@ -35,6 +56,13 @@ class Family:
                         fused = kinds.split("+")
                         for share, kind in enumerate(fused):
                             sites[Site(kind, int(match[1]), stack)] = Projection(module, share, len(fused))
+                        if kinds == "ffn_in":
+                            holder = model.get_submodule(path.rpartition(".")[0])
+                            holders[Site("ffn", int(match[1]), stack)] = holder
+        for whole, holder in holders.items():
+            inner = (whole._replace(kind=kind) for kind in LAYERS)
+            layers = {site.kind: sites[site].module for site in inner if site in sites}
+            sites[whole] = Projection(self.hidden.join(holder, layers))
         return sites
 
 
@@ -69,6 +97,7 @@ _LLAMA = Family(
         ffn_out="mlp.down_proj",
     ),
     packed=True,
+    hidden=Hidden("act_fn"),
 )
 _T5 = Family(
     {
@@ -77,6 +106,7 @@ _T5 = Family(
         "cross": ("decoder.block", _attention("layer.1.EncDecAttention", *"qkvo")),
     },
     text_to_text=True,
+    hidden=Hidden(dropout="dropout.p"),
 )
 _BART_BLOCK = _attention("self_attn", *_PROJECTIONS, "out_proj") | {"ffn_in": "fc1", "ffn_out": "fc2"}
 
@@ -92,12 +122,14 @@ _FAMILIES = {
             ffn_out="ffn.lin2",
         ),
         packed=True,
+        hidden=Hidden("activation"),
     ),
     "modernbert": Family(
         _stack(
             "layers", {_FUSED: "attn.Wqkv", "attention_out": "attn.Wo"}, ffn_in="mlp.Wi", ffn_out="mlp.Wo"
         ),
         packed=True,
+        hidden=Hidden(dropout="drop.p", halves=True),
     ),
     "gpt2": Family(
         _stack(
@@ -107,6 +139,7 @@ _FAMILIES = {
             ffn_out="mlp.c_proj",
         ),
         packed=True,
+        hidden=Hidden(),
     ),
     "llama": _LLAMA,
     "qwen2": _LLAMA,
@@ -120,7 +153,8 @@ _FAMILIES = {
             "main": ("encoder.layers", _BART_BLOCK),
             "decoder": ("decoder.layers", _BART_BLOCK),
             "cross": ("decoder.layers", _attention("encoder_attn", *_PROJECTIONS, "out_proj")),
-        }
+        },
+        hidden=Hidden("activation_fn", "activation_dropout"),
     ),
 }
 
