@@ -21,6 +21,8 @@ class Upload(NamedTuple):
     tensors: Tensors
     #: The mean over the round's steps, unless it is private.
     loss: float | None
+    #: The client's size, where the server may not know it yet, as for a site that joined late.
+    rows: int | None = None
 
 
 @dataclass(frozen=True)

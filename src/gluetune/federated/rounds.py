@@ -9,6 +9,7 @@ from typing import cast
 import numpy as np
 import torch
 
+from gluetune.backbones.pretrained import Pretrained
 from gluetune.core.model import Model
 from gluetune.core.seeds import derive
 from gluetune.federated.clients import Upload, fault_in, load, snapshot, uploaded_names
@@ -30,7 +31,9 @@ class Cohort(ABC):
         """The clients' rows, as near as they are known before there is a recipe. The sum is exact."""
 
     @abstractmethod
-    def enrol(self, recipe: Recipe) -> list[Client]:
+    def enrol(
+        self, recipe: Recipe, pretrained: Pretrained | None = None, *, resumed: bool = False
+    ) -> list[Client]:
         """Each client's name and size. Runs before a model loads, and refuses what cannot work."""
 
     @abstractmethod
@@ -113,6 +116,7 @@ class Rounds(Course):
                 client.failures += 1
                 log.warning("Round %s goes without %s: %s.", round + 1, client.name, fault)
                 continue
+            client.rows = upload.rows or client.rows
             client.bytes_sent += _size(expected)
             self.tally.bytes_sent += _size(expected)
             average.add(upload.tensors, client.rows if self.options.weighting == "size" else 1)

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+from gluetune.backbones.pretrained import Pretrained
 from gluetune.core.batch import Indices
 from gluetune.core.model import Model
 from gluetune.errors import UsageError
@@ -39,7 +40,9 @@ class Simulation(Cohort):
             )
         return [len(range(first, len(self.examples), self.clients)) for first in range(self.clients)]
 
-    def enrol(self, recipe: Recipe) -> list[Client]:
+    def enrol(
+        self, recipe: Recipe, pretrained: Pretrained | None = None, *, resumed: bool = False
+    ) -> list[Client]:
         hands = deal(self.examples, self.clients, recipe.batch_size, options_of(recipe), recipe.data_seed)
         self._recipe = recipe
         self.members = [
