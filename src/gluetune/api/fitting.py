@@ -35,6 +35,7 @@ from gluetune.training.assembly import assemble, equip_for_training, place
 from gluetune.training.checkpoints import Position
 from gluetune.training.courses import Central, Course
 from gluetune.training.pacing import PLANNED_SHARE, mean_tokens, measure_pace
+from gluetune.training.rates import measure_rate
 from gluetune.training.together import Leading
 from gluetune.training.trainer import Trainer, selection_steps
 
@@ -121,10 +122,12 @@ class Fitting(Job):
         recipe = defaults.make_recipe(
             request, task, rows, pretrained, device, further=further, clients=len(sizes or ())
         )
-        self._enrol(recipe)
+        self._enrol(recipe, pretrained, resumed=False)
         model = self._initial_model(recipe, pretrained, device)
         if request.time_limit and recipe.steps:
             recipe.steps = self._steps_in_time(model, recipe, request.time_limit)
+        if request.lr is None and recipe.steps and not recipe.lr:
+            recipe.lr = measure_rate(model, recipe, self.training.examples)
         self.begin(record, recipe, pretrained, model.device)
         return model, recipe
 
@@ -133,7 +136,7 @@ class Fitting(Job):
         machine = self.request.model_dump(include={"micro_batch_size", "recompute"}, exclude_unset=True)
         recipe = saved.recipe_of(self.folder, record).model_copy(update=machine)
         pretrained = saved.pretrained_of(record, self.request)
-        self._enrol(recipe)
+        self._enrol(recipe, pretrained, resumed=True)
         if self.folder.checkpoint.exists():
             model = equip_for_training(place(self._assemble(recipe, pretrained), device), recipe)
         else:
@@ -142,11 +145,11 @@ class Fitting(Job):
         self.folder.write(record)
         return model, recipe
 
-    def _enrol(self, recipe: Recipe) -> None:
+    def _enrol(self, recipe: Recipe, pretrained: Pretrained | None, *, resumed: bool) -> None:
         """Settle who holds the rows and how much noise they need, so that a refusal comes before a model."""
         ledger = self.tasks[0].ledger
         if self.cohort:
-            self._clients = self.cohort.enrol(recipe)
+            self._clients = self.cohort.enrol(recipe, pretrained, resumed=resumed)
         elif recipe.privacy and ledger:
             rate = sample_rate(recipe.batch_size, len(self.training))
             self._account = Account.calibrated(ledger, recipe.privacy, rate, recipe.steps)
