@@ -148,7 +148,9 @@ def test_a_run_whose_process_is_killed_goes_on_from_its_checkpoint(file, hold, t
     with ThreadPoolExecutor() as threads, closing(Worker()) as worker:
         outcome = threads.submit(worker.run, order)
         note = hold.with_name("held")
-        psutil.Process(int(until(lambda: note.exists() and note.read_text()))).kill()
+        until(lambda: outcome.done() or (note.exists() and note.read_text()))
+        assert not outcome.done(), outcome.result()
+        psutil.Process(int(note.read_text())).kill()
         assert outcome.result().error is None
     assert [entry["step"] for entry in lines(order.out / "log.jsonl")] == list(range(1, 13))
 
