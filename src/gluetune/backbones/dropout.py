@@ -14,8 +14,9 @@ def dropout(x: Tensor, probability: float) -> Tensor:
     count = x.numel()
     words = torch.empty((count + 3) // 4, dtype=torch.int64).random_(-(2**63), None)
     dropped = min(round(probability * _LEVELS), _LEVELS - 1)
-    kept = words.view(torch.int16)[:count].view(x.shape) >= dropped - _LEVELS // 2
-    return _Masked.apply(x, kept.view(torch.uint8), _LEVELS / (_LEVELS - dropped))
+    # In place, since a comparison that yields booleans is not vectorised.
+    kept = words.view(torch.int16)[:count].view(x.shape).ge_(dropped - _LEVELS // 2)
+    return _Masked.apply(x, kept.to(torch.uint8), _LEVELS / (_LEVELS - dropped))
 
 
 class _Masked(torch.autograd.Function):

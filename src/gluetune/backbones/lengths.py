@@ -6,13 +6,15 @@ from numpy.typing import NDArray
 
 from gluetune.core.batch import Indices
 
+#: The share of its group's longest line that each line reaches, where padding costs as much as text.
+TIGHT = 0.75
 _FREE_PADDING = 8
 
 
-def similar_lengths(lengths: Indices, device: torch.device) -> list[Indices]:
+def similar_lengths(lengths: Indices, device: torch.device, shortest_share: float = TIGHT) -> list[Indices]:
     """Indices into `lengths`, in groups, longest first."""
-    # An accelerator pays more for another launch than for padding.
-    shortest_share = 0.75 if device.type == "cpu" else 0.0
+    if device.type != "cpu":  # An accelerator pays more for another launch than for padding.
+        shortest_share = 0.0
     groups = []
     rest = np.argsort(-lengths, kind="stable")
     while len(rest):

@@ -2,7 +2,6 @@
 
 import inspect
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
@@ -10,13 +9,13 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from gluetune.backbones.editing import Frame, View
-from gluetune.backbones.lengths import grid, similar_lengths
+from gluetune.backbones.lengths import TIGHT, grid, similar_lengths
 from gluetune.backbones.transformer import Top, Transformer
 from gluetune.core.batch import Indices, Tokens, on
-from gluetune.core.passes import Pass, Site
+from gluetune.core.passes import Pass
 
 
-class _Block:
+class Block:
     """Spans of flat tokens, each padded to the longest."""
 
     def __init__(self, tokens: Tokens, starts: Indices, lengths: Indices, device: torch.device, left: bool):
@@ -27,6 +26,10 @@ class _Block:
 
     def fill(self, values: Indices, padding: int) -> Tensor:
         return on(self.device, np.where(self.real, values[self.cell_tokens], padding))
+
+    @cached_property
+    def mask(self) -> Tensor:
+        return on(self.device, self.real.astype(np.int64))
 
     @cached_property
     def view(self) -> View:
@@ -43,6 +46,8 @@ class _Block:
 
 
 class PaddedTransformer(Transformer):
+    shortest_share = TIGHT
+
     def __init__(
         self, stock: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, top: Top, missing: set[str]
     ) -> None:
@@ -55,58 +60,32 @@ class PaddedTransformer(Transformer):
         self._pads_left = top == "classifier" and getattr(config, "summary_type", None) == "last"
 
     def forward(self, run: Pass) -> Tensor:
-        groups = similar_lengths(run.batch.source.lengths, self.device)
+        groups = similar_lengths(run.batch.source.lengths, self.device, self.shortest_share)
         outputs, places = zip(*(self._run_lines(run, lines) for lines in groups), strict=True)
         return torch.cat(outputs).index_select(0, on(self.device, np.argsort(np.concatenate(places))))
 
     def _run_lines(self, run: Pass, lines: Indices) -> tuple[Tensor, Indices]:
         """The outputs for some of the batch's lines, and their places among all its outputs."""
         tokens = run.batch.source
-        source = _Block(tokens, tokens.starts[lines], tokens.lengths[lines], self.device, self._pads_left)
-        inputs: dict[str, Any] = {
-            "input_ids": source.fill(tokens.ids, self._padding),
-            "attention_mask": on(self.device, source.real.astype(np.int64)),
-        }
+        source = self._sources(tokens, lines)
+        inputs = {"input_ids": source.fill(tokens.ids, self._padding), "attention_mask": source.mask}
         if self._has_types:
             inputs["token_type_ids"] = source.fill(tokens.types, 0)
-        last = source
-        if run.batch.target is not None:
-            last = self._targets(run.batch.target, tokens.example[lines])
-            inputs["decoder_input_ids"] = last.fill(last.tokens.ids, self._padding)
-            inputs["decoder_attention_mask"] = self._within_lines(last)
-
-        def view(site: Site) -> View:
-            reads_source = site.stack == "main" or (site.stack == "cross" and site.kind in ("key", "value"))
-            return source.view if reads_source else last.view
-
-        frame = Frame(run, view, tokens.example[lines, None], tokens.example[lines])
+        frame = Frame(run, lambda _: source.view, tokens.example[lines, None], tokens.example[lines])
         if self.top == "mean":
             line = np.where(source.real, np.arange(len(lines))[:, None], -1).ravel()
             return self._call(frame, self._average(line, len(lines)), **inputs), lines
         if self.top != "classifier":
-            read = last.tokens.read
+            read = tokens.read
         elif self.reads_last:
             read = tokens.starts + tokens.lengths - 1
         elif tokens.slots and not self.stock.config.is_encoder_decoder:
             read = tokens.starts + tokens.slots  # The stock head would read the prompt's first row.
         else:
             return self._call(frame, None, **inputs), lines
-        places, cells = last.find(read)
+        places, cells = source.find(read)
         frame = frame._replace(read_owners=run.batch.output_owners[places])
         return self._call(frame, self._take(cells), **inputs), places
 
-    def _targets(self, target: Tokens, examples: Indices) -> _Block:
-        """One row per example, holding all its candidate answers end to end.
-
-        The encoder's states are then projected for cross-attention once, not once per candidate.
-        T5's positions are relative, so a candidate does not notice where in the row it starts.
-        """
-        lengths = np.bincount(target.example[target.line])
-        starts = np.cumsum(lengths) - lengths
-        return _Block(target, starts[examples], lengths[examples], self.device, left=False)
-
-    def _within_lines(self, block: _Block) -> Tensor:
-        line = block.fill(block.tokens.line, -1)
-        allowed = (line[:, :, None] == line[:, None, :]).tril()[:, None]
-        dtype = self.stock.dtype
-        return torch.zeros_like(allowed, dtype=dtype).masked_fill_(~allowed, torch.finfo(dtype).min / 2)
+    def _sources(self, tokens: Tokens, lines: Indices) -> Block:
+        return Block(tokens, tokens.starts[lines], tokens.lengths[lines], self.device, self._pads_left)

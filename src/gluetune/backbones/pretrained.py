@@ -19,6 +19,7 @@ from transformers.utils.hub import cached_file
 from gluetune.backbones.families import Family, family_of
 from gluetune.backbones.packed import PackedTransformer
 from gluetune.backbones.padded import PaddedTransformer
+from gluetune.backbones.text_to_text import TextToTextTransformer
 from gluetune.backbones.transformer import Top, Transformer
 from gluetune.errors import UsageError, unknown
 
@@ -143,8 +144,7 @@ class Pretrained:
                 module.config.use_cache = False
         missing = set(report["missing_keys"])
         self._check_complete(stock, top, missing, [name for name, *_ in report["mismatched_keys"]])
-        kind = PackedTransformer if self.family.packed else PaddedTransformer
-        return kind(stock, self.tokenizer, top, missing)
+        return backbone_of(stock, self.tokenizer, top, missing)
 
     def _check_complete(
         self, stock: PreTrainedModel, top: Top, missing: set[str], misshapen: list[str]
@@ -208,6 +208,15 @@ class Pretrained:
             logging.set_verbosity(verbosity)
             if bars:
                 logging.enable_progress_bar()
+
+
+def backbone_of(
+    stock: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, top: Top, missing: set[str]
+) -> Transformer:
+    if top == "seq2seq":
+        return TextToTextTransformer(stock, tokenizer, top, missing)
+    kind = PackedTransformer if family_of(stock.config.model_type).packed else PaddedTransformer
+    return kind(stock, tokenizer, top, missing)
 
 
 def _hub_commit(name: str, revision: str | None) -> str:
