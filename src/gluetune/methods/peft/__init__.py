@@ -4,9 +4,10 @@ from typing import Literal
 
 from pydantic import Field
 
+from gluetune.methods.peft.bridged import BridgeOptions
+from gluetune.methods.peft.layers import LinearSite
 from gluetune.recipes.spec import Options, Rate, Several, Spec
 
-LinearSite = Literal["query", "key", "value", "attention_out", "ffn_in", "ffn_gate", "ffn_out"]
 Activation = Literal["gelu", "gelu-tanh", "relu", "swish"]
 PromptInit = Literal["vocabulary", "labels", "random"]
 
@@ -25,6 +26,22 @@ class AdapterOptions(Options):
     width: int | None = Field(None, ge=1)
     """The bottleneck. Unless given, 64, or on T5 a 32nd of the model's width."""
     activation: Activation = "gelu"
+
+
+class AdaMixOptions(Options):
+    width: int = Field(48, ge=1)
+    """The bottleneck."""
+    copies: int = Field(4, ge=1)
+    """M, how many down-projections each block routes among."""
+    share_up: bool = True
+    """If false, the up-projection has as many copies, and a route of its own."""
+    consistency: float = Field(1.0, ge=0)
+    """The weight of the term that asks two routes to agree. 0 saves the second pass."""
+
+
+class BitFitOptions(Options):
+    reduced: bool = False
+    """Train only the biases of the queries, of the first feed-forward layers and of the pooler."""
 
 
 class PromptOptions(Options):
@@ -68,5 +85,38 @@ SPECS = (
         bars={"soft_prompt": "a line has room for one prompt"},
         rates={"adamw": Rate(1e-2, text_to_text=0.3), "mezo": Rate(1e-3, text_to_text=1.0)},
         paper="https://arxiv.org/abs/2104.08691",
+    ),
+    Spec(
+        name="bitfit",
+        slot="part",
+        summary="Train only the biases, adding them to a model that has none.",
+        build="gluetune.methods.peft.bitfit:BitFit",
+        options=BitFitOptions,
+        has={"trains", "frozen_backbone"},
+        needs={"sites", "updates"},
+        rates={"adamw": Rate(1e-3, power=1, text_to_text=3e-4)},
+        paper="https://arxiv.org/abs/2106.10199",
+    ),
+    Spec(
+        name="adamix",
+        slot="part",
+        summary="Route at random among copies of an adapter, ask two routes to agree, and average them.",
+        build="gluetune.methods.peft.adamix:AdaMix",
+        options=AdaMixOptions,
+        has={"trains", "frozen_backbone"},
+        needs={"sites", "gradients"},
+        rates={"adamw": Rate(4e-4, power=2, text_to_text=1e-3)},
+        paper="https://arxiv.org/abs/2205.12410",
+    ),
+    Spec(
+        name="peft",
+        slot="part",
+        summary="One of the peft library's types, such as DoRA, IA3 or VeRA: --set peft.type=NAME.",
+        build="gluetune.methods.peft.bridge:Bridge",
+        options=BridgeOptions,
+        has={"trains", "frozen_backbone"},
+        needs={"sites", "updates"},
+        rates={"adamw": Rate(5e-4, power=1, text_to_text=1e-3)},
+        paper="https://github.com/huggingface/peft",
     ),
 )

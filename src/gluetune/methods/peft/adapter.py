@@ -11,6 +11,7 @@ from gluetune.core.axes import Part
 from gluetune.core.model import Model
 from gluetune.core.passes import Where
 from gluetune.methods.peft import Activation, AdapterOptions
+from gluetune.methods.peft.sites import site_name
 
 #: `houlsby`: N(0, 0.01), cut at two deviations. `normal`: N(0, 0.02), as BERT draws its own weights.
 #: `zero`: torch's Kaiming-uniform on the way down and zeros on the way up, so that it starts silent.
@@ -71,7 +72,7 @@ def adapt_sublayers(
         for site, projection in model.backbone.sites(kind).items():
             if site.stack != "cross":
                 branch = make(len(projection.weight))
-                branches[f"{site.stack}_{site.layer}_{site.kind}"] = branch
+                branches[site_name(site)] = branch
                 model.backbone.edit(site, partial(_with_branch, branch))
     return branches
 

@@ -11,8 +11,8 @@ from gluetune.backbones.dropout import Dropout
 from gluetune.core.axes import Part, Projection
 from gluetune.core.model import Model
 from gluetune.core.passes import Where
-from gluetune.errors import UsageError
 from gluetune.methods.peft import LoraOptions
+from gluetune.methods.peft.sites import chosen_sites, site_name
 
 
 class LowRankUpdate(nn.Module):
@@ -42,13 +42,9 @@ class Lora(Part):
 
     def attach(self, model: Model) -> None:
         self.updates = nn.ModuleDict()
-        for kind in dict.fromkeys(self.options.sites):
-            if not (sites := model.backbone.sites(kind)):
-                raise UsageError("bad_option", f"lora.sites names {kind}, and this model has no such layer.")
-            for site, projection in sites.items():
-                update = LowRankUpdate(projection, self.options)
-                self.updates[f"{site.stack}_{site.layer}_{site.kind}"] = update
-                model.backbone.edit(site, update)
+        for site, projection in chosen_sites(model, self.options.sites, "lora.sites").items():
+            self.updates[site_name(site)] = update = LowRankUpdate(projection, self.options)
+            model.backbone.edit(site, update)
 
     def factors(self, name: Literal["a", "b"]) -> list[nn.Parameter]:
         return [update.get_parameter(name) for update in self.updates.values()]

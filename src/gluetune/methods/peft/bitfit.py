@@ -1,0 +1,77 @@
+"""BitFit (Ben Zaken et al. 2022)."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, cast, get_args
+
+import torch
+from torch import Tensor, nn
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from gluetune.backbones.transformer import Transformer
+from gluetune.core.axes import Part
+from gluetune.core.model import Model
+from gluetune.core.passes import Where
+from gluetune.methods.peft import BitFitOptions
+from gluetune.methods.peft.layers import LinearSite
+from gluetune.methods.peft.sites import site_name
+
+
+class AddedBias(nn.Module):
+    """For a layer that has none. It belongs to the part, because the stock class has no place for it."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.bias = nn.Parameter(torch.zeros(width))
+
+    def forward(self, y: Tensor) -> Tensor:
+        return (y + self.bias).to(y.dtype)
+
+    def edit(self, inner: Callable[[Tensor], Tensor], x: Tensor, where: Where) -> Tensor:
+        return self(inner(x))
+
+    def hook(self, _layer: nn.Module, _inputs: Any, y: Tensor) -> Tensor:
+        return self(y)
+
+
+class BitFit(Part):
+    """Trains the biases. Where the blocks lack them, as in T5 and Llama, it adds some, at zero."""
+
+    options: BitFitOptions
+
+    def attach(self, model: Model) -> None:
+        backbone, reduced = cast(Transformer, model.backbone), self.options.reduced
+        self.added = nn.ModuleDict()
+        for kind in ("query", "ffn_in") if reduced else get_args(LinearSite):
+            for site, projection in backbone.sites(kind).items():
+                # A fused layer's own bias would also move its keys and values.
+                if (reduced and projection.shares > 1) or not _train_bias(projection.module):
+                    backbone.edit(site, self._add(site_name(site), len(projection.weight)).edit)
+        base = backbone.stock.base_model
+        for path, module in base.named_modules():
+            if not reduced or path.startswith("pooler"):
+                _train_bias(module)
+        if reduced:
+            return
+        for place, norm in enumerate(_norms_in_blocks(backbone)):
+            if not _train_bias(norm):
+                norm.register_forward_hook(self._add(f"norm_{place}", len(norm.get_parameter("weight"))).hook)
+        head: Any = backbone.stock.get_output_embeddings()
+        if head is not None and not _train_bias(head) and self.added:
+            head.register_forward_hook(self._add("vocabulary", head.out_features).hook)
+
+    def _add(self, name: str, width: int) -> AddedBias:
+        self.added[name] = bias = AddedBias(width)
+        return bias
+
+
+def _train_bias(layer: nn.Module) -> bool:
+    """False if it has none. By attribute, since names such as `relative_attention_bias` mislead."""
+    bias = getattr(layer, "bias", None)
+    return isinstance(bias, nn.Parameter) and bias.requires_grad_().requires_grad
+
+
+def _norms_in_blocks(backbone: Transformer) -> Iterator[nn.Module]:
+    norms = set(backbone.norms())
+    for block in backbone.modules():
+        if isinstance(block, GradientCheckpointingLayer):
+            yield from (module for module in block.modules() if module in norms)

@@ -1,0 +1,75 @@
+"""The peft types that the bridge takes, apart from its code so that a refusal needs no torch."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from pydantic import ConfigDict, Field, field_validator
+
+from gluetune.methods.peft.layers import LinearSite
+from gluetune.recipes.spec import Options, Several
+
+
+class Bridged(NamedTuple):
+    #: Its `peft.PeftType`.
+    name: str
+    settings: Mapping[str, Any] = {}
+    sites: tuple[LinearSite, ...] = ("query", "value")
+
+
+#: An allow-list, because a type that counts on peft's own model or trainer would silently be another method.
+TYPES = {
+    "boft": Bridged("BOFT"),
+    "c3a": Bridged("C3A", {"block_size": 32}),
+    "delora": Bridged("DELORA"),
+    "dora": Bridged("LORA", {"use_dora": True}),
+    "fourierft": Bridged("FOURIERFT"),
+    "gralora": Bridged("GRALORA"),
+    "hira": Bridged("HIRA"),
+    "hra": Bridged("HRA"),
+    "ia3": Bridged("IA3", sites=("key", "value", "ffn_out")),
+    "loha": Bridged("LOHA"),
+    "lokr": Bridged("LOKR"),
+    "lora": Bridged("LORA"),
+    "miss": Bridged("MISS"),
+    "oft": Bridged("OFT"),
+    "randlora": Bridged("RANDLORA"),
+    "road": Bridged("ROAD"),
+    "rslora": Bridged("LORA", {"use_rslora": True}),
+    "vblora": Bridged("VBLORA"),
+    "vera": Bridged("VERA"),
+}
+
+_OBSTACLES = {
+    "it is a soft prompt, which --method prompt-tuning and mpt provide": (
+        "prompt-tuning multitask-prompt-tuning p-tuning cpt"
+    ),
+    "it adds keys and values to attention, and the bridge adapts linear layers": (
+        "prefix-tuning adaption-prompt cartridge"
+    ),
+    "it adapts no linear layer": "ln-tuning trainable-tokens",
+    "it needs a loss or a callback that only peft's own model and trainer provide": "adalora pvera shadow",
+    "it routes among adapters through peft's own model": "xlora poly",
+    "it routes by the whole batch, so a row's answer would depend on its neighbours": "lily",
+    "it starts from the data or rewrites the pretrained weights": "pissa olora loftq eva corda",
+}
+REFUSED = {name: reason for reason, names in _OBSTACLES.items() for name in names.split()}
+
+
+class BridgeOptions(Options):
+    """Any other key, such as `peft.r`, goes to that type's configuration."""
+
+    model_config = ConfigDict(extra="allow")
+
+    type: str = "dora"
+    """The adapter type, such as dora, ia3, vera, loha or oft. Its own options follow, as in peft.r=4."""
+    sites: Several[LinearSite] | None = Field(None, min_length=1)
+    """The linear layers that it adapts. Unless given, query and value, or for ia3 key, value and ffn_out."""
+
+    @field_validator("type")
+    @classmethod
+    def _bridged(cls, given: str) -> str:
+        name = given.strip().lower().replace("_", "-")
+        if name not in TYPES:
+            reason = REFUSED.get(name, "the bridge has no such type")
+            raise ValueError(f"{reason}. It takes {', '.join(TYPES)}")
+        return name
