@@ -44,7 +44,7 @@ def test_a_longer_roster_adds_only_the_new_names(contest, tmp_path, content):
         ("name,email\nDora,a@x.org\n,b@x.org\n", "row 3.*blank"),
         ("name,email\nDo\x1b[2Jra,a@x.org\n", "control characters"),
         (f"name,email\n{'D' * 81},a@x.org\n", "at most 80"),
-        ("student,email\nDora,a@x.org\n", "Unknown column 'name'"),
+        ("student,email\nDora,a@x.org\n", "no `name` column"),
         ("name\nAda\n", "already invited"),
     ],
 )

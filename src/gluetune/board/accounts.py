@@ -10,6 +10,7 @@ from pydantic import BaseModel
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
+from gluetune.analysis.submitted.cells import quoted
 from gluetune.board.models import Entrant
 from gluetune.board.store import Board
 from gluetune.board.views import one_line
@@ -112,6 +113,12 @@ def folded(name: str) -> str:
 
 def _read_roster(roster: Any, options: TableOptions) -> list[str]:
     table = read_table(roster, options, expect=["name"])
+    if table.find("name") is None:
+        raise UsageError(
+            "missing_column",
+            f"{table.name} has no `name` column among {quoted(table.columns)}. Put `name` above the names, "
+            "or give the header's row with --header.",
+        )
     rows: dict[str, tuple[str, int]] = {}
     for index, cell in enumerate(table.cells("name")):
         if len(table.columns) == 1 and not as_text(cell).strip():
