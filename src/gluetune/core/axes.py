@@ -144,8 +144,8 @@ class Readout(nn.Module, ABC):
     def attach(self, backbone: Backbone) -> None:
         """Make the readout's own weights. Another task's readout may have loaded `backbone`."""
 
-    def leave_room(self, tokens: int) -> None:
-        """Keep each line this much shorter than the length limit."""
+    def leave_room(self, tokens: int, option: str) -> None:
+        """Keep each line this much shorter than the length limit, or refuse the `option` that asks for it."""
 
     @abstractmethod
     def encode(self, examples: Sequence[Example]) -> list[Encoded]: ...

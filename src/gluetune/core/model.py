@@ -59,11 +59,11 @@ class Model(nn.Module):
         self.parts[name] = part
         self.add_module(f"part:{name}", part.to(self.device).train(self.backbone.training))
 
-    def reserve_prompt(self, slots: int) -> None:
+    def reserve_prompt(self, slots: int, option: str) -> None:
         """Begin each source line with `slots` placeholders, for an edit of the embeddings to fill."""
         self.prompt_slots += slots
         for readout in self.readouts.values():
-            readout.leave_room(slots)
+            readout.leave_room(slots, option)
 
     def batch(self, rows: Sequence[Encoded], *, labelled: bool = False) -> Batch:
         examples = [row.example for row in rows]

@@ -50,8 +50,8 @@ class Entailment(Readout):
     def attach(self, backbone: Any) -> None:
         self.layer = deepcopy(backbone.last_layer)
 
-    def leave_room(self, tokens: int) -> None:
-        self._lines.reserved += tokens
+    def leave_room(self, tokens: int, option: str) -> None:
+        self._lines.reserve(tokens, option)
 
     def encode(self, examples: Sequence[Example]) -> list[Encoded]:
         premises = (templates.render(" ".join(self.task.inputs), example) for example in examples)

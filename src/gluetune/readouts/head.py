@@ -66,8 +66,8 @@ class Head(LinearReadout):
                 parameter.requires_grad_(self.options.trains == "all")
         self.layer.requires_grad_(self.options.trains != "none")
 
-    def leave_room(self, tokens: int) -> None:
-        self._lines.reserved += tokens
+    def leave_room(self, tokens: int, option: str) -> None:
+        self._lines.reserve(tokens, option)
 
     def keep_stock_layer(self, backbone: Any) -> None:
         """Answer exactly as the checkpoint's own head does."""

@@ -48,8 +48,8 @@ class LineMaker:
         """
         self.tokenizer = tokenizer
         self.max_length = max_length
-        #: How many of a line's tokens a soft prompt takes.
-        self.reserved = 0
+        #: How many of a line's tokens a soft prompt takes, and the option that says so.
+        self._reserved, self._reserved_by = 0, ""
         self._cuttable = cuttable
         self._frames = {count: self._learn_frame(count) for count in (1, 2)}
         # In a Unigram vocabulary the special tokens are ordinary pieces too, so text can still yield them.
@@ -64,6 +64,21 @@ class LineMaker:
             pair.special_types[1] = [pair.segment_types[0]] * len(pair.specials[1])
         if open_ended:
             self._frames[1].specials[-1] = self._frames[1].special_types[-1] = []
+
+    def reserve(self, tokens: int, option: str) -> None:
+        self._reserved, self._reserved_by = self._reserved + tokens, option
+        if self._reserved >= self.max_length:
+            raise self._no_room()
+
+    def _no_room(self) -> UsageError:
+        limit = f"--max-length {self.max_length}"
+        return UsageError(
+            "no_room",
+            f"A soft prompt of {self._reserved:,} vectors leaves no room for the text within {limit}. "
+            f"Shorten {self._reserved_by}, or raise --max-length."
+            if self._reserved
+            else f"{limit} leaves no room for the text beside the prompt. Raise it.",
+        )
 
     def tokenise(self, texts: Sequence[str]) -> list[list[int]]:
         if not texts:
@@ -112,7 +127,7 @@ class LineMaker:
         for index, text in enumerate(texts):
             segments = [list(chain.from_iterable(next(whole))) for _ in text]
             frame_size = sum(map(len, self._frames[len(text)].specials))
-            room = self.max_length - self.reserved - frame_size - (spare[index] if spare else 0)
+            room = self.max_length - self._reserved - frame_size - (spare[index] if spare else 0)
             fits = sum(map(len, segments)) <= room
             made.append(Lines([self.framed(segments)], False) if fits else self._cut(text, room, windows))
         return made
@@ -136,10 +151,7 @@ class LineMaker:
         """Shorten the cuttable field first, and then whichever field is longest."""
         fields = [index for index, piece in enumerate(pieces) if piece.field and sizes[index]]
         if sum(sizes) - sum(sizes[index] - 1 for index in fields) > room:
-            raise UsageError(
-                "no_room",
-                f"--max-length {self.max_length} leaves no room for the text beside the prompt. Raise it.",
-            )
+            raise self._no_room()
         for index in fields:
             if pieces[index].field == self._cuttable:
                 floor = min(sizes[index], max(1, int(room * _KEPT_SHARE)))

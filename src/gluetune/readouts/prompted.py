@@ -45,8 +45,15 @@ class Prompted(Readout):
     def load_backbone(self) -> Transformer:
         return self._pretrained.load(self.top)
 
-    def leave_room(self, tokens: int) -> None:
-        self._lines.reserved += tokens
+    @property
+    def shortlist(self) -> list[int] | None:
+        """The label words, if the loss only weighs them against each other and so needs no other logit."""
+        if self._fixed and self.prompt.loss == "contrast" and all(len(own) == 1 for own in self._fixed):
+            return [token for (token,) in self._fixed]
+        return None
+
+    def leave_room(self, tokens: int, option: str) -> None:
+        self._lines.reserve(tokens, option)
 
     def encode(self, examples: Sequence[Example]) -> list[Encoded]:
         candidates = [self._fixed or self._choices(example) for example in examples]

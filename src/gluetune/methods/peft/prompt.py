@@ -37,8 +37,9 @@ class Text(NamedTuple):
 class SoftPrompt(Part):
     """Puts vectors in front of each source line. A subclass calls `reserve` in `attach`, and gives `rows`."""
 
-    def reserve(self, model: Model, length: int) -> None:
-        model.reserve_prompt(length)
+    def reserve(self, model: Model, length: int, option: str = "the prompt") -> None:
+        """A refusal for lack of room tells the user to shorten `option`."""
+        model.reserve_prompt(length, option)
         model.backbone.edit(EMBEDDINGS, self._fill)
 
     def rows(self, text: Text, where: Where) -> Tensor:
@@ -75,7 +76,7 @@ class PromptTuning(SoftPrompt):
     options: PromptOptions
 
     def attach(self, model: Model) -> None:
-        self.reserve(model, self.options.length)
+        self.reserve(model, self.options.length, "prompt-tuning.length")
         self.prompt = nn.Parameter(initial_prompt(model, self.options.length, self.options.init))
 
     def rows(self, text: Text, where: Where) -> Tensor:
