@@ -68,7 +68,8 @@ def assert_one_pass_tells_examples_apart(model, examples):
         ("llama", "full"),
     ],
 )
-def test_per_example_gradients_are_those_of_separate_passes(tiny, family, method):
+def test_per_example_gradients_are_those_of_separate_passes(tiny, monkeypatch, family, method):
+    monkeypatch.setattr("gluetune.methods.private.per_example._THIN", 8)  # A tiny model has no wide side.
     assert_one_pass_tells_examples_apart(private(tiny(family), method)[0], EXAMPLES[2:6])
 
 

@@ -3,6 +3,8 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,6 +13,9 @@ from torch import Tensor, nn
 from gluetune.backbones.lengths import grid
 from gluetune.core.batch import Indices, on
 from gluetune.methods.private.watching import Operation, Watcher
+
+# Up to this width of a matrix's thinner side, summing rows where they lie beats padding them for a product.
+_THIN = 64
 
 
 @dataclass
@@ -41,6 +46,7 @@ class Gradients:
         return sums
 
     def add(self, parameter: Tensor, each: Tensor) -> None:
+        each = each.contiguous()
         self.whole[parameter] = self.whole[parameter] + each if parameter in self.whole else each
 
 
@@ -81,18 +87,18 @@ def together(
             if own is not None:
                 gradients.add(parameter, own)
     for weight, factors in products.items():
-        rows = sum(left.shape[1] for left, _ in factors)
+        rows = sum(own.layout.most_rows for own in factors)
         if weight in gradients.whole or rows * sum(weight.shape) > weight.numel():
             gradients.add(weight, _multiplied(factors))
         else:
-            lefts, rights = zip(*factors, strict=True)
+            lefts, rights = zip(*(own.padded() for own in factors), strict=True)
             gradients.factored[weight] = torch.cat(lefts, 1), torch.cat(rights, 1)
     return gradients
 
 
 def _gather(
     operations: Sequence[Operation], found: Sequence[Tensor | None], gradients: Gradients
-) -> dict[Tensor, list[tuple[Tensor, Tensor]]]:
+) -> dict[Tensor, list["_Factors"]]:
     """Add the vectors' gradients to `gradients`, and return the factors of the matrices'."""
     products = defaultdict(list)
     layouts: dict[bytes, _ByExample] = {}
@@ -109,37 +115,69 @@ def _gather(
                 gradients.add(weight, layout.sums(rows))
                 continue
             assert x is not None
-            left, right = layout.padded(g, dtype), layout.padded(x, dtype)
-            left, right = (right, left) if transposed else (left, right)
-            products[weight].append(layout.without_padding(left, right))
+            left, right = (x, g) if transposed else (g, x)
+            products[weight].append(_Factors(left.flatten(0, -2), right.flatten(0, -2), layout, dtype))
     return products
 
 
 class _ByExample:
-    """Flat rows, regrouped by the example that each belongs to."""
+    """Flat rows, regrouped by the example that each belongs to. One's overflow never reaches another's."""
 
     def __init__(self, owners: Indices, examples: int, device: torch.device) -> None:
-        counts = np.bincount(owners, minlength=examples)
-        cells, real = grid(np.cumsum(counts) - counts, counts)
-        self._owners = on(device, owners)
-        # Padding repeats the example's own first row, so that one row's overflow cannot reach another's sum.
-        self._rows = on(
-            device, np.argsort(owners, kind="stable")[np.where(real, cells, cells[:, :1])].ravel()
-        )
-        self._real = on(device, real)[..., None]
+        self._counts, self._order = np.bincount(owners, minlength=examples), np.argsort(owners, kind="stable")
+        self._starts = np.cumsum(self._counts) - self._counts
+        self._owners, self._device = on(device, owners), device
+        self.most_rows = int(self._counts.max())
 
     def sums(self, rows: Tensor) -> Tensor:
         rows = rows.flatten(0, -2)
-        return rows.new_zeros(len(self._real), rows.shape[1]).index_add_(0, self._owners, rows)
+        return rows.new_zeros(len(self._counts), rows.shape[1]).index_add_(0, self._owners, rows)
 
-    def padded(self, rows: Tensor, dtype: torch.dtype) -> Tensor:
-        return rows.flatten(0, -2).index_select(0, self._rows).unflatten(0, self._real.shape[:2]).to(dtype)
+    def outer_sums(self, thin: Tensor, wide: Tensor) -> Tensor:
+        """`[E, thin, wide]`. Each is a bag of an example's `wide` rows, weighted by a column of `thin`."""
+        order, starts = self._bags
+        columns = torch.arange(thin.shape[1], device=self._device)
+        offsets = (columns[:, None] * len(order) + starts).ravel()
+        sums = nn.functional.embedding_bag(
+            order.repeat(len(columns)), wide, offsets, mode="sum", per_sample_weights=thin[order].T.ravel()
+        )
+        return sums.unflatten(0, (len(columns), -1)).transpose(0, 1)
 
-    def without_padding(self, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
-        """Zeros in the thinner factor are enough."""
-        return (left * self._real, right) if left.shape[2] < right.shape[2] else (left, right * self._real)
+    def padded(self, rows: Tensor) -> Tensor:
+        cells, real = self._grid
+        return rows.index_select(0, cells).unflatten(0, real.shape).masked_fill_(~real[..., None], 0)
+
+    @cached_property
+    def _bags(self) -> tuple[Tensor, Tensor]:
+        return on(self._device, self._order), on(self._device, self._starts)
+
+    @cached_property
+    def _grid(self) -> tuple[Tensor, Tensor]:
+        cells, real = grid(self._starts, self._counts)
+        return on(self._device, self._order[cells].ravel()), on(self._device, real)
 
 
-def _multiplied(factors: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
-    first, *rest = (left.mT @ right for left, right in factors)
+class _Factors(NamedTuple):
+    """`[rows, m]` and `[rows, n]`. Each row adds their outer product to its example's gradient."""
+
+    left: Tensor
+    right: Tensor
+    layout: _ByExample
+    dtype: torch.dtype
+
+    def padded(self) -> tuple[Tensor, Tensor]:
+        return self.layout.padded(self.left).to(self.dtype), self.layout.padded(self.right).to(self.dtype)
+
+    def multiplied(self) -> Tensor:
+        """[E, m, n]"""
+        m, n = self.left.shape[1], self.right.shape[1]
+        if min(m, n) > _THIN:
+            left, right = self.padded()
+            return left.mT @ right
+        left, right = self.left.to(self.dtype), self.right.to(self.dtype)
+        return self.layout.outer_sums(left, right) if m <= n else self.layout.outer_sums(right, left).mT
+
+
+def _multiplied(factors: Sequence[_Factors]) -> Tensor:
+    first, *rest = (own.multiplied() for own in factors)
     return sum(rest, first)
