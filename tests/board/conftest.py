@@ -13,12 +13,15 @@ from gluetune.board.store import Board
 from tests.support.boards import Contest, write_messages
 
 POSTGRES = os.environ.get("GLUETUNE_TEST_POSTGRES")
-NEEDS_POSTGRES = pytest.mark.skipif(
-    not POSTGRES, reason="GLUETUNE_TEST_POSTGRES does not name a PostgreSQL server (see .ci/postgres)"
-)
 
 
-@pytest.fixture(params=["sqlite", pytest.param("postgres", marks=NEEDS_POSTGRES)])
+def pytest_runtest_setup(item):
+    """Skipped from here, and not by a mark, they make one line in the summary."""
+    if not POSTGRES and hasattr(item, "callspec") and item.callspec.params.get("database") == "postgres":
+        pytest.skip("GLUETUNE_TEST_POSTGRES does not name a PostgreSQL server (see .ci/postgres)")
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
 def database(request):
     """The `database` option of `create`. In PostgreSQL, each test has a schema of its own."""
     if request.param == "sqlite":
