@@ -37,7 +37,7 @@ def train(train, reviews):
 def _refused(method, family):
     specs = plan.completed(catalog.parse(method))
     needs_sites = any("sites" in spec.needs for spec in specs)
-    prompted = any(spec.name == "prompted" for spec in specs)
+    prompted = any(spec.name in ("prompted", "mixda") for spec in specs)
     return (needs_sites and family in UNLISTED) or (prompted and family == "bart")
 
 
@@ -55,12 +55,13 @@ def test_every_method_has_a_row():
     tested = {spec.name for method in METHODS for spec in catalog.parse(method)}
     came_along = {"adamw", "entailment", "no-steps", "pairs", "shuffled"}
     switched_on = {"dp-lora", "dp-sgd", "poisson", "federation", "mixture"}  # These have tests of their own.
+    came_along |= {"language-model", "mixda-domain", "redrawn"} & catalog.BUILT_IN.keys()
     assert set(catalog.BUILT_IN) - tested == came_along | switched_on
 
 
 @cases(_refused)
 def test_what_cannot_work_is_refused_by_name(train, method, family):
-    with pytest.raises(gluetune.UsageError, match=r"needs a model family|takes no prompts"):
+    with pytest.raises(gluetune.UsageError, match=r"needs a model family|takes no prompts|is no language model"):
         train(family=family, method=method)
 
 
@@ -115,7 +116,7 @@ def test_only_trained_weights_move(train, method, family):
 
     with runs.after_step(1, snapshot), runs.after_step(4, snapshot):
         run = train(family=family, method=method, lr=1e-3)
-    (before, trained), (after, _) = snapshots
+    (before, trained), (after, _) = snapshots[-2:]  # Any earlier ones are of a method's sources.
     moved = {name for name in before if not torch.equal(before[name], after[name])}
     if any("data_state" in spec.has for spec in catalog.parse(method)):
         moved -= buffers

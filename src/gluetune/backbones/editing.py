@@ -86,6 +86,12 @@ class Editor:
         finally:
             self._frame = outer
 
+    def show(self, site: Site, x: Tensor, watch: Callable[[Tensor, Where], None]) -> None:
+        """Hand `watch` the real tokens of `x`, which no layer's edit would see."""
+        if frame := self._frame:
+            view = frame.view(site)
+            watch(view.gather(x), frame.where(site, view, x))
+
     def recompute(self, block: nn.Module) -> None:
         """Drop the block's activations, and compute them again in the backward pass."""
         block.forward = partial(self._run_block, block, block.forward)

@@ -128,8 +128,11 @@ class Pretrained:
             return positions
         return min(positions, self.tokenizer.model_max_length)
 
-    def load(self, top: Top) -> Transformer:
-        """The model in fp32, whatever it was stored in. New weights come from the global generator."""
+    def load(self, top: Top, *, new_head: bool = False) -> Transformer:
+        """The model in fp32, whatever it was stored in. New weights come from the global generator.
+
+        With `new_head`, even a language model's head may be new, because the caller will train it.
+        """
         with self._loading():
             stock, report = getattr(transformers, _CLASSES[top]).from_pretrained(
                 self.id,
@@ -144,6 +147,12 @@ class Pretrained:
                 module.config.use_cache = False
         missing = set(report["missing_keys"])
         self._check_complete(stock, top, missing, [name for name, *_ in report["mismatched_keys"]])
+        if missing and top == self.language_model and not new_head:
+            raise UsageError(
+                "no_lm_head",
+                f"{self.id} was saved without its language-model head, so it cannot answer a prompt. "
+                "Use a pretrained language model, or add +head to the method.",
+            )
         return backbone_of(stock, self.tokenizer, top, missing)
 
     def _check_complete(
@@ -160,12 +169,6 @@ class Pretrained:
                 "bad_model",
                 f"{self.id} does not fit its config.json: {min(lacking)} is missing or misshapen. "
                 "Save the model again with save_pretrained.",
-            )
-        if missing and top == self.language_model:
-            raise UsageError(
-                "no_lm_head",
-                f"{self.id} was saved without its language-model head, so it cannot answer a prompt. "
-                "Use a pretrained language model, or add +head to the method.",
             )
 
     @property

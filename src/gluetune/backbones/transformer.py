@@ -1,6 +1,7 @@
 """What the packed and the padded backbones share: a stock model, its sites, and where it is read."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -15,7 +16,7 @@ from gluetune.backbones.families import family_of
 from gluetune.core.axes import Backbone, Projection
 from gluetune.core.batch import Indices, on
 from gluetune.core.owners import hand_over, owned_by
-from gluetune.core.passes import EMBEDDINGS, Edit, Site
+from gluetune.core.passes import EMBEDDINGS, Edit, Site, Where
 from gluetune.errors import UsageError
 
 #: What the model puts out. `classifier`: the features under its stock head's last layer, per line.
@@ -94,6 +95,20 @@ class Transformer(Backbone):
 
     def edit(self, site: Site, edit: Edit) -> None:
         self._editor.edits[site].append(edit)
+
+    def watch_states(self, watch: Callable[[Tensor, Where], None]) -> None:
+        """In every pass from now on, show `watch` the last layer's states of each stack."""
+        stock = self.stock
+        if stock.config.is_encoder_decoder:
+            stacks = {"main": stock.get_encoder(), "decoder": stock.get_decoder()}
+        else:
+            stacks = {"main": stock.base_model.get_submodule(self.family.trunk)}
+
+        def show(site: Site, _module: nn.Module, _args: Any, output: Any) -> None:
+            self._editor.show(site, output.last_hidden_state, watch)
+
+        for stack, module in stacks.items():
+            module.register_forward_hook(partial(show, Site("states", 0, stack)))
 
     def recompute_activations(self) -> None:
         blocks = [module for module in self.stock.modules() if isinstance(module, GradientCheckpointingLayer)]

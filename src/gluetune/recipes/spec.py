@@ -105,8 +105,8 @@ class Spec:
     rates: Mapping[str, Rate] = field(default_factory=dict)
     #: Multiplies the default rate. A step's applies to AdamW's rate, where neither it nor the part has one.
     rate_factor: float | None = None
-    #: `module:name` of a function that trains what this method starts from. See `api.stages`.
-    stages: str | None = None
+    #: A function, or its `module:name`, that trains what this method starts from. See `recipes.stages`.
+    stages: str | Callable[..., Any] | None = None
     #: For a step, how many of it a run makes unless told, where passes over the data are no guide.
     steps: int | None = None
     paper: str | None = None
