@@ -1,7 +1,12 @@
-"""Linear layers through oneDNN where no gradient is needed, since on x86 it beats torch's default, MKL."""
+"""Cheaper linear layers. With no gradient they go through oneDNN, which on x86 beats torch's default, MKL."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
+
+from gluetune.core.axes import ABSENT
 
 # The operator is what torch.compile itself emits, but it is not public, so it may go away.
 _AVAILABLE = (
@@ -14,10 +19,29 @@ _FEWEST_INPUTS = 2**15
 
 
 def linear(layer: nn.Linear, x: Tensor) -> Tensor:
-    plain = (
-        x.is_cpu and x.dtype == layer.weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    )
+    return product(x, layer.weight, layer.bias)
+
+
+def product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    plain = x.is_cpu and x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     watched = torch.is_grad_enabled() or torch.compiler.is_compiling()
     if _AVAILABLE and plain and not watched and x.numel() >= _FEWEST_INPUTS:
-        return torch.ops.mkldnn._linear_pointwise(x, layer.weight, layer.bias, "none", [], "")
-    return nn.functional.linear(x, layer.weight, layer.bias)
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return nn.functional.linear(x, weight, bias)
+
+
+@contextmanager
+def scoring_only(head: nn.Linear, words: Sequence[int]) -> Iterator[None]:
+    """Inside, a language-model head reads the rows of `words` alone, and rules every other word out."""
+
+    def forward(x: Tensor) -> Tensor:
+        rows = torch.tensor(words, device=x.device)
+        bias = None if head.bias is None else head.bias[rows]
+        logits = nn.functional.linear(x, nn.functional.embedding(rows, head.weight), bias)
+        return logits.new_full((*x.shape[:-1], head.out_features), ABSENT).index_copy_(-1, rows, logits)
+
+    usual, head.forward = head.forward, forward
+    try:
+        yield
+    finally:
+        head.forward = usual

@@ -91,12 +91,17 @@ def spelled(specs: Iterable[Spec]) -> str:
 
 
 def default_rate(specs: Sequence[Spec], width: int, *, text_to_text: bool) -> float:
-    """The lowest of the rates that the step and the trained parts give for each other."""
+    """The lowest of the rates that the step and the trained parts give for each other.
+
+    It is 0 where none does and the step will measure its own, once there is a model.
+    """
     step = step_of(specs)
     rates = []
     for part in (spec for spec in specs if "trains" in spec.has or step.name in spec.rates):
         rate, factor = part.rates.get(step.name) or step.rates.get(part.name), 1.0
         if rate is None:
+            if "measured_rate" in step.has:
+                continue
             if step.rate_factor is None:
                 raise UsageError(
                     "no_rate", f"{step.name}+{part.name} has no default learning rate. Give --lr."

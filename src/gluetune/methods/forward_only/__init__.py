@@ -1,30 +1,126 @@
-"""Steps that estimate a slope from forward passes, for models too large to backpropagate through."""
+"""Learning from forward passes alone, for models too large to backpropagate through."""
+
+import math
+from typing import Literal
 
 from pydantic import Field
 
-from gluetune.recipes.spec import Options, Rate, Spec
+from gluetune.recipes.spec import Options, Spec
 
 
-class MezoOptions(Options):
+class ProbingOptions(Options):
     scale: float = Field(1e-3, gt=0)
     """ε, the size of each probe."""
+    objective: Literal["loss", "metric"] = "loss"
+    """`metric` optimises the run's own score on each batch, although it has no gradient."""
+    keep_noise: bool = False
+    """Draw each direction once a step and keep it, which is faster and costs a copy of the trained values."""
+
+
+class MezoOptions(ProbingOptions):
     weight_decay: float = Field(0.0, ge=0)
     """Applied to matrices, and not to biases or norms."""
 
 
-SPECS = (
-    Spec(
-        name="mezo",
+class LozoOptions(MezoOptions):
+    rank: int = Field(2, ge=1)
+    interval: int = Field(50, ge=1)
+    """ν, the steps for which a subspace is held."""
+
+
+class LozoMOptions(LozoOptions):
+    momentum: float = Field(0.9, ge=0, lt=1)
+
+
+class HizooOptions(MezoOptions):
+    smoothing: float = Field(1e-8, ge=0, lt=1)
+    """α, the weight of each step's curvature in the running estimate. At 0 this is mezo."""
+
+
+class ConmezoOptions(ProbingOptions):
+    angle: float = Field(1.35, ge=0, le=math.pi / 2)
+    """φ, the cone's half-angle in radians. At π/2 this is mezo."""
+    momentum: float = Field(0.99, ge=0, lt=1)
+    warmup: float = Field(0.1, ge=0, le=1)
+    """The share of the steps over which the momentum rises from 0.1."""
+
+
+class AgzoOptions(ProbingOptions):
+    scale: float = Field(1e-4, gt=0)
+    """ε, the size of each probe."""
+    rank: int = Field(1, ge=1)
+    iterations: int = Field(3, ge=0)
+    """The steps of power iteration that find a layer's strongest inputs."""
+    difference: Literal["one-sided", "central"] = "one-sided"
+    """`central` costs a third pass, and cancels the curvature."""
+
+
+class FzooOptions(ProbingOptions):
+    scale: float = Field(1e-4, gt=0)
+    """ε, the size of each probe."""
+    directions: int = Field(8, ge=2)
+    """N. A step makes N + 1 passes."""
+
+
+def _step(name: str, build: str, options: type[Options], arxiv: str, summary: str, steps: int = 2000) -> Spec:
+    return Spec(
+        name=name,
         slot="step",
-        summary="Two forward passes a step and no gradients, in little more memory than inference.",
-        build="gluetune.methods.forward_only.mezo:Mezo",
-        options=MezoOptions,
-        has={"updates"},
+        summary=summary,
+        build=f"{__name__}.{build}",
+        options=options,
+        has={"updates", "measured_rate"},
         needs={"trains"},
-        bars={"reduced_precision": "bf16 rounds away the difference between its two losses"},
+        bars={"reduced_precision": "bf16 rounds away the differences between its losses"},
         prefers=("prompted",),
-        rates={"full": Rate(2e-6, power=2), "lora": Rate(1e-4, power=1)},
-        steps=2000,
-        paper="https://arxiv.org/abs/2305.17333",
+        steps=steps,
+        paper=f"https://arxiv.org/abs/{arxiv}",
+    )
+
+
+SPECS = (
+    _step(
+        "mezo",
+        "mezo:Mezo",
+        MezoOptions,
+        "2305.17333",
+        "Two forward passes a step and no gradients, in little more memory than inference.",
+    ),
+    _step(
+        "lozo",
+        "lozo:Lozo",
+        LozoOptions,
+        "2410.07698",
+        "mezo along low-rank directions, which cost next to nothing to draw.",
+    ),
+    _step("lozo-m", "lozo:LozoM", LozoMOptions, "2410.07698", "lozo with a low-rank momentum."),
+    _step(
+        "hizoo",
+        "hizoo:Hizoo",
+        HizooOptions,
+        "2402.15173",
+        "mezo scaled by an estimate of the curvature: three passes, and a copy of the trained values.",
+    ),
+    _step(
+        "conmezo",
+        "conmezo:Conmezo",
+        ConmezoOptions,
+        "2511.02757",
+        "mezo that probes in a cone around its momentum, for a copy of the trained values.",
+    ),
+    _step(
+        "agzo",
+        "agzo:Agzo",
+        AgzoOptions,
+        "2601.17261",
+        "Two forward passes a step, probing each linear layer along its strongest inputs.",
+    ),
+    _step(
+        "fzoo",
+        "fzoo:Fzoo",
+        FzooOptions,
+        "2506.09034",
+        "Several probes of ±1 a step, normalised by the spread of their losses.",
+        steps=500,
     ),
 )

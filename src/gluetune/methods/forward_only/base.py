@@ -1,0 +1,139 @@
+"""What the forward-only steps share. Each says how it draws a direction, and what it does along it."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+
+from gluetune.core.axes import Findings, Loss, Step
+from gluetune.core.batch import Batch
+from gluetune.core.passes import Clock
+from gluetune.core.seeds import derive
+from gluetune.methods.forward_only import ProbingOptions
+from gluetune.methods.forward_only.directions import Dense, Direction, Share
+from gluetune.methods.forward_only.noise import Kind, Noise
+from gluetune.methods.forward_only.probe import MetricProbe, Probe
+from gluetune.methods.forward_only.reach import measure_reach
+from gluetune.methods.forward_only.watch import Watch
+
+# Noise for a tensor up to this size is drawn once a step and kept: biases, norms, adapters and prompts.
+_KEPT_VALUES = 2**17
+_MOST_TRIALS, _FEWEST_PLANNED_STEPS = 32, 100
+#: The default rate in units of reach² / √steps. Chosen on held-out rows: see docs/forward-only.md.
+STRIDE = 10.0
+
+
+class ForwardOnly(Step):
+    """Every draw is a function of the seed, the step and the tensor's name, so all processes make the same."""
+
+    options: ProbingOptions
+
+    @abstractmethod
+    def direction(self, probe: Probe, step: int) -> Direction:
+        """Δ, over the parameters in `moving`."""
+
+    @abstractmethod
+    def advance(self, probe: Probe, clock: Clock) -> float:
+        """Probe, update, and return the loss."""
+
+    @torch.no_grad()
+    def __call__(self, loss: Loss, batches: Sequence[Batch], clock: Clock) -> Tensor:
+        measured = self.advance(self.probe(loss, batches), clock)
+        if any(part.state() or list(part.buffers()) for part in self.model.parts.values()):
+            for (
+                batch
+            ) in batches:  # No probe may change a buffer, so a part that has some gets a pass of its own.
+                loss(batch, dropout=None, commit=True)
+        self._watch.see(measured)
+        return torch.tensor(measured, dtype=torch.float64)
+
+    def probe(self, loss: Loss, batches: Sequence[Batch]) -> Probe:
+        if self.options.objective == "metric":
+            return MetricProbe(self.model, loss, batches, self.moving, self.recipe.metric)
+        return Probe(self.model, loss, batches, self.moving)
+
+    @property
+    def moving(self) -> dict[str, nn.Parameter]:
+        """The trained parameters that do not sit this step out."""
+        return {name: parameter for name, parameter in self.parameters.items() if parameter.requires_grad}
+
+    def noise(self, like: Tensor, *purpose: object, kind: Kind = "gaussian") -> Share:
+        noise = Noise(like, derive(self.seed, "direction", *purpose), kind)
+        if like.numel() > _KEPT_VALUES and not self.options.keep_noise:
+            return Dense(noise)
+        kept = noise()
+        return Dense(lambda rows: kept[rows].clone())
+
+    def gaussian(self, step: int) -> Direction:
+        """z ~ N(0, I)"""
+        return {name: self.noise(parameter, step, name) for name, parameter in self.moving.items()}
+
+    def central_slope(self, probe: Probe, direction: Direction) -> tuple[float, float]:
+        """g = (L₊ − L₋) / 2ε, and the mean of the two losses."""
+        scale = self.options.scale
+        ahead, behind = probe(direction, scale), probe(direction, -scale)
+        return self.noted((ahead - behind) / (2 * scale)), (ahead + behind) / 2
+
+    def noted(self, signal: float) -> float:
+        """Count the step as a tie if its probes measured no difference."""
+        self._watch.ties += signal == 0
+        return signal
+
+    def descend(self, direction: Direction, slope: float, weight_decay: float = 0.0) -> None:
+        """θ ← θ − η (g Δ + λθ)"""
+        for name, share in direction.items():
+            self.decay(name, weight_decay)
+            share.add_to(self.parameters[name], -self.rate_of(name) * slope)
+
+    def decay(self, name: str, weight_decay: float) -> None:
+        if weight_decay and self.parameters[name].ndim > 1:
+            self.parameters[name].mul_(1 - self.rate_of(name) * weight_decay)
+
+    def rate_of(self, name: str) -> float:
+        return self.rate * self._shares_of_rate.get(self.parameters[name], 1.0)
+
+    @torch.no_grad()
+    def measure_rate(self, loss: Loss, batches: Sequence[Batch]) -> float:
+        probe, steps = self.probe(loss, batches), self.recipe.steps
+        reach = measure_reach(probe, self.direction, trials=min(_MOST_TRIALS, 8 + steps))
+        return self.rate_for(reach) / math.sqrt(max(steps, _FEWEST_PLANNED_STEPS))
+
+    def rate_for(self, reach: float) -> float:
+        """A slope is about 1 / reach, so a step of η g goes a fixed share of the reach if η ∝ reach²."""
+        return STRIDE * reach**2
+
+    @cached_property
+    def kept(self) -> dict[str, dict[str, Tensor]]:
+        """By parameter, what the method carries from step to step."""
+        return {name: {} for name in self.parameters}
+
+    def forget(self, parameter: nn.Parameter) -> None:
+        for name, own in self.parameters.items():
+            if own is parameter:
+                self.kept[name].clear()
+
+    def state(self) -> dict[str, Tensor]:
+        kept = {f"{name}/{slot}": tensor for name, own in self.kept.items() for slot, tensor in own.items()}
+        return kept | self._watch.state()
+
+    def restore(self, state: Mapping[str, Tensor]) -> None:
+        self._watch.restore(state)
+        for key, tensor in state.items():
+            name, _, slot = key.rpartition("/")
+            if name:
+                self.kept[name][slot] = tensor.to(self.parameters[name].device, copy=True)
+
+    def report(self, findings: Findings) -> None:
+        self._watch.report(findings)
+
+    @cached_property
+    def _watch(self) -> Watch:
+        return Watch(self.recipe, self.rate, tasks=len(self.model.readouts))
+
+    @cached_property
+    def _shares_of_rate(self) -> dict[nn.Parameter, float]:
+        parts = self.model.parts.values()
+        return {own: share for part in parts for own, share in part.shares_of_rate(self.model).items()}

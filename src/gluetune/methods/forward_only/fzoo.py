@@ -1,0 +1,58 @@
+"""FZOO (Dang et al. 2025)."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gluetune.core.passes import Clock
+from gluetune.methods.forward_only import FzooOptions
+from gluetune.methods.forward_only.base import ForwardOnly
+from gluetune.methods.forward_only.directions import Dense, Direction, Share
+from gluetune.methods.forward_only.noise import Rows
+from gluetune.methods.forward_only.probe import Probe
+
+#: The default rate in units of reach × √(N / steps).
+STRIDE = 1.0
+
+
+class Fzoo(ForwardOnly):
+    """`θ ← θ − η Σᵢ (lᵢ − L₀) uᵢ / Nσ`, where `lᵢ = L(θ + εuᵢ)`, uᵢ has entries ±1, and σ is the lᵢ's spread.
+
+    This is the form of the authors' code; the paper also divides by ε, and has N − 1 in σ. Where the lᵢ tie,
+    that code divides by zero, and this step moves nothing.
+    """
+
+    options: FzooOptions
+
+    def direction(self, probe: Probe, step: int, index: int = 0) -> Direction:
+        return {name: self.noise(own, step, name, index, kind="signs") for name, own in self.moving.items()}
+
+    def advance(self, probe: Probe, clock: Clock) -> float:
+        directions = [self.direction(probe, clock.step, index) for index in range(self.options.directions)]
+        centre = probe()
+        losses = np.array([probe(direction, self.options.scale) for direction in directions])
+        rounding = max((torch.finfo(own.dtype).eps for own in self.moving.values()), default=0.0)
+        spread = losses.std() if losses.std() > rounding * abs(losses).max() else 0.0
+        if self.noted(float(spread)):
+            weights = ((losses - centre) / (len(losses) * spread)).tolist()
+            self.descend(
+                {name: _sum([own[name] for own in directions], weights) for name in self.moving}, 1.0
+            )
+        return centre
+
+    def rate_for(self, reach: float) -> float:
+        """A step goes about η / √N along a direction, whatever the slope."""
+        return STRIDE * reach * math.sqrt(self.options.directions)
+
+
+def _sum(shares: Sequence[Share], weights: Sequence[float]) -> Share:
+    def draw(rows: Rows) -> Tensor:
+        total = shares[0](rows).mul_(weights[0])
+        for share, weight in zip(shares[1:], weights[1:], strict=True):
+            total.add_(share(rows), alpha=weight)
+        return total
+
+    return Dense(draw)

@@ -1,0 +1,66 @@
+"""Following a run's losses, to stop it if it diverges and to say which way to move the rate."""
+
+import math
+from collections.abc import Mapping
+from statistics import fmean, median, stdev
+
+import torch
+from torch import Tensor
+
+from gluetune.core.axes import Findings
+from gluetune.errors import RunError
+from gluetune.messages import Notice
+from gluetune.recipes.recipe import Recipe
+
+_WINDOW, _OPENING_ROWS = 20, 16
+# The margin spares a model that starts near zero loss.
+_CEILING_FACTOR, _CEILING_MARGIN = 2.0, 0.5
+_RATE_CHANGE = 3
+_STANDARD_ERRORS = 3
+
+
+class Watch:
+    def __init__(self, recipe: Recipe, rate: float, tasks: int) -> None:
+        self.losses: list[float] = []
+        #: How many steps measured no difference between their probes.
+        self.ties = 0
+        self._rate = rate
+        (self._step,) = recipe.pieces["step"]
+        # Few steps set the starting level, because the very first update may be the one that diverges.
+        self._opening = math.ceil(_OPENING_ROWS / recipe.batch_size) * tasks**2
+
+    def see(self, loss: float) -> None:
+        self.losses.append(loss)
+        if not self._rate or len(self.losses) < self._opening + _WINDOW:
+            return
+        start, lately = fmean(self.losses[: self._opening]), median(self.losses[-_WINDOW:])
+        if lately > _CEILING_FACTOR * start + _CEILING_MARGIN:
+            raise RunError(
+                "diverged",
+                f"The loss rose from {start:.3g} to {lately:.3g} by step {len(self.losses):,}, so the run "
+                f"was stopped. {self._lower}",
+            )
+
+    def report(self, findings: Findings) -> None:
+        steps = len(self.losses)
+        findings.figures[self._step] = {"tied_steps": self.ties}
+        if self.ties > steps / 2:
+            message = f"The probes tied in {self.ties:,} of {steps:,} steps. Raise {self._step}.scale."
+            findings.warnings.append(Notice("tied_probes", message))
+        if not self._rate or (quarter := steps // 4) < _WINDOW:
+            return
+        first, last = self.losses[:quarter], self.losses[-quarter:]
+        rise = fmean(last) - fmean(first)
+        change = f"The training loss went from {fmean(first):.3g} to {fmean(last):.3g}."
+        if rise > _STANDARD_ERRORS * math.hypot(stdev(first), stdev(last)) / math.sqrt(quarter):
+            findings.warnings.append(Notice("loss_rose", f"{change} {self._lower}"))
+
+    @property
+    def _lower(self) -> str:
+        return f"Lower --lr from {self._rate:g}, to {self._rate / _RATE_CHANGE:.1g} or less."
+
+    def state(self) -> dict[str, Tensor]:
+        return {"losses": torch.tensor(self.losses, dtype=torch.float64), "ties": torch.tensor(self.ties)}
+
+    def restore(self, state: Mapping[str, Tensor]) -> None:
+        self.losses, self.ties = state["losses"].tolist(), int(state["ties"])
