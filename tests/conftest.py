@@ -55,6 +55,7 @@ def train(tiny, reviews, tmp_path):
         usual = {"method": "full", "steps": 4, "batch_size": 3, "precision": "fp32"}
         if {"epochs", "rounds", "time_limit"} & options.keys() or options.get("method") in (
             "zero-shot",
+            "icl",
             "tfidf",
             "probe",
         ):

@@ -65,7 +65,7 @@ def test_what_cannot_work_is_refused_by_name(train, method, family):
         train(family=family, method=method)
 
 
-@cases(lambda method, family: method != "zero-shot" and not _refused(method, family))
+@cases(lambda method, family: method not in ("zero-shot", "icl") and not _refused(method, family))
 def test_fits_separable_rows(train, method, family):
     assert (
         train(

@@ -255,6 +255,10 @@ class Step(ABC):
         Under `torchrun`, `batches` are this process's share, and may be none: see `core.team`.
         """
 
+    def measure_rate(self, loss: Loss, batches: Sequence[Batch]) -> float:
+        """The default rate of a step that has the trait `measured_rate`. It must change no weight."""
+        raise NotImplementedError
+
     def forget(self, parameter: nn.Parameter) -> None:  # noqa: B027
         """Drop whatever past steps have left behind for `parameter`."""
 

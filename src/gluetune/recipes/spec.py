@@ -18,6 +18,7 @@ TRAINING_ONLY: tuple[Slot, ...] = ("schedule", "term")
 TRAITS = {
     "gradients": "backpropagation",
     "updates": "a step that updates weights",
+    "measured_rate": "a step that measures its own default rate",
     "trains": "weights to train",
     "frozen_backbone": "a frozen backbone",
     "sites": "a model family whose layers gluetune can find",
