@@ -1,9 +1,11 @@
 """Finished runs that no model made."""
 
 import json
+import re
 
 import numpy as np
 
+import gluetune
 from gluetune.api.results import describe_rows, record_scores, store
 from gluetune.runs.folder import RunFolder
 from gluetune.runs.record import Record
@@ -32,3 +34,10 @@ def write_run(path, task, answered=(), *, log=(), metric=None, by=None, **record
     store(folder, record, answered, overwrite=True)
     folder.log.write_text("".join(json.dumps(entry) + "\n" for entry in log))
     return path
+
+
+def sections(run):
+    """The words of each section, by its id."""
+    page = gluetune.report(run).read_text(encoding="utf-8")
+    found = re.findall(r'<section id="(\w+)">(.*?)</section>', page, re.DOTALL)
+    return {key: " ".join(re.sub(r"<[^>]*>", " ", body).split()) for key, body in found}

@@ -10,14 +10,7 @@ from gluetune import cli
 from gluetune.runs.record import Candidate, Protocol
 from gluetune.tasks.task import Prediction
 from tests.analysis.made_up import benchmark_split, own_task, split_of, task_named
-from tests.analysis.report.made_up_runs import confident_predictions, write_run
-
-
-def sections(run):
-    """The words of each section, by its id."""
-    page = gluetune.report(run).read_text(encoding="utf-8")
-    found = re.findall(r'<section id="(\w+)">(.*?)</section>', page, re.DOTALL)
-    return {key: " ".join(re.sub(r"<[^>]*>", " ", body).split()) for key, body in found}
+from tests.analysis.report.made_up_runs import confident_predictions, sections, write_run
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullFormatt
 
 from gluetune.analysis.intervals import Interval
 from gluetune.analysis.report.confidence import Claims
+from gluetune.analysis.report.experts import Routed, Stretches, changes
 from gluetune.analysis.report.rows import Row
 
 _BLUE, _ORANGE, _GREY = "#2458b3", "#c2500f", "#5d6675"
@@ -82,6 +83,29 @@ def selection(axes: Axes, scores: Mapping[int, float], selected_step: int | None
     if selected_step is not None and selected_step in scores:
         axes.plot(selected_step, scores[selected_step], "o", color=_ORANGE, markersize=9)
     axes.set(xlabel="Step", ylabel="Score")
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+
+
+@_chart
+def expert_load(axes: Axes, steps: Mapping[int, Routed]) -> None:
+    edges, load = Stretches.of(steps)
+    load = 100 * load[: max(np.flatnonzero(load.any(axis=1)), default=0) + 1]  # Later slots were never used.
+    rows = np.arange(len(load) + 1) - 0.5
+    mesh = axes.pcolormesh(edges, rows, load, cmap="Blues", vmin=0, vmax=load.max() or 100, rasterized=True)
+    axes.figure.colorbar(mesh, label="Tokens taken (%)").outline.set_visible(False)  # type: ignore[operator]
+    axes.set(xlabel="Step", ylabel="Expert")
+    axes.grid(False)
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    axes.yaxis.set_major_locator(MaxNLocator(12, integer=True))
+
+
+@_chart
+def experts_per_token(axes: Axes, steps: Mapping[int, Routed]) -> None:
+    edges, load = Stretches.of(steps)
+    axes.stairs(load.sum(axis=0), edges, baseline=None, color=_BLUE, linewidth=1.5)
+    for step in changes(steps):
+        axes.axvline(step, linestyle="--", color=_ORANGE, linewidth=1)
+    axes.set(xlabel="Step", ylabel="Experts per token", ylim=(0, max(1.15 * load.sum(axis=0).max(), 1)))
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
 
 

@@ -5,6 +5,8 @@ from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 from gluetune.analysis.report import formats
 from gluetune.analysis.report.classes import Confusion
 from gluetune.analysis.report.confidence import Claims
+from gluetune.analysis.report.experts import changes
+from gluetune.analysis.report.findings import read_findings
 from gluetune.analysis.report.history import read_history
 from gluetune.analysis.report.rows import read_rows, worst_rows
 from gluetune.runs.folder import RunFolder
@@ -51,6 +53,8 @@ def render(folder: RunFolder) -> str:
             protocol=record.protocol,
             lower_is_better=metric is not None and not metric.higher_is_better,
             history=read_history(folder, record),
+            findings=read_findings(folder, record),
+            changes=changes,
             rows=rows,
             confusion=Confusion(task.classes, rows) if rows and has_classes else None,
             calibration=Claims.about_labels(rows) if task.kind == "multilabel" else row_claims,
