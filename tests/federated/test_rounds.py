@@ -178,15 +178,10 @@ def test_noise_is_set_for_the_client_that_is_drawn_most(tiny):
 
 @pytest.mark.parametrize("method", ["lora", "ffa-lora", "rolora", "la-lora", "fedtt", "fedtt-plus"])
 def test_each_method_learns_from_skewed_clients(train, reviews, method):
-    options = {
-        "method": method,
-        "rounds": 10,
-        "local_steps": 3,
-        "batch_size": 8,
-        "lr": 2e-2,
-        "validation": reviews,
-    }
-    run = train(SEPARABLE * 6, options={"federation.split": "dirichlet"}, **FEDERATED | options)
+    """The head is frozen, so that it cannot do the method's work."""
+    request = {"method": method, "rounds": 8, "local_steps": 4, "batch_size": 8, "lr": 2e-2}
+    options = {"federation.split": "dirichlet", "head.trains": "none"}
+    run = train(SEPARABLE * 6, "modernbert", validation=reviews, options=options, **FEDERATED | request)
     assert run.score == 100 and run.protocol.clients == 2
 
 

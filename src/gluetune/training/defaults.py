@@ -35,7 +35,8 @@ _WIDEST_TRAINED_FULLY = 768
 _SMALL_BATCH, _LARGE_BATCH, _ROWS_FOR_LARGE_BATCH = 16, 32, 10_000
 _EPOCHS, _MOST_EPOCHS, _ENOUGH_STEPS = 3, 20, 250
 _LOCAL_STEPS = 10
-_PRIVATE_STEPS_PER_EPOCH, _LARGEST_PRIVATE_BATCH = 64, 2048
+_PRIVATE_STEPS, _PRIVATE_EPOCHS, _LARGEST_PRIVATE_BATCH = 256, 4, 2048
+_LARGEST_PRIVATE_BOOST = 2.0
 _KIND_TRAITS = {
     "class": {"shared_answers", "classes", "one_class"},
     "multilabel": {"shared_answers", "classes"},
@@ -114,6 +115,8 @@ def make_recipe(
     rate = request.lr
     if rate is None:
         rate = plan.default_rate(specs, width, text_to_text=family.text_to_text)
+        if request.epsilon and steps:
+            rate = _private_rate(rate, steps)
     return Recipe(
         model=pretrained.id if pretrained else None,
         method=plan.spelled(named or [spec for spec in specs if spec.slot == "part"]),
@@ -169,11 +172,15 @@ def _switches(request: Request, clients: int) -> list[Spec]:
 
 
 def _batch_size(request: Request, rows: float) -> int:
-    if request.epsilon:  # The noise is added once per batch, so large batches drown less in it.
-        return min(
-            max(2 ** round(math.log2(rows / _PRIVATE_STEPS_PER_EPOCH)), _LARGE_BATCH), _LARGEST_PRIVATE_BATCH
-        )
+    if request.epsilon:  # Noise is added once per step, so a run takes few steps on large batches.
+        wanted = rows * (request.epochs or _PRIVATE_EPOCHS) / _PRIVATE_STEPS
+        return min(max(2 ** round(math.log2(wanted)), _LARGE_BATCH), _LARGEST_PRIVATE_BATCH)
     return _LARGE_BATCH if rows >= _ROWS_FOR_LARGE_BATCH else _SMALL_BATCH
+
+
+def _private_rate(usual: float, steps: int) -> float:
+    """Noise walks the weights away by the rate times √steps, so a longer run gets a lower rate."""
+    return float(f"{usual * min(math.sqrt(_PRIVATE_STEPS / steps), _LARGEST_PRIVATE_BOOST):.2g}")
 
 
 def _backbone_spec(pretrained: Pretrained) -> Spec:

@@ -50,7 +50,7 @@ SPECS = (
         summary="lora with A frozen, so that averaging is exact and noise is not multiplied by noise.",
         build="gluetune.methods.federated.alternating:FfaLora",
         includes=("lora",),
-        rate_factor=2.0,
+        rate_factor=3.0,
         paper="https://arxiv.org/abs/2403.12313",
     ),
     Spec(
@@ -59,7 +59,6 @@ SPECS = (
         summary="lora that trains B and A in alternate rounds, so that averaging is exact.",
         build="gluetune.methods.federated.alternating:RoLora",
         includes=("lora",),
-        rate_factor=2.0,
         paper="https://arxiv.org/abs/2502.01755",
     ),
     Spec(
@@ -80,7 +79,7 @@ SPECS = (
         options=TensorTrainOptions,
         has={"trains", "frozen_backbone", "edits_ffn"},
         needs={"sites", "updates"},
-        rates={"adamw": Rate(2e-3, power=1)},
+        rates={"adamw": Rate(1e-3, power=1)},
         paper="https://arxiv.org/abs/2410.13097",
     ),
     Spec(
@@ -89,7 +88,7 @@ SPECS = (
         summary="fedtt that trains only each train's outer cores and one inner core per round.",
         build="gluetune.methods.federated.tensor_train:FedTTPlus",
         includes=("fedtt",),
-        rate_factor=2.0,
+        rate_factor=3.0,
         paper="https://arxiv.org/abs/2410.13097",
     ),
 )

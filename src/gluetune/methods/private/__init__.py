@@ -26,7 +26,7 @@ SPECS = (
             "several_tasks": "a privacy budget is kept for one data set",
         },
         includes=("poisson",),
-        rate_factor=4.0,
+        rate_factor=6.0,
         paper="https://arxiv.org/abs/1607.00133",
     ),
     Spec(

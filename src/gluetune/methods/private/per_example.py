@@ -28,7 +28,9 @@ class Gradients:
 
     def norms(self) -> Tensor:
         """[E], each over all the parameters together."""
-        squares = [torch.linalg.vector_norm(own.flatten(1), dim=1).square() for own in self.whole.values()]
+        squares = [
+            torch.linalg.vector_norm(_as_stored(own).flatten(1), dim=1) ** 2 for own in self.whole.values()
+        ]
         squares += [
             (left @ left.mT * (right @ right.mT)).sum((1, 2)) for left, right in self.factored.values()
         ]
@@ -38,7 +40,7 @@ class Gradients:
         """An example of weight 0 is left out, whatever its gradient holds."""
         kept = slice(None) if weights.all() else weights > 0
         weights = weights[kept]
-        sums = {own: torch.tensordot(weights, each[kept], 1) for own, each in self.whole.items()}
+        sums = {own: _weighted(weights, each[kept]) for own, each in self.whole.items()}
         for parameter, (left, right) in self.factored.items():
             sums[parameter] = (left[kept] * weights[:, None, None]).flatten(0, 1).T @ right[kept].flatten(
                 0, 1
@@ -46,8 +48,17 @@ class Gradients:
         return sums
 
     def add(self, parameter: Tensor, each: Tensor) -> None:
-        each = each.contiguous()
         self.whole[parameter] = self.whole[parameter] + each if parameter in self.whole else each
+
+
+def _as_stored(each: Tensor) -> Tensor:
+    """Matrices that were found transposed are worked on that way, which saves copying them."""
+    return each.mT if each.ndim == 3 and not each.is_contiguous() else each
+
+
+def _weighted(weights: Tensor, each: Tensor) -> Tensor:
+    total = torch.tensordot(weights, stored := _as_stored(each), 1)
+    return total if stored is each else total.T
 
 
 def one_at_a_time(loss: Tensor, parameters: Sequence[nn.Parameter]) -> Gradients:
@@ -127,6 +138,7 @@ class _ByExample:
         self._counts, self._order = np.bincount(owners, minlength=examples), np.argsort(owners, kind="stable")
         self._starts = np.cumsum(self._counts) - self._counts
         self._owners, self._device = on(device, owners), device
+        self._bags: dict[int, list[Tensor]] = {}
         self.most_rows = int(self._counts.max())
 
     def sums(self, rows: Tensor) -> Tensor:
@@ -135,21 +147,24 @@ class _ByExample:
 
     def outer_sums(self, thin: Tensor, wide: Tensor) -> Tensor:
         """`[E, thin, wide]`. Each is a bag of an example's `wide` rows, weighted by a column of `thin`."""
-        order, starts = self._bags
-        columns = torch.arange(thin.shape[1], device=self._device)
-        offsets = (columns[:, None] * len(order) + starts).ravel()
+        width = thin.shape[1]
+        if width not in self._bags:
+            sizes = np.repeat(self._counts, width)
+            offsets = np.cumsum(sizes) - sizes
+            bags = np.repeat(np.arange(len(sizes)), sizes)
+            rows = self._order[self._starts[bags // width] + np.arange(len(bags)) - offsets[bags]]
+            self._bags[width] = [
+                on(self._device, own) for own in (rows, offsets, rows * width + bags % width)
+            ]
+        members, firsts, entries = self._bags[width]
         sums = nn.functional.embedding_bag(
-            order.repeat(len(columns)), wide, offsets, mode="sum", per_sample_weights=thin[order].T.ravel()
+            members, wide, firsts, mode="sum", per_sample_weights=thin.take(entries)
         )
-        return sums.unflatten(0, (len(columns), -1)).transpose(0, 1)
+        return sums.unflatten(0, (-1, width))
 
     def padded(self, rows: Tensor) -> Tensor:
         cells, real = self._grid
         return rows.index_select(0, cells).unflatten(0, real.shape).masked_fill_(~real[..., None], 0)
-
-    @cached_property
-    def _bags(self) -> tuple[Tensor, Tensor]:
-        return on(self._device, self._order), on(self._device, self._starts)
 
     @cached_property
     def _grid(self) -> tuple[Tensor, Tensor]:

@@ -13,6 +13,8 @@ from gluetune.core.owners import owners_of
 
 # A table's rows are picked by a one-hot matrix, which a soft prompt can afford and a vocabulary cannot.
 _LONGEST_TABLE = 1024
+# Thousands of other calls pass through in each pass, and should cost as little as they can.
+_READ = frozenset({"linear", "addmm", "embedding", "layer_norm", "add", "mul"})
 
 
 class Use(NamedTuple):
@@ -46,7 +48,9 @@ class Watcher(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        rows, uses = self._read(getattr(func, "__name__", ""), args, kwargs)
+        if (operation := getattr(func, "__name__", "")) not in _READ:
+            return func(*args, **kwargs)
+        rows, uses = self._read(operation, args, kwargs)
         uses = [use for use in uses if use.weight is not None and use.weight.requires_grad]
         if not uses or not torch.is_grad_enabled() or (owners := owners_of(tuple(rows))) is None:
             return func(*args, **kwargs)
