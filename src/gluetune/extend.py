@@ -1,9 +1,32 @@
-"""What a plug-in needs. A file given to `--plugin` defines a `Part` or a `Step`, and calls `register`."""
+"""What a plug-in needs. A file given to `--plugin` defines a `Part`, `Step` or `Router`, and registers it."""
 
 from gluetune.core.axes import Part, Step
 from gluetune.core.model import Model
 from gluetune.core.passes import Clock, Pass, Site, Where
 from gluetune.methods.catalog import register
+from gluetune.methods.experts import router_spec
+from gluetune.methods.experts.options import ExpertOptions, TopKOptions
+from gluetune.methods.experts.router import Changes, Router, Routing, Totals, top_k
 from gluetune.recipes.spec import Options, Rate, Spec
 
-__all__ = ["Clock", "Model", "Options", "Part", "Pass", "Rate", "Site", "Spec", "Step", "Where", "register"]
+__all__ = [
+    "Changes",
+    "Clock",
+    "ExpertOptions",
+    "Model",
+    "Options",
+    "Part",
+    "Pass",
+    "Rate",
+    "Router",
+    "Routing",
+    "Site",
+    "Spec",
+    "Step",
+    "TopKOptions",
+    "Totals",
+    "Where",
+    "register",
+    "router_spec",
+    "top_k",
+]
