@@ -5,6 +5,8 @@ import transformers
 
 from gluetune.backbones.families import family_of
 from gluetune.core.passes import Site
+from gluetune.methods.peft.sites import site_name
+from tests.support.parts import t5_scores
 from tests.support.tiny import batch_of, build, scores_of, separable
 
 TASK, EXAMPLES = separable()
@@ -58,17 +60,28 @@ def test_agrees_with_peft_on_the_same_weights(tiny):
     )
 
 
-@pytest.mark.parametrize(
-    ("config", "values"),
-    [
-        (transformers.RobertaConfig(), 294_912),
-        (transformers.T5Config(d_model=768, num_heads=12, num_layers=12), 884_736),
-    ],
-)
-def test_sites_give_the_published_counts(config, values):
-    with torch.device("meta"):
-        sites = family_of(config.model_type).locate(transformers.AutoModel.from_config(config))
-    assert (
-        sum(8 * sum(own.weight.shape) for site, own in sites.items() if site.kind in ("query", "value"))
-        == values
+def test_agrees_with_peft_on_t5(tiny):
+    ours = with_random_updates(tiny("t5"))
+    config = peft.LoraConfig(r=2, lora_alpha=6, target_modules=["q", "v"])
+    stock = transformers.AutoModelForSeq2SeqLM.from_pretrained(tiny("t5"))
+    sites, paths = family_of("t5").locate(stock), {module: path for path, module in stock.named_modules()}
+    theirs = peft.get_peft_model(stock, config).eval()
+    for site, projection in sites.items():
+        if site.kind in ("query", "value"):
+            update, module = (
+                ours.parts["lora"].updates[site_name(site)],
+                stock.get_submodule(paths[projection.module]),
+            )
+            module.lora_A.default.weight, module.lora_B.default.weight = update.a, update.b
+    torch.testing.assert_close(
+        scores_of(ours, EXAMPLES), t5_scores(theirs, ours, EXAMPLES), atol=1e-4, rtol=1e-4
     )
+
+
+def test_a_folded_update_has_its_rank_and_can_be_taken_out_again(tiny):
+    model = with_random_updates(tiny("bert"))
+    update = model.parts["lora"].updates["main_0_query"]
+    before = update.projection.weight.clone()
+    model.parts["lora"].fold(model)
+    assert torch.linalg.matrix_rank(update.projection.weight - before, atol=1e-5) == 2
+    torch.testing.assert_close(update.projection.weight - update.scale * update.b @ update.a, before)

@@ -19,7 +19,7 @@ from gluetune.exporting.card import Card
 from gluetune.exporting.checking import Check, compare, run_example
 from gluetune.exporting.folder import ExportFolder, write_manifest
 from gluetune.exporting.folding import fold_parts, weight_obstacles
-from gluetune.exporting.formats import Format, check_fits, recipe_obstacles
+from gluetune.exporting.formats import FORMATS, Format, check_fits, recipe_obstacles
 from gluetune.exporting.samples import Sample
 from gluetune.exporting.stock import PROBLEM_TYPES, output_names, write_classifier
 from gluetune.exporting.tokenizing import standalone_tokenizer
@@ -42,13 +42,15 @@ class Exporter:
     quantize: str | None
 
     def __post_init__(self) -> None:
-        """Refuses at once whatever the recipe alone rules out."""
+        """Refuses at once if the recipe rules out every format. Which ones fit, only the weights tell."""
         self._recipe = recipe_of(self.run, self.record)
         encoder_decoder = self._pretrained is not None and self._pretrained.config.is_encoder_decoder
         self._obstacles = recipe_obstacles(self._recipe, self.record.task, encoder_decoder=encoder_decoder)
-        check_fits(self.format, self._obstacles, self._recipe.method)
+        if len(self._obstacles) == len(FORMATS):
+            check_fits(self.format, self._obstacles, self._recipe.method)
 
     def export(self, out: ExportFolder, sample: Sample) -> Check:
+        self._check_weights()
         task = self.record.task
         examples = list(map(Match(task, sample.task).example, sample.examples))
         card = Card(self.record, self.format, self.quantize, self.runtime.trust_remote_code)
@@ -60,10 +62,16 @@ class Exporter:
             (draft / "README.md").write_text(card.text(check), encoding="utf-8")
         return check
 
+    def _check_weights(self) -> None:
+        """On a model of its own, since only folding a part shows that it folds."""
+        model, _ = load_run(self.run, self.record, self.runtime)
+        unfolded = fold_parts(model, keeps_lora=True)
+        obstacles = {**weight_obstacles(model), **self._obstacles, **unfolded}
+        check_fits(self.format, obstacles, self._recipe.method)
+
     def _predict_and_write(self, examples: Sequence[Example], folder: Path) -> list[Prediction]:
         """The run predicts first, because writing takes its model apart."""
         model, _ = load_run(self.run, self.record, self.runtime)
-        check_fits(self.format, {**self._obstacles, **weight_obstacles(model)}, self._recipe.method)
         expected = infer(model, examples).predictions
         log.info("Writing the %s export.", self.format)
         self._write(model, folder)
@@ -74,7 +82,7 @@ class Exporter:
 
     def _write(self, model: Model, folder: Path) -> None:
         """A format's libraries are an extra, so each is imported only when it is asked for."""
-        fold_parts(model, self.format, self._recipe.method)
+        fold_parts(model, keeps_lora=self.format == "peft")
         if self.format == "transformers":
             write_classifier(model, self._tokenizer(), folder)
         elif self.format == "peft":

@@ -1,13 +1,14 @@
 """What a run adds to a stock model, written into plain weights."""
 
-from typing import cast
+from typing import cast, get_args
 
 import torch
 from torch import Tensor, nn
 
 from gluetune.backbones.transformer import Transformer
 from gluetune.core.model import Model
-from gluetune.exporting.formats import FORMATS, Format, Obstacles, check_fits
+from gluetune.exporting.formats import FORMATS, Format, Obstacles
+from gluetune.methods.peft.layers import LinearSite
 from gluetune.readouts.answers import Decision, Number
 
 
@@ -17,21 +18,21 @@ def weight_obstacles(model: Model) -> Obstacles:
     backbone = model.backbone
     if isinstance(backbone, Transformer):
         changed = {id(weight) for weight in backbone.head_weights().values()}
-        if any(id(site.module.weight) in changed for site in backbone.sites("query").values()):
-            obstacles["peft"] = (
-                "it started from a run that changed the base model, which an adapter leaves out"
-            )
+        layers = [site.module for kind in get_args(LinearSite) for site in backbone.sites(kind).values()]
+        if any(id(own) in changed for layer in layers for own in layer.parameters()):
+            obstacles["peft"] = "it or a run before it changed the base model, which an adapter leaves out"
     if _layer(model).bias is None and deciding_layer(model)[1].any():
         reason = "a decoder's stock head has no bias to hold class weights, thresholds or a number's centre"
         obstacles |= dict.fromkeys(("transformers", "peft"), reason)
     return obstacles
 
 
-def fold_parts(model: Model, format: Format, method: str) -> None:
+def fold_parts(model: Model, *, keeps_lora: bool = False) -> Obstacles:
+    """Fold every part that can be. One that cannot rules out every format."""
     for name, part in model.parts.items():
-        stays_apart = format == "peft" and name == "lora"
-        if not stays_apart and not part.fold(model):
-            check_fits(format, dict.fromkeys(FORMATS, f"{name} cannot be folded into the weights"), method)
+        if not (keeps_lora and name == "lora") and not part.fold(model):
+            return dict.fromkeys(FORMATS, f"what {name} adds to this model cannot be folded into its weights")
+    return {}
 
 
 def calibrated_layer(model: Model) -> tuple[Tensor, Tensor]:

@@ -41,7 +41,7 @@ def recipe_obstacles(recipe: Recipe, task: Task, *, encoder_decoder: bool) -> Ob
         return dict.fromkeys(("transformers", "peft"), reason)
     obstacles: dict[Format, str] = {}
     if "lora" not in recipe.pieces.get("part", {}):
-        obstacles["peft"] = "it has no LoRA updates"
+        obstacles["peft"] = "that format is for runs of --method lora"
     if encoder_decoder:
         obstacles["onnx"] = "the stock head of an encoder-decoder cannot be traced into a graph"
     return obstacles

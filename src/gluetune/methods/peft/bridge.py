@@ -44,7 +44,9 @@ class Bridge(Part):
         settings = {"target_modules": list(stand_ins), **kind.settings}
         if self.options.type == "ia3":  # It scales a feed-forward layer's input, and any other's output.
             settings["feedforward_modules"] = [name for name in stand_ins if name.endswith("ffn_out")]
-        self.tuner = self._tuner(nn.ModuleDict(stand_ins), peft.PEFT_TYPE_TO_CONFIG_MAPPING[kind.name], settings)
+        self.tuner = self._tuner(
+            nn.ModuleDict(stand_ins), peft.PEFT_TYPE_TO_CONFIG_MAPPING[kind.name], settings
+        )
         for site, stand_in in zip(self._sites, stand_ins.values(), strict=True):
             del stand_in.weight, stand_in.bias
             model.backbone.edit(site, self._edit)
@@ -63,7 +65,11 @@ class Bridge(Part):
             ) from error
 
     def _edit(self, inner: Callable[[Tensor], Tensor], x: Tensor, where: Where) -> Tensor:
-        return inner(x) if self._folded else self._adapted(where.site, inner, x)
+        if self._folded:
+            return inner(x)
+        # Some types add in place, and a fused layer's share is a view of all three.
+        fused = self._sites[where.site].shares > 1
+        return self._adapted(where.site, (lambda rows: inner(rows).clone()) if fused else inner, x)
 
     def _adapted(self, site: Site, inner: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         layer = self.tuner.model[site_name(site)]

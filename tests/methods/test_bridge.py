@@ -1,0 +1,153 @@
+import sys
+from dataclasses import replace
+
+import peft
+import pytest
+import torch
+import transformers
+
+import gluetune
+from gluetune.methods.peft.bridged import REFUSED, TYPES
+from gluetune.training.assembly import place
+from tests.support import runs
+from tests.support.parts import randomised
+from tests.support.tiny import SEPARABLE, batch_of, build, scores_of, separable
+
+TASK, EXAMPLES = separable()
+#: Where a type's defaults are wider than the tiny models.
+SMALLER = {
+    "oft": {"oft_block_size": 8},
+    "randlora": {"r": 8},
+    "road": {"group_size": 8},
+    "vblora": {"vector_length": 8},
+}
+
+
+def options(name, **more):
+    return {"peft": {"type": name, **SMALLER.get(name, {}), **more}}
+
+
+def bridged(folder, name, method="peft", **request):
+    return build(folder, TASK, method, options=options(name), **request)[0]
+
+
+@pytest.mark.parametrize("name", TYPES)
+def test_each_type_computes_what_it_does_inside_peft_and_folds(tiny, name):
+    folder = tiny("roberta", labels=TASK.classes)
+    ours = randomised(bridged(folder, name), "peft", spread=0.1)
+    config = ours.parts["peft"].tuner.peft_config["default"]
+    paths = {kind: f"attention.self.{kind}" for kind in ("query", "key", "value")} | {
+        "ffn_out": "output.dense"
+    }
+    path_of = {
+        f"main_{layer}_{kind}": f"roberta.encoder.layer.{layer}.{paths[kind]}"
+        for layer in (0, 1)
+        for kind in TYPES[name].sites
+    }
+    targets = {"target_modules": list(path_of.values())}
+    if name == "ia3":
+        targets["feedforward_modules"] = [path for path in path_of.values() if path.endswith("dense")]
+    stock = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
+    theirs = peft.get_peft_model(stock, replace(config, **targets)).eval()
+    state = {
+        ".".join(path_of.get(step, step) for step in key.split(".")): tensor
+        for key, tensor in ours.parts["peft"].tuner.state_dict().items()
+    }
+    assert not theirs.base_model.load_state_dict(state, strict=False).unexpected_keys
+    texts = [example.fields["text"] for example in EXAMPLES]
+    inputs = transformers.AutoTokenizer.from_pretrained(folder)(texts, padding=True, return_tensors="pt")
+    expected = theirs(**inputs).logits
+    assert not torch.allclose(expected, scores_of(build(folder, TASK)[0], EXAMPLES), atol=1e-4)
+    torch.testing.assert_close(scores_of(ours, EXAMPLES), expected, atol=1e-5, rtol=1e-4)
+    assert ours.parts["peft"].fold(ours)
+    torch.testing.assert_close(scores_of(ours, EXAMPLES), expected, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", TYPES)
+def test_each_type_learns_in_bf16_and_is_whole_in_what_a_run_saves(tiny, name):
+    model, other = (bridged(tiny("gpt2"), name, precision="bf16") for _ in range(2))
+    other.restore(randomised(model, "peft", spread=0.1).saved())
+    saved = model.saved().values()
+    assert len({tensor.data_ptr() for tensor in saved}) == len(saved)
+    for own in (model, other):
+        place(own, torch.device("cpu"))
+    assert scores_of(model, EXAMPLES).equal(scores_of(other, EXAMPLES))
+    model.loss(batch_of(model, EXAMPLES), dropout=0).sum().backward()
+    assert all(parameter.grad.any() for parameter in model.trained().values())
+
+
+@pytest.mark.parametrize(
+    ("name", "family", "rate"),
+    [
+        ("dora", "t5", 3e-2),
+        ("ia3", "llama", 5e-2),
+        ("vera", "gpt2", 5e-2),
+        ("loha", "roberta", 2e-2),
+        ("oft", "qwen2", 2e-2),
+        ("vblora", "gpt2", 2e-2),
+    ],
+)
+def test_a_run_learns_resumes_and_reloads(train, name, family, rate):
+    request = {
+        "family": family,
+        "method": "peft",
+        "options": options(name),
+        "lr": rate,
+        "steps": 30,
+        "batch_size": 8,
+    }
+    unbroken = train(out="unbroken", **request)
+    assert unbroken.score == 100
+    with runs.after_step(27, runs.crash), pytest.raises(runs.Crash):
+        train(checkpoint_every=25, **request)
+    resumed = train(resume=True, **request)
+    assert resumed.resumed_from_step == 25
+    runs.assert_same_weights(resumed, unbroken)
+    predictions = gluetune.load(resumed.path).predict([row["text"] for row in SEPARABLE])
+    torch.testing.assert_close(runs.probabilities(predictions), runs.saved_probabilities(resumed))
+
+
+def test_the_backbone_keeps_its_names_and_its_other_edits(tiny):
+    alone, beside = build(tiny("gpt2"), TASK, "lora")[0], bridged(tiny("gpt2"), "loha", "peft+lora")
+    assert beside.backbone.weights().keys() == alone.backbone.weights().keys()
+    torch.testing.assert_close(*(scores_of(randomised(own, "lora"), EXAMPLES) for own in (alone, beside)))
+
+
+def test_a_types_own_options_come_from_the_command_line(cli, tiny, reviews, tmp_path):
+    settings = [f"--set=peft.{each}" for each in ("type=LoRA", "r=3", "use_rslora=true", "sites=ffn_in")]
+    arguments = ["--model", tiny("bert"), "--method", "peft", "--steps", 1, "--out", tmp_path / "run"]
+    assert cli("train", reviews, *arguments, *settings)[0] == 0
+    saved = runs.weights(gluetune.load(tmp_path / "run"))
+    assert {tuple(own.shape) for name, own in saved.items() if name.startswith("peft.")} == {(3, 32), (64, 3)}
+
+
+@pytest.mark.parametrize("name", [*REFUSED, "PREFIX_TUNING", "no-such"])
+def test_a_type_that_cannot_work_is_refused_before_a_model_loads(reviews, tmp_path, name):
+    reason = REFUSED.get(name.lower().replace("_", "-"), "no such type")
+    with pytest.raises(gluetune.UsageError, match=f"peft.type is '{name}': .*{reason}.*dora"):
+        gluetune.train(
+            reviews, model=str(tmp_path), method="peft", options=options(name), out=tmp_path / "run"
+        )
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"lora_alfa": 4}, "Did you mean peft.lora_alpha"),
+        ({"r": "many"}, "peft.r is 'many'"),
+        ({"r": 0}, "peft refuses dora"),
+        ({"init_lora_weights": "pissa"}, "Unknown option 'peft.init_lora_weights'"),
+        ({"sites": "ffn_gate"}, "peft.sites names ffn_gate"),
+        ({"type": "road"}, "peft refuses road.*group_size"),
+    ],
+)
+def test_a_bad_option_is_named(train, given, message):
+    with pytest.raises(gluetune.UsageError, match=message):
+        train(method="peft", options={"peft": given})
+
+
+def test_the_missing_extra_is_named(train, monkeypatch):
+    monkeypatch.setitem(sys.modules, "peft", None)
+    monkeypatch.delitem(sys.modules, "gluetune.methods.peft.bridge", raising=False)
+    with pytest.raises(gluetune.UsageError, match=r"gluetune\[peft\]"):
+        train(method="peft")
