@@ -137,6 +137,15 @@ def test_an_empty_batch_is_fresh_noise_whatever_the_seeds(tiny):
     assert abs(torch.corrcoef(torch.stack(draws))[0, 1]) < 0.05
 
 
+def test_dropout_masks_are_not_those_of_the_seed(tiny):
+    model, step = private(tiny("bert"))
+    seen = []
+    for _ in range(2):
+        step.differentiate(model.loss, [batch_of(model, EXAMPLES)], CLOCK)
+        seen.append(model.readout.layer.weight.grad)
+    assert not torch.allclose(*seen)
+
+
 def test_la_lora_filters_after_the_noise(tiny):
     options = {"lora": {"rank": 256}, "dp-sgd": {"optimiser": "sgd", "weight_decay": 0}}
     model, step = private(tiny("bert"), "la-lora", noise=2.0, options=options, batch_size=2)

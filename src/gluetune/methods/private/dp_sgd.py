@@ -4,6 +4,7 @@ Whoever knew a seed could find the batches and subtract the noise, so both come 
 operating system seeds afresh for each step, and that nothing keeps.
 """
 
+import secrets
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -53,6 +54,10 @@ class DpSgd(AdamW):
                         total += clipped[parameter]
         for parameter, total in zip(active, sums, strict=True):
             parameter.grad = total / self.recipe.batch_size
+
+    def dropout_seed(self, clock: Clock, micro_batch: int) -> int:
+        """Masks go by place in the batch, so with a known seed one row would move the others' gradients."""
+        return secrets.randbits(62)
 
     def _gradients(
         self, loss: Loss, batch: Batch, active: Sequence[nn.Parameter], dropout: int
