@@ -37,6 +37,10 @@ def read(tmp_path):
     return read
 
 
+def test_labels_that_were_learned_from_an_escaped_table_are_known(read):
+    assert read("id,prediction\n0,''+\n1,''-\n", own_task(classes=["+", "-"])) == ["+", "-"]
+
+
 @pytest.mark.parametrize("suffix", FORMATS)
 @pytest.mark.parametrize(
     ("task", "answers"),

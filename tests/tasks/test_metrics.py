@@ -100,6 +100,10 @@ def test_undefined_is_none():
     assert set(scores(own_task(), [], []).values()) == {None}
 
 
+def test_numbers_too_small_to_square_are_not_perfectly_correlated():
+    assert scores(own_task("number"), [1.0, 2.0, 3.0], [2e-200, 1e-200, 4e-200])["pearson"] is None
+
+
 @pytest.mark.parametrize("diverged", [math.nan, math.inf])
 def test_a_diverged_model_has_no_score(diverged):
     assert set(scores(own_task("number"), [1.0, 2.0, 3.0], [1.0, 2.0, diverged]).values()) == {None}

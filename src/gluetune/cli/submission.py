@@ -36,7 +36,7 @@ def submission(
     verdict = (
         "Its names, ids, counts and label words are checked."
         if result.complete
-        else "Its rows are not the official ones, so do not upload it."
+        else "Its rows are not the official ones, so it suits a board, but not the official server."
     )
     return Output(
         result.to_json(), "\n".join([*lines, f"Wrote {result.out} ({result.split} rows). {verdict}"])

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from gluetune.data.tables.cells import as_number, as_text, is_blank
-from gluetune.data.tables.writing import LIST_SEPARATOR
+from gluetune.data.tables.writing import LIST_SEPARATOR, unescape_cell
 from gluetune.errors import UsageError, unknown
 from gluetune.tasks.task import Label, Prediction, Task
 
@@ -64,7 +64,8 @@ class CellReader:
         text = as_text(cell).strip()
         if text in self._order:
             return text
-        spelling = _spelling(text)
+        # A model that was trained on an escaped table answers `'+` for `+`.
+        spelling = _spelling(unescape_cell(text))
         names = self._by_spelling.get(spelling, [])
         if len(names) == 1:
             return names[0]

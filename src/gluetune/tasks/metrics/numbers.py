@@ -5,6 +5,8 @@ from scipy.sparse import csr_array
 
 from gluetune.tasks.metrics.answers import Answers, Floats, Tally
 
+_LEAST_SPREAD = 1e-100
+
 
 def errors(answers: Answers) -> Tally:
     gold, predicted = _values(answers)
@@ -29,7 +31,9 @@ def moments(answers: Answers) -> Tally:
 
 def pearson(sums: Floats) -> Floats:
     x, y, xx, yy, xy = _means(sums)
-    return 100 * np.clip((xy - x * y) / np.sqrt((xx - x * x) * (yy - y * y)), -1, 1)
+    spread = np.sqrt((xx - x * x) * (yy - y * y))
+    # Squares of values near 1e-200 are 0, and clipping the infinite ratio would give them a perfect score.
+    return 100 * np.clip((xy - x * y) / np.where(spread > _LEAST_SPREAD, spread, np.nan), -1, 1)
 
 
 def rank_influences(answers: Answers) -> Tally:
