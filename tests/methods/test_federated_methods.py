@@ -5,19 +5,16 @@ import pytest
 import torch
 import transformers
 
-from gluetune.backbones.packed import PackedTransformer
-from gluetune.core.model import Model
 from gluetune.core.passes import Clock
 from gluetune.federated.clients import snapshot, uploaded_names
 from gluetune.methods.federated import TensorTrainOptions
 from gluetune.methods.federated.alternating import smoothed
-from gluetune.methods.federated.tensor_train import Adapter, FedTT, FedTTPlus, TensorTrain, factors
-from gluetune.readouts.head import Head
-from gluetune.readouts.options import HeadOptions
+from gluetune.methods.federated.tensor_train import Adapter, FedTTPlus, TensorTrain, factors
 from gluetune.recipes.recipe import Recipe
 from gluetune.training.assembly import make_step
 from gluetune.training.loop import fit
-from tests.support.tiny import _tokenizer, build, separable
+from tests.support.tiny import build, separable
+from tests.support.weightless import weightless
 
 TASK, EXAMPLES = separable()
 
@@ -120,17 +117,7 @@ def test_an_adapters_matrix_has_the_trains_rank():
 
 
 def roberta_base(rank=5):
-    """Without weights."""
-    with torch.device("meta"):
-        stock = transformers.RobertaForSequenceClassification(transformers.RobertaConfig())
-        new = {name for name, _ in stock.named_parameters() if name.startswith("classifier.")}
-        backbone = PackedTransformer(stock, _tokenizer("roberta"), "classifier", new)
-        pretrained = type("Pretrained", (), {"tokenizer": backbone.tokenizer, "labels": ()})
-        head = Head(HeadOptions(), TASK, pretrained, 128)
-        head.attach(backbone)
-        model = Model(backbone, head)
-        model.attach("fedtt", FedTT(TensorTrainOptions(rank=rank)))
-    return model
+    return weightless(transformers.RobertaConfig(), "fedtt", rank=rank)
 
 
 def test_fedtt_trains_as_many_values_as_published():

@@ -1,6 +1,6 @@
 """FedTT and FedTT+ (Ghiasvand et al. 2025)."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import cast
 
@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from gluetune.core.axes import Part
 from gluetune.core.model import Model
-from gluetune.core.passes import Clock, Where
+from gluetune.core.passes import Clock
 from gluetune.methods.federated import TensorTrainOptions
+from gluetune.methods.peft.adapter import adapt_sublayers
 
 _LARGEST_MODE = 16
 _ADAPTER_SPREAD, _HEAD_SPREAD = 0.01, 0.02
@@ -60,7 +61,7 @@ class TensorTrain(nn.Module):
 
 
 class Adapter(nn.Module):
-    """`h + up(ReLU(down(h)))`, on a sublayer's output before its dropout and residual."""
+    """`up(ReLU(down(h)))`, which is added to a sublayer's output h."""
 
     def __init__(self, width: int, options: TensorTrainOptions) -> None:
         super().__init__()
@@ -69,9 +70,8 @@ class Adapter(nn.Module):
             for sides in ((width, options.bottleneck), (options.bottleneck, width))
         )
 
-    def forward(self, inner: Callable[[Tensor], Tensor], x: Tensor, where: Where) -> Tensor:
-        h = inner(x)
-        return h + self.up(self.down(h).relu())
+    def forward(self, h: Tensor) -> Tensor:
+        return self.up(self.down(h).relu())
 
 
 def _adapter_modes(inputs: int, outputs: int) -> tuple[int, ...]:
@@ -87,13 +87,7 @@ class FedTT(Part):
     options: TensorTrainOptions
 
     def attach(self, model: Model) -> None:
-        self.adapters = nn.ModuleDict()
-        for kind in ("attention_out", "ffn_out"):
-            for site, projection in model.backbone.sites(kind).items():
-                if site.stack != "cross":
-                    adapter = Adapter(len(projection.weight), self.options)
-                    self.adapters[f"{site.stack}_{site.layer}_{site.kind}"] = adapter
-                    model.backbone.edit(site, adapter)
+        self.adapters = adapt_sublayers(model, lambda width: Adapter(width, self.options))
         self.head = nn.ModuleList(self._replace(layer, model) for layer in _square_head_layers(model))
 
     def _replace(self, layer: nn.Linear, model: Model) -> TensorTrain:
