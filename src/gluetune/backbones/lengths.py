@@ -26,7 +26,10 @@ def similar_lengths(lengths: Indices, device: torch.device, shortest_share: floa
 
 
 def grid(starts: Indices, lengths: Indices, *, left: bool = False) -> tuple[Indices, NDArray[np.bool_]]:
-    """Lay spans of flat tokens out as rows: each cell's token (0 in padding), and which cells are real."""
+    """Lay spans of flat tokens out as rows: each cell's token, and which cells are real.
+
+    Padding repeats the row's own first token, since masking would not stop another row's NaN.
+    """
     offsets = np.arange(lengths.max()) - (lengths.max() - lengths)[:, None] * left
     real = (offsets >= 0) & (offsets < lengths[:, None])
-    return np.where(real, starts[:, None] + offsets, 0), real
+    return starts[:, None] + offsets * real, real

@@ -18,7 +18,7 @@ _LENGTHS = ("epochs", "steps", "rounds", "time_limit")
 _SECONDS = {"h": 3600, "m": 60, "s": 1}
 
 
-def _seconds(value: Any) -> Any:
+def as_seconds(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     if not re.fullmatch(r"(\d+(\.\d+)?\s*(h|m|min|s)\s*)+", value.strip().lower()):
@@ -85,7 +85,7 @@ class Request(Runtime):
     data_seed: Seed = 0
     epochs: Annotated[float, Field(gt=0)] | None = None
     steps: Annotated[int, Field(ge=0)] | None = None
-    time_limit: Annotated[float, Field(gt=0), BeforeValidator(_seconds)] | None = None
+    time_limit: Annotated[float, Field(gt=0), BeforeValidator(as_seconds)] | None = None
     lr: Annotated[float, Field(ge=0)] | None = None
     micro_batch_size: Count | None = None
     recompute: bool = False
