@@ -98,6 +98,12 @@ def test_a_new_head_learns_more_slowly_unless_another_part_sets_the_rate(tiny):
     assert not model.parts["prompt-tuning"].shares_of_rate(model)
 
 
+def test_a_layer_on_a_pretrained_pooler_keeps_the_whole_rate(tiny):
+    with_pooler, without = (tuned(tiny("bert", **own))[0] for own in ({"labels": TASK.classes}, {}))
+    assert not with_pooler.parts["prompt-tuning"].shares_of_rate(with_pooler)
+    assert without.parts["prompt-tuning"].shares_of_rate(without)
+
+
 class MeanOfText(SoftPrompt):
     def attach(self, model):
         self.reserve(model, 2)

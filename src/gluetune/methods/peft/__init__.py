@@ -83,7 +83,7 @@ SPECS = (
         has={"trains", "frozen_backbone", "soft_prompt"},
         needs={"sites", "updates"},
         bars={"soft_prompt": "a line has room for one prompt"},
-        rates={"adamw": Rate(1e-2, text_to_text=0.3)},
+        rates={"adamw": Rate(7.5e-3, power=2, text_to_text=0.3)},
         paper="https://arxiv.org/abs/2104.08691",
     ),
     Spec(

@@ -53,6 +53,9 @@ class SoftPrompt(Part):
         head.update(backbone.head_weights().values())
         if set(model.trained().values()) - head - set(self.parameters()):
             return {}
+        # A frozen pooler's outputs are bounded and differ little, so a layer on them needs the whole rate.
+        if _reads_frozen_pooler(backbone):
+            return {}
         return dict.fromkeys(head, _HEAD_SHARE_ON_T5 if backbone.family.text_to_text else _HEAD_SHARE)
 
     def _fill(self, embed: Callable[[Tensor], Tensor], ids: Tensor, where: Where) -> Tensor:
@@ -96,6 +99,11 @@ def initial_prompt(model: Model, length: int, init: PromptInit) -> Tensor:
             if ids := backbone.tokenise(label):
                 row.copy_(backbone.embed(torch.tensor(ids, device=model.device)).mean(0))
     return rows
+
+
+def _reads_frozen_pooler(backbone: Transformer) -> bool:
+    pooled = backbone.top == "classifier" and getattr(backbone.stock.base_model, "pooler", None) is not None
+    return pooled and not any(own.requires_grad for own in backbone.head_weights().values())
 
 
 def _common_tokens(backbone: Transformer) -> Tensor:
