@@ -46,7 +46,7 @@ class BitFitOptions(Options):
 
 class PromptOptions(Options):
     length: int = Field(100, ge=1)
-    """How many vectors go in front of the text. They count towards --max-length."""
+    """How many vectors go in front of the text, within --max-length. Under a head, 20 unless given."""
     init: PromptInit = "vocabulary"
     """The embeddings of common tokens; those of the labels first and then such tokens; or uniform in ±0.5."""
 
