@@ -33,26 +33,26 @@ RACES: Mapping[str, Mapping[str, Mapping[str, int]]] = {
     "one-firing": {"full": {}, "cosine-moe": {"active": 1}, "star": {"active": 1}},
     "defaults": {"full": {}, "cosine-moe": {}, "dynmoe": {}, "star": {}},
 }
-_BATCH_SIZE, _FORWARD_ROWS, _FORWARD_TURNS = 32, 400, 9
+_BATCH_SIZE, _FORWARD_ROWS, _FORWARD_TURNS = 32, 400, 7
 
 
-def build(method: str, options: Mapping[str, int], setting: Setting) -> tuple[Model, Recipe]:
+def build(precision: str, method: str, options: Mapping[str, int], setting: Setting) -> tuple[Model, Recipe]:
     device, pretrained = devices.find_device(setting.device), Pretrained.find(setting.model)
-    request = Request(method=method, options={method: options})
+    request = Request(method=method, options={method: options}, precision=precision)
     recipe = make_recipe(request, setting.task, _BATCH_SIZE, pretrained, device)
     return place(assemble(recipe, setting.task, pretrained), device), recipe
 
 
-def training(method: str, options: Mapping[str, int], setting: Setting) -> Turn:
-    model, recipe = build(method, options, setting)
+def training(precision: str, method: str, options: Mapping[str, int], setting: Setting) -> Turn:
+    model, recipe = build(precision, method, options, setting)
     step = make_step(model, recipe)
     first_of_an_epoch = Clock(0, 100, steps_per_epoch=100)  # So DynMoE keeps the experts that it began with.
     return lambda rows: next(fit(model, lambda _: rows, step, [first_of_an_epoch]))
 
 
-def time_training(name: str, setting: Setting, rows: Sequence[Example], warm_up: int) -> None:
+def time_training(name: str, precision: str, setting: Setting, rows: Sequence[Example], warm_up: int) -> None:
     batches = [rows[start : start + _BATCH_SIZE] for start in range(0, len(rows), _BATCH_SIZE)]
-    entries = {partial(training, *own): batches[warm_up:] for own in RACES[name].items()}
+    entries = {partial(training, precision, *own): batches[warm_up:] for own in RACES[name].items()}
     measured = race(setting, entries, warm_up=batches[:warm_up])
     print(f"\n| {name} | Rows/s | × full | Peak MB |\n|---|---|---|---|")
     for method, (rate, memory) in zip(RACES[name], measured, strict=True):
@@ -61,9 +61,11 @@ def time_training(name: str, setting: Setting, rows: Sequence[Example], warm_up:
         )
 
 
-def forward_pass(setting: Setting, rows: Sequence[Example], experts: int, active: int) -> tuple[int, Any]:
+def forward_pass(
+    precision: str, setting: Setting, rows: Sequence[Example], experts: int, active: int
+) -> tuple[int, Any]:
     """How many tokens `rows` hold, and a function that times the layer on them."""
-    model, _ = build("cosine-moe", {"experts": experts, "active": active}, setting)
+    model, _ = build(precision, "cosine-moe", {"experts": experts, "active": active}, setting)
     device = model.device
     (layer,) = model.parts["cosine-moe"].layers.values()
     call: list[Any] = []
@@ -81,11 +83,11 @@ def forward_pass(setting: Setting, rows: Sequence[Example], experts: int, active
     return len(call[1]), seconds
 
 
-def time_forward(setting: Setting, rows: Sequence[Example]) -> None:
+def time_forward(precision: str, setting: Setting, rows: Sequence[Example]) -> None:
     print("\n| Firing | Tokens | ms with 8 | ms with 16 | Ratio |\n|---|---|---|---|---|")
     for active in (1, 4):
         counts, timers = zip(
-            *(forward_pass(setting, rows, experts, active) for experts in (8, 16)), strict=True
+            *(forward_pass(precision, setting, rows, experts, active) for experts in (8, 16)), strict=True
         )
         for tokens in (own for own in (512, 2048, 4096) if own <= counts[0]):
             turns = [[timer(tokens) for timer in timers] for _ in range(_FORWARD_TURNS)]
@@ -100,19 +102,20 @@ def main() -> None:
     parser.add_argument("--tables", nargs="+", choices=[*RACES, "forward"], default=[*RACES, "forward"])
     parser.add_argument("--steps", type=int, default=6, help="timed steps per method")
     parser.add_argument("--warm-up", type=int, default=2, help="untimed steps before them")
+    parser.add_argument("--precision", choices=["bf16", "fp32"], default="bf16")
     parser.add_argument("--device")
     options = parser.parse_args()
     device, dataset = devices.find_device(options.device), open_dataset(options.task)
-    print(devices.describe_hardware(device), f"fast bf16: {devices.bf16_is_fast(device)}")
+    print(devices.describe_hardware(device), options.precision)
     setting = Setting(options.model, dataset.task, "", _BATCH_SIZE, options.device)
     sample = partial(random.Random(0).sample, dataset.split("train").examples)
     rows = sample(_BATCH_SIZE * (options.warm_up + options.steps))
     for name in options.tables:
         if name in RACES:
-            time_training(name, setting, rows, options.warm_up)
+            time_training(name, options.precision, setting, rows, options.warm_up)
         else:
             devices.keep_freed_memory()
-            time_forward(setting, sample(_FORWARD_ROWS))
+            time_forward(options.precision, setting, sample(_FORWARD_ROWS))
 
 
 if __name__ == "__main__":

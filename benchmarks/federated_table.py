@@ -18,7 +18,7 @@ from gluetune.methods import catalog, plan
 METHODS = ["lora", "ffa-lora", "rolora", "la-lora", "fedtt", "fedtt-plus"]
 FEDERATION = {
     "simulate_clients": 3,
-    "rounds": 8,
+    "rounds": 6,
     "local_steps": 8,
     "options": {"federation.split": "dirichlet"},
 }
@@ -46,7 +46,7 @@ def main() -> None:
             shared = FEDERATION | {"model": options.model, "method": method, "out": Path(folder, "run")}
             plain, private = (
                 gluetune.train("glue/sst2", overwrite=True, **shared, **own)
-                for own in ({"lr": short_run_rate(method, options.model)}, PRIVATE)
+                for own in ({"lr": short_run_rate(method, options.model), "batch_size": 16}, PRIVATE)
             )
             print(
                 f"| `{method}` | {accuracy(plain)} | {accuracy(private)} | {plain.cost.trained_values:,} "

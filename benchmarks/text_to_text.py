@@ -1,7 +1,7 @@
 """Time T5's training beside transformers with peft: python benchmarks/text_to_text.py
 
-Stock is transformers and peft in fp32, padded per batch, with the loss on the right answer's tokens. Tuned
-adds the machine's best precision and batches sorted by length. All read the same text, with dropout on.
+Stock is transformers and peft in fp32, padded per batch, with the loss on the right answer's tokens. gluetune
+runs once in fp32 and once in bf16. All take turns on the same rows, with dropout on.
 """
 
 import argparse
@@ -37,7 +37,7 @@ def texts(task: Task, rows: Sequence[Example]) -> list[str]:
     return [render_text(task.prompts["seq2seq"].template, row) for row in rows]
 
 
-def stock(setting: Setting, *, bf16: bool = False) -> Turn:
+def stock(setting: Setting) -> Turn:
     task, device = setting.task, devices.find_device(setting.device)
     tokenizer = transformers.AutoTokenizer.from_pretrained(setting.model)
     model = transformers.AutoModelForSeq2SeqLM.from_pretrained(setting.model, dtype=torch.float32)
@@ -50,8 +50,7 @@ def stock(setting: Setting, *, bf16: bool = False) -> Turn:
         inputs = tokenizer(texts(task, rows), padding=True, truncation=True, return_tensors="pt").to(device)
         answers = tokenizer([words[row.label] for row in rows], padding=True, return_tensors="pt").to(device)
         labels = answers.input_ids.masked_fill(answers.attention_mask == 0, -100)
-        with torch.autocast(device.type, torch.bfloat16, enabled=bf16):
-            loss = model(**inputs, labels=labels, use_cache=False).loss
+        loss = model(**inputs, labels=labels, use_cache=False).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(trained, 1.0)
         optimiser.step()
@@ -61,47 +60,36 @@ def stock(setting: Setting, *, bf16: bool = False) -> Turn:
     return turn
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="google-t5/t5-small")
-    parser.add_argument("--methods", nargs="*", choices=CONFIGS, default=list(CONFIGS))
-    parser.add_argument("--steps", type=int, default=6, help="timed steps per system")
-    parser.add_argument("--device")
-    options = parser.parse_args()
-    device, dataset = devices.find_device(options.device), open_dataset("glue/rte")
-    bf16 = devices.bf16_is_fast(device)
-    rows = random.Random(0).sample(dataset.split("train").examples, BATCH_SIZE * options.steps)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
-    shuffled, by_length = (
-        [order[start : start + BATCH_SIZE] for start in range(0, len(rows), BATCH_SIZE)]
-        for order in (rows, sorted(rows, key=lambda row: len(tokenizer.encode(*texts(dataset.task, [row])))))
-    )
-    entries = {
-        stock: shuffled,
-        partial(stock, bf16=bf16): by_length,
-        partial(gluetune_training, precision="fp32"): shuffled,
-        gluetune_training: shuffled,
-    }
-    print(devices.describe_hardware(device), f"fast bf16: {bf16}\n")
-    print("| Method | Stock rows/s | Tuned | gluetune, fp32 | gluetune | × stock, fp32 | × stock | × tuned |")
-    print("|---" * 8 + "|")
-    for method in options.methods:
-        setting = Setting(options.model, dataset.task, method, BATCH_SIZE, options.device)
-        plain, tuned, wide, ours = (own.rows_per_second for own in race(setting, entries, by_length[:1]))
-        print(
-            f"| {method} | {plain:.1f} | {tuned:.1f} | {wide:.1f} | {ours:.1f} "
-            f"| {wide / plain:.2f} | {ours / plain:.2f} | {ours / tuned:.2f} |",
-            flush=True,
-        )
-
-
-def gluetune_training(setting: Setting, precision: str = "auto") -> Turn:
+def gluetune_training(setting: Setting, precision: str) -> Turn:
     device, pretrained = devices.find_device(setting.device), Pretrained.find(setting.model)
     request = Request(method=setting.method, batch_size=setting.batch_size, precision=precision)
     recipe = make_recipe(request, setting.task, 1, pretrained, device)
     model = place(assemble(recipe, setting.task, pretrained), device)
     step = make_step(model, recipe)
     return lambda rows: next(fit(model, lambda _: rows, step, [Clock(0, 1)]))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="google-t5/t5-small")
+    parser.add_argument("--methods", nargs="*", choices=CONFIGS, default=list(CONFIGS))
+    parser.add_argument("--steps", type=int, default=3, help="timed steps per system")
+    parser.add_argument("--device")
+    options = parser.parse_args()
+    device, dataset = devices.find_device(options.device), open_dataset("glue/rte")
+    rows = random.Random(0).sample(dataset.split("train").examples, BATCH_SIZE * (options.steps + 1))
+    warm_up, *batches = (rows[start : start + BATCH_SIZE] for start in range(0, len(rows), BATCH_SIZE))
+    systems = [stock, *(partial(gluetune_training, precision=own) for own in ("fp32", "bf16"))]
+    print(devices.describe_hardware(device), "\n")
+    print("| Method | Stock, rows/s | gluetune, fp32 | × stock | gluetune, bf16 | × stock |")
+    print("|---" * 6 + "|")
+    for method in options.methods:
+        setting = Setting(options.model, dataset.task, method, BATCH_SIZE, options.device)
+        plain, *ours = (
+            own.rows_per_second for own in race(setting, dict.fromkeys(systems, batches), [warm_up])
+        )
+        cells = " | ".join(f"{own:.1f} | {own / plain:.2f}" for own in ours)
+        print(f"| `{method}` | {plain:.1f} | {cells} |", flush=True)
 
 
 if __name__ == "__main__":

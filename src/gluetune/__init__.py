@@ -10,40 +10,57 @@ from typing import TYPE_CHECKING, Any
 from gluetune.errors import RunError, UsageError
 
 if TYPE_CHECKING:
+    from gluetune.api.cache import Cache, cache
     from gluetune.api.check import Audit, check
+    from gluetune.api.compare import Comparison, compare
     from gluetune.api.evaluate import evaluate
     from gluetune.api.export import Export, export
     from gluetune.api.listings import list_methods, list_tasks
     from gluetune.api.predict import predict
+    from gluetune.api.published import published
     from gluetune.api.report import report
     from gluetune.api.results import Evaluation
     from gluetune.api.run import Run, load
     from gluetune.api.score import score
+    from gluetune.api.submission import submission
     from gluetune.api.train import train
+    from gluetune.studies.study import Study, study
     from gluetune.tasks.task import Prediction
 
 __all__ = [
     "Audit",
+    "Cache",
+    "Comparison",
     "Evaluation",
     "Export",
     "Prediction",
     "Run",
     "RunError",
+    "Study",
     "UsageError",
+    "cache",
     "check",
+    "compare",
     "evaluate",
     "export",
     "list_methods",
     "list_tasks",
     "load",
     "predict",
+    "published",
     "report",
     "score",
+    "study",
+    "submission",
     "train",
 ]
 
 _HOMES = {
     "Audit": "api.check",
+    "Cache": "api.cache",
+    "Comparison": "api.compare",
+    "Study": "studies.study",
+    "study": "studies.study",
     "Evaluation": "api.results",
     "Export": "api.export",
     "Prediction": "tasks.task",
@@ -55,6 +72,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("board", "sites"):
+        return import_module(f"gluetune.{name}")
     if name not in __all__:
         raise AttributeError(f"module 'gluetune' has no attribute {name!r}")
     return getattr(import_module(f"gluetune.{_HOMES.get(name, f'api.{name}')}"), name)

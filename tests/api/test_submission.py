@@ -86,6 +86,30 @@ def test_an_archive_of_validation_rows_scores_as_its_runs_did(suite, runs, tmp_p
             assert scored.metrics[benchmark.name] == gluetune.load(runs / benchmark.name).score
 
 
+def test_a_joint_run_answers_each_of_its_tasks(train, tmp_path):
+    run = train(("glue/cola", "glue/mnli"), steps=1)
+    result = gluetune.submission(
+        "glue", run.path, fill="majority", split="validation", out=tmp_path / "a.zip"
+    )
+    answered = [name for name, source in sources(result).items() if source]
+    assert answered == ["CoLA.tsv", "MNLI-m.tsv", "MNLI-mm.tsv", "AX.tsv"]
+    scored = gluetune.score("glue", result.out)
+    for own in RunFolder(run.path).read().learned:
+        assert scored.metrics[own.task.name] == own.result.score
+
+
+def test_an_archive_is_scored_without_the_diagnostic_set_that_has_no_labels(made_up_data, tmp_path):
+    folder = shutil.copytree(made_up_data, tmp_path / "data")
+    (folder / "glue/diagnostic/diagnostic-full.tsv").unlink()
+    (folder / "glue/diagnostic/diagnostic.tsv").write_text("index\tsentence1\tsentence2\n0\ta\tb\n1\tb\ta\n")
+    archive = tmp_path / "a.zip"
+    gluetune.submission("glue", fill="majority", split="validation", data_dir=folder, out=archive)
+    assert len(lines(archive, "AX.tsv")) == 1 + 2
+    scored = gluetune.score("glue", archive, data_dir=folder)
+    assert list(scored.splits) == [benchmark.name for benchmark in SUITES["glue"].benchmarks]
+    assert "glue/ax" in next(each.message for each in scored.warnings if each.code == "unlabelled_split")
+
+
 @pytest.mark.parametrize(
     ("name", "label", "line"),
     [

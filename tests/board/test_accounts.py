@@ -21,6 +21,7 @@ def test_tokens_are_stored_only_as_hashes(contest, database):
     "content",
     [
         "name\nZoë Li\n\n=Dora\nada\n".encode(),
+        "name\nZoë Li\n\u200b\n'=Dora\nAda\u200b\n".encode(),
         "Course list\r\n\r\nEmail;Name \r\nz@x.org; Zoë  Li\r\nd@x.org;=Dora\r\na@x.org;ADA\r\n".encode(
             "cp1252"
         ),

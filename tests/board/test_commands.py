@@ -5,7 +5,6 @@ import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from urllib.error import URLError
 
 import httpx
 import psutil
@@ -13,10 +12,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from gluetune import board
+from gluetune import UsageError, board
 from gluetune.board import client
 from gluetune.board.server import workers
-from tests.support.boards import read_csv, serving, wait_for, write_csv, write_messages
+from tests.support.boards import as_zip, read_csv, serving, wait_for, write_csv, write_messages
 
 
 def test_the_organisers_commands(cli, tmp_path, messages):
@@ -64,6 +63,35 @@ def test_an_entrants_mistakes_are_named(cli, messages, monkeypatch):
         assert code(url, messages) == "board_unreachable"
 
 
+@pytest.mark.parametrize("database", ["sqlite"], indirect=True)
+def test_a_download_leaves_its_folder_as_it_was_and_writes_nothing_outside(served, tmp_path, monkeypatch):
+    made = served()
+    monkeypatch.setattr(httpx, "request", lambda *given, timeout, **more: made.http.request(*given, **more))
+    (out := tmp_path / "shared").mkdir(mode=0o755)
+    before = out.stat().st_mode
+    assert board.download("http://localhost", out=out, token=made.tokens["Ada"]).files == ["test.csv"]
+    assert (out.stat().st_mode, len(read_csv(out / "test.csv"))) == (before, 333)
+    (made.folder / "download.zip").write_bytes(as_zip({"../outside.csv": "x"}))
+    with pytest.raises(UsageError, match="does not answer as a board"):
+        board.download("http://localhost", out=out, token=made.tokens["Ada"])
+
+
+@pytest.mark.parametrize(
+    ("status", "headers", "code"),
+    [
+        (301, {"Location": "https://localhost/api/board"}, "board_moved"),
+        (200, {}, "not_a_board"),
+        (404, {}, "not_a_board"),
+        (502, {}, "refused"),
+    ],
+)
+def test_what_a_proxy_answers_is_explained(cli, messages, monkeypatch, status, headers, code):
+    proxy = httpx.MockTransport(lambda _: httpx.Response(status, headers=headers, text="<html>"))
+    monkeypatch.setattr(httpx, "request", httpx.Client(transport=proxy).request)
+    monkeypatch.setenv("GLUETUNE_TOKEN", "gt_0")
+    assert cli("board", "submit", "http://localhost", messages)[1]["error"]["code"] == code
+
+
 @pytest.mark.slow
 def test_the_server_needs_no_torch_and_the_client_no_extra():
     script = """
@@ -75,7 +103,7 @@ client = set(sys.modules)
 print(json.dumps([sorted(client), sorted(sys.modules)]))
 """
     client_modules, modules = json.loads(subprocess.check_output([sys.executable, "-c", script]))
-    assert not {"alembic", "fastapi", "httpx", "sqlalchemy", "uvicorn"} & set(client_modules)
+    assert not {"alembic", "fastapi", "sqlalchemy", "uvicorn"} & set(client_modules)
     assert "uvicorn" in modules
     assert not {"torch", "transformers"} & set(modules)
 
@@ -106,17 +134,16 @@ def test_an_entrant_downloads_and_submits_and_a_killed_server_loses_nothing(
         assert (status, output["error"]["code"]) == (2, "unknown_id")
 
         # The first reply is lost on its way back, so the client sends the file again.
-        urlopen = client.urlopen
+        request = httpx.request
 
-        def losing_a_reply(request, **options):
-            response = urlopen(request, **options)
-            if request.data:
-                response.close()
-                monkeypatch.setattr(client, "urlopen", urlopen)
-                raise URLError("reset")
+        def losing_a_reply(method, *arguments, **options):
+            response = request(method, *arguments, **options)
+            if method == "POST":
+                monkeypatch.setattr(httpx, "request", request)
+                raise httpx.ReadError("reset")
             return response
 
-        monkeypatch.setattr(client, "urlopen", losing_a_reply)
+        monkeypatch.setattr(httpx, "request", losing_a_reply)
         monkeypatch.setattr(client, "_PAUSES", [0])
         receipt = cli(
             "board", "submit", f"{url}/", tmp_path / "mine.csv", "--method", "Zoë's", "--extra-data"

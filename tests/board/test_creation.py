@@ -1,4 +1,5 @@
 import json
+import shlex
 import stat
 from datetime import UTC, datetime
 from zipfile import ZipFile
@@ -12,6 +13,7 @@ import gluetune
 from gluetune import UsageError, board
 from gluetune.board.deadlines import parse_deadline, spelled
 from gluetune.board.models import Base
+from gluetune.board.steps import next_steps
 from gluetune.board.store import Board
 from gluetune.data.sources import open_dataset
 from gluetune.tasks.catalog import SUITES
@@ -60,6 +62,48 @@ def test_a_folder_hands_out_only_the_splits_before_the_hidden_one(contest, tmp_p
     theirs = open_dataset(download)
     assert (len(theirs.split("train")), theirs.task.classes) == (10, ("ham", "spam"))
     assert not theirs.split("test").labelled
+
+
+def test_training_rows_are_hidden_only_on_request(contest, tmp_path):
+    write_messages(tmp_path / "mail" / "train.csv", 10)
+    write_csv(tmp_path / "mail" / "test.csv", ["id", "text"], [["a", "one more message"]])
+    with pytest.raises(UsageError, match="Only the train split of mail has labels"):
+        contest(tmp_path / "mail")
+    assert len(contest(tmp_path / "mail", split="train").rows) == 10
+
+
+@pytest.mark.parametrize(
+    ("header", "options", "shown"),
+    [
+        (("subject", "body"), {"text": ["subject", "body"]}, ["subject", "body"]),
+        (("label", "id"), {"text": ["label", "id"], "id": "key"}, ["label_text", "id_text"]),
+        (("the ask", "prediction"), {"text": 1, "text_pair": 2}, ["the ask", "prediction_text"]),
+    ],
+)
+def test_the_printed_commands_read_the_download_as_the_boards_task(
+    contest, cli, tmp_path, header, options, shown
+):
+    for name, numbers in (("train", range(30)), ("test", range(30, 60))):
+        rows = [(f"first text {n}", f"second text {n}", n % 5, n) for n in numbers]
+        write_csv(tmp_path / "rated" / f"{name}.csv", (*header, "stars", "key"), rows)
+    made = contest(tmp_path / "rated", label="stars", kind="number", metric="mae", **options)
+    download = unpacked(made)
+    assert list(read_csv(download / "test.csv")[0]) == ["id", *shown]
+    assert list(read_csv(download / "train.csv")[2].values()) == ["2", "first text 2", "second text 2", "2"]
+    _, _, *reading, _, metric, _, _ = shlex.split(next(next_steps(made.created, "URL", str(download))))
+    checked = cli("check", *reading)[1]
+    assert (checked["kind"], metric) == ("number", "mae")
+    assert [*checked["text"], *(checked["text_pair"] or ())] == shown
+
+
+def test_the_printed_commands_answer_each_of_several_tasks(contest, messages, made_up_data):
+    made = contest([messages, "cb"], data_dir=made_up_data)
+    assert list(next_steps(made.created, "URL", "my data")) == [
+        "gluetune predict MODEL 'my data/messages/test.csv' --out mine/messages.csv",
+        "gluetune train superglue/cb --data-dir 'my data' --validation 0.1 --out runs/CB",
+        "gluetune predict runs/CB superglue/cb --data-dir 'my data' --split test --out mine/CB.csv",
+        "gluetune board submit URL mine",
+    ]
 
 
 def test_hidden_rows_that_are_also_training_rows_are_warned_of(contest, tmp_path):
@@ -182,6 +226,8 @@ def test_a_lost_database_is_named_and_not_made_afresh(contest):
         ("2999-07-01 01:00 AoE", 13, "1 Jul 2999, 01:00 AoE"),
         ("2999-07-01T17:00+02:00", 15, "1 Jul 2999, 17:00 UTC+02:00"),
         ("2999-07-01 17:00 -03:00", 20, "1 Jul 2999, 17:00 UTC-03:00"),
+        ("2999-07-01 17:00 UTC+2", 15, "1 Jul 2999, 17:00 UTC+02:00"),
+        ("2999-07-01 17:30 UTC+05:30", 12, "1 Jul 2999, 17:30 UTC+05:30"),
         ("2999-07-01T17:00:00Z", 17, "1 Jul 2999, 17:00 UTC"),
         (datetime(2999, 7, 1, 17, tzinfo=UTC), 17, "1 Jul 2999, 17:00 UTC"),
     ],

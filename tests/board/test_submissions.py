@@ -50,7 +50,8 @@ def test_every_format_of_predict_and_of_other_tools_scores_alike(served, tmp_pat
             f"{key}\t{label.upper()}\r\n" for key, label in reversed(answers.items())
         ).encode(),
         "excel.CSV": as_csv(answers).decode().replace(",", ";").encode("utf-16"),
-        "packed.zip": as_zip({"out/messages.csv": as_csv(answers)}),
+        "packed.zip": as_zip({"out/messages.csv": as_csv(answers), "out/notes.txt": "-"}),
+        "any name.zip": as_zip({"mine.csv": as_csv(answers), "__MACOSX/._mine.csv": "-"}),
     }
     for suffix in ("csv", "jsonl", "xlsx", "parquet"):
         write_table(tmp_path / f"p.{suffix}", rows)
@@ -69,6 +70,8 @@ def test_a_bad_file_is_told_its_row_and_costs_no_quota(served):
         "mine.csv, row 335: The id '3' is also in row 5": good + b"3,ham\n",
         "mine.csv, row 335: The test split of messages has no id 'ham-0'": good + b"ham-0,ham\n",
         "mine.csv lacks 332 of the 333 ids": b"id,prediction\n0,ham\n",
+        "mine.csv, row 335 has 3 cells": good + b"3,ham,ham\n",
+        "mine.csv, row 335: a quote mark": good + b'3,"ham\n',
         "mine.csv has no rows": b"",
         "mine.csv is not": b"\x00\x81\x00\x00" * 100,
     }
@@ -76,7 +79,7 @@ def test_a_bad_file_is_told_its_row_and_costs_no_quota(served):
         response = made.send(content, filename="C:\\Users\\ada/../mine.csv")
         assert response.status_code == 400
         assert response.json()["error"]["message"].startswith(start)
-        assert "--split" not in response.text
+        assert " --" not in response.text
     for name in ("mine.zip", "mine.xlsx", "mine.parquet", "mine.json", "mine.exe", ".csv"):
         response = made.send(good, filename=name)
         assert (response.status_code, "gluetune-" in response.text) == (400, False)
@@ -88,6 +91,30 @@ def test_a_bad_file_is_told_its_row_and_costs_no_quota(served):
     ):
         assert made.send(good, **fields).json()["error"]["code"] == "bad_form"
     assert made.account()["remaining"] == 2
+
+
+def test_predictions_for_the_unshuffled_rows_are_not_scored_as_chance(served, tmp_path):
+    rows = [(number, f"=note {number}", ("ham", "spam")[number % 2]) for number in range(60)]
+    rows[0] = (0, "ham", "ham")
+    made = served(write_csv(tmp_path / "own.csv", ("id", "text", "label"), rows))
+
+    def send(rows):
+        path = write_csv(tmp_path / "mine.csv", ("id", "text", "prediction"), rows)
+        return made.send(path.read_bytes()).json()
+
+    assert send(rows)["error"]["code"] == "other_ids"
+    assert send([(row.id, f"'{rows[int(row.own_id)][1]}", row.label) for row in made.rows])["score"] == 100
+    assert send([(row.id, "left out", "ham") for row in made.rows])["number"] == 2
+
+
+def test_an_error_is_shown_to_six_digits_whatever_its_size(served, tmp_path):
+    rows = [(f"a b {number}", number / 7e6) for number in range(40)]
+    made = served(write_csv(tmp_path / "small.csv", ("text", "score"), rows), metric="mae")
+    # Each digit of this file's error would say whether one row is public.
+    huge = made.send(as_csv({row.id: 10 ** int(row.id) for row in made.rows})).json()
+    assert all(float(f"{figure:.6g}") == figure for figure in (huge["score"], *huge["interval"]))
+    assert made.send(as_csv({row.id: row.label + 2e-6 for row in made.rows})).json()["score"] == 2e-6
+    assert "2e-06" in made.http.get("/").text
 
 
 def test_rejections_have_their_own_limit(served, monkeypatch):
@@ -193,7 +220,7 @@ def test_several_tasks_take_a_zip_and_are_ranked_by_their_mean(served, tmp_path,
     made = served([messages, ratings])
     perfect = as_csv({row.id: row.label for row in made.exam.tasks[1].rows["test"]})
     assert "zip of messages.csv, ratings.csv" in made.send(made.file()).text
-    assert "lacks ratings" in made.send(as_zip({"messages.csv": made.file()}), filename="a.zip").text
+    assert "lacks ratings.csv" in made.send(as_zip({"messages.csv": made.file()}), filename="a.zip").text
     broken = as_zip({"messages.csv": made.file(), "ratings.csv": b"id,prediction\n0,nan\n"})
     assert "a.zip/ratings.csv, row 2" in made.send(broken, filename="a.zip").text
     both = as_zip({"messages.csv": made.file(20), "Ratings.csv": perfect})

@@ -145,6 +145,7 @@ def test_all_mistakes_are_named_at_once(write):
         ("[arms.a]\nepochs = 1\nsteps = 2", "each set the run's length"),
         ("[arms.a]\nepochs = true", "not a switch"),
         ("[arms.a]\nlr = 1\nsearch.lr = [1, 2]", "given twice"),
+        ('[arms.a]\nsearch.select_on = ["none", "half"]', "cannot choose select_on"),
         ("[arms.a]\nseeds = [1]", "belongs at the top"),
         ("[arms.a]\nvalidation = 0", "no rows to compare"),
         ('[arms.a]\nvalidation = "dev.csv"', "There is no"),

@@ -241,6 +241,15 @@ def test_mistakes_in_rows_and_in_models_come_before_any_run(study, pool):
     assert pool.trained == []
 
 
+@pytest.mark.parametrize("odd", ["data_seed = 1", "validation = 0.5", 'select_on = "half"'])
+def test_arms_on_different_rows_are_refused_before_any_run(odd, study, pool):
+    with pytest.raises(
+        gluetune.UsageError, match="lora on reviews: It would be scored on other rows than full"
+    ):
+        study(FULL + LORA + odd)
+    assert pool.trained == []
+
+
 def test_the_estimate_scales_a_few_steps_to_the_whole_run(study, pool, monkeypatch, capsys):
     def wait():
         if not (order := pool.queue.pop(0)).pilot:

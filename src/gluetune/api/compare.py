@@ -5,6 +5,9 @@ import pkgutil
 from collections.abc import Sequence
 from pathlib import Path
 
+from threadpoolctl import threadpool_limits  # type: ignore[import-untyped]
+
+from gluetune.analysis.comparison.entries import as_paths
 from gluetune.analysis.comparison.gathering import gather
 from gluetune.analysis.comparison.results import Comparison
 from gluetune.errors import UsageError
@@ -29,7 +32,7 @@ def compare(
     its runs, only the pairs with that arm are tested. `out` is one file or several, each ending in
     `.html`, `.md`, `.tex` or `.csv`.
     """
-    places, targets = [path for given in runs for path in _paths(given)], _paths(out or [])
+    places, targets = as_paths(*runs), as_paths(out or [])
     if not places:
         raise UsageError("no_runs", "There is nothing to compare. Give runs, or a folder that holds some.")
     for target in targets:
@@ -37,7 +40,9 @@ def compare(
             raise UsageError(
                 "bad_output", f"Cannot tell what format {target} is. End --out in .html, .md, .tex or .csv."
             )
-    comparison = gather(places, None if baseline is None else os.fspath(baseline), metric)
+    # The products are thin, so BLAS's own threads would mostly spin, against those that draw the weights.
+    with threadpool_limits(1, "blas"):
+        comparison = gather(places, None if baseline is None else os.fspath(baseline), metric)
     for target in targets:
         try:
             _write(comparison, target)
@@ -47,10 +52,6 @@ def compare(
             ) from error
         comparison.out.append(str(target))
     return comparison
-
-
-def _paths(given: PathLike | Sequence[PathLike]) -> list[Path]:
-    return [Path(given)] if isinstance(given, str | os.PathLike) else [Path(each) for each in given]
 
 
 def _write(comparison: Comparison, target: Path) -> None:

@@ -30,7 +30,7 @@ from gluetune.runs.folder import RunFolder
 from gluetune.runs.record import Checkpoint, Client, Record
 from gluetune.runs.versions import versions
 from gluetune.tasks.task import Label
-from gluetune.training import defaults, saved
+from gluetune.training import defaults, memory, saved
 from gluetune.training.assembly import assemble, equip_for_training, place
 from gluetune.training.checkpoints import Position
 from gluetune.training.courses import Central, Course
@@ -162,12 +162,16 @@ class Fitting(Job):
 
     def _initial_model(self, recipe: Recipe, pretrained: Pretrained | None, device: torch.device) -> Model:
         self._lesson = self._lesson._replace(sources=self._sources(recipe, pretrained))
+        room = memory.Room.on(device)
         model = self._assemble(recipe, pretrained)
         if source := starting_run(self.request):
             saved.warm_start(model, recipe, *source, self.request)
         # A length limit that leaves no room is a mistake to report before an old run is replaced.
         for own in self.tasks:
             model.facing(own.task.name).readout.encode(own.training.examples[: recipe.batch_size])
+        if recipe.steps:
+            known = () if recipe.privacy else self.training.examples  # Even their lengths are private.
+            memory.announce(model, recipe, known, room)
         place(model, device)
         with self._timing_parts():
             for part in model.parts.values():

@@ -1,6 +1,5 @@
 """`published`: results from the public leaderboards, and where a run stands among them."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -55,10 +54,10 @@ def published(
     people: list[Entry] = []
     warnings: list[Notice] = []
     if with_:
+        from gluetune.analysis.comparison.entries import as_paths
         from gluetune.analysis.published.yours import human_entries, run_entries
 
-        paths = [with_] if isinstance(with_, str | os.PathLike) else with_
-        runs, warnings = run_entries(list(map(Path, paths)), tasks)
+        runs, warnings = run_entries(as_paths(with_), tasks)
         people = human_entries(runs, everything)
     listed = {*(tasks or ()), *(run.task for run in runs)}
     if task is not None and task.casefold() not in catalog.SUITES:

@@ -1,14 +1,19 @@
 """The runs that a staged method starts from."""
 
+import pkgutil
 from collections.abc import Sequence
 
+from gluetune.api.inheriting import starting_run
+from gluetune.api.lab import CachingLab
 from gluetune.api.rows import Division
 from gluetune.backbones.pretrained import Pretrained
 from gluetune.errors import UsageError
 from gluetune.recipes.recipe import Recipe
 from gluetune.recipes.request import Request
+from gluetune.recipes.stages import StagedOptions
 from gluetune.runs.folder import RunFolder
-from gluetune.runs.record import Protocol
+from gluetune.runs.record import Protocol, Record
+from gluetune.training.assembly import pieces
 
 
 def run_stages(
@@ -18,6 +23,49 @@ def run_stages(
     tasks: Sequence[Division],
     protocol: Protocol,
 ) -> Sequence[RunFolder]:
-    if request.source:
-        raise UsageError("unused_option", f"{recipe.method} learns from no sources. Drop --source.")
-    return ()
+    """Also writes the sources into `protocol`, and into `recipe`, whose model then has room for them."""
+    staged = [(spec, options) for spec, options in pieces(recipe, "part") if spec.stages]
+    if not staged:
+        if request.source:
+            raise UsageError("unused_option", f"{recipe.method} learns from no sources. Drop --source.")
+        return ()
+    if len(staged) > 1:
+        names = " and ".join(spec.name for spec, _ in staged)
+        raise UsageError(
+            "bad_combination", f"{names} each have earlier stages, and a run has one such method."
+        )
+    ((spec, options),) = staged
+    for key in request.options.get(spec.name, {}).keys() & {"sources", "weights"}:
+        raise UsageError("bad_option", f"The run fills in {spec.name}.{key}. Name its sources with --source.")
+    if earlier := starting_run(request):
+        if "part_state" in spec.has:
+            raise UsageError(
+                "bad_warm_start", f"A run of {spec.name} does not keep its sources. Drop --init-from."
+            )
+        protocol.sources = _inherited(request, recipe, spec.name, *earlier)
+        return ()
+    assert pretrained and spec.stages
+    budget = options if isinstance(options, StagedOptions) else StagedOptions()
+    if budget.source_steps is not None and budget.source_epochs:
+        raise UsageError(
+            "bad_option", f"{spec.name}.source_steps and source_epochs each set a stage's length. Give one."
+        )
+    function = pkgutil.resolve_name(spec.stages) if isinstance(spec.stages, str) else spec.stages
+    start = function(options, CachingLab(request, recipe, pretrained, tasks, budget))
+    protocol.sources = list(start.names)
+    named = {"sources": protocol.sources} if isinstance(options, StagedOptions) else {}
+    recipe.pieces["part"][spec.name] |= {**named, **start.options}
+    return start.runs
+
+
+def _inherited(request: Request, recipe: Recipe, part: str, folder: RunFolder, earlier: Record) -> list[str]:
+    """A run holds all that its sources taught it, so going on from one needs no stage."""
+    same = earlier.recipe["pieces"].get("part", {}).get(part) == recipe.pieces["part"][part]
+    if request.source or not same:
+        raise UsageError(
+            "bad_warm_start",
+            f"The sources of {part} learn on the pretrained model, so --init-from can only go on from a "
+            f"run of {part} with the same options and no --source. Drop --init-from, or export "
+            f"{folder.path} and give that as --model.",
+        )
+    return earlier.protocol.sources

@@ -1,6 +1,5 @@
 """`submission`: the zip that GLUE's or SuperGLUE's server expects."""
 
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from zipfile import ZIP_DEFLATED, ZipFile, ZipInfo
 
 from pydantic import BaseModel
 
+from gluetune.analysis.comparison.entries import as_paths
 from gluetune.analysis.submitted import Submission, official_file
 from gluetune.analysis.submitted.choosing import Choice, choose_runs, finished_runs, taught_by
 from gluetune.analysis.submitted.official import as_submitted, departures, majority_labels, official_text
@@ -95,10 +95,7 @@ def submission(
     target = Path(out)
     wanted = _checked(suite, target, fill, split)
     load_plugins(runtime.plugin)
-    paths = [
-        Path(path) for each in runs for path in ([each] if isinstance(each, str | os.PathLike) else each)
-    ]
-    found, skipped = finished_runs(paths)
+    found, skipped = finished_runs(as_paths(*runs))
     choices = choose_runs(wanted, found, arm, complete=fill is None)
     files, notices = _gather(wanted, choices, split, None if data_dir is None else Path(data_dir))
     unofficial = [notice for file in files for notice in departures(file.benchmark, file.split, file.name)]

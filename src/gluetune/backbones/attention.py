@@ -1,6 +1,7 @@
 """Attention over packed lines: each token attends within its own line only."""
 
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,6 +13,18 @@ from gluetune.backbones.lengths import grid, similar_lengths
 from gluetune.core.batch import Tokens, on
 
 PACKED_ATTENTION = "gluetune_packed"
+# Lines that continue a prefix attend to it in groups of about this many tokens.
+_GROUP_TOKENS = 128
+
+#: By attention layer, the keys and values of a prefix.
+Past = dict[nn.Module, tuple[Tensor, Tensor]]
+
+
+class Layer(NamedTuple):
+    module: Any
+    scale: float
+    dropout: float
+    window: int | None
 
 
 class Packing:
@@ -28,6 +41,12 @@ class Packing:
         self._collect = on(device, real_cells[np.argsort(cells[real_cells])])
         self._real = [on(device, real) for _, real in grids]
         self._biases: dict[tuple[bool, int | None, torch.dtype], list[Tensor]] = {}
+
+    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """Three of `[1, heads, T, width]` to `[1, T, heads, width]`."""
+        biases = self.biases(bool(layer.module.is_causal), layer.window, value.dtype)
+        blocks = zip(*map(self.spread, (query, key, value)), biases, strict=True)
+        return self.collect([_attend(*block, layer.dropout, layer.scale) for block in blocks])
 
     def spread(self, x: Tensor) -> list[Tensor]:
         """`[1, heads, T, width]` to blocks of `[lines, heads, length, width]`."""
@@ -49,6 +68,47 @@ class Packing:
         if key not in self._biases:
             self._biases[key] = [_bias(real, *key) for real in self._real]
         return self._biases[key]
+
+
+class Remembering(Packing):
+    """The pass over a prefix, which keeps what later tokens need of it."""
+
+    def __init__(self, tokens: Tokens, device: torch.device) -> None:
+        super().__init__(tokens, device)
+        self.past: Past = {}
+
+    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        self.past[layer.module] = key, value
+        return super().attend(layer, query, key, value)
+
+
+class Continuing:
+    """Each token attends to a remembered prefix and to its own line so far. No line gets its own copy."""
+
+    def __init__(self, tokens: Tokens, device: torch.device, past: Past) -> None:
+        self._past = past
+        _, firsts = np.unique(tokens.starts // _GROUP_TOKENS, return_index=True)
+        self._groups = [slice(*ends) for ends in pairwise([*tokens.starts[firsts], len(tokens.ids)])]
+        self._prefix = torch.arange(len(tokens.prefix), device=device)
+        self._places, self._line = on(device, tokens.positions + len(tokens.prefix)), on(device, tokens.line)
+
+    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        outputs = []
+        for group in self._groups:
+            keys, values = (
+                torch.cat([earlier, own[:, :, group]], 2)
+                for earlier, own in zip(self._past[layer.module], (key, value), strict=True)
+            )
+            allowed = self._allowed(group, layer.window)
+            outputs.append(_attend(query[:, :, group], keys, values, allowed, 0.0, layer.scale))
+        return torch.cat(outputs, 2).transpose(1, 2).contiguous()
+
+    def _allowed(self, group: slice, window: int | None) -> Tensor:
+        places, line = self._places[group], self._line[group]
+        behind = places[:, None] - torch.cat([self._prefix, places])
+        allowed = (behind >= 0) & (behind < window) if window else behind >= 0
+        allowed[:, len(self._prefix) :] &= line[:, None] == line
+        return allowed
 
 
 def _bias(real: Tensor, causal: bool, window: int | None, dtype: torch.dtype) -> Tensor:
@@ -80,16 +140,14 @@ def _packed_attention(
     value: Tensor,
     attention_mask: None,
     *,
-    packing: Packing,  # Required: transformers builds no mask for us, so without it lines would mix.
+    packing: Packing | Continuing,  # Required: transformers builds no mask, so without it lines would mix.
     scaling: float,
     dropout: float = 0.0,
     sliding_window: int | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    biases = packing.biases(bool(module.is_causal), sliding_window, value.dtype)
-    queries, keys, values = (packing.spread(x.to(value.dtype)) for x in (query, key, value))
-    blocks = zip(queries, keys, values, biases, strict=True)
-    return packing.collect([_attend(*block, dropout, scaling) for block in blocks]), None
+    layer = Layer(module, scaling, dropout, sliding_window)
+    return packing.attend(layer, query.to(value.dtype), key.to(value.dtype), value), None
 
 
 AttentionInterface.register(PACKED_ATTENTION, _packed_attention)

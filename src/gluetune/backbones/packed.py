@@ -1,13 +1,16 @@
 """All of a batch's lines as one sequence, so that no product is spent on padding."""
 
+from collections.abc import Hashable
+
 import numpy as np
+import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from gluetune.backbones.attention import PACKED_ATTENTION, Packing
+from gluetune.backbones.attention import PACKED_ATTENTION, Continuing, Packing, Past, Remembering
 from gluetune.backbones.editing import Frame, View
 from gluetune.backbones.transformer import Top, Transformer
-from gluetune.core.batch import Indices, Tokens, on
+from gluetune.core.batch import Indices, Line, Tokens, on
 from gluetune.core.passes import Pass, Site
 
 # In the last block, a token that is not read matters only for its key and its value.
@@ -26,9 +29,25 @@ class PackedTransformer(Transformer):
         stock_mean = top == "classifier" and getattr(config, "classifier_pooling", None) == "mean"
         self._averages = top == "mean" or stock_mean
         self._last_block = config.num_hidden_layers - 1
+        self._pasts: dict[Hashable, Past] = {}
 
     def forward(self, run: Pass) -> Tensor:
         tokens, device = run.batch.source, self.device
+        packing = Continuing(tokens, device, self._past(run)) if tokens.prefix else Packing(tokens, device)
+        return self._run(run, tokens, packing)
+
+    def _past(self, run: Pass) -> Past:
+        """The last prefix is kept from batch to batch. That is sound because no run that trains has one."""
+        prefix, device = run.batch.source.prefix, self.device
+        key = (prefix, device, self.stock.dtype, torch.is_autocast_enabled(device.type))
+        if key not in self._pasts:
+            tokens = Tokens.join([[Line(prefix, read=[0])]])
+            self._run(run, tokens, remembering := Remembering(tokens, device))
+            self._pasts = {key: remembering.past}
+        return self._pasts[key]
+
+    def _run(self, run: Pass, tokens: Tokens, packing: Packing | Continuing) -> Tensor:
+        device = self.device
         everything = last_block = View(tokens, np.arange(len(tokens.ids)), (1, len(tokens.ids)))
         if self._averages:
             reduce = self._average(tokens.line, len(tokens.lengths))
@@ -42,12 +61,13 @@ class PackedTransformer(Transformer):
             spared = site.layer == self._last_block and site.kind in _NEEDED_ONLY_WHERE_READ
             return last_block if spared else everything
 
-        inputs = {"input_ids": tokens.ids, "position_ids": tokens.positions + self._first_position}
+        positions = self._first_position + len(tokens.prefix) + tokens.positions
+        inputs = {"input_ids": tokens.ids, "position_ids": positions}
         if self._has_types:
             inputs["token_type_ids"] = tokens.types
         tensors = {name: on(device, values)[None] for name, values in inputs.items()}
         frame = Frame(run, view, tokens.owners[None], run.batch.output_owners)
-        return self._call(frame, reduce, packing=Packing(tokens, device), **tensors)
+        return self._call(frame, reduce, packing=packing, **tensors)
 
     def _read(self, tokens: Tokens) -> Indices:
         if len(tokens.read):

@@ -17,7 +17,7 @@ from gluetune.board.views import one_line
 from gluetune.data.tables.cells import as_text
 from gluetune.data.tables.options import TableOptions
 from gluetune.data.tables.sheet import read_table
-from gluetune.data.tables.writing import check_writable, write_table
+from gluetune.data.tables.writing import check_writable, unescape_cell, write_table
 from gluetune.errors import UsageError, unknown
 from gluetune.messages import Notice
 from gluetune.recipes.request import Keywords, PathLike, parse
@@ -98,7 +98,7 @@ def named(session: Session, name: str) -> Entrant:
 
 def checked_name(text: str, place: str) -> str:
     try:
-        if not (name := one_line(text)):
+        if not folded(name := one_line(text)):
             raise ValueError("it is blank")
     except ValueError as error:
         raise UsageError(
@@ -108,7 +108,8 @@ def checked_name(text: str, place: str) -> str:
 
 
 def folded(name: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+    visible = "".join(each for each in name if unicodedata.category(each) != "Cf")
+    return " ".join(unicodedata.normalize("NFKC", visible).casefold().split())
 
 
 def _read_roster(roster: Any, options: TableOptions) -> list[str]:
@@ -117,13 +118,13 @@ def _read_roster(roster: Any, options: TableOptions) -> list[str]:
         raise UsageError(
             "missing_column",
             f"{table.name} has no `name` column among {quoted(table.columns)}. Put `name` above the names, "
-            "or give the header's row with --header.",
+            "and quote marks around those with a comma, or give the header's row with --header.",
         )
     rows: dict[str, tuple[str, int]] = {}
     for index, cell in enumerate(table.cells("name")):
-        if len(table.columns) == 1 and not as_text(cell).strip():
+        if len(table.columns) == 1 and not folded(as_text(cell)):
             continue
-        name = checked_name(as_text(cell), table.place(index))
+        name = checked_name(unescape_cell(as_text(cell)), table.place(index))
         if earlier := rows.get(folded(name)):
             raise UsageError(
                 "repeated_name",

@@ -1,32 +1,28 @@
-"""An entrant's side: `board download` and `board submit`. It needs only the standard library's HTTP."""
+"""An entrant's side: `board download` and `board submit`."""
 
-import filecmp
 import io
-import json
 import os
 import secrets
-import shutil
 import time
+from functools import partial
 from http import HTTPStatus
-from http.client import HTTPException, HTTPResponse
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import TypeVar
-from urllib.error import HTTPError
-from urllib.parse import urlsplit
-from urllib.request import Request, urlopen
+from typing import Any, TypeVar
 from zipfile import ZIP_DEFLATED, BadZipFile, ZipFile
 
+import httpx
 from pydantic import BaseModel, ValidationError
 
-from gluetune.board.views import Details, Receipt, Rules
+from gluetune.board.views import Details, Failure, Receipt, Rules, too_large
 from gluetune.data.tables.sheet import SUFFIXES
 from gluetune.errors import GluetuneError, RunError, UsageError
+from gluetune.files import replacing
 from gluetune.messages import log
 from gluetune.recipes.request import PathLike, validated
 
 TOKEN_VARIABLE = "GLUETUNE_TOKEN"
-_SECONDS_TO_WAIT = 600
+#: An upload may queue behind many others.
+_TIMEOUT = httpx.Timeout(600, connect=30)
 _PAUSES = (1, 3, 10)
 
 _Body = TypeVar("_Body", bound=BaseModel)
@@ -39,27 +35,27 @@ class Downloaded(Rules):
 
 def download(url: str, *, out: PathLike, token: str | None = None, overwrite: bool = False) -> Downloaded:
     """Write a board's training rows and unlabelled test rows into the folder `out`."""
-    target = Path(out)
+    target = Path(out).expanduser()
     if target.exists() and not target.is_dir():
         raise UsageError("bad_output", f"--out {target} is a file. Name a folder.")
     board = _Remote(url, token)
-    rules = board.read(Rules, "api/board")
-    with TemporaryDirectory(prefix="gluetune-") as scratch:
-        try:
-            with ZipFile(io.BytesIO(board.fetch("api/download"))) as archive:
-                archive.extractall(scratch)
-        except BadZipFile:
-            raise board.not_a_board() from None
-        files = sorted(path.relative_to(scratch) for path in Path(scratch).rglob("*") if path.is_file())
-        for file in files:
-            theirs = target / file
-            if not overwrite and theirs.exists() and not filecmp.cmp(theirs, scratch / file, shallow=False):
-                raise UsageError(
-                    "file_exists",
-                    f"{theirs} exists and is not the board's. Change --out, or add --overwrite.",
-                )
-        shutil.copytree(scratch, target, dirs_exist_ok=True)
-    return Downloaded(**dict(rules), out=str(target), files=[file.as_posix() for file in files])
+    rules = board.read(Rules, "GET", "api/board")
+    try:
+        archive = ZipFile(io.BytesIO(board.fetch("GET", "api/download")))
+        files = {name: archive.read(name) for name in sorted(archive.namelist()) if not name.endswith("/")}
+    except BadZipFile:
+        raise board.not_a_board() from None
+    if any(Path(name).anchor or ".." in Path(name).parts for name in files):
+        raise board.not_a_board()
+    for name, content in files.items():
+        if not overwrite and (theirs := target / name).exists() and theirs.read_bytes() != content:
+            raise UsageError(
+                "file_exists", f"{theirs} exists and is not the board's. Change --out, or add --overwrite."
+            )
+    for name, content in files.items():
+        with replacing(target / name) as draft:
+            draft.write_bytes(content)
+    return Downloaded(**dict(rules), out=str(target), files=list(files))
 
 
 def submit(
@@ -75,30 +71,28 @@ def submit(
     """Send a table of predictions, or a zip or folder of them. A broken connection is tried again."""
     details = validated(Details, {"method": method, "paper": paper, "code": code, "extra_data": extra_data})
     board = _Remote(url, token)
-    name, content = _upload(Path(file))
-    limit = board.read(Rules, "api/board").limits.upload_bytes
+    name, content = _upload(Path(file).expanduser())
+    limit = board.read(Rules, "GET", "api/board").limits.upload_bytes
     if len(content) > limit:
-        raise UsageError(
-            "upload_too_large",
-            f"{file} is past this board's limit of {limit / 1e6:g} MB. Keep only `id` and `prediction`.",
-        )
+        raise too_large(limit)
     # With one key for all tries, the board counts the submission once, even if a reply was lost.
-    key = secrets.token_hex(16)
-    fields = {field: str(value) for field, value in details} | {"key": key}
-    form = _multipart(key, fields, name, content), f"multipart/form-data; boundary={key}"
+    fields = details.model_dump() | {"key": secrets.token_hex(16)}
+    send = partial(
+        board.read, Receipt, "POST", "api/submissions", data=fields, files={"file": (name, content)}
+    )
     for pause in _PAUSES:
         try:
-            return board.read(Receipt, "api/submissions", form)
+            return send()
         except RunError as error:
             log.warning("%s Trying again in %s s.", error, pause)
             time.sleep(pause)
-    return board.read(Receipt, "api/submissions", form)
+    return send()
 
 
 def _upload(path: Path) -> tuple[str, bytes]:
     try:
         if not path.is_dir():
-            return path.name, path.read_bytes()
+            return path.name.encode(errors="replace").decode(), path.read_bytes()
         with ZipFile(packed := io.BytesIO(), "w", ZIP_DEFLATED, strict_timestamps=False) as archive:
             for table in sorted(path.iterdir()):
                 if table.suffix.casefold() in SUFFIXES:
@@ -110,26 +104,15 @@ def _upload(path: Path) -> tuple[str, bytes]:
         ) from None
 
 
-def _multipart(boundary: str, fields: dict[str, str], name: str, content: bytes) -> bytes:
-    plain_name = "".join(each if each.isprintable() and each not in '"\\' else "_" for each in name)
-    parts = [(f'name="{field}"', value.encode()) for field, value in fields.items()]
-    parts.append((f'name="file"; filename="{plain_name}"', content))
-    heads = [
-        f"--{boundary}\r\nContent-Disposition: form-data; {names}\r\n\r\n".encode() for names, _ in parts
-    ]
-    body = b"".join(head + value + b"\r\n" for head, (_, value) in zip(heads, parts, strict=True))
-    return body + f"--{boundary}--\r\n".encode()
-
-
 class _Remote:
     def __init__(self, url: str, token: str | None) -> None:
         self._url = url.strip().rstrip("/")
         try:
-            parts = urlsplit(self._url)
-            usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-        except ValueError:
+            address = httpx.URL(self._url)
+            usable = address.scheme in ("http", "https") and address.host and 0 < (address.port or 1) < 65536
+        except (httpx.InvalidURL, ValueError):
             usable = False
-        if not usable or not self._url.isascii():
+        if not usable:
             raise UsageError(
                 "bad_url", f"{url!r} is not a board's address. Write it like https://example.org."
             )
@@ -139,44 +122,45 @@ class _Remote:
             raise UsageError(
                 "bad_token", f"{TOKEN_VARIABLE} {problem}. Set it to the one from the organiser."
             )
-        if parts.scheme == "http" and parts.hostname not in ("localhost", "127.0.0.1", "::1"):
+        if address.scheme == "http" and address.host not in ("localhost", "127.0.0.1", "::1"):
             log.warning("%s is not https, so your token travels unencrypted.", self._url)
 
-    def read(self, schema: type[_Body], route: str, form: tuple[bytes, str] | None = None) -> _Body:
+    def read(self, schema: type[_Body], method: str, route: str, **form: Any) -> _Body:
         try:
-            return schema.model_validate_json(self.fetch(route, form))
+            return schema.model_validate_json(self.fetch(method, route, **form))
         except ValidationError:
             raise self.not_a_board() from None
 
-    def fetch(self, route: str, form: tuple[bytes, str] | None = None) -> bytes:
-        request = Request(f"{self._url}/{route}", form and form[0], {"Content-Type": form[1]} if form else {})
-        request.add_unredirected_header("Authorization", f"Bearer {self._token}")
+    def fetch(self, method: str, route: str, **form: Any) -> bytes:
+        headers = {"Authorization": f"Bearer {self._token}"}
         try:
-            response: HTTPResponse
-            with urlopen(request, timeout=_SECONDS_TO_WAIT) as response:
-                if response.url != request.full_url:
-                    moved = response.url.removesuffix(f"/{route}")
-                    raise UsageError("board_moved", f"{self._url} redirects to {moved}. Give that address.")
-                return response.read()
-        except HTTPError as error:
-            with error:
-                raise self._refusal(error) from None
-        except (OSError, HTTPException) as error:
+            response = httpx.request(
+                method, f"{self._url}/{route}", headers=headers, timeout=_TIMEOUT, **form
+            )
+        except httpx.RequestError as error:
             raise RunError(
                 "board_unreachable",
-                f"{self._url} did not answer ({getattr(error, 'reason', error)}). Check the address, and "
-                "that the board is running.",
+                f"{self._url} did not answer ({error}). Check the address, and that the board is running.",
             ) from None
+        if response.next_request:
+            moved = str(response.next_request.url).removesuffix(f"/{route}")
+            raise UsageError("board_moved", f"{self._url} redirects to {moved}. Give that address.")
+        if not response.is_success:
+            raise self._refusal(response)
+        return response.content
 
     def not_a_board(self) -> UsageError:
-        return UsageError("not_a_board", f"{self._url} does not answer as a board does. Check the address.")
+        return UsageError(
+            "not_a_board", f"{self._url} does not answer as a board does. Give the address of its first page."
+        )
 
-    def _refusal(self, error: HTTPError) -> GluetuneError:
-        kind = RunError if error.code >= HTTPStatus.INTERNAL_SERVER_ERROR else UsageError
-        if error.code == HTTPStatus.NOT_FOUND:
+    def _refusal(self, response: httpx.Response) -> GluetuneError:
+        if response.status_code == HTTPStatus.NOT_FOUND:
             return self.not_a_board()
+        kind = RunError if response.is_server_error else UsageError
         try:
-            told = json.load(error)["error"]
-            return kind(str(told["code"]), "".join(filter(str.isprintable, str(told["message"]))))
-        except (ValueError, KeyError, TypeError, OSError):
-            return kind("refused", f"{self._url} answered {error.code} {error.reason}. Tell the organiser.")
+            told = Failure.model_validate_json(response.content).error
+        except ValidationError:
+            status = f"{response.status_code} {response.reason_phrase}"
+            return kind("refused", f"{self._url} answered {status}. Tell the organiser.")
+        return kind(told.code, "".join(filter(str.isprintable, told.message)))

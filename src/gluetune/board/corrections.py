@@ -8,7 +8,7 @@ from sqlalchemy import func, select, update
 
 from gluetune.analysis.submitted.cells import CellReader
 from gluetune.board import grading
-from gluetune.board.exam import Exam, HiddenTask, as_benchmark, unpack_predictions
+from gluetune.board.exam import Exam, HiddenTask, Predictions, as_benchmark, unpack_predictions
 from gluetune.board.models import Entrant, Json, Submission
 from gluetune.board.store import Board
 from gluetune.data.tables.names import fold
@@ -47,10 +47,11 @@ def correct(
         exam = Exam.unpack(cached.pack())
         hidden = _chosen_task(exam, task)
         changes = _relabel(hidden, split, labels, own_ids=own_ids)
+        in_public = any(change.public for change in changes)
         marks: dict[int, Json | None] = {}
         while True:
             # Submissions keep arriving meanwhile. Each round catches up with those of the round before.
-            if any(change.public for change in changes):
+            if in_public:
                 _replay(board, exam, marks)
             with board.writing() as (session, state):
                 if state.exam_version != version:
@@ -58,7 +59,7 @@ def correct(
                         "corrected_meanwhile", "Another correction finished first. Repeat this one."
                     )
                 count = session.scalar(select(func.count(Submission.id))) or 0
-                if any(change.public for change in changes) and count > len(marks):
+                if in_public and count > len(marks):
                     continue
                 if marks:
                     session.execute(
@@ -120,24 +121,23 @@ def _label(task: Task, written: Any) -> Label:
 def _replay(board: Board, exam: Exam, marks: dict[int, Json | None]) -> None:
     """Add to `marks` each submission that it lacks, as if the labels had always been these."""
     with board.reading() as session:
-        query = select(Submission.id, Entrant.id, Entrant.baseline, Submission.public).join(Entrant)
+        query = select(Submission.id, Entrant.id, Entrant.baseline).join(Entrant)
         history = session.execute(query.order_by(Submission.id)).all()
 
-        def predictions(submission: int) -> Any:
+        def predictions(submission: int) -> Predictions:
             return unpack_predictions(
                 session.scalars(select(Submission.predictions).filter_by(id=submission)).one()
             )
 
         standing: dict[int, int] = {}
-        for submission, entrant, is_baseline, stood in history:
+        for submission, entrant, is_baseline in history:
             if submission not in marks:
                 own = predictions(submission)
-                if is_baseline:
-                    stands = stood is not None
-                else:
-                    stands = entrant not in standing or grading.displaces(
-                        exam, own, predictions(standing[entrant])
-                    )
+                stands = (
+                    is_baseline
+                    or entrant not in standing
+                    or grading.displaces(exam, own, predictions(standing[entrant]))
+                )
                 marks[submission] = grading.mark(exam, own, "public").model_dump() if stands else None
             if marks[submission]:
                 standing[entrant] = submission

@@ -20,7 +20,7 @@ from gluetune.board import database
 from gluetune.board.deadlines import parse_deadline
 from gluetune.board.drawing import draw
 from gluetune.board.exam import Exam, HiddenTask, as_benchmark
-from gluetune.board.handout import write_handout
+from gluetune.board.handout import train_options, write_handout
 from gluetune.board.models import State
 from gluetune.board.sources import Source, open_sources
 from gluetune.board.store import DOWNLOAD, MANIFEST, Manifest
@@ -29,7 +29,6 @@ from gluetune.data.tables.options import TableOptions
 from gluetune.errors import UsageError
 from gluetune.messages import Notice
 from gluetune.recipes.request import Count, Keywords, PathLike, parse
-from gluetune.tasks.metrics import headline_metrics
 
 REJECTIONS_PER_HOUR = 30
 _FEW_PUBLIC_ROWS = 300
@@ -86,13 +85,14 @@ def create(
         random = SystemRandom() if seed is None else Random(seed)
         drawn = [_hide(each, options.private, random, handout, alone=len(sources) == 1) for each in sources]
         shutil.make_archive(str((draft / DOWNLOAD).with_suffix("").absolute()), "zip", handout)
+        exam = Exam(tasks=[hidden for hidden, _ in drawn])
         summaries = [summary for _, summary in drawn]
         usual_title = _SUITE_TITLES[suite.name] if suite else ", ".join(each.title for each in summaries)
         description = Description(
             title=options.title or usual_title,
             suite=suite.name if suite else None,
             tasks=summaries,
-            higher_is_better=headline_metrics(sources[0].task)[0].higher_is_better,
+            higher_is_better=exam.higher_is_better,
             private=options.private,
             per_day=options.per_day,
             total=options.total,
@@ -103,7 +103,7 @@ def create(
             description=description.model_dump(mode="json"),
             closes=deadline.moment if deadline else None,
             time_zone=deadline.zone if deadline else "UTC",
-            exam=Exam(tasks=[hidden for hidden, _ in drawn]).pack(),
+            exam=exam.pack(),
         )
         (draft / MANIFEST).write_text(Manifest(id=state.id, database=database).model_dump_json(indent=2))
         _fill_database(draft, database, state)
@@ -161,7 +161,7 @@ def _hide(
         test_files=[paths[name] for name in drawn],
         answer_files=[own_file if task.columns else official_file(benchmark, name) for name in drawn],
         has_training_rows="train" in released,
-        has_validation_rows=any(name.startswith("validation") for name in released),
+        train_options=train_options(task, has_validation_rows=any("validation" in name for name in released)),
         is_benchmark=not task.columns,
         diagnostic=source.diagnostic,
         human=benchmark.human if task.metrics == benchmark.task.metrics else None,

@@ -1,5 +1,6 @@
 """A deadline as people type it, which must say its time zone."""
 
+import re
 from datetime import UTC, date, datetime, timedelta, timezone, tzinfo
 from typing import NamedTuple
 from zoneinfo import ZoneInfo, available_timezones
@@ -7,6 +8,8 @@ from zoneinfo import ZoneInfo, available_timezones
 from gluetune.errors import UsageError
 
 _ANYWHERE_ON_EARTH = timezone(timedelta(hours=-12), "AoE")
+#: As in `UTC+2`, and in the `UTC+02:00` that pages show.
+_FROM_UTC = re.compile(r" ?(?:UTC|GMT) ?([+-])(\d\d?)(?=(:\d\d)?$)", re.IGNORECASE)
 _EXAMPLES = (
     "Write it like '2031-03-01 17:00 Europe/Berlin', '2031-03-01 23:59 AoE' or 2031-03-01T17:00+01:00."
 )
@@ -54,7 +57,7 @@ def _read(text: str) -> datetime:
     time, _, name = text.rpartition(" ")
     zones = {known.casefold(): known for known in (*available_timezones(), "AoE", "UTC")}
     if name.casefold() not in zones:
-        return _with_time_of_day(text)
+        return _with_time_of_day(_FROM_UTC.sub(lambda offset: f"{offset[1]}{offset[2]:0>2}", text))
     local = _with_time_of_day(time.strip())
     if local.tzinfo is not None:
         raise ValueError(text)

@@ -5,7 +5,8 @@ from dataclasses import replace
 from functools import partial
 from random import Random
 
-from gluetune.board.exam import HiddenRow
+from gluetune.board.exam import HiddenRow, text_digest
+from gluetune.board.handout import shown_texts
 from gluetune.data.dataset import Split
 from gluetune.data.units import inseparable
 from gluetune.errors import UsageError
@@ -18,7 +19,9 @@ def draw(task: Task, split: Split, private: float, random: Random) -> tuple[list
     shuffled = _shuffled(task, split.examples, random)
     shown = _renumbered(task, shuffled)
     kept = [
-        HiddenRow(new.id, old.id, old.label, old.id in public, new.group, _question(task, new))
+        HiddenRow(
+            new.id, old.id, old.label, old.id in public, new.group, _question(task, new), _digest(task, new)
+        )
         for old, new in zip(shuffled, shown, strict=True)
         if old.label is not None
     ]
@@ -71,6 +74,10 @@ def _renumbered(task: Task, rows: Sequence[Example]) -> list[Example]:
             tags = {"question": str(questions.setdefault((row.group, question), len(questions)))}
         renumbered.append(replace(row, id=str(number), label=None, group=group, tags=tags))
     return renumbered
+
+
+def _digest(task: Task, row: Example) -> int:
+    return text_digest(max(shown_texts(task, row).values(), key=len))
 
 
 def _question(task: Task, row: Example) -> str | None:

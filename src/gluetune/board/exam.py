@@ -10,8 +10,10 @@ from pydantic import BaseModel, TypeAdapter
 from gluetune.analysis.scoring import Scored
 from gluetune.board.views import Part
 from gluetune.data.dataset import Split
+from gluetune.data.tables.names import fold
 from gluetune.tasks.benchmark import Benchmark
 from gluetune.tasks.catalog import BENCHMARKS
+from gluetune.tasks.metrics import headline_metrics
 from gluetune.tasks.task import Example, Label, Task
 
 #: By task name, each split's predictions in row order.
@@ -29,10 +31,17 @@ class HiddenRow(NamedTuple):
     group: str | None = None
     #: MultiRC's exact match is counted by question.
     question: str | None = None
+    #: `text_digest` of its longest text.
+    digest: int | None = None
 
     def example(self) -> Example:
         tags = None if self.question is None else {"question": self.question}
         return Example(self.id, {}, self.label, self.group, tags=tags)
+
+
+def text_digest(text: str) -> int:
+    """Alike however a spreadsheet has quoted, escaped or spaced the text."""
+    return zlib.crc32(fold(text).encode(errors="replace"))
 
 
 def as_benchmark(task: Task) -> Benchmark:
@@ -91,6 +100,10 @@ class Exam(BaseModel):
     @property
     def ranked_tasks(self) -> list[HiddenTask]:
         return [hidden for hidden in self.tasks if not hidden.diagnostic]
+
+    @property
+    def higher_is_better(self) -> bool:
+        return headline_metrics(self.tasks[0].task)[0].higher_is_better
 
     def pack(self) -> bytes:
         return zlib.compress(self.model_dump_json().encode())

@@ -17,7 +17,7 @@ from gluetune.board.views import Marks, Part
 from gluetune.tasks.metrics import Answers, headline_metrics
 
 #: Each further digit of a correlation or an error would tell more about the labels.
-_DECIMALS = 4
+_DECIMALS, _DIGITS = 4, 6
 #: Beating the noise is not enough: hundreds of small edits would still climb, a row or two at a time.
 _ROWS_TO_GAIN = 5
 _ROUNDING = 1e-9
@@ -28,10 +28,11 @@ _MOST_SWAPPED = 22
 def mark(exam: Exam, predictions: Predictions, part: Part) -> Marks:
     answered = [hidden for hidden in exam.tasks if hidden.task.name in predictions]
     headlines = {hidden.task.name: _headline(hidden, predictions, part) for hidden in answered}
+    score = _mean([headlines[hidden.task.name] for hidden in exam.ranked_tasks])
     return Marks(
-        score=_rounded(_mean([headlines[hidden.task.name] for hidden in exam.ranked_tasks])),
+        score=score and _rounded(exam, score),
         interval=_interval(exam, predictions, part, headlines),
-        tasks={name: _rounded(own) for name, own in headlines.items()},
+        tasks={name: own and _rounded(exam, own) for name, own in headlines.items()},
     )
 
 
@@ -45,8 +46,7 @@ def displaces(exam: Exam, new: Predictions, standing: Predictions) -> bool:
         return score is not None
     rows = sum(row.public for hidden in exam.ranked_tasks for split in hidden.rows.values() for row in split)
     # An error has the label's unit, so a row is worth its share of the standing error.
-    higher_is_better = headline_metrics(exam.tasks[0].task)[0].higher_is_better
-    gain, all_rows = (score - to_beat, 100) if higher_is_better else (to_beat - score, to_beat)
+    gain, all_rows = (score - to_beat, 100) if exam.higher_is_better else (to_beat - score, to_beat)
     if gain <= 0 or gain < _ROWS_TO_GAIN * all_rows / rows - _ROUNDING:
         return False
     return gain >= math.sqrt(_noise(*_resampled(exam, [new, standing], "public")).row_variance)
@@ -84,8 +84,9 @@ def _mean(scores: Sequence[float | None]) -> float | None:
     return scores[0] if len(scores) == 1 else fmean(score or 0 for score in scores)
 
 
-def _rounded(score: float | None) -> float | None:
-    return None if score is None else round(score, _DECIMALS)
+def _rounded(exam: Exam, figure: float) -> float:
+    """An error may be of any size. In full, one of huge predictions would spell out which rows are public."""
+    return round(figure, _DECIMALS) if exam.higher_is_better else float(f"{figure:.{_DIGITS}g}")
 
 
 def _answers(hidden: HiddenTask, predictions: Predictions, part: Part) -> list[Answers]:
@@ -104,7 +105,7 @@ def _interval(
     interval = headline_interval(score, *measured[0]) if len(tasks) == 1 else suite_interval(score, measured)
     if interval is None or not all(map(math.isfinite, interval)):
         return None
-    low, high = (round(end * len(tasks) / len(exam.ranked_tasks), _DECIMALS) for end in interval)
+    low, high = (_rounded(exam, end * len(tasks) / len(exam.ranked_tasks)) for end in interval)
     return low, high
 
 

@@ -1,13 +1,19 @@
 """What entrants download: the training rows, and the test rows without their labels."""
 
+import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from gluetune.board.exam import as_benchmark
 from gluetune.board.official_files import official_path, write_official
+from gluetune.data.tables.names import fold
+from gluetune.data.tables.options import flag
 from gluetune.data.tables.writing import write_table
 from gluetune.tasks.task import Example, Task
+
+#: The download's own columns, and those that `predict` adds.
+_RESERVED = ("id", "label", "prediction", "confidence", "probabilities")
 
 
 def write_handout(
@@ -34,14 +40,33 @@ def joined_columns(task: Task) -> list[str]:
     ]
 
 
-def _table_row(task: Task, example: Example) -> dict[str, Any]:
-    row: dict[str, Any] = {"id": example.id}
+def train_options(task: Task, *, has_validation_rows: bool) -> str:
+    """What `train` needs to read the download as this task, where it might otherwise guess another."""
+    if not task.columns:
+        return "" if has_validation_rows else "--validation 0.1"
+    texts = [word for field in task.fields for name in _headings(task, field) for word in (flag(field), name)]
+    return shlex.join([*texts, "--kind", task.kind, "--metric", task.metrics[0]])
+
+
+def _headings(task: Task, field: str) -> list[str]:
+    columns = task.columns[field]
+    if len(columns) == 1 and columns[0].startswith("column "):  # The file had no header.
+        return [field]
+    return [f"{name}_text" if fold(name) in _RESERVED else name for name in columns]
+
+
+def shown_texts(task: Task, example: Example) -> Mapping[str, str]:
+    """By the download's column."""
+    if not task.columns:
+        return example.fields
+    shown: dict[str, str] = {}
     for field in task.fields:
-        columns = task.columns[field]
-        if len(columns) > 1 and example.tags:
-            row |= {column: example.tags[column] for column in columns}
-        else:
-            # A file without a header has only positions for names.
-            usable = not columns[0].startswith("column ") and columns[0].casefold() not in ("id", "label")
-            row[columns[0] if usable else field] = example.fields[field]
+        columns, apart = task.columns[field], example.tags or {}
+        texts = [apart[name] for name in columns] if len(columns) > 1 else [example.fields[field]]
+        shown |= zip(_headings(task, field), texts, strict=True)
+    return shown
+
+
+def _table_row(task: Task, example: Example) -> dict[str, Any]:
+    row = {"id": example.id, **shown_texts(task, example)}
     return row if example.label is None else row | {"label": example.label}

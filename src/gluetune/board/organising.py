@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
-from sqlalchemy import select
+from sqlalchemy import func, select
 
 from gluetune.board import accounts, deadlines, grading, ranking
 from gluetune.board.exam import unpack_predictions
@@ -30,6 +30,12 @@ def results(folder: PathLike, *, private: bool = False, out: PathLike | None = N
     check_writable(target)
     part: Part = "private" if private else "public"
     with Board(folder) as board:
+        if private and not board.rules().closed:
+            raise UsageError(
+                "still_open",
+                "Private results appear only after the board has closed. Wait for the deadline, or use "
+                "`gluetune board close`.",
+            )
         while not (snapshot := ranking.snapshot(board, board.state(), part)).complete:
             ranking.mark_privately(board)
         ranked = snapshot.ranking(ranking.rank_ranges(board, snapshot.basis))
@@ -101,13 +107,11 @@ def baseline(
                     session.flush()
                 if not entrant.baseline:
                     raise UsageError("repeated_name", f"{name!r} is an entrant. Name the baseline otherwise.")
-                earlier = session.scalars(select(Submission).filter_by(entrant_id=entrant.id)).all()
-                for replaced in earlier:
-                    replaced.public = None
+                earlier = session.scalar(select(func.count(Submission.id)).filter_by(entrant_id=entrant.id))
                 session.add(
                     Submission(
                         entrant_id=entrant.id,
-                        number=len(earlier) + 1,
+                        number=(earlier or 0) + 1,
                         received=deadlines.now(),
                         details=details.model_dump(),
                         public=marks.model_dump(),

@@ -72,6 +72,12 @@ def _divide(dataset: Dataset, split: str | None, metric: str | None, *, diagnost
     if split == "train" and not task.columns:
         raise UsageError("bad_option", f"Entrants train on the train split of {task.name}. Hide another.")
     splits = dataset.labelled_splits(split)
+    if split is None and splits[0].name == "train" and len(dataset.readers) > 1:
+        raise UsageError(
+            "unlabelled_split",
+            f"Only the train split of {task.name} has labels. Add the test rows' labels or, to hide the "
+            "training rows and hand out none, give --split train.",
+        )
     hidden = {"test" if task.columns else each.name.replace("validation", "test"): each for each in splits}
     if len(hidden) < len(splits):
         names = " or ".join(each.name for each in splits)

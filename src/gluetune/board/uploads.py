@@ -1,23 +1,30 @@
 """Reading an entrant's file, with the readers of `score` and without the labels."""
 
-import re
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
-from zipfile import is_zipfile
+from zipfile import ZipFile, is_zipfile
 
 from gluetune.analysis.submitted import Submission, read_submitted_splits
-from gluetune.board.exam import Exam, Predictions, as_benchmark, pack_predictions
+from gluetune.board.exam import Exam, HiddenTask, Predictions, as_benchmark, pack_predictions, text_digest
 from gluetune.board.store import Board
-from gluetune.data.tables.sheet import SUFFIXES
+from gluetune.board.views import Description
+from gluetune.data.tables.cells import as_text
+from gluetune.data.tables.sheet import SUFFIXES, read_pieces
 from gluetune.errors import UsageError
 from gluetune.tasks.task import Prediction
 
 ACCEPTED = (*SUFFIXES, ".zip")
 _LONGEST_NAME = 100
-# A board has one split to answer, so this advice of the readers' would mislead.
-_OTHER_SPLIT = re.compile(
-    r",? or name (the right split|one) with --split[^.]*| Name the right one with --split\."
-)
+# In place of the readers' advice, where that names an option which an entrant does not have.
+_REMEDIES = {
+    "ambiguous_sheet": "Keep only the sheet of predictions.",
+    "ambiguous_split": "Add a `split` column, or send a zip with a file for each split.",
+    "bad_encoding": "Save it as UTF-8.",
+    "bad_quotes": "Keep only `id` and `prediction`, or double the quote marks inside a quoted cell.",
+    "missing_predictions": "Predict every test row in the board's download.",
+    "ragged_row": "Keep only `id` and `prediction`, or put quote marks around text that holds the separator.",
+    "unknown_id": "Use the ids in the board's download.",
+}
 
 
 def shown_name(filename: str) -> str:
@@ -36,7 +43,10 @@ def read_upload(board: Board, path: Path, name: str) -> bytes:
     try:
         return pack_predictions(_read(board, path))
     except UsageError as error:
-        message = _OTHER_SPLIT.sub("", error.message.replace(str(path), name))
+        message = error.message.replace(str(path), name)
+        cause, _, remedy = message.rpartition(". ")
+        if " --" in remedy and error.code in _REMEDIES:
+            message = f"{cause}. {_REMEDIES[error.code]}"
         raise UsageError(error.code, message.encode(errors="backslashreplace").decode()) from None
 
 
@@ -44,12 +54,13 @@ def _read(board: Board, path: Path) -> Predictions:
     _, exam = board.exam()
     limit = board.description.limits.unpacked_bytes
     if path.is_dir() or path.suffix.casefold() == ".zip":
-        answers = _read_archive(Submission(path, max_unpacked_bytes=limit), exam)
+        answers = _read_archive(board.description, exam, path)
     elif len(exam.tasks) == 1:
         if is_zipfile(path):
             Submission(path, max_unpacked_bytes=limit)  # A workbook is a zip too, and has the same limits.
         (hidden,) = exam.tasks
         answers = {hidden.task.name: read_submitted_splits(path, hidden.task, hidden.unlabelled)}
+        _check_texts(path, hidden)
     else:
         files = ", ".join(file for task in board.description.ranked_tasks for file in task.answer_files)
         raise UsageError("missing_task", f"{path} is one table, but this board takes a zip of {files}.")
@@ -58,11 +69,54 @@ def _read(board: Board, path: Path) -> Predictions:
     }
 
 
-def _read_archive(archive: Submission, exam: Exam) -> dict[str, list[list[Prediction]]]:
-    asked = [(hidden, as_benchmark(hidden.task)) for hidden in exam.tasks]
-    archive.require(replace(own, scored=tuple(hidden.rows)) for hidden, own in asked if not hidden.diagnostic)
-    return {
-        hidden.task.name: archive.read(own, hidden.unlabelled)
-        for hidden, own in asked
-        if not hidden.diagnostic or archive.has(own)
-    }
+def _check_texts(path: Path, hidden: HiddenTask) -> None:
+    """Predictions for the rows before their shuffle may have the right ids, and would score as chance."""
+    try:
+        first = next(read_pieces(path, expect=["id"]))
+    except UsageError:  # Two bare columns, which hold no text.
+        return
+    if len(first.columns) <= 2 or first.find("id") is None:
+        return
+    pairs = {(row.id, row.digest) for rows in hidden.rows.values() for row in rows}
+    known = {digest for _, digest in pairs}
+    # Counted by text, since a text may also be a label's name, which many rows hold.
+    misplaced: dict[int, int] = {}
+    for index, (row_id, cells) in enumerate(zip(first.cells("id"), first.rows, strict=True)):
+        found = known.intersection(text_digest(as_text(cell)) for cell in cells if cell is not row_id)
+        if found and pairs.isdisjoint((as_text(row_id).strip(), digest) for digest in found):
+            misplaced.setdefault(min(found), index)
+    if len(misplaced) > len(first) / 2:
+        raise UsageError(
+            "other_ids",
+            f"{first.place(min(misplaced.values()))}: this text has another id on the board, as most do. "
+            "Predict the test rows in the board's download, which are shuffled and numbered afresh.",
+        )
+
+
+def _read_archive(board: Description, exam: Exam, path: Path) -> dict[str, list[list[Prediction]]]:
+    archive = Submission(path, max_unpacked_bytes=board.limits.unpacked_bytes)
+    # With one task and one table, the table's name does not matter.
+    lone = _lone_table(path) if len(exam.tasks) == 1 else None
+    found, missing = [], []
+    for summary, hidden in zip(board.tasks, exam.tasks, strict=True):
+        benchmark = replace(as_benchmark(hidden.task), scored=tuple(hidden.rows))
+        if lone and not archive.has(benchmark) and len(hidden.rows) == 1:
+            benchmark = replace(benchmark, title=lone.stem)
+        if archive.has(benchmark):
+            found.append((hidden, benchmark))
+        elif not hidden.diagnostic:
+            missing.append(" with ".join(summary.answer_files))
+    if missing:
+        raise UsageError("missing_task", f"{path} lacks {', '.join(missing)}. Name each task's file so.")
+    return {hidden.task.name: archive.read(benchmark, hidden.unlabelled) for hidden, benchmark in found}
+
+
+def _lone_table(path: Path) -> PurePosixPath | None:
+    if path.is_dir():
+        names = [file.name for file in path.iterdir()]
+    else:
+        with ZipFile(path) as archive:
+            names = archive.namelist()
+    files = (PurePosixPath(name.replace("\\", "/")) for name in names)
+    tables = [file for file in files if file.suffix.casefold() in SUFFIXES and not file.name.startswith(".")]
+    return tables[0] if len(tables) == 1 else None

@@ -8,6 +8,8 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BaseModel, Field
 
+from gluetune.errors import UsageError
+from gluetune.messages import Notice
 from gluetune.tasks.task import Kind
 
 Part = Literal["public", "private"]
@@ -69,7 +71,8 @@ class TaskSummary(BaseModel):
     test_files: list[str]
     answer_files: list[str]
     has_training_rows: bool
-    has_validation_rows: bool
+    #: For `gluetune train`, as typed in a shell.
+    train_options: str
     is_benchmark: bool
     #: A diagnostic set is optional, and is left out of the score.
     diagnostic: bool
@@ -82,6 +85,13 @@ class Limits(BaseModel):
     unpacked_bytes: int
     archive_members: int
     rejections_per_hour: int
+
+
+def too_large(limit: int) -> UsageError:
+    return UsageError(
+        "upload_too_large",
+        f"The upload is past the limit of {limit / 1e6:g} MB. Keep only `id` and `prediction`, or zip it.",
+    )
 
 
 class Description(BaseModel):
@@ -165,3 +175,7 @@ class Account(Quota):
     nomination: int | None
     #: Newest first.
     submissions: list[Attempt]
+
+
+class Failure(BaseModel):
+    error: Notice

@@ -5,7 +5,24 @@ from collections.abc import Sequence
 
 import typer
 
-from gluetune.cli import check, evaluate, export, failures, listings, predict, report, score, train
+from gluetune.cli import (
+    board,
+    cache,
+    check,
+    compare,
+    evaluate,
+    export,
+    failures,
+    federate,
+    listings,
+    predict,
+    published,
+    report,
+    score,
+    study,
+    submission,
+    train,
+)
 
 app = typer.Typer(
     help="Fine-tune language models on GLUE, SuperGLUE and your own labelled text.",
@@ -23,10 +40,17 @@ for command in (
     check.check,
     report.report,
     export.export,
+    compare.compare,
+    study.study,
+    submission.submission,
+    published.published,
     listings.tasks,
     listings.methods,
+    cache.cache,
 ):
     app.command()(command)
+app.add_typer(federate.app, name="federate")
+app.add_typer(board.app, name="board")
 
 
 @app.callback(invoke_without_command=True)

@@ -134,11 +134,21 @@ def close(folder: _FOLDER) -> Output:
 def results(folder: _FOLDER, **given: Any) -> Output:
     """Print the ranking."""
     ranking = board.results(folder, **given)
+    tasks = list(dict.fromkeys(task for row in ranking.rows for task in row.tasks))
+    tasks = tasks if len(tasks) > 1 else []
+
+    def scores(marks: "Marks") -> list[str]:
+        return [
+            _marks(marks),
+            *(printing.figure(marks.tasks[task]) if task in marks.tasks else "" for task in tasks),
+        ]
+
     rows = [
-        ["-".join(map(str, dict.fromkeys(row.ranks or ()))), row.name, _marks(row), row.method]
+        ["-".join(map(str, dict.fromkeys(row.ranks or ()))), row.name, *scores(row), row.method]
         for row in ranking.rows
     ]
-    table = printing.table([["rank", "name", f"{ranking.part} score", "method"], *rows])
+    human = [["", "Human baseline", *scores(ranking.human), ""]] if ranking.human else []
+    table = printing.table([["rank", "name", f"{ranking.part} score", *tasks, "method"], *human, *rows])
     return _output(ranking, *(table if rows else ["Nobody has submitted."]))
 
 
@@ -148,8 +158,12 @@ def download(
     url: _URL, out: Annotated[str, typer.Option("--out", metavar="FOLDER", help="Where to.")], **given: Any
 ) -> Output:
     """Fetch the training rows and the unlabelled test rows."""
+    from gluetune.board.steps import next_steps
+
     got = board.download(url, out=out, **given)
-    return _output(got, *(printing.plain(f"{out}/{file}") for file in got.files), _closing(got))
+    files = (printing.plain(f"{out}/{file}") for file in got.files)
+    steps = (f"  {printing.plain(step)}" for step in next_steps(got, url, out))
+    return _output(got, *files, _closing(got), "Next:", *steps)
 
 
 @app.command()

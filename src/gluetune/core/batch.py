@@ -23,6 +23,14 @@ class Line(NamedTuple):
     types: Sequence[int] = ()
     #: The positions that the readout looks at. With none, it gets a summary of the line.
     read: Sequence[int] = ()
+    #: Tokens that come first, and that other lines begin with too. Only a packed decoder takes them.
+    prefix: tuple[int, ...] = ()
+
+    def spelled_out(self) -> "Line":
+        if not self.prefix:
+            return self
+        types = [*[0] * len(self.prefix), *self.types] if self.types else ()
+        return Line([*self.prefix, *self.ids], types, [len(self.prefix) + place for place in self.read])
 
 
 class Pick(NamedTuple):
@@ -48,6 +56,11 @@ class Encoded(NamedTuple):
         return sum(len(line.ids) for line in chain(self.source, self.target))
 
     @property
+    def kinship(self) -> object:
+        """Rows share a batch only if this is equal."""
+        return self.example.task, [line.prefix for line in self.source[:1]]
+
+    @property
     def outputs(self) -> int:
         return sum(len(line.read) or 1 for line in self.target or self.source)
 
@@ -63,6 +76,8 @@ class Tokens:
     read: Indices  # into T
     #: How many of each line's first tokens are placeholders for a soft prompt.
     slots: int = 0
+    #: What every line continues. It is no part of the T tokens.
+    prefix: tuple[int, ...] = ()
 
     @classmethod
     def join(cls, lines_by_example: Sequence[Sequence[Line]], slots: int = 0) -> "Tokens":
@@ -70,6 +85,8 @@ class Tokens:
         types: list[int] = []
         read: list[int] = []
         lines = list(chain.from_iterable(lines_by_example))
+        if len({line.prefix for line in lines}) > 1:
+            lines = [line.spelled_out() for line in lines]
         for line in lines:
             ids += [0] * slots
             types += [0] * slots
@@ -79,7 +96,8 @@ class Tokens:
         lengths = [slots + len(line.ids) for line in lines]
         example = [index for index, own in enumerate(lines_by_example) for _ in own]
         columns = {"ids": ids, "types": types, "lengths": lengths, "example": example, "read": read}
-        return cls(**{name: np.array(own, dtype=np.int64) for name, own in columns.items()}, slots=slots)
+        arrays = {name: np.array(own, dtype=np.int64) for name, own in columns.items()}
+        return cls(**arrays, slots=slots, prefix=lines[0].prefix if lines else ())
 
     @cached_property
     def starts(self) -> Indices:
@@ -123,12 +141,12 @@ class Batch:
 def chunks(
     rows: Sequence[Encoded], most_rows: int | None, most_tokens: int, slots: int = 0
 ) -> Iterator[Sequence[Encoded]]:
-    """Consecutive runs of one task's `rows` within both limits. A row past the token limit goes alone."""
+    """Consecutive runs of kindred `rows` within both limits. A row past the token limit goes alone."""
     start = tokens = 0
     for index, row in enumerate(rows):
         size = row.tokens + slots * len(row.source)
         full = index - start == most_rows or tokens + size > most_tokens
-        if index > start and (full or row.example.task != rows[start].example.task):
+        if index > start and (full or row.kinship != rows[start].kinship):
             yield rows[start:index]
             start, tokens = index, 0
         tokens += size

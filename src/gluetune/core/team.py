@@ -11,6 +11,8 @@ import torch
 import torch.distributed as group
 from torch import Tensor, nn
 
+from gluetune.errors import RunError
+
 _Item = TypeVar("_Item")
 # The others wait while the first process reads data, trains sources or scores.
 _PATIENCE = timedelta(days=7)
@@ -22,7 +24,7 @@ def joined() -> Iterator[None]:
     """Connect to the other processes. Tensors on a CUDA device go through NCCL, and the rest through gloo."""
     ours = not group.is_initialized()
     if ours:
-        nccl = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
+        nccl = torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
         group.init_process_group("cpu:gloo,cuda:nccl" if nccl else "gloo", timeout=_PATIENCE)
     try:
         yield
@@ -78,7 +80,10 @@ def total_gradients(parameters: Iterable[nn.Parameter]) -> None:
 def announce(message: bytes = b"") -> bytes:
     """The first process's `message`, in every process."""
     length = torch.tensor(len(message))
-    group.broadcast(length, 0)
+    try:
+        group.broadcast(length, 0)
+    except RuntimeError as error:  # The others wait here whenever the first process works alone.
+        raise RunError("process_lost", "Another of the run's processes stopped. See its message.") from error
     content = bytearray(message) or bytearray(int(length))
     if content:
         group.broadcast(torch.frombuffer(content, dtype=torch.uint8), 0)

@@ -109,6 +109,16 @@ class LineMaker:
             for text, lead, ids in zip(texts, self.tokenise(leads), joined, strict=True)
         ]
 
+    def closed(self, texts: Sequence[str]) -> list[list[int]]:
+        """Each text's tokens when a word follows it. At the very end, white space is tokenised otherwise."""
+        (word,) = self.continuations(["a"])
+        return [ids[: -len(word)] for ids in self.tokenise([text + "a" for text in texts])]
+
+    @property
+    def opening(self) -> int:
+        """How many special tokens begin a line of one segment."""
+        return len(self._frames[1].specials[0])
+
     def framed(self, segments: Sequence[Sequence[int]]) -> Line:
         frame = self._frames[len(segments)]
         ids, types = list(frame.specials[0]), list(frame.special_types[0])

@@ -1,8 +1,11 @@
 """Answers in words, through the pretrained language-model head."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from bisect import bisect
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cache
+from itertools import accumulate, chain
 
 from torch import Tensor
 
@@ -36,6 +39,8 @@ class Prompted(Readout):
         self._lines = LineMaker(
             pretrained.tokenizer, max_length, task.cuttable, open_ended=self.top == "causal"
         )
+        #: Gives the tokens of each solved example that goes before a row.
+        self.demonstrations: Callable[[], list[list[int]]] = list
         self._fixed: Candidates | None = None
         if len(prompt.answers) > 1:
             words = [templates.render_text(answer, Example("", {})) for answer in prompt.answers]
@@ -59,10 +64,52 @@ class Prompted(Readout):
         candidates = [self._fixed or self._choices(example) for example in examples]
         texts = [[templates.render(self.prompt.template, example)] for example in examples]
         made = self._lines.make(texts, spare=[self._room_for(own) for own in candidates])
-        return [
+        rows = [
             self._encode(example, lines[0], own)._replace(cut=cut)
             for example, (lines, cut), own in zip(examples, made, candidates, strict=True)
         ]
+        return self._demonstrated(rows, shown) if (shown := self.demonstrations()) else rows
+
+    def solved(self, examples: Sequence[Example], separator: str) -> list[list[int]]:
+        """Each example's prompt with its right answer in place, and then `separator`."""
+        texts = []
+        for example, gold in zip(examples, self.answer.gold(examples), strict=True):
+            right = int(gold.float().argmax())
+            if self._fixed:
+                answer = templates.render_text(self.prompt.answers[right], example)
+            else:
+                answer = templates.render_text(self.prompt.answers[0], example, example.choices[right])
+            pieces = templates.render(self.prompt.template, example)
+            blank = pieces.index(templates.BLANK) if templates.BLANK in pieces else len(pieces)
+            before, after = (
+                "".join(own.text for own in side) for side in (pieces[:blank], pieces[blank + 1 :])
+            )
+            gap = " " if self.top == "seq2seq" or before.endswith(" ") else ""
+            texts.append(
+                before.rstrip(" ") + (gap + answer.lstrip(" ") if gap else answer) + after + separator
+            )
+        return self._lines.closed(texts)
+
+    def _demonstrated(self, rows: Sequence[Encoded], shown: Sequence[list[int]]) -> list[Encoded]:
+        """Rows lose whole demonstrations from the left, so that those of similar length share a prefix."""
+        opening, shares = self._lines.opening, self.top == "causal" and self._pretrained.family.packed
+        sizes = [0, *accumulate(map(len, reversed(shown)))]
+
+        @cache
+        def last(count: int) -> tuple[int, ...]:
+            return tuple(chain.from_iterable(shown[len(shown) - count :]))
+
+        def after(count: int, line: Line) -> Line:
+            read = [place - opening for place in line.read]
+            moved = Line(line.ids[opening:], line.types[opening:], read, (*line.ids[:opening], *last(count)))
+            return moved if shares and min(read) >= 0 else moved.spelled_out()
+
+        def with_room_filled(row: Encoded) -> Encoded:
+            count = bisect(sizes, self._lines.max_length - max(len(line.ids) for line in row.source)) - 1
+            lines = [after(count, line) for line in row.source] if count else row.source
+            return row._replace(source=lines, cut=row.cut or count < len(shown))
+
+        return list(map(with_room_filled, rows))
 
     def forward(self, outputs: Tensor, batch: Batch) -> Tensor:
         answers = len(self._fixed) if self._fixed else max(len(example.choices) for example in batch.examples)

@@ -87,7 +87,7 @@ class _Reader:
             return []
         entries = []
         for item in items:
-            suite = catalog.SUITES.get(item) if isinstance(item, str) else None
+            suite = catalog.SUITES.get(item.casefold()) if isinstance(item, str) else None
             for own in [benchmark.name for benchmark in suite.benchmarks] if suite else [item]:
                 with self.mistakes.at("tasks"):
                     entries.append(self._entry(own if isinstance(own, list) and own else [own]))

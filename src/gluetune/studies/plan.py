@@ -75,7 +75,27 @@ def read_rows(design: Design) -> CellRows:
                         "search allows only for one table. Give it a validation file, or drop the search.",
                     )
     mistakes.raise_any()
+    _refuse_other_rows(rows, mistakes)
     return rows
+
+
+def _refuse_other_rows(rows: CellRows, mistakes: Mistakes) -> None:
+    """The comparison would refuse such arms, but only after all their runs."""
+
+    def scored_on(cell: Cell) -> object:
+        request, _ = request_of(cell.candidates[0])
+        return [own.answers for own in rows[cell]], request.data_seed if request.select_on == "half" else None
+
+    firsts: dict[str, Cell] = {}
+    for cell in (cell for cell in rows if cell.reported):
+        first = firsts.setdefault(cell.entry.name, cell)
+        if scored_on(cell) != scored_on(first):
+            mistakes.add(
+                str(cell),
+                f"It would be scored on other rows than {first.arm}, so the two could not be compared. Give "
+                'them the same validation and data_seed, and select_on = "half" to both or to neither.',
+            )
+    mistakes.raise_any()
 
 
 class Plan:

@@ -19,6 +19,8 @@ class Rows:
     training: int
     scored: int
     fingerprints: tuple[str, ...]
+    #: A hash of the scored rows' ids and labels, which arms must share whatever columns they read.
+    answers: int
     #: The scored rows were cut from the training split, so a second cut from it would take some of them.
     carved: bool
 
@@ -30,7 +32,8 @@ class Rows:
         # A run's key is no secret, and anyone could test a guess at a private row against a hash of them.
         training = str(len(rows.training)) if rows.ledger else rows.training.fingerprint
         fingerprints = (training, *(split.fingerprint for split in rows.scored))
-        return cls(rows.task, len(rows.training), sum(map(len, rows.scored)), fingerprints, carved)
+        answers = hash(frozenset((row.id, row.label) for split in rows.scored for row in split.examples))
+        return cls(rows.task, len(rows.training), sum(map(len, rows.scored)), fingerprints, answers, carved)
 
     @property
     def held_share(self) -> float:

@@ -21,7 +21,7 @@ TABLE_KEYS = frozenset(TableOptions.__annotations__)
 #: These decide which rows are held out and scored.
 ROW_KEYS = TABLE_KEYS | {"validation", "data_seed", "data_dir"}
 _KEYS = sorted({*Request.model_fields, *TABLE_KEYS})
-_NEVER_SEARCHED = ROW_KEYS | {"seed", "metric", "init_from", "plugin", "device"}
+_NEVER_SEARCHED = ROW_KEYS | {"seed", "metric", "select_on", "init_from", "plugin", "device"}
 _ALWAYS_FILES = ("plugin", "data_dir")
 _SOMETIMES_FILES = ("model", "teacher", "source", "validation", "classes")
 _TABLE_FIELDS: dict[str, Any] = {key: (kind, None) for key, kind in TableOptions.__annotations__.items()}

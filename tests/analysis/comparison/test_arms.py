@@ -7,7 +7,7 @@ import gluetune
 from gluetune.errors import UsageError
 from gluetune.messages import Notice
 from gluetune.runs.folder import RunFolder
-from gluetune.runs.record import Rows
+from gluetune.runs.record import Learned, Rows
 from tests.analysis.comparison.made_up_arms import rewrite, write_arm, write_run
 from tests.analysis.made_up import benchmark_split, own_task
 
@@ -138,18 +138,17 @@ def test_a_run_counts_once(tmp_path):
     assert "same_seed" in codes(gluetune.compare(tmp_path))
 
 
-def test_a_run_of_several_tasks_is_an_arm_of_its_own_and_is_paid_for_once(tmp_path, monkeypatch):
-    joint = write_run(tmp_path / "joint")
-    parts = [write_run(joint / name, task=f"glue/{name}", right=0.5) for name in ("rte", "wnli")]
-    monkeypatch.setattr(
-        RunFolder, "by_task", lambda run: list(map(RunFolder, parts)) if run.path == joint else [run]
-    )
+def test_a_run_of_several_tasks_is_an_arm_of_its_own_and_is_paid_for_once(tmp_path):
+    joint = RunFolder(write_run(tmp_path / "joint", right=0.5))
+    second = RunFolder(write_run(tmp_path / ".second", task="glue/wnli", right=0.5))
+    rewrite(joint.path, further_tasks=[Learned.model_validate(second.read().model_dump())])
+    shutil.copytree(second.path / "predictions", joint.facing("wnli").predictions("validation").parent)
     for name in ("rte", "wnli"):
         write_run(tmp_path / name, task=f"glue/{name}")
     seconds = {
         each.name: each.cost.seconds for each in gluetune.compare(tmp_path).arms if each.task == "mean"
     }
-    assert seconds == {"full": 82, "full joint=glue/rte, glue/wnli": 41}
+    assert seconds == {"full": 82, "full joint=glue/rte+glue/wnli": 41}
 
 
 def test_failed_unfinished_and_damaged_runs_are_counted(tmp_path):

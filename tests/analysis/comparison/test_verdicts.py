@@ -18,6 +18,7 @@ from tests.analysis.comparison.made_up_arms import write_arm, write_run
 from tests.analysis.made_up import benchmark_split, own_task, split_of, task_named
 
 RTE = task_named("glue/rte")
+BUDGET = {"epsilon": 3.0, "delta": 1e-5}
 
 
 def standing(comparison, name, task="glue/rte"):
@@ -155,6 +156,14 @@ def test_a_collapsed_seed_is_flagged_and_counted(tmp_path, task, constant):
         ({"training": Rows(n=100, full_size=1000, fingerprint="ab")}, "a subsample, 100 of 1,000 rows"),
         ({"protocol": {"selected_on": "validation", "selected_step": 3}}, "selected on the reported split"),
         ({"protocol": {"estimate": "cross-validation"}}, "scored by cross-validation"),
+        ({"protocol": {"selected_on": "half"}}, "selected on one half of the validation split"),
+        ({"protocol": {"clients": 3}}, "federated over 3 clients"),
+        ({"protocol": {"joint_with": ["glue/cb"]}}, "trained jointly with glue/cb"),
+        ({"protocol": {"sources": ["glue/mnli", "glue/qqp"]}}, "learned first from glue/mnli, glue/qqp"),
+        (
+            {"recipe": {"privacy": BUDGET}, "training": Rows(n=1000, full_size=1000, fingerprint="private")},
+            "private at ε = 3 and δ = 1e-05",
+        ),
         ({"command": "score", "arm": "lora"}, "unknown protocol"),
     ],
 )
@@ -198,6 +207,20 @@ def test_privacy_stands_beside_the_score(tmp_path):
         )
         write_run(tmp_path / str(seed), seed=seed, privacy=spent)
     assert gluetune.compare(tmp_path).arms[0].cost.epsilon == 3
+
+
+def test_a_private_model_that_is_scored_later_keeps_its_epsilon(tmp_path):
+    write_run(tmp_path / "run", command="evaluate", recipe={"privacy": BUDGET})
+    assert gluetune.compare(tmp_path).arms[0].cost.epsilon == 3
+
+
+def test_a_run_that_selected_on_half_is_told_why_its_rows_differ(tmp_path):
+    whole = benchmark_split(RTE, 120)
+    write_run(tmp_path / "whole", "full", splits=[whole])
+    half = Split("validation", whole.examples[:60], 120)
+    write_run(tmp_path / "half", "lora", splits=[half], protocol={"selected_on": "half"})
+    with pytest.raises(UsageError, match="--select-on half"):
+        gluetune.compare(tmp_path)
 
 
 def test_different_rows_are_refused(tmp_path, cli):

@@ -85,7 +85,7 @@ def test_another_metric_or_privacy_is_named(tmp_path):
     assert next(each for each in result.rows if each.run).score == pytest.approx(100 * 700 / 872)
     assert row(result, "Word+ES (Scratch)").differences == ["rows", "metric"]
     private = row(result, "FedTT", epsilon=1)
-    assert (private.verdict, private.differences) == ("higher", ["epsilon"])
+    assert (private.verdict, private.differences) == ("higher", ["epsilon", "federation"])
 
 
 def test_a_run_on_part_of_the_split_is_comparable_with_nothing(tmp_path):
@@ -94,8 +94,23 @@ def test_a_run_on_part_of_the_split_is_comparable_with_nothing(tmp_path):
     result = gluetune.published(with_=scored_run(tmp_path / "mine", "glue/rte", 40, n=50, protocol=protocol))
     assert not any(each.comparable for each in result.rows)
     caveat = next(each.caveat for each in result.rows if each.run)
-    for fact in ("50 rows", "10 of the 2,490", "full on glue/mnli", "chose"):
+    for fact in ("50 of the 277", "10 of 2,490", "full on glue/mnli", "optimistic"):
         assert fact in caveat
+
+
+def test_a_private_federated_run_differs_in_neither_from_its_like(tmp_path):
+    budget = {"privacy": {"epsilon": 1, "delta": 1e-5}}
+    run = scored_run(tmp_path / "mine", "glue/sst2", 800, recipe=budget, protocol=Protocol(clients=3))
+    result = gluetune.published(with_=run)
+    assert row(result, "FedTT", epsilon=1).differences == []
+    (mine,) = (each for each in result.rows if each.run)
+    assert mine.caveat == "Private at ε = 1 and δ = 1e-05. Federated over 3 clients."
+
+
+def test_a_run_with_no_score_has_no_place(tmp_path):
+    run = write_run(tmp_path / "mine", BENCHMARKS["glue/rte"].task)
+    with pytest.raises(gluetune.UsageError, match="no score"):
+        gluetune.published(with_=run)
 
 
 def test_filters_keep_the_run_and_the_people(tmp_path):

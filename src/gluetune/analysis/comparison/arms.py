@@ -115,7 +115,7 @@ def _asked(entry: Entry) -> Settings:
         asked["method"] = "automatic"
     asked.setdefault("method", record.recipe.get("method"))
     options = asked.pop("options", {})
-    history = {"after": record.protocol.warm_starts, "joint": sorted(entry.joint)}
+    history = {"after": record.protocol.warm_starts, "joint": "+".join(sorted(entry.joint)) or None}
     return dict(settings(asked | options | history))
 
 
@@ -137,7 +137,7 @@ def _found(entry: Entry) -> Settings:
 def _source(entry: Entry) -> Settings:
     """Each seed may have a source of its own. Two sources for one seed are two arms."""
     if entry.record.command == "evaluate":
-        return {"run": str(entry.origin)}
+        return {"run": str(entry.folder)}
     return dict(settings({"init_from": entry.record.request.get("init_from")}))
 
 

@@ -13,6 +13,7 @@ from typing_extensions import TypedDict  # Before Python 3.12, pydantic cannot r
 from gluetune.analysis.comparison.results import Skipped
 from gluetune.analysis.scoring import comparable
 from gluetune.errors import UsageError
+from gluetune.recipes.request import PathLike
 from gluetune.runs.folder import RunFolder, damaged
 from gluetune.runs.predictions import read_predictions
 from gluetune.runs.record import Record
@@ -46,9 +47,8 @@ class Sheet(NamedTuple):
 class Entry:
     """One run on one task."""
 
-    folder: Path
-    #: The run's own folder, which is not `folder` if it learned several tasks.
-    origin: Path
+    #: A joint run's folder, as it reads for this task.
+    run: RunFolder
     record: Record
     task: str
     #: All the run's tasks, if it has several.
@@ -62,8 +62,19 @@ class Entry:
     rows: int | None = None
 
     @property
+    def folder(self) -> Path:
+        return self.run.path
+
+    @property
     def seed(self) -> int | None:
         return self.record.recipe.get("seed")
+
+
+def as_paths(*given: PathLike | Sequence[PathLike]) -> list[Path]:
+    """Python's callers may give runs one by one, or in lists."""
+    return [
+        Path(path) for each in given for path in ([each] if isinstance(each, str | os.PathLike) else each)
+    ]
 
 
 def read_entries(places: Sequence[Path]) -> tuple[list[Entry], list[Skipped]]:
@@ -80,7 +91,7 @@ def read_entries(places: Sequence[Path]) -> tuple[list[Entry], list[Skipped]]:
             unreadable.append(Skipped(run=str(run.path), reason=error.message))
             continue
         joint = [record.task.name for record in records.values()] if len(records) > 1 else []
-        entries += [_entry(folder, run, record, joint) for folder, record in records.items()]
+        entries += [_entry(folder, record, joint) for folder, record in records.items()]
     _match_rows(entries)
     return entries, unreadable
 
@@ -112,8 +123,8 @@ def _walk(top: Path) -> Iterator[RunFolder]:
             yield RunFolder(folder)
 
 
-def _entry(folder: RunFolder, run: RunFolder, record: Record, joint: Sequence[str]) -> Entry:
-    entry = Entry(folder.path, run.path, record, record.task.name, joint)
+def _entry(folder: RunFolder, record: Record, joint: Sequence[str]) -> Entry:
+    entry = Entry(folder, record, record.task.name, joint)
     if record.status == "failed":
         entry.trouble = f"It failed. {record.error.message if record.error else ''}".strip()
     elif record.status != "finished":

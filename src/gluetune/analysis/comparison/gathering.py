@@ -1,6 +1,7 @@
 """A whole comparison, from the folders of its runs."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 
 from gluetune.analysis.comparison.arms import assign_arms, check_arms, grouped
@@ -15,7 +16,8 @@ from gluetune.messages import Notice
 from gluetune.tasks.catalog import BENCHMARKS
 from gluetune.tasks.metrics import headline_metrics
 
-_SAME_ROWS = "Score them on the same rows: the same --split, --limit and --data-seed."
+_SAME_ROWS = "Score them on the same rows: the same --split, --limit, --validation and --data-seed."
+_SAME_HALF = "With --select-on half a run is scored on the other half, so give it to all of them or to none."
 
 
 def gather(places: Sequence[Path], baseline: str | None, metric: str | None) -> Comparison:
@@ -27,12 +29,13 @@ def gather(places: Sequence[Path], baseline: str | None, metric: str | None) -> 
         for entry in entries
         if entry.trouble
     ]
-    notices += [Notice("skipped_run", f"{each.run} is left out. {each.reason}") for each in skipped]
+    told = dict.fromkeys(
+        f"{each.run} is left out. {each.reason}" for each in skipped
+    )  # Once for a joint run.
+    notices += [Notice("skipped_run", message) for message in told]
     usable = [entry for entry in entries if not entry.trouble]
     if not usable:
-        raise UsageError(
-            "no_runs", f"There is no finished run to compare. {skipped[0].run}: {skipped[0].reason}"
-        )
+        raise UsageError("no_runs", f"No run has a score to compare. {skipped[0].run}: {skipped[0].reason}")
     baseline = None if baseline is None else _find_arm(baseline, usable)
     tasks = _in_usual_order(grouped(usable, lambda entry: entry.task))
     for runs in tasks.values():
@@ -60,7 +63,7 @@ def gather(places: Sequence[Path], baseline: str | None, metric: str | None) -> 
 def _find_arm(name: str, entries: Sequence[Entry]) -> str:
     """The arm of that name, or else that of the run in that folder."""
     arms = dict.fromkeys(entry.arm for entry in entries)
-    by_folder = {entry.origin.resolve(): entry.arm for entry in entries}
+    by_folder = {entry.folder.resolve(): entry.arm for entry in entries}
     if found := name if name in arms else by_folder.get(Path(name).resolve()):
         return found
     raise unknown("arm", name, arms)
@@ -78,7 +81,7 @@ def _check_rows(tasks: Mapping[str, Sequence[Entry]]) -> list[Notice]:
         for arm, own in grouped(runs, lambda entry: entry.arm).items():
             if odd := next((entry for entry in own if entry.rows != own[0].rows), None):
                 message = f"The runs of {arm} on {task} cannot be averaged. {_other_rows(own[0], odd)}"
-                raise UsageError("different_rows", f"{message} {_SAME_ROWS}")
+                raise UsageError("different_rows", f"{message} {_remedy(own)}")
         cohorts = sorted(grouped(runs, lambda entry: entry.rows).values(), key=len, reverse=True)
         first, *others = (cohort[0] for cohort in cohorts)
         any_verdict |= any(len({entry.arm for entry in cohort}) > 1 for cohort in cohorts)
@@ -87,8 +90,13 @@ def _check_rows(tasks: Mapping[str, Sequence[Entry]]) -> list[Notice]:
             for other in others
         ]
     if messages and not any_verdict:
-        raise UsageError("different_rows", f"{messages[0]} {_SAME_ROWS}")
+        raise UsageError("different_rows", f"{messages[0]} {_remedy(chain(*tasks.values()))}")
     return [Notice("different_rows", message) for message in messages]
+
+
+def _remedy(entries: Iterable[Entry]) -> str:
+    halved = {entry.record.protocol.selected_on == "half" for entry in entries}
+    return _SAME_HALF if len(halved) > 1 else _SAME_ROWS
 
 
 def _other_rows(a: Entry, b: Entry) -> str:

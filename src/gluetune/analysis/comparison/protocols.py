@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from gluetune.analysis.report.formats import settings
 from gluetune.messages import Notice
+from gluetune.recipes.recipe import Budget
 from gluetune.runs.record import Protocol, Record
 
 #: Worded apart from the rest, or of no consequence to any answer.
@@ -14,6 +15,7 @@ _WORDING = {
     "selected_on": {
         "none": "no checkpoint or setting was selected",
         "holdout": "selected on held-out training rows",
+        "half": "selected on one half of the validation split",
         "validation": "selected on the reported split, so the score is optimistic",
     },
     "estimate": {
@@ -21,6 +23,13 @@ _WORDING = {
         "holdout": "scored on held-out rows that the saved model then learned",
         "cross-validation": "scored by cross-validation",
     },
+}
+#: How a field reads if it is set, and if it is not.
+_IF_SET = {
+    "warm_starts": ("warm start from {}", "no warm start"),
+    "sources": ("learned first from {}", "no source tasks"),
+    "joint_with": ("trained jointly with {}", "trained on this task alone"),
+    "clients": ("federated over {} clients", "not federated"),
 }
 #: A run's own warnings that bear on its score.
 _WARNINGS = {
@@ -77,7 +86,7 @@ class Protocols:
         samples = {
             arm: sorted({record.data["train"].fingerprint[:6] for record in records})
             for arm, records in arms.items()
-            if all("train" in record.data and record.protocol.trained_rows for record in records)
+            if all(map(_has_fingerprint, records))
         }
         counted = dict(self._aspects["trained_rows"])
         for arm, own in samples.items():
@@ -94,6 +103,22 @@ def scored_rows(record: Record) -> str:
     return f"{f'{n:,} of the {whole:,}' if n < whole else f'the {n:,}'} rows of {record.protocol.split}"
 
 
+def epsilon_of(record: Record) -> float | None:
+    """What the model's training spent or, where the run only scored that model, what it was allowed."""
+    known = record.privacy or _budget(record)
+    return known.epsilon if known else None
+
+
+def _budget(record: Record) -> Budget | None:
+    stored = record.recipe.get("privacy")
+    return Budget.model_validate(stored) if stored else None
+
+
+def _has_fingerprint(record: Record) -> bool:
+    """A private run keeps no hash of its training rows."""
+    return "train" in record.data and record.protocol.trained_rows > 0 and _budget(record) is None
+
+
 def _aspects(record: Record) -> Iterator[tuple[str, Aspect]]:
     protocol = record.protocol
     scored = "the whole split" if protocol.complete else f"a subsample, {scored_rows(record)}"
@@ -102,6 +127,10 @@ def _aspects(record: Record) -> Iterator[tuple[str, Aspect]]:
         yield "trained_rows", Aspect("trained elsewhere, by an unknown protocol", False)
         return
     yield "trained_rows", _trained_rows(protocol)
+    # The budget, since what a federation spends of it varies with the seed.
+    budget = _budget(record)
+    privacy = f"private at ε = {budget.epsilon:g} and δ = {budget.delta:g}" if budget else "not private"
+    yield "privacy", Aspect(privacy, budget is None)
     usual = Protocol().model_dump(mode="json")
     for key, value in protocol.model_dump(mode="json", exclude=_NOT_LISTED).items():
         yield key, Aspect(_worded(key, value), value == usual[key])
@@ -121,8 +150,10 @@ def _trained_rows(protocol: Protocol) -> Aspect:
 
 
 def _worded(key: str, value: object) -> str:
-    if key == "warm_starts" and isinstance(value, list):
-        return f"warm start from {', then '.join(value)}" if value else "no warm start"
+    if key in _IF_SET:
+        present, absent = _IF_SET[key]
+        joiner = ", then " if key == "warm_starts" else ", "
+        return present.format(joiner.join(value) if isinstance(value, list) else value) if value else absent
     if phrase := _WORDING.get(key, {}).get(str(value)):
         return phrase
     words = key.replace("_", " ")

@@ -7,6 +7,7 @@ from gluetune.analysis.comparison.arms import grouped
 from gluetune.analysis.comparison.contests import Contender, Contest
 from gluetune.analysis.comparison.differences import Difference, differences, distinct
 from gluetune.analysis.comparison.noise import ALPHA
+from gluetune.analysis.comparison.protocols import epsilon_of
 from gluetune.analysis.comparison.ranks import holm, rank_ranges
 from gluetune.analysis.comparison.results import Pair, Spent, Standing
 
@@ -92,9 +93,9 @@ def _standing(contender: Contender, task: str, ranks: tuple[int, int]) -> Standi
 
 def _spent(contender: Contender) -> Spent:
     """Over several tasks, a seed's times add up. A run that learned them together is counted once."""
-    records = list({entry.origin: entry.record for entry in contender.entries}.values())
+    records = list({entry.folder: entry.record for entry in contender.entries}.values())
     costs = [record.cost for record in records if record.cost]
-    epsilons = [record.privacy.epsilon for record in records if record.privacy]
+    epsilons = [own for record in records if (own := epsilon_of(record)) is not None]
     epsilon = max(epsilons) if len(epsilons) == len(records) else None
     if len(costs) < len(records):
         return Spent(epsilon=epsilon)

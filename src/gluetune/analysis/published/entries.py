@@ -53,6 +53,10 @@ class Entry(BaseModel):
         """Scores can be set side by side only if they share this."""
         return self.task, self.split, self.metric
 
+    @property
+    def federated(self) -> bool:
+        return (self.setting or "").startswith("federated")
+
 
 def filed_under(task: str) -> str:
     return _FILED_UNDER.get(task, task)

@@ -103,5 +103,6 @@ def _differences(entry: Entry, run: Entry) -> list[str]:
         "backbone": all(models) and models[0] != models[1],
         # A run's ε is what it spent, a little under the round figure that it was given.
         "epsilon": round(entry.epsilon or -1, 1) != round(run.epsilon or -1, 1),
+        "federation": entry.federated != run.federated,
     }
     return [name for name, holds in differs.items() if holds]

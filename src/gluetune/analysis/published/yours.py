@@ -1,15 +1,16 @@
 """A user's runs as rows of the table, with the human baseline of their tasks."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 
+from gluetune.analysis.comparison.protocols import Protocols, epsilon_of
 from gluetune.analysis.published.entries import Entry, filed_under
 from gluetune.analysis.submitted.choosing import finished_runs
 from gluetune.errors import UsageError
 from gluetune.messages import Notice
-from gluetune.runs.record import Record, Result
+from gluetune.runs.record import Record
 from gluetune.tasks.catalog import BENCHMARKS, SUITES
 from gluetune.tasks.task import Task
 
@@ -32,6 +33,10 @@ def run_entries(paths: Sequence[Path], tasks: Sequence[str] | None) -> tuple[lis
             entries.append(entry)
         else:
             notices.append(Notice("no_score", f"{run.folder} has no score, and is left out."))
+    if not entries:
+        raise UsageError(
+            "no_score", f"{runs[0].folder} has no score to place. Score it with `gluetune evaluate --out`."
+        )
     for suite in SUITES.keys() & set(tasks or SUITES):
         entries += _suite_entries(suite, entries)
     return entries, notices
@@ -72,26 +77,21 @@ def _entry(record: Record, arm: str, folder: Path) -> Entry | None:
         task=filed_under(record.task.name),
         method=arm,
         backbone=record.backbone.id if record.backbone else None,
-        epsilon=record.privacy.epsilon if record.privacy else None,
+        epsilon=epsilon_of(record),
+        setting=f"federated, {clients} clients" if (clients := record.protocol.clients) else None,
         metric=metric,
         score=fmean(figures),
         interval=result.interval if result.metric == metric else None,
         split="partial" if result.partial else "unofficial" if padded or not result.split else result.split,
-        caveat=" ".join(_caveats(record, result)) or None,
+        caveat=_caveat(record),
         run=str(folder),
     )
 
 
-def _caveats(record: Record, result: Result) -> Iterator[str]:
-    protocol = record.protocol
-    if result.partial:
-        yield f"Only {result.n:,} rows of the split were scored."
-    if protocol.trained_rows < protocol.available_rows:
-        yield f"It trained on {protocol.trained_rows:,} of the {protocol.available_rows:,} rows."
-    if protocol.warm_starts:
-        yield f"It started from {', then '.join(protocol.warm_starts)}."
-    if protocol.selected_on == "validation":
-        yield "The validation rows also chose its checkpoint, which flatters it."
+def _caveat(record: Record) -> str | None:
+    """All that is unusual in its protocol, as `compare` words it."""
+    notes = Protocols({"": [record]}).notes("")
+    return " ".join(f"{note[0].upper()}{note[1:]}." for note in notes) or None
 
 
 def _suite_entries(suite: str, runs: Sequence[Entry]) -> list[Entry]:

@@ -37,12 +37,14 @@ def finished_runs(paths: Sequence[Path]) -> tuple[list[Entry], list[Notice]]:
     """The runs in or under `paths`, each task apart, in the arms that `compare` would put them in."""
     runs, unreadable = read_entries(paths)
     assign_arms(runs)
-    left_out = [(each.run, each.reason) for each in unreadable]
-    left_out += [(str(run.folder), str(run.trouble)) for run in runs if run.record.status != "finished"]
+    left_out = {each.run: each.reason for each in unreadable}
+    left_out |= {str(run.folder): str(run.trouble) for run in runs if run.record.status != "finished"}
     finished = [run for run in runs if run.record.status == "finished"]
     if left_out and not finished:
-        raise UsageError("no_runs", "There is no finished run. {}: {}".format(*left_out[0]))
-    return finished, [Notice("skipped_run", f"{run} is left out. {reason}") for run, reason in left_out]
+        raise UsageError("no_runs", "There is no finished run. {}: {}".format(*next(iter(left_out.items()))))
+    return finished, [
+        Notice("skipped_run", f"{run} is left out. {reason}") for run, reason in left_out.items()
+    ]
 
 
 def choose_runs(
@@ -95,8 +97,7 @@ def _best(runs: Sequence[Entry]) -> Choice:
         return -math.inf if score is None else score, -(run.seed or 0)
 
     best = max(runs, key=merit)
-    folder = RunFolder(best.folder)
-    return Choice(folder, folder.read_trained(), best.arm, _score(best), len(runs))
+    return Choice(best.run, best.run.read_trained(), best.arm, _score(best), len(runs))
 
 
 def _score(run: Entry) -> float | None:

@@ -9,11 +9,10 @@ from pydantic import BaseModel
 
 from gluetune.board import submissions
 from gluetune.board.models import Entrant
-from gluetune.board.server.failures import Failure
 from gluetune.board.server.receiving import receive_upload
 from gluetune.board.server.site import Site, TheSite
 from gluetune.board.store import DOWNLOAD
-from gluetune.board.views import Account, Details, Ranking, Receipt, Rules
+from gluetune.board.views import Account, Details, Failure, Ranking, Receipt, Rules
 
 router = APIRouter(responses={"4XX": {"model": Failure}, "503": {"model": Failure}})
 

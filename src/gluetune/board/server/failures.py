@@ -5,11 +5,11 @@ from http import HTTPStatus
 from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
-from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
 from gluetune.board.server.rendering import render
 from gluetune.board.server.site import log
+from gluetune.board.views import Failure
 from gluetune.errors import RunError, UsageError
 from gluetune.messages import Notice
 
@@ -23,10 +23,6 @@ _STATUS = {
     "quota_spent": HTTPStatus.TOO_MANY_REQUESTS,
     "too_many_rejections": HTTPStatus.TOO_MANY_REQUESTS,
 }
-
-
-class Failure(BaseModel):
-    error: Notice
 
 
 def status_of(error: UsageError) -> HTTPStatus:

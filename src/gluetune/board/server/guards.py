@@ -10,6 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from gluetune.board.views import too_large
 from gluetune.errors import UsageError
 
 #: All of a body but its file.
@@ -37,13 +38,6 @@ class SafeHeaders:
             await send(message)
 
         await self._app(scope, receive, send_with_headers)
-
-
-def too_large(limit: int) -> UsageError:
-    return UsageError(
-        "upload_too_large",
-        f"The upload is past the limit of {limit / 1e6:g} MB. Keep only `id` and `prediction`, or zip it.",
-    )
 
 
 @asynccontextmanager

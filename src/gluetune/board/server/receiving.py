@@ -14,12 +14,12 @@ from starlette.datastructures import FormData, UploadFile
 
 from gluetune.board import deadlines, submissions
 from gluetune.board.models import Entrant
-from gluetune.board.server.guards import read_form, too_large
+from gluetune.board.server.guards import read_form
 from gluetune.board.server.site import Site, log
 from gluetune.board.server.workers import Worker
 from gluetune.board.submissions import Envelope
 from gluetune.board.uploads import read_upload, shown_name
-from gluetune.board.views import Details, Receipt
+from gluetune.board.views import Details, Receipt, too_large
 from gluetune.errors import GluetuneError, UsageError
 
 _BLOCK_BYTES = 1 << 20

@@ -9,13 +9,15 @@ from fastapi.responses import HTMLResponse
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from gluetune.board import deadlines
+from gluetune.board.steps import next_steps
 from gluetune.board.views import MAX_LINK, MAX_NAME, Rules
 
 
 def _figure(value: float | None) -> str:
     if value is None:
         return "–"
-    return f"{value:.2f}" if abs(value) < 1e6 else f"{value:.3g}"
+    # An error has the label's unit, so it may be of any size.
+    return f"{value:.2f}" if value == 0 or 0.1 <= abs(value) < 1e6 else f"{value:.3g}"
 
 
 def _brief(moment: datetime, zone: str) -> str:
@@ -38,7 +40,7 @@ _TEMPLATES = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_TEMPLATES.globals |= {"MAX_NAME": MAX_NAME, "MAX_LINK": MAX_LINK}
+_TEMPLATES.globals |= {"MAX_NAME": MAX_NAME, "MAX_LINK": MAX_LINK, "next_steps": next_steps}
 _TEMPLATES.filters |= {
     "brief": _brief,
     "thousands": "{:,}".format,

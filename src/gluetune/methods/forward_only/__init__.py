@@ -62,6 +62,12 @@ class FzooOptions(ProbingOptions):
     """N. A step makes N + 1 passes."""
 
 
+class IclOptions(Options):
+    demonstrations: int = Field(32, ge=0)
+    """How many solved training rows go before each row. --seed draws them."""
+    separator: str = "\n\n"
+
+
 def _step(name: str, build: str, options: type[Options], arxiv: str, summary: str, steps: int = 2000) -> Spec:
     return Spec(
         name=name,
@@ -122,5 +128,16 @@ SPECS = (
         "2506.09034",
         "Several probes of ±1 a step, normalised by the spread of their losses.",
         steps=500,
+    ),
+    Spec(
+        name="icl",
+        slot="part",
+        summary="Train nothing: put solved training rows in front of the prompt.",
+        build=f"{__name__}.icl:InContext",
+        options=IclOptions,
+        has={"data_state"},
+        bars={"updates": "it trains nothing", "several_tasks": "its demonstrations are of one task"},
+        includes=("prompted", "zero-shot"),
+        paper="https://arxiv.org/abs/2005.14165",
     ),
 )

@@ -21,9 +21,14 @@ from gluetune.methods.forward_only.watch import Watch
 
 # Noise for a tensor up to this size is drawn once a step and kept: biases, norms, adapters and prompts.
 _KEPT_VALUES = 2**17
-_MOST_TRIALS, _FEWEST_PLANNED_STEPS = 32, 100
-#: The default rate in units of reach² / √steps. Chosen on held-out rows: see docs/forward-only.md.
-STRIDE = 10.0
+_FEWEST_TRIALS, _MOST_TRIALS = 8, 32
+#: The default rate in units of reach², for this many rows a step and up to this many directions in a run.
+STRIDE, _ROWS, _DIRECTIONS = 0.9, 16, 300
+
+
+def patience(directions: int) -> float:
+    """Each direction also moves the weights at random, which adds up. So a longer run takes smaller steps."""
+    return min(1.0, _DIRECTIONS / directions) ** 0.25
 
 
 class ForwardOnly(Step):
@@ -97,13 +102,12 @@ class ForwardOnly(Step):
 
     @torch.no_grad()
     def measure_rate(self, loss: Loss, batches: Sequence[Batch]) -> float:
-        probe, steps = self.probe(loss, batches), self.recipe.steps
-        reach = measure_reach(probe, self.direction, trials=min(_MOST_TRIALS, 8 + steps))
-        return self.rate_for(reach) / math.sqrt(max(steps, _FEWEST_PLANNED_STEPS))
+        trials = min(_MOST_TRIALS, _FEWEST_TRIALS + self.recipe.steps)
+        return self.rate_for(measure_reach(self.probe(loss, batches), self.direction, trials))
 
     def rate_for(self, reach: float) -> float:
-        """A slope is about 1 / reach, so a step of η g goes a fixed share of the reach if η ∝ reach²."""
-        return STRIDE * reach**2
+        """The loss curves along a direction as 1 / reach², which bounds the rate. More rows steady a slope."""
+        return STRIDE * reach**2 * math.sqrt(self.recipe.batch_size / _ROWS) * patience(self.recipe.steps)
 
     @cached_property
     def kept(self) -> dict[str, dict[str, Tensor]]:

@@ -1,6 +1,5 @@
 """FZOO (Dang et al. 2025)."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,13 +8,13 @@ from torch import Tensor
 
 from gluetune.core.passes import Clock
 from gluetune.methods.forward_only import FzooOptions
-from gluetune.methods.forward_only.base import ForwardOnly
+from gluetune.methods.forward_only.base import STRIDE, ForwardOnly, patience
 from gluetune.methods.forward_only.directions import Dense, Direction, Share
 from gluetune.methods.forward_only.noise import Rows
 from gluetune.methods.forward_only.probe import Probe
 
-#: The default rate in units of reach × √(N / steps).
-STRIDE = 1.0
+# The spread of the slopes over the directions, in units of 1 / reach. It is about this on batches of 16.
+_USUAL_SLOPE = 0.04
 
 
 class Fzoo(ForwardOnly):
@@ -44,8 +43,9 @@ class Fzoo(ForwardOnly):
         return centre
 
     def rate_for(self, reach: float) -> float:
-        """A step goes about η / √N along a direction, whatever the slope."""
-        return STRIDE * reach * math.sqrt(self.options.directions)
+        """A step is worth N of MeZO's, whose slopes it has divided by their spread."""
+        count = self.options.directions
+        return STRIDE * _USUAL_SLOPE * reach * count * patience(count * self.recipe.steps)
 
 
 def _sum(shares: Sequence[Share], weights: Sequence[float]) -> Share:

@@ -16,7 +16,9 @@ _WINDOW, _OPENING_ROWS = 20, 16
 # The margin spares a model that starts near zero loss.
 _CEILING_FACTOR, _CEILING_MARGIN = 2.0, 0.5
 _RATE_CHANGE = 3
-_STANDARD_ERRORS = 3
+_STANDARD_ERRORS = 2
+#: A loss that stays below this has little left to lose.
+_LEARNED = 0.1
 
 
 class Watch:
@@ -33,7 +35,7 @@ class Watch:
         self.losses.append(loss)
         if not self._rate or len(self.losses) < self._opening + _WINDOW:
             return
-        start, lately = fmean(self.losses[: self._opening]), median(self.losses[-_WINDOW:])
+        start, lately = self._start, median(self.losses[-_WINDOW:])
         if lately > _CEILING_FACTOR * start + _CEILING_MARGIN:
             raise RunError(
                 "diverged",
@@ -52,8 +54,16 @@ class Watch:
         first, last = self.losses[:quarter], self.losses[-quarter:]
         rise = fmean(last) - fmean(first)
         change = f"The training loss went from {fmean(first):.3g} to {fmean(last):.3g}."
-        if rise > _STANDARD_ERRORS * math.hypot(stdev(first), stdev(last)) / math.sqrt(quarter):
+        error = math.hypot(stdev(first), stdev(last)) / math.sqrt(quarter)
+        if rise > _STANDARD_ERRORS * error:
             findings.warnings.append(Notice("loss_rose", f"{change} {self._lower}"))
+        elif rise > -error and fmean(last) > _LEARNED and abs(fmean(last) - self._start) < self._start / 10:
+            advice = f"Raise --lr from {self._rate:g}, --steps or --batch-size."
+            findings.warnings.append(Notice("loss_flat", f"{change} {advice}"))
+
+    @property
+    def _start(self) -> float:
+        return fmean(self.losses[: self._opening])
 
     @property
     def _lower(self) -> str:

@@ -1,0 +1,71 @@
+"""What the forward-only methods learn at their default rates: python benchmarks/forward_table.py
+
+Each method trains in a process of its own, so that its peak memory is its own. The loss is the cross-entropy
+of the saved predictions, and its interval is that of the change from the first method's, row by row.
+"""
+
+import argparse
+import json
+import time
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import gluetune
+
+STEPS = ["mezo", "lozo", "lozo-m", "hizoo", "conmezo", "agzo", "fzoo"]
+FZOO_PASSES = 9
+
+
+def train(method: str, options: argparse.Namespace) -> Path:
+    given: dict[str, Any] = {"steps": options.steps, "batch_size": 16}
+    if method in ("zero-shot", "icl"):
+        given = {}
+    elif method.startswith("fzoo"):  # As many passes as mezo makes.
+        given["steps"] = round(options.steps * 2 / FZOO_PASSES)
+    out, began = options.out / method, time.process_time()
+    usual = {"model": options.model, "validation": options.held_out, "precision": "fp32", "resume": True}
+    gluetune.train(options.task, method=method, out=out, **usual | given)
+    if not (timing := out.with_name(f"{method}.seconds")).exists():
+        timing.write_text(f"{time.process_time() - began:.0f}")
+    return out
+
+
+def losses(run: Path) -> np.ndarray:
+    (file,) = (run / "predictions").glob("*.jsonl")
+    rows = map(json.loads, file.read_text().splitlines())
+    return -np.log([row["probabilities"][row["label"]] for row in rows])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--task", default="glue/sst2")
+    parser.add_argument("--model", default="distilbert/distilgpt2")
+    parser.add_argument("--methods", nargs="+", default=["zero-shot", *STEPS, "icl", "full+prompted"])
+    parser.add_argument("--steps", type=int, default=80)
+    parser.add_argument("--held-out", type=float, help="score this share of the training rows instead")
+    parser.add_argument("--out", type=Path, default=Path("runs/forward-table"))
+    options = parser.parse_args()
+    print("| Method | Rate | Score | 95% interval | Loss | Change, % | CPU seconds | Peak MB |")
+    print("|---" + "|--:" * 7 + "|")
+    start = None
+    for method in options.methods:
+        with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+            run = pool.submit(train, method, options).result()
+        record, own = json.loads((run / "run.json").read_text()), losses(run)
+        start = own if start is None else start
+        change, result = 100 * (own - start) / start.mean(), record["result"]
+        print(
+            f"| `{method}` | {record['recipe']['lr'] or ''} | {result['score']:.1f} "
+            f"| {result['interval'][0]:.1f} to {result['interval'][1]:.1f} | {own.mean():.3f} "
+            f"| {change.mean():+.0f} ± {1.96 * change.std(ddof=1) / len(own) ** 0.5:.0f} "
+            f"| {run.with_name(f'{method}.seconds').read_text()} | {record['cost']['peak_memory_mb']:,.0f} |",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,235 @@
+"""Turning the stages that a method asks for into runs, each of which is trained once."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from gluetune.api import shelf
+from gluetune.api.rows import Division, joined
+from gluetune.api.source_rows import SourceRows
+from gluetune.api.stage_runs import Planned, announce, train_once
+from gluetune.backbones.pretrained import Pretrained
+from gluetune.core.devices import find_device
+from gluetune.data import sampling
+from gluetune.data.sources import EXAMPLES, HUB_PREFIX
+from gluetune.errors import UsageError
+from gluetune.messages import log
+from gluetune.methods import catalog
+from gluetune.methods.transfer.sources import arrays
+from gluetune.recipes.recipe import Recipe
+from gluetune.recipes.request import Request
+from gluetune.recipes.stages import Source, Stage, StagedOptions
+from gluetune.runs.folder import RunFolder, slug
+from gluetune.tasks.catalog import find as find_benchmark
+from gluetune.training import defaults
+from gluetune.training.assembly import assemble
+
+#: Goes up when a stage with the same recipe and rows would no longer learn the same thing.
+_FORMAT = 1
+_MACHINE = {"model", "device", "precision", "micro_batch_size", "recompute", "checkpoint_every", "plugin"}
+_PASSED_ON = _MACHINE | {"max_length", "data_dir", "trust_remote_code", "allow_pickle"}
+# Choosing a checkpoint should cost a small share of what training does.
+_TRAINED_PER_SELECTING_ROW, _FEWEST_SELECTING, _MOST_SELECTING = 12, 32, 1000
+
+
+class CachingLab:
+    def __init__(
+        self,
+        request: Request,
+        recipe: Recipe,
+        pretrained: Pretrained,
+        divisions: Sequence[Division],
+        budget: StagedOptions,
+    ) -> None:
+        self._request, self.recipe, self._pretrained = request, recipe, pretrained
+        self._divisions, self._budget = divisions, budget
+        self._device = find_device(request.device)
+        self._rows = SourceRows(request, divisions, budget.source_limit or request.limit, _secrecy(recipe))
+        self.tasks = [own.task for own in divisions]
+        self.targets = [Source(own.task.name, own.address, is_target=True) for own in divisions]
+        self.given = _named_apart(dict.fromkeys(map(self.source, request.source)), self.targets)
+
+    def source(self, spelled: str) -> Source:
+        if benchmark := find_benchmark(spelled):
+            return Source(benchmark.name, benchmark.name)
+        if spelled in EXAMPLES or spelled.startswith(HUB_PREFIX):
+            return Source(spelled.removeprefix(HUB_PREFIX), spelled)
+        path = Path(spelled).expanduser()
+        if not (folder := RunFolder(path.resolve())).exists():
+            name = folder.path.name if path.is_dir() else path.stem
+            return Source(name, str(folder.path) if path.exists() else spelled)
+        record = folder.read_trained()
+        self._check_backbone(folder)
+        name = " + ".join(own.task.name for own in record.learned)
+        source = Source(name, None if record.further_tasks else record.source, folder)
+        self._rows.check_run(source)
+        return source
+
+    def train(self, needs: Sequence[Stage | Source]) -> list[RunFolder]:
+        planned = [self._plan(need) for need in needs]
+        missing = list({own.folder: own for each in planned for own in _unfinished(each)}.values())
+        if missing:
+            self._check_final_run()
+            announce(missing, self._pretrained, self._device, self._request.time_limit)
+        elif reused := [own.title for own in planned if isinstance(own, Planned)]:
+            log.info("Reusing from the cache: %s.", "; ".join(reused))
+        for own in missing:
+            train_once(own)
+        return [_folder(own) for own in planned]
+
+    def _check_backbone(self, folder: RunFolder) -> None:
+        theirs, ours = folder.read().backbone, self._pretrained
+        if theirs is None or theirs.revision != ours.revision:
+            other = "another revision of it" if theirs and theirs.id == ours.id else theirs and theirs.id
+            raise UsageError(
+                "bad_source",
+                f"--source {folder.path} has another backbone: this run stands on {ours.id}, {ours.width} "
+                f"wide, and that one on {other or 'none'}. Use its --model, or give its task as the source.",
+            )
+        if folder.read().protocol.warm_starts and any(
+            re.search(r"\.\d+\.", name) for name in arrays(folder, "backbone.")
+        ):
+            raise UsageError(
+                "bad_source",
+                f"--source {folder.path} has another backbone: it began at a run that changed the blocks of "
+                f"{ours.id}. Give its task as the source instead.",
+            )
+
+    def _check_final_run(self) -> None:
+        """Such as a prompt that leaves no room for the text, which must not come to light hours later."""
+        first, *further = self.tasks
+        model = assemble(self.recipe, first, self._pretrained, further)
+        for own in self._divisions:
+            model.facing(own.task.name).readout.encode(own.training.examples[: self.recipe.batch_size])
+
+    def _plan(self, need: Stage | Source) -> Planned | RunFolder:
+        if isinstance(need, Source):
+            assert need.run
+            return need.run
+        after = [self._plan(own) for own in need.after]
+        tasks = self._divide(need)
+        request = self._request_for(
+            need, [_folder(own) for own in after], selects=all(own.scored for own in tasks)
+        )
+        recipe = self._recipe_for(request, tasks)
+        cap = self._request.steps
+        if self._budget.source_steps is None and not self._budget.source_epochs and cap is not None:
+            request.steps, request.epochs = min(recipe.steps, cap), None
+            recipe = self._recipe_for(request, tasks)
+        if need.kind != "trial":
+            tasks = [_with_selection(own, recipe, len(tasks)) for own in tasks]
+        title = f"{need.method} on {', '.join(own.task.name for own in tasks)}"
+        title += f" ({need.kind})" if need.kind in ("early", "trial") else ""
+        folder = shelf.folder_for(title, self._key(request, recipe, tasks, after))
+        return Planned(title, folder, request, recipe, tasks, after)
+
+    def _divide(self, stage: Stage) -> list[Division]:
+        if stage.kind == "text":
+            return [self._rows.text(own, stage.general or own) for own in stage.tasks]
+        if stage.kind == "trial":
+            return [self._rows.for_trial(own) for own in stage.tasks]
+        tasks = [self._rows.labelled(own) for own in stage.tasks]
+        return [replace(own, scored=[]) for own in tasks] if stage.kind == "early" else tasks
+
+    def _request_for(self, stage: Stage, after: Sequence[RunFolder], *, selects: bool) -> Request:
+        """Only what suits the machine or the model is passed on, so that seeds and methods share a stage."""
+        budget, recipe = self._budget, self.recipe
+        method, options = stage.method, {stage.method: dict(stage.options)}
+        if stage.kind != "text":
+            ((readout, own),) = recipe.pieces["readout"].items()
+            method += f"+{readout}"
+            options[readout] = own if readout == "head" else {}  # The others' options word one task.
+        settings: dict[str, Any] = {"lr": budget.source_lr, "seed": budget.source_seed}
+        if stage.kind == "early":
+            options["adamw"] = {"schedule": "constant", "warmup": 0}
+            settings["steps"] = stage.steps
+        elif stage.kind == "trial":
+            settings |= self._request.model_dump(include={"lr", "steps", "epochs", "batch_size"})
+        else:
+            settings |= {"steps": budget.source_steps, "epochs": budget.source_epochs}
+            settings["select_on"] = "validation" if selects else "none"
+        passed_on = self._request.model_dump(include=_PASSED_ON) | {"model": self._pretrained.id}
+        sources = [str(own.path) for own in after]
+        return Request(**passed_on, **settings, method=method, options=options, source=sources)
+
+    def _recipe_for(self, request: Request, tasks: Sequence[Division]) -> Recipe:
+        first, *further = (own.task for own in tasks)
+        rows = len(joined(tasks))
+        return defaults.make_recipe(request, first, rows, self._pretrained, self._device, further=further)
+
+    def _key(
+        self,
+        request: Request,
+        recipe: Recipe,
+        tasks: Sequence[Division],
+        after: Sequence[Planned | RunFolder],
+    ) -> str:
+        """Of the recipe and not the request, so that a default spelt out is the same stage."""
+        plugged_in = recipe.pieces["part"].keys() - catalog.BUILT_IN.keys()
+        plugins = request.plugin if plugged_in else []
+        content = [
+            _FORMAT,
+            recipe.model_dump(mode="json", exclude={"precision", "micro_batch_size", "recompute", "plugins"}),
+            request.precision,
+            self._pretrained.revision,
+            [
+                [repr(replace(own.task, columns={})), *(each.fingerprint for each in own.splits)]
+                for own in tasks
+            ],
+            [own.folder.path.name if isinstance(own, Planned) else _digest(own.weights) for own in after],
+            [_digest(Path(plugin)) for plugin in plugins],
+        ]
+        return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _secrecy(recipe: Recipe) -> str | None:
+    if recipe.privacy:
+        return "--epsilon does not cover what a stage learns"
+    return "only the clients may read those" if "federation" in recipe.pieces.get("course", {}) else None
+
+
+def _named_apart(sources: Iterable[Source], targets: Sequence[Source]) -> list[Source]:
+    """Two files are often both called train."""
+    addresses = {slug(own.name): own.address for own in targets}
+    taken: set[str] = set()
+    named = []
+    for source in sources:
+        name, number = source.name, 1
+        while slug(name) in taken or (
+            not source.run and addresses.get(slug(name), source.address) != source.address
+        ):
+            number += 1
+            name = f"{source.name} ({number})"
+        taken.add(slug(name))
+        named.append(replace(source, name=name))
+    return named
+
+
+def _with_selection(rows: Division, recipe: Recipe, tasks: int) -> Division:
+    if recipe.select_on == "none":
+        return replace(rows, scored=[])
+    wanted = recipe.steps * recipe.batch_size // tasks // _TRAINED_PER_SELECTING_ROW
+    most = min(max(wanted, _FEWEST_SELECTING), _MOST_SELECTING)
+    sample = [sampling.limit(split, most, 0, whole_groups=True) for split in rows.scored]
+    return replace(rows, selection=sample, scored=sample)
+
+
+def _unfinished(stage: Planned | RunFolder) -> Iterator[Planned]:
+    """Each after those that it needs. What only a finished stage needed is not needed again."""
+    if isinstance(stage, Planned) and not shelf.is_finished(stage.folder):
+        for earlier in stage.after:
+            yield from _unfinished(earlier)
+        yield stage
+
+
+def _folder(stage: Planned | RunFolder) -> RunFolder:
+    return stage.folder if isinstance(stage, Planned) else stage
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,109 @@
+"""Announcing the stages that are missing, and training each as an ordinary run."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from gluetune.analysis.report.formats import duration
+from gluetune.api import shelf
+from gluetune.api.rows import Division, joined
+from gluetune.api.starting import Destination, start
+from gluetune.backbones.pretrained import Pretrained
+from gluetune.errors import GluetuneError, Interrupted, UsageError
+from gluetune.messages import log
+from gluetune.recipes.recipe import Recipe
+from gluetune.recipes.request import Request
+from gluetune.runs.folder import RunFolder
+from gluetune.training.assembly import assemble, equip_for_training, place
+from gluetune.training.checkpoints import read_checkpoint
+from gluetune.training.pacing import mean_tokens, measure_pace
+from gluetune.training.trainer import selection_steps
+
+# Timing takes a few steps itself, so a stage of hardly more is not worth it.
+_FEWEST_STEPS_TIMED = 20
+_TIMING_SHARE_OF = 20.0
+_SHARE_OF_TIME_LIMIT = 0.5
+
+
+@dataclass
+class Planned:
+    title: str
+    folder: RunFolder
+    request: Request
+    recipe: Recipe
+    tasks: Sequence[Division]
+    after: Sequence["Planned | RunFolder"]
+
+
+def announce(
+    stages: Sequence[Planned], pretrained: Pretrained, device: torch.device, time_limit: float | None
+) -> None:
+    seconds = [_seconds(stage, pretrained, device) for stage in stages]
+    total = f"about {duration(sum(seconds))}" if any(seconds) else "a few steps"
+    log.info(
+        "The plan, before the run itself: %s stage(s), %s, kept in %s.", len(stages), total, shelf.shelf()
+    )
+    for number, (stage, own) in enumerate(zip(stages, seconds, strict=True), 1):
+        rows = sum(len(task.training) for task in stage.tasks)
+        estimate = f", about {duration(own)}" if own else ""
+        log.info(f"  {number}. {stage.title}: {stage.recipe.steps:,} steps on {rows:,} rows{estimate}")
+    if time_limit and sum(seconds) > _SHARE_OF_TIME_LIMIT * time_limit:
+        raise UsageError(
+            "no_time",
+            f"The earlier stages need {total}, which is over half of --time-limit. Raise it, or shorten them "
+            "with the method's source_steps.",
+        )
+
+
+def _seconds(stage: Planned, pretrained: Pretrained, device: torch.device) -> float:
+    recipe, (first, *further) = stage.recipe, (own.task for own in stage.tasks)
+    if recipe.steps < _FEWEST_STEPS_TIMED:
+        return 0.0
+    model = equip_for_training(place(assemble(recipe, first, pretrained, further), device), recipe)
+    pace = measure_pace(model, recipe, joined(stage.tasks).examples, _TIMING_SHARE_OF)
+    predicted = sum(
+        mean_tokens(model.facing(own.task.name), split.examples) * len(split)
+        for own in stage.tasks
+        for split in (*own.scored, *own.selection * len(selection_steps(recipe)))
+    )
+    seconds = recipe.steps * pace.seconds_per_step + predicted * pace.seconds_per_token_predicted
+    return seconds * (1 - _steps_done(stage.folder) / recipe.steps)
+
+
+def _steps_done(folder: RunFolder) -> int:
+    try:
+        return read_checkpoint(folder.checkpoint)[0].step
+    except UsageError:
+        return 0
+
+
+def train_once(stage: Planned) -> None:
+    """Start or resume the stage, unless another process finishes it while this one waits."""
+    with shelf.locked(stage.folder):
+        if shelf.is_finished(stage.folder):
+            return
+        if not _can_go_on(stage):
+            shelf.discard(stage.folder)
+        try:
+            start(stage.request, stage.tasks, Destination(stage.folder.path, resume=True), time.monotonic())
+        except Interrupted as stop:
+            message = f"Stopped in the stage {stage.title}. Repeat the command, and it goes on from there."
+            raise Interrupted(message, stop.signal_number) from None
+        except GluetuneError as error:
+            remedy = " A stage's rate is the method's source_lr." if error.code == "non_finite" else ""
+            raise type(error)(error.code, f"In the stage {stage.title}: {error.message}{remedy}") from error
+
+
+def _can_go_on(stage: Planned) -> bool:
+    """The key vouches that it is the same stage, even if it was asked for in other words."""
+    try:
+        record = stage.folder.read()
+    except UsageError:
+        return False
+    if record.status == "finished" or not _steps_done(stage.folder):
+        return False
+    record.request = stage.request.identity()
+    stage.folder.write(record)
+    return True

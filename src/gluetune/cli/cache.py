@@ -1,0 +1,33 @@
+from pathlib import Path
+from typing import Any
+
+import gluetune
+from gluetune.cli import printing
+from gluetune.cli.flags import Flag, Output, command
+
+
+@command({"clear": Flag(bool, None, "Remove them. Runs and privacy ledgers are not affected.")})
+def cache(**given: Any) -> Output:
+    """List the source stages that are kept for reuse, or clear them."""
+    found = gluetune.cache(**given)
+    kept = [stage for stage in found.stages if not stage.removed]
+    removed = [stage for stage in found.stages if stage.removed]
+    lines = []
+    if removed:
+        freed = sum(stage.bytes for stage in removed) / 1e6
+        lines.append(f"Removed {len(removed):,} stage(s), {freed:,.1f} MB, from {found.folder}.")
+    if kept:
+        rows = [
+            [
+                Path(own.run).name,
+                own.tasks,
+                own.model or "",
+                own.steps or "",
+                f"{own.bytes / 1e6:,.1f}",
+                own.status,
+            ]
+            for own in kept
+        ]
+        lines.append("Still being trained, so kept:" if given.get("clear") else f"In {found.folder}:")
+        lines += printing.table([["stage", "tasks", "model", "steps", "MB", "status"], *rows], "  ")
+    return Output(found.to_json(), "\n".join(lines) or f"There are no stages in {found.folder}.")

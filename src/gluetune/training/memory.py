@@ -1,0 +1,154 @@
+"""How much memory a run will need, said before its first step."""
+
+import heapq
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from gluetune.backbones.transformer import Transformer
+from gluetune.core.devices import tokens_per_pass
+from gluetune.core.model import Model
+from gluetune.errors import UsageError
+from gluetune.messages import log
+from gluetune.methods import catalog
+from gluetune.recipes.recipe import Recipe
+from gluetune.tasks.task import Example
+from gluetune.training.loop import encoded
+
+_SAMPLE = 256
+_CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
+#: Copies of the trained values: a gradient and AdamW's two moments, or what a forward-only step keeps.
+_BACKPROPAGATION_COPIES, _FORWARD_COPIES = 3, {"hizoo": 1, "conmezo": 1}
+#: Per head and pair of tokens, the values that backpropagation keeps: scores, weights and dropout.
+_ATTENTION_VALUES = 3
+#: Kernels, thread pools and the allocator's slack.
+_WORKSPACE = 200 * 2**20
+
+
+class Room(NamedTuple):
+    """A device's bytes before the model is loaded."""
+
+    device: torch.device
+    used: int
+    free: int
+
+    @classmethod
+    def on(cls, device: torch.device) -> "Room":
+        if device.type == "cuda":
+            idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+            return cls(device, torch.cuda.memory_allocated(device), torch.cuda.mem_get_info(device)[0] + idle)
+        used = psutil.Process().memory_info().rss
+        free = psutil.virtual_memory().available + psutil.swap_memory().free
+        with suppress(OSError, ValueError):  # A container may have a limit of its own.
+            free = min(free, int(_CGROUP_LIMIT.read_text()) - used)
+        return cls(device, used, free)
+
+
+class Need(NamedTuple):
+    """In bytes."""
+
+    #: The weights and the step's copies of them. No smaller batch would save any of it.
+    fixed: int
+    activations: int
+
+    @property
+    def total(self) -> int:
+        return self.fixed + self.activations + _WORKSPACE
+
+
+class Sizes(NamedTuple):
+    """What a model and its largest pass take, in bytes."""
+
+    weights: int
+    trained: int
+    #: Of one block, and of the states that pass between blocks.
+    block: int
+    between: int
+    blocks: int
+
+    def backward(self, *, recompute: bool) -> Need:
+        kept = 2 * self.block + self.blocks * self.between if recompute else self.blocks * self.block
+        return Need(self.weights + _BACKPROPAGATION_COPIES * self.trained, kept)
+
+    def forward(self, copies: int = 0) -> Need:
+        return Need(self.weights + copies * self.trained, self.block // 2)
+
+
+def announce(model: Model, recipe: Recipe, examples: Sequence[Example], room: Room) -> None:
+    """Log the estimate. Refuse a run that cannot fit, and warn of one that may not."""
+    if not isinstance(model.backbone, Transformer):
+        return
+    sizes = measure(model, model.backbone, recipe, examples, room.device)
+    need = estimate(sizes, recipe, room.device)
+    if need.total <= room.free:
+        log.info(f"Expected peak memory: about {_in_gb(room.used + need.total)}.")
+        return
+    message = (
+        f"{recipe.method} on {recipe.model} needs about {_in_gb(need.total)} of memory, and "
+        f"{_in_gb(room.free)} is free on {room.device}. {_remedies(sizes, room.free)}"
+    )
+    if need.fixed > room.free:
+        raise UsageError("too_large", message)
+    log.warning(message)
+
+
+def estimate(sizes: Sizes, recipe: Recipe, device: torch.device) -> Need:
+    ((name, options),) = recipe.pieces["step"].items()
+    if "gradients" in catalog.find(name).has:
+        need = sizes.backward(recompute=recipe.recompute)
+    else:
+        kept_noise = options.get("directions", 1) if options.get("keep_noise") else 0
+        need = sizes.forward(_FORWARD_COPIES.get(name, 0) + kept_noise)
+    selects = recipe.select_on != "none" and device.type == "cpu"  # The best weights so far stay on the host.
+    return need._replace(fixed=need.fixed + selects * sizes.trained)
+
+
+def measure(
+    model: Model, backbone: Transformer, recipe: Recipe, examples: Sequence[Example], device: torch.device
+) -> Sizes:
+    """With no `examples`, every row counts as the longest allowed."""
+    config = backbone.stock.config.get_text_config()
+    rows = min(recipe.batch_size, recipe.micro_batch_size or recipe.batch_size)
+    sample = encoded(model, examples[:: max(1, len(examples) // _SAMPLE)])
+    lengths = heapq.nlargest(rows, [row.tokens + model.prompt_slots for row in sample])
+    lengths = lengths or [recipe.max_length or 0] * rows
+    tokens = min(sum(lengths), max(tokens_per_pass(device), lengths[0]))
+    head = backbone.stock.get_output_embeddings()
+    layers = [own for own in backbone.modules() if isinstance(own, nn.Linear | Conv1D) and own is not head]
+    blocks = getattr(config, "num_hidden_layers", 1)
+    # Backpropagation keeps about each linear layer's inputs and outputs.
+    per_token = sum(sum(layer.weight.shape) for layer in layers) // blocks
+    per_token += _ATTENTION_VALUES * getattr(config, "num_attention_heads", 1) * lengths[0]
+    value = 3 if model.bf16 else 4  # Norms and residuals stay in fp32.
+    return Sizes(
+        weights=sum(own.nbytes for own in model.tensors().values()),
+        trained=sum(own.nbytes for own in model.trained().values()),
+        block=tokens * per_token * value,
+        between=tokens * config.hidden_size * 4,
+        blocks=blocks,
+    )
+
+
+def _remedies(sizes: Sizes, free: int) -> str:
+    frozen = sizes._replace(trained=0)  # lora's own values are too few to count.
+    choices = {
+        "--recompute": sizes.backward(recompute=True),
+        "--method lora": frozen.backward(recompute=False),
+        "--method lora --recompute": frozen.backward(recompute=True),
+        "--method hizoo or conmezo": sizes.forward(copies=1),
+        "--method mezo, lozo, lozo-m, agzo or fzoo": sizes.forward(),
+    }
+    fitting = [f"{flags} ({_in_gb(need.total)})" for flags, need in choices.items() if need.total <= free]
+    if fitting:
+        return f"These would fit: {'; '.join(fitting)}."
+    return "Lower --micro-batch-size or --max-length, or choose a smaller --model."
+
+
+def _in_gb(size: int) -> str:
+    return f"{size / 2**30:,.1f} GB"

@@ -1,0 +1,203 @@
+"""The forward-only steps on real architectures."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from scipy import stats
+from torch.testing import assert_close
+
+import gluetune
+from gluetune.core.axes import Part
+from gluetune.core.passes import Clock, Site
+from gluetune.methods.forward_only.directions import LowRank
+from gluetune.methods.forward_only.noise import Noise
+from gluetune.training import memory
+from gluetune.training.assembly import make_step
+from gluetune.training.rates import measure_rate
+from tests.support import runs
+from tests.support.tiny import batch_of, build, separable
+
+TASK, EXAMPLES = separable()
+CLOCK = Clock(3, 10)
+STEPS = ["mezo", "lozo", "lozo-m", "hizoo", "conmezo", "agzo", "fzoo"]
+
+
+def started(folder, method, **request):
+    model, recipe = build(folder, TASK, method, **{"lr": 1e-3} | request)
+    return model, make_step(model, recipe)
+
+
+def values(model):
+    return {name: weight.detach().clone() for name, weight in model.trained().items()}
+
+
+@pytest.mark.parametrize("kind", ["gaussian", "signs"])
+@pytest.mark.parametrize("shape", [(700, 401), (9, 3, 5)])
+def test_rows_of_noise_are_the_same_however_they_are_drawn(kind, shape, monkeypatch):
+    noise = Noise(torch.empty(shape), 1, kind)
+    whole, ids = noise(), torch.tensor([8, 0, 3, 3])
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    assert whole.shape == shape and torch.equal(noise(), whole)
+    assert torch.equal(noise(ids), whole[ids]) and torch.equal(noise(slice(2, 7)), whole[2:7])
+
+
+def test_noise_is_standard_and_independent():
+    gaussian, signs = (Noise(torch.empty(500, 400), 1, kind)() for kind in ("gaussian", "signs"))
+    assert stats.kstest(gaussian.flatten(), "norm").pvalue > 0.01
+    assert signs.unique().tolist() == [-1, 1] and abs(signs.mean()) < 0.01
+    for noise in (gaussian, signs):
+        assert torch.linalg.matrix_norm(noise, 2) < 1.05 * (500**0.5 + 400**0.5)
+
+
+@pytest.mark.parametrize(
+    ("family", "method"),
+    [
+        *[("bert", method) for method in STEPS],
+        *[(family, method) for family in ("gpt2", "t5", "deberta-v2") for method in ("mezo", "lozo", "agzo")],
+        ("gpt2", "mezo+lora"),
+        ("llama", "agzo+lora"),
+        ("opt", "lozo"),
+        ("bert", "lozo+head"),
+        ("t5", "mezo+prompt-tuning"),
+    ],
+)
+def test_a_probe_is_the_plain_model_at_the_shifted_weights(tiny, family, method, monkeypatch):
+    """This fails if dropout is on, or if any use of a weight, tied or read from afar, escapes the probe."""
+    monkeypatch.setattr("gluetune.methods.forward_only.directions._BLOCK_VALUES", 1500)
+    model, step = started(tiny(family), method)
+    model.double().train()
+    probe = step.probe(model.loss, [batch_of(model, EXAMPLES[:3]), batch_of(model, EXAMPLES[3:])])
+    with torch.no_grad():
+        direction = step.direction(probe, 0)
+        centre, probed = probe(), probe(direction, 0.01)
+        assert centre == pytest.approx(model.loss(batch_of(model, EXAMPLES), dropout=None).mean(), abs=1e-6)
+        for name, weight in model.trained().items():
+            weight += 0.01 * direction[name]()
+        assert probed == pytest.approx(model.loss(batch_of(model, EXAMPLES), dropout=None).mean(), abs=1e-6)
+    assert abs(probed - centre) > 1e-5
+
+
+def test_a_tied_weight_moves_once(tiny):
+    model, step = started(tiny("gpt2"), "mezo")
+    tied, batches = model.backbone.stock.lm_head.weight, [batch_of(model, EXAMPLES)]
+    before, direction = tied.detach().clone(), step.gaussian(CLOCK.step)
+    with torch.no_grad():
+        slope, _ = step.central_slope(step.probe(model.loss, batches), direction)
+    step(model.loss, batches, CLOCK)
+    assert_close(tied.data, before - 1e-3 * slope * direction["backbone.wte.weight"]())
+
+
+@pytest.mark.parametrize("method", STEPS)
+def test_no_bit_changes_at_rate_zero_even_from_a_half_precision_checkpoint(tiny, method):
+    options = {"fzoo": {"directions": 2}} if method == "fzoo" else {}
+    folder = tiny("bert", dtype=torch.bfloat16, num_hidden_layers=1)
+    model, step = started(folder, method, lr=0.0, options=options)
+    for weight in model.trained().values():
+        weight.data.view(-1)[0] = -0.0
+    before, batches = values(model), [batch_of(model, EXAMPLES[:1])]
+    for index in range(100):
+        step(model.loss, batches, Clock(index, 100))
+    for name, weight in values(model).items():
+        assert torch.equal(weight.view(torch.int32), before[name].view(torch.int32))
+
+
+@pytest.mark.parametrize("family", ["gpt2", "deberta-v2"])
+def test_agzo_guides_every_linear_layer_by_real_tokens_only(tiny, family):
+    model, step = started(tiny(family), "agzo")
+    batch, reduced, strongest = batch_of(model, EXAMPLES), {}, step.strongest
+    step.strongest = lambda inputs, at, name: strongest(reduced.setdefault(name, inputs), at, name)
+    with torch.no_grad():
+        direction = step.direction(step.probe(model.loss, [batch]), 0)
+    names = {id(weight): name for name, weight in model.trained().items()}
+    for kind in ("value", "ffn_in", "ffn_out"):
+        name = names[id(model.backbone.sites(kind)[Site(kind)].module.weight)]
+        assert isinstance(direction[name], LowRank) and len(reduced[name]) == len(batch.source.ids)
+
+
+class Counting(Part):
+    """Its term would differ between probes if one of them changed its buffer."""
+
+    def attach(self, model):
+        self.register_buffer("count", torch.zeros(()))
+
+    def term(self, model, run):
+        seen = self.count.clone()
+        self.count += run.commit
+        return seen
+
+
+@pytest.mark.parametrize("method", ["mezo", "agzo"])
+def test_buffers_change_once_per_batch_and_never_between_probes(tiny, method):
+    (plain, plain_step), (model, step) = (started(tiny("bert"), method) for _ in range(2))
+    model.attach("counting", Counting(None))
+    for own, own_step in ((plain, plain_step), (model, step)):
+        own_step(own.loss, [batch_of(own, EXAMPLES[:3]), batch_of(own, EXAMPLES[3:])], CLOCK)
+    assert model.parts["counting"].count == 2
+    assert_close(values(model), values(plain), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("metric", ["accuracy", "mcc"])
+def test_the_metric_is_taken_over_the_whole_step(tiny, train, metric):
+    score = train(method="zero-shot", family="llama", metric=metric).score or 0
+    model, step = started(tiny("llama"), "mezo", metric=metric, options={"mezo": {"objective": "metric"}})
+    measured = step.probe(model.loss, [batch_of(model, [example]) for example in EXAMPLES])()
+    assert measured == pytest.approx(1 - score / 100)
+
+
+def test_the_metric_alone_is_enough_to_learn_from(train):
+    options = {"fzoo.objective": "metric", "fzoo.scale": 0.03}
+    assert train(method="zero-shot", family="llama", out="start").score < 80
+    assert train(method="fzoo", family="llama", options=options, lr=0.02, steps=40, batch_size=8).score == 100
+
+
+@pytest.mark.parametrize("objective", ["loss", "metric"])
+def test_a_step_may_hold_several_tasks(train, reviews, made_up_data, objective):
+    options = {"mixture.batches": "several", "agzo.objective": objective, "agzo.scale": 0.1}
+    run = train((reviews, "glue/stsb"), method="agzo", options=options, data_dir=made_up_data, lr=1e-4)
+    assert len(runs.lines(run.path / "log.jsonl")) == 4
+
+
+def test_the_default_rate_follows_how_strongly_the_trained_values_act(tiny):
+    def rate(method, **request):
+        model, recipe = build(tiny("bert"), TASK, method, **{"steps": 100} | request)
+        before, found = values(model), measure_rate(model, recipe, EXAMPLES)
+        assert_close(values(model), before, rtol=0, atol=0)
+        return found
+
+    # A direction of rank r has r times the squared norm.
+    assert 4 < rate("lozo", options={"lozo": {"rank": 2}}) / rate("lozo", options={"lozo": {"rank": 32}}) < 32
+    assert rate("mezo", steps=10_000) < rate("mezo") == rate("mezo", seed=1) < rate("mezo+lora")
+
+
+def test_a_part_needs_no_rate_of_its_own(train):
+    options = {"prompt-tuning.length": 4}
+    run = train(method="mezo+prompt-tuning", family="llama", options=options, steps=60, batch_size=8)
+    losses = [line["loss"] for line in runs.lines(run.path / "log.jsonl")]
+    assert losses[-1] < 0.95 * losses[0]
+
+
+def test_a_run_that_cannot_fit_names_the_methods_that_would(train, monkeypatch):
+    weights = sum(own.nbytes for own in runs.weights(train(out="fits", method="full+prompted")).values())
+    monkeypatch.setattr(memory, "_WORKSPACE", 0)
+    monkeypatch.setattr(memory.Room, "on", lambda device: memory.Room(device, 0, int(1.5 * weights)))
+    with pytest.raises(gluetune.UsageError, match=r"would fit: .*mezo, lozo") as refusal:
+        train(method="full+prompted", batch_size=1)
+    assert "hizoo" not in str(refusal.value)
+    assert train(method="mezo", batch_size=1, lr=1e-4).score is not None
+
+
+def test_the_estimate_of_activations_is_near_what_backpropagation_keeps(tiny):
+    model, recipe = build(tiny("bert", num_hidden_layers=6), TASK, "full", batch_size=8)
+    rows = [replace(own, fields={"text": "very good " * 20}) for own in EXAMPLES]
+    weights, kept = {own.data_ptr() for own in model.parameters()}, {}
+
+    def keep(tensor):
+        if (storage := tensor.untyped_storage()).data_ptr() not in weights:
+            kept[storage.data_ptr()] = storage.nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        loss = model.loss(batch_of(model, rows), dropout=0)
+    sizes = memory.measure(model, model.backbone, recipe, rows, model.device)
+    assert loss.requires_grad and 0.7 < sizes.backward(recompute=False).activations / sum(kept.values()) < 1.4

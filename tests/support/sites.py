@@ -1,0 +1,58 @@
+"""Rows for three sites, and a federation whose letters need no Flower."""
+
+import json
+from contextlib import contextmanager
+from unittest.mock import patch
+
+from gluetune.data.sources import open_dataset
+from gluetune.federated.shards import deal
+from gluetune.methods.federated import FederationOptions
+from gluetune.sites import post
+from gluetune.sites.calling import Switchboard
+from gluetune.sites.holding import Holding, Terms
+from gluetune.sites.site import Site
+from tests.support.tiny import BAD, GOOD
+
+CLASSES = "great,terrible"
+ROWS = [
+    {"text": f"{'very ' * (index % 3)}{word} {thing}", "label": label}
+    for label, words in (("great", GOOD), ("terrible", BAD))
+    for index, word in enumerate(words)
+    for thing in ("film", "meal", "trip", "book")
+]
+OPTIONS = {
+    "method": "lora",
+    "local_steps": 2,
+    "batch_size": 4,
+    "lr": 0.01,
+    "precision": "fp32",
+    "device": "cpu",
+}
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def dealt(rows=ROWS):
+    """By site, the rows that a simulation gives the client of its number."""
+    examples = open_dataset(rows).split("all").examples
+    hands = deal(examples, 3, OPTIONS["batch_size"], FederationOptions(), 0)
+    return {name: [rows[row] for row in hand] for name, hand in zip("ABC", hands, strict=True)}
+
+
+def make_site(source, model=None, *, number=0, table=None, **terms):
+    terms = Terms(model=[model] if model else [], device="cpu", **terms)
+    return Site(number, Holding.read(source, terms, table or {}), terms)
+
+
+@contextmanager
+def connected(sites):
+    """`sites` has a function from letter to letter for each name that is there, and may change meanwhile."""
+
+    def send(_board, names, letter, _seconds):
+        return (sites[name](letter) if name in sites else post.ABSENT for name in names)
+
+    with patch.object(Switchboard, "send", send):
+        yield sites
