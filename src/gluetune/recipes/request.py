@@ -14,7 +14,8 @@ from gluetune.errors import UsageError, unknown
 from gluetune.recipes.recipe import SelectOn
 
 _Model = TypeVar("_Model", bound=BaseModel)
-_LENGTHS = ("epochs", "steps", "rounds", "time_limit")
+#: The ways to give a run's length, of which one holds.
+LENGTHS = ("epochs", "steps", "rounds", "time_limit")
 _SECONDS = {"h": 3600, "m": 60, "s": 1}
 
 
@@ -144,11 +145,11 @@ def parse(schema: type[_Model], given: Mapping[str, Any]) -> tuple[_Model, Table
 def with_config(given: Mapping[str, Any], config: PathLike | None) -> dict[str, Any]:
     """Flags beat `--set`, which beats `--config`."""
     flags = {key: value for key, value in given.items() if value is not None}
-    lengths = [flag(key) for key in _LENGTHS if key in flags]
+    lengths = [flag(key) for key in LENGTHS if key in flags]
     stored = _read_config(Path(config)) if config else {}
     if lengths:
-        stored = {key: value for key, value in stored.items() if key not in _LENGTHS}
-    if len(lengths := lengths or [key for key in _LENGTHS if key in stored]) > 1:
+        stored = {key: value for key, value in stored.items() if key not in LENGTHS}
+    if len(lengths := lengths or [key for key in LENGTHS if key in stored]) > 1:
         raise UsageError(
             "bad_option", f"{' and '.join(lengths)} each set the run's length. Give one of them."
         )

@@ -11,6 +11,7 @@ from gluetune.api.train import check_request
 from gluetune.data.benchmarks import DATA_VARIABLE
 from gluetune.errors import UsageError
 from gluetune.methods import catalog, plan
+from gluetune.recipes.request import LENGTHS
 from gluetune.recipes.resolve import traits
 from gluetune.recipes.spec import Spec
 from gluetune.studies.settings import TABLE_KEYS, Choices, Settings, request_of, sources
@@ -18,8 +19,7 @@ from gluetune.tasks.catalog import BENCHMARKS
 from gluetune.tasks.catalog import find as find_benchmark
 from gluetune.tasks.metrics import headline_metrics
 
-_LENGTHS = {"epochs", "steps", "rounds", "time_limit"}
-_FOR_STEPS = _LENGTHS | {"lr", "select_on"}
+_FOR_STEPS = {*LENGTHS, "lr", "select_on"}
 _MOST_CANDIDATES = 1000
 
 
@@ -56,7 +56,7 @@ def merged(tables: Sequence[Settings]) -> Settings:
     """Later tables win, and any one way of giving a run's length replaces the others."""
     settings: Settings = {}
     for table in tables:
-        replaced = _LENGTHS if _LENGTHS & table.keys() else set()
+        replaced = LENGTHS if table.keys() & LENGTHS else ()
         settings = {key: value for key, value in settings.items() if key not in replaced} | table
     return settings
 
