@@ -74,9 +74,9 @@ def configured(specs: Sequence[Spec], options: Mapping[str, Mapping[str, Any]]) 
         )
     pieces: dict[Slot, dict[str, Any]] = {}
     for spec in specs:
-        values = ChainMap(
-            dict(options.get(spec.name, {})), *(dict(own.settings.get(spec.name, {})) for own in specs)
-        )
+        imposed = [other.settings.get(spec.name, {}) for other in specs]
+        suited = [values for trait, values in spec.defaults_with.items() if trait in traits(specs)]
+        values = ChainMap(*map(dict, [options.get(spec.name, {}), *imposed, *suited]))
         chosen = validated(spec.options, values, piece=spec.name)
         pieces.setdefault(spec.slot, {})[spec.name] = chosen.model_dump(mode="json")
     return pieces

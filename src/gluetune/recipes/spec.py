@@ -98,6 +98,8 @@ class Spec:
     prefers: Sequence[str] = ()
     #: By piece, the options that this one changes the defaults of.
     settings: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    #: By trait, the defaults that this one's own options take where the run has it.
+    defaults_with: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     #: Is attached after the other pieces of its slot, because it depends on what they train.
     last: bool = False
     #: `check(options, config)` refuses what a model's configuration rules out, before its weights load.
