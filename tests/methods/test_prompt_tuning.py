@@ -5,6 +5,7 @@ import transformers
 
 import gluetune
 from gluetune.core.batch import Line
+from gluetune.methods import catalog, plan
 from gluetune.methods.peft.prompt import SoftPrompt
 from gluetune.tasks.task import Example
 from tests.support.parts import moved_by_a_step, randomised, t5_scores
@@ -143,3 +144,12 @@ def test_a_prompt_that_leaves_no_room_is_refused_by_name(train, tmp_path, family
     with pytest.raises(gluetune.UsageError, match=r"no room.*--max-length 16.*prompt-tuning\.length"):
         train(family=family, method="prompt-tuning", max_length=16, options={"prompt-tuning.length": length})
     assert not (tmp_path / "run" / "run.json").exists()
+
+
+@pytest.mark.parametrize("method", ["prompt-tuning", "spot", "attempt", "mpt", "mpt-source"])
+def test_a_prompt_is_shorter_under_a_head_unless_its_length_is_given(method):
+    def length(readout, **options):
+        specs = plan.completed(catalog.parse(f"{method}+{readout}"))
+        return plan.configured(specs, {method: options})["part"][method]["length"]
+
+    assert (length("prompted"), length("head"), length("head", length=100)) == (100, 20, 100)

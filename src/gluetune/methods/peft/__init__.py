@@ -1,6 +1,6 @@
 """Parameter-efficient methods: the backbone stays frozen and something small trains."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import Field
 
@@ -51,6 +51,14 @@ class PromptOptions(Options):
     """The embeddings of common tokens; those of the labels first and then such tokens; or uniform in ±0.5."""
 
 
+ONE_PROMPT = {"soft_prompt": "a line has room for one prompt"}
+#: What the Specs of prompt tuning and of the methods that build on it have in common.
+PROMPT_DEFAULTS: dict[str, Any] = {
+    "rates": {"adamw": Rate(7.5e-3, power=2, text_to_text=0.3)},
+    # T5's hundred vectors would be most of a short line, and cost several times as much as its text.
+    "defaults_with": {"linear_head": {"length": 20}},
+}
+
 SPECS = (
     Spec(
         name="lora",
@@ -82,9 +90,9 @@ SPECS = (
         options=PromptOptions,
         has={"trains", "frozen_backbone", "soft_prompt"},
         needs={"sites", "updates"},
-        bars={"soft_prompt": "a line has room for one prompt"},
-        rates={"adamw": Rate(7.5e-3, power=2, text_to_text=0.3)},
+        bars=ONE_PROMPT,
         paper="https://arxiv.org/abs/2104.08691",
+        **PROMPT_DEFAULTS,
     ),
     Spec(
         name="bitfit",

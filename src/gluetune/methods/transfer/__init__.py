@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from gluetune.methods import peft
+from gluetune.methods.peft import ONE_PROMPT, PROMPT_DEFAULTS
 from gluetune.methods.transfer.options import (
     AttemptOptions,
     DomainOptions,
@@ -16,10 +16,8 @@ from gluetune.recipes.spec import Rate, Spec
 
 _HERE = "gluetune.methods.transfer"
 _FROZEN = {"trains", "frozen_backbone"}
-_ONE_PROMPT = {"soft_prompt": "a line has room for one prompt"}
-_ONE_DESCRIPTION = _ONE_PROMPT | {"several_tasks": "its prompt describes one task"}
+_ONE_DESCRIPTION = ONE_PROMPT | {"several_tasks": "its prompt describes one task"}
 _PART: dict[str, Any] = {"slot": "part", "needs": {"sites", "updates"}}
-(_PROMPT_RATES,) = (spec.rates for spec in peft.SPECS if spec.name == "prompt-tuning")
 _MPT, _PEMT, _MIXDA = (f"https://arxiv.org/abs/{id}" for id in ("2303.02861", "2402.15082", "2306.05406"))
 
 SPECS = (
@@ -30,9 +28,9 @@ SPECS = (
         stages=f"{_HERE}.retrieval:spot",
         options=SpotOptions,
         has={*_FROZEN, "soft_prompt"},
-        bars=_ONE_PROMPT,
-        rates=_PROMPT_RATES,
+        bars=ONE_PROMPT,
         paper="https://arxiv.org/abs/2110.07904",
+        **PROMPT_DEFAULTS,
         **_PART,
     ),
     Spec(
@@ -42,10 +40,10 @@ SPECS = (
         stages=f"{_HERE}.stages:attempt",
         options=AttemptOptions,
         has={*_FROZEN, "soft_prompt"},
-        bars=_ONE_PROMPT,
+        bars=ONE_PROMPT,
         settings={"mixture": {"batches": "mixed"}},
-        rates=_PROMPT_RATES,
         paper="https://arxiv.org/abs/2205.11961",
+        **PROMPT_DEFAULTS,
         **_PART,
     ),
     Spec(
@@ -55,9 +53,9 @@ SPECS = (
         stages=f"{_HERE}.stages:mpt",
         options=MptOptions,
         has={*_FROZEN, "soft_prompt"},
-        bars=_ONE_PROMPT,
-        rates=_PROMPT_RATES,
+        bars=ONE_PROMPT,
         paper=_MPT,
+        **PROMPT_DEFAULTS,
         **_PART,
     ),
     Spec(
@@ -67,10 +65,10 @@ SPECS = (
         stages=f"{_HERE}.stages:mpt_source",
         options=MptOptions,
         has={*_FROZEN, "soft_prompt", "part_state"},
-        bars=_ONE_PROMPT | {"skips_tokens": "it compares every token's last state"},
+        bars=ONE_PROMPT | {"skips_tokens": "it compares every token's last state"},
         settings={"mixture": {"batches": "several", "cap": 2**18}},
-        rates=_PROMPT_RATES,
         paper=_MPT,
+        **PROMPT_DEFAULTS,
         **_PART,
     ),
     Spec(
