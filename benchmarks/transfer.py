@@ -1,9 +1,10 @@
 """The parameter-efficient and transfer methods beside full and lora, on a model that never saw the task.
 
-    python benchmarks/transfer.py [METHOD...] [--held-out] [--lr X]
+    python benchmarks/transfer.py [METHOD...] [--model ID] [--held-out] [--lr X...]
 
-Each is scored before its first step and after its last. `--held-out` scores on training sentences that are
-held out, which is how to choose a rate. Times are the process's CPU seconds, loading and scoring included.
+Every method has its default settings. `--held-out` scores on training rows that are held out, which is how to
+choose a rate. Times are the process's CPU seconds. A stage counts for the first method that needs it, and not
+at all if GLUETUNE_HOME names a cache that has it.
 """
 
 import argparse
@@ -11,79 +12,66 @@ import logging
 import os
 import tempfile
 import time
+from functools import partial
+from pathlib import Path
 
 import gluetune
+from gluetune.runs.folder import RunFolder
 
-MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-TASK, ROWS = "glue/sst2", 1000
+TASK, ROWS, HELD_OUT = "glue/sst2", 1000, 0.015
 SOURCES = ["glue/mnli", "glue/qqp"]
-STAGES = {"source_steps": 80}
-# A prompt of 100 vectors would be eight times as long as a row.
-PROMPT = {"length": 10}
-#: Each method's sources and options.
-METHODS = {
-    "full": (None, {}),
-    "lora": (None, {}),
-    "adapter": (None, {}),
-    "bitfit": (None, {}),
-    "adamix": (None, {}),
-    "prompt-tuning": (None, PROMPT),
-    "spot": (SOURCES[:1], PROMPT | STAGES),
-    "attempt": (SOURCES, PROMPT | STAGES),
-    "mpt": (SOURCES, PROMPT | STAGES),
-    "pemt": (SOURCES, STAGES),
-    "mixda": (None, STAGES),
+#: Each method's sources. With none, mixda reads the task's own text.
+METHODS = dict.fromkeys(["full", "lora", "adapter", "bitfit", "adamix", "prompt-tuning"]) | {
+    "spot": SOURCES[:1],
+    "attempt": SOURCES,
+    "mpt": SOURCES,
+    "pemt": SOURCES,
+    "mixda": None,
 }
+COLUMNS = ["Method", "Rate", "Accuracy", "95% interval", "At step 0", "Trained values", "Seconds", "Stages"]
 
 
-def row(method: str, scratch: str, *, held_out: bool, lr: float | None) -> str:
-    sources, options = METHODS[method]
+def timed(**options) -> tuple[gluetune.Run, float]:
+    began = time.process_time()
+    run = gluetune.train(TASK, limit=ROWS, overwrite=True, **options)
+    return run, time.process_time() - began
 
-    def train(**given):
-        began = time.process_time()
-        run = gluetune.train(
-            TASK,
-            model=MODEL,
-            method=method,
-            source=sources,
-            options={method: options},
-            limit=ROWS,
-            out=os.path.join(scratch, "run"),
-            overwrite=True,
-            **{"validation": 0.06 if held_out else None} | given,
-        )
-        return run, time.process_time() - began
 
-    before, stage_seconds = (None, 0.0) if held_out else train(steps=0)
-    run, seconds = train(lr=lr)
-    low, high = run.interval
-    cells = [
-        f"`{method}`",
-        f"{run.score:.1f} ({low:.1f} to {high:.1f})",
-        f"{before.score:.1f}" if before else "",
-        f"{run.majority:.1f}",
-        f"{run.cost.trained_values:,}",
-        f"{seconds:.0f}",
-        f"{stage_seconds:.0f}" if run.protocol.sources else "",
-    ]
-    return f"| {' | '.join(cells)} |"
+def rows(method: str, rates: list[float | None], **options):
+    train = partial(timed, method=method, source=METHODS[method], **options)
+    # One step at rate 0, because --steps 0 would cap the stages too.
+    untrained = partial(train, epochs=1 / ROWS, lr=0)
+    before, with_stages = untrained()
+    stages = f"{with_stages - untrained()[1]:.0f}" if before.protocol.sources else ""
+    for rate in rates:
+        run, seconds = train(lr=rate)
+        yield [
+            f"`{method}`",
+            f"{RunFolder(run.path).read().recipe['lr']:g}",
+            f"{run.score:.1f}",
+            "{:.1f} to {:.1f}".format(*run.interval),
+            f"{before.score:.1f}",
+            f"{run.cost.trained_values:,}",
+            f"{seconds:.0f}",
+            stages,
+        ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("methods", nargs="*", default=list(METHODS), metavar="METHOD")
-    parser.add_argument("--held-out", action="store_true")
-    parser.add_argument("--lr", type=float, nargs="*", default=[None])
-    arguments = parser.parse_args()
+    parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
+    parser.add_argument("--held-out", action="store_const", const=HELD_OUT)
+    parser.add_argument("--lr", type=float, nargs="+", default=[None])
+    given = parser.parse_args()
     logging.getLogger("gluetune").setLevel(logging.WARNING)
-    print(
-        "| Method | Accuracy | At step 0 | Majority | Trained values | Seconds | Sources and step 0, seconds |"
-    )
+    print("|", " | ".join(COLUMNS), "|\n|---" + "|--:" * (len(COLUMNS) - 1) + "|")
     with tempfile.TemporaryDirectory() as scratch:
-        os.environ.setdefault("GLUETUNE_HOME", scratch)  # An empty cache, so that the sources are timed.
-        for method in arguments.methods:
-            for lr in arguments.lr:
-                print(row(method, scratch, held_out=arguments.held_out, lr=lr), lr or "", flush=True)
+        os.environ.setdefault("GLUETUNE_HOME", scratch)
+        options = {"model": given.model, "validation": given.held_out, "out": Path(scratch, "run")}
+        for method in given.methods:
+            for cells in rows(method, given.lr, **options):
+                print("|", " | ".join(cells), "|", flush=True)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import shutil
 import signal
 import threading
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ from gluetune.cli import run as run_command
 from gluetune.errors import Interrupted
 from gluetune.messages import log
 from gluetune.runs.folder import RunFolder
+from gluetune.studies.design import read_design
 from tests.support import runs
 from tests.support.staged import write_task
 from tests.support.tiny import SEPARABLE
@@ -60,7 +62,8 @@ def cached():
     return [RunFolder(Path(own.run)) for own in gluetune.cache().stages]
 
 
-def test_sources_are_shared_by_methods_seeds_and_rates(staged, started):
+def test_sources_are_shared_by_methods_seeds_and_rates(staged, started, tmp_path):
+    staged = partial(staged, source=write_task(tmp_path / "worded", "meals", labels=("Yes", "No")))
     staged("spot")
     staged("attempt", seed=1, lr=0.5, data_seed=3, batch_size=2)
     staged("mpt", {"source_steps": 2}, seed=2, steps=3)
@@ -273,6 +276,7 @@ def test_a_source_of_another_width_or_on_changed_blocks_is_refused(staged, train
         ({"method": "spot+mixda"}, "each have earlier stages"),
         ({"own": {"sources": ["a"]}}, "Name its sources with --source"),
         ({"own": {"source_steps": 1, "source_epochs": 1}}, "Give one"),
+        ({"method": "prompted+spot", "own": {"source_steps": 20}, "steps": None}, "on meals.*rename"),
         ({"source": "glue/mnlii"}, "Did you mean glue/mnli"),
         ({"own": {"source_steps": 10**5}, "steps": None, "time_limit": 1}, "over half of --time-limit"),
     ],
@@ -338,3 +342,8 @@ def test_a_cache_that_cannot_be_written_is_named(staged, home):
     (home / "cache").write_text("")
     with pytest.raises(gluetune.UsageError, match="GLUETUNE_HOME"):
         staged()
+
+
+def test_the_papers_study_is_sound():
+    design = read_design(Path(__file__).parents[2] / "examples/studies/transfer-t5.toml")
+    assert len(design.cells) == 11 * 9

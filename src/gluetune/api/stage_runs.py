@@ -1,7 +1,8 @@
 """Announcing the stages that are missing, and training each as an ordinary run."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -25,6 +26,11 @@ from gluetune.training.trainer import selection_steps
 _FEWEST_STEPS_TIMED = 20
 _TIMING_SHARE_OF = 20.0
 _SHARE_OF_TIME_LIMIT = 0.5
+#: By an error's code, where the options that it names do not reach a stage.
+_REMEDIES = {
+    "non_finite": " A stage's rate is the method's source_lr.",
+    "bad_words": " prompted.words is for the run's own task, so rename this source's labels or leave it out.",
+}
 
 
 @dataclass
@@ -61,8 +67,9 @@ def _seconds(stage: Planned, pretrained: Pretrained, device: torch.device) -> fl
     recipe, (first, *further) = stage.recipe, (own.task for own in stage.tasks)
     if recipe.steps < _FEWEST_STEPS_TIMED:
         return 0.0
-    model = equip_for_training(place(assemble(recipe, first, pretrained, further), device), recipe)
-    pace = measure_pace(model, recipe, joined(stage.tasks).examples, _TIMING_SHARE_OF)
+    with _within(stage):
+        model = equip_for_training(place(assemble(recipe, first, pretrained, further), device), recipe)
+        pace = measure_pace(model, recipe, joined(stage.tasks).examples, _TIMING_SHARE_OF)
     predicted = sum(
         mean_tokens(model.facing(own.task.name), split.examples) * len(split)
         for own in stage.tasks
@@ -86,14 +93,21 @@ def train_once(stage: Planned) -> None:
             return
         if not _can_go_on(stage):
             shelf.discard(stage.folder)
-        try:
+        with _within(stage):
             start(stage.request, stage.tasks, Destination(stage.folder.path, resume=True), time.monotonic())
-        except Interrupted as stop:
-            message = f"Stopped in the stage {stage.title}. Repeat the command, and it goes on from there."
-            raise Interrupted(message, stop.signal_number) from None
-        except GluetuneError as error:
-            remedy = " A stage's rate is the method's source_lr." if error.code == "non_finite" else ""
-            raise type(error)(error.code, f"In the stage {stage.title}: {error.message}{remedy}") from error
+
+
+@contextmanager
+def _within(stage: Planned) -> Iterator[None]:
+    """Name the stage in whatever ends it, since the user asked for another run."""
+    try:
+        yield
+    except Interrupted as stop:
+        message = f"Stopped in the stage {stage.title}. Repeat the command, and it goes on from there."
+        raise Interrupted(message, stop.signal_number) from None
+    except GluetuneError as error:
+        remedy = _REMEDIES.get(error.code, "")
+        raise type(error)(error.code, f"In the stage {stage.title}: {error.message}{remedy}") from error
 
 
 def _can_go_on(stage: Planned) -> bool:
