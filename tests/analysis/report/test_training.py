@@ -65,7 +65,7 @@ def test_experts_are_shown_over_training_and_as_saved(tmp_path):
     survey = {"10": {"live": [0, 2], "load": [1, 0, 0.5], "weight": [0.75, 0, 0.25]}}
     run = write_run(tmp_path, own_task(), log=log, findings={"experts": survey})
     words = sections(run)["experts"]
-    for expected in ["Layer 10", "Experts added 1 1 2", "2 live experts", "1.50 per token", "2 50.0 25.0"]:
+    for expected in ["Layer 10", "1 expert 1 expert 2", "2 live experts", "1.50 per token", "2 50.0 25.0"]:
         assert expected in words
     assert gluetune.report(run).read_text(encoding="utf-8").count("<img") == 2
 

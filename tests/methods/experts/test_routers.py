@@ -140,6 +140,13 @@ def test_dynmoe_adapts_once_an_epoch_from_its_third_quarter():
     assert set(forgotten) == {router.vectors[1], router.thresholds[1]}
 
 
+def test_dynmoe_takes_a_run_shorter_than_an_epoch_for_one():
+    router = dynmoe(experts=2, pool=3)
+    assign(router.vectors, torch.eye(3))
+    changes = [step(router, torch.tensor([[1.0, -1, 0]]), Clock(at, 4, 100)) for at in range(4)]
+    assert changes == [None, None, None, ([], [1])]
+
+
 def test_dynmoe_adds_nobody_without_unrouted_tokens_or_a_free_slot():
     router = dynmoe(experts=3, pool=3)
     assign(router.vectors, torch.eye(3))

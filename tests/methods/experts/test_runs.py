@@ -24,6 +24,8 @@ TEXTS = [row["text"] for row in SEPARABLE]
         ("star", {"options": {"star.active": 9}}, "star.active is 9, and there are only 8"),
         ("cosine-moe", {"options": {"cosine-moe.experts": 2}}, "cosine-moe.active is 4"),
         ("dynmoe", {"options": {"dynmoe.experts": 17}}, "the pool holds 16"),
+        ("dynmoe", {"options": {"dynmoe.pool": 33}}, "its own direction among this model's 32"),
+        ("star", {"options": {"star.experts": 33}}, "its own direction among this model's 32"),
         ("star", {"options": {"star.layers": "0,2"}}, "star.layers names 2, and this model has 0 to 1"),
         ("star", {"options": {"star.layers": -1}}, "star.layers is -1"),
         ("star", {"options": {"star.decoder_layers": 0}}, "needs an encoder-decoder"),
@@ -36,6 +38,7 @@ TEXTS = [row["text"] for row in SEPARABLE]
         ("dynmoe", {"simulate_clients": 2}, "only weights are averaged"),
         ("star+dynmoe", {}, "one router"),
         ("star+adapter", {}, "edits the feed-forward layers"),
+        ("star+prompt-tuning", {}, "wreck the experts"),
         ("star+mezo", {}, "needs backpropagation"),
     ],
 )
@@ -55,7 +58,7 @@ def test_dynmoes_changes_are_logged_saved_and_reported(train):
     steps = [line["experts"]["0"] for line in runs.lines(run.path / "log.jsonl")]
     assert [step.get("added") for step in steps] == [None, None, [2]]
     assert runs.weights(run)["dynmoe.main_0.router.live"].nonzero().flatten().tolist() == [0, 1, 2]
-    assert "Experts added 3 none 2 The saved model has 3 live experts" in sections(run.path)["experts"]
+    assert "Added 3 none expert 2 The saved model has 3 live experts" in sections(run.path)["experts"]
     assert "router_collapse" not in str(runs.record(run)["warnings"])
 
 

@@ -44,6 +44,7 @@ def router_spec(
         bars={
             "experts": "a run has one router",
             "edits_ffn": "one edits the feed-forward layers that the other replaces",
+            "soft_prompt": "a prompt learns at a rate that would wreck the experts",
         },
         last=True,
         check=partial(options.check, name=name),

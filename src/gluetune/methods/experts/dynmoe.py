@@ -55,7 +55,7 @@ class DynMoeRouter(Router):
         return (overlaps * self.live * self.live[:, None]).norm() + vectors.norm(dim=1).mean()
 
     def after(self, totals: Totals, clock: Clock, forget: Callable[[nn.Parameter], None]) -> Changes | None:
-        epoch = clock.steps_per_epoch
+        epoch = min(clock.steps_per_epoch, clock.total)  # Or a short run would never adapt.
         step, first, last = clock.step % epoch, epoch // 2, 3 * epoch // 4
         records = {"load": self.usage, "unrouted": self.unrouted, "unrouted_sum": self.unrouted_sum}
         for name, record in records.items():

@@ -20,6 +20,7 @@ class ExpertOptions(Options):
     decoder_layers: Layers = ()
     """The same for the decoder of an encoder-decoder, whose encoder `layers` counts."""
     experts: int = Field(8, ge=2, le=1024)
+    """How many experts each converted block has."""
     dropout: float = Field(0.1, ge=0, lt=1)
     """Inside each expert, before the activation."""
     auxiliary: float = Field(0.01, ge=0)
@@ -94,6 +95,7 @@ class DynMoeOptions(ExpertOptions):
                 f"{name}.experts is {self.experts}, and the pool holds {self.pool}. "
                 f"Lower it, or raise {name}.pool."
             )
+        _check_directions(self.pool, f"{name}.pool", config)
         super().check(config, name=name)
 
 
@@ -114,7 +116,16 @@ class StarOptions(TopKOptions):
     def check(self, config: Any, *, name: str) -> None:
         if self.test_time and self.basis == "random":
             raise _refusal(f"{name}.test_time updates the basis, and {name}.basis=random fixes it. Drop one.")
+        _check_directions(self.experts, f"{name}.experts", config)
         super().check(config, name=name)
+
+
+def _check_directions(count: int, option: str, config: Any) -> None:
+    if count > config.hidden_size:
+        raise _refusal(
+            f"{option} is {count}, and each needs its own direction among this model's {config.hidden_size}. "
+            "Lower it."
+        )
 
 
 def _refusal(message: str) -> UsageError:
