@@ -40,4 +40,5 @@ def sections(run):
     """The words of each section, by its id."""
     page = gluetune.report(run).read_text(encoding="utf-8")
     found = re.findall(r'<section id="(\w+)">(.*?)</section>', page, re.DOTALL)
+    assert len(found) == len(dict(found)), "A section is shown twice."
     return {key: " ".join(re.sub(r"<[^>]*>", " ", body).split()) for key, body in found}

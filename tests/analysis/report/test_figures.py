@@ -80,4 +80,4 @@ def test_an_entity_is_right_when_the_metric_says_so(tmp_path):
 def test_an_error_metric_gets_its_sign_back(tmp_path):
     log = [{"step": 1, "loss": 2.0}, {"step": 2, "loss": 1.0, "selection_score": -0.5}]
     folder = RunFolder(write_run(tmp_path, own_task("number"), log=log, recipe={"metric": "mae"}))
-    assert read_history(folder, folder.read()) == ({1: 2, 2: 1}, {2: 0.5})
+    assert read_history(folder, folder.read()) == ({1: 2, 2: 1}, {2: 0.5}, {})

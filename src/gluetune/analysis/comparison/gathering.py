@@ -29,9 +29,8 @@ def gather(places: Sequence[Path], baseline: str | None, metric: str | None) -> 
         for entry in entries
         if entry.trouble
     ]
-    told = dict.fromkeys(
-        f"{each.run} is left out. {each.reason}" for each in skipped
-    )  # Once for a joint run.
+    # A joint run is skipped once for each of its tasks.
+    told = dict.fromkeys(f"{each.run} is left out. {each.reason}" for each in skipped)
     notices += [Notice("skipped_run", message) for message in told]
     usable = [entry for entry in entries if not entry.trouble]
     if not usable:

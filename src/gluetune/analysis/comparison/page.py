@@ -4,13 +4,15 @@ The forest plots are drawn by the template, in the rows of the tables. The cost 
 number. So users' text is never set by Matplotlib.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
-from matplotlib.ticker import MaxNLocator
+from matplotlib.axes import Axes
+from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from gluetune.analysis.comparison import tables
 from gluetune.analysis.comparison.results import Comparison
-from gluetune.analysis.report import charts
+from gluetune.analysis.drawing import BLUE, chart
+from gluetune.analysis.intervals import Interval
 from gluetune.analysis.report.page import templates
 
 _COSTS = {
@@ -72,7 +74,30 @@ def _cost_charts(section: tables.Section) -> Iterator[tuple[str, str]]:
             if (spent := getattr(each.cost, key)) is not None
         }
         if len(points) > 1:
-            yield charts.score_by_cost(points, title, metric), f"Score against {title[0].lower()}{title[1:]}"
+            yield _score_by_cost(points, title, metric), f"Score against {title[0].lower()}{title[1:]}"
+
+
+@chart
+def _score_by_cost(
+    axes: Axes, points: Mapping[int, tuple[float, float, Interval | None]], cost: str, score: str
+) -> None:
+    """Each point is a cost, a score and its interval, and is drawn as its number."""
+    costs = [spent for spent, _, _ in points.values()]
+    if max(costs) > 10 * min(costs) > 0:
+        axes.set_xscale("log")
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 3) if max(costs) < 300 * min(costs) else (1,)))
+        axes.xaxis.set_minor_formatter(NullFormatter())
+        axes.tick_params(which="minor", length=0)
+        axes.margins(x=0.1)
+    else:
+        axes.set_xlim(0, 1.1 * max(costs) or 1)
+    axes.xaxis.set_major_formatter(EngFormatter(sep="") if max(costs) >= 1e4 else "{x:,g}")
+    for number, (spent, earned, interval) in points.items():
+        if interval:
+            axes.vlines(spent, *interval, color=BLUE, alpha=0.35, linewidth=2)
+        axes.plot(spent, earned, "o", color=BLUE, markersize=14, markeredgecolor="white", clip_on=False)
+        axes.text(spent, earned, str(number), color="white", size=8, ha="center", va="center_baseline")
+    axes.set(xlabel=cost, ylabel=score)
 
 
 def _span(values: list[float]) -> tuple[float, float]:

@@ -9,13 +9,13 @@ from markupsafe import Markup
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
+from gluetune.analysis.drawing import BLUE, GREY, ORANGE, chart
 from gluetune.analysis.published.entries import Entry
 from gluetune.analysis.published.standing import UNSHARED, Group
-from gluetune.analysis.report.charts import _BLUE, _GREY, _ORANGE, _chart
 from gluetune.analysis.report.page import templates
 
 _MARKS = {
-    "validation": ("o", _BLUE),
+    "validation": ("o", BLUE),
     "test": ("s", "#1b8a6b"),
     "sst-test": ("^", "#8a4fb8"),
     "half-validation": ("D", "#a07a00"),
@@ -50,7 +50,7 @@ def _is_line(entry: Entry, metric: str) -> bool:
     return entry.kind != "published" and entry.metric == metric and entry.split not in UNSHARED
 
 
-@_chart
+@chart
 def _by_year(axes: Axes, dated: Sequence[Entry], lines: Sequence[Entry]) -> None:
     """People and the user's runs have no year, so they are lines across the chart."""
     axes.figure.set_figwidth(7.6)  # type: ignore[union-attr]
@@ -61,7 +61,7 @@ def _by_year(axes: Axes, dated: Sequence[Entry], lines: Sequence[Entry]) -> None
         marker, colour = _MARKS[split]
         years, scores = zip(*points, strict=True)
         axes.scatter(years, scores, s=22, marker=marker, color=colour, alpha=0.7, linewidths=0, label=split)
-    for kind, name, colour, style in (("human", "people", _GREY, "--"), ("run", "yours", _ORANGE, "-")):
+    for kind, name, colour, style in (("human", "people", GREY, "--"), ("run", "yours", ORANGE, "-")):
         for place, entry in enumerate(each for each in lines if each.kind == kind):
             axes.axhline(
                 entry.score, color=colour, linestyle=style, linewidth=1, label=None if place else name
