@@ -37,11 +37,15 @@ def bf16_is_fast(device: torch.device) -> bool:
     """Measured, since bf16 is several times faster than fp32 on some processors and far slower on others."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # On a busy machine, several would time their waits for each other.
     try:
         narrow = _product_seconds(device, torch.bfloat16)
+        return _product_seconds(device, torch.float32) > _WORTHWHILE_SPEEDUP * narrow
     except (RuntimeError, TypeError):  # Older Apple systems lack the type.
         return False
-    return _product_seconds(device, torch.float32) > _WORTHWHILE_SPEEDUP * narrow
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _product_seconds(device: torch.device, dtype: torch.dtype) -> float:
