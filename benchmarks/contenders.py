@@ -29,10 +29,12 @@ class Setting:
     device: str | None
 
 
-def gluetune_training(setting: Setting, *, private: bool = False) -> Turn:
+def gluetune_training(setting: Setting, *, private: bool = False, precision: str = "auto") -> Turn:
     device, pretrained = find_device(setting.device), Pretrained.find(setting.model)
     budget = {"epsilon": 3} if private else {}
-    request = Request(method=setting.method, batch_size=setting.batch_size, lr=_RATE, **budget)
+    request = Request(
+        method=setting.method, batch_size=setting.batch_size, lr=_RATE, precision=precision, **budget
+    )
     recipe = make_recipe(request, setting.task, setting.batch_size, pretrained, device)
     if recipe.privacy:
         recipe.privacy.noise_multiplier = 1.0
