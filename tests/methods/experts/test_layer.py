@@ -190,6 +190,11 @@ def test_under_lora_experts_are_low_rank_updates_in_place_of_the_blocks_own(tiny
     assert not any(".mlp." in name for name in model.saved())
 
 
+def test_a_schedule_of_loras_factors_reaches_the_experts(tiny):
+    model, _ = build(tiny("bert"), TASK, "ffa-lora+cosine-moe")
+    assert {name.rpartition(".")[2] for name in model.trained() if ".experts." in name} == {"b"}
+
+
 def test_the_replaced_network_is_neither_trained_nor_saved(tiny):
     model, _ = build(tiny("bert"), TASK, "cosine-moe")
     assert {name.split(".")[3] for name in model.saved() if "intermediate" in name} == {"1"}

@@ -38,6 +38,7 @@ TEXTS = [row["text"] for row in SEPARABLE]
         ("dynmoe", {"simulate_clients": 2}, "only weights are averaged"),
         ("star+dynmoe", {}, "one router"),
         ("star+adapter", {}, "edits the feed-forward layers"),
+        ("star+adamix", {}, "edits the feed-forward layers"),
         ("star+prompt-tuning", {}, "wreck the experts"),
         ("star+mezo", {}, "needs backpropagation"),
     ],

@@ -55,19 +55,17 @@ class Experts(Part):
             if site.layer == depth - 1:  # Or the router would learn from the few tokens that are read.
                 model.backbone.skips_unread_tokens = False
 
-    def _experts(self, model: Model, dense: FeedForward) -> list[nn.Module]:
+    def _experts(self, model: Model, dense: FeedForward) -> Sequence[nn.Module]:
         """They take over whatever training the network had, which would now reach nothing."""
         slots, dropout = range(self.options.slots), self.options.dropout
         if all(parameter.requires_grad for parameter in dense.parameters()):
             dense.requires_grad_(False)
             return [Copy(dense, dropout) for _ in slots]
-        options = LoraOptions()
-        if isinstance(lora := model.parts.get("lora"), Lora):
-            options = lora.options
-            for name, update in list(lora.updates.items()):
-                if update.projection.module in dense.layers.values():  # type: ignore[union-attr]
-                    del lora.updates[name]
-        return [LowRank(dense, dropout, options) for _ in slots]
+        if not isinstance(lora := model.parts.get("lora"), Lora):
+            return [LowRank(dense, dropout, LoraOptions()) for _ in slots]
+        experts = [LowRank(dense, dropout, lora.options) for _ in slots]
+        lora.hand_over([*dense.layers.values()], (own for each in experts for own in each.updates.values()))
+        return experts
 
     @torch.no_grad()
     def prepare(self, model: Model, lesson: Lesson) -> None:

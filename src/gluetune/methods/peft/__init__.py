@@ -111,7 +111,7 @@ SPECS = (
         summary="Route at random among copies of an adapter, ask two routes to agree, and average them.",
         build="gluetune.methods.peft.adamix:AdaMix",
         options=AdaMixOptions,
-        has={"trains", "frozen_backbone"},
+        has={"trains", "frozen_backbone", "edits_ffn"},
         needs={"sites", "gradients"},
         rates={"adamw": Rate(4e-4, power=2, text_to_text=1e-3)},
         paper="https://arxiv.org/abs/2205.12410",

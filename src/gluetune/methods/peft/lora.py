@@ -1,6 +1,6 @@
 """LoRA (Hu et al. 2021)."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from typing import Literal
 
 import torch
@@ -42,12 +42,20 @@ class Lora(Part):
 
     def attach(self, model: Model) -> None:
         self.updates = nn.ModuleDict()
+        self._elsewhere: list[nn.Module] = []
         for site, projection in chosen_sites(model, self.options.sites, "lora.sites").items():
             self.updates[site_name(site)] = update = LowRankUpdate(projection, self.options)
             model.backbone.edit(site, update)
 
+    def hand_over(self, layers: Collection[nn.Module], successors: Iterable[nn.Module]) -> None:
+        """Leave `layers` to another part's updates, which then follow any schedule that these do."""
+        for name, update in list(self.updates.items()):
+            if isinstance(update, LowRankUpdate) and update.projection.module in layers:
+                del self.updates[name]
+        self._elsewhere += successors
+
     def factors(self, name: Literal["a", "b"]) -> list[nn.Parameter]:
-        return [update.get_parameter(name) for update in self.updates.values()]
+        return [update.get_parameter(name) for update in (*self.updates.values(), *self._elsewhere)]
 
     @torch.no_grad()
     def fold(self, model: Model) -> bool:
