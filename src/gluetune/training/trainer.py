@@ -63,7 +63,8 @@ class Trainer:
             except Stalled:
                 self.save()
                 raise
-        if not all(tensor.isfinite().all() for tensor in self.model.trained().values()):
+        # A sum is not finite if any value is not, and unlike `isfinite` it makes no copy of an embedding.
+        if not all(tensor.sum().isfinite() for tensor in self.model.trained().values()):
             raise self._diverged("The weights stopped being finite")
         if self._best:
             self.model.restore(self._best)
