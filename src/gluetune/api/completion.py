@@ -75,7 +75,8 @@ def _calibrate_and_predict(rows: Division, fitted: Fitted, record: Learned) -> A
         cut += own_cut
     prefix = f"{rows.task.name} " if protocol.joint_with else ""
     cut_in_training = sum(row.startswith(prefix) for row in fitted.position.cut)
-    if recipe.max_length and not recipe.steps:  # A solved head took no steps that could have counted them.
+    # A solved head took no steps that could have counted them.
+    if recipe.max_length and not recipe.steps and model.trained_values():
         cut_in_training = count_cut(model, rows.training.examples[: protocol.trained_rows])
     record.warnings += truncation(cut_in_training, "training rows", recipe.max_length)
     record.warnings += truncation(cut, "scored rows", recipe.max_length)
