@@ -24,13 +24,14 @@ def compare(
     *runs: PathLike | Sequence[PathLike],
     baseline: str | None = None,
     metric: str | None = None,
+    task: str | None = None,
     out: PathLike | Sequence[PathLike] | None = None,
 ) -> Comparison:
     """Compare `runs`, and all the runs under any folder among them, over seeds and rows together.
 
     Runs that differ only in seed and task form an arm. With a `baseline`, which is an arm's name or one of
-    its runs, only the pairs with that arm are tested. `out` is one file or several, each ending in
-    `.html`, `.md`, `.tex` or `.csv`.
+    its runs, only the pairs with that arm are tested. A `task` leaves the others out. `out` is one file or
+    several, each ending in `.html`, `.md`, `.tex` or `.csv`.
     """
     places, targets = as_paths(*runs), as_paths(out or [])
     if not places:
@@ -42,7 +43,7 @@ def compare(
             )
     # The products are thin, so BLAS's own threads would mostly spin, against those that draw the weights.
     with threadpool_limits(1, "blas"):
-        comparison = gather(places, None if baseline is None else os.fspath(baseline), metric)
+        comparison = gather(places, None if baseline is None else os.fspath(baseline), metric, task)
     for target in targets:
         try:
             _write(comparison, target)

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 _FLAGS = {
     "baseline": Flag(str, "ARM", "Test only against this arm, chosen before seeing the scores."),
     **flags.METRIC,
+    "task": Flag(str, "NAME", "Compare on this task alone, as on one of a joint run's."),
     "out": Flag(list[str], "FILE.{html,md,tex,csv}", "Also write the comparison here. Repeatable."),
 }
 

@@ -149,6 +149,9 @@ def test_a_run_of_several_tasks_is_an_arm_of_its_own_and_is_paid_for_once(tmp_pa
         each.name: each.cost.seconds for each in gluetune.compare(tmp_path).arms if each.task == "mean"
     }
     assert seconds == {"full": 82, "full joint=glue/rte+glue/wnli": 41}
+    assert [each.task for each in gluetune.compare(tmp_path, task="wnli").arms] == ["glue/wnli"] * 2
+    with pytest.raises(gluetune.UsageError, match="glue/wnli"):
+        gluetune.compare(tmp_path, task="glue/qnli")
 
 
 def test_failed_unfinished_and_damaged_runs_are_counted(tmp_path):

@@ -14,14 +14,17 @@ from gluetune.analysis.comparison.verdicts import judge
 from gluetune.errors import UsageError, unknown
 from gluetune.messages import Notice
 from gluetune.tasks.catalog import BENCHMARKS
+from gluetune.tasks.catalog import find as find_benchmark
 from gluetune.tasks.metrics import headline_metrics
 
 _SAME_ROWS = "Score them on the same rows: the same --split, --limit, --validation and --data-seed."
 _SAME_HALF = "With --select-on half a run is scored on the other half, so give it to all of them or to none."
 
 
-def gather(places: Sequence[Path], baseline: str | None, metric: str | None) -> Comparison:
+def gather(places: Sequence[Path], baseline: str | None, metric: str | None, only: str | None) -> Comparison:
     entries, skipped = read_entries(places)
+    if only is not None:
+        entries = _on_task(only, entries)
     settings = assign_arms(entries)
     notices = list(check_arms(entries))
     skipped += [
@@ -57,6 +60,13 @@ def gather(places: Sequence[Path], baseline: str | None, metric: str | None) -> 
         skipped=skipped,
         warnings=[*notices, *(notice for contest in contests for notice in contest.notices), *about_means],
     )
+
+
+def _on_task(spelled: str, entries: Sequence[Entry]) -> list[Entry]:
+    tasks, benchmark = grouped(entries, lambda entry: entry.task), find_benchmark(spelled)
+    if found := tasks.get(spelled) or tasks.get(benchmark.name if benchmark else Path(spelled).stem):
+        return found
+    raise unknown("task", spelled, tasks)
 
 
 def _find_arm(name: str, entries: Sequence[Entry]) -> str:
