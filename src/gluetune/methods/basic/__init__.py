@@ -39,8 +39,6 @@ SPECS = (
         build="gluetune.readouts.head:Head",
         options=HeadOptions,
         has={"linear_head"},
-        # T5's hundred vectors would be most of a short line, and cost several times as much as its text.
-        settings={name: {"length": 20} for name in ("prompt-tuning", "spot", "attempt", "mpt", "mpt-source")},
     ),
     Spec(
         name="prompted",
