@@ -23,9 +23,9 @@ def table(rows: Iterable[Sequence[object]], indent: str = "") -> list[str]:
     return [indent + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
 
 
-def warn(warnings: Iterable[Notice]) -> None:
+def warn(warnings: Iterable[Notice], prefix: str = "") -> None:
     for warning in warnings:
-        log.warning("%s", plain(warning.message))
+        log.warning("%s", plain(prefix + warning.message))
 
 
 def figure(value: float | None) -> str:
@@ -41,8 +41,8 @@ def _rows(score: "Score") -> str:
     return f"{score.n:,} rows" + (", partial" if score.partial else "")
 
 
-def evaluation(result: "Evaluation") -> list[str]:
-    warn(result.warnings)
+def evaluation(result: "Evaluation", *, among_others: bool = False) -> list[str]:
+    warn(result.warnings, f"{result.task}: " if among_others else "")
     if not result.n:
         return [f"{plain(result.task)}: no rows were scored."]
     lines = [

@@ -64,7 +64,8 @@ def keywords(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def shown(run: "Run") -> Output:
-    scores = [line for own in (run, *run.further_tasks) for line in printing.evaluation(own)]
+    tasks = [run, *run.further_tasks]
+    scores = [line for own in tasks for line in printing.evaluation(own, among_others=len(tasks) > 1)]
     return Output(
         run.to_json(), "\n".join([*scores, *_candidates(run), *_samples(run), *_sharing(run), _closing(run)])
     )
