@@ -91,6 +91,10 @@ def takes_steps(settings: Settings) -> bool:
     return plan.step_of(_pieces(settings)).steps != 0
 
 
+def has_stages(settings: Settings) -> bool:
+    return any(spec.stages for spec in _pieces(settings))
+
+
 def _pieces(settings: Settings, tasks: int = 1) -> list[Spec]:
     return plan.completed(plan.requested(request_of(settings)[0], tasks=tasks))
 

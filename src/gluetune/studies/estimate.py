@@ -9,11 +9,11 @@ from statistics import mean, median
 
 from gluetune.messages import log
 from gluetune.runs.folder import RunFolder
-from gluetune.studies.cells import Cell, is_private, takes_steps
+from gluetune.studies.cells import Cell, has_stages, is_private, takes_steps
 from gluetune.studies.orders import Order, Outcome, Pool
 from gluetune.studies.plan import Job, Plan
 from gluetune.studies.rows import Rows
-from gluetune.studies.settings import Mistakes, request_of
+from gluetune.studies.settings import Mistakes, Settings, request_of
 
 _PILOT_ROWS = 512
 _AUTOMATIC_SECONDS = 600.0
@@ -29,8 +29,7 @@ def estimate(plan: Plan, pool: Pool) -> float | None:
         return 0.0
     cells = dict.fromkeys(job.cell for job in missing)
     seconds = {cell: known for cell in cells if (known := _known(plan, cell, jobs)) is not None}
-    # A private run spends privacy from its first step.
-    untimed = [cell for cell in cells if cell not in seconds and not is_private(cell.candidates[0])]
+    untimed = [cell for cell in cells if cell not in seconds and _can_be_tried(cell.candidates[0])]
     seconds |= _pilots(plan, pool, untimed)
     timed = [seconds[job.cell] for job in missing if job.cell in seconds]
     total = max(sum(timed) / pool.size, *timed) if timed else None
@@ -50,6 +49,11 @@ def duration(seconds: float) -> str:
     if seconds < 100:
         return f"{seconds:.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:,.1f} h"
+
+
+def _can_be_tried(settings: Settings) -> bool:
+    """A private run spends privacy from its first step, and a staged one takes that only after its stages."""
+    return not is_private(settings) and not has_stages(settings)
 
 
 def _known(plan: Plan, cell: Cell, jobs: list[Job]) -> float | None:
