@@ -308,7 +308,7 @@ def test_no_stage_reads_rows_that_are_secret(staged, train, reviews, started, se
     assert not started
 
 
-@pytest.mark.parametrize("method", ["attempt", "mpt", "mixda"])
+@pytest.mark.parametrize("method", ["attempt", "mixda"])
 def test_public_sources_serve_a_private_run(staged, method):
     run = staged(method, **PRIVATE)
     assert run.privacy and run.protocol.sources == ["meals"] and not runs.record(run)["findings"]

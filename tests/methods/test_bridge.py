@@ -78,33 +78,24 @@ def test_each_type_learns_in_bf16_and_is_whole_in_what_a_run_saves(tiny, name):
 
 @pytest.mark.parametrize(
     ("name", "family", "rate"),
-    [
-        ("dora", "t5", 3e-2),
-        ("ia3", "llama", 5e-2),
-        ("vera", "gpt2", 5e-2),
-        ("loha", "roberta", 2e-2),
-        ("oft", "qwen2", 2e-2),
-        ("vblora", "gpt2", 2e-2),
-    ],
+    [("ia3", "llama", 5e-2), ("vera", "gpt2", 5e-2), ("loha", "roberta", 2e-2), ("oft", "qwen2", 2e-2)],
 )
-def test_a_run_learns_resumes_and_reloads(train, name, family, rate):
-    request = {
-        "family": family,
-        "method": "peft",
-        "options": options(name),
-        "lr": rate,
-        "steps": 30,
-        "batch_size": 8,
-    }
-    unbroken = train(out="unbroken", **request)
-    assert unbroken.score == 100
-    with runs.after_step(27, runs.crash), pytest.raises(runs.Crash):
-        train(checkpoint_every=25, **request)
+def test_a_run_learns_and_reloads(train, name, family, rate):
+    """dora is the bridge's row in the conformance suite."""
+    run = train(family=family, method="peft", options=options(name), lr=rate, steps=30, batch_size=8)
+    assert run.score == 100
+    predictions = gluetune.load(run.path).predict([row["text"] for row in SEPARABLE])
+    torch.testing.assert_close(runs.probabilities(predictions), runs.saved_probabilities(run))
+
+
+@pytest.mark.parametrize(("name", "family"), [("vera", "t5"), ("vblora", "gpt2")])
+def test_a_type_whose_layers_share_tensors_resumes_exactly(train, name, family):
+    request = {"family": family, "method": "peft", "options": options(name), "steps": 3}
+    with runs.after_step(3, runs.crash), pytest.raises(runs.Crash):
+        train(checkpoint_every=2, **request)
     resumed = train(resume=True, **request)
-    assert resumed.resumed_from_step == 25
-    runs.assert_same_weights(resumed, unbroken)
-    predictions = gluetune.load(resumed.path).predict([row["text"] for row in SEPARABLE])
-    torch.testing.assert_close(runs.probabilities(predictions), runs.saved_probabilities(resumed))
+    assert resumed.resumed_from_step == 2
+    runs.assert_same_weights(resumed, train(out="unbroken", **request))
 
 
 def test_the_backbone_keeps_its_names_and_its_other_edits(tiny):

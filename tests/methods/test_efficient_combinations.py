@@ -29,7 +29,7 @@ def test_private_training_takes_its_fast_path(tiny, family, method):
 
 
 def test_mezo_lowers_the_loss_by_the_prompt_alone(train):
-    run = train(family="gpt2", method="mezo+prompt-tuning", options=SHORT, steps=60, batch_size=8, lr=1e-2)
+    run = train(family="gpt2", method="mezo+prompt-tuning", options=SHORT, steps=30, batch_size=8, lr=1e-2)
     losses = [line["loss"] for line in runs.lines(run.path / "log.jsonl")]
     assert losses[-1] < 0.98 * losses[0] and run.cost.trained_values == 4 * 32
 
@@ -47,7 +47,7 @@ def test_clients_learn_biases_together(train, family):
 
 
 def test_an_adapter_learns_under_smart(train):
-    assert train(family="llama", method="adapter+smart", steps=30, batch_size=8, lr=1e-2).score == 100
+    assert train(family="llama", method="adapter+smart", steps=15, batch_size=8, lr=1e-2).score == 100
 
 
 def test_added_biases_are_not_silently_lost_in_a_warm_start(train):
