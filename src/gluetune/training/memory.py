@@ -37,17 +37,20 @@ class Room(NamedTuple):
     device: torch.device
     used: int
     free: int
+    #: What would be free if other programs gave way. A host may swap them out or compress them.
+    most: int
 
     @classmethod
     def on(cls, device: torch.device) -> "Room":
         if device.type == "cuda":
             idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-            return cls(device, torch.cuda.memory_allocated(device), torch.cuda.mem_get_info(device)[0] + idle)
-        used = psutil.Process().memory_info().rss
-        free = psutil.virtual_memory().available + psutil.swap_memory().free
+            free = torch.cuda.mem_get_info(device)[0] + idle
+            return cls(device, torch.cuda.memory_allocated(device), free, free)
+        used, host = psutil.Process().memory_info().rss, psutil.virtual_memory()
+        limit = host.total + psutil.swap_memory().total
         with suppress(OSError, ValueError):  # A container may have a limit of its own.
-            free = min(free, int(_CGROUP_LIMIT.read_text()) - used)
-        return cls(device, used, free)
+            limit = min(limit, int(_CGROUP_LIMIT.read_text()))
+        return cls(device, used, min(host.available, limit - used), limit - used)
 
 
 class Need(NamedTuple):
@@ -65,8 +68,12 @@ class Need(NamedTuple):
 class Sizes(NamedTuple):
     """What a model and its largest pass take, in bytes."""
 
+    #: In fp32.
     weights: int
     trained: int
+    #: What bf16 would save of the weights if all of them were frozen, and what it saves in this run.
+    narrowable: int
+    narrowed: int
     #: Of one block, and of the states that pass between blocks.
     block: int
     between: int
@@ -74,7 +81,7 @@ class Sizes(NamedTuple):
 
     def backward(self, *, recompute: bool) -> Need:
         kept = 2 * self.block + self.blocks * self.between if recompute else self.blocks * self.block
-        return Need(self.weights + _BACKPROPAGATION_COPIES * self.trained, kept)
+        return Need(self.weights - self.narrowed + _BACKPROPAGATION_COPIES * self.trained, kept)
 
     def forward(self, copies: int = 0) -> Need:
         return Need(self.weights + copies * self.trained, self.block // 2)
@@ -91,9 +98,9 @@ def announce(model: Model, recipe: Recipe, examples: Sequence[Example], room: Ro
         return
     message = (
         f"{recipe.method} on {recipe.model} needs about {_in_gb(need.total)} of memory, and "
-        f"{_in_gb(room.free)} is free on {room.device}. {_remedies(sizes, room.free)}"
+        f"{_in_gb(room.free)} is free on {room.device}. {_remedies(sizes, recipe, need, room.free)}"
     )
-    if need.fixed > room.free:
+    if need.fixed > room.most:
         raise UsageError("too_large", message)
     log.warning(message)
 
@@ -126,28 +133,34 @@ def measure(
     per_token = sum(sum(layer.weight.shape) for layer in layers) // blocks
     per_token += _ATTENTION_VALUES * getattr(config, "num_attention_heads", 1) * lengths[0]
     value = 3 if model.bf16 else 4  # Norms and residuals stay in fp32.
+    # Layers are narrowed on the host, which has by then held them in fp32.
+    narrowable = [layer.weight for layer in layers] if model.bf16 and device.type != "cpu" else []
     return Sizes(
         weights=sum(own.nbytes for own in model.tensors().values()),
         trained=sum(own.nbytes for own in model.trained().values()),
+        narrowable=sum(own.nbytes for own in narrowable) // 2,
+        narrowed=sum(own.nbytes for own in narrowable if not own.requires_grad) // 2,
         block=tokens * per_token * value,
         between=tokens * config.hidden_size * 4,
         blocks=blocks,
     )
 
 
-def _remedies(sizes: Sizes, free: int) -> str:
-    frozen = sizes._replace(trained=0)  # lora's own values are too few to count.
+def _remedies(sizes: Sizes, recipe: Recipe, need: Need, free: int) -> str:
+    lora = sizes._replace(trained=0, narrowed=sizes.narrowable)  # Its own values are too few to count.
     choices = {
         "--recompute": sizes.backward(recompute=True),
-        "--method lora": frozen.backward(recompute=False),
-        "--method lora --recompute": frozen.backward(recompute=True),
-        "--method hizoo or conmezo": sizes.forward(copies=1),
-        "--method mezo, lozo, lozo-m, agzo or fzoo": sizes.forward(),
+        "--method lora": lora.backward(recompute=False),
+        "--method lora --recompute": lora.backward(recompute=True),
     }
-    fitting = [f"{flags} ({_in_gb(need.total)})" for flags, need in choices.items() if need.total <= free]
-    if fitting:
-        return f"These would fit: {'; '.join(fitting)}."
-    return "Lower --micro-batch-size or --max-length, or choose a smaller --model."
+    if not recipe.privacy:  # No forward-only step is private.
+        full = sizes._replace(trained=sizes.weights)
+        choices["--method hizoo or conmezo"] = full.forward(copies=1)
+        choices["--method mezo, lozo, lozo-m, agzo or fzoo"] = full.forward()
+    fitting = [f"{flags} ({_in_gb(own.total)})" for flags, own in choices.items() if own.total <= free]
+    if need._replace(activations=0).total < free:
+        fitting.insert(0, "a lower --micro-batch-size or --max-length")
+    return f"These would fit: {'; '.join(fitting)}." if fitting else "Choose a smaller --model."
 
 
 def _in_gb(size: int) -> str:

@@ -10,6 +10,8 @@ from gluetune.tasks.task import Example
 from gluetune.training.assembly import make_step
 from gluetune.training.loop import encoded, micro_batches
 
+#: Measuring takes at most about as long as this many steps.
+MEASURING_STEPS = 16
 _SAMPLE = 16
 
 
