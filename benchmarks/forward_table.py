@@ -20,15 +20,17 @@ STEPS = ["mezo", "lozo", "lozo-m", "hizoo", "conmezo", "agzo", "fzoo"]
 FZOO_PASSES = 9
 
 
+def steps_of(method: str, steps: int) -> int:
+    """fzoo gets as many passes as mezo makes."""
+    return round(steps * 2 / FZOO_PASSES) if method.startswith("fzoo") else steps
+
+
 def train(method: str, options: argparse.Namespace) -> Path:
-    given: dict[str, Any] = {"steps": options.steps, "batch_size": 16}
-    if method in ("zero-shot", "icl"):
-        given = {}
-    elif method.startswith("fzoo"):  # As many passes as mezo makes.
-        given["steps"] = round(options.steps * 2 / FZOO_PASSES)
+    given: dict[str, Any] = {"model": options.model, "precision": "fp32"}
+    if method not in ("zero-shot", "icl"):
+        given |= {"steps": steps_of(method, options.steps), "batch_size": 16}
     out, began = options.out / method, time.process_time()
-    usual = {"model": options.model, "validation": options.held_out, "precision": "fp32", "resume": True}
-    gluetune.train(options.task, method=method, out=out, **usual | given)
+    gluetune.train(options.task, method=method, out=out, resume=True, **given)
     if not (timing := out.with_name(f"{method}.seconds")).exists():
         timing.write_text(f"{time.process_time() - began:.0f}")
     return out
@@ -46,7 +48,6 @@ def main() -> None:
     parser.add_argument("--model", default="distilbert/distilgpt2")
     parser.add_argument("--methods", nargs="+", default=["zero-shot", *STEPS, "icl", "full+prompted"])
     parser.add_argument("--steps", type=int, default=80)
-    parser.add_argument("--held-out", type=float, help="score this share of the training rows instead")
     parser.add_argument("--out", type=Path, default=Path("runs/forward-table"))
     options = parser.parse_args()
     print("| Method | Rate | Score | 95% interval | Loss | Change, % | CPU seconds | Peak MB |")

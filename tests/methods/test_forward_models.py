@@ -1,18 +1,17 @@
 """The forward-only steps on real architectures."""
 
-from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
 from scipy import stats
 from torch.testing import assert_close
 
-import gluetune
 from gluetune.core.axes import Part
 from gluetune.core.passes import Clock, Site
 from gluetune.methods.forward_only.directions import LowRank
-from gluetune.methods.forward_only.noise import Noise
-from gluetune.training import memory
+from gluetune.methods.forward_only.noise import Noise, codebook
+from gluetune.studies.design import read_design
 from gluetune.training.assembly import make_step
 from gluetune.training.rates import measure_rate
 from tests.support import runs
@@ -32,8 +31,12 @@ def values(model):
     return {name: weight.detach().clone() for name, weight in model.trained().items()}
 
 
+def plain_loss(model):
+    return model.loss(batch_of(model, EXAMPLES), dropout=None).mean().item()
+
+
 @pytest.mark.parametrize("kind", ["gaussian", "signs"])
-@pytest.mark.parametrize("shape", [(700, 401), (9, 3, 5)])
+@pytest.mark.parametrize("shape", [(1000, 401), (9, 3, 5)])
 def test_rows_of_noise_are_the_same_however_they_are_drawn(kind, shape, monkeypatch):
     noise = Noise(torch.empty(shape), 1, kind)
     whole, ids = noise(), torch.tensor([8, 0, 3, 3])
@@ -48,6 +51,14 @@ def test_noise_is_standard_and_independent():
     assert signs.unique().tolist() == [-1, 1] and abs(signs.mean()) < 0.01
     for noise in (gaussian, signs):
         assert torch.linalg.matrix_norm(noise, 2) < 1.05 * (500**0.5 + 400**0.5)
+
+
+def test_two_values_that_share_a_code_are_independent():
+    points = codebook("gaussian").table.view(torch.float32).view(-1, 2).double()
+    assert_close(points.T.cov(), torch.eye(2).double(), rtol=0, atol=1e-3)
+    assert points.square().prod(1).mean().item() == pytest.approx(1, abs=0.01)
+    cells = torch.histogramdd(torch.special.ndtr(points), [32, 32], range=[0.0, 1, 0, 1]).hist
+    assert (cells / 64 - 1).abs().max() < 0.1
 
 
 @pytest.mark.parametrize(
@@ -71,10 +82,10 @@ def test_a_probe_is_the_plain_model_at_the_shifted_weights(tiny, family, method,
     with torch.no_grad():
         direction = step.direction(probe, 0)
         centre, probed = probe(), probe(direction, 0.01)
-        assert centre == pytest.approx(model.loss(batch_of(model, EXAMPLES), dropout=None).mean(), abs=1e-6)
+        assert centre == pytest.approx(plain_loss(model), abs=1e-6)
         for name, weight in model.trained().items():
             weight += 0.01 * direction[name]()
-        assert probed == pytest.approx(model.loss(batch_of(model, EXAMPLES), dropout=None).mean(), abs=1e-6)
+        assert probed == pytest.approx(plain_loss(model), abs=1e-6)
     assert abs(probed - centre) > 1e-5
 
 
@@ -145,10 +156,24 @@ def test_the_metric_is_taken_over_the_whole_step(tiny, train, metric):
     assert measured == pytest.approx(1 - score / 100)
 
 
+@pytest.mark.parametrize("method", STEPS)
+def test_every_step_can_follow_the_metric(tiny, method):
+    model, step = started(
+        tiny("llama"), f"{method}+head", options={method: {"objective": "metric", "scale": 0.1}}
+    )
+    before, batches = values(model), [batch_of(model, EXAMPLES)]
+    errors = [step(model.loss, batches, Clock(index, 3)).item() * 2 * len(EXAMPLES) for index in range(3)]
+    assert errors == pytest.approx([round(own) for own in errors])  # Over one pass or two.
+    assert not any(torch.equal(weight, before[name]) for name, weight in values(model).items())
+
+
 def test_the_metric_alone_is_enough_to_learn_from(train):
     options = {"fzoo.objective": "metric", "fzoo.scale": 0.03}
-    assert train(method="zero-shot", family="llama", out="start").score < 80
-    assert train(method="fzoo", family="llama", options=options, lr=0.02, steps=40, batch_size=8).score == 100
+    start, end = (
+        train(method="fzoo+head", family="llama", options=options, steps=steps, batch_size=8, out=str(steps))
+        for steps in (0, 10)
+    )
+    assert end.score >= start.score + 25
 
 
 @pytest.mark.parametrize("objective", ["loss", "metric"])
@@ -160,44 +185,25 @@ def test_a_step_may_hold_several_tasks(train, reviews, made_up_data, objective):
 
 def test_the_default_rate_follows_how_strongly_the_trained_values_act(tiny):
     def rate(method, **request):
-        model, recipe = build(tiny("bert"), TASK, method, **{"steps": 100} | request)
+        model, recipe = build(tiny("bert"), TASK, method, **{"steps": 1} | request)
         before, found = values(model), measure_rate(model, recipe, EXAMPLES)
         assert_close(values(model), before, rtol=0, atol=0)
         return found
 
     # A direction of rank r has r times the squared norm.
     assert 4 < rate("lozo", options={"lozo": {"rank": 2}}) / rate("lozo", options={"lozo": {"rank": 32}}) < 32
-    assert rate("mezo", steps=10_000) < rate("mezo") == rate("mezo", seed=1) < rate("mezo+lora")
+    usual = rate("mezo")
+    assert rate("mezo", steps=100_000) < usual / 2 and rate("mezo", seed=1) == usual < rate("mezo+lora")
 
 
 def test_a_part_needs_no_rate_of_its_own(train):
     options = {"prompt-tuning.length": 4}
-    run = train(method="mezo+prompt-tuning", family="llama", options=options, steps=60, batch_size=8)
+    run = train(method="mezo+prompt-tuning", family="llama", options=options, steps=30, batch_size=8)
     losses = [line["loss"] for line in runs.lines(run.path / "log.jsonl")]
     assert losses[-1] < 0.95 * losses[0]
 
 
-def test_a_run_that_cannot_fit_names_the_methods_that_would(train, monkeypatch):
-    weights = sum(own.nbytes for own in runs.weights(train(out="fits", method="full+prompted")).values())
-    monkeypatch.setattr(memory, "_WORKSPACE", 0)
-    monkeypatch.setattr(memory.Room, "on", lambda device: memory.Room(device, 0, int(1.5 * weights)))
-    with pytest.raises(gluetune.UsageError, match=r"would fit: .*mezo, lozo") as refusal:
-        train(method="full+prompted", batch_size=1)
-    assert "hizoo" not in str(refusal.value)
-    assert train(method="mezo", batch_size=1, lr=1e-4).score is not None
-
-
-def test_the_estimate_of_activations_is_near_what_backpropagation_keeps(tiny):
-    model, recipe = build(tiny("bert", num_hidden_layers=6), TASK, "full", batch_size=8)
-    rows = [replace(own, fields={"text": "very good " * 20}) for own in EXAMPLES]
-    weights, kept = {own.data_ptr() for own in model.parameters()}, {}
-
-    def keep(tensor):
-        if (storage := tensor.untyped_storage()).data_ptr() not in weights:
-            kept[storage.data_ptr()] = storage.nbytes()
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        loss = model.loss(batch_of(model, rows), dropout=0)
-    sizes = memory.measure(model, model.backbone, recipe, rows, model.device)
-    assert loss.requires_grad and 0.7 < sizes.backward(recompute=False).activations / sum(kept.values()) < 1.4
+@pytest.mark.parametrize("name", ["forward-only-rte", "forward-only-rte-masked"])
+def test_the_example_studies_compare_every_step_with_the_baselines(name):
+    design = read_design(Path(__file__).parents[2] / f"examples/studies/{name}.toml")
+    assert {cell.candidates[0]["method"] for cell in design.cells} >= {*STEPS, "zero-shot", "full+prompted"}

@@ -185,7 +185,8 @@ def test_agzo_has_an_orthonormal_basis_that_pools_inputs_which_come_in_pieces():
     pieces = [torch.eye(5).double()[[axis]] * size for axis, size in enumerate([1, 7, 2, 5])]
     toy = Toy("agzo", lambda w: sum(linear(x, w).sum() for x in pieces), torch.zeros(4, 5), rank=2)
     toy.advance(watch=False)
-    basis = toy.step.direction(toy.step.probe(toy.loss, [toy.rows]), 0)["a"].right
+    with torch.no_grad():
+        basis = toy.step.direction(toy.step.probe(toy.loss, [toy.rows]), 0)["a"].right
     assert_close(basis.T @ basis, torch.eye(2).double())
     assert_close(basis @ basis.T, torch.tensor([0.0, 1, 0, 1, 0]).double().diag())
 
@@ -225,6 +226,13 @@ def test_fzoo_skips_and_reports_a_step_whose_probes_tie(function):
     toy.step.report(findings)
     assert findings.figures == {"fzoo": {"tied_steps": 3}}
     assert "Raise fzoo.scale" in findings.warnings[0].message
+
+
+def test_probes_that_always_tie_are_reported_long_before_the_run_ends(caplog):
+    Toy("mezo", lambda x: x.sum(), [0.0], rate=1e-9).advance(30)
+    assert not caplog.text
+    Toy("mezo", lambda x: 0.5, [0.0]).advance(30)
+    assert caplog.text.count("Raise mezo.scale") == 1
 
 
 def test_a_run_that_diverges_stops_early_and_one_that_converges_does_not():

@@ -18,7 +18,9 @@ TASK, EXAMPLES = separable()
 
 def shown(folder, count=3, task=TASK, examples=EXAMPLES, **request):
     model, _ = build(folder, task, "icl", options={"icl": {"demonstrations": count}}, **request)
-    model.parts["icl"].prepare(model, Lesson(Split("train", examples, len(examples)), 0, None, SimpleNamespace()))
+    model.parts["icl"].prepare(
+        model, Lesson(Split("train", examples, len(examples)), 0, None, SimpleNamespace())
+    )
     return model
 
 
@@ -74,6 +76,12 @@ def test_overlong_input_loses_demonstrations_from_the_left(tiny, family):
         assert kept.startswith(opening) and "\n\n" in kept
         assert text_of(roomy, example).endswith("\n\n" + kept.removeprefix(opening))
     assert_close(scores_of(tight, EXAMPLES), torch.cat([scores_of(tight, [own]) for own in EXAMPLES]))
+
+
+def test_only_the_scored_rows_are_said_to_be_cut(train):
+    run = train(method="icl", family="gpt2", max_length=40)
+    (message,) = (own["message"] for own in runs.record(run)["warnings"] if own["code"] == "truncated")
+    assert "8 scored rows" in message
 
 
 def test_the_seed_draws_the_demonstrations(tiny):

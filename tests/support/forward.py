@@ -21,9 +21,13 @@ class Toy:
     def __init__(self, method, function, *starts, rate=0.1, total=1000, **options):
         spec = catalog.find(method)
         self.function, self.total, self.steps, self.seen = function, total, 0, []
-        self.tensors = [torch.nn.Parameter(torch.as_tensor(own, dtype=torch.float64).clone()) for own in starts]
+        self.tensors = [
+            torch.nn.Parameter(torch.as_tensor(own, dtype=torch.float64).clone()) for own in starts
+        ]
         self.step = spec.make(spec.options(**options), dict(zip("abc", self.tensors, strict=False)), rate, 0)
-        model = SimpleNamespace(parts={}, readouts={"toy": None}, backbone=SimpleNamespace(sites=lambda _: {}))
+        model = SimpleNamespace(
+            parts={}, readouts={"toy": None}, backbone=SimpleNamespace(sites=lambda _: {})
+        )
         self.step.attach(model, SimpleNamespace(pieces={"step": {method: {}}}, batch_size=16))
 
     def loss(self, batch, *, dropout, edits=None):

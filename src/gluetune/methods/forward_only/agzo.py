@@ -64,7 +64,7 @@ class Agzo(ForwardOnly):
         }
 
     def strongest(self, inputs: Tensor, *purpose: object) -> Tensor:
-        """[r, width]: Aᵀ for `inputs` of [tokens, width], each row as long as the inputs are strong along it."""
+        """[r, width]: Aᵀ for `inputs` of [tokens, width], each row scaled by their strength along it."""
         sketch = self.noise(inputs.new_empty(self.options.rank, len(inputs)), *purpose, "sketch")() @ inputs
         for _ in range(self.options.iterations):
             sketch = _orthonormal(sketch) @ inputs.T @ inputs

@@ -32,7 +32,7 @@ def patience(directions: int) -> float:
 
 
 class ForwardOnly(Step):
-    """Every draw is a function of the seed, the step and the tensor's name, so all processes make the same."""
+    """Every draw is a function of the seed, the step and the tensor's name, so all processes agree."""
 
     options: ProbingOptions
 
@@ -48,9 +48,8 @@ class ForwardOnly(Step):
     def __call__(self, loss: Loss, batches: Sequence[Batch], clock: Clock) -> Tensor:
         measured = self.advance(self.probe(loss, batches), clock)
         if any(part.state() or list(part.buffers()) for part in self.model.parts.values()):
-            for (
-                batch
-            ) in batches:  # No probe may change a buffer, so a part that has some gets a pass of its own.
+            # No probe may change a buffer, so a part that has some gets a pass of its own.
+            for batch in batches:
                 loss(batch, dropout=None, commit=True)
         self._watch.see(measured)
         return torch.tensor(measured, dtype=torch.float64)
@@ -106,7 +105,7 @@ class ForwardOnly(Step):
         return self.rate_for(measure_reach(self.probe(loss, batches), self.direction, trials))
 
     def rate_for(self, reach: float) -> float:
-        """The loss curves along a direction as 1 / reach², which bounds the rate. More rows steady a slope."""
+        """The loss curves along a direction as 1 / reach², which bounds the rate. More rows allow more."""
         return STRIDE * reach**2 * math.sqrt(self.recipe.batch_size / _ROWS) * patience(self.recipe.steps)
 
     @cached_property

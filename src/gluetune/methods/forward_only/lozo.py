@@ -41,7 +41,7 @@ class Lozo(Mezo):
 
 
 class LozoM(Lozo):
-    """`N ← βN + (1 − β) g U` and `W ← W − η (N Vᵀ + λW)`. A new V first takes N over: `N ← N V_oldᵀ V / n`."""
+    """`N ← βN + (1 − β) g U` and `W ← W − η (N Vᵀ + λW)`. A new V first takes over: `N ← N V_oldᵀ V / n`."""
 
     options: LozoMOptions
 

@@ -28,7 +28,7 @@ Substitutes = Callable[[str, nn.Parameter], Tensor | Substitute]
 
 @dataclass(frozen=True)
 class Probe:
-    """`probe(Δ, ε)` is L(θ + εΔ), the mean over every process's rows. Dropout is off, and no buffer changes."""
+    """`probe(Δ, ε)` is L(θ + εΔ), the mean over all processes' rows. Dropout is off; no buffer changes."""
 
     model: Model
     loss: Loss
@@ -92,7 +92,7 @@ class MetricProbe(Probe):
         return summed
 
     def _shortfall(self, task: Task, pairs: Sequence[tuple[Example, Label]]) -> float:
-        """1 − score / 100, or an error as it is. An undefined score, as of one row's correlation, counts 0."""
+        """1 − score / 100, or an error as it is. An undefined score, like one row's correlation, is 0."""
         # A batch may hold a row twice.
         examples = [replace(example, id=str(place)) for place, (example, _) in enumerate(pairs)]
         scored = [(Split("train", examples, len(examples)), [label for _, label in pairs])]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gluetune.core.axes import Findings
 from gluetune.errors import RunError
-from gluetune.messages import Notice
+from gluetune.messages import Notice, log
 from gluetune.recipes.recipe import Recipe
 
 _WINDOW, _OPENING_ROWS = 20, 16
@@ -33,6 +33,10 @@ class Watch:
 
     def see(self, loss: float) -> None:
         self.losses.append(loss)
+        if self.ties == len(self.losses) == _WINDOW:
+            log.warning(
+                f"The probes have tied in all {_WINDOW} steps so far, so nothing moves. {self._wider}"
+            )
         if not self._rate or len(self.losses) < self._opening + _WINDOW:
             return
         start, lately = self._start, median(self.losses[-_WINDOW:])
@@ -47,7 +51,7 @@ class Watch:
         steps = len(self.losses)
         findings.figures[self._step] = {"tied_steps": self.ties}
         if self.ties > steps / 2:
-            message = f"The probes tied in {self.ties:,} of {steps:,} steps. Raise {self._step}.scale."
+            message = f"The probes tied in {self.ties:,} of {steps:,} steps. {self._wider}"
             findings.warnings.append(Notice("tied_probes", message))
         if not self._rate or (quarter := steps // 4) < _WINDOW:
             return
@@ -68,6 +72,10 @@ class Watch:
     @property
     def _lower(self) -> str:
         return f"Lower --lr from {self._rate:g}, to {self._rate / _RATE_CHANGE:.1g} or less."
+
+    @property
+    def _wider(self) -> str:
+        return f"Raise {self._step}.scale, at first tenfold."
 
     def state(self) -> dict[str, Tensor]:
         return {"losses": torch.tensor(self.losses, dtype=torch.float64), "ties": torch.tensor(self.ties)}
