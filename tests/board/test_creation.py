@@ -93,7 +93,7 @@ def test_the_printed_commands_read_the_download_as_the_boards_task(
     _, _, *reading, _, metric, _, _ = shlex.split(next(next_steps(made.created, "URL", str(download))))
     checked = cli("check", *reading)[1]
     assert (checked["kind"], metric) == ("number", "mae")
-    assert [*checked["text"], *(checked["text_pair"] or ())] == shown
+    assert ([checked["text"], checked["text_pair"]] if "text_pair" in options else checked["text"]) == shown
 
 
 def test_the_printed_commands_answer_each_of_several_tasks(contest, messages, made_up_data):
