@@ -2,8 +2,8 @@
 
     python benchmarks/private_speed.py
 
-All get the same shuffled batches, since a Poisson batch cannot be chosen by length. Opacus runs in fp32,
-and again in the machine's best precision. gluetune's private step includes writing its ledger.
+All get the same shuffled batches, since a Poisson batch cannot be chosen by length. All run in the
+machine's best precision, and Opacus in fp32 too. gluetune's private step includes writing its ledger.
 """
 
 import argparse
@@ -24,8 +24,8 @@ from gluetune.privacy.ledger import Holder, Ledger
 from gluetune.tasks.task import Example
 
 
-def private_training(ledger: Ledger, setting: Setting) -> Turn:
-    step = contenders.gluetune_training(setting, private=True)
+def private_training(ledger: Ledger, precision: str, setting: Setting) -> Turn:
+    step = contenders.gluetune_training(setting, private=True, precision=precision)
 
     def turn(rows: Sequence[Example]) -> None:
         step(rows)
@@ -43,16 +43,17 @@ def main() -> None:
     parser.add_argument("--device")
     options = parser.parse_args()
     device, dataset, size = devices.find_device(options.device), open_dataset("glue/sst2"), options.batch_size
-    print(devices.describe_hardware(device), f"fast bf16: {devices.bf16_is_fast(device)}\n")
+    precision = "bf16" if devices.bf16_is_fast(device) else "fp32"  # Once, so that every process agrees.
+    print(devices.describe_hardware(device), precision, "\n")
     rows = random.Random(0).sample(dataset.split("train").examples, size * (options.steps + options.warm_up))
     batches = [rows[start : start + size] for start in range(0, len(rows), size)]
     opacus = partial(contenders.stock_training, private=True)
     with TemporaryDirectory() as folder:
         systems = {
-            "gluetune, private": partial(private_training, Ledger(Path(folder, "ledger.sqlite"))),
-            "gluetune, not private": contenders.gluetune_training,
+            "gluetune, private": partial(private_training, Ledger(Path(folder, "ledger.sqlite")), precision),
+            "gluetune, not private": partial(contenders.gluetune_training, precision=precision),
             "Opacus and peft, fp32": opacus,
-            "Opacus and peft, best precision": partial(opacus, bf16=devices.bf16_is_fast(device)),
+            "Opacus and peft, best precision": partial(opacus, bf16=precision == "bf16"),
         }
         measured = race(
             Setting(options.model, dataset.task, "lora", size, options.device),

@@ -87,6 +87,8 @@ def test_the_command_says_what_is_protected(tiny, reviews, tmp_path, capsys):
         ({"classes": None}, "--classes"),
         ({"simulate_clients": 9}, "more than the 8"),
         ({"method": "mezo"}, "cannot use mezo"),
+        ({"method": "tfidf"}, "cannot use tfidf"),
+        ({"options": {"adamw.warmup": 0}}, "the step is dp-sgd"),
         ({"method": "full+probe"}, "outside the gradient"),
         ({"method": "setfit"}, "cannot be combined|both a feed"),
         ({"shots": 2}, "private labels"),
@@ -99,6 +101,15 @@ def test_what_would_void_the_guarantee_is_refused_before_a_model_loads(train, mo
     with pytest.raises(gluetune.UsageError, match=reason):
         train(**PRIVATE | options)
     assert steps_charged() == []
+
+
+@pytest.mark.parametrize("clients", [None, 2])
+def test_a_damaged_ledger_is_found_before_a_model_loads(train, monkeypatch, clients):
+    monkeypatch.delattr(Pretrained, "load")
+    (ledger := Ledger.of(EXAMPLES)).charges()
+    ledger.path.write_bytes(b"not a database" * 20)
+    with pytest.raises(gluetune.UsageError, match="cannot be used"):
+        train(simulate_clients=clients, **PRIVATE)
 
 
 def test_a_start_that_saw_the_rows_openly_is_refused(train):

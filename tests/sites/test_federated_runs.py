@@ -155,6 +155,18 @@ def test_with_too_few_sites_the_run_stops_and_resumes(joined, run):
     assert run(resume=True).path == resumed.path
 
 
+def test_a_round_that_is_done_again_counts_in_the_ledger_and_not_in_the_run(joined, run):
+    held = dict(zip("ABC", (ROWS[::2], ROWS[1::2], ROWS[8:24]), strict=True))
+    answering = joined(held)
+    for name in "BC":
+        during(answering, name, 1, lambda _: "it lost its connection")
+    with pytest.raises(RunError, match="--resume"):
+        run(epsilon=3, rounds=2)
+    joined(held)
+    privacy = run(epsilon=3, rounds=2, resume=True).privacy
+    assert privacy.steps == 4 and privacy.epsilon <= 3 < privacy.total_epsilon
+
+
 def test_sigterm_ends_the_round_and_saves_it(joined, run):
     during(joined(), "A", 1, lambda reply: os.kill(os.getpid(), signal.SIGTERM) or reply)
     with pytest.raises(Interrupted, match="Stopped at step 4"):

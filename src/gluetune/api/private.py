@@ -9,6 +9,7 @@ from typing import Any
 from gluetune.data.tables.options import TableOptions
 from gluetune.errors import UsageError
 from gluetune.messages import log
+from gluetune.methods import plan
 from gluetune.recipes.request import Request
 from gluetune.recipes.spec import Spec
 from gluetune.runs.folder import RunFolder
@@ -25,12 +26,7 @@ def check_request(request: Request, named: Sequence[Spec], task: Any, table: Tab
         if request.delta is not None:
             raise UsageError("bad_option", "--delta belongs to a privacy budget. Give --epsilon too.")
         return
-    for spec in named:
-        if spec.slot == "step" and spec.name != "dp-sgd":
-            raise UsageError(
-                "bad_combination",
-                f"--epsilon makes its own steps by backpropagation, so it cannot use {spec.name}.",
-            )
+    _check_step(request, named)
     reasons = {
         "--shots": request.shots and "it picks rows by their private labels. Use --limit",
         "--time-limit": request.time_limit and "the noise is set for a known number of steps. Use --epochs",
@@ -46,6 +42,19 @@ def check_request(request: Request, named: Sequence[Spec], task: Any, table: Tab
             "needs_classes",
             "With --epsilon the label names cannot be read from the rows, since one row could reveal a name. "
             "Declare them with --classes A,B,C, or give --kind number.",
+        )
+
+
+def _check_step(request: Request, named: Sequence[Spec]) -> None:
+    if plan.step_of(plan.completed(named)).name not in ("adamw", "dp-sgd"):
+        raise UsageError(
+            "bad_combination",
+            f"--epsilon adds its noise to backpropagated gradients, so it cannot use {request.method}. "
+            "Choose a method that has them, such as lora.",
+        )
+    if "adamw" in (*request.options, *(spec.name for spec in named)):
+        raise UsageError(
+            "bad_option", "With --epsilon the step is dp-sgd, which has adamw's options. Write that instead."
         )
 
 

@@ -109,7 +109,6 @@ class Rounds(Course):
         average, losses, rows = Average(), [], 0
         for number, upload in self.cohort.exchange(self.model, round, drawn, state):
             client = clients[number]
-            client.rounds += 1
             self.tally.bytes_received += _size(state)
             fault = upload if isinstance(upload, str) else fault_in(upload.tensors, expected)
             if fault or isinstance(upload, str):
@@ -128,6 +127,8 @@ class Rounds(Course):
                 f"Only {len(losses)} of {len(drawn)} clients sent a usable upload in round {round + 1}. "
                 "Bring them back, or lower --lr if their values were not finite, and repeat with --resume.",
             )
+        for number in drawn:  # Not before, since a round that is done again is the ledger's to count twice.
+            clients[number].rounds += 1
         known = [loss for loss in losses if loss is not None and math.isfinite(loss)]
         return average.result(), float(np.mean(known)) if known else None, rows
 
