@@ -43,4 +43,6 @@ def test_two_processes_keep_the_routers_state_of_one(
     with pytest.raises(AssertionError):
         assert_close(first, load_file(tmp_path / "0-0-of-2"), atol=1e-3, rtol=0)
     logs = [runs.lines(folder / "log.jsonl") for folder in (tmp_path / "together", alone.path)]
-    assert [line["experts"] for line in logs[0]] == [line["experts"] for line in logs[1]]
+    for shared, whole in zip(*([line["experts"]["0"] for line in log] for log in logs), strict=True):
+        # A process routes by the basis as its own tokens would move it, which can tip a near tie.
+        assert shared == whole | {"load": pytest.approx(whole["load"], abs=int(router == "star"))}
