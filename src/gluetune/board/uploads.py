@@ -78,7 +78,7 @@ def _check_texts(path: Path, hidden: HiddenTask) -> None:
     if len(first.columns) <= 2 or first.find("id") is None:
         return
     pairs = {(row.id, row.digest) for rows in hidden.rows.values() for row in rows}
-    known = {digest for _, digest in pairs}
+    known = {digest for _, digest in pairs if digest is not None}
     # Counted by text, since a text may also be a label's name, which many rows hold.
     misplaced: dict[int, int] = {}
     for index, (row_id, cells) in enumerate(zip(first.cells("id"), first.rows, strict=True)):

@@ -46,7 +46,7 @@ def expert_load(axes: Axes, steps: Mapping[int, Routed]) -> None:
     load = 100 * load[: max(np.flatnonzero(load.any(axis=1)), default=0) + 1]  # Later slots were never used.
     rows = np.arange(len(load) + 1) - 0.5
     mesh = axes.pcolormesh(edges, rows, load, cmap="Blues", vmin=0, vmax=load.max() or 100, rasterized=True)
-    axes.figure.colorbar(mesh, label="Tokens taken (%)").outline.set_visible(False)  # type: ignore[operator]
+    axes.figure.colorbar(mesh, label="Tokens taken (%)").outline.set_visible(False)
     axes.set(xlabel="Step", ylabel="Expert")
     axes.grid(False)
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
