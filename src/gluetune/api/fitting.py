@@ -35,7 +35,7 @@ from gluetune.training.assembly import assemble, equip_for_training, place
 from gluetune.training.checkpoints import Position
 from gluetune.training.courses import Central, Course
 from gluetune.training.pacing import PLANNED_SHARE, mean_tokens, measure_pace
-from gluetune.training.rates import measure_rate
+from gluetune.training.rates import MEASURING_STEPS, measure_rate
 from gluetune.training.together import Leading
 from gluetune.training.trainer import Trainer, selection_steps
 
@@ -194,7 +194,8 @@ class Fitting(Job):
             for split in (*own.scored, *own.selection * selections)
         )
         left = limit * PLANNED_SHARE - self.seconds - tokens * pace.seconds_per_token_predicted
-        return max(1, min(recipe.steps, int(left / pace.seconds_per_step)))
+        measuring = MEASURING_STEPS if self.request.lr is None and not recipe.lr else 0
+        return max(1, min(recipe.steps, int(left / pace.seconds_per_step) - measuring))
 
     def _course(self, model: Model, recipe: Recipe, record: Record) -> Course:
         if self.cohort:
