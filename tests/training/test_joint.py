@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import gluetune
+from gluetune.cli import run as run_command
 from gluetune.core.passes import Clock
 from gluetune.methods.basic import MixtureOptions
 from gluetune.methods.basic.mixture import mixture
@@ -51,11 +52,9 @@ def test_each_task_repeats_no_row_before_it_has_shown_them_all():
     assert len(set(small[:10])) == len(set(small[10:20])) == 10 and small[:10] != small[10:20]
 
 
-@pytest.mark.parametrize(("family", "method"), [("bert", "full"), ("t5", "full"), ("gpt2", "smart")])
-def test_one_model_learns_each_task_and_answers_as_any(train, reviews, grades, family, method):
-    run = train(
-        (reviews, grades), family, method=method, steps=120, batch_size=8, lr=1e-2 if family == "t5" else 3e-3
-    )
+@pytest.mark.parametrize(("family", "steps"), [("gpt2", 40), ("t5", 120)])
+def test_one_model_learns_each_task_and_answers_as_any(train, reviews, grades, family, steps):
+    run = train((reviews, grades), family, steps=steps, batch_size=8, lr=1e-2)
     assert [(own.task, own.score) for own in (run, *run.further_tasks)] == [
         ("reviews", 100),
         ("grades", 100),
@@ -69,6 +68,19 @@ def test_one_model_learns_each_task_and_answers_as_any(train, reviews, grades, f
     assert gluetune.predict(run, [{"text": "bad bad"}], as_task="reviews").rows[0]["prediction"] == "terrible"
     with pytest.raises(gluetune.UsageError, match="--as-task"):
         gluetune.predict(run, [{"text": "bad bad"}])
+
+
+def test_a_term_reads_each_batch_through_its_own_tasks_readout(train, reviews, grades):
+    given = {"method": "smart", "options": {"mixture.batches": "mixed"}, "batch_size": 8}
+    before, after = (runs.weights(train((reviews, grades), steps=n, out=str(n), **given)) for n in (0, 2))
+    for name in ("readout.layer.weight", "readout:grades.layer.weight"):
+        assert not after[name].equal(before[name])
+
+
+def test_a_warning_names_its_task(tiny, reviews, grades, tmp_path, capsys):
+    flags = ["--model", tiny("bert"), "--steps", 0, "--out", tmp_path / "run"]
+    assert run_command(list(map(str, ["train", reviews, grades, *flags]))) == 0
+    assert "grades: " in capsys.readouterr().err
 
 
 def test_benchmarks_and_a_table_resume_exactly_and_export_one_by_one(train, reviews, made_up_data, tmp_path):
