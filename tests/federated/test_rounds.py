@@ -209,7 +209,7 @@ def test_each_private_client_keeps_its_own_account_of_every_attempt(train):
         "epsilon": 3,
         "classes": "terrible,great",
         "simulate_clients": 3,
-        "batch_size": 1,
+        "batch_size": 2,
     }
     with runs.after_step(5, runs.crash), pytest.raises(runs.Crash):
         train(checkpoint_every=4, **options | {"rounds": 4})
@@ -219,7 +219,7 @@ def test_each_private_client_keeps_its_own_account_of_every_attempt(train):
     assert run.privacy.epsilon == max(client.epsilon for client in run.federation.clients)
     charges = Ledger.of(EXAMPLES).charges()
     assert [event.steps for _, _, event in charges] == [4] * 6 and run.privacy.steps == 8
-    assert [event.sample_rate for _, _, event in charges[:3]] == [1 / 3, 1 / 3, 1 / 2]
+    assert [event.sample_rate for _, _, event in charges[:3]] == [2 / 3, 2 / 3, 1]
 
 
 def test_what_cannot_be_averaged_is_refused(train):

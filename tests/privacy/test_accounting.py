@@ -81,7 +81,7 @@ def test_reruns_add_up_and_clients_of_one_division_do_not():
 
 def test_many_unlike_clients_get_a_total_that_covers_each():
     ledger = Ledger.of(ROWS)
-    events = [Event(2.0, 0.5 + client / 100, 3) for client in range(6)]
+    events = [Event(2.0, 0.05 + client / 1000, 3) for client in range(6)]
     for division in ("one", "other"):
         for client, event in enumerate(events):
             ledger.charge("run", Holder(division, str(client)), event)

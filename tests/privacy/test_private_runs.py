@@ -81,7 +81,7 @@ def test_the_command_says_what_is_protected(tiny, reviews, tmp_path, capsys):
     [
         ({"epsilon": None}, "needs a privacy budget"),
         ({"epsilon": None, "method": "lora", "delta": 1e-6}, "Give --epsilon too"),
-        ({"epsilon": 1e-5}, "No noise keeps"),
+        ({"epsilon": 1e-5, "batch_size": 8}, "No noise keeps"),
         ({"epsilon": 0}, "greater than 0"),
         ({"delta": 0.125}, "not below 1 / 8"),
         ({"classes": None}, "--classes"),
@@ -90,7 +90,7 @@ def test_the_command_says_what_is_protected(tiny, reviews, tmp_path, capsys):
         ({"method": "tfidf"}, "cannot use tfidf"),
         ({"options": {"adamw.warmup": 0}}, "the step is dp-sgd"),
         ({"method": "full+probe"}, "outside the gradient"),
-        ({"method": "setfit"}, "cannot be combined|both a feed"),
+        ({"method": "star"}, "clipped apart"),
         ({"shots": 2}, "private labels"),
         ({"select_on": "holdout"}, "must not choose"),
         ({"time_limit": 60}, "known number of steps"),
