@@ -1,6 +1,6 @@
 """The parameter-efficient and transfer methods beside full and lora, on a model that never saw the task.
 
-    python benchmarks/transfer.py [METHOD...] [--model ID] [--held-out] [--lr X...]
+    python benchmarks/transfer.py [METHOD...] [--model ID] [--rows N] [--held-out] [--lr X...]
 
 Every method has its default settings. `--held-out` scores on training rows that are held out, which is how to
 choose a rate. Times are the process's CPU seconds. A stage counts for the first method that needs it, and not
@@ -18,31 +18,28 @@ from pathlib import Path
 import gluetune
 from gluetune.runs.folder import RunFolder
 
-TASK, ROWS, HELD_OUT = "glue/sst2", 1000, 0.015
-SOURCES = ["glue/mnli", "glue/qqp"]
-#: Each method's sources. With none, mixda reads the task's own text.
-METHODS = dict.fromkeys(["full", "lora", "adapter", "bitfit", "adamix", "prompt-tuning"]) | {
-    "spot": SOURCES[:1],
-    "attempt": SOURCES,
-    "mpt": SOURCES,
-    "pemt": SOURCES,
-    "mixda": None,
-}
+TASK, HELD_OUT = "glue/sst2", 0.015
+TASKS, SOURCE_ROWS = ["glue/mnli", "glue/qqp"], 1000
+#: With no source, mixda reads the task's own text.
+SOURCES = {"spot": TASKS[:1], "attempt": TASKS, "mpt": TASKS, "pemt": TASKS, "mixda": []}
+METHODS = ["full", "lora", "adapter", "bitfit", "adamix", "prompt-tuning", *SOURCES]
 COLUMNS = ["Method", "Rate", "Accuracy", "95% interval", "At step 0", "Trained values", "Seconds", "Stages"]
 
 
 def timed(**options) -> tuple[gluetune.Run, float]:
     began = time.process_time()
-    run = gluetune.train(TASK, limit=ROWS, overwrite=True, **options)
+    run = gluetune.train(TASK, overwrite=True, **options)
     return run, time.process_time() - began
 
 
 def rows(method: str, rates: list[float | None], **options):
-    train = partial(timed, method=method, source=METHODS[method], **options)
+    if method in SOURCES:
+        options |= {"source": SOURCES[method], "options": {f"{method}.source_limit": SOURCE_ROWS}}
+    train = partial(timed, method=method, **options)
     # One step at rate 0, because --steps 0 would cap the stages too.
-    untrained = partial(train, epochs=1 / ROWS, lr=0)
+    untrained = partial(train, epochs=1e-6, lr=0)
     before, with_stages = untrained()
-    stages = f"{with_stages - untrained()[1]:.0f}" if before.protocol.sources else ""
+    stages = f"{with_stages - untrained()[1]:.0f}" if method in SOURCES else ""
     for rate in rates:
         run, seconds = train(lr=rate)
         yield [
@@ -59,8 +56,9 @@ def rows(method: str, rates: list[float | None], **options):
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("methods", nargs="*", default=list(METHODS), metavar="METHOD")
-    parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
+    parser.add_argument("methods", nargs="*", default=METHODS, metavar="METHOD")
+    parser.add_argument("--model", default="google/bert_uncased_L-2_H-128_A-2")
+    parser.add_argument("--rows", type=int, default=3000, help="of the task")
     parser.add_argument("--held-out", action="store_const", const=HELD_OUT)
     parser.add_argument("--lr", type=float, nargs="+", default=[None])
     given = parser.parse_args()
@@ -68,9 +66,9 @@ def main() -> None:
     print("|", " | ".join(COLUMNS), "|\n|---" + "|--:" * (len(COLUMNS) - 1) + "|")
     with tempfile.TemporaryDirectory() as scratch:
         os.environ.setdefault("GLUETUNE_HOME", scratch)
-        options = {"model": given.model, "validation": given.held_out, "out": Path(scratch, "run")}
+        options = {"model": given.model, "limit": given.rows, "validation": given.held_out}
         for method in given.methods:
-            for cells in rows(method, given.lr, **options):
+            for cells in rows(method, given.lr, out=Path(scratch, "run"), **options):
                 print("|", " | ".join(cells), "|", flush=True)
 
 
