@@ -1,0 +1,175 @@
+"""The models that --teacher names, and which of a run's tasks each one teaches."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from gluetune.api.memos import digest, remembered
+from gluetune.api.models import OpenModel, Predictor, open_model
+from gluetune.api.rows import Division
+from gluetune.backbones.pretrained import Pretrained
+from gluetune.core.model import Model
+from gluetune.data.dataset import Split
+from gluetune.errors import UsageError
+from gluetune.messages import Notice, log
+from gluetune.methods import catalog, plan
+from gluetune.recipes.request import Request, Runtime
+from gluetune.runs.folder import RunFolder
+from gluetune.tasks.matching import Match
+from gluetune.tasks.task import Example, Prediction, Task
+
+_SHARED_WITH_THE_STUDENT = {"device", "precision", "plugin", "trust_remote_code", "allow_pickle"}
+
+
+@dataclass
+class Teacher:
+    spelled: str
+    task: Task
+    runtime: Runtime
+
+    @cached_property
+    def run(self) -> RunFolder | None:
+        """A joint run teaches as the task of the same name."""
+        folder = RunFolder(Path(self.spelled))
+        if not folder.exists():
+            return None
+        return folder.facing(self.task.name) if folder.read_trained().further_tasks else folder
+
+    @cached_property
+    def opened(self) -> OpenModel:
+        with self._named():
+            learned = self.run.read().task if self.run else None
+            if learned:
+                Match(learned, self.task)
+            return open_model(self.spelled, self.runtime, {}, as_task=learned.name if learned else None)
+
+    @property
+    def name(self) -> str:
+        if self.run is None:
+            return self.spelled
+        recipe = self.run.read().recipe
+        return " on ".join(filter(None, (recipe["method"], recipe["model"])))
+
+    def predictor(self) -> Predictor:
+        opened = self.opened
+        with self._named():
+            return opened.predictor(self.task)
+
+    def answers(self, examples: Sequence[Example]) -> list[Prediction]:
+        def ask() -> list[object]:
+            predictor = self.predictor()
+            log.info("Asking the teacher about %s rows.", f"{len(examples):,}")
+            return list(map(asdict, predictor(examples).predictions))
+
+        backbone = self.opened.backbone
+        weights = sorted(self.run.path.rglob("weights.safetensors")) if self.run else []
+        rows = Split("", examples, 0).fingerprint
+        key = [
+            backbone and backbone.revision,
+            *map(digest, weights),
+            self.runtime.precision,
+            repr(self.task),
+            rows,
+        ]
+        return [_prediction(**own) for own in remembered("the teacher's answers", key, ask)]
+
+    @contextmanager
+    def _named(self) -> Iterator[None]:
+        try:
+            yield
+        except UsageError as error:
+            raise UsageError(
+                error.code, f"--teacher {self.spelled} cannot teach {self.task.name}. {error}"
+            ) from None
+
+
+class Teachers:
+    def __init__(self, request: Request, tasks: Sequence[Task]) -> None:
+        runtime = Runtime(**request.model_dump(include=_SHARED_WITH_THE_STUDENT))
+        self._first = tasks[0].name
+        self._by_task: dict[str, Teacher] = {}
+        for spelled in request.teacher:
+            for task in _taught_by(spelled, tasks):
+                if task.name in self._by_task:
+                    raise UsageError(
+                        "bad_teacher",
+                        f"{task.name} has two teachers. Join them with `gluetune ensemble` first.",
+                    )
+                self._by_task[task.name] = Teacher(spelled, task, runtime)
+
+    def names(self) -> list[str]:
+        return list(dict.fromkeys(teacher.name for teacher in self._by_task.values()))
+
+    def answers(self, examples: Sequence[Example]) -> list[Prediction | None]:
+        found: dict[int, Prediction] = {}
+        for name, teacher in self._by_task.items():
+            own = {at: row for at, row in enumerate(examples) if (row.task or self._first) == name}
+            found |= zip(own, teacher.answers(list(own.values())) if own else (), strict=True)
+        return list(map(found.get, range(len(examples))))
+
+    def model(self, task: Task) -> Model:
+        """A new copy, which the caller may change."""
+        teacher = replace(self._by_task[task.name])
+        if teacher.run:
+            teacher.run.read_single("a method that reads its teacher's layers")
+        return teacher.predictor().models[0]
+
+    def leaks(self, tasks: Sequence[Division]) -> Iterator[Notice]:
+        """A teacher that held out other rows of the same table has seen those that score its student."""
+        for rows in (own for own in tasks if own.task.name in self._by_task and own.address and own.scored):
+            run = self._by_task[rows.task.name].run
+            if run is None or (theirs := run.read()).source != rows.address:
+                continue
+            held_out = {own.fingerprint for name, own in theirs.data.items() if name != "train"}
+            carved = rows.task.columns and Path(rows.address or "").is_file()
+            if theirs.protocol.estimate != "direct" or (
+                carved and rows.scored[0].fingerprint not in held_out
+            ):
+                yield Notice(
+                    "leak",
+                    f"The teacher {run.path} may have learned rows that score this run, which flatters the "
+                    "score. Give both runs the same --validation and --data-seed.",
+                )
+
+
+def _taught_by(spelled: str, tasks: Sequence[Task]) -> Sequence[Task]:
+    if len(tasks) == 1:
+        return tasks
+    folder = RunFolder(Path(spelled))
+    learned = {own.task.name for own in folder.read_trained().learned} if folder.exists() else set()
+    if not (taught := [task for task in tasks if task.name in learned]):
+        raise UsageError(
+            "bad_teacher",
+            f"--teacher {spelled} is no run on any of these tasks, so it is unclear which it teaches.",
+        )
+    return taught
+
+
+def _prediction(prediction: str | float | list[str], **rest: object) -> Prediction:
+    label = tuple(prediction) if isinstance(prediction, list) else prediction
+    return Prediction(label, **rest)  # type: ignore[arg-type]
+
+
+def with_fitting_model(request: Request) -> Request:
+    """Some methods imply the model: the teacher that it is cut from, or a network over word vectors."""
+    specs = plan.completed(catalog.parse(request.method)) if request.method else []
+    model = request.model
+    for spec in specs:
+        if spec.model == "teacher" and request.teacher:
+            model = _backbone_of_teacher(request, spec.name)
+        elif spec.model != "teacher":
+            model = model or spec.model
+    return request.model_copy(update={"model": model})
+
+
+def _backbone_of_teacher(request: Request, method: str) -> str:
+    teacher, folder = request.teacher[0], RunFolder(Path(request.teacher[0]))
+    if folder.exists():
+        if (backbone := folder.read_single(method).backbone) is None:
+            raise UsageError("bad_teacher", f"{method} cuts a transformer, and --teacher {teacher} is none.")
+        teacher = backbone.id
+    if request.model and Pretrained.find(request.model).id != Pretrained.find(teacher).id:
+        raise UsageError("bad_combination", f"{method} cuts its student from the teacher. Drop --model.")
+    return teacher

@@ -1,0 +1,115 @@
+"""Students that learn from a teacher."""
+
+import math
+from typing import Any, Literal
+
+from pydantic import Field
+
+from gluetune.errors import UsageError
+from gluetune.recipes.spec import Options, Spec
+
+_HERE = "gluetune.methods.distillation"
+_TAUGHT = {"learns_from_teacher", "data_state"}
+_EVERY_TOKEN = {
+    "skips_tokens": "it compares every token's state with the teacher's",
+    "soft_prompt": "the teacher has no such prompt",
+    "several_tasks": "it follows one teacher",
+}
+
+
+class DistillOptions(Options):
+    hard: float = Field(0.25, ge=0)
+    """The weight of the loss on the labels."""
+    soft: float = Field(0.75, ge=0)
+    """The weight of the loss on the teacher's answers."""
+    temperature: float = Field(2.0, gt=0)
+    loss: Literal["kl", "logits"] = "kl"
+    """T² times the KL divergence at that temperature, or the squared distance between logits."""
+    copies: int = Field(0, ge=0)
+    """How many altered copies of each row the teacher also answers."""
+    unlabelled: str | None = None
+    """A file or a task whose texts the teacher also answers."""
+
+
+class TinyBertOptions(DistillOptions):
+    hard: float = Field(0.0, ge=0)
+    """The weight of the loss on the labels, in the second phase."""
+    soft: float = Field(1.0, ge=0)
+    """The weight of the loss on the teacher's answers, in the second phase."""
+    temperature: float = Field(1.0, gt=0)
+    layers: float = Field(0.5, ge=0, lt=1)
+    """The share of the steps, from the first, in which only the layers are matched."""
+
+
+class CosineOptions(Options):
+    weight: float = Field(1.0, ge=0)
+
+
+class LayerCutOptions(Options):
+    layers: int | None = Field(None, ge=1)
+    """How many of the teacher's blocks to keep, evenly spaced. Unless given, half."""
+
+
+def kept_blocks(depth: int, count: int | None) -> list[int]:
+    """Evenly spaced, from the first to the last."""
+    count = count or math.ceil(depth / 2)
+    if count > depth:
+        raise UsageError("bad_option", f"layer-cut.layers is {count}, and the teacher has {depth} blocks.")
+    return [math.floor(place * (depth - 1) / max(1, count - 1) + 0.5) for place in range(count)]
+
+
+def _check_cut(options: LayerCutOptions, config: Any) -> None:
+    kept_blocks(config.num_hidden_layers, options.layers)
+
+
+SPECS = (
+    Spec(
+        name="distill",
+        slot="term",
+        summary="Learn a teacher's probabilities. Any student, any vocabulary; the teacher runs once.",
+        build=f"{_HERE}.distill:Distill",
+        rows=f"{_HERE}.distill:taught_rows",
+        options=DistillOptions,
+        has=_TAUGHT,
+        needs={"teacher", "updates"},
+        bars={"pairs": "a pair's score is no answer that a teacher could give"},
+        paper="https://arxiv.org/abs/1503.02531",
+    ),
+    Spec(
+        name="tinybert",
+        slot="term",
+        summary="Match the teacher's attention scores and states layer by layer, and then its probabilities.",
+        build=f"{_HERE}.tinybert:TinyBert",
+        rows=f"{_HERE}.distill:taught_rows",
+        options=TinyBertOptions,
+        has=_TAUGHT,
+        needs={"teacher", "gradients", "scores", "head"},
+        bars=_EVERY_TOKEN,
+        paper="https://arxiv.org/abs/1909.10351",
+    ),
+    Spec(
+        name="layer-cut",
+        slot="part",
+        summary="Cut a student from the teacher's alternate blocks, and distil it as DistilBERT was.",
+        build=f"{_HERE}.layer_cut:LayerCut",
+        options=LayerCutOptions,
+        needs={"teacher", "scores", "head"},
+        bars={"experts": "their layers are counted before the cut"},
+        includes=("distill", "state-cosine"),
+        settings={"distill": {"hard": 2.0, "soft": 5.0}},
+        first=True,
+        check=_check_cut,
+        model="teacher",
+        paper="https://arxiv.org/abs/1910.01108",
+    ),
+    Spec(
+        name="state-cosine",
+        slot="term",
+        summary="Turn each token's last state towards the teacher's. layer-cut's third term.",
+        build=f"{_HERE}.layer_cut:StateCosine",
+        options=CosineOptions,
+        has=_TAUGHT,
+        needs={"teacher", "updates", "scores", "head"},
+        bars=_EVERY_TOKEN,
+    ),
+)

@@ -1,0 +1,215 @@
+import json
+from dataclasses import replace
+from unittest.mock import patch
+
+import pytest
+import torch
+
+import gluetune
+from gluetune.api.teachers import Teacher, Teachers
+from gluetune.core.passes import Clock, Site
+from gluetune.methods.distillation import kept_blocks
+from gluetune.methods.distillation.augmentation import altered_copies
+from gluetune.methods.distillation.tinybert import matched_depths
+from gluetune.recipes.request import Request
+from gluetune.tasks.task import Prediction
+from gluetune.training import courses
+from tests.support import runs
+from tests.support.parts import moved_by_a_step
+from tests.support.tiny import SEPARABLE, batch_of, build, lesson_of, separable
+
+TASK, EXAMPLES = separable()
+FLIPPED = [replace(row, label=other.label) for row, other in zip(EXAMPLES, EXAMPLES[::-1], strict=True)]
+
+
+def taught(rows, chances=(0.9, 0.1)):
+    answer = Prediction("great", probabilities=dict(zip(TASK.classes, chances, strict=True)))
+    return [row.noting(taught=answer, labelled=True) for row in rows]
+
+
+def student(folder, method, teacher="any", **options):
+    model, recipe = build(folder, TASK, method, teacher=teacher, options=options, lr=1e-2)
+    if teacher != "any":
+        lesson = lesson_of(EXAMPLES, teacher=Teachers(Request(teacher=teacher, device="cpu"), [TASK]).model)
+        for part in model.parts.values():
+            part.prepare(model, lesson)
+    return model, recipe
+
+
+def loss_of(model, rows, **given):
+    return model.loss(batch_of(model, rows), dropout=None, **given)
+
+
+@pytest.fixture
+def rows_trained_on():
+    seen, through = [], courses.Central.through
+
+    def watched(course, clocks):
+        seen[:] = course.examples
+        return through(course, clocks)
+
+    with patch.object(courses.Central, "through", watched):
+        yield seen
+
+
+def test_the_soft_loss_is_the_kl_at_the_temperature_times_its_square(tiny):
+    model, _ = student(tiny("bert"), "distill", distill={"hard": 0, "soft": 1, "temperature": 3})
+    scores, target = model(batch_of(model, EXAMPLES)).scores, (torch.tensor([0.9, 0.1]).log() / 3).softmax(0)
+    expected = 9 * (target * (target.log() - (scores / 3).log_softmax(-1))).sum(-1)
+    torch.testing.assert_close(loss_of(model, taught(EXAMPLES)), expected)
+    agreed = taught(EXAMPLES[:1], scores[0].softmax(0).tolist())
+    assert loss_of(model, agreed).item() == pytest.approx(0, abs=1e-5)
+
+
+@pytest.mark.parametrize(("loss", "feels_a_shift"), [("logits", True), ("kl", False)])
+def test_only_the_loss_on_logits_feels_a_shift_and_neither_reads_labels(tiny, loss, feels_a_shift):
+    model, _ = student(tiny("bert"), "distill", distill={"hard": 0, "loss": loss})
+    before = loss_of(model, taught(EXAMPLES))
+    assert torch.equal(before, loss_of(model, taught(FLIPPED)))
+    model.readout.layer.bias.data += 2
+    assert torch.allclose(before, loss_of(model, taught(EXAMPLES)), atol=1e-5) != feels_a_shift
+
+
+def test_soft_targets_are_the_teachers_own_whatever_its_vocabulary_and_order(train, tiny, rows_trained_on):
+    checkpoint = tiny("roberta", labels=("TERRIBLE", "GREAT"))
+    run = train(family="cnn", method=None, teacher=checkpoint, precision="fp32")
+    alone = gluetune.predict(checkpoint, [row["text"] for row in SEPARABLE], precision="fp32").rows
+    for row, own in zip(rows_trained_on, alone, strict=True):
+        expected = {name.lower(): chance for name, chance in own["probabilities"].items()}
+        assert row.note("taught").probabilities == pytest.approx(expected)
+    assert (run.method, run.protocol.teachers) == ("distill", [checkpoint])
+
+
+def test_the_teacher_runs_once_for_all_epochs_and_seeds(train, teacher):
+    with patch.object(Teacher, "predictor", autospec=True, side_effect=Teacher.predictor) as asked:
+        for seed in (0, 1):
+            train(method="distill", teacher=teacher(), epochs=2, seed=seed, overwrite=True)
+    assert asked.call_count == 1
+
+
+def test_unlabelled_text_and_copies_learn_from_the_teacher_alone(train, teacher, tmp_path, rows_trained_on):
+    (pool := tmp_path / "pool.csv").write_text("text\na superb trip\ngood good\n")
+    train(method="distill", teacher=teacher(), options={"distill": {"unlabelled": str(pool), "copies": 3}})
+    further = [row for row in rows_trained_on if not row.note("labelled")]
+    assert len(further) == len(rows_trained_on) - 8 > 3
+    # The other text is a scored row's.
+    assert [row.fields["text"] for row in further if row.id.startswith("unlabelled")] == ["a superb trip"]
+
+
+def test_copies_are_new_seeded_and_never_empty():
+    copies = altered_copies(EXAMPLES, 20, 0)
+    texts = [row.fields["text"] for row in copies]
+    assert copies == altered_copies(EXAMPLES, 20, 0) != altered_copies(EXAMPLES, 20, 1)
+    assert all(texts) and len({*texts, *(row["text"] for row in SEPARABLE)}) == len(texts) + 8
+
+
+@pytest.mark.parametrize(
+    "labels", [lambda at: at / 2, lambda at: ["a", "b"][: 1 + at % 2]], ids=["number", "several"]
+)
+def test_other_kinds_of_answer_are_distilled(train, tmp_path, labels):
+    (task := tmp_path / "rows").mkdir()
+    for split in ("train", "validation"):
+        rows = [{"text": row["text"], "label": labels(at)} for at, row in enumerate(SEPARABLE)] * 2
+        (task / f"{split}.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    first = train(task, out="teacher", steps=30, lr=3e-3, batch_size=16)
+    second = train(
+        task,
+        "swem",
+        method="distill",
+        teacher=first,
+        steps=60,
+        lr=2e-2,
+        batch_size=16,
+        options={"distill": {"hard": 0}},
+    )
+    assert second.score > first.score - 15 > 60
+
+
+def test_what_cannot_teach_is_refused_before_training(train, tiny, teacher, tmp_path):
+    faults = [
+        (
+            {"teacher": tiny("bert", labels=("spam", "ham"))},
+            "cannot teach reviews. The model answers spam, ham",
+        ),
+        ({"teacher": None}, "distill needs a teacher"),
+        ({"method": "lora"}, "no use for --teacher"),
+        (
+            {"method": "tinybert", "teacher": teacher(num_attention_heads=2)},
+            "another number of attention heads",
+        ),
+        ({"method": "layer-cut", "family": "roberta"}, "Drop --model"),
+        ({"method": "layer-cut", "options": {"layer-cut.layers": 3}}, "the teacher has 2 blocks"),
+        ({"epsilon": 3, "classes": "great,terrible"}, "dp-sgd cannot be combined with distill"),
+    ]
+    for options, message in faults:
+        with pytest.raises(gluetune.UsageError, match=message):
+            train(**{"method": "distill", "teacher": teacher()} | options)
+        assert not (tmp_path / "run").exists()
+
+
+def test_a_teacher_that_held_out_other_rows_is_pointed_out(train, reviews):
+    file = reviews / "train.jsonl"
+    first = train(file, out="teacher", data_seed=1, validation=0.5)
+    codes = [
+        [
+            own.code
+            for own in train(
+                file, method="distill", teacher=first, data_seed=seed, validation=0.5, overwrite=True
+            ).warnings
+        ]
+        for seed in (1, 2)
+    ]
+    assert ["leak" in own for own in codes] == [False, True]
+
+
+def test_the_layers_that_are_matched_and_kept():
+    assert matched_depths(4, 12) == [0, 3, 6, 9, 12]
+    assert (kept_blocks(12, None), kept_blocks(2, None), kept_blocks(6, 2)) == (
+        [0, 2, 4, 7, 9, 11],
+        [0],
+        [0, 5],
+    )
+
+
+def test_tinybert_first_matches_raw_scores_and_states_and_never_reads_labels(tiny, teacher):
+    model, _ = student(tiny("bert", hidden_size=16), "tinybert", teacher(num_hidden_layers=4))
+
+    def lifted(inner, scores, where):  # Softmax would not notice.
+        return inner(scores + 5 * (torch.arange(len(scores)) < where.lines.lengths[0])[:, None])
+
+    for step, head_learns in ((0, False), (5, True)):
+        with model.at(Clock(step, 10)):
+            loss = loss_of(model, taught(EXAMPLES))
+            assert torch.equal(loss, loss_of(model, taught(FLIPPED)))
+            shifted = loss_of(model, taught(EXAMPLES), edits={Site("scores", 0): lifted})
+        loss.sum().backward()
+        assert (model.readout.layer.weight.grad is not None) == head_learns
+        assert torch.allclose(loss, shifted, atol=1e-5) == head_learns
+
+
+def test_a_cut_student_starts_as_its_teachers_layers_and_leaves_the_teacher_alone(tiny, teacher):
+    run = teacher(num_hidden_layers=4)
+    model, recipe = student(tiny("bert", num_hidden_layers=4), "layer-cut", run)
+    theirs, ours = runs.weights(run), model.saved()
+    assert not any(".layer.2." in name for name in ours)
+    for name, weight in ours.items():
+        assert torch.equal(weight, theirs[name.replace(".layer.1.", ".layer.3.")]) or "answer" in name
+    (live,) = model.parts["state-cosine"]._teacher
+    assert moved_by_a_step(model, recipe, taught(EXAMPLES))
+    assert all(torch.equal(weight, theirs[name]) for name, weight in live.saved().items())
+
+
+@pytest.mark.parametrize(("factor", "cost"), [(2, 0), (-1, 2)])
+def test_the_cosine_term_ignores_length(tiny, teacher, factor, cost):
+    model, _ = student(tiny("bert"), "layer-cut", teacher(), **{"layer-cut": {"layers": 2}})
+    for parameter in model.backbone.norms()[-1].parameters():
+        parameter.data *= factor
+    term = model.parts["state-cosine"].term(model, model(batch_of(model, EXAMPLES)))
+    torch.testing.assert_close(term, torch.full([8], float(cost)))
+
+
+def test_a_student_cut_from_a_checkpoint_exports_with_fewer_blocks(train, tiny, tmp_path):
+    checkpoint = tiny("distilbert", labels=("terrible", "great"), num_hidden_layers=4)
+    run = train(method="layer-cut", teacher=checkpoint, model=None)
+    assert gluetune.export(run, format="transformers", out=tmp_path / "export").agreement == 100
+    assert json.loads((tmp_path / "export" / "config.json").read_text())["n_layers"] == 2
