@@ -1,0 +1,85 @@
+"""Readouts that make the most of a few labelled rows."""
+
+from pydantic import Field
+
+from gluetune.methods.basic import AdamWOptions
+from gluetune.readouts.options import PromptedOptions
+from gluetune.recipes.spec import Options, Several, Spec
+
+_HERE = "gluetune.methods.few_shot"
+
+
+class EflOptions(Options):
+    hypothesis: str | None = Field(None, pattern=r"\{choice")
+    """The description of a class, whose word stands at `{choice}`. Unless given, a benchmark's own prompt."""
+    words: Several[str] | None = None
+    """One word or phrase per class, in order. Unless given, a benchmark's label words, or the class names."""
+
+
+class LmCppfOptions(PromptedOptions):
+    column: str | None = None
+    """The table's column that holds a paraphrase of each text. Rows without one get the paraphraser's."""
+    paraphraser: str = "google/flan-t5-base"
+    """An instruction-tuned encoder-decoder, which runs on this machine."""
+    instruction: str = Field("Paraphrase this sentence: {text}", pattern=r"\{text\}")
+    temperature: float = Field(0.07, gt=0)
+    """τ, in the contrastive loss."""
+    draws: int = Field(4, ge=1)
+    """A prediction is the mean over this many draws of demonstrations."""
+
+
+class DualClOptions(Options):
+    words: Several[str] | None = None
+    """One token per class, in order. Unless given, a benchmark's label words, or the class names."""
+    alpha: float = Field(0.5, ge=0, le=1)
+    """The contrastive terms' share of the loss."""
+    temperature: float = Field(0.1, gt=0)
+
+
+SPECS = (
+    Spec(
+        name="efl",
+        slot="readout",
+        summary="Fine-tune an inference model to say whether the text entails a description of the class.",
+        build=f"{_HERE}.efl:Efl",
+        options=EflOptions,
+        has={"pretrained_answers"},
+        needs={"nli", "classes"},
+        rate_factor=1 / 3,
+        paper="https://arxiv.org/abs/2104.14690",
+    ),
+    Spec(
+        name="lm-cppf",
+        slot="readout",
+        summary="A cloze with demonstrations, which also draws each text and its paraphrase to their class.",
+        build=f"{_HERE}.lm_cppf:LmCppf",
+        rows=f"{_HERE}.paraphrases:paraphrased_rows",
+        options=LmCppfOptions,
+        has={"mixes_examples", "data_state", "views"},
+        needs={"encoder", "one_class"},
+        bars={"several_tasks": "its demonstrations are of one task"},
+        includes=("contrast-first",),
+        rate_factor=1 / 3,
+        paper="https://arxiv.org/abs/2305.18169",
+    ),
+    Spec(
+        name="contrast-first",
+        slot="step",
+        summary="Two updates per batch, each by its own AdamW: lm-cppf's contrast, then the labels.",
+        build=f"{_HERE}.lm_cppf:ContrastFirst",
+        options=AdamWOptions,
+        has={"gradients", "updates"},
+        needs={"trains", "views"},
+        rate_factor=1.0,
+    ),
+    Spec(
+        name="dualcl",
+        slot="readout",
+        summary="Put the label words in the input, and contrast them with the text both ways.",
+        build=f"{_HERE}.dualcl:DualCl",
+        options=DualClOptions,
+        has={"mixes_examples"},
+        needs={"encoder", "one_class"},
+        paper="https://arxiv.org/abs/2201.08702",
+    ),
+)

@@ -1,0 +1,80 @@
+"""Dual contrastive learning (Chen et al. 2022). The authors' code leaves a constant in each denominator."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from gluetune.backbones.pretrained import Pretrained
+from gluetune.backbones.transformer import Transformer
+from gluetune.core.axes import Readout
+from gluetune.core.batch import Batch, Encoded, Line
+from gluetune.core.passes import Pass
+from gluetune.errors import UsageError
+from gluetune.methods.few_shot import DualClOptions
+from gluetune.methods.few_shot.contrast import contrast
+from gluetune.methods.few_shot.words import label_words
+from gluetune.readouts.answers import OneOf
+from gluetune.readouts.lines import LineMaker
+from gluetune.tasks.task import Example, Task
+from gluetune.tasks.templates import render
+
+
+class DualCl(Readout):
+    """A line is `[CLS] labels [SEP] text`, with the labels at [CLS]'s position. Class k scores `z·θ_k`."""
+
+    compares_rows = True
+
+    def __init__(self, options: DualClOptions, task: Task, pretrained: Pretrained, max_length: int) -> None:
+        super().__init__()
+        self.options, self.task, self.answer, self._pretrained = options, task, OneOf(task), pretrained
+        self._lines = LineMaker(pretrained.tokenizer, max_length, task.cuttable)
+        words = label_words(task, options.words, "dualcl.words")
+        tokens = self._lines.continuations([f" {word}" for word in words])
+        for word, own in zip(words, tokens, strict=True):
+            if len(own) != 1 or tokens.count(own) > 1:
+                raise UsageError(
+                    "bad_words",
+                    f"The label word {word!r} is not one token of its own in {pretrained.id}. "
+                    "Choose others with --set dualcl.words=A,B.",
+                )
+        self.labels = [token for (token,) in tokens]
+
+    def load_backbone(self) -> Transformer:
+        return self._pretrained.load("states")
+
+    def leave_room(self, tokens: int, option: str) -> None:
+        self._lines.reserve(tokens, option)
+
+    def encode(self, examples: Sequence[Example]) -> list[Encoded]:
+        texts = [[render(template, example) for template in self.task.inputs] for example in examples]
+        made = self._lines.make(texts, spare=[len(self.labels) + 1] * len(texts))
+        return [
+            Encoded(example, [self._with_labels(lines[0])], cut=cut)
+            for example, (lines, cut) in zip(examples, made, strict=True)
+        ]
+
+    def _with_labels(self, line: Line) -> Line:
+        first, *rest = line.ids
+        lead = [first, *self.labels]
+        return Line(
+            [*lead, rest[-1], *rest],
+            [0] * len(lead) + list(line.types),
+            read=range(len(lead)),
+            positions=[0] * len(lead) + list(range(1, len(rest) + 2)),
+        )
+
+    def _features(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        """z as `[E, width]`, and θ as `[E, classes, width]`."""
+        states = outputs.unflatten(0, (-1, 1 + len(self.labels)))
+        return states[:, 0], states[:, 1:]
+
+    def forward(self, outputs: Tensor, batch: Batch) -> Tensor:
+        text, labels = self._features(outputs)
+        return (labels * text[:, None]).sum(-1)
+
+    def loss(self, run: Pass) -> Tensor:
+        (text, labels), gold = self._features(run.outputs), run.batch.columns["gold"]
+        right, classes = (labels * gold[..., None]).sum(1), gold.int().argmax(-1)
+        alpha, warmth = self.options.alpha, self.options.temperature
+        dual = contrast(right, text, classes, warmth) + contrast(text, right, classes, warmth)
+        return (1 - alpha) * super().loss(run) + alpha / 2 * dual

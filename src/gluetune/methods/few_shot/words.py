@@ -1,0 +1,17 @@
+"""The word that stands for each class."""
+
+from collections.abc import Sequence
+
+from gluetune.errors import UsageError
+from gluetune.tasks.task import Example, Task
+from gluetune.tasks.templates import render_text
+
+
+def label_words(task: Task, given: Sequence[str] | None, option: str) -> list[str]:
+    if given is None:
+        cloze = task.prompts.get("masked") if len(task.fields) == 1 else None
+        words = [render_text(answer, Example("", {})) for answer in cloze.answers] if cloze else task.classes
+        return [word.strip().replace("_", " ") for word in words]
+    if len(given) != len(task.classes):
+        raise UsageError("bad_words", f"{option} needs one word for each of: {', '.join(task.classes)}.")
+    return list(given)
