@@ -1,0 +1,48 @@
+"""Changes of architecture, grafted onto a pretrained model so that it starts out computing what it did."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from gluetune.messages import Notice
+from gluetune.recipes.spec import Options, Spec
+
+
+class FloaterOptions(Options):
+    substeps: int = Field(1, ge=1)
+    """Midpoint steps from one position to the next. The authors take 5."""
+
+
+class RealFormerOptions(Options):
+    alpha: Literal["learned", "ramp"] = "learned"
+    """Each block learns its α from 0, or all rise to 1 over the first half of the steps."""
+
+
+def graft_notice(name: str) -> Notice:
+    return Notice(
+        "graft",
+        f"{name} was grafted on for fine-tuning. The published system was pretrained with it, so this run "
+        "does not reproduce that.",
+    )
+
+
+SPECS = (
+    Spec(
+        name="floater",
+        slot="part",
+        summary="Bias queries, keys and values by a learned differential equation over position.",
+        build="gluetune.methods.grafts.floater:Floater",
+        options=FloaterOptions,
+        needs={"sites", "updates"},
+        paper="https://arxiv.org/abs/2003.09229",
+    ),
+    Spec(
+        name="realformer",
+        slot="part",
+        summary="Add each block's attention scores to the next block's.",
+        build="gluetune.methods.grafts.realformer:RealFormer",
+        options=RealFormerOptions,
+        needs={"scores", "updates"},
+        paper="https://arxiv.org/abs/2012.11747",
+    ),
+)
