@@ -1,0 +1,82 @@
+"""Training with rounded weights and activations. The integers are simulated, so training is no faster."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from gluetune.recipes.spec import Options, Several, Spec
+from gluetune.recipes.stages import StagedOptions
+
+_HERE = "gluetune.methods.quantised"
+
+
+class VectorwiseOptions(Options):
+    layers: Literal["ffn", "all"] = "ffn"
+    """The feed-forward networks' linear layers, or the attention's too."""
+    outliers: float | None = Field(None, gt=0)
+    """Inputs of this magnitude stay in floating point. LLM.int8() has 6."""
+
+
+class QBertOptions(StagedOptions):
+    bits: Several[Annotated[int, Field(ge=1, le=8)]] = Field((2, 4), min_length=2, max_length=2)
+    """The weights' width in the less sensitive half of the blocks, and in the other."""
+    groups: int = Field(128, ge=1)
+    """How many groups of a layer's outputs each have their own range."""
+    sample: float = Field(0.1, gt=0, le=1)
+    """The share of the rows on which sensitivity is measured, in at most ten batches."""
+
+
+class PsqOptions(Options):
+    gradient_bits: int = Field(8, ge=2, le=16)
+
+
+_QUANTISER: dict[str, Any] = {
+    "slot": "part",
+    "needs": {"sites", "gradients"},
+    "bars": {
+        "quantised": "a layer is quantised once",
+        "experts": "the experts' copies would not be quantised",
+    },
+    "first": True,
+}
+_WITH_RANGES = {"quantised", "data_state"}
+
+SPECS = (
+    Spec(
+        name="int8-vectorwise",
+        summary="Eight bits, with a scale for each token and for each row of weights.",
+        build=f"{_HERE}.vectorwise:Vectorwise",
+        options=VectorwiseOptions,
+        has={"quantised"},
+        paper="https://arxiv.org/abs/2208.07339",
+        **_QUANTISER,
+    ),
+    Spec(
+        name="q8bert",
+        summary="Eight bits, with one scale per tensor. It exports to ONNX with real integer products.",
+        build=f"{_HERE}.q8bert:Q8Bert",
+        has=_WITH_RANGES,
+        paper="https://arxiv.org/abs/1910.06188",
+        **_QUANTISER,
+    ),
+    Spec(
+        name="q-bert",
+        summary="Two or four bits per weight, by how sharply the loss curves in each block.",
+        build=f"{_HERE}.q_bert:QBert",
+        stages=f"{_HERE}.q_bert:fine_tuned",
+        options=QBertOptions,
+        has=_WITH_RANGES,
+        includes=("full",),
+        paper="https://arxiv.org/abs/1909.05840",
+        **_QUANTISER,
+    ),
+    Spec(
+        name="psq",
+        summary="Eight bits in the backward pass too, with a range per row and random rounding.",
+        build=f"{_HERE}.psq:Psq",
+        options=PsqOptions,
+        has=_WITH_RANGES,
+        paper="https://arxiv.org/abs/2010.14298",
+        **_QUANTISER,
+    ),
+)
