@@ -1,0 +1,64 @@
+"""Every small model on SST-2, with the default vectors: python benchmarks/small_models.py [NAME...]
+
+Times are the process's CPU seconds. `--held-out` scores on training sentences, for choosing a setting.
+"""
+
+import argparse
+import logging
+import time
+from pathlib import Path
+
+import gluetune
+from gluetune.data.sources import open_dataset
+from gluetune.methods import catalog
+
+MODELS = [name for name, spec in catalog.BUILT_IN.items() if spec.slot == "backbone"]
+ARMS = {name: {"model": name} for name in MODELS} | {
+    "dr-agg, reverse": {"model": "dr-agg", "options": {"dr-agg.routing": "reverse"}},
+    **{method: {"method": method} for method in ("logic-rules", "lexicon", "towe")},
+    "stm": {"method": "stm", "teacher": "cnn"},
+    "cnn, distilled": {
+        "model": "cnn",
+        "teacher": "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+    },
+}
+#: These learn from the treebank, whose validation sentences are the same, with their parses.
+TREES = ("tree-lstm", "mv-rnn")
+
+
+def row(name: str, options: argparse.Namespace) -> str:
+    task, given = "sst/binary" if name in TREES else "glue/sst2", dict(ARMS[name])
+    if given.get("teacher") in ARMS:
+        given["teacher"] = options.out / given["teacher"]
+    given["options"] = given.get("options", {}) | dict(own.split("=") for own in options.set)
+    given |= {"epochs": None if name in TREES else options.epochs, "limit": options.limit, "lr": options.lr}
+    began = time.process_time()
+    run = gluetune.train(task, validation=options.held_out, out=options.out / name, overwrite=True, **given)
+    seconds = time.process_time() - began
+    texts = [own.fields["sentence"] for own in open_dataset(task).split("validation").examples]
+    run.predict(texts)
+    began = time.process_time()
+    run.predict(texts)
+    rate = len(texts) / (time.process_time() - began)
+    low, high = run.interval
+    return f"| `{name}` | {run.score:.1f} ({low:.1f} to {high:.1f}) | {seconds:.0f} | {rate:,.0f} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("arms", nargs="*", default=list(ARMS), metavar="NAME")
+    parser.add_argument("--epochs", type=float, default=1)
+    parser.add_argument("--limit", type=int)
+    parser.add_argument("--lr", type=float)
+    parser.add_argument("--set", action="append", default=[], metavar="PIECE.KEY=VALUE")
+    parser.add_argument("--held-out", type=float, help="score this share of the training sentences instead")
+    parser.add_argument("--out", type=Path, default=Path("runs/small-models"))
+    options = parser.parse_args()
+    logging.getLogger("gluetune").setLevel(logging.WARNING)
+    print("| Model | Accuracy | Training, s | Predicted rows/s |\n|---|--:|--:|--:|")
+    for name in options.arms:
+        print(row(name, options), flush=True)
+
+
+if __name__ == "__main__":
+    main()

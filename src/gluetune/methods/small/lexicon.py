@@ -1,0 +1,75 @@
+"""Word scores beside a model's own features. The built-in list is VADER's (Hutto and Gilbert 2014)."""
+
+import json
+import re
+from collections.abc import Mapping
+from functools import cached_property
+from importlib.resources import files
+from statistics import fmean
+from typing import cast
+
+from torch import Tensor, nn
+
+from gluetune.core.axes import Lesson, Part
+from gluetune.core.model import Model
+from gluetune.core.passes import Pass
+from gluetune.data.sources import open_dataset
+from gluetune.errors import UsageError, needing_extra
+from gluetune.methods.small.options import LexiconOptions
+from gluetune.methods.small.stored import as_tensor, as_text
+
+_POOLS = 5
+_WORD = re.compile(r"\w+(?:['-]\w+)*")
+
+
+def word_scores(file: str | None) -> dict[str, float]:
+    """In lower case, and scaled to a largest magnitude of 1."""
+    if file is None:
+        with needing_extra("lexicon", "VADER's lexicon"):
+            lines = files("vaderSentiment").joinpath("vader_lexicon.txt").read_text("utf-8").splitlines()
+        pairs = [(word, float(score)) for word, score, *_ in (line.split("\t") for line in lines if line)]
+    else:
+        try:
+            (split,) = open_dataset(file, text=1, label=2, kind="number").splits()
+        except UsageError as error:
+            remedy = "Save it with a header row, the words first and their scores second."
+            raise UsageError(error.code, f"lexicon.file: {error} {remedy}") from None
+        pairs = [(row.fields["text"], cast(float, row.label)) for row in split.examples]
+    largest = max(abs(score) for _, score in pairs) or 1.0
+    return {word.strip().lower(): score / largest for word, score in pairs}
+
+
+class Lexicon(Part):
+    """Adds a linear layer over the positive sum, negative sum, maximum, minimum and mean of a text's scores.
+
+    That is the same as joining them to the last layer's inputs. The run keeps the list.
+    """
+
+    options: LexiconOptions
+    stored: Tensor
+
+    def attach(self, model: Model) -> None:
+        self.register_buffer("stored", as_tensor())
+        self._tasks = list(model.readouts)
+        tasks = (readout.task for readout in model.readouts.values())
+        self.layers = nn.ModuleList(nn.Linear(_POOLS, len(own.classes) or 1, bias=False) for own in tasks)
+        for weight in self.parameters():
+            nn.init.zeros_(weight)
+
+    def prepare(self, model: Model, lesson: Lesson) -> None:
+        self.stored = as_tensor(json.dumps(word_scores(self.options.file))).to(model.device)
+
+    @cached_property
+    def _scores(self) -> Mapping[str, float]:
+        return json.loads(as_text(self.stored))
+
+    def pooled(self, text: str) -> list[float]:
+        scores = [self._scores.get(word, 0.0) for word in _WORD.findall(text.lower())] or [0.0]
+        sums = (sum(score for score in scores if sign * score > 0) for sign in (1, -1))
+        return [*sums, max(scores), min(scores), fmean(scores)]
+
+    def rescore(self, run: Pass) -> Tensor:
+        pooled = run.scores.new_tensor(
+            [self.pooled(" ".join(row.fields.values())) for row in run.batch.examples]
+        )
+        return run.scores + self.layers[self._tasks.index(run.batch.task)](pooled)

@@ -1,0 +1,166 @@
+"""The small models' options. Sizes are their papers' unless the docs say otherwise."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from gluetune.recipes.spec import Options, Several
+
+Size = Annotated[int, Field(ge=1)]
+Chance = Annotated[float, Field(ge=0, lt=1)]
+
+
+class VectorOptions(Options):
+    source: str = "sentence-transformers/all-MiniLM-L6-v2"
+    """A model whose tokeniser and input embeddings are borrowed; a GloVe, word2vec or fastText text file; or
+    `random`."""
+    width: Size | None = None
+    """Wider vectors are cut to their principal components. Unless given, a file's own width, or else 200."""
+    trains: bool = True
+    frozen_copy: bool = False
+    """Add a second table, which stays as the first one started."""
+    projected: Size | None = None
+    """Pass the vectors through 400 ReLU units, down to this width."""
+
+
+class NetworkOptions(Options):
+    dropout: Chance = 0.5
+    """On the features that the last layer reads."""
+    input_dropout: Chance = 0.2
+    """On the word vectors."""
+
+
+class CnnOptions(NetworkOptions):
+    widths: Several[Size] = Field((3, 4, 5), min_length=1)
+    filters: Size = 100
+    hidden: int = Field(0, ge=0)
+    """The ReLU units before the last layer, if any."""
+
+
+class RnfOptions(NetworkOptions):
+    window: Size = 6
+    units: Size = 300
+
+
+class CLstmOptions(NetworkOptions):
+    window: Size = 3
+    filters: Size = 150
+    units: Size = 150
+
+
+class Blstm2dOptions(NetworkOptions):
+    units: int = Field(150, ge=4)
+    filters: Size = 50
+    length: int = Field(64, ge=4)
+    """The most tokens that it reads."""
+
+
+class LstmOptions(NetworkOptions):
+    units: Size = 120
+    layers: Size = 2
+
+
+class BiLstmOptions(NetworkOptions):
+    units: Size = 150
+    hidden: int = Field(200, ge=0)
+
+
+class SwemOptions(NetworkOptions):
+    pooling: Literal["concat", "mean"] = "concat"
+    """The mean beside the maximum, or the mean alone."""
+    hidden: int = Field(300, ge=0)
+
+
+class CasOptions(NetworkOptions):
+    units: Size = 150
+    layers: Size = 2
+    share: float = Field(0.5, ge=0, le=1)
+    """λ, the lower cell's share of what a cell keeps."""
+    hidden: int = Field(300, ge=0)
+
+
+class SuffixOptions(NetworkOptions):
+    units: Size = 64
+    tied: bool = False
+    """Read prefixes and suffixes with the same weights."""
+    length: Size = 64
+    """The most tokens that it reads. Its cost grows with their square."""
+
+
+class BcnOptions(NetworkOptions):
+    dropout: Chance = 0.1
+    """On the features that the last layer reads."""
+    units: Size = 150
+
+
+class NseOptions(NetworkOptions):
+    dropout: Chance = 0.3
+    """On the features that the last layer reads."""
+
+
+class DmnOptions(NetworkOptions):
+    dropout: Chance = 0.2
+    """On the features that the last layer reads."""
+    units: Size = 100
+    passes: Size = 2
+
+
+class DrAggOptions(NetworkOptions):
+    routing: Literal["standard", "reverse"] = "standard"
+    """Each word shares itself among the capsules, or each capsule among the words."""
+    units: Size = 200
+    capsules: Size = 5
+    hidden: int = Field(300, ge=0)
+
+
+class CapsuleOptions(NetworkOptions):
+    dropout: Chance = 0.0
+    """On the features that the last layer reads."""
+    widths: Several[Size] = Field((3, 4, 5), min_length=1)
+    filters: Size = 32
+    capsules: Size = 8
+    size: Size = 16
+
+
+class MpadOptions(NetworkOptions):
+    units: Size = 64
+    rounds: Size = 2
+
+
+class TreeLstmOptions(NetworkOptions):
+    units: Size = 150
+
+
+class MvRnnOptions(NetworkOptions):
+    dropout: Chance = 0.0
+    """On the features that the last layer reads."""
+    units: Size = 30
+    rank: Size = 3
+    """A word's matrix is the identity plus a product of this rank."""
+
+
+class MaxNormOptions(Options):
+    norm: float = Field(3.0, gt=0)
+
+
+class LogicOptions(Options):
+    word: str = Field("but", min_length=1)
+    """The clause after this word should decide."""
+    strength: float = Field(6.0, ge=0)
+    """C·λ."""
+    decay: float = Field(0.95, ge=0, le=1)
+    """The labels' share of the loss is this to the power of the epochs so far."""
+
+
+class ToweOptions(Options):
+    weight: float = Field(0.1, ge=0)
+    """λ, the weight of the class-salient words' term. 0 is plain CBOW."""
+    passes: Size = 20
+    window: Size = 5
+    negatives: Size = 25
+    pairs: Size = 50
+
+
+class LexiconOptions(Options):
+    file: str | None = None
+    """A table of words, and then their scores. Unless given, VADER's, from the `lexicon` extra."""

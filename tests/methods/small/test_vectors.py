@@ -1,0 +1,83 @@
+import pytest
+import torch
+
+import gluetune
+from gluetune.methods.basic.sparse import update_rows
+from gluetune.methods.small.vector_files import read_vectors
+from tests.support import runs
+
+CLEAN = "good 1 0.5\nbad -1 2e-1\nunused 3 3\n"
+SAVED = {
+    "glove": CLEAN.encode(),
+    "word2vec": b"3 2\n" + CLEAN.replace("\n", " \n").encode(),
+    "windows": b"\xef\xbb\xbf" + CLEAN.replace("\n", "\r\n").encode() + b"\r\n",
+    "tabs": CLEAN.replace(" ", "\t").rstrip().encode(),
+    "odd words": b"Good 9 9\n" + CLEAN.encode() + b". . . 0 0\ncaf\xe9 1 1\nBAD 9 9\ngood 8 8\n",
+}
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_a_file_gives_the_same_vectors_however_it_was_saved(tmp_path, form):
+    (file := tmp_path / "vectors.txt").write_bytes(SAVED[form])
+    found = read_vectors(file, {"good", "bad", "absent"})
+    assert {word: own.tolist() for word, own in found.items()} == {
+        "good": [1, 0.5],
+        "bad": pytest.approx([-1, 0.2]),
+    }
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (CLEAN.encode() + b"short 1\n", "line 4 has 1 numbers, where the first has 2"),
+        (CLEAN.encode() + b"long 1 2 3\n", "line 4 has 3 numbers"),
+        (CLEAN.encode() + b"fine nan 1\n", "line 4 has a value that is not a finite number"),
+        (b"good 1,5 0,5\n", "line 1 is not a word followed by numbers"),
+        (CLEAN.encode("utf-16"), "line 1 is not a word followed by numbers, in UTF-8"),
+        (b"", "it is empty"),
+        (b"gut 1 2\n", "none of the rows' words"),
+        (None, "cannot be read"),
+    ],
+)
+def test_a_bad_file_is_refused_with_its_line(train, tmp_path, content, message):
+    file = tmp_path / "vectors.txt"
+    if content is not None:
+        file.write_bytes(content)
+    with pytest.raises(gluetune.UsageError, match=message):
+        train(family="swem", options={"vectors": {"source": str(file), "width": None}})
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_run_keeps_only_the_words_in_use_and_outlives_the_file(train, tmp_path):
+    (file := tmp_path / "vectors.txt").write_text(CLEAN)
+    run = train(family="swem", options={"vectors": {"source": str(file), "width": None}})
+    file.unlink()
+    assert runs.record(run)["findings"]["vectors"] == {"source": str(file), "words": 10}
+    assert runs.weights(run)["backbone.vectors.table"].shape == (11, 2)
+    unused, unheard = gluetune.load(run.path).predict(["unused", "unheard"])
+    assert unused == unheard
+
+
+def test_borrowed_vectors_keep_the_lenders_geometry_and_every_token(train, tiny):
+    run = train(family="swem", steps=0, options={"vectors": {"source": tiny("bert"), "width": None}})
+    lent = runs.load_file(f"{tiny('bert')}/model.safetensors")["bert.embeddings.word_embeddings.weight"]
+    table, centred = runs.weights(run)["backbone.vectors.table"], lent - lent.mean(0)
+    torch.testing.assert_close(table[:-1] / table.norm(), centred / centred.norm())
+    with pytest.raises(gluetune.UsageError, match="has only 32"):
+        train(family="swem", out="wide", options={"vectors": {"source": tiny("bert"), "width": 33}})
+
+
+def test_the_table_moves_as_under_sparse_adam_and_only_in_the_rows_that_were_read():
+    torch.manual_seed(0)
+    ours, state = torch.nn.Parameter(torch.randn(6, 3)), {}
+    theirs, start = torch.nn.Parameter(ours.detach().clone()), ours.detach().clone()
+    optimiser = torch.optim.SparseAdam([theirs], lr=0.1)
+    for ids in ([0, 2, 2], [2, 3], [0]):
+        for table in (ours, theirs):
+            torch.nn.functional.embedding(torch.tensor(ids), table, sparse=True).square().sum().backward()
+        ours.grad = ours.grad.coalesce()
+        update_rows(ours, state, 0.1)
+        optimiser.step()
+        optimiser.zero_grad()
+    torch.testing.assert_close(ours, theirs)
+    assert (ours != start).any(1).tolist() == [True, False, True, True, False, False]
