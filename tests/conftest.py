@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 from functools import cache
 
 import pytest
@@ -46,10 +47,31 @@ def reviews(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="session")
+def remarks(reviews):
+    """The same rows as another task."""
+    return shutil.copytree(reviews, reviews.with_name("remarks"))
+
+
+@pytest.fixture(scope="session")
+def teacher(tiny, reviews, tmp_path_factory):
+    """`teacher(family)` is a run that has learned `reviews`."""
+    import gluetune
+
+    def trained(family="bert", **settings):
+        out, model = tmp_path_factory.mktemp("teacher") / "run", tiny(family, **settings)
+        return gluetune.train(
+            reviews, model=model, steps=25, lr=3e-3, precision="fp32", method="full", out=out
+        )
+
+    return cache(trained)
+
+
 @pytest.fixture
 def train(tiny, reviews, tmp_path):
     """`gluetune.train` with quick, exact defaults."""
     import gluetune
+    from tests.support.tiny import SMALL, small_options
 
     def run(task=reviews, family="bert", out="run", **options):
         usual = {"method": "full", "steps": 4, "batch_size": 3, "precision": "fp32"}
@@ -60,7 +82,10 @@ def train(tiny, reviews, tmp_path):
             "probe",
         ):
             del usual["steps"]
-        if options.get("method") != "tfidf":
+        if family in SMALL:
+            usual["model"] = family
+            options["options"] = small_options(family, **options.get("options") or {})
+        elif options.get("method") != "tfidf":
             usual["model"] = tiny(family)
         return gluetune.train(
             *(task if isinstance(task, tuple) else [task]), out=tmp_path / out, **usual | options

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from gluetune.api.cache import Cache, cache
     from gluetune.api.check import Audit, check
     from gluetune.api.compare import Comparison, compare
+    from gluetune.api.ensemble import ensemble
     from gluetune.api.evaluate import evaluate
     from gluetune.api.export import Export, export
     from gluetune.api.listings import list_methods, list_tasks
@@ -41,6 +42,7 @@ __all__ = [
     "cache",
     "check",
     "compare",
+    "ensemble",
     "evaluate",
     "export",
     "list_methods",

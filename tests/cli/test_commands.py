@@ -94,7 +94,7 @@ def test_a_failed_run_exits_with_1(cli, tiny, reviews, tmp_path):
 
 
 def test_listings(cli):
-    assert len(cli("tasks")[1]["tasks"]) == 21
+    assert len(cli("tasks")[1]["tasks"]) == 23
     assert cli("tasks", "cb")[1]["tasks"][0]["classes"] == ["entailment", "contradiction", "neutral"]
     assert cli("methods", "lora")[1]["methods"][0]["options"]["rank"]["default"] == 8
 

@@ -8,7 +8,7 @@ from gluetune.data.benchmarks import open_benchmark
 from gluetune.errors import UsageError
 from gluetune.tasks.catalog import BENCHMARKS, find
 from gluetune.tasks.templates import render_text
-from tests.support.benchmark_files import HUB_CLASSES, OTHER_ROWS, TRAIN_ROWS, write_benchmarks
+from tests.support.benchmark_files import HUB_CLASSES, IN_SUITES, OTHER_ROWS, TRAIN_ROWS, write_benchmarks
 
 PAIRS = "index\tsentence1\tsentence2\tlabel\n"
 
@@ -35,7 +35,7 @@ def scored(name, folder):
     return open_benchmark(find(name), folder).splits()[0].examples
 
 
-@pytest.mark.parametrize("name", BENCHMARKS)
+@pytest.mark.parametrize("name", IN_SUITES)
 def test_every_split_of_every_benchmark_is_read(name, made_up):
     benchmark = BENCHMARKS[name]
     dataset = open_benchmark(benchmark, made_up)

@@ -8,7 +8,7 @@ from gluetune.data.benchmarks import open_benchmark
 from gluetune.data.hub import parquet_files, read_rows
 from gluetune.errors import UsageError
 from gluetune.tasks.catalog import BENCHMARKS
-from tests.support.benchmark_files import made_up_rows, write_benchmarks
+from tests.support.benchmark_files import IN_SUITES, made_up_rows, write_benchmarks
 from tests.support.hub_server import parquet, serving_hub
 
 RTE = BENCHMARKS["glue/rte"]
@@ -32,7 +32,7 @@ def rte_train():
     return open_benchmark(RTE).split("train")
 
 
-@pytest.mark.parametrize("name", BENCHMARKS)
+@pytest.mark.parametrize("name", IN_SUITES)
 def test_the_hub_and_the_official_files_give_the_same_examples(name, hub, tmp_path):
     benchmark = BENCHMARKS[name]
     hub.publish_benchmark(benchmark)

@@ -12,33 +12,49 @@ import pytest
 import torch
 
 import gluetune
+from gluetune.backbones.families import family_of
 from gluetune.methods import catalog, plan
-from tests.methods.rows import METHODS
+from tests.methods.rows import ALWAYS, METHODS
 from tests.support import runs
-from tests.support.tiny import FAMILIES, SEPARABLE, UNLISTED
+from tests.support.tiny import FAMILIES, SEPARABLE, SMALL
 
 USUAL = {(method, family) for method, (family, _) in METHODS.items()}
-USUAL |= set(product(["full", "lora"], FAMILIES))
+USUAL |= set(product(["full", "lora"], FAMILIES)) | set(product(["full"], SMALL))
 TEXTS = [row["text"] for row in SEPARABLE]
 
 
 @pytest.fixture
-def train(train, reviews):
-    """With what a method's row says that it always needs. A `source` counts copies of the task itself."""
+def train(train, tiny, reviews, remarks, teacher):
+    """With what a method's row says that it always needs. See `tests.methods.rows`."""
 
-    def run(method, **options):
+    def run(method, family, **options):
         row = METHODS[method][1]
-        sources = {"source": [reviews] * row["source"]} if "source" in row else {}
-        return train(method=method, **options | {"options": row.get("options")} | sources)
+        given = {"options": row.get("options"), "source": [reviews] * row.get("source", 0)}
+        if "teacher" in row:
+            given["teacher"] = teacher("bert" if family in SMALL else family)
+        if "labels" in row:
+            given["model"] = tiny(family, labels=row["labels"])
+        if "paraphraser" in row:
+            given["options"] = {method: row["options"][method] | {"paraphraser": tiny("t5")}}
+        options = {key: value for key, value in options.items() if key not in ALWAYS}
+        tasks = (reviews, remarks)[: row.get("tasks", 1)]
+        return train(tasks, family, method=method, **options | given)
 
     return run
 
 
 def _refused(method, family):
     specs = plan.completed(catalog.parse(method))
-    needs_sites = any("sites" in spec.needs for spec in specs)
+    if family in SMALL:
+        return False
+    needs = {trait for spec in specs for trait in spec.needs}
+    own = family_of(family)
+    has = {"sites": own.stacks, "scores": own.stacks and own.packed, "words": False}
+    has["encoder"] = own.packed and FAMILIES[family][0] == "masked"
+    if any("encoder_decoder" in spec.bars for spec in specs) and FAMILIES[family][0] == "seq2seq":
+        return True
     prompted = any(spec.name in ("prompted", "mixda") for spec in specs)
-    return (needs_sites and family in UNLISTED) or (prompted and family == "bart")
+    return any(not has.get(trait, True) for trait in needs) or (prompted and family == "bart")
 
 
 def _trains(method):
@@ -46,7 +62,7 @@ def _trains(method):
 
 
 def cases(keep=lambda method, family: not _refused(method, family)):
-    pairs = [pair for pair in product(METHODS, FAMILIES) if keep(*pair)]
+    pairs = [pair for pair in sorted(USUAL.union(product(METHODS, FAMILIES))) if keep(*pair)]
     marked = [pytest.param(*pair, marks=() if pair in USUAL else pytest.mark.grid) for pair in pairs]
     return pytest.mark.parametrize(("method", "family"), marked)
 
@@ -55,24 +71,32 @@ def test_every_method_has_a_row():
     tested = {spec.name for method in METHODS for spec in catalog.parse(method)}
     came_along = {"adamw", "entailment", "no-steps", "pairs", "shuffled"}
     switched_on = {"dp-lora", "dp-sgd", "poisson", "federation", "mixture"}  # These have tests of their own.
-    came_along |= {"language-model", "mixda-domain", "redrawn"} & catalog.BUILT_IN.keys()
-    assert set(catalog.BUILT_IN) - tested == came_along | switched_on
+    came_along |= {
+        "language-model",
+        "mixda-domain",
+        "redrawn",
+        "contrast-first",
+        "interleaved",
+        "state-cosine",
+    }
+    came_along |= {"vectors", "word-head", "max-norm"}
+    assert set(catalog.BUILT_IN) - tested - SMALL.keys() == came_along | switched_on
 
 
 @cases(_refused)
 def test_what_cannot_work_is_refused_by_name(train, method, family):
-    with pytest.raises(gluetune.UsageError, match=r"needs a model family|takes no prompts|is no language model"):
+    with pytest.raises(
+        gluetune.UsageError, match=r"needs |cannot be combined|takes no prompts|is no language model"
+    ):
         train(family=family, method=method)
 
 
 @cases(lambda method, family: method not in ("zero-shot", "icl") and not _refused(method, family))
 def test_fits_separable_rows(train, method, family):
-    assert (
-        train(
-            family=family, method=method, batch_size=8, **{"steps": 40 * _trains(method)} | METHODS[method][1]
-        ).score
-        == 100
-    )
+    options = {"steps": 40 * _trains(method)} | METHODS[method][1]
+    if method == "full" and family in SMALL:
+        options["lr"] = 2e-2
+    assert train(family=family, method=method, batch_size=8, **options).score == 100
 
 
 @cases()
@@ -107,9 +131,8 @@ def test_only_trained_weights_move(train, method, family):
     snapshots, buffers = [], set()
 
     def snapshot(model):
-        buffers.update(
-            f"{name}.{key}" for name, part in model.parts.items() for key, _ in part.named_buffers()
-        )
+        owners = [*model.parts.items(), ("backbone", model.backbone)]
+        buffers.update(f"{name}.{key}" for name, part in owners for key, _ in part.named_buffers())
         snapshots.append(
             ({name: value.detach().clone() for name, value in model.tensors().items()}, model.trained())
         )
@@ -118,12 +141,15 @@ def test_only_trained_weights_move(train, method, family):
         run = train(family=family, method=method, lr=1e-3)
     (before, trained), (after, _) = snapshots[-2:]  # Any earlier ones are of a method's sources.
     moved = {name for name in before if not torch.equal(before[name], after[name])}
-    if any("data_state" in spec.has for spec in catalog.parse(method)):
+    specs = plan.completed(catalog.parse(method))
+    if family in SMALL or any("data_state" in spec.has for spec in specs):
         moved -= buffers
-    assert moved and moved <= trained.keys() <= runs.weights(run).keys()
+    terms = tuple(f"{spec.name}." for spec in specs if spec.slot == "term")
+    assert moved and moved <= trained.keys()
+    assert {name for name in trained if not name.startswith(terms)} <= runs.weights(run).keys()
 
 
-@cases(lambda method, family: _trains(method) and not _refused(method, family))
+@cases(lambda method, family: _trains(method) and not _refused(method, family) and family not in SMALL)
 def test_recomputing_activations_changes_nothing(train, method, family):
     options = {"family": family, "method": method, "lr": 1e-3, "steps": 2}
     if family in ("albert", "mpnet"):

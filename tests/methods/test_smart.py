@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from gluetune.core.passes import Clock
+from gluetune.methods.robust.nudging import scores_at
 from tests.support.tiny import batch_of, build, separable
 
 TASK, EXAMPLES = separable()
@@ -19,7 +20,7 @@ def radii(model, run):
 
 
 def gap(model, smart, run, delta):
-    return model.readout.answer.divergence(smart.scores_at(delta, model, run), run.scores).sum()
+    return model.readout.answer.divergence(scores_at(delta, model, run), run.scores).sum()
 
 
 def test_the_perturbation_stays_in_its_ball_and_beats_noise(tiny):

@@ -5,7 +5,9 @@ from itertools import groupby
 from pathlib import Path
 
 from gluetune.tasks.catalog import BENCHMARKS
+from gluetune.tasks.treebank import TREEBANKS
 
+IN_SUITES = {name: own for name, own in BENCHMARKS.items() if name not in TREEBANKS}
 #: Examples per split. Every class occurs in each, and no text occurs twice.
 TRAIN_ROWS, OTHER_ROWS = 12, 6
 
@@ -46,7 +48,7 @@ def has_labels(benchmark, split):
 
 def write_benchmarks(folder):
     """Fill `folder` as a data folder, and return it."""
-    for benchmark in BENCHMARKS.values():
+    for benchmark in IN_SUITES.values():
         (Path(folder) / benchmark.folder).mkdir(parents=True, exist_ok=True)
         write = _glue_file if benchmark.name.startswith("glue/") else _superglue_file
         for split in benchmark.sizes:

@@ -7,8 +7,12 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from gluetune.backbones.pretrained import Pretrained
+from gluetune.core.axes import Lesson
+from gluetune.core.seeds import seeded
+from gluetune.data.dataset import Split
 from gluetune.data.sources import open_dataset
 from gluetune.recipes.request import Request
+from gluetune.runs.record import Protocol
 from gluetune.training import defaults
 from gluetune.training.assembly import assemble, equip_for_training
 
@@ -51,6 +55,39 @@ FAMILIES = {
     "albert": ("masked", _ENCODER | {"embedding_size": 16}),
     "opt": ("causal", _SIZE | {"ffn_dim": 64, "word_embed_proj_dim": 32, "init_std": 0.1}),
 }
+#: Families that only their own tests build.
+RARER = {
+    "electra": ("masked", _ENCODER | {"embedding_size": 16}),
+    "ernie": ("masked", _ENCODER),
+    "big_bird": ("masked", _ENCODER | {"block_size": 2, "num_random_blocks": 1, "sep_token_id": 2}),
+    "deberta": ("masked", _ENCODER | {"relative_attention": True, "pooler_hidden_size": 32}),
+    "fnet": ("masked", _ENCODER | {"max_position_embeddings": 48}),
+    "squeezebert": ("masked", _ENCODER | {"embedding_size": 32}),
+    "nystromformer": ("masked", _ENCODER | {"conv_kernel_size": 5}),
+    "xlnet": ("causal", {"d_model": 32, "n_layer": 2, "n_head": 4, "d_inner": 64, "initializer_range": 0.1}),
+}
+_UNITS = {"units": 16}
+#: The small models, each at a size that suits a test.
+SMALL = {
+    "cnn": {"filters": 8},
+    "cnn-multichannel": {"filters": 8},
+    "cnn-rnf": _UNITS,
+    "c-lstm": _UNITS | {"filters": 16},
+    "blstm-2dcnn": _UNITS | {"filters": 4},
+    "lstm": _UNITS,
+    "bilstm": _UNITS | {"hidden": 16},
+    "swem": {"hidden": 16},
+    "cas-lstm": _UNITS | {"hidden": 16},
+    "suffix-bilstm": _UNITS,
+    "bcn": {"units": 8},
+    "nse": {},
+    "dmn": _UNITS,
+    "dr-agg": {"units": 8, "hidden": 16},
+    "capsule-b": {"filters": 8, "capsules": 4, "size": 4},
+    "mpad": _UNITS,
+    "tree-lstm": _UNITS,
+    "mv-rnn": {"units": 8},
+}
 UNLISTED = ("albert", "opt")
 AUTO_CLASSES = {
     "masked": transformers.AutoModelForMaskedLM,
@@ -81,7 +118,9 @@ def _tokenizer(family):
     single, pair = "<s> $A </s>", "<s> $A </s> $B:1 </s>:1"
     if family == "t5":
         single, pair = "$A </s>", "$A </s> $B </s>"
-    if FAMILIES[family][0] != "causal":
+    if family == "xlnet":
+        single, pair = "$A </s> <s>", "$A </s> $B:1 </s>:1 <s>"
+    if family == "xlnet" or (FAMILIES | RARER)[family][0] != "causal":
         tokenizer.post_processor = processors.TemplateProcessing(single, pair, [("<s>", 0), ("</s>", 2)])
     inputs = ["input_ids", "attention_mask", *["token_type_ids"] * (family == "bert")]
     return transformers.PreTrainedTokenizerFast(
@@ -91,7 +130,7 @@ def _tokenizer(family):
 
 def save_model(folder, family, *, labels=None, dtype=torch.float32, **settings):
     """A pretrained-looking language model or, given `labels`, a classifier."""
-    kind, usual = FAMILIES[family]
+    kind, usual = (FAMILIES | RARER)[family]
     tokenizer = _tokenizer(family)
     if labels:
         names = {
@@ -114,6 +153,29 @@ def build(folder, task, method="full", clients=0, **request):
     model = assemble(recipe, task, pretrained)
     equip_for_training(model, recipe)
     return model, recipe
+
+
+def small_options(model, **options):
+    """For `options` of `train`, with any further ones by piece."""
+    usual = {model: SMALL[model], "vectors": {"source": "random", "width": 16}}
+    return {piece: usual.get(piece, {}) | options.get(piece, {}) for piece in usual | options}
+
+
+def build_small(name, task, examples, method="full", **options):
+    """A small model with the words of `examples`, and its recipe."""
+    asked = Request(precision="fp32", model=name, method=method, options=small_options(name, **options))
+    recipe = defaults.make_recipe(asked, task, 8, None, torch.device("cpu"))
+    model, lesson = assemble(recipe, task, None), lesson_of(examples)
+    with seeded(0):
+        for piece in (model.backbone, model.readout):
+            piece.prepare(lesson)
+        for part in model.parts.values():
+            part.prepare(model, lesson)
+    return equip_for_training(model, recipe, lesson), recipe
+
+
+def lesson_of(examples, **more):
+    return Lesson(Split("train", examples, len(examples)), 0, None, Protocol(), **more)
 
 
 def batch_of(model, examples):

@@ -5,7 +5,7 @@ import pytest
 from gluetune.data.benchmarks import open_benchmark
 from gluetune.tasks.catalog import BENCHMARKS
 from gluetune.tasks.templates import render_text
-from tests.support.benchmark_files import write_benchmarks
+from tests.support.benchmark_files import IN_SUITES, write_benchmarks
 
 PINNED = {
     "glue/cola": {
@@ -174,12 +174,12 @@ def renderings(benchmark, folder):
     return rendered
 
 
-@pytest.mark.parametrize("name", BENCHMARKS)
+@pytest.mark.parametrize("name", IN_SUITES)
 def test_rendered_inputs_are_pinned(name, made_up):
     assert renderings(BENCHMARKS[name], made_up) == PINNED[name]
 
 
-@pytest.mark.parametrize("name", BENCHMARKS)
+@pytest.mark.parametrize("name", IN_SUITES)
 def test_each_class_has_the_word_that_means_it(name):
     meanings = {
         "Yes": {"entailment", "equivalent", "duplicate", "True"},

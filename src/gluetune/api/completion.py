@@ -17,6 +17,7 @@ from gluetune.messages import Notice
 from gluetune.readouts.calibration import calibrate, fit_temperature
 from gluetune.runs.folder import RunFolder
 from gluetune.runs.record import Cost, Learned, Record
+from gluetune.training.assembly import for_prediction
 from gluetune.training.checkpoints import write_tensors
 
 _SAMPLES = 5
@@ -40,7 +41,8 @@ def complete(job: Fitting | Automatic, record: Record) -> Run:
             record.status, record.error = "failed", Notice(error.code, error.message)
             job.folder.write(record)
         raise
-    write_tensors(job.folder.weights, fitted.model.saved())
+    write_tensors(job.folder.weights, for_prediction(fitted.model, fitted.recipe))
+    fitted.model.backbone.report(Findings(record.findings, record.warnings))
     for part in fitted.model.parts.values() if not record.privacy else ():
         part.report(fitted.model, Findings(record.findings, record.warnings))
     _record_training(job, fitted, record)
@@ -92,6 +94,7 @@ def _record_protocol(rows: Division, fitted: Fitted, learned: Learned, record: R
     protocol.available_rows = max(held, rows.training.full_size)
     protocol.selected_on, protocol.selected_step = fitted.recipe.select_on, position.best_step
     protocol.warm_starts, protocol.sources = record.protocol.warm_starts, record.protocol.sources
+    protocol.teachers = record.protocol.teachers
 
 
 def _record_training(job: Job, fitted: Fitted, record: Record) -> None:

@@ -88,10 +88,10 @@ def evaluate(
         protocol=source.protocol.model_copy(),
         warnings=dataset.notices + cut,
         versions=versions(),
-        hardware=describe_hardware(predictor.model.device),
+        hardware=describe_hardware(predictor.device),
     )
     record_scores(record, answered, metric=metric, by=by)
-    memory = peak_memory_mb(predictor.model.device)
+    memory = peak_memory_mb(predictor.device)
     record.cost = Cost(seconds=time.monotonic() - started, peak_memory_mb=memory)
     if folder:
         store(folder, record, answered, overwrite=overwrite)

@@ -66,7 +66,7 @@ def export(
     source, target = RunFolder(Path(run)), ExportFolder(Path(out), overwrite)
     if source.read_trained().further_tasks:
         source, task = _pick(source, task), None
-    record = source.read_trained()
+    record = source.read_single("export")
     target.check_free()
     catalog.load_plugins(request.plugin)
 
@@ -80,7 +80,7 @@ def export(
         run=str(source.path),
         out=str(target.path),
         format=request.format,
-        quantize=request.quantize,
+        quantize=exporter.quantize,
     )
 
 

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from statistics import fmean
 
@@ -14,11 +14,13 @@ from gluetune.analysis.scoring import goodness
 from gluetune.api.inheriting import inherit, starting_run
 from gluetune.api.results import Answered
 from gluetune.api.rows import Division, joined
+from gluetune.api.teachers import Teachers, with_fitting_model
 from gluetune.backbones.pretrained import Pretrained
 from gluetune.core import devices
 from gluetune.core.axes import Lesson
 from gluetune.core.inference import infer
 from gluetune.core.model import Model
+from gluetune.core.seeds import derive, seeded
 from gluetune.data.dataset import Split
 from gluetune.federated.rounds import Cohort, Rounds
 from gluetune.federated.simulation import Simulation
@@ -93,7 +95,14 @@ class Fitting(Job):
         request = self.request
         if request.simulate_clients:
             self.cohort = Simulation(self.training.examples, request.simulate_clients, self.tasks[0].ledger)
-        self._lesson = Lesson(self.training, request.data_seed, request.metric, record.protocol)
+        teachers = Teachers(request, [own.task for own in self.tasks])
+        scored = [row for own in self.tasks for split in own.splits[1:] for row in split.examples]
+        self._lesson = Lesson(
+            self.training, request.data_seed, request.metric, record.protocol, (), teachers.model, scored
+        )
+        if not record.recipe:
+            record.protocol.teachers = teachers.names()
+            record.warnings += teachers.leaks(self.tasks)
         model, recipe = (self._continue if record.recipe else self._start)(record, device)
         fitted = Fitted(model, recipe, Position())
         if recipe.steps:
@@ -104,7 +113,7 @@ class Fitting(Job):
         return fitted
 
     def _start(self, record: Record, device: torch.device) -> tuple[Model, Recipe]:
-        request, (task, *further) = self.request, (own.task for own in self.tasks)
+        request, (task, *further) = with_fitting_model(self.request), (own.task for own in self.tasks)
         if (source := starting_run(request)) is None:
             pretrained = defaults.find_pretrained(
                 request, task, () if request.epsilon else self.training.examples
@@ -118,10 +127,16 @@ class Fitting(Job):
                 f"{earlier.recipe['method']} on {learned}",
             ]
         sizes = self.cohort.sizes() if self.cohort else None
-        rows = sum(sizes) if sizes else len(self.training)
-        recipe = defaults.make_recipe(
-            request, task, rows, pretrained, device, further=further, clients=len(sizes or ())
-        )
+
+        def recipe_for(rows: int) -> Recipe:
+            clients = len(sizes or ())
+            return defaults.make_recipe(
+                request, task, rows, pretrained, device, further=further, clients=clients
+            )
+
+        recipe = recipe_for(sum(sizes) if sizes else len(self.training))
+        if self._rewrite_rows(recipe, pretrained):
+            recipe = recipe_for(len(self.training))
         self._enrol(recipe, pretrained, resumed=False)
         model = self._initial_model(recipe, pretrained, device)
         if request.time_limit and recipe.steps:
@@ -136,14 +151,27 @@ class Fitting(Job):
         machine = self.request.model_dump(include={"micro_batch_size", "recompute"}, exclude_unset=True)
         recipe = saved.recipe_of(self.folder, record).model_copy(update=machine)
         pretrained = saved.pretrained_of(record, self.request)
+        self._rewrite_rows(recipe, pretrained)
         self._enrol(recipe, pretrained, resumed=True)
         if self.folder.checkpoint.exists():
-            model = equip_for_training(place(self._assemble(recipe, pretrained), device), recipe)
+            model = place(self._assemble(recipe, pretrained), device)
+            equip_for_training(model, recipe, self._lesson)
         else:
             model = self._initial_model(recipe, pretrained, device)
         record.status, record.error, record.recipe = "running", None, recipe.model_dump(mode="json")
         self.folder.write(record)
         return model, recipe
+
+    def _rewrite_rows(self, recipe: Recipe, pretrained: Pretrained | None) -> bool:
+        """Returns whether there are now more of them."""
+        from gluetune.api.stages import rewritten_rows
+
+        before = len(self.training)
+        self.training = replace(
+            self.training, examples=rewritten_rows(self.request, recipe, pretrained, self.tasks)
+        )
+        self._lesson = self._lesson._replace(rows=self.training)
+        return len(self.training) != before
 
     def _enrol(self, recipe: Recipe, pretrained: Pretrained | None, *, resumed: bool) -> None:
         """Settle who holds the rows and how much noise they need, so that a refusal comes before a model."""
@@ -166,6 +194,10 @@ class Fitting(Job):
         model = self._assemble(recipe, pretrained)
         if source := starting_run(self.request):
             saved.warm_start(model, recipe, *source, self.request)
+        with self._timing_parts(), seeded(derive(recipe.seed, "prepare")):
+            model.backbone.prepare(self._lesson)
+            for readout in model.readouts.values():
+                readout.prepare(self._lesson)
         # A length limit that leaves no room is a mistake to report before an old run is replaced.
         for own in self.tasks:
             model.facing(own.task.name).readout.encode(own.training.examples[: recipe.batch_size])
@@ -174,9 +206,10 @@ class Fitting(Job):
             memory.announce(model, recipe, known, room)
         place(model, device)
         with self._timing_parts():
-            for part in model.parts.values():
-                part.prepare(model, self._lesson)
-        return equip_for_training(model, recipe)
+            for name, part in model.parts.items():
+                with seeded(derive(recipe.seed, name, "prepare")):
+                    part.prepare(model, self._lesson)
+        return equip_for_training(model, recipe, self._lesson)
 
     def _sources(self, recipe: Recipe, pretrained: Pretrained | None) -> Sequence[RunFolder]:
         from gluetune.api.stages import run_stages  # Stages are runs, so that module imports this one.

@@ -17,19 +17,21 @@ def starting_run(request: Request) -> tuple[RunFolder, Record] | None:
     if request.init_from is None:
         return None
     folder = RunFolder(Path(request.init_from))
-    return folder, folder.read_trained()
+    return folder, folder.read_single("--init-from")
 
 
-def inherit(request: Request, task: Task, folder: RunFolder, source: Record) -> tuple[Pretrained, Request]:
+def inherit(
+    request: Request, task: Task, folder: RunFolder, source: Record
+) -> tuple[Pretrained | None, Request]:
     """A warm start keeps its source's backbone and, unless told otherwise, its method and options."""
     recipe = saved.recipe_of(folder, source)
     pretrained = saved.pretrained_of(source, request)
-    if pretrained is None or request.method == "tfidf":
+    if recipe.model is None or request.method == "tfidf":
         raise UsageError("bad_warm_start", "tfidf has no backbone to pass on or to start. Drop --init-from.")
-    if request.model and Pretrained.find(request.model).id != pretrained.id:
+    if request.model and _canonical(request.model) != recipe.model:
         raise UsageError(
             "bad_warm_start",
-            f"{folder.path} was trained from {pretrained.id}, not {request.model}. Drop --model.",
+            f"{folder.path} was trained from {recipe.model}, not {request.model}. Drop --model.",
         )
     method = request.method or recipe.method
     shared = {spec.name for spec in plan.completed(catalog.parse(method))} if request.method else None
@@ -37,12 +39,17 @@ def inherit(request: Request, task: Task, folder: RunFolder, source: Record) -> 
         recipe.pieces["readout"].pop("prompted", None)  # Its template and words were for another task.
     options = {
         spec.name: own.model_dump(exclude_defaults=True)
-        for slot in ("readout", "part")
+        for slot in ("vectors", "backbone", "readout", "part")
         for spec, own in pieces(recipe, slot)
-        if shared is None or spec.name in shared
+        if shared is None or spec.name in shared or slot in ("vectors", "backbone")
     }
     options |= {name: options.get(name, {}) | own for name, own in request.options.items()}
     inherited = {"method": method, "options": {name: own for name, own in options.items() if own}}
     return pretrained, request.model_copy(
-        update=inherited | {"max_length": request.max_length or recipe.max_length}
+        update=inherited | {"max_length": request.max_length or recipe.max_length, "model": recipe.model}
     )
+
+
+def _canonical(model: str) -> str:
+    small = catalog.small_model(model)
+    return small.name if small else Pretrained.find(model).id

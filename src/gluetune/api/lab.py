@@ -3,19 +3,23 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from gluetune.api import shelf
+from gluetune.api.memos import digest, remembered
 from gluetune.api.rows import Division, joined
 from gluetune.api.source_rows import SourceRows
 from gluetune.api.stage_runs import Planned, announce, train_once
+from gluetune.api.teachers import Teachers
 from gluetune.backbones.pretrained import Pretrained
 from gluetune.core.devices import find_device
+from gluetune.core.model import Model
 from gluetune.data import sampling
-from gluetune.data.sources import EXAMPLES, HUB_PREFIX
+from gluetune.data.dataset import Split
+from gluetune.data.sources import EXAMPLES, HUB_PREFIX, open_dataset
 from gluetune.errors import UsageError
 from gluetune.messages import log
 from gluetune.methods import catalog
@@ -25,8 +29,11 @@ from gluetune.recipes.request import Request
 from gluetune.recipes.stages import Source, Stage, StagedOptions
 from gluetune.runs.folder import RunFolder, slug
 from gluetune.tasks.catalog import find as find_benchmark
+from gluetune.tasks.matching import Match
+from gluetune.tasks.task import Example, Prediction
 from gluetune.training import defaults
 from gluetune.training.assembly import assemble
+from gluetune.training.saved import load_run
 
 #: Goes up when a stage with the same recipe and rows would no longer learn the same thing.
 _FORMAT = 1
@@ -41,17 +48,44 @@ class CachingLab:
         self,
         request: Request,
         recipe: Recipe,
-        pretrained: Pretrained,
+        pretrained: Pretrained | None,
         divisions: Sequence[Division],
         budget: StagedOptions,
+        rows: Sequence[Example] = (),
     ) -> None:
-        self._request, self.recipe, self._pretrained = request, recipe, pretrained
+        self._request, self.recipe, self._backbone, self.rows = request, recipe, pretrained, rows
         self._divisions, self._budget = divisions, budget
         self._device = find_device(request.device)
         self._rows = SourceRows(request, divisions, budget.source_limit or request.limit, _secrecy(recipe))
         self.tasks = [own.task for own in divisions]
         self.targets = [Source(own.task.name, own.address, is_target=True) for own in divisions]
         self.given = _named_apart(dict.fromkeys(map(self.source, request.source)), self.targets)
+
+    @property
+    def _pretrained(self) -> Pretrained:
+        assert self._backbone, "Every method with stages needs a transformer."
+        return self._backbone
+
+    def unlabelled(self, address: str) -> list[Example]:
+        first = self._divisions[0]
+        dataset = open_dataset(address, data_dir=self._request.data_dir, like=first.task, labels=False)
+        match = Match(first.task, replace(first.task, fields=dataset.task.fields))
+        split = dataset.split("train" if "train" in dataset.readers else dataset.scored[0])
+        scored = {tuple(row.fields.values()) for own in first.splits[1:] for row in own.examples}
+        return [
+            replace(match.example(row), id=f"unlabelled {row.id}", label=None, task=self.rows[0].task)
+            for row in split.examples
+            if tuple(row.fields.values()) not in scored
+        ]
+
+    def taught(self, examples: Sequence[Example]) -> list[Prediction | None]:
+        return Teachers(self._request, self.tasks).answers(examples)
+
+    def remembered(self, title: str, key: Any, make: Callable[[], Any]) -> Any:
+        return remembered(title, [key, Split("", self.rows, 0).fingerprint], make)
+
+    def load(self, run: RunFolder) -> Model:
+        return load_run(run, run.read_trained(), self._request)[0]
 
     def source(self, spelled: str) -> Source:
         if benchmark := find_benchmark(spelled):
@@ -62,7 +96,7 @@ class CachingLab:
         if not (folder := RunFolder(path.resolve())).exists():
             name = folder.path.name if path.is_dir() else path.stem
             return Source(name, str(folder.path) if path.exists() else spelled)
-        record = folder.read_trained()
+        record = folder.read_single("--source")
         self._check_backbone(folder)
         name = " + ".join(own.task.name for own in record.learned)
         source = Source(name, None if record.further_tasks else record.source, folder)
@@ -180,8 +214,8 @@ class CachingLab:
                 [repr(replace(own.task, columns={})), *(each.fingerprint for each in own.splits)]
                 for own in tasks
             ],
-            [own.folder.path.name if isinstance(own, Planned) else _digest(own.weights) for own in after],
-            [_digest(Path(plugin)) for plugin in plugins],
+            [own.folder.path.name if isinstance(own, Planned) else digest(own.weights) for own in after],
+            [digest(Path(plugin)) for plugin in plugins],
         ]
         return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
 
@@ -228,8 +262,3 @@ def _unfinished(stage: Planned | RunFolder) -> Iterator[Planned]:
 
 def _folder(stage: Planned | RunFolder) -> RunFolder:
     return stage.folder if isinstance(stage, Planned) else stage
-
-
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -10,6 +10,7 @@ from gluetune.api.run import Run
 from gluetune.core import devices, team
 from gluetune.errors import UsageError
 from gluetune.messages import log
+from gluetune.methods import plan
 from gluetune.recipes.request import Request
 from gluetune.runs.folder import RunFolder
 from gluetune.runs.record import Record
@@ -22,7 +23,7 @@ def train_together(request: Request, tasks: Sequence[Division], lead: Callable[[
         "The automatic choice": request.automatic,
         "--epsilon": request.epsilon,
         "--simulate-clients": request.simulate_clients,
-    }
+    } | {spec.name: spec.rows for spec in plan.completed(plan.requested(request, tasks=len(tasks)))}
     for what in filter(alone.get, alone):
         raise UsageError("bad_combination", f"{what} runs in one process. Start it without torchrun.")
     request.device = own_device(request.device)

@@ -31,6 +31,8 @@ def list_methods(
 ) -> list[dict[str, Any]]:
     """Every method with its options, or the pieces that `name` names."""
     methods.load_plugins(parse(Runtime, {"plugin": plugin})[0].plugin)
+    if small := methods.small_model(name):
+        return [_method(small)]
     return [_method(spec) for spec in (methods.parse(name) if name else methods.every_spec().values())]
 
 

@@ -9,6 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from gluetune.analysis.averaging import Average
 from gluetune.data.tables.classes import parse_classes
 from gluetune.data.tables.declaration import declare
 from gluetune.data.tables.options import TableOptions
@@ -23,6 +24,8 @@ from gluetune.tasks.matching import Match
 from gluetune.tasks.task import Example, Kind, Task
 
 if TYPE_CHECKING:
+    import torch
+
     from gluetune.backbones.pretrained import Pretrained
     from gluetune.core.inference import Inferred
     from gluetune.core.model import Model
@@ -30,16 +33,24 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Predictor:
-    model: "Model"
+    #: One, or an ensemble's.
+    models: Sequence["Model"]
     recipe: Recipe
     match: Match
     batch_size: int | None
+    average: Average | None = None
+
+    @property
+    def device(self) -> "torch.device":
+        return self.models[0].device
 
     def __call__(self, examples: Sequence[Example]) -> "Inferred":
-        from gluetune.core.inference import infer
+        from gluetune.core.inference import Inferred, infer
 
-        inferred = infer(self.model, [self.match.example(example) for example in examples], self.batch_size)
-        return inferred._replace(predictions=[self.match.prediction(each) for each in inferred.predictions])
+        rows = [self.match.example(example) for example in examples]
+        each, cuts = zip(*(infer(model, rows, self.batch_size) for model in self.models), strict=True)
+        predictions = self.average(each) if self.average else each[0]
+        return Inferred(list(map(self.match.prediction, predictions)), max(cuts))
 
 
 @dataclass(frozen=True)
@@ -92,14 +103,22 @@ def _facing_rows(folder: RunFolder, rows: Any) -> RunFolder:
 
 def open_run(folder: RunFolder, record: Record, runtime: Runtime) -> OpenModel:
     @cache
-    def load() -> tuple["Model", Recipe]:
+    def load() -> tuple[Sequence["Model"], Recipe, Average | None]:
         from gluetune.training.saved import load_run
 
-        return load_run(folder, record, runtime)
+        if not (members := folder.members()):
+            model, recipe = load_run(folder, record, runtime)
+            return [model], recipe, None
+        models, recipes = zip(*(load_run(own, own.read_trained(), runtime) for own in members), strict=True)
+        named: dict[str, Any] = {key: record.recipe[key] for key in ("method", "model", "seed")} | {
+            "pieces": {}
+        }
+        return models, recipes[0].model_copy(update=named), Average.of(members)
 
     def predictor(task: Task) -> Predictor:
         match = Match(record.task, task)
-        return Predictor(*load(), match, runtime.batch_size)
+        models, recipe, average = load()
+        return Predictor(models, recipe, match, runtime.batch_size, average)
 
     return OpenModel(record.task, predictor, record.backbone, record.protocol, record.recipe.get("metric"))
 
@@ -122,7 +141,8 @@ def _open_checkpoint(pretrained: "Pretrained", runtime: Runtime, table: TableOpt
     def predictor(task: Task) -> Predictor:
         learned = replace(task, kind=kind, classes=classes) if pretrained.labels else task
         match = Match(learned, task)
-        return Predictor(*load_stock(pretrained, learned, runtime), match, runtime.batch_size)
+        model, recipe = load_stock(pretrained, learned, runtime)
+        return Predictor([model], recipe, match, runtime.batch_size)
 
     table_task = None
     if pretrained.labels or classes:

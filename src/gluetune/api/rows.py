@@ -95,7 +95,7 @@ def joined(tasks: Sequence[Division]) -> Split:
 def divide(source: Any, request: Request, table: TableOptions, *, takes_steps: bool) -> Division:
     """The automatic choice and the methods that take no steps hold out rows for themselves."""
     try:
-        dataset = open_dataset(source, data_dir=request.data_dir, **table)
+        dataset = open_dataset(source, data_dir=request.data_dir, keep=request.columns, **table)
     except UsageError as error:
         if not (error.code == "missing_label" and request.method == "zero-shot" and table.get("classes")):
             raise
@@ -131,7 +131,7 @@ def divide(source: Any, request: Request, table: TableOptions, *, takes_steps: b
     )
     if request.epsilon:
         private.check_start(request, rows.training.fingerprint)
-        rows.ledger = Ledger.of(dataset.split(_training_name(dataset)).examples)
+        rows.ledger = Ledger.of(dataset.split(_training_name(dataset, request)).examples)
     return rows
 
 
@@ -165,7 +165,13 @@ def _unlabelled(dataset: Dataset) -> Division:
     return Division(dataset.task, replace(dataset.splits()[0], name="train"), None, [], [], dataset.notices)
 
 
-def _training_name(dataset: Dataset) -> str:
+def _training_name(dataset: Dataset, request: Request) -> str:
+    if request.train_split in dataset.scored:
+        raise UsageError(
+            "bad_option", f"--train-split {request.train_split} names the scored rows. Choose another."
+        )
+    if request.train_split:
+        return request.train_split
     name = next((name for name in ("train", "all") if name in dataset.readers), None)
     if name is None:
         raise UsageError(
@@ -178,7 +184,8 @@ def _training_name(dataset: Dataset) -> str:
 def _training_and_scored(
     dataset: Dataset, request: Request, table: TableOptions
 ) -> tuple[Split, list[Split]]:
-    task, name = dataset.task, _training_name(dataset)
+    task, name = dataset.task, _training_name(dataset, request)
+    dataset.split(name)  # One split, where `labelled_splits` would take a family of them.
     (training,) = dataset.labelled_splits(name)
     if task.kind == "class" and len(task.classes) < 2:
         raise UsageError(

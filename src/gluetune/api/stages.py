@@ -1,18 +1,19 @@
-"""The runs that a staged method starts from."""
+"""What a method needs before it trains: earlier runs, or notes on its rows."""
 
-import pkgutil
 from collections.abc import Sequence
 
 from gluetune.api.inheriting import starting_run
 from gluetune.api.lab import CachingLab
-from gluetune.api.rows import Division
+from gluetune.api.rows import Division, joined
 from gluetune.backbones.pretrained import Pretrained
 from gluetune.errors import UsageError
 from gluetune.recipes.recipe import Recipe
 from gluetune.recipes.request import Request
+from gluetune.recipes.spec import imported
 from gluetune.recipes.stages import StagedOptions
 from gluetune.runs.folder import RunFolder
 from gluetune.runs.record import Protocol, Record
+from gluetune.tasks.task import Example
 from gluetune.training.assembly import pieces
 
 
@@ -50,12 +51,25 @@ def run_stages(
         raise UsageError(
             "bad_option", f"{spec.name}.source_steps and source_epochs each set a stage's length. Give one."
         )
-    function = pkgutil.resolve_name(spec.stages) if isinstance(spec.stages, str) else spec.stages
-    start = function(options, CachingLab(request, recipe, pretrained, tasks, budget))
+    start = imported(spec.stages)(options, CachingLab(request, recipe, pretrained, tasks, budget))
     protocol.sources = list(start.names)
     named = {"sources": protocol.sources} if isinstance(options, StagedOptions) else {}
     recipe.pieces["part"][spec.name] |= {**named, **start.options}
     return start.runs
+
+
+def rewritten_rows(
+    request: Request, recipe: Recipe, pretrained: Pretrained | None, tasks: Sequence[Division]
+) -> Sequence[Example]:
+    """The training rows, as the pieces that note or add something leave them. Resuming asks again."""
+    rows = joined(tasks).examples
+    for spec, options in (
+        own for slot in recipe.pieces if slot != "shortcut" for own in pieces(recipe, slot)
+    ):
+        if spec.rows:
+            budget = options if isinstance(options, StagedOptions) else StagedOptions()
+            rows = imported(spec.rows)(options, CachingLab(request, recipe, pretrained, tasks, budget, rows))
+    return rows
 
 
 def _inherited(request: Request, recipe: Recipe, part: str, folder: RunFolder, earlier: Record) -> list[str]:

@@ -38,7 +38,7 @@ class Destination:
         if self.out is not None:
             folder = RunFolder(Path(self.out))
             folder.check_free(overwrite=self.resume or self.overwrite, remedy=_REMEDY)
-            for earlier in filter(None, [request.init_from, *request.source]):
+            for earlier in filter(None, [request.init_from, *request.teacher, *request.source]):
                 folder.check_is_not(earlier)
 
     def folder(self, record: Record) -> RunFolder:

@@ -14,6 +14,7 @@ from gluetune.data.tables.options import TableOptions, flag
 from gluetune.errors import UsageError
 from gluetune.methods import catalog, plan
 from gluetune.recipes.request import PathLike, Request, parse, with_config
+from gluetune.recipes.resolve import traits
 
 
 def train(
@@ -35,12 +36,14 @@ def train(
     micro_batch_size: int | None = None,
     recompute: bool | None = None,
     checkpoint_every: int | None = None,
+    train_split: str | None = None,
     limit: int | None = None,
     shots: int | None = None,
     validation: PathLike | float | None = None,
     select_on: str | None = None,
     metric: str | None = None,
     init_from: PathLike | Run | None = None,
+    teacher: PathLike | Sequence[PathLike] | None = None,
     source: PathLike | Sequence[PathLike] | None = None,
     epsilon: float | None = None,
     delta: float | None = None,
@@ -90,11 +93,17 @@ def check_request(
 ) -> bool:
     """Refuse what cannot work whatever the rows and the model are. Returns whether the method takes steps."""
     catalog.load_plugins(request.plugin)
+    if request.teacher and not request.method:
+        request.method = "distill"
     if request.automatic and (len(sources) > 1 or federated):
         request.method = "lora" if federated else "full"
     named = [] if request.method is None else catalog.parse(request.method)
     private.check_request(request, named, sources[0], table)
     specs = plan.completed(plan.requested(request, tasks=len(sources), federated=federated))
+    if request.teacher and "learns_from_teacher" not in traits(specs):
+        raise UsageError(
+            "unused_option", f"{request.method} has no use for --teacher. Add +distill, or drop it."
+        )
     takes_steps = plan.step_of(specs).steps != 0
     request.method = plan.spelled(named) or None
     if not takes_steps:

@@ -1,5 +1,7 @@
 """Attention over packed lines: each token attends within its own line only."""
 
+from collections.abc import Callable
+from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -11,6 +13,7 @@ from transformers import AttentionInterface
 from gluetune.backbones.dropout import dropout as drop
 from gluetune.backbones.lengths import grid, similar_lengths
 from gluetune.core.batch import Tokens, on
+from gluetune.core.passes import widened
 
 PACKED_ATTENTION = "gluetune_packed"
 # Lines that continue a prefix attend to it in groups of about this many tokens.
@@ -18,6 +21,8 @@ _GROUP_TOKENS = 128
 
 #: By attention layer, the keys and values of a prefix.
 Past = dict[nn.Module, tuple[Tensor, Tensor]]
+#: Changes the scores of all real pairs of tokens, `[pairs, heads]`.
+ScoreEdit = Callable[[Tensor], Tensor]
 
 
 class Layer(NamedTuple):
@@ -25,16 +30,15 @@ class Layer(NamedTuple):
     scale: float
     dropout: float
     window: int | None
+    edit: ScoreEdit | None = None
 
 
 class Packing:
     """How one pass's flat tokens spread into a few padded blocks for attention, and back."""
 
     def __init__(self, tokens: Tokens, device: torch.device) -> None:
-        grids = [
-            grid(tokens.starts[lines], tokens.lengths[lines])
-            for lines in similar_lengths(tokens.lengths, device)
-        ]
+        self._lengths, self._groups = tokens.lengths, similar_lengths(tokens.lengths, device)
+        grids = [grid(tokens.starts[lines], tokens.lengths[lines]) for lines in self._groups]
         cells = np.concatenate([cells.ravel() for cells, _ in grids])
         real_cells = np.flatnonzero(np.concatenate([real.ravel() for _, real in grids]))
         self._spread = on(device, cells)
@@ -45,8 +49,33 @@ class Packing:
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """Three of `[1, heads, T, width]` to `[1, T, heads, width]`."""
         biases = self.biases(bool(layer.module.is_causal), layer.window, value.dtype)
-        blocks = zip(*map(self.spread, (query, key, value)), biases, strict=True)
-        return self.collect([_attend(*block, layer.dropout, layer.scale) for block in blocks])
+        queries, keys, values = map(self.spread, (query, *_for_every_head(query, key, value)))
+        if layer.edit is None:
+            blocks = zip(queries, keys, values, biases, strict=True)
+            return self.collect([_attend(*block, layer.dropout, layer.scale) for block in blocks])
+        raw = [widened(own @ others.mT) * layer.scale for own, others in zip(queries, keys, strict=True)]
+        edited = zip(self._edited(raw, layer.edit), biases, values, strict=True)
+        return self.collect([drop((s + bias).softmax(-1), layer.dropout) @ v for s, bias, v in edited])
+
+    def _edited(self, blocks: list[Tensor], edit: ScoreEdit) -> list[Tensor]:
+        """Blocks of `[lines, heads, length, length]`, of which `edit` sees the real pairs."""
+        by_pair = [block.movedim(1, -1) for block in blocks]
+        cells = torch.cat([block.flatten(0, 2) for block in by_pair])
+        cells = cells.index_copy(0, self._pairs, edit(cells.index_select(0, self._pairs)).to(cells.dtype))
+        parts = cells.split([block.shape[:3].numel() for block in by_pair])
+        return [part.view(block.shape).movedim(-1, 1) for part, block in zip(parts, by_pair, strict=True)]
+
+    @cached_property
+    def _pairs(self) -> Tensor:
+        """Where each line's pairs of real tokens lie among the cells of all the blocks."""
+        cells, start = {}, 0
+        for lines in self._groups:
+            side = self._lengths[lines].max()
+            for line in lines:
+                real = np.arange(self._lengths[line])
+                cells[line] = np.add.outer(start + side * real, real).ravel()
+                start += side * side
+        return on(self._spread.device, np.concatenate([cells[line] for line in sorted(cells)]))
 
     def spread(self, x: Tensor) -> list[Tensor]:
         """`[1, heads, T, width]` to blocks of `[lines, heads, length, width]`."""
@@ -100,7 +129,9 @@ class Continuing:
                 for earlier, own in zip(self._past[layer.module], (key, value), strict=True)
             )
             allowed = self._allowed(group, layer.window)
-            outputs.append(_attend(query[:, :, group], keys, values, allowed, 0.0, layer.scale))
+            outputs.append(
+                _attend(query[:, :, group], *_for_every_head(query, keys, values), allowed, 0.0, layer.scale)
+            )
         return torch.cat(outputs, 2).transpose(1, 2).contiguous()
 
     def _allowed(self, group: slice, window: int | None) -> Tensor:
@@ -124,9 +155,14 @@ def _bias(real: Tensor, causal: bool, window: int | None, dtype: torch.dtype) ->
     return torch.zeros_like(allowed, dtype=dtype).masked_fill_(~allowed, torch.finfo(dtype).min / 2)
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, dropout: float, scale: float) -> Tensor:
+def _for_every_head(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+    """Some models share each key and value among several heads."""
     if (repeats := query.shape[1] // key.shape[1]) > 1:
-        key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
+        return key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
+    return key, value
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, dropout: float, scale: float) -> Tensor:
     if dropout and query.device.type == "cpu":  # The fused CPU kernel has no dropout.
         scores = torch.add(bias, query @ key.mT, alpha=scale)
         return drop(scores.softmax(-1), dropout) @ value
@@ -141,12 +177,13 @@ def _packed_attention(
     attention_mask: None,
     *,
     packing: Packing | Continuing,  # Required: transformers builds no mask, so without it lines would mix.
+    score_edit: Callable[[nn.Module], ScoreEdit | None],
     scaling: float,
     dropout: float = 0.0,
     sliding_window: int | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    layer = Layer(module, scaling, dropout, sliding_window)
+    layer = Layer(module, scaling, dropout, sliding_window, score_edit(module))
     return packing.attend(layer, query.to(value.dtype), key.to(value.dtype), value), None
 
 

@@ -67,9 +67,10 @@ class Editor:
         self.edits: dict[Site, list[Edit]] = {site: [] for site in sites}
         self._frame: Frame | None = None
         self._ffn_input: Tensor | None = None
+        self._scores = {own.module: site for site, own in sites.items() if site.kind == "scores"}
         sites_of: dict[nn.Module, list[Site]] = defaultdict(list)
         for site, projection in sites.items():
-            if site.kind != "ffn":
+            if site.kind not in ("ffn", "scores"):
                 sites_of[projection.module].append(site)
         for module, own_sites in sites_of.items():
             layer = partial(linear, module) if type(module) is nn.Linear else module.forward
@@ -77,6 +78,19 @@ class Editor:
             if (site := own_sites[0]).kind in LAYERS:
                 layer = partial(self._run_in_ffn, site, sites[site._replace(kind="ffn")].module, layer)
             module.forward = layer
+        self._taken_over = list(sites_of)
+
+    def release(self) -> None:
+        """Give the layers their own `forward` back."""
+        for module in self._taken_over:
+            del module.forward
+
+    def score_edit(self, attention: nn.Module) -> Layer | None:
+        """What the call in progress makes of the scores in `attention`, if anything."""
+        frame, site = self._frame, self._scores.get(attention)
+        if frame is None or site is None or not (edits := self._edits_at(site, frame.run)):
+            return None
+        return lambda x: _edited(nn.Identity(), edits, frame.where(site, frame.view(site), x))(x)
 
     @contextmanager
     def during(self, frame: Frame | None) -> Iterator[None]:

@@ -1,10 +1,10 @@
 """Where each family of transformers keeps its linear layers, and whether its rows can be packed."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -47,6 +47,18 @@ class Family:
     text_to_text: bool = False
     hidden: Hidden = _BERT_HIDDEN
 
+    #: Settings that replace the checkpoint's.
+    overrides: Mapping[str, Any] = field(default_factory=dict)
+    #: For a model that padding would reach, given its configuration: the one length to pad to, or 0 for none.
+    rigid_length: Callable[[Any], int] | None = None
+
+    def blocks(self, model: nn.Module) -> nn.ModuleList:
+        """Those of the main stack."""
+        path, _ = self.stacks["main"]
+        (found,) = (own for name, own in model.named_modules() if f".{name}".endswith(f".{path}"))
+        assert isinstance(found, nn.ModuleList)
+        return found
+
     def locate(self, model: nn.Module) -> dict[Site, Projection]:
         sites, holders = {}, {}
         for path, module in model.named_modules():
@@ -56,9 +68,11 @@ class Family:
                         fused = kinds.split("+")
                         for share, kind in enumerate(fused):
                             sites[Site(kind, int(match[1]), stack)] = Projection(module, share, len(fused))
+                        holder = model.get_submodule(path.rpartition(".")[0])
                         if kinds == "ffn_in":
-                            holder = model.get_submodule(path.rpartition(".")[0])
                             holders[Site("ffn", int(match[1]), stack)] = holder
+                        if "query" in fused and self.packed:
+                            sites[Site("scores", int(match[1]), stack)] = Projection(holder)
         for whole, holder in holders.items():
             inner = (whole._replace(kind=kind) for kind in LAYERS)
             layers = {site.kind: sites[site].module for site in inner if site in sites}
@@ -83,6 +97,11 @@ def _t5_block(ffn_layer: int) -> dict[str, str]:
     ffn = f"layer.{ffn_layer}.DenseReluDense"
     ffn_sites = {"ffn_in": f"{ffn}.wi(_1)?", "ffn_gate": f"{ffn}.wi_0", "ffn_out": f"{ffn}.wo"}
     return _attention("layer.0.SelfAttention", *"qkvo") | ffn_sites
+
+
+def _nystrom_length(config: Any) -> int:
+    """Its convolution takes no mask. With fewer landmarks than tokens, they are means of fixed segments."""
+    return 0 if config.num_landmarks == config.segment_means_seq_len else config.segment_means_seq_len
 
 
 _PROJECTIONS = ("q_proj", "k_proj", "v_proj")
@@ -112,6 +131,10 @@ _BART_BLOCK = _attention("self_attn", *_PROJECTIONS, "out_proj") | {"ffn_in": "f
 
 _FAMILIES = {
     "bert": _BERT,
+    "ernie": _BERT,
+    "electra": replace(_BERT, trunk=""),
+    # Its blocks are one block, used again and again, so no site belongs to a layer.
+    "albert": Family(packed=True, trunk="encoder"),
     "roberta": _ROBERTA,
     "xlm-roberta": _ROBERTA,
     "distilbert": Family(
@@ -146,6 +169,12 @@ _FAMILIES = {
     "qwen3": _LLAMA,
     "deberta-v2": Family(_bert_shaped("self.query_proj", "self.key_proj", "self.value_proj", "output.dense")),
     "mpnet": Family(_bert_shaped("attn.q", "attn.k", "attn.v", "attn.o"), positions_follow_padding=True),
+    # Up to 704 tokens its sparse attention is the full one, to which a short batch would switch it for good.
+    "big_bird": replace(_BERT, packed=False, overrides={"attention_type": "original_full"}),
+    # Its Fourier transform takes no mask, and was pretrained at one length.
+    "fnet": Family(rigid_length=attrgetter("max_position_embeddings"), trunk="encoder"),
+    "nystromformer": Family(rigid_length=_nystrom_length),
+    "squeezebert": Family(trunk="encoder"),
     "t5": _T5,
     "mt5": _T5,
     "bart": Family(

@@ -25,11 +25,18 @@ def similar_lengths(lengths: Indices, device: torch.device, shortest_share: floa
     return groups
 
 
-def grid(starts: Indices, lengths: Indices, *, left: bool = False) -> tuple[Indices, NDArray[np.bool_]]:
+def equal_lengths(lengths: Indices) -> list[Indices]:
+    return [np.flatnonzero(lengths == length) for length in np.unique(lengths)]
+
+
+def grid(
+    starts: Indices, lengths: Indices, *, left: bool = False, width: int = 0
+) -> tuple[Indices, NDArray[np.bool_]]:
     """Lay spans of flat tokens out as rows: each cell's token, and which cells are real.
 
     Padding repeats the row's own first token, since masking would not stop another row's NaN.
     """
-    offsets = np.arange(lengths.max()) - (lengths.max() - lengths)[:, None] * left
+    width = max(width, lengths.max())
+    offsets = np.arange(width) - (width - lengths)[:, None] * left
     real = (offsets >= 0) & (offsets < lengths[:, None])
     return starts[:, None] + offsets * real, real

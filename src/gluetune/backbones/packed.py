@@ -28,7 +28,6 @@ class PackedTransformer(Transformer):
         self._has_types = hasattr(config, "type_vocab_size")
         stock_mean = top == "classifier" and getattr(config, "classifier_pooling", None) == "mean"
         self._averages = top == "mean" or stock_mean
-        self._last_block = config.num_hidden_layers - 1
         self._pasts: dict[Hashable, Past] = {}
 
     def forward(self, run: Pass) -> Tensor:
@@ -50,7 +49,7 @@ class PackedTransformer(Transformer):
         device = self.device
         everything = last_block = View(tokens, np.arange(len(tokens.ids)), (1, len(tokens.ids)))
         if self._averages:
-            reduce = self._average(tokens.line, len(tokens.lengths))
+            reduce = self._average(tokens.line, tokens.lengths)
         else:
             read = self._read(tokens)
             reduce = self._take(read)
@@ -58,16 +57,16 @@ class PackedTransformer(Transformer):
                 last_block = everything._replace(places=read, cells=on(device, read), sparse=True)
 
         def view(site: Site) -> View:
-            spared = site.layer == self._last_block and site.kind in _NEEDED_ONLY_WHERE_READ
+            spared = site.layer == self.depth - 1 and site.kind in _NEEDED_ONLY_WHERE_READ
             return last_block if spared else everything
 
-        positions = self._first_position + len(tokens.prefix) + tokens.positions
+        positions = self._first_position + len(tokens.prefix) + tokens.told_positions
         inputs = {"input_ids": tokens.ids, "position_ids": positions}
         if self._has_types:
             inputs["token_type_ids"] = tokens.types
         tensors = {name: on(device, values)[None] for name, values in inputs.items()}
         frame = Frame(run, view, tokens.owners[None], run.batch.output_owners)
-        return self._call(frame, reduce, packing=packing, **tensors)
+        return self._call(frame, reduce, packing=packing, score_edit=self._editor.score_edit, **tensors)
 
     def _read(self, tokens: Tokens) -> Indices:
         if len(tokens.read):

@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from gluetune.backbones.editing import Frame, View
-from gluetune.backbones.lengths import TIGHT, grid, similar_lengths
+from gluetune.backbones.lengths import TIGHT, equal_lengths, grid, similar_lengths
 from gluetune.backbones.transformer import Top, Transformer
 from gluetune.core.batch import Indices, Tokens, on
 from gluetune.core.passes import Pass
@@ -18,10 +18,18 @@ from gluetune.core.passes import Pass
 class Block:
     """Spans of flat tokens, each padded to the longest."""
 
-    def __init__(self, tokens: Tokens, starts: Indices, lengths: Indices, device: torch.device, left: bool):
+    def __init__(
+        self,
+        tokens: Tokens,
+        starts: Indices,
+        lengths: Indices,
+        device: torch.device,
+        left: bool,
+        width: int = 0,
+    ):
         self.tokens = tokens
         self.device = device
-        self.cell_tokens, self.real = grid(starts, lengths, left=left)
+        self.cell_tokens, self.real = grid(starts, lengths, left=left, width=width)
         self.real_cells = np.flatnonzero(self.real)
 
     def fill(self, values: Indices, padding: int) -> Tensor:
@@ -58,9 +66,16 @@ class PaddedTransformer(Transformer):
         typed = "token_type_ids" in tokenizer.model_input_names
         self._has_types = typed and takes_types and getattr(config, "type_vocab_size", 2) > 1
         self._pads_left = top == "classifier" and getattr(config, "summary_type", None) == "last"
+        self._rigid = self.family.rigid_length(config) if self.family.rigid_length else None
+        self._masks = "attention_mask" in inspect.signature(stock.forward).parameters
 
     def forward(self, run: Pass) -> Tensor:
-        groups = similar_lengths(run.batch.source.lengths, self.device, self.shortest_share)
+        lengths = run.batch.source.lengths
+        groups = (
+            equal_lengths(lengths)
+            if self._rigid == 0
+            else similar_lengths(lengths, self.device, self.shortest_share)
+        )
         outputs, places = zip(*(self._run_lines(run, lines) for lines in groups), strict=True)
         return torch.cat(outputs).index_select(0, on(self.device, np.argsort(np.concatenate(places))))
 
@@ -68,18 +83,20 @@ class PaddedTransformer(Transformer):
         """The outputs for some of the batch's lines, and their places among all its outputs."""
         tokens = run.batch.source
         source = self._sources(tokens, lines)
-        inputs = {"input_ids": source.fill(tokens.ids, self._padding), "attention_mask": source.mask}
+        inputs = {"input_ids": source.fill(tokens.ids, self._padding)}
+        if self._masks:
+            inputs["attention_mask"] = source.mask
         if self._has_types:
             inputs["token_type_ids"] = source.fill(tokens.types, 0)
         frame = Frame(run, lambda _: source.view, tokens.example[lines, None], tokens.example[lines])
         if self.top == "mean":
             line = np.where(source.real, np.arange(len(lines))[:, None], -1).ravel()
-            return self._call(frame, self._average(line, len(lines)), **inputs), lines
+            return self._call(frame, self._average(line, tokens.lengths[lines]), **inputs), lines
         if self.top != "classifier":
             read = tokens.read
         elif self.reads_last:
             read = tokens.starts + tokens.lengths - 1
-        elif tokens.slots and not self.stock.config.is_encoder_decoder:
+        elif tokens.slots and not self._pads_left and not self.stock.config.is_encoder_decoder:
             read = tokens.starts + tokens.slots  # The stock head would read the prompt's first row.
         else:
             return self._call(frame, None, **inputs), lines
@@ -88,4 +105,11 @@ class PaddedTransformer(Transformer):
         return self._call(frame, self._take(cells), **inputs), places
 
     def _sources(self, tokens: Tokens, lines: Indices) -> Block:
-        return Block(tokens, tokens.starts[lines], tokens.lengths[lines], self.device, self._pads_left)
+        return Block(
+            tokens,
+            tokens.starts[lines],
+            tokens.lengths[lines],
+            self.device,
+            self._pads_left,
+            self._rigid or 0,
+        )

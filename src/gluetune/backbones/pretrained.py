@@ -43,6 +43,8 @@ _WELL_KNOWN = (
 _CLASSES = {
     "classifier": "AutoModelForSequenceClassification",
     "mean": "AutoModel",
+    "states": "AutoModel",
+    "depths": "AutoModel",
     "masked": "AutoModelForMaskedLM",
     "causal": "AutoModelForCausalLM",
     "seq2seq": "AutoModelForSeq2SeqLM",
@@ -124,15 +126,20 @@ class Pretrained:
             return None
         if self.family.positions_follow_padding:
             return positions - self.config.pad_token_id - 1
-        if self.family.stacks:
+        if self.family.stacks or self.family.packed:
             return positions
         return min(positions, self.tokenizer.model_max_length)
 
     def load(self, top: Top, *, new_head: bool = False) -> Transformer:
-        """The model in fp32, whatever it was stored in. New weights come from the global generator.
+        """With `new_head`, even a language model's head may be new, because the caller will train it."""
+        stock, missing = self.load_stock(top, new_head=new_head)
+        for module in stock.modules():
+            if isinstance(module, PreTrainedModel):  # T5's stacks have their own copies of the config.
+                module.config.use_cache = False
+        return backbone_of(stock, self.tokenizer, top, missing)
 
-        With `new_head`, even a language model's head may be new, because the caller will train it.
-        """
+    def load_stock(self, top: Top, *, new_head: bool = False) -> tuple[PreTrainedModel, set[str]]:
+        """The model in fp32, and the names of its new weights, which come from the global generator."""
         with self._loading():
             stock, report = getattr(transformers, _CLASSES[top]).from_pretrained(
                 self.id,
@@ -140,11 +147,9 @@ class Pretrained:
                 use_safetensors=self._has_safe_weights(),
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,
+                **self.family.overrides,
                 **self._source,
             )
-        for module in stock.modules():
-            if isinstance(module, PreTrainedModel):  # T5's stacks have their own copies of the config.
-                module.config.use_cache = False
         missing = set(report["missing_keys"])
         self._check_complete(stock, top, missing, [name for name, *_ in report["mismatched_keys"]])
         if missing and top == self.language_model and not new_head:
@@ -153,7 +158,7 @@ class Pretrained:
                 f"{self.id} was saved without its language-model head, so it cannot answer a prompt. "
                 "Use a pretrained language model, or add +head to the method.",
             )
-        return backbone_of(stock, self.tokenizer, top, missing)
+        return stock, missing
 
     def _check_complete(
         self, stock: PreTrainedModel, top: Top, missing: set[str], misshapen: list[str]

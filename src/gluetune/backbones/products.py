@@ -40,8 +40,9 @@ def scoring_only(head: nn.Linear, words: Sequence[int]) -> Iterator[None]:
         logits = nn.functional.linear(x, nn.functional.embedding(rows, head.weight), bias)
         return logits.new_full((*x.shape[:-1], head.out_features), ABSENT).index_copy_(-1, rows, logits)
 
-    usual, head.forward = head.forward, forward
+    module: nn.Module = head
+    usual, module.forward = module.forward, forward
     try:
         yield
     finally:
-        head.forward = usual
+        module.forward = usual

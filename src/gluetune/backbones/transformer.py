@@ -1,10 +1,9 @@
 """What the packed and the padded backbones share: a stock model, its sites, and where it is read."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -16,12 +15,13 @@ from gluetune.backbones.families import family_of
 from gluetune.core.axes import Backbone, Projection
 from gluetune.core.batch import Indices, on
 from gluetune.core.owners import hand_over, owned_by
-from gluetune.core.passes import EMBEDDINGS, Edit, Site, Where
+from gluetune.core.passes import EMBEDDINGS, Edit, Site, Where, widened
 from gluetune.errors import UsageError
 
 #: What the model puts out. `classifier`: the features under its stock head's last layer, per line.
-#: `mean`: the mean of a line's states. The rest: a language model's logits, per position read.
-Top = Literal["classifier", "mean", "masked", "causal", "seq2seq"]
+#: `mean`: the mean of a line's states. Per position read, `states` are the last ones, `depths` those of
+#: every depth side by side, and the rest a language model's logits.
+Top = Literal["classifier", "mean", "states", "depths", "masked", "causal", "seq2seq"]
 
 #: Reduces a call's states, as `[cells, width]`, to the rows that go on to the model's head.
 Reduce = Callable[[Tensor], Tensor]
@@ -43,12 +43,31 @@ class Transformer(Backbone):
         self.reads_last = top == "classifier" and hasattr(stock, "score")
         self._last_layer = [_detach_last_layer(stock)] if top == "classifier" else []
         self.altered = {self._name(path) for path in missing} & self.weights().keys()
-        self._sites = self.family.locate(stock)
+        self._find_sites()
+        use_cheap_dropout(stock)
+
+    def _find_sites(self) -> None:
+        self._sites = self.family.locate(self.stock)
         editable = dict(self._sites)
         if editable:
-            editable[EMBEDDINGS] = Projection(self._embeddings)
+            editable[EMBEDDINGS] = Projection(self.word_embeddings)
         self._editor = Editor(editable)
-        use_cheap_dropout(stock)
+
+    @property
+    def depth(self) -> int:
+        return self.stock.config.num_hidden_layers
+
+    def keep_blocks(self, kept: Sequence[int]) -> None:
+        """Drop the other blocks. It must come before any edit."""
+        self._editor.release()
+        blocks, config = self.family.blocks(self.stock), self.stock.config
+        for layer in reversed(range(len(blocks))):
+            if layer not in kept:
+                del blocks[layer]
+        if types := getattr(config, "layer_types", None):
+            config.layer_types = [types[layer] for layer in kept]
+        config.num_hidden_layers = len(kept)
+        self._find_sites()
 
     @property
     def last_layer(self) -> nn.Linear:
@@ -60,9 +79,9 @@ class Transformer(Backbone):
         return self.stock.device
 
     @property
-    def _embeddings(self) -> nn.Module:
+    def word_embeddings(self) -> nn.Embedding:
         encoder = self.stock.get_encoder() if self.stock.config.is_encoder_decoder else self.stock
-        return encoder.get_input_embeddings()
+        return cast(nn.Embedding, encoder.get_input_embeddings())
 
     def norms(self) -> list[nn.Module]:
         return [
@@ -73,7 +92,7 @@ class Transformer(Backbone):
         return self.tokenizer(text, add_special_tokens=False, split_special_tokens=True)["input_ids"]
 
     def embed(self, ids: Tensor) -> Tensor:
-        return self._embeddings(ids)
+        return self.word_embeddings(ids)
 
     def _name(self, path: str) -> str:
         return path.removeprefix(f"{self.stock.base_model_prefix}.")
@@ -110,6 +129,19 @@ class Transformer(Backbone):
         for stack, module in stacks.items():
             module.register_forward_hook(partial(show, Site("states", 0, stack)))
 
+    def watch_blocks(self, watch: Callable[[Tensor, Where], None]) -> None:
+        """Likewise for what goes into the first block, at depth 0, and what comes out of each."""
+
+        def show(depth: int, states: Tensor | tuple[Tensor, ...]) -> None:
+            self._editor.show(Site("depth", depth), states[0] if isinstance(states, tuple) else states, watch)
+
+        blocks = self.family.blocks(self.stock)
+        blocks[0].register_forward_pre_hook(
+            lambda _, given, named: show(0, given or named["hidden_states"]), with_kwargs=True
+        )
+        for depth, block in enumerate(blocks, 1):
+            block.register_forward_hook(lambda _block, _given, output, depth=depth: show(depth, output))
+
     def recompute_activations(self) -> None:
         blocks = [module for module in self.stock.modules() if isinstance(module, GradientCheckpointingLayer)]
         if not blocks:
@@ -125,7 +157,7 @@ class Transformer(Backbone):
     def narrow_frozen_weights(self) -> None:
         """Store frozen linear layers in bf16, which saves half their memory and a cast in every pass."""
         unsaved = {id(weight) for name, weight in self.weights().items() if name not in self.altered}
-        for projection in self._sites.values():
+        for projection in (own for site, own in self._sites.items() if site.kind != "scores"):
             for parameter in projection.module.parameters():
                 if id(parameter) in unsaved and not parameter.requires_grad:
                     parameter.data = parameter.data.bfloat16()
@@ -140,7 +172,10 @@ class Transformer(Backbone):
             if reduce is None:
                 with base.register_forward_hook(lambda *_: hand_over(frame.read_owners)):
                     return self.stock(**inputs).logits
-            if self.top == "mean" or self.reads_last:
+            if self.top == "depths":
+                depths = base(**inputs, output_hidden_states=True).hidden_states
+                return reduce(torch.cat(depths, -1).flatten(0, 1))
+            if self.top in ("mean", "states") or self.reads_last:
                 return reduce(base(**inputs).last_hidden_state.flatten(0, 1))
 
             def as_lines_of_one_token(_module: nn.Module, _args: Any, output: Any) -> None:
@@ -156,11 +191,16 @@ class Transformer(Backbone):
         index = on(self.device, cells)
         return lambda states: states.index_select(0, index)
 
-    def _average(self, line: Indices, lines: int) -> Reduce:
+    def _average(self, line: Indices, lengths: Indices) -> Reduce:
         """The mean of each line's cells, where `line` gives each cell's line, or -1 in padding."""
-        member = on(self.device, line) == torch.arange(lines, device=self.device)[:, None]
-        counts = on(self.device, np.bincount(line[line >= 0], minlength=lines))[:, None]
-        return lambda states: member.to(states.dtype) @ states / counts
+        slot, counts = on(self.device, line + 1), on(self.device, lengths)[:, None]
+
+        def mean(states: Tensor) -> Tensor:
+            """By sums, since a product with a matrix of members would pass one line's NaN to all."""
+            wide = widened(states)
+            return wide.new_zeros(1 + len(counts), wide.shape[1]).index_add(0, slot, wide)[1:] / counts
+
+        return mean
 
 
 def _detach_last_layer(stock: PreTrainedModel) -> nn.Linear:

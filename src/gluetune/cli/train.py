@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from gluetune.api.run import Run
 
 FLAGS = {
-    "model": Flag(str, "ID", "A hub id or a model folder."),
+    "model": Flag(str, "ID", "A hub id, a model folder, or a small model such as cnn."),
     "method": Flag(str, "NAME[+NAME]", "Such as lora or lora+smart. See `gluetune methods`."),
     "out": Flag(str, "RUN", "The run's folder. By default, a new one under runs/."),
     "seed": Flag(int, "N", "Draws initial weights, dropout and order. By default, 0."),
@@ -24,6 +24,7 @@ FLAGS = {
     "micro_batch_size": Flag(int, "N", "Rows per pass. Gradients add up over a step's passes."),
     "recompute": Flag(bool, None, "Save memory by computing activations twice."),
     "checkpoint_every": Flag(int, "STEPS", "By default, every three minutes."),
+    "train_split": Flag(str, "NAME", "The split to train on, such as the treebank's phrases."),
     "limit": Flag(int, "N", "Train on a sample of this many rows."),
     "shots": Flag(int, "K", "Train on this many rows per class."),
     "validation": Flag(str, "FILE|FRACTION", "The rows to score on, or the share to hold out for that."),
@@ -32,6 +33,7 @@ FLAGS = {
     ),
     **flags.METRIC,
     "init_from": Flag(str, "RUN", "Start from this run's weights."),
+    "teacher": Flag(list[str], "MODEL", "A run, an ensemble or a hub classifier to distil. One per task."),
     "source": Flag(list[str], "RUN|TASK", "What a staged method learns from first. Repeatable."),
     "epsilon": Flag(float, "E", "Train with differential privacy for each row, within this budget."),
     "delta": Flag(float, "D", "The budget's δ. By default 1e-5, or less for large data."),

@@ -36,6 +36,10 @@ class Lesson(NamedTuple):
     protocol: record.Protocol
     #: The finished runs of a staged method's earlier stages.
     sources: Sequence[RunFolder] = ()
+    #: Loads a task's teacher, for a method that needs more of it than its answers.
+    teacher: "Callable[[Task], Model] | None" = None
+    #: The rows that will be scored. Only their words may be looked at.
+    scored: Sequence[Example] = ()
 
 
 @dataclass
@@ -59,7 +63,11 @@ class Projection:
     def weight(self) -> Tensor:
         """A view of the weights as `[outputs, inputs]`, which is not how GPT-2 stores them."""
         whole = self.module.weight if isinstance(self.module, nn.Linear) else self.module.weight.T
-        return whole.chunk(self.shares)[self.share]
+        return whole.chunk(self.shares)[self.share] if self.shares > 1 else whole
+
+    @property
+    def bias(self) -> Tensor | None:
+        return None if self.module.bias is None else self.module.bias.chunk(self.shares)[self.share]
 
 
 class Backbone(nn.Module, ABC):
@@ -80,6 +88,12 @@ class Backbone(nn.Module, ABC):
     @abstractmethod
     def weights(self) -> dict[str, nn.Parameter]:
         """Every parameter once, under a name that does not depend on the readout."""
+
+    def prepare(self, lesson: Lesson) -> None:
+        """Runs once before any row is encoded, for a vocabulary that comes from the data."""
+
+    def report(self, findings: Findings) -> None:
+        """Runs once, when the model has been scored."""
 
     def narrow_frozen_weights(self) -> None:
         """Called when passes will run in bf16, once it is settled what trains."""
@@ -123,6 +137,10 @@ class Answer(nn.Module, ABC):
     def distance(self, scores: Tensor, target: Tensor) -> Tensor:
         """[E], how far `scores` lie from the `target` scores: KL(target ‖ scores), or half a squared gap."""
 
+    @abstractmethod
+    def scores_for(self, predictions: Sequence[Prediction], examples: Sequence[Example]) -> Tensor:
+        """[E, answers], scores that would give another model's `predictions`."""
+
     def divergence(self, scores: Tensor, others: Tensor) -> Tensor:
         """[E], the distance both ways."""
         return self.distance(scores, others) + self.distance(others, scores)
@@ -136,6 +154,8 @@ class Readout(nn.Module, ABC):
 
     task: Task
     answer: Answer
+    #: Its loss sets a batch's rows against each other, so a batch is cut up only if the user says so.
+    compares_rows = False
 
     @abstractmethod
     def load_backbone(self) -> Backbone:
@@ -143,6 +163,9 @@ class Readout(nn.Module, ABC):
 
     def attach(self, backbone: Backbone) -> None:
         """Make the readout's own weights. Another task's readout may have loaded `backbone`."""
+
+    def prepare(self, lesson: Lesson) -> None:
+        """Runs once before any row is encoded, for a prompt that comes from the data."""
 
     def leave_room(self, tokens: int, option: str) -> None:
         """Keep each line this much shorter than the length limit, or refuse the `option` that asks for it."""
@@ -162,7 +185,7 @@ class Readout(nn.Module, ABC):
 class Part(nn.Module):
     """Chooses what trains, adds to the model, or adds to the loss. Every hook is optional.
 
-    A part's own parameters and buffers are saved with the run.
+    A part's own parameters and buffers are saved with the run, unless only training needs the part.
     """
 
     def __init__(self, options: Any) -> None:
@@ -173,7 +196,10 @@ class Part(nn.Module):
         """Make parameters, edit sites and set `requires_grad`. The backbone starts frozen."""
 
     def prepare(self, model: "Model", lesson: Lesson) -> None:
-        """Runs once before the first step, for weights that start from the data."""
+        """Runs once before the first step, for weights that start from the data.
+
+        For a part that only training needs, it also runs whenever training resumes.
+        """
 
     def shares_of_rate(self, model: "Model") -> Mapping[nn.Parameter, float]:
         """The parameters that learn at another multiple of the run's rate than 1."""
@@ -182,6 +208,14 @@ class Part(nn.Module):
     def idle(self, model: "Model", clock: Clock) -> Iterable[nn.Parameter]:
         """The trained parameters that sit this step out."""
         return ()
+
+    def rescore(self, run: Pass) -> Tensor:
+        """May change the readout's scores, in every pass."""
+        return run.scores
+
+    def weigh(self, model: "Model", run: Pass) -> Tensor | float:
+        """Multiplies the task's own loss: [E], or a number."""
+        return 1.0
 
     def term(self, model: "Model", run: Pass) -> Tensor | float:
         """Added to each loss: [E], or a scalar if it mixes examples. It may call the model again."""

@@ -25,6 +25,8 @@ class Line(NamedTuple):
     read: Sequence[int] = ()
     #: Tokens that come first, and that other lines begin with too. Only a packed decoder takes them.
     prefix: tuple[int, ...] = ()
+    #: The positions that the model is told, where they are not 0, 1, 2… Only a packed model takes them.
+    positions: Sequence[int] = ()
 
     def spelled_out(self) -> "Line":
         if not self.prefix:
@@ -74,6 +76,7 @@ class Tokens:
     lengths: Indices  # [S]
     example: Indices  # [S], the example that each line belongs to
     read: Indices  # into T
+    told_positions: Indices  # [T]
     #: How many of each line's first tokens are placeholders for a soft prompt.
     slots: int = 0
     #: What every line continues. It is no part of the T tokens.
@@ -84,6 +87,7 @@ class Tokens:
         ids: list[int] = []
         types: list[int] = []
         read: list[int] = []
+        told: list[int] = []
         lines = list(chain.from_iterable(lines_by_example))
         if len({line.prefix for line in lines}) > 1:
             lines = [line.spelled_out() for line in lines]
@@ -92,10 +96,19 @@ class Tokens:
             types += [0] * slots
             read += [len(ids) + position for position in line.read]
             ids += line.ids
+            told += range(slots + len(line.ids) * (not line.positions))
+            told += [slots + position for position in line.positions]
             types += line.types or [0] * len(line.ids)
         lengths = [slots + len(line.ids) for line in lines]
         example = [index for index, own in enumerate(lines_by_example) for _ in own]
-        columns = {"ids": ids, "types": types, "lengths": lengths, "example": example, "read": read}
+        columns = {
+            "ids": ids,
+            "types": types,
+            "lengths": lengths,
+            "example": example,
+            "read": read,
+            "told_positions": told,
+        }
         arrays = {name: np.array(own, dtype=np.int64) for name, own in columns.items()}
         return cls(**arrays, slots=slots, prefix=lines[0].prefix if lines else ())
 
@@ -113,6 +126,11 @@ class Tokens:
     def owners(self) -> Indices:
         """[T], the example that each token belongs to."""
         return self.example[self.line]
+
+    @cached_property
+    def pair_owners(self) -> Indices:
+        """The example of each pair of tokens that share a line."""
+        return np.repeat(self.example, self.lengths**2)
 
     @cached_property
     def positions(self) -> Indices:
@@ -137,9 +155,18 @@ class Batch:
     def __len__(self) -> int:
         return len(self.examples)
 
+    def by_example(self, values: Tensor, owners: Indices, reduction: str = "mean") -> Tensor:
+        """[E], from one value for each of `owners`."""
+        index = on(values.device, owners)
+        return values.new_zeros(len(self)).scatter_reduce(0, index, values, reduction, include_self=False)
+
+    @property
+    def labelled(self) -> bool:
+        return "gold" in self.columns
+
 
 def chunks(
-    rows: Sequence[Encoded], most_rows: int | None, most_tokens: int, slots: int = 0
+    rows: Sequence[Encoded], most_rows: int | None, most_tokens: float, slots: int = 0
 ) -> Iterator[Sequence[Encoded]]:
     """Consecutive runs of kindred `rows` within both limits. A row past the token limit goes alone."""
     start = tokens = 0

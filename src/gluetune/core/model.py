@@ -1,6 +1,7 @@
 """A backbone, a readout per task, and the parts attached to them."""
 
 import copy
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Self
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 from gluetune.core.axes import Backbone, Part, Readout
 from gluetune.core.batch import Batch, Encoded, Tokens, on
 from gluetune.core.owners import owned_by
-from gluetune.core.passes import Clock, Edit, Pass, Site, Weights
+from gluetune.core.passes import Clock, Edit, Pass, Site, Weights, widened
 from gluetune.core.seeds import seeded
 from gluetune.core.substitution import Substitution
 
@@ -36,6 +37,8 @@ class Model(nn.Module):
         self.bf16 = bf16
         self.parts: dict[str, Part] = {}
         self.prompt_slots = 0
+        #: That of the step in progress, or of the last.
+        self.clock = Clock(0, 1)
         self.eval()
 
     @property
@@ -108,8 +111,10 @@ class Model(nn.Module):
             with torch.autocast(device.type, torch.bfloat16, enabled=self.bf16):
                 outputs = self.backbone(run)
             with owned_by(batch.output_owners):
-                wide = outputs.to(torch.promote_types(outputs.dtype, torch.float32))
-                run.scores = self.readouts[batch.task](wide, batch)
+                run.outputs = widened(outputs)
+                run.scores = self.readouts[batch.task](run.outputs, batch)
+            for part in self.parts.values():
+                run.scores = part.rescore(run)
         return run
 
     def loss(
@@ -124,7 +129,10 @@ class Model(nn.Module):
         """[E], each example's task loss plus the parts' terms."""
         model = self.facing(batch.task)
         run = model(batch, dropout=dropout, edits=edits, weights=weights, commit=commit)
-        return model.readout.loss(run) + sum(part.term(model, run) for part in self.parts.values())
+        share = math.prod(part.weigh(model, run) for part in self.parts.values())
+        absent = not isinstance(share, Tensor) and share == 0  # A zero gradient would still move a weight.
+        own = run.scores.new_zeros(len(batch)) if absent else share * model.readout.loss(run)
+        return own + sum(part.term(model, run) for part in self.parts.values())
 
     def tensors(self) -> dict[str, Tensor]:
         """Every live tensor that could be saved, by its name in a run."""
@@ -148,6 +156,7 @@ class Model(nn.Module):
     @contextmanager
     def at(self, clock: Clock) -> Iterator[None]:
         """Inside, the parameters that sit this step out count as frozen."""
+        self.clock = clock
         idle = [own for part in self.parts.values() for own in part.idle(self, clock) if own.requires_grad]
         for parameter in idle:
             parameter.requires_grad_(False)
@@ -175,6 +184,9 @@ class Model(nn.Module):
             # An empty tensor is one whose size comes from the data, such as a vocabulary.
             if live[name].numel() and live[name].shape != value.shape:
                 raise ValueError(f"{name} has shape {list(value.shape)}, not {list(live[name].shape)}")
-            live[name].data = value.to(live[name].device, copy=True)
+            if (live[name].shape, live[name].dtype) == (value.shape, value.dtype):
+                live[name].copy_(value)  # Some products round differently at another address.
+            else:
+                live[name].data = value.to(live[name].device, copy=True)
             if name.startswith(BACKBONE):
                 self.backbone.altered.add(name.removeprefix(BACKBONE))

@@ -32,8 +32,9 @@ class Site(NamedTuple):
     """A place in a backbone.
 
     `kind` is `embeddings`; a linear layer: `query`, `key`, `value`, `attention_out`, `ffn_in`, `ffn_gate`
-    or `ffn_out`; or `ffn`, the last three with the activation between them. `stack` is `main`, or in an
-    encoder-decoder also `decoder` and `cross`.
+    or `ffn_out`; `ffn`, the last three with the activation between them; or `scores`, the attention's
+    before masking and softmax, as `[pairs, heads]`, line by line and then query by query.
+    `stack` is `main`, or in an encoder-decoder also `decoder` and `cross`.
     """
 
     kind: str
@@ -78,6 +79,11 @@ class Where:
         if not self.repeated:
             self.run.notes.setdefault(key, []).append(value)
 
+    def record(self, rows: Tensor) -> None:
+        """Leave the site's `rows` for `Pass.recorded`."""
+        self.note(self.site, rows)
+        self.note((self.site, "tokens"), self.tokens)
+
 
 #: `edit(inner, x, where)` stands in for `inner(x)`. It sees real tokens only, as `[n, width]`.
 Edit = Callable[[Callable[[Tensor], Tensor], Tensor, Where], Tensor]
@@ -97,5 +103,16 @@ class Pass:
     #: Of the passes over one training batch, only this one may change buffers.
     commit: bool = False
     notes: dict[Hashable, list[Tensor]] = field(default_factory=dict)
+    #: What the readout was given, once the backbone has run.
+    outputs: Tensor = field(init=False)
     #: [E, answers] in fp32 or better, once the readout has run.
     scores: Tensor = field(init=False)
+
+    def recorded(self, site: Site) -> Tensor:
+        """`[T, width]`, in the tokens' order however many calls they came in."""
+        return torch.cat(self.notes[site])[torch.cat(self.notes[site, "tokens"]).argsort()]
+
+
+def widened(x: Tensor) -> Tensor:
+    """In fp32 or better."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))

@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
-from gluetune.data import hub, official
+from gluetune.data import hub, official, treebank
 from gluetune.data.dataset import Dataset, Split
 from gluetune.data.records import Faults, Record, to_examples
 from gluetune.errors import UsageError
 from gluetune.messages import Notice
 from gluetune.tasks.benchmark import Benchmark
+from gluetune.tasks.treebank import TREEBANKS
 
 DATA_VARIABLE = "GLUETUNE_DATA"
 
@@ -28,6 +29,9 @@ _USE_THE_HUB = f"or leave --data-dir and {DATA_VARIABLE} unset to download the d
 
 def open_benchmark(benchmark: Benchmark, data_dir: Path | None = None) -> Dataset:
     """Take the rows from `data_dir`, or else from the folder in GLUETUNE_DATA, or else from the hub."""
+    if benchmark.name in TREEBANKS:
+        folder = data_dir or os.environ.get(DATA_VARIABLE)
+        return treebank.open_treebank(benchmark, Path(folder) if folder else None)
     notices: list[Notice] = []
     if data_dir is not None:
         source = _folder_source(benchmark, data_dir, "--data-dir")

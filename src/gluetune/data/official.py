@@ -4,9 +4,11 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
+from gluetune.data import treebank
 from gluetune.data.records import CATEGORIES, MALFORMED, Faults, Record
 from gluetune.errors import UsageError
 from gluetune.tasks.benchmark import Benchmark
+from gluetune.tasks.treebank import TREEBANKS
 
 _COLA_COLUMNS = ["source", "label", "author's mark", "sentence"]
 
@@ -30,6 +32,8 @@ _HUB_COLUMNS = {
 
 def locate(benchmark: Benchmark, folder: Path, split: str) -> Path:
     """Where a split's file belongs in the benchmark's own folder."""
+    if benchmark.name in TREEBANKS:
+        return treebank.locate(folder, split)
     if benchmark.name == "glue/ax":
         labelled = folder / "diagnostic-full.tsv"
         unlabelled = folder / "diagnostic.tsv"

@@ -53,7 +53,9 @@ class Card:
             manifest=MANIFEST,
             kind=self.record.task.kind,
             paired=len(self.record.task.inputs) > 1,
-            term_ids=None if self.record.backbone else re.sub(" *# noqa.*", "", inspect.getsource(term_ids)),
+            term_ids=None
+            if self.record.recipe["model"]
+            else re.sub(" *# noqa.*", "", inspect.getsource(term_ids)),
             trust=", trust_remote_code=True" if self.remote_code else "",
         )
 

@@ -46,6 +46,8 @@ class Exporter:
         self._recipe = recipe_of(self.run, self.record)
         encoder_decoder = self._pretrained is not None and self._pretrained.config.is_encoder_decoder
         self._obstacles = recipe_obstacles(self._recipe, self.record.task, encoder_decoder=encoder_decoder)
+        if self.format == "onnx" and "q8bert" in self._recipe.pieces.get("part", {}):
+            self.quantize = "int8"
         if len(self._obstacles) == len(FORMATS):
             check_fits(self.format, self._obstacles, self._recipe.method)
 
@@ -95,16 +97,26 @@ class Exporter:
 
     def _write_onnx(self, model: Model, folder: Path) -> None:
         from gluetune.exporting.graphs import write_graph
+        from gluetune.exporting.integers import use_integers
         from gluetune.exporting.term_graph import term_graph
+        from gluetune.exporting.tracing import with_last_layer
         from gluetune.exporting.transformer_graph import transformer_graph, write_tokenizer
+        from gluetune.exporting.word_graph import word_graph, write_word_tokenizer
 
         int8 = self.quantize == "int8"
-        if self._pretrained is None:
-            write_graph(model, term_graph(model, int8=int8), folder)
+        if self._recipe.model is None:
+            graph = term_graph(model, int8=int8)
+        elif self._pretrained is None:
+            write_word_tokenizer(model, folder)
+            graph = with_last_layer(word_graph(model), model, int8=int8)
         else:
-            tokenizer = self._tokenizer()
-            write_tokenizer(tokenizer, folder)
-            write_graph(model, transformer_graph(model, tokenizer, int8=int8), folder)
+            write_tokenizer(tokenizer := self._tokenizer(), folder)
+            if already_integers := "q8bert" in model.parts:
+                use_integers(model)
+            graph = with_last_layer(
+                transformer_graph(model, tokenizer), model, int8=int8 and not already_integers
+            )
+        write_graph(model, graph, folder)
 
     @cached_property
     def _pretrained(self) -> Pretrained | None:

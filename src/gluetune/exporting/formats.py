@@ -15,6 +15,7 @@ FORMATS: tuple[Format, ...] = get_args(Format)
 #: By format, why a run cannot take it.
 Obstacles = Mapping[Format, str]
 
+_UNTRACEABLE = ("tree-lstm", "mv-rnn", "mpad")
 _EXTRAS = {"peft": ("peft",), "onnx": ("onnx", "onnxruntime", "onnxscript")}
 
 
@@ -34,12 +35,16 @@ def recipe_obstacles(recipe: Recipe, task: Task, *, encoder_decoder: bool) -> Ob
     for name, spec in catalog.every_spec().items():
         if "experts" in spec.has and name in recipe.pieces.get("part", {}):
             return dict.fromkeys(FORMATS, "it routes each token among experts, and no stock model does")
-    if readout == "tfidf":
+    if recipe.model in _UNTRACEABLE:
+        return dict.fromkeys(FORMATS, f"{recipe.model} builds another graph for each text")
+    if readout in ("tfidf", "word-head"):
         return dict.fromkeys(("transformers", "peft"), "it has no transformer")
     if readout == "setfit" or options["pooling"] == "mean":
         reason = "its head reads the mean of the tokens, and a stock classifier's does not"
         return dict.fromkeys(("transformers", "peft"), reason)
     obstacles: dict[Format, str] = {}
+    if "q8bert" in recipe.pieces.get("part", {}):
+        obstacles |= dict.fromkeys(("transformers", "peft"), "a stock model does not round its activations")
     if "lora" not in recipe.pieces.get("part", {}):
         obstacles["peft"] = "that format is for runs of --method lora"
     if encoder_decoder:
@@ -53,7 +58,7 @@ def _beyond_one_pass(readout: str, chunks: int, task: Task) -> str | None:
         return f"{task.name} needs a pass for each of a row's own choices"
     if readout == "entailment":
         return "it needs a pass for each class (+head learns them all in one)"
-    if readout not in ("head", "setfit", "tfidf"):
+    if readout not in ("head", "setfit", "tfidf", "word-head"):
         return f"its answers come from the {readout} readout, not from a linear layer (+head gives it one)"
     if chunks > 1:
         return "it averages several windows of a long text (head.chunks=1 reads one)"

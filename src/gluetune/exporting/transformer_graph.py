@@ -1,13 +1,10 @@
-"""A transformer and its linear layer as an ONNX graph, from tokens to `logits`."""
+"""A transformer as an ONNX graph, from tokens to the features that its last layer reads."""
 
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, cast
 
-import onnx
 import torch
 from onnx import ModelProto
-from onnxruntime.quantization import QuantType, quantize_dynamic
 from tokenizers import Tokenizer
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
@@ -15,13 +12,7 @@ from transformers import PreTrainedTokenizerBase
 from gluetune.backbones.transformer import Transformer
 from gluetune.core.model import Model
 from gluetune.errors import UsageError
-from gluetune.exporting.folding import calibrated_layer
-from gluetune.exporting.graphs import OPSET, extend
-
-_LAST_LAYER = """
-    last_layer (float[rows, width] features) => (float[rows, labels] logits) {
-        logits = Gemm <transB = 1> (features, last_weight, last_bias)
-    }"""
+from gluetune.exporting.tracing import traced
 
 
 class _Features(nn.Module):
@@ -59,14 +50,14 @@ def _never_empty(ids: Tensor, mask: Tensor, filler: int) -> tuple[Tensor, Tensor
     return torch.where(mask > 0, ids, filler), torch.cat([mask.new_ones(rows, 1), mask[:, 1:]], dim=1)
 
 
-def transformer_graph(model: Model, tokenizer: PreTrainedTokenizerBase, *, int8: bool) -> ModelProto:
-    graph = _trace(cast(Transformer, model.backbone), tokenizer)
-    if int8:
-        graph = _quantized(graph)
-    # Added afterwards, since the last layer is small and its rounding would fall straight on the decision.
-    weight, bias = calibrated_layer(model)
-    extend(graph, _LAST_LAYER, {"last_weight": weight.numpy(), "last_bias": bias.numpy()})
-    return graph
+def transformer_graph(model: Model, tokenizer: PreTrainedTokenizerBase) -> ModelProto:
+    backbone = cast(Transformer, model.backbone)
+    config = backbone.stock.config
+    names = ["input_ids", "attention_mask"]
+    if "token_type_ids" in tokenizer.model_input_names and getattr(config, "type_vocab_size", 0) > 1:
+        names.append("token_type_ids")
+    sample = tokenizer(["a", "a b c d e"], padding=True, return_tensors="pt")
+    return traced(_Features(backbone, tokenizer), {name: sample[name] for name in names}, config.model_type)
 
 
 def write_tokenizer(tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
@@ -81,50 +72,3 @@ def write_tokenizer(tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
     backend.enable_truncation(tokenizer.model_max_length)
     backend.enable_padding(pad_id=tokenizer.pad_token_id, pad_token=tokenizer.pad_token)
     backend.save(str(folder / "tokenizer.json"))
-
-
-def _trace(backbone: Transformer, tokenizer: PreTrainedTokenizerBase) -> ModelProto:
-    config = backbone.stock.config
-    names = ["input_ids", "attention_mask"]
-    if "token_type_ids" in tokenizer.model_input_names and getattr(config, "type_vocab_size", 0) > 1:
-        names.append("token_type_ids")
-    sample = tokenizer(["a", "a b c d e"], padding=True, return_tensors="pt")
-    axes = {0: "rows", 1: "length"}
-    try:
-        program = torch.onnx.export(
-            _Features(backbone, tokenizer).eval(),
-            tuple(sample[name] for name in names),
-            input_names=names,
-            output_names=["features"],
-            dynamic_shapes=[axes] * len(names),
-            opset_version=OPSET,
-            verbose=False,
-        )
-    except torch.onnx.OnnxExporterError as error:
-        raise UsageError(
-            "cannot_export",
-            f"torch cannot trace a {config.model_type} model into an ONNX graph. "
-            "Use --format transformers, or train on another --model.",
-        ) from error
-    assert program is not None
-    graph = program.model_proto
-    # The tracer's notes hold this machine's paths, and its shapes go stale when weights are quantized.
-    del graph.graph.value_info[:], graph.graph.metadata_props[:]
-    for entry in (*graph.graph.node, *graph.graph.input, *graph.graph.initializer):
-        del entry.metadata_props[:]
-    return graph
-
-
-def _quantized(graph: ModelProto) -> ModelProto:
-    """Seven-bit weights, because sums of eight-bit products overflow on CPUs without VNNI."""
-    with TemporaryDirectory() as scratch:
-        file = Path(scratch, "model.onnx")
-        quantize_dynamic(
-            graph,
-            file,
-            per_channel=True,
-            reduce_range=True,
-            weight_type=QuantType.QInt8,
-            use_external_data_format=True,
-        )
-        return onnx.load(file)

@@ -9,21 +9,42 @@ from gluetune.errors import GluetuneError, UsageError, unknown
 from gluetune.methods import (
     baselines,
     basic,
+    distillation,
     experts,
     federated,
+    few_shot,
     forward_only,
+    grafts,
+    multitask,
     peft,
     private,
+    quantised,
     robust,
+    routing,
+    small,
     transfer,
 )
 from gluetune.recipes.spec import TRAITS, Spec
 
-BUILT_IN = {
-    spec.name: spec
-    for family in (basic, peft, transfer, experts, robust, private, federated, forward_only, baselines)
-    for spec in family.SPECS
-}
+_FAMILIES = (
+    basic,
+    peft,
+    transfer,
+    experts,
+    multitask,
+    few_shot,
+    robust,
+    routing,
+    grafts,
+    distillation,
+    quantised,
+    private,
+    federated,
+    forward_only,
+    baselines,
+    small,
+)
+BUILT_IN = {spec.name: spec for family in _FAMILIES for spec in family.SPECS}
 _added: dict[str, Spec] = {}
 
 
@@ -70,4 +91,14 @@ def find(name: str) -> Spec:
 
 def parse(method: str) -> list[Spec]:
     """The pieces that `lora+smart` names."""
-    return [find(name) for name in dict.fromkeys(part.strip().lower() for part in method.split("+"))]
+    specs = [find(name) for name in dict.fromkeys(part.strip().lower() for part in method.split("+"))]
+    for spec in specs:
+        if spec.slot == "backbone":
+            raise UsageError("bad_option", f"{spec.name} is a model. Give it as --model {spec.name}.")
+    return specs
+
+
+def small_model(name: str | None) -> Spec | None:
+    """The model that is built in under `name`. A folder that is called the same is written ./name."""
+    spec = BUILT_IN.get((name or "").lower())
+    return spec if spec and spec.slot == "backbone" else None

@@ -17,12 +17,14 @@ _USUAL_RATE = Rate(5e-4, power=1)
 
 def requested(request: Request, *, tasks: int = 1, federated: bool = False) -> list[Spec]:
     """The pieces that `--method` names, and those that the other options switch on."""
+    named = catalog.parse(request.method) if request.method else []
+    if small := catalog.small_model(request.model):
+        named.append(small)
     switches = {
         "dp-sgd": request.epsilon,
-        "mixture": tasks > 1,
+        "mixture": tasks > 1 and all(spec.slot != "feed" for spec in _with_included(named)),
         "federation": federated or request.simulate_clients,
     }
-    named = catalog.parse(request.method) if request.method else []
     return [
         *named,
         *(spec for name, on in switches.items() if on and (spec := catalog.find(name)) not in named),
@@ -36,10 +38,8 @@ def completed(
 
     `context` holds the traits of the task and the backbone, once those are known.
     """
-    specs = list(named)
-    for spec in specs:
-        specs += [included for included in map(catalog.find, spec.includes) if included not in specs]
-    for spec in list(specs):
+    specs = _with_included(named)
+    for spec in named:  # What an included piece would prefer alone, its includer knows better.
         for preferred in map(catalog.find, spec.prefers):
             if preferred not in specs and fits(preferred, [*context, *specs]):
                 specs.append(preferred)
@@ -49,6 +49,13 @@ def completed(
     if "updates" in traits(specs) and "trains" not in traits(specs):
         specs.append(catalog.find(part))
     refuse_clashes(specs)
+    return specs
+
+
+def _with_included(named: Sequence[Spec]) -> list[Spec]:
+    specs = list(named)
+    for spec in specs:
+        specs += [included for included in map(catalog.find, spec.includes) if included not in specs]
     return specs
 
 
@@ -91,13 +98,14 @@ def spelled(specs: Iterable[Spec]) -> str:
 
 
 def default_rate(specs: Sequence[Spec], width: int, *, text_to_text: bool) -> float:
-    """The lowest of the rates that the step and the trained parts give for each other.
+    """The lowest of the rates that the step and the trained parts give for each other. A small model's wins.
 
     It is 0 where none does and the step will measure its own, once there is a model.
     """
     step = step_of(specs)
     rates = []
-    for part in (spec for spec in specs if "trains" in spec.has or step.name in spec.rates):
+    trained = [spec for spec in specs if "trains" in spec.has or step.name in spec.rates]
+    for part in [spec for spec in trained if spec.slot == "backbone"] or trained:
         rate, factor = part.rates.get(step.name) or step.rates.get(part.name), 1.0
         if rate is None:
             if "measured_rate" in step.has:

@@ -1,6 +1,7 @@
 """The kinds of answer: one of several, any of several, or a number."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import compress
 from typing import cast
 
@@ -11,6 +12,9 @@ from torch import Tensor, nn
 from gluetune.core.axes import ABSENT, Answer
 from gluetune.core.batch import Batch
 from gluetune.tasks.task import Example, Prediction, Task
+
+# A probability that has been rounded to 0 or 1 would stand for an infinite score.
+_LEAST_CHANCE = 1e-7
 
 
 def picked_scores(values: Tensor, batch: Batch, answers: int) -> Tensor:
@@ -55,6 +59,14 @@ class Decision(Answer):
             row[: len(names)] = [name in right for name in names]
         return torch.from_numpy(marks)
 
+    def _chances(self, predictions: Sequence[Prediction], examples: Sequence[Example]) -> Tensor:
+        """[E, answers], matched by name, and NaN for the answers that an example does not have."""
+        rows = [
+            torch.tensor([(each.probabilities or {})[name] for name in self.task.answers(example)])
+            for each, example in zip(predictions, examples, strict=True)
+        ]
+        return nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=torch.nan)
+
     def calibrated(self, scores: Tensor) -> Tensor:
         return scores / self.temperature.to(scores.device) + self.shift.to(scores.device)
 
@@ -68,6 +80,10 @@ class OneOf(Decision):
 
     def distance(self, scores: Tensor, target: Tensor) -> Tensor:
         return _kl(scores, target)
+
+    def scores_for(self, predictions: Sequence[Prediction], examples: Sequence[Example]) -> Tensor:
+        logits = self._chances(predictions, examples).clamp(min=_LEAST_CHANCE).log()
+        return (logits - logits.nanmean(-1, keepdim=True)).nan_to_num(ABSENT)
 
     def predictions(self, scores: Tensor, examples: Sequence[Example]) -> list[Prediction]:
         logits = self.calibrated(scores)
@@ -89,6 +105,9 @@ class AnyOf(Decision):
     def distance(self, scores: Tensor, target: Tensor) -> Tensor:
         yes_or_no = (torch.stack([logits, torch.zeros_like(logits)], -1) for logits in (scores, target))
         return _kl(*yes_or_no).sum(-1)
+
+    def scores_for(self, predictions: Sequence[Prediction], examples: Sequence[Example]) -> Tensor:
+        return self._chances(predictions, examples).logit(_LEAST_CHANCE)
 
     def predictions(self, scores: Tensor, examples: Sequence[Example]) -> list[Prediction]:
         logits, names = self.calibrated(scores), self.task.classes
@@ -123,6 +142,9 @@ class Number(Answer):
     def distance(self, scores: Tensor, target: Tensor) -> Tensor:
         return (scores - target)[:, 0].square() / 2
 
+    def scores_for(self, predictions: Sequence[Prediction], examples: Sequence[Example]) -> Tensor:
+        return self.gold(_as_labels(predictions, examples))[:, None]
+
     def predictions(self, scores: Tensor, examples: Sequence[Example]) -> list[Prediction]:
         return [Prediction(self.centre + self.unit * score) for score in scores[:, 0].tolist()]
 
@@ -148,8 +170,15 @@ class NumberInWords(Answer):
     def distance(self, scores: Tensor, target: Tensor) -> Tensor:
         return _kl(scores, target)
 
+    def scores_for(self, predictions: Sequence[Prediction], examples: Sequence[Example]) -> Tensor:
+        return self.gold(_as_labels(predictions, examples)).clamp(min=_LEAST_CHANCE).log()
+
     def predictions(self, scores: Tensor, examples: Sequence[Example]) -> list[Prediction]:
         return [Prediction(mean) for mean in (scores.softmax(-1).cpu().numpy() @ self.values).tolist()]
+
+
+def _as_labels(predictions: Sequence[Prediction], examples: Sequence[Example]) -> list[Example]:
+    return [replace(row, label=each.prediction) for each, row in zip(predictions, examples, strict=True)]
 
 
 def answer_for(task: Task) -> Answer:

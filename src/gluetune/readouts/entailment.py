@@ -22,8 +22,14 @@ class Entailment(Readout):
     """A class's score is the logit of entailment. With several labels, that of contradiction is taken off."""
 
     def __init__(
-        self, options: EntailmentOptions, task: Task, pretrained: Pretrained, max_length: int
+        self,
+        options: EntailmentOptions,
+        task: Task,
+        pretrained: Pretrained,
+        max_length: int,
+        words: Sequence[str] = (),
     ) -> None:
+        """`words` go into the hypotheses, in place of the class names."""
         super().__init__()
         templates.check(options.hypothesis, ())
         self.task = task
@@ -31,15 +37,12 @@ class Entailment(Readout):
         self._pretrained = pretrained
         self._lines = LineMaker(pretrained.tokenizer, max_length, task.cuttable)
         self._hypotheses = [
-            [
-                templates.Piece(
-                    templates.render_text(options.hypothesis, Example("", {}), name.replace("_", " "))
-                )
-            ]
-            for name in task.classes
+            [templates.Piece(templates.render_text(options.hypothesis, Example("", {}), word))]
+            for word in words or [name.replace("_", " ") for name in task.classes]
         ]
         labels = [label.casefold() for label in pretrained.labels]
-        self._signs = {labels.index("entailment"): 1.0}
+        self.entailed = labels.index("entailment")
+        self._signs = {self.entailed: 1.0}
         if task.kind == "multilabel":
             against = next(at for at, label in enumerate(labels) if label not in ("entailment", "neutral"))
             self._signs[against] = -1.0

@@ -116,6 +116,10 @@ class Head(LinearReadout):
             encoded.append(Encoded(example, source, picks=picks, cut=any_cut))
         return encoded
 
+    def line_of(self, segments: Sequence[Sequence[int]]) -> Line:
+        """From tokens that were made elsewhere."""
+        return self._lines.fitted(segments)
+
     def forward(self, outputs: Tensor, batch: Batch) -> Tensor:
         scores = self.layer(outputs)
         if self._by_choice:

@@ -70,6 +70,10 @@ class LineMaker:
         if self._reserved >= self.max_length:
             raise self._no_room()
 
+    @property
+    def room(self) -> int:
+        return self.max_length - self._reserved
+
     def _no_room(self) -> UsageError:
         limit = f"--max-length {self.max_length}"
         return UsageError(
@@ -128,6 +132,12 @@ class LineMaker:
         # A tokeniser with no special tokens makes nothing of empty text, and a model needs a position.
         return Line(ids, types) if ids else Line([self.tokenizer.eos_token_id or 0])
 
+    def fitted(self, segments: Sequence[Sequence[int]]) -> Line:
+        """`framed`, with each segment cut to an equal share of the room if they are too long together."""
+        room = self.room - sum(map(len, self._frames[len(segments)].specials))
+        most = room if sum(map(len, segments)) <= room else room // len(segments)
+        return self.framed([segment[:most] for segment in segments])
+
     def make(
         self, texts: Sequence[Text], *, spare: Sequence[int] | None = None, windows: int = 1
     ) -> list[Lines]:
@@ -137,7 +147,7 @@ class LineMaker:
         for index, text in enumerate(texts):
             segments = [list(chain.from_iterable(next(whole))) for _ in text]
             frame_size = sum(map(len, self._frames[len(text)].specials))
-            room = self.max_length - self._reserved - frame_size - (spare[index] if spare else 0)
+            room = self.room - frame_size - (spare[index] if spare else 0)
             fits = sum(map(len, segments)) <= room
             made.append(Lines([self.framed(segments)], False) if fits else self._cut(text, room, windows))
         return made

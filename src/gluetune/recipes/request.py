@@ -91,12 +91,14 @@ class Request(Runtime):
     micro_batch_size: Count | None = None
     recompute: bool = False
     checkpoint_every: Count | None = None
+    train_split: str | None = None
     limit: Count | None = None
     shots: Count | None = None
     validation: Annotated[float | str, _AS_TEXT, AfterValidator(_fraction_or_file)] | None = None
     select_on: SelectOn = "none"
     metric: str | None = None
     init_from: PathText | None = None
+    teacher: Annotated[list[PathText], _AS_LIST] = []
     source: Annotated[list[PathText], _AS_LIST] = []
     epsilon: Annotated[float, Field(gt=0)] | None = None
     delta: Annotated[float, Field(gt=0, lt=1)] | None = None
@@ -109,6 +111,11 @@ class Request(Runtime):
     def automatic(self) -> bool:
         settled = (self.model, self.method, self.init_from, self.epsilon, self.simulate_clients, self.rounds)
         return all(option is None for option in settled)
+
+    @property
+    def columns(self) -> list[str]:
+        """A piece that reads one of a table's further columns names it in its option `column`."""
+        return [own["column"] for own in self.options.values() if own.get("column")]
 
     def identity(self) -> dict[str, Any]:
         """What must be the same for `--resume` to continue a run. The rest suits the machine."""

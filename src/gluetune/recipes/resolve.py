@@ -34,7 +34,9 @@ def traits(specs: Iterable[Spec]) -> set[str]:
 
 
 def in_order(specs: Iterable[Spec]) -> list[Spec]:
-    return sorted(specs, key=lambda spec: (get_args(Slot).index(spec.slot), spec.last, spec.name))
+    return sorted(
+        specs, key=lambda spec: (get_args(Slot).index(spec.slot), spec.last - spec.first, spec.name)
+    )
 
 
 def refuse_clashes(specs: Sequence[Spec]) -> None:

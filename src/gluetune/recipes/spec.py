@@ -7,9 +7,20 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict
 
-#: In the order in which pieces are attached. The task and the backbone are there only for their traits.
+#: In the order in which pieces are attached. The task and a transformer are there only for their traits.
 Slot = Literal[
-    "task", "backbone", "bundle", "readout", "part", "schedule", "term", "feed", "step", "course", "shortcut"
+    "task",
+    "vectors",
+    "backbone",
+    "bundle",
+    "readout",
+    "part",
+    "schedule",
+    "term",
+    "feed",
+    "step",
+    "course",
+    "shortcut",
 ]
 #: The slots whose parts prediction does not need.
 TRAINING_ONLY: tuple[Slot, ...] = ("schedule", "term")
@@ -22,8 +33,17 @@ TRAITS = {
     "trains": "weights to train",
     "frozen_backbone": "a frozen backbone",
     "sites": "a model family whose layers gluetune can find",
+    "transformer": "a pretrained transformer",
+    "scores": "a model family whose attention scores gluetune can reach, block by block",
+    "encoder": "an encoder that gluetune packs, such as BERT or RoBERTa",
+    "words": "one of the small models over word vectors, such as --model cnn",
+    "encoder_decoder": "an encoder-decoder",
+    "teacher": "a teacher (--teacher)",
+    "learns_from_teacher": "a method that learns from a teacher",
+    "quantised": "quantised layers",
     "pretrained_answers": "a readout that answers without training (prompted or entailment)",
     "linear_head": "a readout that ends in a linear layer",
+    "head": "the head readout",
     "solves": "a part that solves for the head",
     "own_backbone": "no pretrained model",
     "nli": "a model that was trained on natural language inference",
@@ -31,6 +51,7 @@ TRAITS = {
     "classes": "a task with named classes",
     "one_class": "a task with one class per row",
     "pairs": "a readout that compares pairs of rows",
+    "views": "a readout that compares two views of each row",
     "several_tasks": "several tasks",
     "budget": "a privacy budget (--epsilon)",
     "clients": "clients (--simulate-clients, or `gluetune federate`)",
@@ -100,22 +121,33 @@ class Spec:
     settings: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     #: By trait, the defaults that this one's own options take where the run has it.
     defaults_with: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    #: Is attached before the other pieces of its slot, because it changes what they build on.
+    first: bool = False
     #: Is attached after the other pieces of its slot, because it depends on what they train.
     last: bool = False
     #: `check(options, config)` refuses what a model's configuration rules out, before its weights load.
     check: Callable[[Any, Any], None] | None = None
+    #: `settle(options)` gives those of its options that follow from a file, which a run must outlive.
+    settle: str | Callable[[Any], Mapping[str, Any]] | None = None
     #: A rate suits a part and a step together. Either may give it, under the other's name.
     rates: Mapping[str, Rate] = field(default_factory=dict)
     #: Multiplies the default rate. A step's applies to AdamW's rate, where neither it nor the part has one.
     rate_factor: float | None = None
     #: A function, or its `module:name`, that trains what this method starts from. See `recipes.stages`.
     stages: str | Callable[..., Any] | None = None
+    #: `rows(options, lab)` gives the training rows, with notes on them or more of them. Likewise.
+    rows: str | Callable[..., Any] | None = None
+    #: The model that it runs on unless told: a small model's name, or `teacher` for the teacher's own.
+    model: str | None = None
     #: For a step, how many of it a run makes unless told, where passes over the data are no guide.
     steps: int | None = None
     paper: str | None = None
 
     def make(self, *arguments: Any) -> Any:
-        build = pkgutil.resolve_name(self.build) if isinstance(self.build, str) else self.build
-        if build is None:
+        if self.build is None:
             raise TypeError(f"{self.name} declares nothing to build")
-        return build(*arguments)
+        return imported(self.build)(*arguments)
+
+
+def imported(function: str | Callable[..., Any]) -> Callable[..., Any]:
+    return pkgutil.resolve_name(function) if isinstance(function, str) else function

@@ -1,15 +1,21 @@
-"""What a staged method may ask for. `Spec.stages` is a function from its options and a `Lab` to a `Start`."""
+"""What a method may ask for before it trains.
 
-from collections.abc import Mapping, Sequence
+`Spec.stages` is a function from its options and a `Lab` to a `Start`, and `Spec.rows` one to the rows.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from pydantic import Field
 
 from gluetune.recipes.recipe import Recipe
 from gluetune.recipes.spec import Options
 from gluetune.runs.folder import RunFolder
-from gluetune.tasks.task import Task
+from gluetune.tasks.task import Example, Prediction, Task
+
+if TYPE_CHECKING:
+    from gluetune.core.model import Model
 
 
 class StagedOptions(Options):
@@ -77,6 +83,19 @@ class Lab(Protocol):
     targets: Sequence[Source]
     #: What --source names.
     given: Sequence[Source]
+    #: The final run's training rows.
+    rows: Sequence[Example]
+
+    def unlabelled(self, address: str) -> list[Example]:
+        """The rows of a file or a task, in the first task's shape, apart from any that will be scored."""
+
+    def taught(self, examples: Sequence[Example]) -> list[Prediction | None]:
+        """The teachers' answers, with None for the rows of a task that has no teacher."""
+
+    def remembered(self, title: str, key: Any, make: Callable[[], Any]) -> Any:
+        """What `make` returns, as JSON, made once for this `key` and these training rows."""
+
+    def load(self, run: RunFolder) -> "Model": ...
 
     def source(self, spelled: str) -> Source:
         """A task, a file or a run, as a user would name it."""

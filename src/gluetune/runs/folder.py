@@ -66,6 +66,15 @@ class RunFolder:
     def predictions(self, split: str) -> Path:
         return self.path / "predictions" / slug(self.task or "") / f"{split}.jsonl"
 
+    def member(self, number: int) -> "RunFolder":
+        return RunFolder(self.path / "members" / str(number))
+
+    def members(self) -> list["RunFolder"]:
+        """The runs that an ensemble is made of, each facing its task."""
+        record = self.read()
+        count = record.protocol.members if record.command == "ensemble" else None
+        return [self.member(number).facing(record.task.name) for number in range(1, 1 + (count or 0))]
+
     def by_task(self) -> list["RunFolder"]:
         """The run as one folder per task that it learned, each of which reads like a run of that task."""
         return [self, *(RunFolder(self.path, own.task.name) for own in self.read().further_tasks)]
@@ -114,12 +123,27 @@ class RunFolder:
 
     def read_trained(self) -> Record:
         record = self.read_finished()
+        if record.command == "ensemble":
+            for member in self.members():
+                member.read_trained()
+            return record
         if record.command != "train":
             raise UsageError(
                 "no_model", f"{self.path} holds the scores of `gluetune {record.command}`, and no model."
             )
         if not self.weights.is_file():
             raise damaged(self.weights, "it is missing")
+        return record
+
+    def read_single(self, purpose: str) -> Record:
+        """For a `purpose` that needs one model's weights."""
+        record = self.read_trained()
+        if record.command == "ensemble":
+            raise UsageError(
+                "is_ensemble",
+                f"{self.path} is an ensemble, and {purpose} needs one model. Give a member, such as "
+                f"{self.member(1).path}, or first distil it with --teacher.",
+            )
         return record
 
     def write(self, record: Record) -> None:
@@ -140,6 +164,7 @@ class RunFolder:
             for folder in self.by_task():
                 result = folder.read().result
                 files += map(folder.predictions, result.splits if result else ())
+            files += [file for own in self.members() for file in (own.record_file, own.weights)]
         return files
 
     def owns(self, path: Path) -> bool:

@@ -61,6 +61,10 @@ class Protocol(BaseModel):
     warm_starts: list[str] = []
     #: Each task or run that a staged method learned from first.
     sources: list[str] = []
+    #: Each model that this one was distilled from.
+    teachers: list[str] = []
+    #: How many runs are averaged, in an ensemble.
+    members: int | None = None
     #: The other tasks that were learned in the same run.
     joint_with: list[str] = []
     #: How many clients held the training rows, if they were federated.
@@ -144,7 +148,7 @@ class Record(Learned):
     """The fields of `Learned` are those of the run's first task."""
 
     format: int = FORMAT
-    command: Literal["train", "evaluate", "score"]
+    command: Literal["train", "evaluate", "score", "ensemble"]
     status: Literal["running", "finished", "failed"]
     further_tasks: list[Learned] = []
     #: The options as given, which `--resume` must be given again.

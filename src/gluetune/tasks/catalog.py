@@ -3,6 +3,7 @@
 from gluetune.tasks.benchmark import Benchmark, Suite
 from gluetune.tasks.glue import GLUE
 from gluetune.tasks.superglue import SUPERGLUE
+from gluetune.tasks.treebank import TREEBANKS
 
 SUITES: dict[str, Suite] = {suite.name: suite for suite in (GLUE, SUPERGLUE)}
 
@@ -10,13 +11,15 @@ BENCHMARKS: dict[str, Benchmark] = {
     benchmark.name: benchmark
     for suite in SUITES.values()
     for benchmark in (*suite.benchmarks, *suite.diagnostics)
-}
+} | TREEBANKS
 
 
 def find(name: str) -> Benchmark | None:
     """The benchmark called `glue/sst2`, `sst2`, `SST-2` or the like. A bare `rte` is GLUE's, the earlier."""
     wanted = _plain(name)
     for benchmark in BENCHMARKS.values():
+        if benchmark.name in TREEBANKS and wanted != benchmark.name:
+            continue  # A bare `fine` is likelier to be a user's own folder.
         for spelling in (_plain(benchmark.name), _plain(benchmark.folder)):
             if wanted in (spelling, spelling.partition("/")[2]):
                 return benchmark

@@ -1,8 +1,8 @@
 """A task, its examples and the answers to them. A benchmark and a user's table both become these."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple
 
 Kind = Literal["class", "multilabel", "number", "choice", "entity"]
 
@@ -34,6 +34,16 @@ class Example:
     tags: Mapping[str, str] | None = None
     #: Among the training rows of several tasks, the one that this row is from.
     task: str | None = None
+    #: The text's binary parse, in the notation of `gluetune.tasks.trees`.
+    parse: str | None = None
+    #: What a method has worked out for a training row, such as a teacher's answer.
+    notes: Mapping[str, Any] | None = None
+
+    def noting(self, **notes: Any) -> "Example":
+        return replace(self, notes={**(self.notes or {}), **notes})
+
+    def note(self, key: str, default: Any = None) -> Any:
+        return (self.notes or {}).get(key, default)
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from gluetune.backbones.pretrained import Pretrained
-from gluetune.core.axes import Feed, Step
+from gluetune.core.axes import Backbone, Feed, Lesson, Step
 from gluetune.core.model import BACKBONE, Model
 from gluetune.core.passes import Clock
 from gluetune.core.seeds import derive, seeded
@@ -35,22 +35,40 @@ def assemble(
     ((spec, options),) = pieces(recipe, "readout")
     readouts = [spec.make(options, own, pretrained, recipe.max_length) for own in (task, *further)]
     with seeded(derive(recipe.seed, "backbone")):
-        backbone = readouts[0].load_backbone()
+        backbone = _small_model(recipe, task) or readouts[0].load_backbone()
         for readout in readouts:
             readout.attach(backbone)
     backbone.skips_unread_tokens = LAST_BLOCK.name in recipe.pieces.get("shortcut", {})
-    if recipe.recompute:
-        backbone.recompute_activations()
     model = Model(backbone, *readouts, bf16=recipe.precision == "bf16")
     _attach(model, recipe, "part")
+    if recipe.recompute:
+        backbone.recompute_activations()
     return model
 
 
-def equip_for_training(model: Model, recipe: Recipe) -> Model:
+def _small_model(recipe: Recipe, task: Task) -> Backbone | None:
+    for (spec, options), (_, vectors) in zip(
+        pieces(recipe, "backbone"), pieces(recipe, "vectors"), strict=True
+    ):
+        return spec.make(options, vectors, task)
+    return None
+
+
+def equip_for_training(model: Model, recipe: Recipe, lesson: Lesson | None = None) -> Model:
     """Attach the parts that prediction does not need."""
     for slot in TRAINING_ONLY:
         _attach(model, recipe, slot)
+        for name in recipe.pieces.get(slot, {}):
+            if lesson:
+                with seeded(derive(recipe.seed, name, "prepare")):
+                    model.parts[name].prepare(model, lesson)
     return model
+
+
+def for_prediction(model: Model, recipe: Recipe) -> dict[str, Tensor]:
+    """The weights that a finished run keeps."""
+    passing = {name for slot in TRAINING_ONLY for name in recipe.pieces.get(slot, {})}
+    return {name: own for name, own in model.saved().items() if name.partition(".")[0] not in passing}
 
 
 def _attach(model: Model, recipe: Recipe, slot: Slot) -> None:

@@ -16,7 +16,7 @@ from gluetune.privacy.accounts import settle_delta
 from gluetune.recipes.recipe import Budget, Recipe
 from gluetune.recipes.request import Request
 from gluetune.recipes.resolve import resolve, traits
-from gluetune.recipes.spec import Spec
+from gluetune.recipes.spec import Spec, imported
 from gluetune.tasks.task import Example, Task
 
 _LANGUAGE_MODEL = "distilbert/distilroberta-base"
@@ -33,6 +33,8 @@ SENTENCE_ENCODERS = {
 _MAX_LENGTH = 512
 _WIDEST_TRAINED_FULLY = 768
 _SMALL_BATCH, _LARGE_BATCH, _ROWS_FOR_LARGE_BATCH = 16, 32, 10_000
+# A small model's step is mostly the update of its table of words, whatever the batch.
+_WORD_BATCH_FACTOR = 2
 _EPOCHS, _MOST_EPOCHS, _ENOUGH_STEPS = 3, 20, 250
 _LOCAL_STEPS = 10
 _PRIVATE_STEPS, _PRIVATE_EPOCHS, _LARGEST_PRIVATE_BATCH = 256, 4, 2048
@@ -47,7 +49,10 @@ _KIND_TRAITS = {
 def find_pretrained(request: Request, task: Task, examples: Sequence[Example]) -> Pretrained | None:
     """The model that was named, or else one that suits the method and the language."""
     named = _named(request)
-    names = {spec.name for spec in plan.completed(named, [_task_spec([task])])}
+    if catalog.small_model(request.model):
+        return None
+    specs = plan.completed(named, [_task_spec([task])])
+    names = {spec.name for spec in specs}
     if "own_backbone" in traits(named):
         if request.model:
             raise UsageError("bad_combination", f"{request.method} uses no pretrained model. Drop --model.")
@@ -56,7 +61,7 @@ def find_pretrained(request: Request, task: Task, examples: Sequence[Example]) -
         model = request.model
     elif "probe" in names:
         model = next(iter(SENTENCE_ENCODERS[is_english(examples)]))
-    elif "entailment" in names or (request.method == "zero-shot" and task.columns):
+    elif "nli" in _needs(specs) or (request.method == "zero-shot" and task.columns):
         model = _INFERENCE_MODEL  # A table's class names are rarely the single words that a cloze needs.
     else:
         model = _LANGUAGE_MODEL if is_english(examples) else _MULTILINGUAL_LANGUAGE_MODEL
@@ -75,6 +80,7 @@ def make_recipe(
 ) -> Recipe:
     """`rows` are those of all the tasks, or of all the `clients`."""
     named, tasks = _named(request), [task, *further]
+    small = catalog.small_model(request.model)
     width, family = (pretrained.width, pretrained.family) if pretrained else (1, Family())
     context = [
         _task_spec(tasks),
@@ -101,8 +107,15 @@ def make_recipe(
     for spec in specs:
         if spec.check and pretrained:
             spec.check(spec.options(**pieces[spec.slot][spec.name]), pretrained.config)
+        if spec.settle:
+            own = pieces[spec.slot][spec.name]
+            own |= imported(spec.settle)(spec.options(**own))
+    longest = request.max_length
+    if small:
+        own_limit = pieces["backbone"][small.name].get("length", longest or _MAX_LENGTH)
+        longest = min(longest or own_limit, own_limit)
     held = rows / max(1, clients)
-    batch_size = request.batch_size or _batch_size(request, held)
+    batch_size = request.batch_size or _batch_size(request, held, specs)
     if request.epsilon:
         batch_size = min(batch_size, rows)
     # A client that is drawn for a share of the rounds needs that many more of them to see its rows once.
@@ -118,7 +131,7 @@ def make_recipe(
         if request.epsilon and steps:
             rate = _private_rate(rate, steps)
     return Recipe(
-        model=pretrained.id if pretrained else None,
+        model=pretrained.id if pretrained else small and small.name,
         method=plan.spelled(named or [spec for spec in specs if spec.slot == "part"]),
         pieces=pieces,
         seed=request.seed,
@@ -129,7 +142,7 @@ def make_recipe(
         lr=rate,
         batch_size=batch_size,
         micro_batch_size=request.micro_batch_size,
-        max_length=max_length(request.max_length, pretrained),
+        max_length=max_length(longest, pretrained),
         precision="bf16" if BF16 in specs else "fp32",
         recompute=request.recompute,
         select_on=request.select_on,
@@ -143,7 +156,7 @@ def make_recipe(
 
 def max_length(asked: int | None, pretrained: Pretrained | None) -> int | None:
     if pretrained is None:
-        return None
+        return asked
     longest = pretrained.longest_line
     if asked and longest and asked > longest:
         raise UsageError(
@@ -167,15 +180,20 @@ def _task_spec(tasks: Sequence[Task]) -> Spec:
 
 
 def _switches(request: Request, clients: int) -> list[Spec]:
-    on = {("--epsilon", "budget"): request.epsilon, ("the clients", "clients"): clients}
+    on = {
+        ("--epsilon", "budget"): request.epsilon,
+        ("the clients", "clients"): clients,
+        ("--teacher", "teacher"): request.teacher,
+    }
     return [Spec(name=name, slot="task", has={trait}) for (name, trait), value in on.items() if value]
 
 
-def _batch_size(request: Request, rows: float) -> int:
+def _batch_size(request: Request, rows: float, specs: Sequence[Spec]) -> int:
     if request.epsilon:  # Noise is added once per step, so a run takes few steps on large batches.
         wanted = rows * (request.epochs or _PRIVATE_EPOCHS) / _PRIVATE_STEPS
         return min(max(2 ** round(math.log2(wanted)), _LARGE_BATCH), _LARGEST_PRIVATE_BATCH)
-    return _LARGE_BATCH if rows >= _ROWS_FOR_LARGE_BATCH else _SMALL_BATCH
+    usual = _LARGE_BATCH if rows >= _ROWS_FOR_LARGE_BATCH else _SMALL_BATCH
+    return usual * (_WORD_BATCH_FACTOR if "words" in traits(specs) else 1)
 
 
 def _private_rate(usual: float, steps: int) -> float:
@@ -184,7 +202,15 @@ def _private_rate(usual: float, steps: int) -> float:
 
 
 def _backbone_spec(pretrained: Pretrained) -> Spec:
-    has = {"sites": pretrained.family.stacks, "nli": "entailment" in map(str.casefold, pretrained.labels)}
+    family = pretrained.family
+    has = {
+        "transformer": True,
+        "encoder_decoder": pretrained.config.is_encoder_decoder,
+        "sites": family.stacks,
+        "scores": family.stacks and family.packed,
+        "encoder": family.packed and pretrained.language_model == "masked",
+        "nli": "entailment" in map(str.casefold, pretrained.labels),
+    }
     return Spec(
         name=pretrained.config.model_type, slot="backbone", has={trait for trait in has if has[trait]}
     )

@@ -1,5 +1,6 @@
 """The one training loop. It never asks which method it is running."""
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -53,7 +54,8 @@ def encoded(model: Model, examples: Sequence[Example]) -> list[Encoded]:
 
 
 def micro_batches(model: Model, rows: Sequence[Encoded], most_rows: int | None) -> list[Batch]:
+    most_tokens = math.inf if model.readout.compares_rows else tokens_per_pass(model.device)
     return [
         model.facing(chunk[0].example.task).batch(chunk, labelled=True)
-        for chunk in chunks(rows, most_rows, tokens_per_pass(model.device), model.prompt_slots)
+        for chunk in chunks(rows, most_rows, most_tokens, model.prompt_slots)
     ]

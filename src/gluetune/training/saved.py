@@ -107,3 +107,11 @@ def warm_start(model: Model, recipe: Recipe, folder: RunFolder, record: Record, 
         if isinstance(readout, Head) and pooling[0] == pooling[1]:
             own = learned.get(name, folder)
             readout.continue_from(own.read().task, tensors, readout_prefix(own.task))
+        elif name in learned and _reads_alike(recipe, source, readout.task, learned[name].read().task):
+            ours_at = readout_prefix(None if name == next(iter(model.readouts)) else name)
+            theirs_at = readout_prefix(learned[name].task)
+            model.restore({ours_at + key: tensors[theirs_at + key] for key, _ in readout.named_parameters()})
+
+
+def _reads_alike(recipe: Recipe, source: Recipe, task: Task, learned: Task) -> bool:
+    return recipe.pieces["readout"] == source.pieces["readout"] and task == learned

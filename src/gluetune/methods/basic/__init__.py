@@ -17,8 +17,8 @@ class AdamWOptions(Options):
     """What the rate does after that."""
     clip: float = Field(1.0, ge=0)
     """The largest norm of the whole gradient. 0 turns clipping off."""
-    optimiser: Literal["adamw", "sgd"] = "adamw"
-    """`sgd` is plain descent, as in some federated papers. It needs an --lr of its own."""
+    optimiser: Literal["adamw", "adamax", "sgd", "adagrad", "adadelta"] = "adamw"
+    """The last three, which older and federated papers use, need an --lr of their own."""
 
 
 class MixtureOptions(Options):
@@ -38,7 +38,7 @@ SPECS = (
         summary="A new classification head. The default, except on T5.",
         build="gluetune.readouts.head:Head",
         options=HeadOptions,
-        has={"linear_head"},
+        has={"linear_head", "head"},
     ),
     Spec(
         name="prompted",

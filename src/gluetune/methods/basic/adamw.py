@@ -1,8 +1,8 @@
 """The ordinary step: backpropagation, clipping and AdamW."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor, nn
@@ -13,8 +13,15 @@ from gluetune.core.batch import Batch
 from gluetune.core.passes import Clock
 from gluetune.core.seeds import derive
 from gluetune.methods.basic import AdamWOptions
+from gluetune.methods.basic.sparse import update_rows
 
-_OPTIMISERS = {"adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}
+_OPTIMISERS: Mapping[str, Callable[..., torch.optim.Optimizer]] = {
+    "adamw": partial(torch.optim.AdamW, fused=True),
+    "sgd": partial(torch.optim.SGD, fused=True),
+    "adamax": torch.optim.Adamax,
+    "adagrad": torch.optim.Adagrad,
+    "adadelta": partial(torch.optim.Adadelta, rho=0.95),
+}
 
 
 class AdamW(Step):
@@ -26,6 +33,8 @@ class AdamW(Step):
             part.filter(self.model)
         for group in self._optimiser.param_groups:
             group["lr"] = self.rate * group["share"] * self._share_of_rate(clock)
+            for table in (own for own in group["params"] if own.grad is not None and own.grad.is_sparse):
+                update_rows(table, self._optimiser.state[table], group["lr"])
         self._optimiser.step()
         self._optimiser.zero_grad()
         return mean_loss
@@ -38,10 +47,20 @@ class AdamW(Step):
             share = loss(batch, dropout=self.dropout_seed(clock, index), commit=True).sum() / rows
             share.backward()
             mean_loss += share.detach()
+        by_rows = self.options.optimiser == "adamw" and team.size() == 1
+        for table in self.parameters.values():
+            if table.grad is not None and table.grad.is_sparse:
+                table.grad = table.grad.coalesce() if by_rows else table.grad.to_dense()
         team.total_gradients(self.parameters.values())
         if self.options.clip:
-            nn.utils.clip_grad_norm_(self.parameters.values(), self.options.clip)
+            self._clip()
         return team.total(mean_loss)
+
+    def _clip(self) -> None:
+        found = (own.grad for own in self.parameters.values() if own.grad is not None)
+        if gradients := [own.values() if own.is_sparse else own for own in found]:
+            norm = nn.utils.get_total_norm(gradients)
+            torch._foreach_mul_(gradients, (self.options.clip / (norm + 1e-6)).clamp(max=1))
 
     def dropout_seed(self, clock: Clock, micro_batch: int) -> int:
         return derive(self.seed, "dropout", clock.step, micro_batch * team.size() + team.rank())
@@ -59,7 +78,7 @@ class AdamW(Step):
         groups = [
             {"params": own, "weight_decay": decay, "share": share} for (decay, share), own in alike.items()
         ]
-        return _OPTIMISERS[self.options.optimiser](groups, lr=self.rate, fused=True)
+        return _OPTIMISERS[self.options.optimiser](groups, lr=self.rate)
 
     def _share_of_rate(self, clock: Clock) -> float:
         warmup = int(self.options.warmup * clock.total)
@@ -83,4 +102,7 @@ class AdamW(Step):
         for key, tensor in state.items():
             name, _, slot = key.rpartition("/")
             parameter = self.parameters[name]
-            self._optimiser.state[parameter][slot] = tensor.to(parameter.device, copy=True)
+            on_host = slot == "step" and not self._optimiser.defaults.get("fused")
+            self._optimiser.state[parameter][slot] = tensor.to(
+                "cpu" if on_host else parameter.device, copy=True
+            )

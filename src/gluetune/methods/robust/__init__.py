@@ -5,6 +5,7 @@ from typing import Literal
 from pydantic import Field
 
 from gluetune.recipes.spec import Options, Spec
+from gluetune.recipes.stages import StagedOptions
 
 
 class SmartOptions(Options):
@@ -18,6 +19,31 @@ class SmartOptions(Options):
     """μ, the weight of the term that keeps answers near those of the averaged weights."""
 
 
+class R3fOptions(Options):
+    form: Literal["scaled", "code"] = "scaled"
+    """`scaled` sizes Gaussian noise by the embeddings; `code` is the authors' uniform ±1e-5."""
+    noise: float = Field(0.1, gt=0)
+    """In the `scaled` form, its deviation as a share of the embeddings' RMS."""
+    smoothness: float = Field(1.0, ge=0)
+    """λ, the weight of the term."""
+
+
+class AsaOptions(Options):
+    tau: float = Field(0.5, ge=0)
+    """τ. The higher, the fewer links the adversary dares to cut."""
+
+
+class SubRegWeighOptions(StagedOptions):
+    draws: int = Field(500, ge=1)
+    """N, the tokenisations drawn of each text."""
+    kept: int = Field(10, ge=1)
+    """K, how many of them the scout answers."""
+    dropout: float = Field(0.1, gt=0, lt=1)
+    """The chance of passing over a merge, or a longest match."""
+    floor: float = Field(1 / 3, ge=0, le=1)
+    """The least weight of a row."""
+
+
 SPECS = (
     Spec(
         name="smart",
@@ -29,5 +55,37 @@ SPECS = (
         needs={"gradients", "sites"},
         bars={"reduced_precision": "bf16 rounds by more than it perturbs"},
         paper="https://arxiv.org/abs/1911.03437",
+    ),
+    Spec(
+        name="r3f",
+        slot="term",
+        summary="Keep answers steady under noise in the embeddings: smart without its ascent or its anchor.",
+        build="gluetune.methods.robust.r3f:R3f",
+        options=R3fOptions,
+        needs={"gradients", "sites"},
+        paper="https://arxiv.org/abs/2008.03156",
+    ),
+    Spec(
+        name="asa",
+        slot="term",
+        summary="Keep answers steady when an adversary cuts the attention's links.",
+        build="gluetune.methods.robust.asa:Asa",
+        options=AsaOptions,
+        needs={"gradients", "scores"},
+        # The adversaries' gradients would be nearly all of the norm.
+        settings={"adamw": {"clip": 0}},
+        paper="https://arxiv.org/abs/2206.12608",
+    ),
+    Spec(
+        name="subregweigh",
+        slot="term",
+        summary="Trust a row less where a scout, reading other tokenisations of it, doubts its label.",
+        build="gluetune.methods.robust.subregweigh:SubRegWeigh",
+        rows="gluetune.methods.robust.subregweigh:weighed_rows",
+        options=SubRegWeighOptions,
+        has={"data_state"},
+        needs={"updates", "transformer", "head", "one_class"},
+        bars={"several_tasks": "it has one scout"},
+        paper="https://arxiv.org/abs/2409.06216",
     ),
 )

@@ -1,16 +1,14 @@
 """SMART (Jiang et al. 2020)."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
 from gluetune.core.axes import Part
-from gluetune.core.batch import on
 from gluetune.core.model import Model
-from gluetune.core.passes import EMBEDDINGS, Clock, Pass, Where
+from gluetune.core.passes import Clock, Pass
 from gluetune.core.seeds import generator
 from gluetune.methods.robust import SmartOptions
+from gluetune.methods.robust.nudging import embeddings, over_example, scores_at, spread
 
 _AUTHORS_RADIUS = 1e-5
 _ASCENT_PER_RADIUS = 100
@@ -37,7 +35,7 @@ class Smart(Part):
         self.anchor = {name: weight.detach().clone() for name, weight in model.trained().items() if anchored}
 
     def term(self, model: Model, run: Pass) -> Tensor:
-        nudged = self.scores_at(self.perturbation(model, run), model, run)
+        nudged = scores_at(self.perturbation(model, run), model, run)
         total = self.options.smoothness * self._divergence(model, nudged, run.scores)
         if self.anchor:
             with torch.no_grad():
@@ -49,34 +47,20 @@ class Smart(Part):
 
     def perturbation(self, model: Model, run: Pass) -> Tensor:
         """δ, `[tokens, width]`."""
-        tokens = run.batch.source
-        example = on(model.device, tokens.owners)
-        with torch.no_grad():
-            embedded = model.backbone.embed(on(model.device, tokens.ids))
-
-        def per_example(values: Tensor, reduction: str) -> Tensor:
-            reduced = values.new_zeros(len(run.batch))
-            return reduced.scatter_reduce(0, example, values, reduction, include_self=False)[example, None]
-
+        embedded = embeddings(model, run)
         radius: Tensor = embedded.new_tensor(_AUTHORS_RADIUS)
         if self.options.form == "scaled":
-            radius = self.options.radius * per_example(embedded.square().mean(-1), "mean").sqrt()
+            radius = self.options.radius * spread(embedded, run)
         noise = torch.randn(embedded.shape, generator=generator("smart", run.dropout)).to(embedded)
         start = (radius * noise).requires_grad_()
-        gap = self._divergence(model, self.scores_at(start, model, run), run.scores.detach())
+        gap = self._divergence(model, scores_at(start, model, run), run.scores.detach())
         (slope,) = torch.autograd.grad(gap.sum(), start)
         if self.options.form == "code":
             moved = start.detach() + _CODE_ASCENT * slope
             return moved / (moved.abs().amax(-1, keepdim=True) + _CODE_FLOOR)
-        steepest = per_example(slope.abs().amax(-1), "amax")
+        steepest = over_example(slope.abs().amax(-1), run, "amax")
         direction = torch.where(steepest > 0, slope / steepest, 0)
         return (start.detach() + _ASCENT_PER_RADIUS * radius * direction).clamp(-radius, radius)
-
-    def scores_at(self, delta: Tensor, model: Model, run: Pass) -> Tensor:
-        def nudge(embed: Callable[[Tensor], Tensor], ids: Tensor, where: Where) -> Tensor:
-            return embed(ids) + delta[where.tokens]
-
-        return model(run.batch, dropout=run.dropout, edits={EMBEDDINGS: nudge}).scores
 
     def _divergence(self, model: Model, scores: Tensor, others: Tensor) -> Tensor:
         answer = model.readout.answer

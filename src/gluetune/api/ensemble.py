@@ -1,0 +1,160 @@
+"""`ensemble`: a run made of runs. It is scored from their saved predictions, so it needs no model."""
+
+import shutil
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from gluetune.analysis.averaging import Average
+from gluetune.analysis.comparison.entries import as_paths
+from gluetune.api.results import Answered, finish, keep_predictions, record_scores
+from gluetune.api.run import Run
+from gluetune.data.dataset import Split
+from gluetune.errors import UsageError
+from gluetune.files import replacing
+from gluetune.messages import Notice
+from gluetune.recipes.request import PathLike, Runtime
+from gluetune.runs.folder import RunFolder
+from gluetune.runs.predictions import read_predictions
+from gluetune.runs.record import Cost, Protocol, Record
+from gluetune.runs.versions import versions
+from gluetune.tasks.task import Example
+
+
+def ensemble(
+    *runs: PathLike | Sequence[PathLike], out: PathLike, task: str | None = None, overwrite: bool = False
+) -> Run:
+    """Join finished `runs` of one task into a run that averages their probabilities.
+
+    It keeps copies of them, so it predicts, compares and teaches like any other. Among joint runs, `task`
+    names the one to answer.
+    """
+    folder = RunFolder(Path(out))
+    folder.check_free(overwrite=overwrite)
+    members = _members(as_paths(*runs), task)
+    for member in members:
+        folder.check_is_not(member.path)
+    record = _described([member.read() for member in members])
+    answered = _answered(members, record)
+    record_scores(record, answered, metric=record.recipe["metric"])
+    with folder.claimed():
+        folder.check_free(overwrite=overwrite)
+        folder.begin(record)
+        for number, member in enumerate(members, 1):
+            for file in (member.weights, member.record_file):
+                with replacing(folder.member(number).path / file.name) as draft:
+                    shutil.copyfile(file, draft)
+        keep_predictions(folder, answered)
+        finish(folder, record)
+    return Run.opened(folder, record, Runtime())
+
+
+def _members(paths: Sequence[Path], task: str | None) -> list[RunFolder]:
+    if len(paths) < 2 or len({path.resolve() for path in paths}) < len(paths):
+        raise UsageError("bad_ensemble", "An ensemble needs two or more runs, each named once.")
+    members = [RunFolder(path).facing(task) for path in paths]
+    first, *others = (member.read_single("an ensemble's member").task for member in members)
+    for member, other in zip(members[1:], others, strict=True):
+        same_labels = set(other.classes) == set(first.classes)
+        if (other.name, other.kind, other.fields) != (
+            first.name,
+            first.kind,
+            first.fields,
+        ) or not same_labels:
+            learned = other.name if same_labels or other.name != first.name else "other labels"
+            raise UsageError(
+                "bad_ensemble",
+                f"{members[0].path} learned {first.name}, and {member.path} learned {learned}. "
+                "An ensemble's runs must share one task.",
+            )
+    return members
+
+
+def _described(members: Sequence[Record]) -> Record:
+    first = members[0]
+
+    def shared(key: str) -> str | None:
+        return ", ".join(sorted({own.recipe[key] for own in members if own.recipe[key]})) or None
+
+    costs = [own.cost for own in members if own.cost]
+    recipe = {"method": f"ensemble of {len(members)} ({shared('method')})", "model": shared("model")}
+    return Record(
+        command="ensemble",
+        status="running",
+        task=first.task,
+        source=first.source,
+        data=dict(first.data),
+        request=recipe | {"members": [_unseeded(own.request) for own in members]},
+        recipe=recipe
+        | {"seed": min(own.recipe["seed"] for own in members), "metric": first.recipe["metric"]},
+        protocol=_least_favourable([own.protocol for own in members]),
+        warnings=list(_inherited_warnings(members)),
+        cost=Cost(
+            seconds=sum(own.seconds for own in costs),
+            train_seconds=sum(own.train_seconds for own in costs),
+            peak_memory_mb=max(own.peak_memory_mb for own in costs),
+            trained_values=sum(own.trained_values for own in costs),
+        ),
+        versions=versions(),
+    )
+
+
+def _unseeded(request: dict[str, object]) -> str:
+    """So that ensembles of other seeds are one arm."""
+    return ", ".join(f"{key} {value}" for key, value in sorted(request.items()) if key != "seed")
+
+
+def _least_favourable(protocols: Sequence[Protocol]) -> Protocol:
+    """Whatever helped any member has helped the ensemble."""
+    lists = {
+        key: list(dict.fromkeys(item for own in protocols for item in getattr(own, key)))
+        for key in ("warm_starts", "sources", "teachers", "joint_with")
+    }
+    order = ["none", "holdout", "half", "validation"]
+    return Protocol(
+        trained_rows=max(own.trained_rows for own in protocols),
+        available_rows=max(own.available_rows for own in protocols),
+        selected_on=max((own.selected_on for own in protocols), key=order.index),
+        estimate=max((own.estimate for own in protocols), key="direct".__ne__),
+        members=len(protocols),
+        **lists,
+    )
+
+
+def _inherited_warnings(members: Sequence[Record]) -> list[Notice]:
+    kept = {
+        own.code: own
+        for member in members
+        for own in member.warnings
+        if own.code in ("leak", "selected_on_validation")
+    }
+    if any(member.privacy for member in members):
+        message = "The members' privacy budgets add up, so none of them holds for the ensemble."
+        kept["not_private"] = Notice("not_private", message)
+    return list(kept.values())
+
+
+def _answered(members: Sequence[RunFolder], record: Record) -> Answered:
+    scored = [
+        {name: own.data[name] for name in (own.result.splits if own.result else ()) if name in own.data}
+        for own in (member.read() for member in members)
+    ]
+    if any(own != scored[0] for own in scored) or not scored[0]:
+        message = (
+            "The members were not scored on the same rows, so the ensemble has no score. Use `evaluate`."
+        )
+        record.warnings.append(Notice("other_rows", message))
+        return []
+    average, answered = Average.of(members), []
+    for name, rows in scored[0].items():
+        examples, predictions = zip(
+            *(read_predictions(own.predictions(name)) for own in members), strict=True
+        )
+        merged = list(map(_with_any_text, zip(*examples, strict=True)))
+        answered.append((Split(name, merged, rows.full_size), average(predictions)))
+    return answered
+
+
+def _with_any_text(copies: Sequence[Example]) -> Example:
+    """Each member kept the text of its own worst errors."""
+    return replace(copies[0], fields=max((own.fields for own in copies), key=len))

@@ -1,0 +1,76 @@
+"""From a torch module that gives features, to an ONNX graph that gives the run's `logits`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import onnx
+import torch
+from onnx import ModelProto
+from onnxruntime.quantization import QuantType, quantize_dynamic
+from torch import Tensor, nn
+
+from gluetune.core.model import Model
+from gluetune.errors import UsageError
+from gluetune.exporting.folding import calibrated_layer
+from gluetune.exporting.graphs import OPSET, extend
+
+_LAST_LAYER = """
+    last_layer (float[rows, width] features) => (float[rows, labels] logits) {
+        logits = Gemm <transB = 1> (features, last_weight, last_bias)
+    }"""
+
+
+@torch.no_grad()
+def traced(features: nn.Module, sample: Mapping[str, Tensor], kind: str) -> ModelProto:
+    try:
+        program = torch.onnx.export(
+            features.eval().requires_grad_(False),
+            tuple(sample.values()),
+            input_names=list(sample),
+            output_names=["features"],
+            dynamic_shapes=[{0: "rows", 1: "length"}] * len(sample),
+            opset_version=OPSET,
+            verbose=False,
+        )
+    except torch.onnx.OnnxExporterError as error:
+        raise UsageError(
+            "cannot_export",
+            f"torch cannot trace a {kind} model into an ONNX graph. Try another --format or --model.",
+        ) from error
+    assert program is not None
+    graph = program.model_proto
+    _strip(graph.graph)
+    return graph
+
+
+def _strip(graph: onnx.GraphProto) -> None:
+    """The tracer's notes hold this machine's paths, and its shapes go stale when weights are quantized."""
+    del graph.value_info[:], graph.metadata_props[:]
+    for entry in (*graph.node, *graph.input, *graph.initializer):
+        del entry.metadata_props[:]
+    for inner in (own.g for node in graph.node for own in node.attribute if own.HasField("g")):
+        _strip(inner)
+
+
+def with_last_layer(graph: ModelProto, model: Model, *, int8: bool) -> ModelProto:
+    """It comes after quantizing, since it is small and its rounding would fall straight on the decision."""
+    graph = _quantized(graph) if int8 else graph
+    weight, bias = calibrated_layer(model)
+    extend(graph, _LAST_LAYER, {"last_weight": weight.numpy(), "last_bias": bias.numpy()})
+    return graph
+
+
+def _quantized(graph: ModelProto) -> ModelProto:
+    """Seven-bit weights, because sums of eight-bit products overflow on CPUs without VNNI."""
+    with TemporaryDirectory() as scratch:
+        file = Path(scratch, "model.onnx")
+        quantize_dynamic(
+            graph,
+            file,
+            per_channel=True,
+            reduce_range=True,
+            weight_type=QuantType.QInt8,
+            use_external_data_format=True,
+        )
+        return onnx.load(file)
