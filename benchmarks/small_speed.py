@@ -1,0 +1,40 @@
+"""How many times as fast as a transformer a small model predicts: python benchmarks/small_speed.py
+
+Both are untrained, which changes no time. They take turns on SST-2's validation rows, with tokenising included.
+"""
+
+import argparse
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from contenders import Setting, Turn
+from speed import race
+
+import gluetune
+from gluetune.api.models import open_model
+from gluetune.data.sources import open_dataset
+from gluetune.recipes.request import Runtime
+
+
+def prediction(run: Path, setting: Setting) -> Turn:
+    return open_model(run, Runtime(), {}).predictor(setting.task)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", default=["FacebookAI/roberta-base", "cnn"])
+    models = parser.parse_args().models
+    dataset = open_dataset("glue/sst2")
+    rows = dataset.split("validation").examples
+    with TemporaryDirectory() as folder:
+        untrained = partial(gluetune.train, "glue/sst2", method="full", steps=0, validation=0, limit=32)
+        runs = [untrained(model=own, out=Path(folder, str(at))).path for at, own in enumerate(models)]
+        entries = {partial(prediction, run): [rows] * 2 for run in runs}
+        measured = race(Setting("", dataset.task, "", 32, None), entries, [rows[:200]])
+    for model, (rate, _) in zip(models, measured, strict=True):
+        print(f"{model}: {rate:,.0f} rows/s, {rate / measured[0].rows_per_second:.1f} times")
+
+
+if __name__ == "__main__":
+    main()
