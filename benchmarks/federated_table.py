@@ -25,6 +25,7 @@ def measure(method: str, epsilon: float | None, options: argparse.Namespace, out
         method=method,
         epsilon=epsilon,
         epochs=options.epochs,
+        precision=options.precision,
         simulate_clients=options.clients,
         options={"federation.split": "dirichlet"},
         out=out,
@@ -41,8 +42,9 @@ def cells(run: gluetune.Run) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="google/bert_uncased_L-2_H-128_A-2")
-    parser.add_argument("--clients", type=int, default=5)
-    parser.add_argument("--epochs", type=float, default=1)
+    parser.add_argument("--clients", type=int, default=3)
+    parser.add_argument("--epochs", type=float, default=0.5)
+    parser.add_argument("--precision", default="fp32", help="bf16 is slower on so small a model")
     parser.add_argument("--methods", nargs="*", choices=METHODS, default=METHODS)
     options = parser.parse_args()
     print(f"| Method | Trained values | Without privacy | MB sent | At ε = {EPSILON} | MB sent |")
