@@ -39,8 +39,8 @@ def main() -> None:
     parser.add_argument("--task", default="glue/sst2")
     parser.add_argument("--model", default="google/bert_uncased_L-2_H-128_A-2")
     parser.add_argument("--methods", nargs="+", default=[*STEPS, *(f"{step}+lora" for step in STEPS)])
-    parser.add_argument("--factors", nargs="+", type=float, default=[0.3, 1, 3])
-    parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--factors", nargs="+", type=float, default=[0.2, 1, 5])
+    parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--rows", type=int, default=400, help="how many are held out")
     options = parser.parse_args()
     dataset, pretrained, device = (

@@ -1,7 +1,8 @@
 """What the forward-only methods learn at their default rates: python benchmarks/forward_table.py
 
 Each method trains in a process of its own, so that its peak memory is its own. The loss is the cross-entropy
-of the saved predictions, and its interval is that of the change from the first method's, row by row.
+of the saved predictions, and its interval is that of the change from the first method's, row by row. A prompt
+may simply favour one label word, so the loss is also given after the best constant shift between two classes.
 """
 
 import argparse
@@ -13,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from scipy.optimize import minimize_scalar
 
 import gluetune
 
@@ -36,33 +38,37 @@ def train(method: str, options: argparse.Namespace) -> Path:
     return out
 
 
-def losses(run: Path) -> np.ndarray:
+def losses(run: Path) -> tuple[np.ndarray, float]:
+    """Each row's loss, and the least mean loss that a shift of the log-odds leaves."""
     (file,) = (run / "predictions").glob("*.jsonl")
-    rows = map(json.loads, file.read_text().splitlines())
-    return -np.log([row["probabilities"][row["label"]] for row in rows])
+    rows = [json.loads(line) for line in file.read_text().splitlines()]
+    right = np.array([row["probabilities"][row["label"]] for row in rows])
+    side = np.array([1 if row["label"] == rows[0]["label"] else -1 for row in rows])
+    shifted = minimize_scalar(lambda shift: np.log1p((1 / right - 1) * np.exp(side * shift)).mean())
+    return -np.log(right), shifted.fun
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--task", default="glue/sst2")
+    parser.add_argument("--task", default="glue/sst2", help="of two classes")
     parser.add_argument("--model", default="distilbert/distilgpt2")
     parser.add_argument("--methods", nargs="+", default=["zero-shot", *STEPS, "icl", "full+prompted"])
-    parser.add_argument("--steps", type=int, default=80)
+    parser.add_argument("--steps", type=int, default=40)
     parser.add_argument("--out", type=Path, default=Path("runs/forward-table"))
     options = parser.parse_args()
-    print("| Method | Rate | Score | 95% interval | Loss | Change, % | CPU seconds | Peak MB |")
-    print("|---" + "|--:" * 7 + "|")
+    print("| Method | Rate | Score | 95% interval | Loss | Change, % | Shifted | CPU seconds | Peak MB |")
+    print("|---" + "|--:" * 8 + "|")
     start = None
     for method in options.methods:
         with ProcessPoolExecutor(1, get_context("spawn")) as pool:
             run = pool.submit(train, method, options).result()
-        record, own = json.loads((run / "run.json").read_text()), losses(run)
+        record, (own, shifted) = json.loads((run / "run.json").read_text()), losses(run)
         start = own if start is None else start
         change, result = 100 * (own - start) / start.mean(), record["result"]
         print(
             f"| `{method}` | {record['recipe']['lr'] or ''} | {result['score']:.1f} "
             f"| {result['interval'][0]:.1f} to {result['interval'][1]:.1f} | {own.mean():.3f} "
-            f"| {change.mean():+.0f} ± {1.96 * change.std(ddof=1) / len(own) ** 0.5:.0f} "
+            f"| {change.mean():+.0f} ± {1.96 * change.std(ddof=1) / len(own) ** 0.5:.0f} | {shifted:.3f} "
             f"| {run.with_name(f'{method}.seconds').read_text()} | {record['cost']['peak_memory_mb']:,.0f} |",
             flush=True,
         )

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from gluetune.core.axes import Part
 from gluetune.core.passes import Clock, Site
 from gluetune.methods.forward_only.directions import LowRank
-from gluetune.methods.forward_only.noise import Noise, codebook
+from gluetune.methods.forward_only.noise import Noise, gaussian_pairs
 from gluetune.studies.design import read_design
 from gluetune.training.assembly import make_step
 from gluetune.training.rates import measure_rate
@@ -54,7 +54,7 @@ def test_noise_is_standard_and_independent():
 
 
 def test_two_values_that_share_a_code_are_independent():
-    points = codebook("gaussian").table.view(torch.float32).view(-1, 2).double()
+    points = gaussian_pairs().view(torch.float32).view(-1, 2).double()
     assert_close(points.T.cov(), torch.eye(2).double(), rtol=0, atol=1e-3)
     assert points.square().prod(1).mean().item() == pytest.approx(1, abs=0.01)
     cells = torch.histogramdd(torch.special.ndtr(points), [32, 32], range=[0.0, 1, 0, 1]).hist

@@ -1,7 +1,7 @@
 """Running a model at other weights, without a second copy and without touching the first."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -45,6 +45,8 @@ class Substitution(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if not self._holds_parameter(args) and not self._holds_parameter(kwargs.values()):
+            return func(*args, **kwargs)
         operation = getattr(func, "__name__", "")
         if operation in _QUESTIONS:
             answer = func(*args, **kwargs)
@@ -61,6 +63,13 @@ class Substitution(TorchFunctionMode):
                 return weight.linear(x, _written_out(bias), transposed=True)
         named = {key: _written_out(self._swap(value)) for key, value in kwargs.items()}
         return func(*map(_written_out, swapped), **named)
+
+    def _holds_parameter(self, values: Iterable[Any]) -> bool:
+        """Asked of every operation, most of which hold none."""
+        for value in values:
+            if id(value) in self._names or (type(value) in (list, tuple) and self._holds_parameter(value)):
+                return True
+        return False
 
     def _swap(self, value: Any) -> Any:
         if type(value) in (list, tuple):

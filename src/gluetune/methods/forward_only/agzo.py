@@ -65,7 +65,7 @@ class Agzo(ForwardOnly):
 
     def strongest(self, inputs: Tensor, *purpose: object) -> Tensor:
         """[r, width]: Aᵀ for `inputs` of [tokens, width], each row scaled by their strength along it."""
-        sketch = self.noise(inputs.new_empty(self.options.rank, len(inputs)), *purpose, "sketch")() @ inputs
+        sketch = self.source(inputs.new_empty(self.options.rank, len(inputs)), *purpose, "sketch")() @ inputs
         for _ in range(self.options.iterations):
             sketch = _orthonormal(sketch) @ inputs.T @ inputs
         basis = _orthonormal(sketch)
@@ -75,7 +75,7 @@ class Agzo(ForwardOnly):
         weight = self.parameters[name]
         outputs, width = weight.T.shape if transposed else weight.shape
         basis = _orthonormal(self._pooled(pieces, weight.new_zeros(min(self.options.rank, width), width))).T
-        noise = self.noise(weight.new_empty(outputs, basis.shape[1]), step, name)()
+        noise = self.source(weight.new_empty(outputs, basis.shape[1]), step, name)()
         return LowRank(basis, noise) if transposed else LowRank(noise, basis)
 
     def _pooled(self, pieces: Sequence[Tensor], nothing: Tensor) -> Tensor:

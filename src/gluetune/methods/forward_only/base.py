@@ -13,7 +13,7 @@ from gluetune.core.batch import Batch
 from gluetune.core.passes import Clock
 from gluetune.core.seeds import derive
 from gluetune.methods.forward_only import ProbingOptions
-from gluetune.methods.forward_only.directions import Dense, Direction, Share
+from gluetune.methods.forward_only.directions import Dense, Direction, Kept, Share
 from gluetune.methods.forward_only.noise import Kind, Noise
 from gluetune.methods.forward_only.probe import MetricProbe, Probe
 from gluetune.methods.forward_only.reach import measure_reach
@@ -64,12 +64,12 @@ class ForwardOnly(Step):
         """The trained parameters that do not sit this step out."""
         return {name: parameter for name, parameter in self.parameters.items() if parameter.requires_grad}
 
+    def source(self, like: Tensor, *purpose: object, kind: Kind = "gaussian") -> Noise:
+        return Noise(like, derive(self.seed, "direction", *purpose), kind)
+
     def noise(self, like: Tensor, *purpose: object, kind: Kind = "gaussian") -> Share:
-        noise = Noise(like, derive(self.seed, "direction", *purpose), kind)
-        if like.numel() > _KEPT_VALUES and not self.options.keep_noise:
-            return Dense(noise)
-        kept = noise()
-        return Dense(lambda rows: kept[rows].clone())
+        source = self.source(like, *purpose, kind=kind)
+        return Kept(source()) if like.numel() <= _KEPT_VALUES or self.options.keep_noise else Dense(source)
 
     def gaussian(self, step: int) -> Direction:
         """z ~ N(0, I)"""

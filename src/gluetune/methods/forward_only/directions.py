@@ -67,6 +67,22 @@ class Dense(Share):
 
 
 @dataclass(frozen=True)
+class Kept(Share):
+    values: Tensor
+
+    def __call__(self, rows: Rows = ...) -> Tensor:
+        return self.values[rows].clone()
+
+    def add_to(self, weight: Tensor, factor: float) -> None:
+        add_scaled(weight, self.values, factor)
+
+    def shift(self, weight: Tensor, offset: float, rows: Rows = ...) -> Tensor:
+        if rows is ...:
+            return weight.add(self.values, alpha=offset)
+        return weight[rows].add(self.values[rows], alpha=offset)
+
+
+@dataclass(frozen=True)
 class LowRank(Share):
     """`left rightᵀ`, which a linear layer never writes out: x (W + ε U Vᵀ)ᵀ = x Wᵀ + ε (x V) Uᵀ."""
 

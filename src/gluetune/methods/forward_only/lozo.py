@@ -5,7 +5,7 @@ from torch import Tensor
 
 from gluetune.core.passes import Clock
 from gluetune.methods.forward_only import LozoMOptions, LozoOptions
-from gluetune.methods.forward_only.directions import Dense, Direction, LowRank, Share
+from gluetune.methods.forward_only.directions import Direction, Kept, LowRank, Share
 from gluetune.methods.forward_only.mezo import Mezo
 from gluetune.methods.forward_only.probe import Probe
 
@@ -26,18 +26,16 @@ class Lozo(Mezo):
         """What each step draws anew: a matrix's U, or a vector's z."""
         weight = self.parameters[name]
         like = weight.new_empty(len(weight), self.options.rank) if weight.ndim > 1 else weight
-        return self.noise(like, step, name)()
+        return self.source(like, step, name)()
 
     def held(self, name: str, step: int) -> Tensor:
         """V"""
         weight = self.parameters[name]
         like = weight.new_empty(*weight.shape[1:], self.options.rank)
-        return self.noise(like, step // self.options.interval, name, "held")()
+        return self.source(like, step // self.options.interval, name, "held")()
 
     def share(self, name: str, fresh: Tensor, step: int) -> Share:
-        if self.parameters[name].ndim > 1:
-            return LowRank(fresh, self.held(name, step))
-        return Dense(lambda rows: fresh[rows].clone())
+        return LowRank(fresh, self.held(name, step)) if self.parameters[name].ndim > 1 else Kept(fresh)
 
 
 class LozoM(Lozo):

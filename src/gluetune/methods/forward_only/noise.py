@@ -8,7 +8,7 @@ import math
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from types import EllipsisType
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from torch import Tensor
 #: All of a tensor, a run of its rows, or the rows that a vector names.
 Rows = EllipsisType | slice | Tensor
 Kind = Literal["gaussian", "signs"]
+Values = NDArray[np.float32]
 
 # This many values and their bits stay in a core's cache.
 _CACHED_VALUES = 2**17
@@ -32,9 +33,8 @@ class Noise:
     def __init__(self, like: Tensor, seed: int, kind: Kind = "gaussian") -> None:
         self._like, self._seed, self._kind = like, seed, kind
         self._width = math.prod(like.shape[1:]) if like.ndim > 1 else like.numel()
-        self._codebook = codebook(kind)
-        self._words_per_row = math.ceil(self._width / self._codebook.per_word)
-        self._values_per_row = self._words_per_row * self._codebook.per_word
+        self._per_word, self._decode = (8, _gaussians) if kind == "gaussian" else (64, _signs)
+        self._words_per_row = math.ceil(self._width / self._per_word)
 
     def __call__(self, rows: Rows = ...) -> Tensor:
         like = self._like
@@ -43,20 +43,24 @@ class Noise:
         if isinstance(rows, Tensor):
             values = self._scattered(rows.tolist())
         else:
-            every = range(len(like) if like.ndim > 1 else 1)
+            every = range(like.shape[0] if like.ndim > 1 else 1)
             values = self._consecutive(every if rows is ... else every[rows])
         shape = (len(values), *like.shape[1:]) if like.ndim > 1 else like.shape
-        return values[:, : self._width].reshape(shape).to(like.dtype)
+        return torch.from_numpy(np.ascontiguousarray(values[:, : self._width]).reshape(shape)).to(like.dtype)
 
-    def _consecutive(self, rows: range) -> Tensor:
-        values = torch.empty(len(rows), self._values_per_row)
-        threads = max(1, min(torch.get_num_threads(), values.numel() // _CACHED_VALUES))
+    def _consecutive(self, rows: range) -> Values:
+        values = np.empty((len(rows), self._words_per_row * self._per_word), dtype=np.float32)
+        threads = max(1, min(torch.get_num_threads(), values.size // _CACHED_VALUES))
         per_thread = math.ceil(len(rows) / threads)
 
-        def fill(start: int) -> None:
-            stream = np.random.PCG64DXSM(self._seed).advance((rows.start + start) * self._words_per_row)
-            for piece in values[start : start + per_thread].view(-1).split(_CACHED_VALUES):
-                self._codebook.decode(stream.random_raw(piece.numel() // self._codebook.per_word), piece)
+        def fill(first: int) -> None:
+            stream = np.random.PCG64DXSM(self._seed)
+            if skipped := rows.start + first:
+                stream.advance(skipped * self._words_per_row)
+            own = values[first : first + per_thread].ravel()
+            for start in range(0, len(own), _CACHED_VALUES):
+                piece = own[start : start + _CACHED_VALUES]
+                self._decode(stream.random_raw(len(piece) // self._per_word), piece)
 
         others = [_pool().submit(fill, thread * per_thread) for thread in range(1, threads)]
         fill(0)
@@ -64,14 +68,14 @@ class Noise:
             other.result()
         return values
 
-    def _scattered(self, rows: list[int]) -> Tensor:
+    def _scattered(self, rows: list[int]) -> Values:
         stream, place = np.random.PCG64DXSM(self._seed), 0
         words = np.empty((len(rows), self._words_per_row), dtype=np.uint64)
         for own, row in zip(words, rows, strict=True):
             own[:] = stream.advance((row - place) * self._words_per_row).random_raw(self._words_per_row)
             place = row + 1
-        values = torch.empty(len(rows), self._values_per_row)
-        self._codebook.decode(words.ravel(), values.view(-1))
+        values = np.empty((len(rows), self._words_per_row * self._per_word), dtype=np.float32)
+        self._decode(words.ravel(), values.ravel())
         return values
 
     def _on_accelerator(self) -> Tensor:
@@ -82,30 +86,26 @@ class Noise:
         return values.bernoulli_(generator=draws).mul_(2).sub_(1)
 
 
-class Codebook(NamedTuple):
-    code: type[np.uint8 | np.uint16]
-    #: By code, its fp32 values. Two are joined into one int64, since torch gathers from a vector fastest.
-    table: Tensor
-    #: How many values 64 bits make.
-    per_word: int
+def _signs(words: NDArray[np.uint64], values: Values) -> None:
+    bits = np.unpackbits(words.view(np.uint8), bitorder="little").view(np.int8)
+    values[:] = bits + bits - 1
 
-    def decode(self, words: NDArray[np.uint64], values: Tensor) -> None:
-        codes = torch.from_numpy(words.view(self.code).astype(np.int32))
-        out = values.view(self.table.dtype).view(-1, *self.table.shape[1:])
-        torch.index_select(self.table, 0, codes, out=out)
+
+def _gaussians(words: NDArray[np.uint64], values: Values) -> None:
+    """Each 16 bits pick a pair of values, which is copied as one int64."""
+    codes = torch.from_numpy(words.view(np.uint16).astype(np.int32))
+    torch.index_select(gaussian_pairs(), 0, codes, out=torch.from_numpy(values.view(np.int64)))
 
 
 @cache
-def codebook(kind: Kind) -> Codebook:
-    """A byte stands for eight signs, and two bytes for one of 65,536 equally likely points of N(0, I₂).
+def gaussian_pairs() -> Tensor:
+    """65,536 equally likely points of N(0, I₂), each as two fp32 values in one int64.
 
-    The points are a lattice in the square of quantiles, so each coordinate alone takes 65,536 values.
+    They are a lattice in the square of quantiles, so each coordinate alone also takes 65,536 values.
     """
-    if kind == "signs":
-        return Codebook(np.uint8, (torch.arange(256)[:, None] >> torch.arange(8) & 1) * 2.0 - 1, 64)
     shares = (torch.arange(_QUANTILES, dtype=torch.float64) + 0.5) / _QUANTILES
     points = torch.special.ndtri(torch.stack([shares, shares * _GOLDEN_STRIDE % 1], 1))
-    return Codebook(np.uint16, points.float().view(torch.int64).squeeze(1), 8)
+    return points.float().view(torch.int64).squeeze(1)
 
 
 @cache
