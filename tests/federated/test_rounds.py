@@ -138,6 +138,17 @@ def test_the_average_is_exact_where_one_factor_is_shared(tiny, method, sent, exa
         assert torch.allclose(update.b @ update.a, sum(own_updates) / 2, rtol=0, atol=1e-12) == exact
 
 
+def test_fedtt_plus_leaves_the_other_cores_and_the_biases_as_they_were(tiny):
+    model, recipe = federation(tiny("bert"), "fedtt-plus")
+    train, cohort = model.parts["fedtt"].trains()[0], Simulation(EXAMPLES, 2)
+    rounds, last = Rounds(model, recipe, cohort, cohort.enrol(recipe)).advance(0), len(train.cores) - 1
+    for inner in (1, 2):
+        before = [core.clone() for core in train.cores]
+        next(rounds)
+        assert [at for at, core in enumerate(train.cores) if not core.equal(before[at])] == [0, inner, last]
+    assert not train.bias.any()
+
+
 def test_no_state_leaks_from_one_client_to_the_next(tiny):
     model, recipe = federation(tiny("bert"))
     (cohort := Simulation(EXAMPLES, 2)).enrol(recipe)

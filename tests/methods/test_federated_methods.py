@@ -92,6 +92,19 @@ def test_the_filter_runs_along_one_axis_with_mirrored_edges(values, sixteenths):
     assert (16 * smoothed(rows, 1)).equal(expected) and (16 * smoothed(rows.T, 0)).equal(expected.T)
 
 
+def test_la_lora_smooths_along_the_features_and_leaves_the_head_alone(tiny):
+    model, _ = build(tiny("bert"), TASK, "la-lora")
+    update = next(iter(model.parts["lora"].updates.values()))
+    trained = update.a, update.b, model.readout.layer.weight
+    for parameter in trained:
+        parameter.grad = torch.zeros_like(parameter)
+        parameter.grad[0, 0] = 16
+    model.parts["la-lora"].filter(model)
+    a, b, head = (parameter.grad for parameter in trained)
+    assert a[0, :3].tolist() == b[:3, 0].tolist() == [10, 5, 1]
+    assert [own.count_nonzero() for own in (a, b, head)] == [3, 3, 1]
+
+
 def test_widths_become_few_small_modes():
     widths = {64: (8, 8), 128: (16, 8), 384: (8, 8, 6), 512: (8, 8, 8), 768: (12, 8, 8), 4544: (71, 8, 8)}
     assert {width: factors(width) for width in widths} == widths

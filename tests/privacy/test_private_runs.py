@@ -32,6 +32,15 @@ def test_steps_redone_after_a_crash_are_charged_again(train):
     assert run.privacy.epsilon <= 3 < run.privacy.total_epsilon
 
 
+def test_empty_batches_are_charged_and_their_noise_spares_what_is_frozen(train, monkeypatch):
+    monkeypatch.setattr("gluetune.methods.private.dp_sgd.poisson", lambda *_: lambda _: [])
+    before = runs.weights(train(out="start", method="ffa-lora", steps=0))
+    after = runs.weights(train(**PRIVATE | {"method": "ffa-lora"}))
+    assert steps_charged() == [4]
+    still = {(name[-1], after[name].equal(before[name])) for name in after if name.startswith("lora.")}
+    assert still == {("a", True), ("b", False)}
+
+
 def test_the_same_seed_gives_other_weights(train):
     first, second = (runs.weights(train(out=out, **PRIVATE)) for out in ("first", "second"))
     assert not any(first[name].equal(second[name]) for name in first if name.startswith("lora."))
