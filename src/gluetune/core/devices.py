@@ -1,6 +1,7 @@
 """What the machine has, and what is fast on it."""
 
 import ctypes
+import os
 import platform
 import time
 from functools import cache
@@ -14,6 +15,11 @@ from gluetune.errors import UsageError
 # Rounding and casts must be paid for by a clear gain in the products.
 _WORTHWHILE_SPEEDUP = 1.5
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+# oneDNN and torch each keep the set-ups of 1,024 shapes, which takes most of a gigabyte. Packed batches
+# seldom repeat a shape from step to step, so one step's worth is enough. These are read at the first product.
+os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")
+os.environ.setdefault("LRU_CACHE_CAPACITY", "128")
 
 
 def find_device(name: str | None) -> torch.device:
