@@ -126,3 +126,18 @@ def test_a_balanced_tree_is_shallow_and_uses_each_node_once(words):
 def test_the_real_splits_are_whole(name):
     split = open_dataset(name).split("validation")
     assert len(split) == split.full_size
+
+
+def test_grades_become_classes_however_the_brackets_are_spaced(tmp_path):
+    write(tmp_path, ["(1(2 a)(1 dull))", "( 3 ( 2 a ) ( 4 7 ) )"])
+    assert rows("sst/binary", tmp_path) == [("a dull", "negative"), ("a 7", "positive")]
+
+
+def test_a_damaged_zip_is_refused(tmp_path):
+    with zipfile.ZipFile(file := tmp_path / treebank.ARCHIVE, "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr(name := "trees/train.txt", "\n".join(TREES))
+    content = bytearray(file.read_bytes())
+    content[30 + len(name)] = 0xFF  # The first byte after the member's header.
+    file.write_bytes(content)
+    with pytest.raises(gluetune.UsageError, match="cannot be read"):
+        rows("sst/fine", tmp_path)

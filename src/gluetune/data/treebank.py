@@ -2,6 +2,7 @@
 
 import re
 import zipfile
+import zlib
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -13,12 +14,12 @@ from gluetune.home import cache_folder
 from gluetune.tasks.benchmark import Benchmark
 from gluetune.tasks.task import Example
 from gluetune.tasks.treebank import CLASS_OF_GRADE
-from gluetune.tasks.trees import phrases_of
+from gluetune.tasks.trees import phrases_of, whole_of
 
 ARCHIVE = "trainDevTestTrees_PTB.zip"
 ADDRESS = f"https://nlp.stanford.edu/sentiment/{ARCHIVE}"
 _FILES = {"train": "train.txt", "phrases": "train.txt", "validation": "dev.txt", "test": "test.txt"}
-_GRADE = re.compile(r"(?<=\()\d+(?=[ \t])")
+_GRADE = re.compile(r"(?<=\()[ \t]*[0-9]+(?![^() \t])")
 _MOST_BYTES, _TIMEOUT_SECONDS = 2**27, 30
 _REMEDY = f"Put {ARCHIVE}, or its three files, in the folder sst-trees of --data-dir."
 
@@ -43,8 +44,8 @@ def _split(benchmark: Benchmark, name: str, data_dir: Path | None) -> Split:
     path = locate(data_dir.expanduser() / benchmark.folder, name) if data_dir else _downloaded()
     classes = benchmark.task.classes
     examples: dict[str, Example] = {}
-    for number, phrases in _trees(path, _FILES[name], CLASS_OF_GRADE[benchmark.name]):
-        for place, (text, label, parse) in enumerate(phrases if name == "phrases" else phrases[-1:]):
+    for number, phrases in _trees(path, name, CLASS_OF_GRADE[benchmark.name]):
+        for place, (text, label, parse) in enumerate(phrases):
             id = f"{number}.{place}" if name == "phrases" else str(number)
             if label < len(classes):
                 examples.setdefault(
@@ -57,17 +58,20 @@ def _split(benchmark: Benchmark, name: str, data_dir: Path | None) -> Split:
 
 
 def _trees(
-    path: Path, member: str, class_of: tuple[int, ...]
+    path: Path, split: str, class_of: tuple[int, ...]
 ) -> Iterator[tuple[int, list[tuple[str, int, str]]]]:
+    member = _FILES[split]
+
     def as_class(grade: re.Match[str]) -> str:
         if int(grade[0]) >= len(class_of):
-            raise ValueError(f"it has the grade {grade[0]}, and grades go from 0 to 4")
+            raise ValueError(f"it has the grade {int(grade[0])}, and grades go from 0 to 4")
         return str(class_of[int(grade[0])])
 
     for number, line in enumerate(_content(path, member).splitlines(), 1):
         try:
             if notation := line.decode("utf-8-sig").strip():
-                yield number, list(phrases_of(_GRADE.sub(as_class, notation)))
+                parse = _GRADE.sub(as_class, notation)
+                yield number, list(phrases_of(parse)) if split == "phrases" else [whole_of(parse)]
         except ValueError as error:
             fault = "it is not UTF-8" if isinstance(error, UnicodeError) else error
             place = f"{member} in {path}" if path.suffix == ".zip" else path
@@ -80,7 +84,7 @@ def _content(path: Path, member: str) -> bytes:
     try:
         with (zipfile.Path(path, f"trees/{member}") if path.suffix == ".zip" else path).open("rb") as file:
             content = file.read(_MOST_BYTES + 1)
-    except (OSError, zipfile.BadZipFile) as error:
+    except (OSError, zipfile.BadZipFile, zlib.error) as error:
         reason = "does not exist" if isinstance(error, FileNotFoundError) else f"cannot be read ({error})"
         raise UsageError("missing_data", f"The treebank's {member}, at {path}, {reason}. {_REMEDY}") from None
     if len(content) > _MOST_BYTES:

@@ -58,6 +58,12 @@ def phrases_of(notation: str) -> Iterator[tuple[str, int, str]]:
     return ((" ".join(words[own.words]), own.label, notation[own.notation]) for own in phrases)
 
 
+def whole_of(notation: str) -> tuple[str, int, str]:
+    """The last of `phrases_of`. The texts of all the others grow with the square of a tree's depth."""
+    words, phrases = _read(notation)
+    return " ".join(words), phrases[-1].label, notation
+
+
 def balanced(words: int) -> Tree:
     children: list[tuple[int, int]] = []
     level = list(range(words))

@@ -1,11 +1,12 @@
 """Each network against what a look-alike would get wrong."""
 
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
 
-from gluetune.methods.small.backbone import Text
+from gluetune.methods.small.backbone import Text, kept_lengths
 from gluetune.methods.small.networks import nse
 from gluetune.methods.small.networks.layers import backwards
 from gluetune.methods.small.networks.routing import length, route
@@ -63,6 +64,21 @@ def test_pairs_and_numbers_train(name):
     model, recipe = build_small(name, find("stsb").task, rows)
     assert scores_of(model, rows).shape == (8, 1)
     assert any(own.startswith("backbone.network") for own in moved_by_a_step(model, recipe, rows))
+
+
+@pytest.mark.parametrize("most", [8, 9])
+def test_a_pair_is_cut_as_an_exports_tokeniser_cuts_it(most):
+    tokenizer = build_small("swem", TASK, ROWS)[0].backbone.vectors.tokenizer
+    tokenizer.enable_truncation(most)
+    for lengths in product([0, 2, 3, 4, 6], repeat=2):
+        types = tokenizer.encode(*("a " * count for count in lengths)).type_ids
+        assert kept_lengths(lengths, most - 2) == [types.count(0) - 1, types.count(1) - 1]
+
+
+def test_with_no_parse_a_trees_words_are_the_tokenisers():
+    rows = [Example("", {"text": "good, 很好看"}, "great")]
+    (row,) = build_small("tree-lstm", TASK, rows)[0].readout.encode(rows)
+    assert list(row.source[0].types) == [0, 1, 2, 3, 4] and len(set(row.source[0].ids)) == 5
 
 
 def test_the_multichannel_cnn_keeps_one_table_and_its_last_rows_short():
@@ -183,7 +199,7 @@ def test_capsule_b_scores_by_length_under_the_margin_loss():
     right, wrong = run.outputs[0].tolist()
     assert 0 < right < 1 and torch.equal(run.scores.argmax(-1), run.outputs.argmax(-1))
     assert model.readout.loss(run).item() == pytest.approx(
-        max(0, 0.9 - right) ** 2 + max(0, wrong - 0.1) ** 2 / 4
+        max(0, 0.9 - right) ** 2 + max(0, wrong - 0.1) ** 2 / 4, abs=1e-6
     )
 
 
@@ -247,4 +263,4 @@ def test_a_very_deep_tree_trains():
     model.loss(
         batch_of(model, [parsed_row("(0 (0 a) " * 1500 + "(0 b)" + ")" * 1500)]), dropout=0
     ).sum().backward()
-    assert model.backbone.vectors.table.grad.isfinite().all() and not model.backbone._made_up_trees
+    assert model.backbone.vectors.table.grad.to_dense().isfinite().all() and not model.backbone._made_up_trees

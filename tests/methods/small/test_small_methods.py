@@ -5,9 +5,10 @@ import torch
 
 import gluetune
 from gluetune.core.passes import Clock
-from gluetune.methods.small import towe
+from gluetune.methods.small import lexicon, towe
 from gluetune.tasks.task import Example
 from tests.support import runs
+from tests.support.parts import moved_by_a_step
 from tests.support.tiny import SEPARABLE, SMALL, batch_of, build_small, scores_of, separable
 
 TASK, EXAMPLES = separable()
@@ -58,7 +59,7 @@ def test_towe_without_its_term_is_cbow_and_with_it_parts_the_classes():
     assert gap(learned(0.1, classes)) > gap(plain) + 50
 
 
-def test_a_lexicon_answers_for_words_that_training_never_saw_and_stays_in_the_run(train, tmp_path):
+def test_a_lexicon_answers_for_words_that_training_never_saw_and_stays_in_the_run(train, reviews, tmp_path):
     scores = {"good": 2, "fine": 2, "lovely": 2, "superb": 2, "Splendid": 3, "dire": -3}
     scores |= dict.fromkeys(("bad", "awful", "poor", "dull"), -2)
     (file := tmp_path / "words.csv").write_text(
@@ -68,6 +69,30 @@ def test_a_lexicon_answers_for_words_that_training_never_saw_and_stays_in_the_ru
     file.unlink()
     liked, disliked = gluetune.load(run.path).predict(["splendid", "DIRE"])
     assert liked.probabilities["great"] > disliked.probabilities["great"] + 0.05
+    assert gluetune.train(reviews, init_from=run, steps=1, out=tmp_path / "again").method == "lexicon"
+
+
+def test_vaders_own_scores_are_pooled_for_words_and_faces():
+    pytest.importorskip("vaderSentiment")
+    assert lexicon.word_scores(None)["good"] == pytest.approx(1.9 / 3.9)
+    part = build_small("swem", TASK, EXAMPLES, "lexicon")[0].parts["lexicon"]
+    good, bad, face = 1.9 / 3.9, -2.5 / 3.9, -1.9 / 3.9
+    assert part.pooled("GOOD, the bad :(") == pytest.approx(
+        [good, bad + face, good, bad, (good + bad + face) / 4]
+    )
+
+
+def test_a_lexicon_learns_under_the_margin_loss_too(tmp_path):
+    (file := tmp_path / "words.csv").write_text("word,score\ngood,2\nbad,-2.5\n")
+    model, recipe = build_small("capsule-b", TASK, EXAMPLES, "lexicon+max-norm", lexicon={"file": str(file)})
+    moved = moved_by_a_step(model, recipe, EXAMPLES)
+    assert "lexicon.layers.0.weight" in moved and "readout.layer.weight" not in moved
+
+
+def test_a_lexicon_with_none_of_the_words_is_refused(train, tmp_path):
+    (file := tmp_path / "words.csv").write_text("word,score\ngut,2\nschlecht,-2.5\n")
+    with pytest.raises(gluetune.UsageError, match="scores none of the rows' words"):
+        train(family="swem", method="lexicon", options={"lexicon": {"file": str(file)}})
 
 
 @pytest.mark.parametrize(("method", "model"), [("towe", "swem"), ("logic-rules", "cnn")])

@@ -48,7 +48,7 @@ def test_a_bad_file_is_refused_with_its_line(train, tmp_path, content, message):
     assert not (tmp_path / "run").exists()
 
 
-def test_a_run_keeps_only_the_words_in_use_and_outlives_the_file(train, tmp_path):
+def test_a_run_keeps_only_the_words_in_use_and_outlives_the_file(train, reviews, tmp_path):
     (file := tmp_path / "vectors.txt").write_text(CLEAN)
     run = train(family="swem", options={"vectors": {"source": str(file), "width": None}})
     file.unlink()
@@ -56,6 +56,19 @@ def test_a_run_keeps_only_the_words_in_use_and_outlives_the_file(train, tmp_path
     assert runs.weights(run)["backbone.vectors.table"].shape == (11, 2)
     unused, unheard = gluetune.load(run.path).predict(["unused", "unheard"])
     assert unused == unheard
+    assert gluetune.train(reviews, init_from=run, steps=1, out=tmp_path / "again").model == "swem"
+
+
+def test_a_run_warns_when_it_knows_few_of_the_words(train, tmp_path):
+    first = train(family="swem")
+    rows = [{"text": f"sehr {word}", "label": word} for word in ("gut", "schlecht")]
+    second = gluetune.train(rows, init_from=first, steps=1, validation=0, out=tmp_path / "second")
+    assert ["unknown_words" in [own.code for own in run.warnings] for run in (first, second)] == [False, True]
+
+
+def test_a_source_that_does_not_exist_is_refused_by_the_options_name(train):
+    with pytest.raises(gluetune.UsageError, match=r"vectors\.source: .*glove\.300d"):
+        train(family="swem", options={"vectors": {"source": "./glove.300d"}})
 
 
 def test_borrowed_vectors_keep_the_lenders_geometry_and_every_token(train, tiny):

@@ -10,14 +10,16 @@ from torch import Tensor, nn
 from gluetune.backbones.dropout import Dropout
 from gluetune.backbones.lengths import grid, similar_lengths
 from gluetune.core.axes import Backbone, Findings, Lesson
-from gluetune.core.batch import Line, on
+from gluetune.core.batch import Line, Tokens, on
 from gluetune.core.passes import Pass
+from gluetune.messages import Notice
 from gluetune.methods.small.options import VectorOptions
 from gluetune.methods.small.vectors import Vectors
 from gluetune.tasks.task import Example, Task
 
 # Another call of a recurrent network costs more than another call of a transformer's layers.
 _SHORTEST_SHARE = 0.5
+_MOST_UNKNOWN_SHARE = 0.3
 
 
 class Text(NamedTuple):
@@ -36,7 +38,7 @@ class Network(nn.Module):
     features: int
     #: The length that a `Text` is padded to, at least.
     shortest = 1
-    #: It takes a batch's lines in one call, and not in groups of similar length.
+    #: In training, it takes a batch's lines in one call, and not in groups of similar length.
     whole_batches = False
     #: Its features are already the classes' scores, from 0 to 1, and it has a `loss` for them.
     answers = False
@@ -53,6 +55,18 @@ class Network(nn.Module):
         raise NotImplementedError
 
 
+def kept_lengths(lengths: Sequence[int], room: int) -> list[int]:
+    """Of a pair, the longer text is cut first, as an export's tokeniser does it.
+
+    A tokeniser's own truncation also builds every pairing of the pieces that it cuts off.
+    """
+    kept = list(lengths)
+    for done, at in enumerate(sorted(range(len(kept)), key=kept.__getitem__)):
+        kept[at] = min(kept[at], room // (len(kept) - done))
+        room -= kept[at]
+    return kept
+
+
 class WordBackbone(Backbone):
     def __init__(self, network: type[Network], options: Any, vectors: VectorOptions, task: Task) -> None:
         super().__init__()
@@ -61,6 +75,7 @@ class WordBackbone(Backbone):
         self.dropout = Dropout(options.input_dropout)
         self.altered = set(self.weights())
         self.requires_grad_(False)
+        self._tokens_read = self._unknown_tokens = 0
 
     def weights(self) -> dict[str, nn.Parameter]:
         return self.state_dict(keep_vars=True)
@@ -77,19 +92,23 @@ class WordBackbone(Backbone):
         self, examples: Sequence[Example], texts: Sequence[Sequence[str]], most: int
     ) -> list[tuple[list[Line], bool]]:
         """For each example, a line for each of its one or two `texts`, and whether `most` tokens cut them."""
-        tokenizer = self.vectors.tokenizer
-        tokenizer.enable_truncation(most)
+        flat, end = [text for own in texts for text in own], self.vectors.end
+        encoded = iter(self.vectors.tokenizer.encode_batch_fast(flat, add_special_tokens=False))
         made = []
-        for each in tokenizer.encode_batch_fast([own[0] if len(own) == 1 else tuple(own) for own in texts]):
-            ids, first = each.ids, each.type_ids.count(0)
-            made.append(([Line(own) for own in (ids[:first], ids[first:]) if own], bool(each.overflowing)))
+        for own in texts:
+            whole = [next(encoded).ids for _ in own]
+            lengths = list(map(len, whole))
+            kept = kept_lengths(lengths, most - len(own))
+            lines = [Line([*ids[:count], end]) for ids, count in zip(whole, kept, strict=True)]
+            made.append((lines, kept != lengths))
         return made
 
     def forward(self, run: Pass) -> Tensor:
         tokens, network, device = run.batch.source, self.network, self.vectors.table.device
-        ids = on(device, tokens.ids)
+        ids = self._read(tokens)
         rows = self.dropout(self.vectors(ids))
-        groups = similar_lengths(tokens.lengths, device, 0.0 if network.whole_batches else _SHORTEST_SHARE)
+        at_once = network.whole_batches and self.training
+        groups = similar_lengths(tokens.lengths, device, 0.0 if at_once else _SHORTEST_SHARE)
         features = []
         for lines in groups:
             cells, mask = (
@@ -100,6 +119,18 @@ class WordBackbone(Backbone):
             features.append(network(Text(vectors, mask, ids[cells])))
         return torch.cat(features)[on(device, np.argsort(np.concatenate(groups)))]
 
+    def _read(self, tokens: Tokens) -> Tensor:
+        """The ids on the device, counted for the report."""
+        self._tokens_read += int((tokens.ids != self.vectors.end).sum())
+        self._unknown_tokens += int((tokens.ids == self.vectors.unknown).sum())
+        return on(self.vectors.table.device, tokens.ids)
+
     def report(self, findings: Findings) -> None:
         vectors = self.vectors
-        findings.figures["vectors"] = {"source": vectors.options.source, "words": len(vectors.table) - 1}
+        findings.figures["vectors"] = {"source": vectors.options.source, "words": vectors.end}
+        if (share := self._unknown_tokens / max(1, self._tokens_read)) > _MOST_UNKNOWN_SHARE:
+            message = (
+                f"{share:.0%} of the words have no vector, so the model cannot tell them apart. "
+                "Train a new one with a vectors.source that knows them."
+            )
+            findings.warnings.append(Notice("unknown_words", message))

@@ -69,7 +69,8 @@ class WordHead(LinearReadout):
 
     def loss(self, run: Pass) -> Tensor:
         if (network := self._backbone[0].network).answers:
-            return network.loss(run.outputs, run.batch.columns["gold"])
+            # From the scores, to which a part may have added.
+            return network.loss(run.scores / _SHARPNESS + 0.5, run.batch.columns["gold"])
         if self.neutral is None or PHRASES not in run.notes:
             return super().loss(run)
         features, labels, example = run.notes[PHRASES]

@@ -22,6 +22,10 @@ _POOLS = 5
 _WORD = re.compile(r"\w+(?:['-]\w+)*")
 
 
+def _plain(text: str) -> str:
+    return text.lower().replace("’", "'")
+
+
 def word_scores(file: str | None) -> dict[str, float]:
     """In lower case, and scaled to a largest magnitude of 1."""
     if file is None:
@@ -36,7 +40,7 @@ def word_scores(file: str | None) -> dict[str, float]:
             raise UsageError(error.code, f"lexicon.file: {error} {remedy}") from None
         pairs = [(row.fields["text"], cast(float, row.label)) for row in split.examples]
     largest = max(abs(score) for _, score in pairs) or 1.0
-    return {word.strip().lower(): score / largest for word, score in pairs}
+    return {_plain(word).strip(): score / largest for word, score in pairs}
 
 
 class Lexicon(Part):
@@ -57,14 +61,28 @@ class Lexicon(Part):
             nn.init.zeros_(weight)
 
     def prepare(self, model: Model, lesson: Lesson) -> None:
+        if len(self.stored):  # A warm start has its source's list.
+            return
         self.stored = as_tensor(json.dumps(word_scores(self.options.file))).to(model.device)
+        texts = (text for row in lesson.rows.examples for text in row.fields.values())
+        if not any(any(self.pooled(text)) for text in texts):
+            raise UsageError(
+                "bad_lexicon",
+                f"{self.options.file or 'VADER'} scores none of the rows' words. "
+                "Give a lexicon.file of single words in their language.",
+            )
 
     @cached_property
     def _scores(self) -> Mapping[str, float]:
         return json.loads(as_text(self.stored))
 
     def pooled(self, text: str) -> list[float]:
-        scores = [self._scores.get(word, 0.0) for word in _WORD.findall(text.lower())] or [0.0]
+        known = self._scores
+        # What stands between spaces is tried whole first, because lists also score the likes of ":(".
+        words = (
+            word for own in _plain(text).split() for word in ([own] if own in known else _WORD.findall(own))
+        )
+        scores = [known.get(word, 0.0) for word in words] or [0.0]
         sums = (sum(score for score in scores if sign * score > 0) for sign in (1, -1))
         return [*sums, max(scores), min(scores), fmean(scores)]
 

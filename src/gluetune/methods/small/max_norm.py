@@ -17,4 +17,5 @@ class MaxNorm(Part):
     @torch.no_grad()
     def after(self, model: Model, clock: Clock, forget: object) -> None:
         for readout in model.readouts.values():
-            cast(WordHead, readout).layer.weight.renorm_(2, 0, self.options.norm)
+            if (weight := cast(WordHead, readout).layer.weight).requires_grad:
+                weight.renorm_(2, 0, self.options.norm)

@@ -58,7 +58,6 @@ class Towe(Part):
             return
         vectors, rows = vectors_of(model), lesson.rows.examples
         spelled = [" ".join(row.fields.values()) for row in rows]
-        vectors.tokenizer.no_truncation()
         texts = [own.ids for own in vectors.tokenizer.encode_batch_fast(spelled, add_special_tokens=False)]
         names = {label: at for at, label in enumerate(dict.fromkeys((row.task, row.label) for row in rows))}
         labels = [names[row.task, row.label] for row in rows]

@@ -14,7 +14,7 @@ from gluetune.core.axes import Findings, Lesson
 from gluetune.core.batch import Indices, Line, Tokens, on
 from gluetune.core.passes import Pass
 from gluetune.messages import Notice
-from gluetune.methods.small.backbone import Network, WordBackbone
+from gluetune.methods.small.backbone import Network, WordBackbone, kept_lengths
 from gluetune.methods.small.options import VectorOptions
 from gluetune.tasks.task import Example, Task
 from gluetune.tasks.trees import Tree, balanced, parsed
@@ -83,19 +83,28 @@ class TreeBackbone(WordBackbone):
     def lines(
         self, examples: Sequence[Example], texts: Sequence[Sequence[str]], most: int
     ) -> list[tuple[list[Line], bool]]:
-        tokenizer, end = self.vectors.tokenizer, len(self.vectors.table) - 1
-        tokenizer.enable_truncation(most // len(texts[0]) if texts else most)
         made = []
         for example, own in zip(examples, texts, strict=True):
-            lines, cut = [], False
-            for words in [parsed(example.parse).words] if example.parse else map(str.split, own):
-                tokens = tokenizer.encode(" ".join(words), add_special_tokens=False)
-                ends = list(accumulate(len(word) + 1 for word in words))
-                types = [bisect_left(ends, stop + 1) for _, stop in tokens.offsets]
-                lines.append(Line(tokens.ids or [end], types or [0]))
-                cut |= bool(tokens.overflowing)
-            made.append((lines, cut))
+            whole = [self._line(text, example.parse) for text in own]
+            lengths = [len(line.ids) for line in whole]
+            kept = kept_lengths(lengths, most)
+            lines = [
+                Line(line.ids[:count], line.types[:count]) for line, count in zip(whole, kept, strict=True)
+            ]
+            made.append((lines, kept != lengths))
         return made
+
+    def _line(self, text: str, parse: str | None) -> Line:
+        words = parsed(parse).words if parse else text.split()
+        tokens = self.vectors.tokenizer.encode(" ".join(words), add_special_tokens=False)
+        ends = list(accumulate(len(word) + 1 for word in words))
+        types = [bisect_left(ends, stop + 1) for _, stop in tokens.offsets]
+        if not parse:  # The tokeniser also parts words at punctuation, and in scripts with no spaces.
+            places: dict[object, int] = {}
+            types = [
+                places.setdefault(word, len(places)) for word in zip(types, tokens.word_ids, strict=True)
+            ]
+        return Line(tokens.ids or [self.vectors.end], types or [0])
 
     def forward(self, run: Pass) -> Tensor:
         tokens, network, device = run.batch.source, self.network, self.vectors.table.device
@@ -130,7 +139,7 @@ class TreeBackbone(WordBackbone):
 
     def _word_values(self, tokens: Tokens, words: Indices) -> tuple[Tensor, Tensor]:
         device, word = self.own.device, (np.cumsum(words) - words)[tokens.line] + tokens.types
-        ids, shares = on(device, tokens.ids), on(device, 1 / np.bincount(word).astype(np.float32)[word])
+        ids, shares = self._read(tokens), on(device, 1 / np.bincount(word).astype(np.float32)[word])
         vectors = self.vectors(ids)
         own = [nn.functional.embedding(ids, self.own, sparse=True)] if self.own.numel() else []
         values = torch.cat([vectors, *own], 1) * shares[:, None]
@@ -140,7 +149,5 @@ class TreeBackbone(WordBackbone):
     def report(self, findings: Findings) -> None:
         super().report(findings)
         if self._made_up_trees:
-            message = (
-                "Texts that came with no parse were given a balanced tree, which knows nothing of grammar."
-            )
+            message = "Texts that had no parse, or were cut, got a balanced tree, which knows no grammar."
             findings.warnings.append(Notice("balanced_trees", message))

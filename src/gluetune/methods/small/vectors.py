@@ -10,7 +10,7 @@ from torch.nn.functional import embedding
 
 from gluetune.methods.small.options import VectorOptions
 from gluetune.methods.small.stored import as_tensor, as_text
-from gluetune.methods.small.vocabulary import vocabulary
+from gluetune.methods.small.vocabulary import UNKNOWN, vocabulary
 
 _PROJECTION_UNITS = 400
 
@@ -48,6 +48,17 @@ class Vectors(nn.Module):
         tokenizer = Tokenizer.from_str(as_text(self.spelling))
         tokenizer.encode_special_tokens = True  # Text that spells a special token stays text.
         return tokenizer
+
+    @property
+    def end(self) -> int:
+        """The id of the mark that ends every text."""
+        return len(self.table) - 1
+
+    @cached_property
+    def unknown(self) -> int:
+        """The id that all unknown words share, or -1."""
+        ids = map(self.tokenizer.token_to_id, (UNKNOWN, "<unk>"))
+        return next((id for id in ids if id is not None), -1)
 
     def forward(self, ids: Tensor) -> Tensor:
         """A filter that reads two channels and adds the results is one that reads their sum."""

@@ -1,6 +1,7 @@
 """A tokeniser and a table of vectors: borrowed from a model, read from a file, or random."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -20,8 +21,10 @@ _USUAL_WIDTH = 200
 #: About that of GloVe's values, so that one rate suits every source.
 SPREAD = 0.3
 _UNSEEN_BOUND = 0.25
-_UNKNOWN = "[UNK]"
+UNKNOWN = "[UNK]"
 _WORD = r"\w+(?=n't)|n't|'\w+|\w+(?:[-.]\w+)*|[^\w\s]"
+#: Scripts with no spaces between their words, which are read a character at a time.
+_UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
 _FILE_SUFFIXES = (".txt", ".vec", ".bin", ".gz", ".zip")
 
 
@@ -31,18 +34,35 @@ def _file(options: VectorOptions) -> Path | None:
 
 
 def settled(options: VectorOptions) -> dict[str, Any]:
-    if options.source == "random":
+    """A warm start has its width, and so does not need the source."""
+    if options.width or options.source == "random":
         return {"width": options.width or _USUAL_WIDTH}
+    own = _full_width(options)
+    return {"width": own if _file(options) else min(own, _USUAL_WIDTH)}
+
+
+def lender_of(options: VectorOptions) -> Pretrained | None:
+    return None if options.source == "random" or _file(options) else Pretrained.find(options.source)
+
+
+def _full_width(options: VectorOptions) -> int:
     if file := _file(options):
-        own = width_of(file)
-    else:
+        return width_of(file)
+    with _borrowing():
         lender = Pretrained.find(options.source)
-        own = getattr(lender.config, "embedding_size", lender.width)
-    if options.width and options.width > own:
+        return getattr(lender.config, "embedding_size", lender.width)
+
+
+@contextmanager
+def _borrowing() -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
         raise UsageError(
-            "bad_option", f"vectors.width is {options.width}, and {options.source} has only {own}."
-        )
-    return {"width": options.width or (own if file else min(own, _USUAL_WIDTH))}
+            error.code,
+            f"vectors.source: {error} It takes `random`, a text file of vectors, or a model that needs "
+            "neither --allow-pickle nor --trust-remote-code.",
+        ) from None
 
 
 def vocabulary(
@@ -50,10 +70,15 @@ def vocabulary(
 ) -> tuple[Tokenizer, Tensor]:
     """The table has one more row than the tokeniser has words, for the mark that ends every text."""
     assert options.width
-    if (file := _file(options)) or options.source == "random":
-        tokenizer, table = _own_words(file, options.width, training, scored)
+    if options.source != "random" and options.width > (own := _full_width(options)):
+        raise UsageError(
+            "bad_option", f"vectors.width is {options.width}, and {options.source} has only {own}. Lower it."
+        )
+    if lender := lender_of(options):
+        with _borrowing():
+            tokenizer, table = _borrowed(lender, options.width)
     else:
-        tokenizer, table = _borrowed(Pretrained.find(options.source), options.width)
+        tokenizer, table = _own_words(_file(options), options.width, training, scored)
     tokenizer.no_padding()
     tokenizer.no_truncation()
     tokenizer.post_processor = processors.TemplateProcessing(
@@ -65,9 +90,7 @@ def vocabulary(
 def _borrowed(lender: Pretrained, width: int) -> tuple[Tokenizer, Tensor]:
     tokenizer: Any = lender.tokenizer
     if not tokenizer.is_fast:
-        raise UsageError(
-            "bad_vectors", f"The tokeniser of {lender.id} cannot stand alone. Choose another source."
-        )
+        raise UsageError("bad_vectors", f"The tokeniser of {lender.id} cannot stand alone.")
     table = lender.load_stock("mean")[0].get_input_embeddings().get_parameter("weight").detach()
     log.info("Word vectors: the %s input embeddings of %s.", f"{len(table):,}", lender.id)
     return Tokenizer.from_str(tokenizer.backend_tokenizer.to_str()), _standardised(table, width)
@@ -78,7 +101,12 @@ def _own_words(
 ) -> tuple[Tokenizer, Tensor]:
     """The training rows' words and, where the file has vectors for them, those of the scored rows."""
     normalizer = normalizers.Sequence([normalizers.Replace("’", "'"), normalizers.Lowercase()])
-    splitter = pre_tokenizers.Split(Regex(_WORD), "removed", invert=True)
+    splitter = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(Regex(_WORD), "removed", invert=True),
+            pre_tokenizers.Split(Regex(_UNSPACED), "isolated"),
+        ]
+    )
 
     def words_in(texts: Iterable[str]) -> dict[str, None]:
         return {
@@ -93,7 +121,7 @@ def _own_words(
         raise UsageError(
             "bad_vectors", f"{file} has none of the rows' words. Give vectors of their language."
         )
-    words = list(dict.fromkeys(chain([_UNKNOWN], found, learned)))
+    words = list(dict.fromkeys(chain([UNKNOWN], found, learned)))
     table = torch.empty(len(words), width).uniform_(-_UNSEEN_BOUND, _UNSEEN_BOUND)
     table[0] = 0
     if found:
@@ -104,7 +132,7 @@ def _own_words(
         file or "no file",
         f"{len(words) - len(found):,}",
     )
-    tokenizer = Tokenizer(models.WordLevel({word: id for id, word in enumerate(words)}, _UNKNOWN))
+    tokenizer = Tokenizer(models.WordLevel({word: id for id, word in enumerate(words)}, UNKNOWN))
     tokenizer.normalizer, tokenizer.pre_tokenizer = normalizer, splitter
     return tokenizer, table
 

@@ -40,7 +40,7 @@ class Branch(nn.Module):
 
 
 class CapsuleB(Network):
-    """A class's score is the length of its capsule, averaged over the branches, under a margin loss."""
+    """A class's score is the length of the branches' mean capsule for it, under a margin loss."""
 
     def __init__(self, options: CapsuleOptions, width: int, task: Task) -> None:
         super().__init__(options, width, task)
