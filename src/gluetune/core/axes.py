@@ -79,6 +79,8 @@ class Backbone(nn.Module, ABC):
     accelerated = True
     #: Whether the last block may leave out the tokens that nothing reads.
     skips_unread_tokens = True
+    #: In prediction, a pass takes this many times the usual tokens.
+    lightness = 1
     #: Whether the backward pass computes the activations again.
     recomputes = False
 

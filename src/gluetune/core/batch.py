@@ -55,7 +55,7 @@ class Encoded(NamedTuple):
 
     @property
     def tokens(self) -> int:
-        return sum(len(line.ids) for line in chain(self.source, self.target))
+        return sum([len(line.ids) for line in (*self.source, *self.target)])
 
     @property
     def kinship(self) -> object:

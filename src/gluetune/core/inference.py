@@ -30,10 +30,11 @@ def score_table(
     model: Model, examples: Sequence[Example], batch_size: int | None = None
 ) -> tuple[Tensor, int]:
     """[E, answers] on the CPU, and how many of the rows were cut."""
-    scores: dict[int, Tensor] = {}
-    cut = 0
+    blocks: list[Tensor] = []
+    places: list[int] = []
+    cut = done = 0
     keep_freed_memory()
-    most_tokens = tokens_per_pass(model.device, training=False)
+    most_tokens = tokens_per_pass(model.device, training=False) * model.backbone.lightness
     with progress("Predicting", len(examples)) as show, ExitStack() as context:
         for part in model.parts.values():
             context.enter_context(part.predicting())
@@ -41,14 +42,16 @@ def score_table(
             rows = model.readout.encode(examples[start : start + _WINDOW])
             cut += sum(row.cut for row in rows)
             order = sorted(range(len(rows)), key=lambda index: -rows[index].tokens)
-            places = iter(order)
+            places += [start + index for index in order]
             for chunk in chunks(
                 [rows[index] for index in order], batch_size, most_tokens, model.prompt_slots
             ):
-                scores |= {start + next(places): own for own in model(model.batch(chunk)).scores.cpu()}
-                show(len(scores), "")
-    ordered = [scores[index] for index in range(len(examples))]
-    table = nn.utils.rnn.pad_sequence(ordered, batch_first=True, padding_value=ABSENT)
+                blocks.append(model(model.batch(chunk)).scores)
+                done += len(chunk)
+                show(done, "")
+    widest = max(block.shape[1] for block in blocks)
+    padded = [nn.functional.pad(block, (0, widest - block.shape[1]), value=ABSENT) for block in blocks]
+    table = torch.cat(padded).cpu()[torch.tensor(places).argsort()]
     if not table.isfinite().all():
         raise RunError("non_finite", "The model's scores are not finite. Train it again with a lower --lr.")
     return table, cut

@@ -40,6 +40,8 @@ class Network(nn.Module):
     shortest = 1
     #: In training, it takes a batch's lines in one call, and not in groups of similar length.
     whole_batches = False
+    #: As in `Backbone`.
+    lightness = 1
     #: Its features are already the classes' scores, from 0 to 1, and it has a `loss` for them.
     answers = False
 
@@ -72,6 +74,7 @@ class WordBackbone(Backbone):
         super().__init__()
         self.vectors = Vectors(vectors)
         self.network = network(options, self.vectors.width, task)
+        self.lightness = self.network.lightness
         self.dropout = Dropout(options.input_dropout)
         self.altered = set(self.weights())
         self.requires_grad_(False)

@@ -38,11 +38,16 @@ def backwards(x: Tensor, mask: Tensor) -> Tensor:
     return at(x, torch.where(mask, mask.sum(1, keepdim=True) - 1 - places, places))
 
 
+def whole_windows(mask: Tensor, size: int) -> Tensor:
+    """Which runs of `size` tokens lie inside their line. A shorter line has just its first."""
+    inside = mask[:, size - 1 :]
+    return inside | (torch.arange(inside.shape[1], device=mask.device) == 0)
+
+
 def windows(x: Tensor, mask: Tensor, size: int) -> tuple[Tensor, Tensor]:
-    """Each run of `size` vectors side by side, and a mask of the runs. A shorter line has just its first."""
+    """Each run of `size` vectors side by side, and which of the runs count."""
     count = x.shape[1] - size + 1
-    inside = mask[:, size - 1 :] | (torch.arange(count, device=x.device) == 0)
-    return torch.cat([x[:, start : start + count] for start in range(size)], -1), inside
+    return torch.cat([x[:, start : start + count] for start in range(size)], -1), whole_windows(mask, size)
 
 
 def hidden_layer(inputs: int, units: int) -> nn.Module:
