@@ -117,7 +117,7 @@ def test_no_bit_changes_at_rate_zero_even_from_a_half_precision_checkpoint(tiny,
 def test_agzo_guides_every_linear_layer_by_real_tokens_only(tiny, family):
     model, step = started(tiny(family), "agzo")
     batch, reduced, strongest = batch_of(model, EXAMPLES), {}, step.strongest
-    step.strongest = lambda inputs, at, name: strongest(reduced.setdefault(name, inputs), at, name)
+    step.strongest = lambda inputs, step, name: strongest(reduced.setdefault(name, inputs), step, name)
     with torch.no_grad():
         direction = step.direction(step.probe(model.loss, [batch]), 0)
     names = {id(weight): name for name, weight in model.trained().items()}

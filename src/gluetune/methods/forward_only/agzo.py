@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import get_args
 
 import torch
@@ -46,7 +46,7 @@ class Agzo(ForwardOnly):
     def _look(self, probe: Probe, step: int) -> tuple[float, Direction]:
         """L₀, and the direction that its inputs give."""
         seen = {
-            name: _Watched(own, lambda inputs, name=name: self.strongest(inputs, step, name))
+            name: _Watched(own, partial(self.strongest, step=step, name=name))
             for name, own in self.moving.items()
             if own.ndim == 2
         }
@@ -63,9 +63,10 @@ class Agzo(ForwardOnly):
             name: guided.get(name) or self.noise(own, step, name) for name, own in self.moving.items()
         }
 
-    def strongest(self, inputs: Tensor, *purpose: object) -> Tensor:
+    def strongest(self, inputs: Tensor, step: int, name: str) -> Tensor:
         """[r, width]: Aᵀ for `inputs` of [tokens, width], each row scaled by their strength along it."""
-        sketch = self.source(inputs.new_empty(self.options.rank, len(inputs)), *purpose, "sketch")() @ inputs
+        mixing = self.source(inputs.new_empty(self.options.rank, len(inputs)), step, name, "sketch")()
+        sketch = mixing @ inputs
         for _ in range(self.options.iterations):
             sketch = _orthonormal(sketch) @ inputs.T @ inputs
         basis = _orthonormal(sketch)

@@ -1,11 +1,10 @@
 """Random tensors as a function of a seed, any rows of which can be drawn without the others.
 
 torch draws on one CPU core, and only from the start of a stream. Here each entry has its place in a PCG
-stream, which can jump, and a table turns the stream's bits into values.
+stream, which can jump, and all cores turn the stream's bits into values through a table.
 """
 
 import math
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from types import EllipsisType
 from typing import Literal
@@ -49,23 +48,13 @@ class Noise:
         return torch.from_numpy(np.ascontiguousarray(values[:, : self._width]).reshape(shape)).to(like.dtype)
 
     def _consecutive(self, rows: range) -> Values:
-        values = np.empty((len(rows), self._words_per_row * self._per_word), dtype=np.float32)
-        threads = max(1, min(torch.get_num_threads(), values.size // _CACHED_VALUES))
-        per_thread = math.ceil(len(rows) / threads)
-
-        def fill(first: int) -> None:
-            stream = np.random.PCG64DXSM(self._seed)
-            if skipped := rows.start + first:
-                stream.advance(skipped * self._words_per_row)
-            own = values[first : first + per_thread].ravel()
-            for start in range(0, len(own), _CACHED_VALUES):
-                piece = own[start : start + _CACHED_VALUES]
-                self._decode(stream.random_raw(len(piece) // self._per_word), piece)
-
-        others = [_pool().submit(fill, thread * per_thread) for thread in range(1, threads)]
-        fill(0)
-        for other in others:
-            other.result()
+        values, stream = self._empty(len(rows)), np.random.PCG64DXSM(self._seed)
+        if rows.start:
+            stream.advance(rows.start * self._words_per_row)
+        at_once = math.ceil(torch.get_num_threads() * _CACHED_VALUES / values.shape[1])
+        for start in range(0, len(rows), at_once):
+            piece = values[start : start + at_once]
+            self._decode(stream.random_raw((len(piece), self._words_per_row)), piece)
         return values
 
     def _scattered(self, rows: list[int]) -> Values:
@@ -74,9 +63,11 @@ class Noise:
         for own, row in zip(words, rows, strict=True):
             own[:] = stream.advance((row - place) * self._words_per_row).random_raw(self._words_per_row)
             place = row + 1
-        values = np.empty((len(rows), self._words_per_row * self._per_word), dtype=np.float32)
-        self._decode(words.ravel(), values.ravel())
+        self._decode(words, values := self._empty(len(rows)))
         return values
+
+    def _empty(self, rows: int) -> Values:
+        return np.empty((rows, self._words_per_row * self._per_word), dtype=np.float32)
 
     def _on_accelerator(self) -> Tensor:
         draws = torch.Generator(self._like.device).manual_seed(self._seed)
@@ -88,13 +79,13 @@ class Noise:
 
 def _signs(words: NDArray[np.uint64], values: Values) -> None:
     bits = np.unpackbits(words.view(np.uint8), bitorder="little").view(np.int8)
-    values[:] = bits + bits - 1
+    torch.from_numpy(values).view(-1).copy_(torch.from_numpy(bits + bits - 1))
 
 
 def _gaussians(words: NDArray[np.uint64], values: Values) -> None:
-    """Each 16 bits pick a pair of values, which is copied as one int64."""
-    codes = torch.from_numpy(words.view(np.uint16).astype(np.int32))
-    torch.index_select(gaussian_pairs(), 0, codes, out=torch.from_numpy(values.view(np.int64)))
+    """Each 16 bits pick a pair of values. torch shares a gather's rows among its threads."""
+    codes, pairs = torch.from_numpy(words.view(np.uint16)).long(), torch.from_numpy(values.view(np.int64))
+    torch.gather(gaussian_pairs().expand(len(words), -1), 1, codes, out=pairs)
 
 
 @cache
@@ -106,8 +97,3 @@ def gaussian_pairs() -> Tensor:
     shares = (torch.arange(_QUANTILES, dtype=torch.float64) + 0.5) / _QUANTILES
     points = torch.special.ndtri(torch.stack([shares, shares * _GOLDEN_STRIDE % 1], 1))
     return points.float().view(torch.int64).squeeze(1)
-
-
-@cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(thread_name_prefix="noise")
