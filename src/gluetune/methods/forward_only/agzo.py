@@ -16,7 +16,7 @@ from gluetune.methods.forward_only import AgzoOptions
 from gluetune.methods.forward_only.base import ForwardOnly
 from gluetune.methods.forward_only.directions import Direction, LowRank, Share
 from gluetune.methods.forward_only.probe import Probe
-from gluetune.methods.peft import LinearSite
+from gluetune.methods.peft.layers import LinearSite
 
 
 class Agzo(ForwardOnly):
