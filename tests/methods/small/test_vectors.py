@@ -4,7 +4,9 @@ import torch
 import gluetune
 from gluetune.methods.basic.sparse import update_rows
 from gluetune.methods.small.vector_files import read_vectors
+from gluetune.tasks.task import Example
 from tests.support import runs
+from tests.support.tiny import build_small, separable
 
 CLEAN = "good 1 0.5\nbad -1 2e-1\nunused 3 3\n"
 SAVED = {
@@ -94,3 +96,14 @@ def test_the_table_moves_as_under_sparse_adam_and_only_in_the_rows_that_were_rea
         optimiser.zero_grad()
     torch.testing.assert_close(ours, theirs)
     assert (ours != start).any(1).tolist() == [True, False, True, True, False, False]
+
+
+@pytest.mark.parametrize(("listed", "written"), [("caf\xe9", "cafe\u0301"), ("cafe\u0301", "caf\xe9")])
+def test_an_accent_matches_however_it_is_composed(tmp_path, listed, written):
+    (vectors := tmp_path / "vectors.txt").write_text(f"{listed} 1 2\n", "utf-8")
+    (scores := tmp_path / "scores.csv").write_text(f"word,score\n{listed},1.5\nbad,-1\n", "utf-8")
+    options = {"vectors": {"source": str(vectors), "width": 2}, "lexicon": {"file": str(scores)}}
+    model, _ = build_small(
+        "swem", separable()[0], [Example("", {"text": written}, "great")], "lexicon", **options
+    )
+    assert model.backbone.vectors.end == 2 and model.parts["lexicon"].pooled(written)[0] == 1

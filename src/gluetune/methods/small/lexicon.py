@@ -7,6 +7,7 @@ from functools import cached_property
 from importlib.resources import files
 from statistics import fmean
 from typing import cast
+from unicodedata import normalize
 
 from torch import Tensor, nn
 
@@ -23,7 +24,7 @@ _WORD = re.compile(r"\w+(?:['-]\w+)*")
 
 
 def _plain(text: str) -> str:
-    return text.lower().replace("’", "'")
+    return normalize("NFC", text).lower().replace("’", "'")
 
 
 def word_scores(file: str | None) -> dict[str, float]:

@@ -4,6 +4,7 @@ import codecs
 from collections.abc import Collection, Iterator
 from itertools import chain
 from pathlib import Path
+from unicodedata import normalize
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,7 +30,7 @@ def read_vectors(path: Path, wanted: Collection[str]) -> dict[str, NDArray[np.fl
         # A few of GloVe's words have spaces in them.
         if not spelled or (len(spelled) > 1 and _is_number(spelled[-1])):
             raise _bad(path, f"line {number:,} has {len(fields) - 1} numbers, where the first has {width}")
-        word = b" ".join(spelled).decode(errors="replace")
+        word = normalize("NFC", b" ".join(spelled).decode(errors="replace"))
         if (key := word.lower()) in wanted and key not in exact and (word == key or key not in found):
             if not all(map(_is_number, values)):
                 raise _bad(path, f"line {number:,} has a value that is not a finite number")

@@ -100,7 +100,9 @@ def _own_words(
     file: Path | None, width: int, training: Iterable[str], scored: Iterable[str]
 ) -> tuple[Tokenizer, Tensor]:
     """The training rows' words and, where the file has vectors for them, those of the scored rows."""
-    normalizer = normalizers.Sequence([normalizers.Replace("’", "'"), normalizers.Lowercase()])
+    normalizer = normalizers.Sequence(
+        [normalizers.NFC(), normalizers.Replace("’", "'"), normalizers.Lowercase()]
+    )
     splitter = pre_tokenizers.Sequence(
         [
             pre_tokenizers.Split(Regex(_WORD), "removed", invert=True),

@@ -26,8 +26,10 @@ class Branch(nn.Module):
             nn.Linear(span * width, options.filters),
             nn.Linear(options.filters, count * size),
         )
-        self.local = nn.Parameter(torch.randn(_WINDOW * count, size, count, size) / size**0.5)
-        self.final = nn.Parameter(torch.randn(count, size, outputs, size) / size / count**0.5)
+        # Squashing squares a short capsule's length. From smaller weights, the biases would first have to
+        # lengthen every capsule alike, and training would stall there.
+        self.local = nn.Parameter(torch.randn(_WINDOW * count, size, count, size) * (count / size) ** 0.5)
+        self.final = nn.Parameter(torch.randn(count, size, outputs, size) / (count * size) ** 0.5)
 
     def forward(self, text: Text) -> Tensor:
         runs, inside = (own[:, ::_STRIDE] for own in windows(text.vectors, text.mask, self.span))
