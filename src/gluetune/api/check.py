@@ -122,7 +122,9 @@ def _refuse_to_overwrite(source: Any, out: Path | None) -> None:
 def _present_splits(dataset: Dataset) -> list[Split]:
     """Training rows first, so that leaks are counted in the scored splits. A benchmark may lack files."""
     splits, missing = [], []
-    for name in sorted(dataset.readers, key=lambda name: (name != "train", name.startswith("test"))):
+    # The treebank's phrases are its training rows over again.
+    names = [name for name in dataset.readers if name != "phrases" or dataset.task.columns]
+    for name in sorted(names, key=lambda name: (name != "train", name.startswith("test"))):
         try:
             splits.append(dataset.split(name))
         except UsageError as error:

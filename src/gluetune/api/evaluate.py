@@ -86,7 +86,7 @@ def evaluate(
         backbone=source.backbone,
         data=describe_rows(splits),
         protocol=source.protocol.model_copy(),
-        warnings=dataset.notices + cut,
+        warnings=dataset.notices + cut + predictor.notices(),
         versions=versions(),
         hardware=describe_hardware(predictor.device),
     )

@@ -38,7 +38,8 @@ def inherit(
     if source.task.classes != task.classes or source.task.fields != task.fields:
         recipe.pieces["readout"].pop("prompted", None)  # Its template and words were for another task.
     options = {
-        spec.name: own.model_dump(exclude_defaults=True)
+        # A model or a method may impose other defaults on the vectors, which the source may have overruled.
+        spec.name: own.model_dump(exclude_none=slot == "vectors", exclude_defaults=slot != "vectors")
         for slot in ("vectors", "backbone", "readout", "part")
         for spec, own in pieces(recipe, slot)
         if shared is None or spec.name in shared or slot in ("vectors", "backbone")

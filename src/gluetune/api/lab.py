@@ -73,7 +73,9 @@ class CachingLab:
         split = dataset.split("train" if "train" in dataset.readers else dataset.scored[0])
         scored = {tuple(row.fields.values()) for own in first.splits[1:] for row in own.examples}
         return [
-            replace(match.example(row), id=f"unlabelled {row.id}", label=None, task=self.rows[0].task)
+            replace(
+                match.example(row), id=f"unlabelled {row.id}", label=None, parse=None, task=self.rows[0].task
+            )
             for row in split.examples
             if tuple(row.fields.values()) not in scored
         ]

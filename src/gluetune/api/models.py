@@ -14,6 +14,7 @@ from gluetune.data.tables.classes import parse_classes
 from gluetune.data.tables.declaration import declare
 from gluetune.data.tables.options import TableOptions
 from gluetune.errors import UsageError
+from gluetune.messages import Notice
 from gluetune.methods import catalog
 from gluetune.recipes.recipe import Recipe
 from gluetune.recipes.request import PathLike, Runtime
@@ -43,6 +44,15 @@ class Predictor:
     @property
     def device(self) -> "torch.device":
         return self.models[0].device
+
+    def notices(self) -> list[Notice]:
+        """What the backbones have to say of the rows that they have answered."""
+        from gluetune.core.axes import Findings
+
+        findings = Findings()
+        for model in self.models:
+            model.backbone.report(findings)
+        return list(dict.fromkeys(findings.warnings))
 
     def __call__(self, examples: Sequence[Example]) -> "Inferred":
         from gluetune.core.inference import Inferred, infer

@@ -85,7 +85,7 @@ def predict(
                     name: value for name, value in columns.items() if name != "id" or not ids_are_the_inputs
                 }
                 yield _row(example, own, _answer_columns(answer, top_k, with_probabilities))
-        result.warnings += truncation(cut, "rows", predictor.recipe.max_length)
+        result.warnings += truncation(cut, "rows", predictor.recipe.max_length) + predictor.notices()
 
     if out is None:
         result.rows = list(rows())

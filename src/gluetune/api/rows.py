@@ -166,7 +166,7 @@ def _unlabelled(dataset: Dataset) -> Division:
 
 
 def _training_name(dataset: Dataset, request: Request) -> str:
-    if request.train_split in dataset.scored:
+    if request.train_split in (*dataset.scored, *["test"] * (not dataset.task.columns)):
         raise UsageError(
             "bad_option", f"--train-split {request.train_split} names the scored rows. Choose another."
         )

@@ -155,12 +155,10 @@ def _prediction(prediction: str | float | list[str], **rest: object) -> Predicti
 def with_fitting_model(request: Request) -> Request:
     """Some methods imply the model: the teacher that it is cut from, or a network over word vectors."""
     specs = plan.completed(catalog.parse(request.method)) if request.method else []
-    model = request.model
+    model = request.model or plan.implied_model(request)
     for spec in specs:
         if spec.model == "teacher" and request.teacher:
             model = _backbone_of_teacher(request, spec.name)
-        elif spec.model != "teacher":
-            model = model or spec.model
     return request.model_copy(update={"model": model})
 
 

@@ -19,6 +19,7 @@ from gluetune.tasks.benchmark import Suite
 from gluetune.tasks.catalog import SUITES
 from gluetune.tasks.metrics import check_metric, headline_metrics
 from gluetune.tasks.task import Task
+from gluetune.tasks.treebank import TREEBANKS
 
 _DIAGNOSTICS = {benchmark.name for suite in SUITES.values() for benchmark in suite.diagnostics}
 
@@ -65,6 +66,11 @@ def open_sources(
 
 def _divide(dataset: Dataset, split: str | None, metric: str | None, *, diagnostic: bool) -> Source:
     task = dataset.task
+    if task.name in TREEBANKS:
+        raise UsageError(
+            "bad_option",
+            f"The trees of {task.name} hold their labels, so a board cannot hide them. Use glue/sst2.",
+        )
     if metric is not None:
         task = replace(task, metrics=(check_metric(task, metric).name,))
     if split is None and task.columns and "test" in dataset.readers and dataset.split("test").labelled:

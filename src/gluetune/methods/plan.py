@@ -31,6 +31,12 @@ def requested(request: Request, *, tasks: int = 1, federated: bool = False) -> l
     ]
 
 
+def implied_model(request: Request) -> str | None:
+    """The small model that the method runs on unless told. A warm start has its source's."""
+    named = catalog.parse(request.method) if request.method and not request.init_from else []
+    return next((spec.model for spec in _with_included(named) if catalog.small_model(spec.model)), None)
+
+
 def completed(
     named: Sequence[Spec], context: Sequence[Spec] = (), *, readout: str = "head", part: str = "full"
 ) -> list[Spec]:

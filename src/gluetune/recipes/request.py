@@ -196,5 +196,6 @@ def _by_piece(options: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
                 "bad_option", f"--set {name} names no piece. Write PIECE.KEY=VALUE, as in lora.rank=4."
             )
         for own_key, own_value in ({key: value} if dot else value).items():
-            pieces.setdefault(piece.lower(), {})[own_key.replace("-", "_")] = own_value
+            plain = str(own_value) if isinstance(own_value, Path) else own_value
+            pieces.setdefault(piece.lower(), {})[own_key.replace("-", "_")] = plain
     return pieces

@@ -96,7 +96,9 @@ def has_stages(settings: Settings) -> bool:
 
 
 def _pieces(settings: Settings, tasks: int = 1) -> list[Spec]:
-    return plan.completed(plan.requested(request_of(settings)[0], tasks=tasks))
+    request = request_of(settings)[0]
+    request.model = request.model or plan.implied_model(request)
+    return plan.completed(plan.requested(request, tasks=tasks))
 
 
 def _fitted(settings: Settings, shared: set[str], entry: Entry) -> Settings:

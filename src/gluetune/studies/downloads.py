@@ -5,6 +5,9 @@ from pathlib import Path
 from gluetune.analysis.language import is_english
 from gluetune.backbones.pretrained import Pretrained
 from gluetune.messages import log
+from gluetune.methods import catalog, plan
+from gluetune.methods.small.options import VectorOptions
+from gluetune.methods.small.vocabulary import lender_of
 from gluetune.runs.folder import RunFolder
 from gluetune.studies.cells import Cell
 from gluetune.studies.design import Design
@@ -42,8 +45,14 @@ def _models(cell: Cell, settings: Settings) -> list[Pretrained | None]:
     for key in ("init_from", "teacher", "model"):
         if isinstance(value := settings.get(key), Path) and RunFolder(value).exists():
             models.append(saved.pretrained_of(RunFolder(value).read(), request))
-        elif value:
+        elif value and not catalog.small_model(str(value)):
             models.append(Pretrained.find(str(value), **request.permissions))
+    request.model = request.model or plan.implied_model(request)
+    if catalog.small_model(request.model) and not (request.init_from or cell.source):
+        pieces = plan.configured(
+            plan.completed(plan.requested(request)), {"vectors": request.options.get("vectors", {})}
+        )
+        models.append(lender_of(VectorOptions(**pieces["vectors"]["vectors"])))
     if request.model or request.init_from or cell.source:
         return models
     rows = division(cell.entry.tasks[0], settings)

@@ -18,8 +18,8 @@ from gluetune.recipes.request import Request, parse, with_config
 Settings = dict[str, Any]
 
 TABLE_KEYS = frozenset(TableOptions.__annotations__)
-#: These decide which rows are held out and scored.
-ROW_KEYS = TABLE_KEYS | {"validation", "data_seed", "data_dir"}
+#: These decide which rows are learned, held out and scored.
+ROW_KEYS = TABLE_KEYS | {"train_split", "validation", "data_seed", "data_dir"}
 _KEYS = sorted({*Request.model_fields, *TABLE_KEYS})
 _NEVER_SEARCHED = ROW_KEYS | {"seed", "metric", "select_on", "init_from", "plugin", "device"}
 _ALWAYS_FILES = ("plugin", "data_dir")

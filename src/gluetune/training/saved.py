@@ -85,6 +85,8 @@ def _precision(runtime: Runtime, device: torch.device) -> str:
 def warm_start(model: Model, recipe: Recipe, folder: RunFolder, record: Record, runtime: Runtime) -> None:
     """Begin at a run's weights. Its parts go on training if `recipe` has them too, or else are folded."""
     source = recipe_of(folder, record)
+    if _vectors_of(recipe) != _vectors_of(source):
+        raise _misfit(folder, "it has other word vectors")
     tensors = read_tensors(folder.weights)
     ours, theirs = recipe.pieces.get("part", {}), source.pieces.get("part", {})
     weighty = {name.partition(".")[0] for name in tensors} & theirs.keys()
@@ -100,7 +102,10 @@ def warm_start(model: Model, recipe: Recipe, folder: RunFolder, record: Record, 
                     "bad_warm_start", f"{name} cannot be folded away. Keep it, with the same options."
                 )
         carried = backbone_only(folded.saved())
-    model.restore({name: tensor for name, tensor in carried.items() if name in live})
+    try:
+        model.restore({name: tensor for name, tensor in carried.items() if name in live})
+    except ValueError as error:
+        raise _misfit(folder, str(error)) from None
     pooling = [own.pieces["readout"].get("head", {}).get("pooling") for own in (recipe, source)]
     learned = {own.read().task.name: own for own in folder.by_task()}
     for name, readout in model.readouts.items():
@@ -111,6 +116,17 @@ def warm_start(model: Model, recipe: Recipe, folder: RunFolder, record: Record, 
             ours_at = readout_prefix(None if name == next(iter(model.readouts)) else name)
             theirs_at = readout_prefix(learned[name].task)
             model.restore({ours_at + key: tensors[theirs_at + key] for key, _ in readout.named_parameters()})
+
+
+def _vectors_of(recipe: Recipe) -> dict[str, object]:
+    return recipe.pieces.get("vectors", {}).get("vectors", {}) | {"trains": None}
+
+
+def _misfit(folder: RunFolder, cause: str) -> UsageError:
+    return UsageError(
+        "bad_warm_start",
+        f"{folder.path} does not fit this model: {cause}. Keep its options and classes, or drop --init-from.",
+    )
 
 
 def _reads_alike(recipe: Recipe, source: Recipe, task: Task, learned: Task) -> bool:

@@ -160,3 +160,11 @@ def test_the_terminal_keeps_other_splits_apart(tmp_path, capsys):
     assert "$ gluetune train glue/rte" in half
     assert "93.60" in people
     assert "139 of the 277" in notes
+
+
+@pytest.mark.parametrize(("split", "filed"), [("validation", "validation"), ("test", "sst-test")])
+def test_a_run_of_the_treebank_stands_among_sst2s_scores_on_the_same_rows(tmp_path, split, filed):
+    result = gluetune.published(
+        "sst/binary", with_=scored_run(tmp_path / "mine", "sst/binary", 800, split=split)
+    )
+    assert {(each.task, each.split) for each in result.rows if each.comparable} == {("glue/sst2", filed)}

@@ -10,8 +10,10 @@ from gluetune.analysis.intervals import Interval
 
 Verdict = Literal["higher", "lower", "inside noise", "noise unknown", "not comparable"]
 
-#: Both benchmarks hold the same RTE pairs, so a score on one stands beside scores on the other.
-_FILED_UNDER = {"superglue/rte": "glue/rte"}
+#: Both benchmarks hold the same validation rows, so a score on one stands beside scores on the other.
+_FILED_UNDER = {"superglue/rte": "glue/rte", "sst/binary": "glue/sst2"}
+#: The splits that the other benchmark does not share.
+_OWN_SPLITS = {("sst/binary", "test"): "sst-test"}
 
 
 class Entry(BaseModel):
@@ -60,6 +62,10 @@ class Entry(BaseModel):
 
 def filed_under(task: str) -> str:
     return _FILED_UNDER.get(task, task)
+
+
+def filed_split(task: str, split: str) -> str:
+    return _OWN_SPLITS.get((task, split), split)
 
 
 def published_entries() -> list[Entry]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import fmean
 
 from gluetune.analysis.comparison.protocols import Protocols, epsilon_of
-from gluetune.analysis.published.entries import Entry, filed_under
+from gluetune.analysis.published.entries import Entry, filed_split, filed_under
 from gluetune.analysis.submitted.choosing import finished_runs
 from gluetune.errors import UsageError
 from gluetune.messages import Notice
@@ -72,6 +72,7 @@ def _entry(record: Record, arm: str, folder: Path) -> Entry | None:
         return None
     metric = _official_metric(record.task)
     padded = any(rows.n > rows.full_size for name, rows in record.data.items() if name in result.splits)
+    split = "unofficial" if padded or not result.split else filed_split(record.task.name, result.split)
     return Entry(
         kind="run",
         task=filed_under(record.task.name),
@@ -82,7 +83,7 @@ def _entry(record: Record, arm: str, folder: Path) -> Entry | None:
         metric=metric,
         score=fmean(figures),
         interval=result.interval if result.metric == metric else None,
-        split="partial" if result.partial else "unofficial" if padded or not result.split else result.split,
+        split="partial" if result.partial else split,
         caveat=_caveat(record),
         run=str(folder),
     )
