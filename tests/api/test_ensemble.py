@@ -79,3 +79,16 @@ def test_members_that_were_scored_on_other_rows_give_no_score(train, reviews, tm
     ]
     both = gluetune.ensemble(members, out=tmp_path / "both")
     assert both.score is None and both.warnings[-1].code == "other_rows" and both.predict(TEXTS)
+
+
+def test_runs_that_read_other_columns_are_refused(train, tmp_path):
+    rows = [row | {"title": f"a {row['text']} film"} for row in SEPARABLE]
+    members = [train(rows, out=column, text=column, steps=1) for column in ("text", "title")]
+    with pytest.raises(gluetune.UsageError, match="read other columns"):
+        gluetune.ensemble(members, out=tmp_path / "both")
+
+
+def test_an_ensembles_copies_can_join_another_and_their_order_makes_no_other_arm(members, tmp_path):
+    first, second = (gluetune.ensemble(members[::step], out=tmp_path / f"both{step}") for step in (1, -1))
+    assert runs.record(first)["request"] == runs.record(second)["request"]
+    assert gluetune.ensemble(first.path / "members" / "1", members[1], out=tmp_path / "again").predict(TEXTS)

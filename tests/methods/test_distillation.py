@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import gluetune
+from gluetune.api.memos import memo_files
 from gluetune.api.teachers import Teacher, Teachers
 from gluetune.core.passes import Clock, Site
 from gluetune.methods.distillation import kept_blocks
@@ -16,7 +17,7 @@ from gluetune.tasks.task import Prediction
 from gluetune.training import courses
 from tests.support import runs
 from tests.support.parts import moved_by_a_step
-from tests.support.tiny import SEPARABLE, batch_of, build, lesson_of, separable
+from tests.support.tiny import SEPARABLE, batch_of, build, lesson_of, scores_of, separable
 
 TASK, EXAMPLES = separable()
 FLIPPED = [replace(row, label=other.label) for row, other in zip(EXAMPLES, EXAMPLES[::-1], strict=True)]
@@ -88,12 +89,35 @@ def test_the_teacher_runs_once_for_all_epochs_and_seeds(train, teacher):
 
 
 def test_unlabelled_text_and_copies_learn_from_the_teacher_alone(train, teacher, tmp_path, rows_trained_on):
-    (pool := tmp_path / "pool.csv").write_text("text\na superb trip\ngood good\n")
+    (pool := tmp_path / "pool.csv").write_text("text\na superb trip\nGood  good\n")
     train(method="distill", teacher=teacher(), options={"distill": {"unlabelled": str(pool), "copies": 3}})
     further = [row for row in rows_trained_on if not row.note("labelled")]
     assert len(further) == len(rows_trained_on) - 8 > 3
     # The other text is a scored row's.
     assert [row.fields["text"] for row in further if row.id.startswith("unlabelled")] == ["a superb trip"]
+
+
+def test_unlabelled_text_goes_to_the_task_that_has_a_teacher(
+    train, teacher, reviews, remarks, tmp_path, rows_trained_on
+):
+    (pool := tmp_path / "pool.csv").write_text("text\na superb trip\n")
+    train((remarks, reviews), method="distill", teacher=teacher(), options={"distill.unlabelled": str(pool)})
+    assert [row.task for row in rows_trained_on if row.id.startswith("unlabelled")] == ["reviews"]
+
+
+def test_teachers_with_the_same_weights_do_not_share_their_answers(train, tiny, tmp_path):
+    def chances(teacher):
+        answers = Teachers(Request(teacher=teacher, precision="fp32"), [TASK]).answers(EXAMPLES)
+        return torch.tensor([own.probabilities["great"] for own in answers])
+
+    prompted = [
+        train(method="zero-shot", out=words, validation=0, options={"prompted.words": words})
+        for words in ("good,bad", "bad,good")
+    ]
+    torch.testing.assert_close(*(runs.weights(own) for own in prompted))
+    renamed = [tiny("bert", labels=labels) for labels in (TASK.classes, TASK.classes[::-1])]
+    for first, second in (prompted, renamed):
+        assert not torch.allclose(chances(first), chances(second))
 
 
 def test_copies_are_new_seeded_and_never_empty():
@@ -131,7 +155,11 @@ def test_what_cannot_teach_is_refused_before_training(train, tiny, teacher, tmp_
             {"teacher": tiny("bert", labels=("spam", "ham"))},
             "cannot teach reviews. The model answers spam, ham",
         ),
+        ({"teacher": tiny("bert", labels=("LABEL_0", "LABEL_1"))}, "invert them. If .* under id2label"),
         ({"teacher": None}, "distill needs a teacher"),
+        ({"family": "cnn", "source": teacher()}, "learns from no sources"),
+        ({"method": "layer-cut", "init_from": teacher()}, "Drop --init-from"),
+        ({"method": "layer-cut", "options": {"head.pooling": "mean"}}, "another head.pooling"),
         ({"method": "lora"}, "no use for --teacher"),
         (
             {"method": "tinybert", "teacher": teacher(num_attention_heads=2)},
@@ -144,22 +172,22 @@ def test_what_cannot_teach_is_refused_before_training(train, tiny, teacher, tmp_
     for options, message in faults:
         with pytest.raises(gluetune.UsageError, match=message):
             train(**{"method": "distill", "teacher": teacher()} | options)
-        assert not (tmp_path / "run").exists()
+        assert not (tmp_path / "run").exists() and not memo_files()  # Nor has the teacher answered the rows.
 
 
-def test_a_teacher_that_held_out_other_rows_is_pointed_out(train, reviews):
+def test_a_teacher_that_learned_the_scored_rows_is_pointed_out(train, teacher, reviews, tmp_path):
+    def leaks(task, teacher, **options):
+        run = train(task, method="distill", teacher=teacher, steps=1, overwrite=True, **options)
+        return any(own.code == "leak" and "teacher" in own.message for own in run.warnings)
+
     file = reviews / "train.jsonl"
-    first = train(file, out="teacher", data_seed=1, validation=0.5)
-    codes = [
-        [
-            own.code
-            for own in train(
-                file, method="distill", teacher=first, data_seed=seed, validation=0.5, overwrite=True
-            ).warnings
-        ]
-        for seed in (1, 2)
-    ]
-    assert ["leak" in own for own in codes] == [False, True]
+    first, second = (train(file, out=f"teacher{seed}", data_seed=seed, validation=0.5) for seed in (1, 2))
+    alike = {"data_seed": 1, "validation": 0.5}
+    assert not leaks(file, first, **alike, select_on="half")
+    assert not leaks(file, first, validation=reviews / "validation.jsonl")
+    assert leaks(file, second, **alike)
+    assert leaks(file, gluetune.ensemble(first, second, out=tmp_path / "both"), **alike)
+    assert leaks(reviews, teacher(), validation=0.5)
 
 
 def test_the_layers_that_are_matched_and_kept():
@@ -213,3 +241,14 @@ def test_a_student_cut_from_a_checkpoint_exports_with_fewer_blocks(train, tiny, 
     run = train(method="layer-cut", teacher=checkpoint, model=None)
     assert gluetune.export(run, format="transformers", out=tmp_path / "export").agreement == 100
     assert json.loads((tmp_path / "export" / "config.json").read_text())["n_layers"] == 2
+
+
+def test_a_cut_student_is_no_start_for_the_whole_model(train, teacher):
+    cut = train(method="layer-cut", teacher=teacher(), out="cut", steps=1)
+    with pytest.raises(gluetune.UsageError, match="has fewer blocks than the model that it was cut from"):
+        train(init_from=cut)
+
+
+def test_a_cut_keeps_the_edits_of_a_quantiser(tiny):
+    cut, rounded = (student(tiny("bert"), method)[0] for method in ("layer-cut", "layer-cut+int8-vectorwise"))
+    assert not torch.equal(scores_of(cut, EXAMPLES), scores_of(rounded, EXAMPLES))

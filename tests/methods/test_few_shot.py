@@ -101,6 +101,8 @@ def test_paraphrases_come_from_a_column_with_no_model(tiny, tmp_path):
         rows, model=tiny("bert"), method="lm-cppf", steps=1, options=options, out=tmp_path / "run"
     )
     assert run.protocol.trained_rows == 6
+    with pytest.raises(gluetune.UsageError, match=r"lm-cppf\.column=again\. Set it again"):
+        gluetune.train(rows, init_from=run, text="text", steps=1, out=tmp_path / "next")
 
 
 def test_dualcl_swaps_its_logits_with_its_label_tokens(tiny):

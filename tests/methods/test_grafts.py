@@ -7,6 +7,7 @@ import torch
 from gluetune.core.passes import Clock, Site
 from gluetune.training.assembly import make_step
 from gluetune.training.loop import fit
+from gluetune.training.pacing import measure_pace
 from tests.support import runs
 from tests.support.parts import randomised
 from tests.support.tiny import batch_of, build, scores_of, separable
@@ -102,3 +103,13 @@ def test_the_scores_site_shows_each_lines_real_pairs_in_order(tiny):
     lines = zip(query.view(-1, 4, 8).split(lengths), key.view(-1, 4, 8).split(lengths), strict=True)
     expected = torch.cat([torch.einsum("ihd,jhd->ijh", *line).flatten(0, 1) for line in lines]) / 8**0.5
     torch.testing.assert_close(scores, expected)
+
+
+def test_the_ramp_starts_at_zero_after_a_timing_and_never_falls(tiny):
+    model, recipe = build(tiny("bert"), TASK, "realformer", options={"realformer": {"alpha": "ramp"}})
+    part = model.parts["realformer"]
+    measure_pace(model, recipe, EXAMPLES, 0)
+    assert part.alpha == 0
+    for step, alpha in ((0, 0.25), (5, 1), (0, 1)):
+        part.after(model, Clock(step, 8), None)
+        assert part.alpha == alpha

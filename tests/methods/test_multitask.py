@@ -107,3 +107,8 @@ def test_a_slice_head_learns_from_its_members_alone(tiny):
     model, sliced = gradients("metal", metal={"slices": "but,VERY"})
     assert not torch.allclose(plain, sliced)
     assert [head.weight.grad is None for head in model.parts["metal"].heads[0]] == [True, False]
+
+
+@pytest.mark.parametrize("method", ["metal", "subregweigh"])
+def test_what_needs_a_head_gets_one_on_t5(tiny, method):
+    assert list(build(tiny("t5"), TASK, method)[1].pieces["readout"]) == ["head"]

@@ -113,3 +113,24 @@ def test_q8bert_exports_real_integer_products(train, tmp_path):
     assert [node.op_type for node in graph.node].count("MatMulInteger") == 12
     with pytest.raises(gluetune.UsageError, match="It can take --format onnx"):
         gluetune.export(run, format="transformers", out=tmp_path / "stock")
+
+
+def test_q_bert_refuses_a_start_whose_weights_mean_something_else(train, teacher):
+    cut = {"method": "layer-cut", "teacher": teacher()}
+    faults = [
+        ({"source": teacher(), "classes": "terrible,great"}, "its classes in the same order"),
+        ({"source": train(out="cut", steps=1, **cut)}, "one run of --method full"),
+        (cut | {"method": "layer-cut+q-bert"}, "Cut first"),
+    ]
+    for options, message in faults:
+        with pytest.raises(gluetune.UsageError, match=message):
+            train(**{"method": "q-bert"} | options)
+
+
+def test_q_berts_first_stage_has_the_runs_own_label_words(train):
+    train(method="q-bert+dualcl", steps=1, options={"dualcl.words": "good,bad"})
+    (stage,) = gluetune.cache().stages
+    assert runs.record(gluetune.load(stage.run))["recipe"]["pieces"]["readout"]["dualcl"]["words"] == [
+        "good",
+        "bad",
+    ]

@@ -16,9 +16,9 @@ from gluetune.messages import Notice
 from gluetune.recipes.request import PathLike, Runtime
 from gluetune.runs.folder import RunFolder
 from gluetune.runs.predictions import read_predictions
-from gluetune.runs.record import Cost, Protocol, Record
+from gluetune.runs.record import Cost, Protocol, Record, Rows
 from gluetune.runs.versions import versions
-from gluetune.tasks.task import Example
+from gluetune.tasks.task import Example, Task
 
 
 def ensemble(
@@ -55,19 +55,24 @@ def _members(paths: Sequence[Path], task: str | None) -> list[RunFolder]:
     members = [RunFolder(path).facing(task) for path in paths]
     first, *others = (member.read_single("an ensemble's member").task for member in members)
     for member, other in zip(members[1:], others, strict=True):
-        same_labels = set(other.classes) == set(first.classes)
-        if (other.name, other.kind, other.fields) != (
-            first.name,
-            first.kind,
-            first.fields,
-        ) or not same_labels:
-            learned = other.name if same_labels or other.name != first.name else "other labels"
+        if difference := _difference(first, other):
             raise UsageError(
                 "bad_ensemble",
-                f"{members[0].path} learned {first.name}, and {member.path} learned {learned}. "
+                f"{members[0].path} learned {first.name}, and {member.path} {difference}. "
                 "An ensemble's runs must share one task.",
             )
     return members
+
+
+def _difference(first: Task, other: Task) -> str | None:
+    if other.name != first.name:
+        return f"learned {other.name}"
+    if (other.kind, set(other.classes)) != (first.kind, set(first.classes)):
+        return "learned other labels"
+    ours, theirs = (
+        [(field, own.columns.get(field)) for field in (*own.fields, "label")] for own in (first, other)
+    )
+    return "read other columns of it" if ours != theirs else None
 
 
 def _described(members: Sequence[Record]) -> Record:
@@ -84,7 +89,7 @@ def _described(members: Sequence[Record]) -> Record:
         task=first.task,
         source=first.source,
         data=dict(first.data),
-        request=recipe | {"members": [_unseeded(own.request) for own in members]},
+        request=recipe | {"members": sorted(_unseeded(own.request) for own in members)},
         recipe=recipe
         | {"seed": min(own.recipe["seed"] for own in members), "metric": first.recipe["metric"]},
         protocol=_least_favourable([own.protocol for own in members]),
@@ -117,6 +122,7 @@ def _least_favourable(protocols: Sequence[Protocol]) -> Protocol:
         selected_on=max((own.selected_on for own in protocols), key=order.index),
         estimate=max((own.estimate for own in protocols), key="direct".__ne__),
         members=len(protocols),
+        clients=max(own.clients or 0 for own in protocols) or None,
         **lists,
     )
 
@@ -135,13 +141,10 @@ def _inherited_warnings(members: Sequence[Record]) -> list[Notice]:
 
 
 def _answered(members: Sequence[RunFolder], record: Record) -> Answered:
-    scored = [
-        {name: own.data[name] for name in (own.result.splits if own.result else ()) if name in own.data}
-        for own in (member.read() for member in members)
-    ]
+    scored = list(map(_scored_rows, members))
     if any(own != scored[0] for own in scored) or not scored[0]:
         message = (
-            "The members were not scored on the same rows, so the ensemble has no score. Use `evaluate`."
+            "The members keep no predictions for the same rows, so the ensemble has no score. Use `evaluate`."
         )
         record.warnings.append(Notice("other_rows", message))
         return []
@@ -153,6 +156,17 @@ def _answered(members: Sequence[RunFolder], record: Record) -> Answered:
         merged = list(map(_with_any_text, zip(*examples, strict=True)))
         answered.append((Split(name, merged, rows.full_size), average(predictions)))
     return answered
+
+
+def _scored_rows(member: RunFolder) -> dict[str, Rows]:
+    """By split. Another ensemble's copy of a run has no predictions."""
+    record = member.read()
+    splits = record.result.splits.keys() if record.result else ()
+    return {
+        name: rows
+        for name, rows in record.data.items()
+        if name in splits and member.predictions(name).exists()
+    }
 
 
 def _with_any_text(copies: Sequence[Example]) -> Example:

@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -66,22 +67,22 @@ class CachingLab:
         assert self._backbone, "Every method with stages needs a transformer."
         return self._backbone
 
+    @cached_property
+    def _teachers(self) -> Teachers:
+        return Teachers(self._request, self.tasks)
+
     def unlabelled(self, address: str) -> list[Example]:
-        first = self._divisions[0]
+        first = next(own for own in self._divisions if self._teachers.teach(own.task))
         dataset = open_dataset(address, data_dir=self._request.data_dir, like=first.task, labels=False)
         match = Match(first.task, replace(first.task, fields=dataset.task.fields))
         split = dataset.split("train" if "train" in dataset.readers else dataset.scored[0])
-        scored = {tuple(row.fields.values()) for own in first.splits[1:] for row in own.examples}
-        return [
-            replace(
-                match.example(row), id=f"unlabelled {row.id}", label=None, parse=None, task=self.rows[0].task
-            )
-            for row in split.examples
-            if tuple(row.fields.values()) not in scored
-        ]
+        scored = {_wording(row) for own in first.splits[1:] for row in own.examples}
+        task = first.task.name if len(self.tasks) > 1 else None
+        rows = (row for row in map(match.example, split.examples) if _wording(row) not in scored)
+        return [replace(row, id=f"unlabelled {row.id}", label=None, parse=None, task=task) for row in rows]
 
     def taught(self, examples: Sequence[Example]) -> list[Prediction | None]:
-        return Teachers(self._request, self.tasks).answers(examples)
+        return self._teachers.answers(examples)
 
     def remembered(self, title: str, key: Any, make: Callable[[], Any]) -> Any:
         return remembered(title, [key, Split("", self.rows, 0).fingerprint], make)
@@ -178,7 +179,9 @@ class CachingLab:
         if stage.kind != "text":
             ((readout, own),) = recipe.pieces["readout"].items()
             method += f"+{readout}"
-            options[readout] = own if readout == "head" else {}  # The others' options word one task.
+            # The options of any other readout word the final run's own task.
+            suits = readout == "head" or all(task.is_target for task in stage.tasks)
+            options[readout] = own if suits else {}
         settings: dict[str, Any] = {"lr": budget.source_lr, "seed": budget.source_seed}
         if stage.kind == "early":
             options["adamw"] = {"schedule": "constant", "warmup": 0}
@@ -220,6 +223,11 @@ class CachingLab:
             [digest(Path(plugin)) for plugin in plugins],
         ]
         return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _wording(row: Example) -> str:
+    """Copies of a benchmark often differ in their spaces and capitals."""
+    return "".join("".join(row.fields.values()).casefold().split())
 
 
 def _secrecy(recipe: Recipe) -> str | None:

@@ -17,6 +17,10 @@ def memo_folder() -> Path:
     return (cache_folder() / "memos").absolute()
 
 
+def memo_files() -> list[Path]:
+    return sorted(memo_folder().glob("[!.]*.json"))
+
+
 def remembered(title: str, key: Any, make: Callable[[], Any]) -> Any:
     """What `make` returns, after a trip through JSON, so that it is the same made or found."""
     file = memo_folder() / f"{slug(title)}-{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:16]}.json"

@@ -5,16 +5,18 @@ from collections.abc import Sequence
 from gluetune.api.inheriting import starting_run
 from gluetune.api.lab import CachingLab
 from gluetune.api.rows import Division, joined
+from gluetune.api.teachers import Teachers
 from gluetune.backbones.pretrained import Pretrained
+from gluetune.core.axes import Lesson
 from gluetune.errors import UsageError
 from gluetune.recipes.recipe import Recipe
 from gluetune.recipes.request import Request
-from gluetune.recipes.spec import imported
+from gluetune.recipes.spec import Options, Spec, imported
 from gluetune.recipes.stages import StagedOptions
 from gluetune.runs.folder import RunFolder
 from gluetune.runs.record import Protocol, Record
 from gluetune.tasks.task import Example
-from gluetune.training.assembly import pieces
+from gluetune.training.assembly import assemble, equip_for_training, pieces
 
 
 def run_stages(
@@ -25,17 +27,9 @@ def run_stages(
     protocol: Protocol,
 ) -> Sequence[RunFolder]:
     """Also writes the sources into `protocol`, and into `recipe`, whose model then has room for them."""
-    staged = [(spec, options) for spec, options in pieces(recipe, "part") if spec.stages]
-    if not staged:
-        if request.source:
-            raise UsageError("unused_option", f"{recipe.method} learns from no sources. Drop --source.")
+    if (staged := _staged(request, recipe)) is None:
         return ()
-    if len(staged) > 1:
-        names = " and ".join(spec.name for spec, _ in staged)
-        raise UsageError(
-            "bad_combination", f"{names} each have earlier stages, and a run has one such method."
-        )
-    ((spec, options),) = staged
+    spec, options = staged
     for key in request.options.get(spec.name, {}).keys() & {"sources", "weights"}:
         raise UsageError("bad_option", f"The run fills in {spec.name}.{key}. Name its sources with --source.")
     if earlier := starting_run(request):
@@ -62,6 +56,8 @@ def rewritten_rows(
     request: Request, recipe: Recipe, pretrained: Pretrained | None, tasks: Sequence[Division]
 ) -> Sequence[Example]:
     """The training rows, as the pieces that note or add something leave them. Resuming asks again."""
+    _staged(request, recipe)  # Rewriting is slow, so these two refuse what they can first.
+    _rehearse_following(request, recipe, pretrained, tasks[0])
     rows = joined(tasks).examples
     for spec, options in (
         own for slot in recipe.pieces if slot != "shortcut" for own in pieces(recipe, slot)
@@ -70,6 +66,31 @@ def rewritten_rows(
             budget = options if isinstance(options, StagedOptions) else StagedOptions()
             rows = imported(spec.rows)(options, CachingLab(request, recipe, pretrained, tasks, budget, rows))
     return rows
+
+
+def _staged(request: Request, recipe: Recipe) -> tuple[Spec, Options] | None:
+    staged = [(spec, options) for spec, options in pieces(recipe, "part") if spec.stages]
+    if request.source and not staged:
+        raise UsageError("unused_option", f"{recipe.method} learns from no sources. Drop --source.")
+    if len(staged) > 1:
+        names = " and ".join(spec.name for spec, _ in staged)
+        raise UsageError(
+            "bad_combination", f"{names} each have earlier stages, and a run has one such method."
+        )
+    return staged[0] if staged else None
+
+
+def _rehearse_following(
+    request: Request, recipe: Recipe, pretrained: Pretrained | None, rows: Division
+) -> None:
+    """Introduce a throwaway student to the teacher whose layers it is to follow."""
+    specs = (spec for slot in ("part", "term") for spec, _ in pieces(recipe, slot))
+    if followers := [spec.name for spec in specs if {"teacher", "scores"} <= set(spec.needs)]:
+        teachers = Teachers(request.model_copy(update={"device": "cpu", "precision": "fp32"}), [rows.task])
+        lesson = Lesson(rows.training, recipe.data_seed, None, Protocol(), teacher=teachers.model)
+        student = equip_for_training(assemble(recipe, rows.task, pretrained), recipe)
+        for name in followers:
+            student.parts[name].prepare(student, lesson)
 
 
 def _inherited(request: Request, recipe: Recipe, part: str, folder: RunFolder, earlier: Record) -> list[str]:

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+from gluetune.api.inheriting import starting_run
 from gluetune.api.memos import digest, remembered
 from gluetune.api.models import OpenModel, Predictor, open_model
 from gluetune.api.rows import Division
@@ -17,10 +18,12 @@ from gluetune.messages import Notice, log
 from gluetune.methods import catalog, plan
 from gluetune.recipes.request import Request, Runtime
 from gluetune.runs.folder import RunFolder
+from gluetune.runs.record import Record
 from gluetune.tasks.matching import Match
 from gluetune.tasks.task import Example, Prediction, Task
 
 _SHARED_WITH_THE_STUDENT = {"device", "precision", "plugin", "trust_remote_code", "allow_pickle"}
+_RENAME = "If those are other names for the task's classes, rename them under id2label in its config.json."
 
 
 @dataclass
@@ -35,12 +38,18 @@ class Teacher:
         folder = RunFolder(Path(self.spelled))
         if not folder.exists():
             return None
-        return folder.facing(self.task.name) if folder.read_trained().further_tasks else folder
+        with self._named():
+            return folder.facing(self.task.name) if folder.read_trained().further_tasks else folder
+
+    @property
+    def models(self) -> list[RunFolder]:
+        """An ensemble's members, or the run itself."""
+        return self.run.members() or [self.run] if self.run else []
 
     @cached_property
     def opened(self) -> OpenModel:
+        learned = self.run.read().task if self.run else None
         with self._named():
-            learned = self.run.read().task if self.run else None
             if learned:
                 Match(learned, self.task)
             return open_model(self.spelled, self.runtime, {}, as_task=learned.name if learned else None)
@@ -63,15 +72,14 @@ class Teacher:
             log.info("Asking the teacher about %s rows.", f"{len(examples):,}")
             return list(map(asdict, predictor(examples).predictions))
 
+        # Weights alone are too little: a prompt or the order of the label names also decides the answers.
         backbone = self.opened.backbone
-        weights = sorted(self.run.path.rglob("weights.safetensors")) if self.run else []
-        rows = Split("", examples, 0).fingerprint
         key = [
             backbone and backbone.revision,
-            *map(digest, weights),
+            *(digest(file) for own in self.models for file in (own.record_file, own.weights)),
+            repr((self.opened.table_task, self.task)),
             self.runtime.precision,
-            repr(self.task),
-            rows,
+            Split("", examples, 0).fingerprint,
         ]
         return [_prediction(**own) for own in remembered("the teacher's answers", key, ask)]
 
@@ -80,15 +88,21 @@ class Teacher:
         try:
             yield
         except UsageError as error:
+            reason = error.message
+            if error.code in (
+                "unnamed_labels",
+                "wrong_labels",
+            ):  # Their remedy, --classes, is the task's here.
+                reason = f"{reason.rpartition('. ')[0]}. {'Give another teacher.' if self.run else _RENAME}"
             raise UsageError(
-                error.code, f"--teacher {self.spelled} cannot teach {self.task.name}. {error}"
+                error.code, f"--teacher {self.spelled} cannot teach {self.task.name}. {reason}"
             ) from None
 
 
 class Teachers:
     def __init__(self, request: Request, tasks: Sequence[Task]) -> None:
         runtime = Runtime(**request.model_dump(include=_SHARED_WITH_THE_STUDENT))
-        self._first = tasks[0].name
+        self._first, self._validation = tasks[0].name, request.validation
         self._by_task: dict[str, Teacher] = {}
         for spelled in request.teacher:
             for task in _taught_by(spelled, tasks):
@@ -98,6 +112,9 @@ class Teachers:
                         f"{task.name} has two teachers. Join them with `gluetune ensemble` first.",
                     )
                 self._by_task[task.name] = Teacher(spelled, task, runtime)
+
+    def teach(self, task: Task) -> bool:
+        return task.name in self._by_task
 
     def names(self) -> list[str]:
         return list(dict.fromkeys(teacher.name for teacher in self._by_task.values()))
@@ -118,20 +135,26 @@ class Teachers:
 
     def leaks(self, tasks: Sequence[Division]) -> Iterator[Notice]:
         """A teacher that held out other rows of the same table has seen those that score its student."""
-        for rows in (own for own in tasks if own.task.name in self._by_task and own.address and own.scored):
-            run = self._by_task[rows.task.name].run
-            if run is None or (theirs := run.read()).source != rows.address:
-                continue
-            held_out = {own.fingerprint for name, own in theirs.data.items() if name != "train"}
-            carved = rows.task.columns and Path(rows.address or "").is_file()
-            if theirs.protocol.estimate != "direct" or (
-                carved and rows.scored[0].fingerprint not in held_out
-            ):
+        for rows in (own for own in tasks if self.teach(own.task) and own.address and own.scored):
+            teacher = self._by_task[rows.task.name]
+            if any(self._may_have_learned(own.read(), rows) for own in teacher.models):
                 yield Notice(
                     "leak",
-                    f"The teacher {run.path} may have learned rows that score this run, which flatters the "
-                    "score. Give both runs the same --validation and --data-seed.",
+                    f"The teacher {teacher.spelled} may have learned rows that score this run, which "
+                    "flatters the score. Give both runs the same --validation and --data-seed.",
                 )
+
+    def _may_have_learned(self, theirs: Record, rows: Division) -> bool:
+        if theirs.source != rows.address or isinstance(self._validation, str):
+            return False
+        lone_file = self._validation is None and Path(rows.address or "").is_file()
+        cut_from_training = lone_file or isinstance(self._validation, float)
+        held_out = {own.fingerprint for name, own in theirs.data.items() if name != "train"}
+        cut_alike = (
+            rows.scored[0].fingerprint in held_out
+            or rows.training.fingerprint == theirs.data["train"].fingerprint
+        )
+        return theirs.protocol.estimate != "direct" or (cut_from_training and not cut_alike)
 
 
 def _taught_by(spelled: str, tasks: Sequence[Task]) -> Sequence[Task]:
@@ -156,10 +179,22 @@ def with_fitting_model(request: Request) -> Request:
     """Some methods imply the model: the teacher that it is cut from, or a network over word vectors."""
     specs = plan.completed(catalog.parse(request.method)) if request.method else []
     model = request.model or plan.implied_model(request)
+    if earlier := starting_run(request):
+        _refuse_cut_start(*earlier)
     for spec in specs:
         if spec.model == "teacher" and request.teacher:
             model = _backbone_of_teacher(request, spec.name)
     return request.model_copy(update={"model": model})
+
+
+def _refuse_cut_start(folder: RunFolder, record: Record) -> None:
+    """Its blocks would land on the first ones of the whole model, under the pretrained rest."""
+    if "layer-cut" in record.recipe["pieces"].get("part", {}):
+        raise UsageError(
+            "bad_warm_start",
+            f"{folder.path} has fewer blocks than the model that it was cut from, so --init-from cannot "
+            "go on from it. Export it with --format transformers, and give that as --model.",
+        )
 
 
 def _backbone_of_teacher(request: Request, method: str) -> str:
@@ -168,6 +203,9 @@ def _backbone_of_teacher(request: Request, method: str) -> str:
         if (backbone := folder.read_single(method).backbone) is None:
             raise UsageError("bad_teacher", f"{method} cuts a transformer, and --teacher {teacher} is none.")
         teacher = backbone.id
-    if request.model and Pretrained.find(request.model).id != Pretrained.find(teacher).id:
-        raise UsageError("bad_combination", f"{method} cuts its student from the teacher. Drop --model.")
+    if request.init_from or (
+        request.model and Pretrained.find(request.model).id != Pretrained.find(teacher).id
+    ):
+        rival = "--init-from" if request.init_from else "--model"
+        raise UsageError("bad_combination", f"{method} cuts its student from the teacher. Drop {rival}.")
     return teacher

@@ -10,6 +10,7 @@ from gluetune.core.seeds import derive, seeded
 from gluetune.errors import UsageError
 from gluetune.messages import log
 from gluetune.methods.few_shot import LmCppfOptions
+from gluetune.progress import progress
 from gluetune.recipes.stages import Lab
 from gluetune.tasks.task import Example
 
@@ -23,7 +24,9 @@ def paraphrased_rows(options: LmCppfOptions, lab: Lab) -> list[Example]:
     field, column = lab.tasks[0].fields[0], options.column
     if column and not lab.tasks[0].columns:
         raise UsageError("bad_option", f"{lab.tasks[0].name} has no further columns. Drop lm-cppf.column.")
-    given = [next(iter(row.tags.values())) if column and row.tags else "" for row in lab.rows]
+    if column and not lab.rows[0].tags:
+        raise UsageError("bad_option", f"--init-from does not pass on lm-cppf.column={column}. Set it again.")
+    given = [(row.tags or {}).get(column or "", "") for row in lab.rows]
     lacking = [row.fields[field] for row, own in zip(lab.rows, given, strict=True) if not own]
     written: Sequence[str] = ()
     if lacking:
@@ -47,10 +50,16 @@ def _written(writer: Pretrained, instruction: str, texts: Sequence[str]) -> list
     model: Any = writer.load_stock("seq2seq")[0]
     tokenizer: Any = writer.tokenizer
     found = []
-    for start in range(0, len(texts), _AT_ONCE):
-        prompts = [instruction.replace("{text}", text.strip()) for text in texts[start : start + _AT_ONCE]]
-        inputs = tokenizer(prompts, padding=True, truncation=True, max_length=_LONGEST, return_tensors="pt")
-        with seeded(derive("paraphrases", start)):
-            ids = model.generate(**inputs, max_new_tokens=inputs["input_ids"].shape[1], **_SAMPLING)
-        found += [text.strip() for text in tokenizer.batch_decode(ids, skip_special_tokens=True)]
+    with progress("Paraphrasing", len(texts)) as show:
+        for start in range(0, len(texts), _AT_ONCE):
+            prompts = [
+                instruction.replace("{text}", text.strip()) for text in texts[start : start + _AT_ONCE]
+            ]
+            inputs = tokenizer(
+                prompts, padding=True, truncation=True, max_length=_LONGEST, return_tensors="pt"
+            )
+            with seeded(derive("paraphrases", start)):
+                ids = model.generate(**inputs, max_new_tokens=inputs["input_ids"].shape[1], **_SAMPLING)
+            found += [text.strip() for text in tokenizer.batch_decode(ids, skip_special_tokens=True)]
+            show(len(found), "")
     return found

@@ -21,7 +21,8 @@ class RealFormer(Part):
 
     def attach(self, model: Model) -> None:
         sites = model.backbone.sites("scores")
-        self.alpha = nn.Parameter(torch.zeros(len(sites) - 1), requires_grad=self.options.alpha == "learned")
+        zeros = torch.zeros(len(sites) - 1)
+        self.alpha: Tensor = nn.Parameter(zeros) if self.options.alpha == "learned" else nn.Buffer(zeros)
         for site in sites:
             model.backbone.edit(site, self._carry)
 
@@ -33,11 +34,12 @@ class RealFormer(Part):
         return total
 
     def shares_of_rate(self, model: Model) -> Mapping[nn.Parameter, float]:
-        return {self.alpha: _SHARE_OF_RATE}
+        return dict.fromkeys(self.parameters(), _SHARE_OF_RATE)
 
     def after(self, model: Model, clock: Clock, forget: object) -> None:
         if self.options.alpha == "ramp":
-            self.alpha.fill_(min(1.0, 2 * (clock.step + 1) / clock.total))
+            # It never falls, so a run that goes on from another keeps what that one adapted to.
+            self.alpha.clamp_(min=min(1.0, 2 * (clock.step + 1) / clock.total))
 
     def report(self, model: Model, findings: Findings) -> None:
         findings.figures["realformer"] = {"alpha": self.alpha.tolist()}

@@ -49,7 +49,7 @@ SPECS = (
         build=f"{_HERE}.metal:Metal",
         options=MetalOptions,
         has={"mixes_examples"},
-        needs={"gradients", "head"},
+        needs={"gradients", "head", "linear_head"},
         includes=("interleaved",),
         paper="https://arxiv.org/abs/1810.02840",
     ),

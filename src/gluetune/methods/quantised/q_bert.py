@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 from safetensors.torch import load_file
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from gluetune.core.axes import Findings, Lesson
@@ -20,19 +20,37 @@ from gluetune.methods.quantised.layers import AffineQuantiser
 from gluetune.methods.quantised.rounding import affine
 from gluetune.progress import progress
 from gluetune.recipes.stages import Lab, Stage, Start
+from gluetune.runs.record import Record
 
 _BATCH, _MOST_BATCHES, _MOST_ITERATIONS, _SETTLED = 16, 10, 10, 0.05
 
 
 def fine_tuned(options: QBertOptions, lab: Lab) -> Start:
     """What is measured and then quantised: a run on the same rows, or the one that --source names."""
-    if len(lab.given) > 1 or any(
-        own.run is None or "full" not in own.run.read().recipe["pieces"]["part"] for own in lab.given
-    ):
+    if "layer-cut" in lab.recipe.pieces["part"]:
         raise UsageError(
-            "bad_source", "q-bert starts from one run of --method full. Give that, or drop --source."
+            "bad_combination",
+            "q-bert starts from a fine-tuned run and layer-cut from its teacher. Cut first, export that run "
+            "with --format transformers, and give the export as --model.",
+        )
+    if len(lab.given) > 1 or not all(own.run and _is_plain_twin(own.run.read(), lab) for own in lab.given):
+        raise UsageError(
+            "bad_source",
+            "q-bert starts from one run of --method full, with this run's readout and its classes in the "
+            "same order. Give that, or drop --source.",
         )
     return Start(lab.train(lab.given or [Stage("full", lab.targets)]), [own.name for own in lab.given])
+
+
+def _is_plain_twin(source: Record, lab: Lab) -> bool:
+    """Its weights are taken over by name, so each must mean there what it means here."""
+    pieces = source.recipe["pieces"]
+    ours, theirs = (
+        [(task.kind, task.classes, task.bounds) for task in tasks]
+        for tasks in (lab.tasks, [own.task for own in source.learned])
+    )
+    same_readout = pieces["readout"] == lab.recipe.pieces["readout"]
+    return list(pieces.get("part", ())) == ["full"] and same_readout and ours == theirs
 
 
 def top_eigenvalue(loss: Callable[[], Tensor], weights: Sequence[Tensor]) -> float:
@@ -73,9 +91,8 @@ class QBert(AffineQuantiser):
         for source in lesson.sources:
             live = model.tensors()
             saved = load_file(source.weights).items()
-            model.restore(
-                {name: own for name, own in saved if name in live and live[name].shape == own.shape}
-            )
+            # The source's calibration, and any rows that it shows, are in buffers and stay behind.
+            model.restore({name: own for name, own in saved if isinstance(live[name], nn.Parameter)})
             self.sensitivity.copy_(self._measure(model, lesson))
             ranks = self.sensitivity.argsort(stable=True).argsort()
             fewer, more = sorted(self.options.bits)
@@ -108,7 +125,7 @@ class QBert(AffineQuantiser):
 
     def product(self, x: Tensor, weight: Tensor, bias: Tensor | None, where: Where) -> Tensor:
         if not self.bits.any():
-            return torch.nn.functional.linear(x, weight, bias)
+            return nn.functional.linear(x, weight, bias)
         return super().product(x, weight, bias, where)
 
     def rounded(self, weight: Tensor, site: Site) -> Tensor:

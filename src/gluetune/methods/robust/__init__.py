@@ -84,7 +84,7 @@ SPECS = (
         rows="gluetune.methods.robust.subregweigh:weighed_rows",
         options=SubRegWeighOptions,
         has={"data_state"},
-        needs={"updates", "transformer", "head", "one_class"},
+        needs={"updates", "transformer", "head", "linear_head", "one_class"},
         bars={"several_tasks": "it has one scout"},
         paper="https://arxiv.org/abs/2409.06216",
     ),
