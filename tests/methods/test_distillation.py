@@ -105,6 +105,13 @@ def test_unlabelled_text_goes_to_the_task_that_has_a_teacher(
     assert [row.task for row in rows_trained_on if row.id.startswith("unlabelled")] == ["reviews"]
 
 
+def test_unlabelled_rows_without_the_tasks_choices_are_refused(train, made_up_data):
+    record = {"task": "superglue/record", "data_dir": made_up_data, "steps": 0}
+    first = train(out="teacher", **record)
+    with pytest.raises(gluetune.UsageError, match="not shaped like those of superglue/record"):
+        train(method="distill", teacher=first, options={"distill.unlabelled": "glue/rte"}, **record)
+
+
 def test_teachers_with_the_same_weights_do_not_share_their_answers(train, tiny, tmp_path):
     def chances(teacher):
         answers = Teachers(Request(teacher=teacher, precision="fp32"), [TASK]).answers(EXAMPLES)

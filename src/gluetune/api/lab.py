@@ -74,6 +74,14 @@ class CachingLab:
     def unlabelled(self, address: str) -> list[Example]:
         first = next(own for own in self._divisions if self._teachers.teach(own.task))
         dataset = open_dataset(address, data_dir=self._request.data_dir, like=first.task, labels=False)
+        own = first.training.examples[0]
+        only_texts = not (own.choices or own.spans) and len(dataset.task.fields) == len(first.task.fields)
+        if not only_texts and dataset.task.name != first.task.name:
+            raise UsageError(
+                "bad_option",
+                f"The rows of {address} are not shaped like those of {first.task.name}, so its teacher "
+                "cannot answer them. Give other unlabelled rows.",
+            )
         match = Match(first.task, replace(first.task, fields=dataset.task.fields))
         split = dataset.split("train" if "train" in dataset.readers else dataset.scored[0])
         scored = {_wording(row) for own in first.splits[1:] for row in own.examples}
