@@ -38,3 +38,11 @@ def test_a_refusal_offers_only_formats_that_work(train, tmp_path, method, family
     with pytest.raises(gluetune.UsageError, match=message):
         gluetune.export(run, format=format, out=tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+def test_the_lora_of_a_cut_student_is_no_adapter_for_the_whole_model(train, tiny, tmp_path):
+    run = train(
+        method="layer-cut+lora", teacher=tiny("bert", labels=("great", "terrible")), model=None, steps=1
+    )
+    with pytest.raises(gluetune.UsageError, match="with all its blocks"):
+        gluetune.export(run, format="peft", out=tmp_path / "export")

@@ -121,7 +121,8 @@ def open_run(folder: RunFolder, record: Record, runtime: Runtime) -> OpenModel:
             return [model], recipe, None
         models, recipes = zip(*(load_run(own, own.read_trained(), runtime) for own in members), strict=True)
         named: dict[str, Any] = {key: record.recipe[key] for key in ("method", "model", "seed")} | {
-            "pieces": {}
+            "pieces": {},
+            "privacy": None,  # The first member's budget does not hold for them all.
         }
         return models, recipes[0].model_copy(update=named), Average.of(members)
 

@@ -47,6 +47,8 @@ def recipe_obstacles(recipe: Recipe, task: Task, *, encoder_decoder: bool) -> Ob
         obstacles |= dict.fromkeys(("transformers", "peft"), "a stock model does not round its activations")
     if "lora" not in recipe.pieces.get("part", {}):
         obstacles["peft"] = "that format is for runs of --method lora"
+    elif "layer-cut" in recipe.pieces["part"]:
+        obstacles["peft"] = "an adapter would be loaded onto the base model with all its blocks"
     if encoder_decoder:
         obstacles["onnx"] = "the stock head of an encoder-decoder cannot be traced into a graph"
     return obstacles

@@ -121,8 +121,9 @@ class Spec:
     settings: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     #: By trait, the defaults that this one's own options take where the run has it.
     defaults_with: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    #: Is attached before the other pieces of its slot, because it changes what they build on.
-    first: bool = False
+    #: Is attached before the other pieces of its slot, because it changes what they build on. Among such
+    #: pieces, a higher number goes first.
+    first: int = False
     #: Is attached after the other pieces of its slot, because it depends on what they train.
     last: bool = False
     #: `check(options, config)` refuses what a model's configuration rules out, before its weights load.

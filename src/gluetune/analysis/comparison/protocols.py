@@ -28,6 +28,8 @@ _WORDING = {
 _IF_SET = {
     "warm_starts": ("warm start from {}", "no warm start"),
     "sources": ("learned first from {}", "no source tasks"),
+    "teachers": ("distilled from {}", "no teacher"),
+    "members": ("an ensemble of {} runs", "a single model"),
     "joint_with": ("trained jointly with {}", "trained on this task alone"),
     "clients": ("federated over {} clients", "not federated"),
 }
