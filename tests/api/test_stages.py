@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 import gluetune
 from gluetune.api import shelf, stage_runs
+from gluetune.api.memos import remembered
 from gluetune.cli import run as run_command
 from gluetune.errors import Interrupted
 from gluetune.messages import log
@@ -336,6 +337,13 @@ def test_clearing_spares_ledgers_and_a_stage_in_training(staged, cli, home, caps
     ):
         assert run_command(command) == 0 and text in capsys.readouterr().out
     assert ledgers and all(path.read_bytes() == content for path, content in ledgers.items())
+
+
+def test_memos_are_listed_and_cleared(capsys):
+    remembered("answers", 0, lambda: "old")
+    for command, text in ((["cache"], "Keeping 1 memo"), (["cache", "--clear"], "Removed 1 memo")):
+        assert run_command(command) == 0 and text in capsys.readouterr().out
+    assert remembered("answers", 0, lambda: "new") == "new"
 
 
 def test_a_cache_that_cannot_be_written_is_named(staged, home):

@@ -1,8 +1,9 @@
-"""`cache`: the stages that are kept for reuse."""
+"""`cache`: the stages and the smaller results that are kept for reuse."""
 
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from gluetune.api.memos import memo_files
 from gluetune.api.shelf import discard_unless_busy, is_finished, shelf
 from gluetune.errors import UsageError
 from gluetune.runs.folder import RunFolder
@@ -23,16 +24,26 @@ class CachedStage:
 
 
 @dataclass
+class CachedMemo:
+    """A teacher's answers, paraphrases or a scout's verdicts."""
+
+    file: str
+    bytes: int
+    removed: bool
+
+
+@dataclass
 class Cache:
     folder: str
     stages: list[CachedStage]
+    memos: list[CachedMemo]
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
 
 
 def cache(*, clear: bool = False) -> Cache:
-    """List the stages that staged methods have trained and, with `clear`, remove them.
+    """List the stages and the memos that methods have kept and, with `clear`, remove them.
 
     A stage that is being trained stays. Privacy ledgers are kept elsewhere, and are never touched.
     """
@@ -41,12 +52,15 @@ def cache(*, clear: bool = False) -> Cache:
         stages = [_describe(folder) for folder in folders]
         for folder, stage in zip(folders, stages, strict=True):
             stage.removed = clear and discard_unless_busy(folder)
+        memos = [CachedMemo(str(file), file.stat().st_size, clear) for file in memo_files()]
+        for file in memo_files() if clear else ():
+            file.unlink(missing_ok=True)
     except OSError as error:
         raise UsageError(
             "bad_cache",
             f"{error.filename} cannot be read or removed: {error.strerror}. Check its permissions.",
         ) from None
-    return Cache(str(shelf()), stages)
+    return Cache(str(shelf()), stages, memos)
 
 
 def _describe(folder: RunFolder) -> CachedStage:

@@ -8,7 +8,7 @@ from gluetune.cli.flags import Flag, Output, command
 
 @command({"clear": Flag(bool, None, "Remove them. Runs and privacy ledgers are not affected.")})
 def cache(**given: Any) -> Output:
-    """List the source stages that are kept for reuse, or clear them."""
+    """List the source stages, teachers' answers and paraphrases that are kept for reuse, or clear them."""
     found = gluetune.cache(**given)
     kept = [stage for stage in found.stages if not stage.removed]
     removed = [stage for stage in found.stages if stage.removed]
@@ -30,4 +30,9 @@ def cache(**given: Any) -> Output:
         ]
         lines.append("Still being trained, so kept:" if given.get("clear") else f"In {found.folder}:")
         lines += printing.table([["stage", "tasks", "model", "steps", "MB", "status"], *rows], "  ")
+    if found.memos:
+        verb, size = "Removed" if given.get("clear") else "Keeping", sum(own.bytes for own in found.memos)
+        lines.append(
+            f"{verb} {len(found.memos):,} memo(s), such as a teacher's answers, {size / 1e6:,.1f} MB."
+        )
     return Output(found.to_json(), "\n".join(lines) or f"There are no stages in {found.folder}.")
