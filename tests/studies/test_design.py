@@ -5,10 +5,12 @@ from pathlib import Path
 
 import pytest
 
+import gluetune
 from gluetune import UsageError
 from gluetune.recipes.request import Request
 from gluetune.studies.design import read_design
 from gluetune.studies.devices import parse_devices
+from gluetune.studies.inputs import needed
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -193,3 +195,17 @@ def test_devices_may_be_numbers_or_names(monkeypatch):
         == ["cuda:0", "cuda:1"]
     )
     assert parse_devices("cpu,cpu") == ["cpu", "cpu"]
+
+
+def test_a_shared_teacher_passes_by_the_baseline_and_its_members_models_are_found(write, teacher, tiny, home):
+    gluetune.ensemble(teacher(), teacher("roberta"), out=home / "both")
+    file = write('[arms]\nfull.method = "full"\ntaught.method = "distill"', train='teacher = ["both"]')
+    (plain,), (taught,) = (cell.candidates for cell in cells_of(file).values())
+    assert "teacher" not in plain and Path(tiny("roberta")) in needed([], taught)
+    assert tiny("roberta") in gluetune.study(file, prepare=True).prepared
+    assert not Request(teacher="both").automatic
+
+
+def test_preparing_fetches_the_paraphraser(write, tiny):
+    file = write(f'[arms.a]\nmethod = "lm-cppf"\nlm-cppf.paraphraser = "{tiny("t5")}"')
+    assert tiny("t5") in gluetune.study(file, prepare=True).prepared

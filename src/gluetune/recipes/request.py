@@ -110,7 +110,7 @@ class Request(Runtime):
     @property
     def automatic(self) -> bool:
         settled = (self.model, self.method, self.init_from, self.epsilon, self.simulate_clients, self.rounds)
-        return all(option is None for option in settled)
+        return not self.teacher and all(option is None for option in settled)
 
     @property
     def columns(self) -> list[str]:

@@ -126,6 +126,8 @@ def _idle(settings: Settings, tasks: int) -> set[str]:
         idle |= _FOR_STEPS
     if not is_private(settings):
         idle.add("delta")
+    if "learns_from_teacher" not in traits(pieces):
+        idle.add("teacher")
     if "own_backbone" in traits(pieces):
         idle.add("model")
     return idle & settings.keys()

@@ -6,6 +6,7 @@ from gluetune.analysis.language import is_english
 from gluetune.backbones.pretrained import Pretrained
 from gluetune.messages import log
 from gluetune.methods import catalog, plan
+from gluetune.methods.few_shot import LmCppfOptions
 from gluetune.methods.small.options import VectorOptions
 from gluetune.methods.small.vocabulary import lender_of
 from gluetune.runs.folder import RunFolder
@@ -42,11 +43,14 @@ def download_models(design: Design) -> list[str]:
 def _models(cell: Cell, settings: Settings) -> list[Pretrained | None]:
     request, _ = request_of(settings)
     models: list[Pretrained | None] = []
-    for key in ("init_from", "teacher", "model"):
-        if isinstance(value := settings.get(key), Path) and RunFolder(value).exists():
-            models.append(saved.pretrained_of(RunFolder(value).read(), request))
-        elif value and not catalog.small_model(str(value)):
-            models.append(Pretrained.find(str(value), **request.permissions))
+    for name in filter(None, (request.init_from, *request.teacher, request.model)):
+        if (run := RunFolder(Path(name))).exists():
+            models += [saved.pretrained_of(own.read(), request) for own in run.members() or [run]]
+        elif not catalog.small_model(name):
+            models.append(Pretrained.find(name, **request.permissions))
+    if catalog.find("lm-cppf") in plan.requested(request):
+        cppf = LmCppfOptions(**request.options.get("lm-cppf", {}))
+        models.append(None if cppf.column else Pretrained.find(cppf.paraphraser))
     request.model = request.model or plan.implied_model(request)
     if catalog.small_model(request.model) and not (request.init_from or cell.source):
         pieces = plan.configured(

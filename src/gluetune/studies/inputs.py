@@ -46,7 +46,7 @@ def needed(tasks: Sequence[str | Path], settings: Settings) -> dict[Path, list[P
     """Each path that a run names, with those of its files that the run reads."""
     named: list[Path] = []
     with_paths({key: value for key, value in settings.items() if key != "data_dir"}, named.append)
-    named += [model for path in named for model in _model_folder(path)]
+    named += [model for path in named for model in _model_folders(path)]
     found = {path: files_in(path) for path in named}
     for table in (task for task in tasks if isinstance(task, Path)):
         splits = split_files(table).values() if table.is_dir() else [[table]]
@@ -62,6 +62,8 @@ def needed(tasks: Sequence[str | Path], settings: Settings) -> dict[Path, list[P
     return found
 
 
-def _model_folder(run: Path) -> list[Path]:
-    backbone = RunFolder(run).read().backbone if RunFolder(run).exists() else None
-    return [Path(backbone.id)] if backbone and Path(backbone.id).is_absolute() else []
+def _model_folders(path: Path) -> list[Path]:
+    if not (run := RunFolder(path)).exists():
+        return []
+    backbones = (own.read().backbone for own in run.members() or [run])
+    return [Path(own.id) for own in backbones if own and Path(own.id).is_absolute()]
