@@ -101,6 +101,7 @@ def test_paraphrases_come_from_a_column_with_no_model(tiny, tmp_path):
         rows, model=tiny("bert"), method="lm-cppf", steps=1, options=options, out=tmp_path / "run"
     )
     assert run.protocol.trained_rows == 6
+    assert "again" not in (run.path / "predictions" / "validation.jsonl").read_text()
     with pytest.raises(gluetune.UsageError, match=r"lm-cppf\.column=again\. Set it again"):
         gluetune.train(rows, init_from=run, text="text", steps=1, out=tmp_path / "next")
 

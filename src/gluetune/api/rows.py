@@ -108,6 +108,8 @@ def divide(source: Any, request: Request, table: TableOptions, *, takes_steps: b
         )
     if task.columns:
         dataset.notices += _leaks(training, scored)
+    if task.columns and request.columns:  # They are for training, and predictions would keep their text.
+        scored = [replace(own, examples=[replace(row, tags=None) for row in own.examples]) for own in scored]
     holdout = None
     wanted = request.select_on == "holdout" or (
         task.has_decisions_to_fit(request.metric) and not request.epsilon
