@@ -9,7 +9,6 @@ from gluetune.api.results import describe_rows
 from gluetune.data.dataset import Split
 from gluetune.messages import Notice
 from gluetune.runs.record import Record
-from gluetune.training.contest import Contest
 
 _DEFAULT_SECONDS = 600.0
 
@@ -18,6 +17,8 @@ class Automatic(Job):
     def fit(self, record: Record, device: torch.device) -> Fitted:
         (rows,) = self.tasks
         deadline = self.started + (self.request.time_limit or _DEFAULT_SECONDS)
+        from gluetune.training.contest import Contest  # Its scikit-learn would cost every other run 90 MB.
+
         contest = Contest(
             self.request, rows.task, rows.training, sum(map(len, rows.scored)), device, deadline
         )
