@@ -14,6 +14,7 @@ from gluetune.methods import catalog
 
 MODELS = [name for name, spec in catalog.BUILT_IN.items() if spec.slot == "backbone"]
 ARMS = {name: {"model": name} for name in MODELS} | {
+    **{f"{name}, in full": {"model": name} for name in ("cnn", "bilstm")},
     "dr-agg, reverse": {"model": "dr-agg", "options": {"dr-agg.routing": "reverse"}},
     **{method: {"method": method} for method in ("logic-rules", "lexicon", "towe")},
     "stm": {"method": "stm", "teacher": "cnn"},
@@ -31,9 +32,12 @@ def row(name: str, options: argparse.Namespace) -> str:
     if given.get("teacher") in ARMS:
         given["teacher"] = options.out / given["teacher"]
     given["options"] = given.get("options", {}) | dict(own.split("=") for own in options.set)
-    given |= {"epochs": None if name in TREES else options.epochs, "limit": options.limit, "lr": options.lr}
+    if name not in TREES and not name.endswith("in full"):
+        given |= {"epochs": options.epochs, "limit": options.limit}
     began = time.process_time()
-    run = gluetune.train(task, validation=options.held_out, out=options.out / name, overwrite=True, **given)
+    run = gluetune.train(
+        task, lr=options.lr, validation=options.held_out, out=options.out / name, overwrite=True, **given
+    )
     seconds = time.process_time() - began
     texts = [own.fields["sentence"] for own in open_dataset(task).split("validation").examples]
     run.predict(texts)
@@ -48,7 +52,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("arms", nargs="*", default=list(ARMS), metavar="NAME")
     parser.add_argument("--epochs", type=float, default=1)
-    parser.add_argument("--limit", type=int)
+    parser.add_argument("--limit", type=int, default=32_000)
     parser.add_argument("--lr", type=float)
     parser.add_argument("--set", action="append", default=[], metavar="PIECE.KEY=VALUE")
     parser.add_argument("--held-out", type=float, help="score this share of the training sentences instead")
