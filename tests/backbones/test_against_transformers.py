@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 
+from gluetune.backbones import products
 from gluetune.backbones.dropout import dropout
 from gluetune.backbones.pretrained import Pretrained
 from gluetune.backbones.products import linear
@@ -135,7 +136,8 @@ def test_cheap_dropout_drops_at_the_rate_and_keeps_the_mean():
     assert torch.equal(x.grad, y)
 
 
-def test_large_products_agree_with_and_without_gradients_and_take_substitutes():
+def test_large_products_agree_with_and_without_gradients_and_take_substitutes(monkeypatch):
+    monkeypatch.setattr(products, "_onednn_is_faster", lambda: products._AVAILABLE)
     torch.manual_seed(0)
     layer, x = torch.nn.Linear(128, 64), torch.randn(1, 300, 128)
     with torch.no_grad():

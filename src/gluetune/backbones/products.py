@@ -1,12 +1,14 @@
-"""Cheaper linear layers. With no gradient they go through oneDNN, which on x86 beats torch's default, MKL."""
+"""Cheaper linear layers. With no gradient they go through oneDNN where it beats torch's default, MKL."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 
 import torch
 from torch import Tensor, nn
 
 from gluetune.core.axes import ABSENT
+from gluetune.core.devices import speedup
 
 # The operator is what torch.compile itself emits, but it is not public, so it may go away.
 _AVAILABLE = (
@@ -16,6 +18,8 @@ _AVAILABLE = (
 )
 # Each new shape costs oneDNN a set-up, which small products do not repay.
 _FEWEST_INPUTS = 2**15
+# Processors lie far to either side of this, so that every process on one machine rounds alike.
+_CLEAR_SPEEDUP = 1.3
 
 
 def linear(layer: nn.Linear, x: Tensor) -> Tensor:
@@ -25,9 +29,19 @@ def linear(layer: nn.Linear, x: Tensor) -> Tensor:
 def product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     plain = x.is_cpu and x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     watched = torch.is_grad_enabled() or torch.compiler.is_compiling()
-    if _AVAILABLE and plain and not watched and x.numel() >= _FEWEST_INPUTS:
-        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    if plain and not watched and x.numel() >= _FEWEST_INPUTS and _onednn_is_faster():
+        return _onednn(x, weight, bias)
     return nn.functional.linear(x, weight, bias)
+
+
+def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+@cache
+def _onednn_is_faster() -> bool:
+    """It is about twice as fast on AMD's processors with AVX-512, and a little slower on those without."""
+    return _AVAILABLE and speedup(torch.device("cpu"), _onednn) > _CLEAR_SPEEDUP
 
 
 @contextmanager

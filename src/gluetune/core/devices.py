@@ -4,13 +4,19 @@ import ctypes
 import os
 import platform
 import time
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import psutil
 import torch
+from torch import Tensor
+from torch.nn.functional import linear
 
 from gluetune.errors import UsageError
+
+#: `product(x, weight)` is `x Wᵀ`.
+Product = Callable[[Tensor, Tensor], Tensor]
 
 # Rounding and casts must be paid for by a clear gain in the products.
 _WORTHWHILE_SPEEDUP = 1.5
@@ -43,23 +49,28 @@ def bf16_is_fast(device: torch.device) -> bool:
     """Measured, since bf16 is several times faster than fp32 on some processors and far slower on others."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
+    try:
+        return speedup(device, linear, torch.bfloat16) > _WORTHWHILE_SPEEDUP
+    except (RuntimeError, TypeError):  # Older Apple systems lack the type.
+        return False
+
+
+def speedup(device: torch.device, product: Product, dtype: torch.dtype = torch.float32) -> float:
+    """How many times as fast `product` is in `dtype` as torch's own linear layer in fp32."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # On a busy machine, several would time their waits for each other.
     try:
-        narrow = _product_seconds(device, torch.bfloat16)
-        return _product_seconds(device, torch.float32) > _WORTHWHILE_SPEEDUP * narrow
-    except (RuntimeError, TypeError):  # Older Apple systems lack the type.
-        return False
+        return _product_seconds(device, linear, torch.float32) / _product_seconds(device, product, dtype)
     finally:
         torch.set_num_threads(threads)
 
 
-def _product_seconds(device: torch.device, dtype: torch.dtype) -> float:
+def _product_seconds(device: torch.device, product: Product, dtype: torch.dtype) -> float:
     rows, weight = (torch.ones(size, 512, device=device, dtype=dtype) for size in (256, 512))
     times = []
     for _ in range(6):
         start = time.perf_counter()
-        torch.nn.functional.linear(rows, weight)
+        product(rows, weight)
         synchronise(device)
         times.append(time.perf_counter() - start)
     return min(times)
