@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from gluetune.backbones import flash
 from gluetune.backbones.dropout import dropout as drop
 from gluetune.backbones.lengths import grid, similar_lengths
 from gluetune.core.batch import Tokens, on
@@ -48,7 +49,18 @@ class Packing:
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """Three of `[1, heads, T, width]` to `[1, T, heads, width]`."""
-        biases = self.biases(bool(layer.module.is_causal), layer.window, value.dtype)
+        causal = bool(layer.module.is_causal)
+        if layer.edit is None and flash.accepts(value):
+            return flash.attend(
+                [query, key, value],
+                self._bounds,
+                int(self._lengths.max()),
+                scale=layer.scale,
+                dropout=layer.dropout,
+                causal=causal,
+                window=layer.window,
+            )
+        biases = self.biases(causal, layer.window, value.dtype)
         queries, keys, values = map(self.spread, (query, *_for_every_head(query, key, value)))
         if layer.edit is None:
             blocks = zip(queries, keys, values, biases, strict=True)
@@ -64,6 +76,10 @@ class Packing:
         cells = cells.index_copy(0, self._pairs, edit(cells.index_select(0, self._pairs)).to(cells.dtype))
         parts = cells.split([block.shape[:3].numel() for block in by_pair])
         return [part.view(block.shape).movedim(-1, 1) for part, block in zip(parts, by_pair, strict=True)]
+
+    @cached_property
+    def _bounds(self) -> Tensor:
+        return on(self._spread.device, np.cumsum([0, *self._lengths], dtype=np.int32))
 
     @cached_property
     def _pairs(self) -> Tensor:

@@ -1,0 +1,48 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from gluetune.backbones import flash
+from gluetune.core.passes import Clock
+from gluetune.training.assembly import make_step, place
+from tests.support.tiny import batch_of, build, separable
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+CUDA = torch.device("cuda")
+
+
+@pytest.mark.parametrize("family", ["bert", "distilbert", "modernbert", "gpt2", "llama", "qwen2"])
+def test_flash_attention_gives_the_scores_and_gradients_of_padded_blocks(tiny, family, monkeypatch):
+    task, examples = separable()
+    examples = [replace(own, fields={"text": "a good film " * (row + 1)}) for row, own in enumerate(examples)]
+    model = place(build(tiny(family), task, precision="bf16")[0], CUDA)
+    calls, attend = [], flash.attend
+    monkeypatch.setattr(flash, "attend", lambda *given, **named: calls.append(1) or attend(*given, **named))
+
+    def scores_and_gradient():
+        model.zero_grad()
+        (scores := model(batch_of(model, examples)).scores).square().sum().backward()
+        return scores, torch.cat([own.grad.flatten() for own in model.parameters() if own.grad is not None])
+
+    fused = scores_and_gradient()
+    monkeypatch.setattr(flash, "accepts", lambda _: False)
+    padded = scores_and_gradient()
+    assert len(calls) == 2
+    for ours, expected in zip(fused, padded, strict=True):
+        assert (ours - expected).norm() < 0.03 * expected.norm()
+
+
+@pytest.mark.parametrize("method", ["full", "lora"])
+@pytest.mark.parametrize("family", ["roberta", "llama"])
+def test_a_step_never_waits_for_the_device(tiny, family, method):
+    task, examples = separable()
+    model, recipe = build(tiny(family), task, method, precision="bf16")
+    step = make_step(place(model, CUDA), recipe)
+    step(model.loss, [batch_of(model, examples)], Clock(0, 2))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        loss = step(model.loss, [batch_of(model, examples)], Clock(1, 2))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert loss.isfinite()
