@@ -15,6 +15,7 @@ from multiprocessing import get_context
 from typing import NamedTuple
 
 import contenders
+import limit
 import torch
 import transformers
 from contenders import Setting, Turn
@@ -72,7 +73,8 @@ def race(
     ]
 
 
-def time_training(options: argparse.Namespace, name: str, method: str) -> None:
+def time_training(options: argparse.Namespace, name: str, method: str, most: float) -> None:
+    """`most` is the machine's limit, in operations a second."""
     dataset, size = open_dataset(name), BATCH_SIZES[name]
     rows = random.Random(0).sample(dataset.split("train").examples, size * options.steps)
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
@@ -91,10 +93,12 @@ def time_training(options: argparse.Namespace, name: str, method: str) -> None:
     stock, tuned, ours = race(setting, entries, warm_up=by_length[:1] * options.warm_up)
     # Sorting a whole split would leave less padding than sorting these few rows does.
     padding = 1 - sum(length.values()) / sum(size * length[batch[-1].id] for batch in by_length)
+    config = transformers.AutoConfig.from_pretrained(options.model)
+    useful = limit.useful_operations(config, method, list(length.values())) / len(rows) * ours.rows_per_second
     print(
         f"| {name} | {method} | {stock.rows_per_second:.1f} | {tuned.rows_per_second:.1f} "
         f"| {ours.rows_per_second:.1f} | {ours.rows_per_second / stock.rows_per_second:.2f} "
-        f"| {ours.rows_per_second / tuned.rows_per_second:.2f} | {padding:.0%} "
+        f"| {ours.rows_per_second / tuned.rows_per_second:.2f} | {padding:.0%} | {useful / most:.0%} "
         f"| {stock.peak_memory_mb:.0f} / {tuned.peak_memory_mb:.0f} / {ours.peak_memory_mb:.0f} |",
         flush=True,
     )
@@ -125,14 +129,14 @@ def main() -> None:
     parser.add_argument("--device")
     options = parser.parse_args()
     device = devices.find_device(options.device)
-    print(devices.describe_hardware(device), f"fast bf16: {devices.bf16_is_fast(device)}\n")
-    print(
-        "| Task | Method | Stock rows/s | Tuned | gluetune | × stock | × tuned | Tuned's padding | Peak MB |"
-    )
-    print("|---" * 9 + "|")
+    most = limit.operations_per_second(device)
+    print(devices.describe_hardware(device), f"fast bf16: {devices.bf16_is_fast(device)}")
+    print(f"The limit: {most / 1e9:,.0f} GFLOP/s\n")
+    print("| Task | Method | Stock rows/s | Tuned | gluetune | × stock | × tuned ", end="")
+    print("| Tuned's padding | Of the limit | Peak MB |\n" + "|---" * 10 + "|")
     for name in options.tasks:
         for method in options.methods:
-            time_training(options, name, method)
+            time_training(options, name, method, most)
     time_prediction(options)
 
 
