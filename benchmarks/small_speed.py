@@ -1,6 +1,6 @@
 """How many times as fast as a transformer a small model predicts: python benchmarks/small_speed.py
 
-Both are untrained, which changes no time. They take turns on SST-2's validation rows, with tokenising included.
+Both are untrained, which changes no time. They take turns on SST-2's validation rows, tokenising included.
 """
 
 import argparse

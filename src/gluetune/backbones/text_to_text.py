@@ -48,7 +48,7 @@ class TextToTextTransformer(PaddedTransformer):
         logits = self._call(
             Frame(run, view, tokens.example[lines, None], run.batch.output_owners[places]),
             self._take(cells),
-            encoder_outputs=BaseModelOutput(self._encoded(run, lines)),  # type: ignore[arg-type]
+            encoder_outputs=BaseModelOutput(self._encoded(run, lines)),
             attention_mask=source.mask,
             decoder_input_ids=target.fill(answers.ids, self._padding),
             decoder_attention_mask=self._within_lines(target),

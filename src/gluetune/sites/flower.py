@@ -109,7 +109,7 @@ class Program:
 
     def close(self, patience: float = 0) -> None:
         """After `patience` seconds to take its leave, it is killed with all that it started."""
-        family = []
+        family: list[psutil.Process] = []
         with suppress(psutil.NoSuchProcess):
             family = psutil.Process(self._process.pid).children(recursive=True) if self.alive else []
         assert self._process.stdin

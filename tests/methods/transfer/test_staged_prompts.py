@@ -214,7 +214,8 @@ def test_distillation_vanishes_only_at_the_teacher(train, tiny, family):
     batch = batch_of(model, EXAMPLES)
     assert all(term.abs().max() < 1e-6 for term in part.distillation(model, model(batch)))
     fill_at_random(part.u[0], spread=3)
-    assert all(term.min() > 0 for term in part.distillation(model, model(batch)))
+    model.double()  # A random encoder's first token so nearly ignores a prompt that fp32 rounds the gap away.
+    assert all(term.min() > 1e-12 for term in part.distillation(model, model(batch)))
 
 
 @torch.no_grad()

@@ -45,7 +45,7 @@ class Bridge(Part):
         if self.options.type == "ia3":  # It scales a feed-forward layer's input, and any other's output.
             settings["feedforward_modules"] = [name for name in stand_ins if name.endswith("ffn_out")]
         self.tuner = self._tuner(
-            nn.ModuleDict(stand_ins), peft.PEFT_TYPE_TO_CONFIG_MAPPING[kind.name], settings
+            nn.ModuleDict(stand_ins), peft.PEFT_TYPE_TO_CONFIG_MAPPING[peft.PeftType(kind.name)], settings
         )
         for site, stand_in in zip(self._sites, stand_ins.values(), strict=True):
             del stand_in.weight, stand_in.bias
