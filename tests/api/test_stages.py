@@ -10,8 +10,8 @@ import pytest
 from torch.testing import assert_close
 
 import gluetune
-from gluetune.api import shelf, stage_runs
-from gluetune.api.memos import remembered
+from gluetune.api.stages import planned, shelf
+from gluetune.api.stages.memos import remembered
 from gluetune.cli import run as run_command
 from gluetune.errors import Interrupted
 from gluetune.messages import log
@@ -49,13 +49,13 @@ def staged(train, meals):
 @pytest.fixture
 def started(monkeypatch):
     """The names of the stages' folders, as each is started or resumed."""
-    names, start = [], stage_runs.start
+    names, start = [], planned.start
 
     def counted(request, tasks, destination, began):
         names.append(destination.out.name.rpartition("-")[0])
         return start(request, tasks, destination, began)
 
-    monkeypatch.setattr(stage_runs, "start", counted)
+    monkeypatch.setattr(planned, "start", counted)
     return names
 
 

@@ -293,7 +293,7 @@ def test_damaged_and_newer_runs_are_refused(train, file, damage, code):
 
 
 def test_stopping_while_scoring_loses_no_training(train, monkeypatch):
-    from gluetune.api import completion
+    from gluetune.api.running import completion
 
     with monkeypatch.context() as patch, pytest.raises(runs.Crash):
         patch.setattr(completion, "score_table", lambda *_: runs.crash(None))

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import gluetune
-from gluetune.api.memos import memo_files
-from gluetune.api.teachers import Teacher, Teachers
+from gluetune.api.stages.memos import memo_files
+from gluetune.api.stages.teachers import Teacher, Teachers
 from gluetune.core.passes import Clock, Site
 from gluetune.methods.distillation import kept_blocks
 from gluetune.methods.distillation.augmentation import altered_copies

@@ -3,8 +3,8 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from gluetune.api.memos import memo_files
-from gluetune.api.shelf import discard_unless_busy, is_finished, shelf
+from gluetune.api.stages.memos import memo_files
+from gluetune.api.stages.shelf import discard_unless_busy, is_finished, shelf
 from gluetune.errors import UsageError
 from gluetune.runs.folder import RunFolder
 

@@ -11,10 +11,10 @@ from statistics import fmean
 import torch
 
 from gluetune.analysis.scoring import goodness
-from gluetune.api.inheriting import inherit, starting_run
 from gluetune.api.results import Answered
-from gluetune.api.rows import Division, joined
-from gluetune.api.teachers import Teachers, with_fitting_model
+from gluetune.api.running.inheriting import inherit, starting_run, with_fitting_model
+from gluetune.api.running.rows import Division, joined
+from gluetune.api.stages.teachers import Teachers
 from gluetune.backbones.pretrained import Pretrained
 from gluetune.core import devices
 from gluetune.core.axes import Lesson
@@ -164,7 +164,7 @@ class Fitting(Job):
 
     def _rewrite_rows(self, recipe: Recipe, pretrained: Pretrained | None) -> bool:
         """Returns whether there are now more of them."""
-        from gluetune.api.stages import rewritten_rows
+        from gluetune.api.stages.needs import rewritten_rows
 
         before = len(self.training)
         self.training = replace(
@@ -212,7 +212,7 @@ class Fitting(Job):
         return equip_for_training(model, recipe, self._lesson)
 
     def _sources(self, recipe: Recipe, pretrained: Pretrained | None) -> Sequence[RunFolder]:
-        from gluetune.api.stages import run_stages  # Stages are runs, so that module imports this one.
+        from gluetune.api.stages.needs import run_stages  # Stages are runs, so that module imports this one.
 
         return run_stages(self.request, recipe, pretrained, self.tasks, self._lesson.protocol)
 

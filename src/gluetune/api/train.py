@@ -6,15 +6,12 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, Unpack
 
-from gluetune.api import private
-from gluetune.api.rows import divide_all
 from gluetune.api.run import Run
-from gluetune.api.starting import Destination, start
-from gluetune.data.tables.options import TableOptions, flag
-from gluetune.errors import UsageError
-from gluetune.methods import catalog, plan
+from gluetune.api.running.checking import check_request
+from gluetune.api.running.rows import divide_all
+from gluetune.api.running.starting import Destination, start
+from gluetune.data.tables.options import TableOptions
 from gluetune.recipes.request import PathLike, Request, parse, with_config
-from gluetune.recipes.resolve import traits
 
 
 def train(
@@ -76,47 +73,13 @@ def train(
     destination.check(request)
     tasks = divide_all(sources, request, table, takes_steps=takes_steps)
     run = partial(start, request, tasks, destination, started)
-    if not launched():
+    if not _under_torchrun():
         return run()
 
-    from gluetune.api.launched import train_together
+    from gluetune.api.running.torchrun import train_together
 
     return train_together(request, tasks, partial(run, leads=True))
 
 
-def launched() -> bool:
+def _under_torchrun() -> bool:
     return int(os.environ.get("WORLD_SIZE", "1")) > 1 and "LOCAL_RANK" in os.environ
-
-
-def check_request(
-    request: Request, sources: Sequence[Any], table: TableOptions, *, federated: bool = False
-) -> bool:
-    """Refuse what cannot work whatever the rows and the model are. Returns whether the method takes steps."""
-    catalog.load_plugins(request.plugin)
-    if request.teacher and not request.method:
-        request.method = "distill"
-    if request.automatic and (len(sources) > 1 or federated):
-        request.method = "lora" if federated else "full"
-    named = [] if request.method is None else catalog.parse(request.method)
-    private.check_request(request, named, sources[0], table)
-    specs = plan.completed(plan.requested(request, tasks=len(sources), federated=federated))
-    if request.teacher and "learns_from_teacher" not in traits(specs):
-        raise UsageError(
-            "unused_option", f"{request.method} has no use for --teacher. Add +distill, or drop it."
-        )
-    takes_steps = plan.step_of(specs).steps != 0
-    request.method = plan.spelled(named) or None
-    if not takes_steps:
-        _refuse_step_options(request)
-    if request.automatic and request.select_on not in ("none", "holdout"):
-        raise UsageError("bad_option", "The automatic choice selects on held-out rows. Drop --select-on.")
-    plan.check_options(request.options)
-    return takes_steps
-
-
-def _refuse_step_options(request: Request) -> None:
-    given = request.model_dump(
-        include={"epochs", "steps", "rounds", "time_limit", "lr", "select_on"}, exclude_defaults=True
-    )
-    if idle := [flag(name) for name, value in given.items() if value]:
-        raise UsageError("bad_option", f"{request.method} takes no steps, so leave out {' and '.join(idle)}.")

@@ -16,7 +16,7 @@ from gluetune.board.store import Board
 from gluetune.board.views import one_line
 from gluetune.data.tables.cells import as_text
 from gluetune.data.tables.options import TableOptions
-from gluetune.data.tables.sheet import read_table
+from gluetune.data.tables.reading import read_table
 from gluetune.data.tables.writing import check_writable, unescape_cell, write_table
 from gluetune.errors import UsageError, unknown
 from gluetune.messages import Notice

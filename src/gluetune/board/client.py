@@ -14,7 +14,7 @@ import httpx
 from pydantic import BaseModel, ValidationError
 
 from gluetune.board.views import Details, Failure, Receipt, Rules, too_large
-from gluetune.data.tables.sheet import SUFFIXES
+from gluetune.data.tables.reading import SUFFIXES
 from gluetune.errors import GluetuneError, RunError, UsageError
 from gluetune.files import replacing
 from gluetune.messages import log

@@ -9,7 +9,7 @@ from gluetune.board.exam import Exam, HiddenTask, Predictions, as_benchmark, pac
 from gluetune.board.store import Board
 from gluetune.board.views import Description
 from gluetune.data.tables.cells import as_text
-from gluetune.data.tables.sheet import SUFFIXES, read_pieces
+from gluetune.data.tables.reading import SUFFIXES, read_pieces
 from gluetune.errors import UsageError
 from gluetune.tasks.task import Prediction
 

@@ -75,7 +75,7 @@ def shown(run: "Run") -> Output:
 
 def _sharing(run: "Run") -> list[str]:
     """What left the holders of the rows."""
-    from gluetune.api.private import in_words
+    from gluetune.api.running.private import in_words
 
     lines = []
     if tally := run.federation:

@@ -12,7 +12,7 @@ from gluetune.data.benchmarks import open_benchmark
 from gluetune.data.dataset import Dataset
 from gluetune.data.tables.folders import split_files, usual_name
 from gluetune.data.tables.options import TableOptions, flag, given
-from gluetune.data.tables.sheet import STANDARD_INPUT, SUFFIXES, read_pieces
+from gluetune.data.tables.reading import STANDARD_INPUT, SUFFIXES, read_pieces
 from gluetune.data.tables.splits import ALL, SplitTables
 from gluetune.data.tables.table import Table
 from gluetune.errors import UsageError

@@ -8,10 +8,10 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from gluetune.api.rows import Division
 from gluetune.api.run import Run
-from gluetune.api.starting import Destination, start
-from gluetune.api.train import check_request
+from gluetune.api.running.checking import check_request
+from gluetune.api.running.rows import Division
+from gluetune.api.running.starting import Destination, start
 from gluetune.data.dataset import Dataset, Split
 from gluetune.data.sources import open_dataset
 from gluetune.data.tables.classes import parse_classes

@@ -12,7 +12,7 @@ from typing import Any, Literal, Self, get_args, get_origin
 
 import torch
 
-from gluetune.api.train import check_request
+from gluetune.api.running.checking import check_request
 from gluetune.backbones.pretrained import Pretrained
 from gluetune.errors import UsageError
 from gluetune.methods.catalog import BUILT_IN

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 
-from gluetune.api.train import check_request
+from gluetune.api.running.checking import check_request
 from gluetune.data.benchmarks import DATA_VARIABLE
 from gluetune.errors import UsageError
 from gluetune.methods import catalog, plan

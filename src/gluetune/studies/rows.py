@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gluetune.api.rows import Division, divide_all
+from gluetune.api.running.rows import Division, divide_all
 from gluetune.studies.settings import ROW_KEYS, Settings, request_of
 from gluetune.tasks.catalog import BENCHMARKS
 from gluetune.tasks.task import Task

@@ -114,7 +114,11 @@ def _load_for_forking() -> bool:
 
     if sys.platform != "linux" or torch.cuda.device_count() or torch.xpu.device_count():
         return False
-    for module in ("gluetune.api.train", "gluetune.api.completion", "transformers.models.auto.modeling_auto"):
+    for module in (
+        "gluetune.api.train",
+        "gluetune.api.running.completion",
+        "transformers.models.auto.modeling_auto",
+    ):
         import_module(module)
     return True
 

@@ -1,5 +1,5 @@
 from gluetune.data.sources import open_dataset
-from gluetune.data.tables.sheet import read_table
+from gluetune.data.tables.reading import read_table
 
 
 def test_a_quoted_empty_cell_in_a_lone_column_is_empty(tmp_path):

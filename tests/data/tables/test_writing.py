@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gluetune.data.tables.cells import as_text
-from gluetune.data.tables.sheet import read_table
+from gluetune.data.tables.reading import read_table
 from gluetune.data.tables.writing import check_writable, escape_cell, unescape_cell, write_table
 from gluetune.errors import UsageError
 

@@ -12,7 +12,7 @@ from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile
 from gluetune.analysis.submitted.table import read_submitted, read_submitted_splits
 from gluetune.data.dataset import Split
 from gluetune.data.tables.names import fold
-from gluetune.data.tables.sheet import SUFFIXES
+from gluetune.data.tables.reading import SUFFIXES
 from gluetune.errors import UsageError
 from gluetune.tasks.benchmark import Benchmark
 from gluetune.tasks.task import Prediction

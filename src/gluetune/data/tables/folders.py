@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from gluetune.data.tables.sheet import SUFFIXES
+from gluetune.data.tables.reading import SUFFIXES
 from gluetune.errors import UsageError
 
 _SPLIT_WORDS = {

@@ -14,7 +14,7 @@ from gluetune.data.tables.examples import count_rows, drop_incomplete, make_exam
 from gluetune.data.tables.labels import LabelCells, Scheme, chosen_kind, infer_scheme, scheme_like
 from gluetune.data.tables.layout import Columns
 from gluetune.data.tables.options import TableOptions
-from gluetune.data.tables.sheet import join
+from gluetune.data.tables.reading import join
 from gluetune.data.tables.table import Table
 from gluetune.errors import UsageError, unknown
 from gluetune.messages import Notice, log

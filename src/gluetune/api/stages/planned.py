@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import torch
 
 from gluetune.analysis.report.formats import duration
-from gluetune.api import shelf
-from gluetune.api.rows import Division, joined
-from gluetune.api.starting import Destination, start
+from gluetune.api.running.rows import Division, joined
+from gluetune.api.running.starting import Destination, start
+from gluetune.api.stages import shelf
 from gluetune.backbones.pretrained import Pretrained
 from gluetune.errors import GluetuneError, Interrupted, UsageError
 from gluetune.messages import log

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from gluetune.data.tables import decoding, limits
 from gluetune.data.tables.cells import as_number
-from gluetune.data.tables.sheet import read_pieces, read_table
+from gluetune.data.tables.reading import read_pieces, read_table
 from gluetune.errors import UsageError
 
 seeded = settings(derandomize=True, max_examples=60, deadline=None, database=None)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from gluetune.api.rows import Division, divide
+from gluetune.api.running.rows import Division, divide
 from gluetune.data import sampling
 from gluetune.data.dataset import Split
 from gluetune.data.sources import open_dataset

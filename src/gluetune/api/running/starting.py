@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gluetune.api.private import NO_FINGERPRINT
 from gluetune.api.results import describe_rows
-from gluetune.api.rows import Division
 from gluetune.api.run import Run, load
+from gluetune.api.running.private import NO_FINGERPRINT
+from gluetune.api.running.rows import Division
 from gluetune.data.tables.options import flag
 from gluetune.errors import UsageError
 from gluetune.messages import log
@@ -81,8 +81,8 @@ def start(
             return load(folder.path, device=request.device, **request.permissions)
 
         from gluetune.api.automatic import Automatic
-        from gluetune.api.completion import complete
         from gluetune.api.fitting import Fitting
+        from gluetune.api.running.completion import complete
 
         if request.automatic:
             return complete(Automatic(request, tasks, folder, started), record)

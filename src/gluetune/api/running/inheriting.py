@@ -1,4 +1,4 @@
-"""What `--init-from` takes over from a run, besides its weights."""
+"""What a run takes over from another, besides weights: the backbone, and with `--init-from` the method."""
 
 from pathlib import Path
 
@@ -18,6 +18,42 @@ def starting_run(request: Request) -> tuple[RunFolder, Record] | None:
         return None
     folder = RunFolder(Path(request.init_from))
     return folder, folder.read_single("--init-from")
+
+
+def with_fitting_model(request: Request) -> Request:
+    """Some methods imply the model: the teacher that it is cut from, or a network over word vectors."""
+    specs = plan.completed(catalog.parse(request.method)) if request.method else []
+    model = request.model or plan.implied_model(request)
+    if earlier := starting_run(request):
+        _refuse_cut_start(*earlier)
+    for spec in specs:
+        if spec.model == "teacher" and request.teacher:
+            model = _backbone_of_teacher(request, spec.name)
+    return request.model_copy(update={"model": model})
+
+
+def _refuse_cut_start(folder: RunFolder, record: Record) -> None:
+    """Its blocks would land on the first ones of the whole model, under the pretrained rest."""
+    if "layer-cut" in record.recipe["pieces"].get("part", {}):
+        raise UsageError(
+            "bad_warm_start",
+            f"{folder.path} has fewer blocks than the model that it was cut from, so --init-from cannot "
+            "go on from it. Export it with --format transformers, and give that as --model.",
+        )
+
+
+def _backbone_of_teacher(request: Request, method: str) -> str:
+    teacher, folder = request.teacher[0], RunFolder(Path(request.teacher[0]))
+    if folder.exists():
+        if (backbone := folder.read_single(method).backbone) is None:
+            raise UsageError("bad_teacher", f"{method} cuts a transformer, and --teacher {teacher} is none.")
+        teacher = backbone.id
+    if request.init_from or (
+        request.model and Pretrained.find(request.model).id != Pretrained.find(teacher).id
+    ):
+        rival = "--init-from" if request.init_from else "--model"
+        raise UsageError("bad_combination", f"{method} cuts its student from the teacher. Drop {rival}.")
+    return teacher
 
 
 def inherit(

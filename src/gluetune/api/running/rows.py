@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from gluetune.api import private
+from gluetune.api.running import private
 from gluetune.data import sampling
 from gluetune.data.dataset import Dataset, Split
 from gluetune.data.sources import EXAMPLES, open_dataset

@@ -6,16 +6,13 @@ from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from gluetune.api.inheriting import starting_run
-from gluetune.api.memos import digest, remembered
 from gluetune.api.models import OpenModel, Predictor, open_model
-from gluetune.api.rows import Division
-from gluetune.backbones.pretrained import Pretrained
+from gluetune.api.running.rows import Division
+from gluetune.api.stages.memos import digest, remembered
 from gluetune.core.model import Model
 from gluetune.data.dataset import Split
 from gluetune.errors import UsageError
 from gluetune.messages import Notice, log
-from gluetune.methods import catalog, plan
 from gluetune.recipes.request import Request, Runtime
 from gluetune.runs.folder import RunFolder
 from gluetune.runs.record import Record
@@ -89,10 +86,8 @@ class Teacher:
             yield
         except UsageError as error:
             reason = error.message
-            if error.code in (
-                "unnamed_labels",
-                "wrong_labels",
-            ):  # Their remedy, --classes, is the task's here.
+            # Their remedy, --classes, is the task's here.
+            if error.code in ("unnamed_labels", "wrong_labels"):
                 reason = f"{reason.rpartition('. ')[0]}. {'Give another teacher.' if self.run else _RENAME}"
             raise UsageError(
                 error.code, f"--teacher {self.spelled} cannot teach {self.task.name}. {reason}"
@@ -173,39 +168,3 @@ def _taught_by(spelled: str, tasks: Sequence[Task]) -> Sequence[Task]:
 def _prediction(prediction: str | float | list[str], **rest: object) -> Prediction:
     label = tuple(prediction) if isinstance(prediction, list) else prediction
     return Prediction(label, **rest)  # type: ignore[arg-type]
-
-
-def with_fitting_model(request: Request) -> Request:
-    """Some methods imply the model: the teacher that it is cut from, or a network over word vectors."""
-    specs = plan.completed(catalog.parse(request.method)) if request.method else []
-    model = request.model or plan.implied_model(request)
-    if earlier := starting_run(request):
-        _refuse_cut_start(*earlier)
-    for spec in specs:
-        if spec.model == "teacher" and request.teacher:
-            model = _backbone_of_teacher(request, spec.name)
-    return request.model_copy(update={"model": model})
-
-
-def _refuse_cut_start(folder: RunFolder, record: Record) -> None:
-    """Its blocks would land on the first ones of the whole model, under the pretrained rest."""
-    if "layer-cut" in record.recipe["pieces"].get("part", {}):
-        raise UsageError(
-            "bad_warm_start",
-            f"{folder.path} has fewer blocks than the model that it was cut from, so --init-from cannot "
-            "go on from it. Export it with --format transformers, and give that as --model.",
-        )
-
-
-def _backbone_of_teacher(request: Request, method: str) -> str:
-    teacher, folder = request.teacher[0], RunFolder(Path(request.teacher[0]))
-    if folder.exists():
-        if (backbone := folder.read_single(method).backbone) is None:
-            raise UsageError("bad_teacher", f"{method} cuts a transformer, and --teacher {teacher} is none.")
-        teacher = backbone.id
-    if request.init_from or (
-        request.model and Pretrained.find(request.model).id != Pretrained.find(teacher).id
-    ):
-        rival = "--init-from" if request.init_from else "--model"
-        raise UsageError("bad_combination", f"{method} cuts its student from the teacher. Drop {rival}.")
-    return teacher

@@ -9,12 +9,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from gluetune.api import shelf
-from gluetune.api.memos import digest, remembered
-from gluetune.api.rows import Division, joined
-from gluetune.api.source_rows import SourceRows
-from gluetune.api.stage_runs import Planned, announce, train_once
-from gluetune.api.teachers import Teachers
+from gluetune.api.running.rows import Division, joined
+from gluetune.api.stages import shelf
+from gluetune.api.stages.memos import digest, remembered
+from gluetune.api.stages.planned import Planned, announce, train_once
+from gluetune.api.stages.source_rows import SourceRows
+from gluetune.api.stages.teachers import Teachers
 from gluetune.backbones.pretrained import Pretrained
 from gluetune.core.devices import find_device
 from gluetune.core.model import Model

@@ -5,8 +5,8 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from gluetune.api.rows import Division, joined
 from gluetune.api.run import Run
+from gluetune.api.running.rows import Division, joined
 from gluetune.core import devices, team
 from gluetune.errors import UsageError
 from gluetune.messages import log

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from gluetune.api.inheriting import starting_run
-from gluetune.api.lab import CachingLab
-from gluetune.api.rows import Division, joined
-from gluetune.api.teachers import Teachers
+from gluetune.api.running.inheriting import starting_run
+from gluetune.api.running.rows import Division, joined
+from gluetune.api.stages.lab import CachingLab
+from gluetune.api.stages.teachers import Teachers
 from gluetune.backbones.pretrained import Pretrained
 from gluetune.core.axes import Lesson
 from gluetune.errors import UsageError

@@ -7,8 +7,8 @@ import torch
 from gluetune.api.automatic import Automatic
 from gluetune.api.fitting import Fitted, Fitting, Job
 from gluetune.api.results import Answered, finish, keep_predictions, record_scores, truncation
-from gluetune.api.rows import Division
 from gluetune.api.run import Run
+from gluetune.api.running.rows import Division
 from gluetune.core import devices
 from gluetune.core.axes import Findings
 from gluetune.core.inference import count_cut, score_table
