@@ -22,17 +22,7 @@ def install(target: str) -> None:
     wanted = b"".join((ROOT / name).read_bytes() for name in ("pyproject.toml", "constraints.txt"))
     if not stamp.exists() or stamp.read_bytes() != wanted:
         print(f"Installing into {ENVIRONMENT} ...", file=sys.stderr)
-        pip = [
-            PYTHON,
-            "-m",
-            "pip",
-            "install",
-            "--quiet",
-            "--constraint",
-            "constraints.txt",
-            "--editable",
-            target,
-        ]
+        pip = [PYTHON, "-m", "pip", "install", "--quiet", "-c", "constraints.txt", "--editable", target]
         if status := subprocess.call(pip, cwd=ROOT, stdout=sys.stderr):
             sys.exit(status)
         stamp.write_bytes(wanted)

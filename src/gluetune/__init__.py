@@ -17,13 +17,13 @@ if TYPE_CHECKING:
     from gluetune.api.evaluate import evaluate
     from gluetune.api.export import Export, export
     from gluetune.api.listings import list_methods, list_tasks
-    from gluetune.api.predict import predict
-    from gluetune.api.published import published
+    from gluetune.api.predict import Predicted, predict
+    from gluetune.api.published import Published, published
     from gluetune.api.report import report
     from gluetune.api.results import Evaluation
     from gluetune.api.run import Run, load
     from gluetune.api.score import score
-    from gluetune.api.submission import submission
+    from gluetune.api.submission import Submitted, submission
     from gluetune.api.train import train
     from gluetune.studies.study import Study, study
     from gluetune.tasks.task import Prediction
@@ -34,10 +34,13 @@ __all__ = [
     "Comparison",
     "Evaluation",
     "Export",
+    "Predicted",
     "Prediction",
+    "Published",
     "Run",
     "RunError",
     "Study",
+    "Submitted",
     "UsageError",
     "cache",
     "check",
@@ -57,24 +60,28 @@ __all__ = [
     "train",
 ]
 
+#: Any other function is in the module of its name, under `api`.
 _HOMES = {
     "Audit": "api.check",
     "Cache": "api.cache",
     "Comparison": "api.compare",
-    "Study": "studies.study",
-    "study": "studies.study",
     "Evaluation": "api.results",
     "Export": "api.export",
+    "Predicted": "api.predict",
     "Prediction": "tasks.task",
+    "Published": "api.published",
     "Run": "api.run",
+    "Study": "studies.study",
+    "Submitted": "api.submission",
     "list_methods": "api.listings",
     "list_tasks": "api.listings",
     "load": "api.run",
+    "study": "studies.study",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("board", "sites"):
+    if name in ("board", "extend", "sites"):
         return import_module(f"gluetune.{name}")
     if name not in __all__:
         raise AttributeError(f"module 'gluetune' has no attribute {name!r}")

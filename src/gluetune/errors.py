@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
+from os import PathLike
 from typing import ClassVar
 
 _LISTED_IN_FULL = 12
@@ -48,15 +49,23 @@ def unknown(kind: str, name: str, valid: Iterable[str]) -> UsageError:
     return UsageError(f"unknown_{kind.replace(' ', '_')}", message)
 
 
+def unwritable(out: PathLike[str], error: OSError) -> UsageError:
+    return UsageError("bad_output", f"--out {out} cannot be written: {error.strerror}. Choose another.")
+
+
+def missing_extra(extra: str, purpose: str, module: str | None) -> UsageError:
+    return UsageError(
+        "missing_extra", f'{purpose} needs {module}. Install it with: pip install "gluetune[{extra}]"'
+    )
+
+
 @contextmanager
 def needing_extra(extra: str, purpose: str) -> Iterator[None]:
     """Around the imports of an optional dependency."""
     try:
         yield
     except ModuleNotFoundError as error:
-        raise UsageError(
-            "missing_extra", f'{purpose} needs {error.name}. Install it with: pip install "gluetune[{extra}]"'
-        ) from None
+        raise missing_extra(extra, purpose, error.name) from None
 
 
 class Interrupted(KeyboardInterrupt):

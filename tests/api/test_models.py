@@ -168,7 +168,7 @@ def test_an_unknown_model_and_an_unreachable_hub_are_told_apart(train, tmp_path,
         with pytest.raises(UsageError, match="Did you mean FacebookAI/roberta-base"):
             train(model="FacebookAI/roberta-bsae")
         hub.stop()
-        with pytest.raises(UsageError, match="cannot be reached"):
+        with pytest.raises(UsageError, match="Check the network"):
             train(model="FacebookAI/roberta-base")
 
 
@@ -202,3 +202,9 @@ def test_the_runner_up_differs_from_a_prediction_that_class_weights_chose(train,
     rows = gluetune.predict(run, reviews, top_k=2).rows
     assert {(row["prediction"], row["prediction_2"]) for row in rows} == {("terrible", "great")}
     assert len(run.predict(["good", None, float("nan")])) == 3
+
+
+@pytest.mark.parametrize("rows", [["good", "bad \ud83d"], [{"text": "good"}, {"text": "bad \udc00"}]])
+def test_half_of_a_character_is_refused_with_its_row(train, rows):
+    with pytest.raises(UsageError, match="2 has half of a character"):
+        train(steps=1).predict(rows)

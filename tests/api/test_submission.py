@@ -240,7 +240,7 @@ def test_an_archive_that_fails_its_check_replaces_nothing(tmp_path, monkeypatch)
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("glue --fill majority", "needs --out"),
+        ("glue --fill majority", "--out"),
         ("gleu --out a.zip", "Did you mean glue"),
         ("glue --fill random --out a.zip", "majority"),
         ("glue --split train --out a.zip", "test, validation"),

@@ -93,6 +93,17 @@ def test_a_failed_run_exits_with_1(cli, tiny, reviews, tmp_path):
     assert (status, result["error"]["code"]) == (1, "non_finite")
 
 
+@pytest.mark.parametrize("command", ["study", "export", "board invite"])
+def test_help_marks_what_is_required(command, capsys):
+    assert run([*command.split(), "--help"]) == 0
+    shown = capsys.readouterr().out
+    assert "[required]" in shown and "\\" not in shown
+
+
+def test_every_public_name_is_found():
+    assert [getattr(gluetune, name).__name__ for name in gluetune.__all__] == gluetune.__all__
+
+
 def test_listings(cli):
     assert len(cli("tasks")[1]["tasks"]) == 23
     assert cli("tasks", "cb")[1]["tasks"][0]["classes"] == ["entailment", "contradiction", "neutral"]

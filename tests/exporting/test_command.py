@@ -103,10 +103,10 @@ def test_an_adapter_cannot_carry_a_warm_start(train, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "remedy"),
     [
-        ([], "--format transformers|peft|onnx"),
+        ([], "--format"),
         (["--format", "gguf"], "onnx"),
         (["--format", "peft", "--quantize", "int8"], "--quantize needs --format onnx"),
-        (["--format", "onnx"], "pip install 'gluetune[onnx]'"),
+        (["--format", "onnx"], 'pip install "gluetune[onnx]"'),
     ],
 )
 def test_mistakes_are_explained(cli, tmp_path, monkeypatch, arguments, remedy):

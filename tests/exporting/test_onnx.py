@@ -71,6 +71,15 @@ def test_int8_stores_bytes_and_stays_close(train, tiny, tmp_path, monkeypatch, m
         assert answer["probabilities"] == pytest.approx(expected.probabilities, abs=0.03)
 
 
+def test_large_weights_go_beside_the_graph_even_over_an_earlier_export(tmp_path, monkeypatch):
+    monkeypatch.setattr("gluetune.exporting.graphs._MOST_BYTES_IN_ONE_FILE", 0)
+    run = gluetune.train(table("class"), method="tfidf", out=tmp_path / "run")
+    gluetune.export(run, format="onnx", out=tmp_path / "out", limit=8)
+    monkeypatch.chdir(tmp_path / "out")
+    assert gluetune.export(run, format="onnx", out=".", limit=8, overwrite=True).agreement == 100
+    assert (tmp_path / "out" / "model.onnx.data").stat().st_size
+
+
 @pytest.mark.grid
 @pytest.mark.parametrize(
     "family", ["distilbert", "modernbert", "deberta-v2", "gpt2", "qwen2", "qwen3", "albert"]

@@ -1,4 +1,4 @@
-"""A stand-in for the Hugging Face hub's data set routes, on 127.0.0.1."""
+"""A stand-in for the Hugging Face hub's routes for data sets and files, on 127.0.0.1."""
 
 import hashlib
 import io
@@ -38,6 +38,8 @@ class MockHub(ThreadingHTTPServer):
         self.repos = {}
         #: Paths of which only the first half is delivered.
         self.cut_short = set()
+        #: By path, the status and the error code that answer in place of the file.
+        self.refusals = {}
         self.downloads = []
 
     def publish(self, repo, path, content):
@@ -66,7 +68,7 @@ class _Handler(BaseHTTPRequestHandler):
         route = self.path.partition("?")[0]
         if match := re.fullmatch(r"/api/datasets/([^/]+/[^/]+)", route):
             self._send_listing(match[1])
-        elif match := re.fullmatch(r"/datasets/([^/]+/[^/]+)/resolve/[^/]+/(.+)", route):
+        elif match := re.fullmatch(r"(?:/datasets)?/([^/]+/[^/]+)/resolve/[^/]+/(.+)", route):
             self._send_file(match[1], match[2])
         else:
             self._send(404)
@@ -80,7 +82,12 @@ class _Handler(BaseHTTPRequestHandler):
         return self._send(200, json.dumps({"id": repo, "sha": _COMMIT, "siblings": siblings}).encode())
 
     def _send_file(self, repo, path):
-        content = self.server.repos.get(repo, {}).get(path)
+        if path in self.server.refusals:
+            status, code = self.server.refusals[path]
+            return self._send(status, headers={"X-Error-Code": code})
+        if repo not in self.server.repos:
+            return self._send(404, headers={"X-Error-Code": "RepoNotFound"})
+        content = self.server.repos[repo].get(path)
         if content is None:
             return self._send(404, headers={"X-Error-Code": "EntryNotFound", "X-Repo-Commit": _COMMIT})
         headers = {"ETag": f'"{hashlib.sha256(content).hexdigest()}"', "X-Repo-Commit": _COMMIT}

@@ -1,6 +1,7 @@
 """`cache`: the stages and the smaller results that are kept for reuse."""
 
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 from gluetune.api.stages.memos import memo_files
@@ -53,8 +54,9 @@ def cache(*, clear: bool = False) -> Cache:
         for folder, stage in zip(folders, stages, strict=True):
             stage.removed = clear and discard_unless_busy(folder)
         memos = [CachedMemo(str(file), file.stat().st_size, clear) for file in memo_files()]
-        for file in memo_files() if clear else ():
-            file.unlink(missing_ok=True)
+        if clear:
+            for memo in memos:
+                Path(memo.file).unlink(missing_ok=True)
     except OSError as error:
         raise UsageError(
             "bad_cache",

@@ -7,13 +7,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Unpack
 
-from pydantic import BaseModel, Field
+from pydantic import Field
 
 from gluetune.analysis.audit.classes import check_classes
 from gluetune.analysis.audit.findings import PROBLEMS, review_sheet
 from gluetune.analysis.audit.repeats import check_repeats, rows_by_text
 from gluetune.analysis.audit.summary import Summary, summarise
 from gluetune.analysis.audit.suspects import Search, find_suspects
+from gluetune.api.outputs import Outcome
 from gluetune.data.dataset import Dataset, Split
 from gluetune.data.sources import open_dataset
 from gluetune.data.tables.folders import split_files
@@ -32,8 +33,8 @@ class _Options(Keywords):
     out: Path | None = None
 
 
-class Audit(BaseModel):
-    """What `check` found. The attributes, apart from `rows`, are the keys of the command's JSON."""
+class Audit(Outcome):
+    """What `check` found. The command's JSON leaves out `rows`."""
 
     task: str
     kind: Kind
@@ -53,9 +54,6 @@ class Audit(BaseModel):
     warnings: list[Notice]
     #: The sheet for review.
     rows: list[dict[str, Any]] = Field(exclude=True, repr=False)
-
-    def to_json(self) -> dict[str, Any]:
-        return self.model_dump(mode="json")
 
 
 def check(

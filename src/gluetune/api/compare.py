@@ -1,7 +1,6 @@
 """`compare`: whether one result really beats another."""
 
 import os
-import pkgutil
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,15 +8,18 @@ from threadpoolctl import threadpool_limits  # type: ignore[import-untyped]
 
 from gluetune.analysis.comparison.entries import as_paths
 from gluetune.analysis.comparison.gathering import gather
+from gluetune.analysis.comparison.latex import latex
+from gluetune.analysis.comparison.markdown import markdown
 from gluetune.analysis.comparison.results import Comparison
+from gluetune.analysis.comparison.sheet import sheet_rows
+from gluetune.api.outputs import PAGE_SUFFIXES, write_text
+from gluetune.data.tables.writing import write_table
 from gluetune.errors import UsageError
-from gluetune.files import replacing
 from gluetune.recipes.request import PathLike
 
 __all__ = ["Comparison", "compare"]
 
-#: By suffix, the module and the function that give a file's text. Only HTML needs Matplotlib.
-_FORMATS = {".html": "page:page", ".htm": "page:page", ".md": "markdown:markdown", ".tex": "latex:latex"}
+_SUFFIXES = (*PAGE_SUFFIXES, ".md", ".tex", ".csv")
 
 
 def compare(
@@ -37,7 +39,7 @@ def compare(
     if not places:
         raise UsageError("no_runs", "There is nothing to compare. Give runs, or a folder that holds some.")
     for target in targets:
-        if target.suffix.casefold() not in (*_FORMATS, ".csv"):
+        if target.suffix.casefold() not in _SUFFIXES:
             raise UsageError(
                 "bad_output", f"Cannot tell what format {target} is. End --out in .html, .md, .tex or .csv."
             )
@@ -45,23 +47,18 @@ def compare(
     with threadpool_limits(1, "blas"):
         comparison = gather(places, None if baseline is None else os.fspath(baseline), metric, task)
     for target in targets:
-        try:
-            _write(comparison, target)
-        except OSError as error:
-            raise UsageError(
-                "bad_output", f"{target} cannot be written: {error.strerror}. Choose another --out."
-            ) from error
+        _write(comparison, target)
         comparison.out.append(str(target))
     return comparison
 
 
 def _write(comparison: Comparison, target: Path) -> None:
-    if (suffix := target.suffix.casefold()) == ".csv":
-        from gluetune.analysis.comparison.sheet import sheet_rows
-        from gluetune.data.tables.writing import write_table
+    suffix = target.suffix.casefold()
+    if suffix in PAGE_SUFFIXES:
+        from gluetune.analysis.comparison.page import page  # Only this format needs Matplotlib.
 
+        write_text(target, page(comparison))
+    elif suffix == ".csv":
         write_table(target, sheet_rows(comparison))
-        return
-    text = pkgutil.resolve_name(f"gluetune.analysis.comparison.{_FORMATS[suffix]}")(comparison)
-    with replacing(target) as draft:
-        draft.write_text(text, encoding="utf-8", errors="replace")
+    else:
+        write_text(target, (markdown if suffix == ".md" else latex)(comparison))

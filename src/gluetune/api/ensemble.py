@@ -93,7 +93,7 @@ def _described(members: Sequence[Record]) -> Record:
         recipe=recipe
         | {"seed": min(own.recipe["seed"] for own in members), "metric": first.recipe["metric"]},
         protocol=_least_favourable([own.protocol for own in members]),
-        warnings=list(_inherited_warnings(members)),
+        warnings=_inherited_warnings(members),
         cost=Cost(
             seconds=sum(own.seconds for own in costs),
             train_seconds=sum(own.train_seconds for own in costs),
@@ -120,7 +120,7 @@ def _least_favourable(protocols: Sequence[Protocol]) -> Protocol:
         trained_rows=max(own.trained_rows for own in protocols),
         available_rows=max(own.available_rows for own in protocols),
         selected_on=max((own.selected_on for own in protocols), key=order.index),
-        estimate=max((own.estimate for own in protocols), key="direct".__ne__),
+        estimate=max((own.estimate for own in protocols), key=lambda how: how != "direct"),
         members=len(protocols),
         clients=max(own.clients or 0 for own in protocols) or None,
         **lists,

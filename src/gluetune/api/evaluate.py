@@ -11,12 +11,16 @@ from gluetune.api.results import Evaluation, describe_rows, record_scores, store
 from gluetune.data import sampling
 from gluetune.data.sources import open_dataset
 from gluetune.data.tables.options import TableOptions
-from gluetune.errors import UsageError
-from gluetune.recipes.request import PathLike, Runtime, parse
+from gluetune.recipes.request import PathLike, Runtime, Seed, parse
 from gluetune.runs.folder import RunFolder
 from gluetune.runs.record import Cost, Record
 from gluetune.runs.versions import versions
 from gluetune.tasks.metrics import headline_metrics
+
+
+class _Options(Runtime):
+    data_seed: Seed = 0
+    data_dir: Path | None = None
 
 
 def evaluate(
@@ -46,26 +50,20 @@ def evaluate(
     Labels are matched by name. `by` also scores the rows of each value of a column. With `out`, the
     predictions and the score are kept as a run.
     """
-    given = {name: value for name, value in locals().items() if name in Runtime.model_fields}
+    given = {name: value for name, value in locals().items() if name in _Options.model_fields}
     started = time.monotonic()
-    runtime, table = parse(Runtime, given | dict(table))
-    if data_seed < 0:
-        raise UsageError("bad_option", f"--data-seed is {data_seed}: it should be 0 or more.")
+    options, table = parse(_Options, given | dict(table))
     folder = None if out is None else RunFolder(Path(out))
     if folder:
         folder.check_free(overwrite=overwrite)
         folder.check_is_not(model)
-    source = open_model(model, runtime, table, task, as_task)
+    source = open_model(model, options, table, task, as_task)
     dataset = open_dataset(
-        task,
-        data_dir=None if data_dir is None else Path(data_dir),
-        like=source.table_task,
-        keep=[by] if by else [],
-        **table,
+        task, data_dir=options.data_dir, like=source.table_task, keep=[by] if by else [], **table
     )
     splits = dataset.labelled_splits(split)
     if limit is not None:
-        splits = [sampling.limit(each, limit, data_seed, whole_groups=True) for each in splits]
+        splits = [sampling.limit(each, limit, options.data_seed, whole_groups=True) for each in splits]
     if metric is None and dataset.task == source.table_task:
         metric = source.metric
     headline_metrics(dataset.task, metric)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, Unpack
 
+from gluetune.api.outputs import Outcome
 from gluetune.data.tables.options import TableOptions
 from gluetune.errors import UsageError
 from gluetune.exporting.checking import Check
@@ -16,23 +17,21 @@ from gluetune.recipes.request import Count, PathLike, Runtime, Seed, parse
 from gluetune.runs.folder import RunFolder
 
 
-class Export(Check):
-    """An export and how it compares with its run. The attributes are the keys of the command's JSON."""
+class Export(Check, Outcome):
+    """An export and how it compares with its run."""
 
     run: str
     out: str
     format: Format
     quantize: str | None
 
-    def to_json(self) -> dict[str, Any]:
-        return self.model_dump(mode="json")
 
-
-class _Request(Runtime):
+class _Options(Runtime):
     format: Format
     quantize: Literal["int8"] | None = None
     limit: Count
     data_seed: Seed
+    data_dir: Path | None = None
 
 
 def export(
@@ -58,28 +57,28 @@ def export(
     Without one, they come from the run's own data if that is still there, and else from built-in texts.
     Of a joint run, `task` names the one to export.
     """
-    given = {name: value for name, value in locals().items() if name in _Request.model_fields}
-    request, table = parse(_Request, given | dict(table) | {"device": "cpu", "precision": "fp32"})
-    if request.quantize and request.format != "onnx":
-        raise UsageError("bad_option", f"--quantize needs --format onnx, not {request.format}. Drop one.")
-    require_extra(request.format)
+    given = {name: value for name, value in locals().items() if name in _Options.model_fields}
+    options, table = parse(_Options, given | dict(table) | {"device": "cpu", "precision": "fp32"})
+    if options.quantize and options.format != "onnx":
+        raise UsageError("bad_option", f"--quantize needs --format onnx, not {options.format}. Drop one.")
+    require_extra(options.format)
     source, target = RunFolder(Path(run)), ExportFolder(Path(out), overwrite)
     if source.read_trained().further_tasks:
         source, task = _pick(source, task), None
     record = source.read_single("export")
     target.check_free()
-    catalog.load_plugins(request.plugin)
+    catalog.load_plugins(options.plugin)
 
     from gluetune.exporting.exporter import Exporter
 
-    exporter = Exporter(source, record, request, request.format, request.quantize)
-    sample = find_sample(record, task, split, None if data_dir is None else Path(data_dir), table)
-    check = exporter.export(target, sample.limited(request.limit, request.data_seed))
+    exporter = Exporter(source, record, options, options.format, options.quantize)
+    sample = find_sample(record, task, split, options.data_dir, table)
+    check = exporter.export(target, sample.limited(options.limit, options.data_seed))
     return Export(
         **dict(check),
         run=str(source.path),
         out=str(target.path),
-        format=request.format,
+        format=options.format,
         quantize=exporter.quantize,
     )
 

@@ -120,10 +120,8 @@ def open_run(folder: RunFolder, record: Record, runtime: Runtime) -> OpenModel:
             model, recipe = load_run(folder, record, runtime)
             return [model], recipe, None
         models, recipes = zip(*(load_run(own, own.read_trained(), runtime) for own in members), strict=True)
-        named: dict[str, Any] = {key: record.recipe[key] for key in ("method", "model", "seed")} | {
-            "pieces": {},
-            "privacy": None,  # The first member's budget does not hold for them all.
-        }
+        named = {key: record.recipe[key] for key in ("method", "model", "seed")}
+        named |= {"pieces": {}, "privacy": None}  # The first member's budget does not hold for them all.
         return models, recipes[0].model_copy(update=named), Average.of(members)
 
     def predictor(task: Task) -> Predictor:

@@ -5,17 +5,15 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Unpack
 
-from pydantic import BaseModel
-
 from gluetune.api.models import open_model
+from gluetune.api.outputs import Outcome, refuse_run_file
 from gluetune.api.results import truncation
 from gluetune.data.sources import open_dataset, stream_examples
 from gluetune.data.tables.options import TableOptions
 from gluetune.data.tables.writing import check_writable, write_table
 from gluetune.errors import UsageError
 from gluetune.messages import Notice
-from gluetune.recipes.request import PathLike, Runtime, parse
-from gluetune.runs.folder import RunFolder
+from gluetune.recipes.request import Count, PathLike, Runtime, parse
 from gluetune.tasks import catalog
 from gluetune.tasks.task import Example, Prediction, Task
 
@@ -25,13 +23,20 @@ _ROWS_AT_ONCE = 4096
 Row = dict[str, Any]
 
 
-class Predicted(BaseModel):
+class _Options(Runtime):
+    top_k: Count = 1
+    data_dir: Path | None = None
+
+
+class Predicted(Outcome):
+    """What `predict` answered, or where it wrote that."""
+
     task: str
-    n: int = 0
+    n: int
     out: str | None
     #: The rows, unless they were written to `out`.
-    rows: list[Row] = []
-    warnings: list[Notice] = []
+    rows: list[Row]
+    warnings: list[Notice]
 
 
 def predict(
@@ -57,19 +62,16 @@ def predict(
     With `out`, the rows stream to that file in the format of its suffix (`-` is CSV on standard
     output), so the input may be larger than memory. Without it they are returned, as `rows`.
     """
-    given = {name: value for name, value in locals().items() if name in Runtime.model_fields}
-    runtime, table = parse(Runtime, given | dict(table))
-    if top_k < 1:
-        raise UsageError("bad_option", f"--top-k is {top_k}: it should be 1 or more.")
+    given = {name: value for name, value in locals().items() if name in _Options.model_fields}
+    options, table = parse(_Options, given | dict(table))
     target = None if out in (None, STANDARD_OUTPUT) else Path(out)
     check_writable(target)
-    if target and any(RunFolder(folder).owns(target) for folder in target.resolve().parents[:2]):
-        raise UsageError("bad_output", f"--out {target} is one of a run's own files. Choose another name.")
-    source = open_model(model, runtime, table, task, as_task)
-    folder = None if data_dir is None else Path(data_dir)
-    asked, inputs = _inputs(task, source.table_task, split, folder, table)
+    if target:
+        refuse_run_file(target)
+    source = open_model(model, options, table, task, as_task)
+    asked, inputs = _inputs(task, source.table_task, split, options.data_dir, table)
     predictor = source.predictor(asked)
-    result = Predicted(task=asked.name, out=None if target is None else str(target))
+    result = Predicted(task=asked.name, n=0, out=str(target) if target else None, rows=[], warnings=[])
     with_probabilities = out is None or (target is not None and target.suffix.lower() in (".json", ".jsonl"))
 
     def rows() -> Iterator[Row]:
@@ -84,7 +86,7 @@ def predict(
                 own = {
                     name: value for name, value in columns.items() if name != "id" or not ids_are_the_inputs
                 }
-                yield _row(example, own, _answer_columns(answer, top_k, with_probabilities))
+                yield _row(example, own, _answer_columns(answer, options.top_k, with_probabilities))
         result.warnings += truncation(cut, "rows", predictor.recipe.max_length) + predictor.notices()
 
     if out is None:

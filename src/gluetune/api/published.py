@@ -2,35 +2,26 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
-
-from pydantic import BaseModel
 
 from gluetune.analysis.published.conditions import Where, matching, parse_conditions, unmatched
 from gluetune.analysis.published.entries import Entry, filed_under, published_entries
 from gluetune.analysis.published.standing import UNSHARED, Group, rank, set_against_runs
+from gluetune.api.outputs import PAGE_SUFFIXES, Outcome, refuse_run_file, write_text
 from gluetune.data.tables.writing import check_writable, write_table
 from gluetune.errors import UsageError, unknown
-from gluetune.files import replacing
 from gluetune.messages import Notice
 from gluetune.recipes.request import PathLike
-from gluetune.runs.folder import RunFolder
 from gluetune.tasks import catalog
 
-_PAGES = (".html", ".htm")
 
-
-class Published(BaseModel):
-    """The attributes are the keys of the command's JSON."""
+class Published(Outcome):
+    """Published results, and any runs among them."""
 
     #: By task, best first.
     rows: list[Entry]
     groups: list[Group]
     out: str | None
     warnings: list[Notice]
-
-    def to_json(self) -> dict[str, Any]:
-        return self.model_dump(mode="json")
 
 
 def published(
@@ -88,9 +79,8 @@ def _tasks(name: str | None) -> list[str] | None:
 
 
 def _checked(target: Path) -> Path:
-    if any(RunFolder(folder).owns(target) for folder in target.resolve().parents[:2]):
-        raise UsageError("bad_output", f"--out {target} is one of a run's own files. Choose another name.")
-    if target.suffix.casefold() not in _PAGES:
+    refuse_run_file(target)
+    if target.suffix.casefold() not in PAGE_SUFFIXES:
         try:
             check_writable(target)
         except UsageError as error:
@@ -100,15 +90,9 @@ def _checked(target: Path) -> Path:
 
 
 def _write(target: Path, rows: list[Entry], groups: list[Group]) -> None:
-    if target.suffix.casefold() not in _PAGES:
+    if target.suffix.casefold() not in PAGE_SUFFIXES:
         write_table(target, (row.model_dump(mode="json") for row in rows))
         return
     from gluetune.analysis.published.page import render
 
-    try:
-        with replacing(target) as draft:
-            draft.write_text(render(rows, groups), encoding="utf-8", errors="replace")
-    except OSError as error:
-        raise UsageError(
-            "bad_output", f"{target} cannot be written: {error.strerror}. Choose another --out."
-        ) from error
+    write_text(target, render(rows, groups))

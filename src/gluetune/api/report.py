@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from gluetune.analysis.report import render
+from gluetune.api.outputs import PAGE_SUFFIXES, write_text
 from gluetune.errors import UsageError
-from gluetune.files import replacing
 from gluetune.recipes.request import PathLike
 from gluetune.runs.folder import RunFolder
 
@@ -17,14 +17,7 @@ def report(run: PathLike, *, task: str | None = None, out: PathLike | None = Non
     """
     folder = RunFolder(Path(run)).facing(task)
     target = folder.path / "report.html" if out is None else Path(out)
-    if target.suffix.casefold() not in (".html", ".htm"):
+    if target.suffix.casefold() not in PAGE_SUFFIXES:
         raise UsageError("bad_output", f"--out {target} is not an HTML file. End its name with .html.")
-    page = render(folder)
-    try:
-        with replacing(target) as draft:
-            draft.write_text(page, encoding="utf-8", errors="replace")
-    except OSError as error:
-        raise UsageError(
-            "bad_output", f"{target} cannot be written: {error.strerror}. Choose another --out."
-        ) from error
+    write_text(target, render(folder))
     return target

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 from gluetune.analysis.scoring import score_result
+from gluetune.api.outputs import Outcome
 from gluetune.data.dataset import Split
 from gluetune.messages import Notice
 from gluetune.runs.folder import RunFolder
@@ -15,8 +16,8 @@ from gluetune.tasks.task import Prediction
 Answered = Sequence[tuple[Split, Sequence[Prediction]]]
 
 
-class Evaluation(Result):
-    """A score with its interval. The attributes are the keys of the command's JSON."""
+class Evaluation(Result, Outcome):
+    """A score with its interval."""
 
     task: str
     #: The run's folder, if one was written.
@@ -34,9 +35,6 @@ class Evaluation(Result):
             warnings=record.warnings,
             **more,
         )
-
-    def to_json(self) -> dict[str, Any]:
-        return self.model_dump(mode="json")
 
 
 def describe_rows(splits: Iterable[Split]) -> dict[str, Rows]:
@@ -78,10 +76,5 @@ def store(folder: RunFolder, record: Record, answered: Answered, *, overwrite: b
 
 
 def truncation(cut: int, rows: str, max_length: int | None) -> list[Notice]:
-    if not cut:
-        return []
-    return [
-        Notice(
-            "truncated", f"{cut:,} {rows} were longer than {max_length} tokens and were cut (--max-length)."
-        )
-    ]
+    message = f"{cut:,} {rows} were longer than {max_length} tokens and were cut (--max-length)."
+    return [Notice("truncated", message)] if cut else []

@@ -1,6 +1,5 @@
 """A finished run, and `load`."""
 
-import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,6 +10,7 @@ from pydantic import PrivateAttr
 from gluetune.api.models import OpenModel, open_run
 from gluetune.api.results import Evaluation
 from gluetune.data.sources import stream_examples
+from gluetune.data.tables.cells import half_character, has_half_character, is_blank
 from gluetune.methods import catalog
 from gluetune.recipes.request import PathLike, Runtime, parse
 from gluetune.runs.folder import RunFolder
@@ -42,24 +42,21 @@ class Run(Evaluation):
     def opened(
         cls, folder: RunFolder, record: Record, runtime: Runtime, *, resumed_from_step: int = 0
     ) -> Self:
-        named = {key: record.recipe.get(key) for key in ("model", "method")} | {
-            "candidates": record.candidates
-        }
         run = cls.of(
             record,
             folder,
+            model=record.recipe.get("model"),
+            method=record.recipe.get("method"),
+            candidates=record.candidates,
             protocol=record.protocol,
             cost=record.cost,
             privacy=record.privacy,
             federation=record.federation,
             further_tasks=[Evaluation.of(own, folder) for own in record.further_tasks],
             resumed_from_step=resumed_from_step,
-            **named,
         )
-        run._source, run._task = (
-            open_run(RunFolder(folder.path.resolve(), folder.task), record, runtime),
-            record.task,
-        )
+        run._source = open_run(RunFolder(folder.path.resolve(), folder.task), record, runtime)
+        run._task = record.task
         return run
 
     @property
@@ -71,18 +68,20 @@ class Run(Evaluation):
 
     def predict(self, texts: Any) -> list[Prediction]:
         """Answer a list of texts or of pairs, or each row of a table. The model loads once."""
-        task = self._task
-        texts = [texts] if isinstance(texts, str) else texts
-        if isinstance(texts, Sequence):  # A DataFrame's blank cells come out as None or NaN.
-            texts = [
-                "" if text is None or (isinstance(text, float) and math.isnan(text)) else text
-                for text in texts
-            ]
-        if isinstance(texts, list) and len(task.fields) == 1 and all(isinstance(text, str) for text in texts):
-            examples = [Example(str(row), {task.fields[0]: text}) for row, text in enumerate(texts)]
-        else:
-            examples = [example for example, _ in stream_examples(texts, like=task)]
-        return self._source.predictor(task)(examples).predictions
+        examples = _examples([texts] if isinstance(texts, str) else texts, self._task)
+        return self._source.predictor(self._task)(examples).predictions
+
+
+def _examples(rows: Any, task: Task) -> list[Example]:
+    """Plain texts skip the reader of tables, which would announce its columns on every call."""
+    if isinstance(rows, Sequence):  # A DataFrame's blank cells come out as None or NaN.
+        rows = [row if isinstance(row, str) or not is_blank(row) else "" for row in rows]
+    if not (isinstance(rows, list) and len(task.fields) == 1 and all(isinstance(row, str) for row in rows)):
+        return [example for example, _ in stream_examples(rows, like=task)]
+    for number, text in enumerate(rows, 1):
+        if has_half_character(text):
+            raise half_character(f"Text {number}")
+    return [Example(str(row), {task.fields[0]: text}) for row, text in enumerate(rows)]
 
 
 def load(
@@ -101,9 +100,8 @@ def load(
 
     A joint run answers as its first task, or as the one that `task` names.
     """
-    runtime, _ = parse(
-        Runtime, {name: value for name, value in locals().items() if name in Runtime.model_fields}
-    )
+    given = {name: value for name, value in locals().items() if name in Runtime.model_fields}
+    runtime, _ = parse(Runtime, given)
     catalog.load_plugins(runtime.plugin)
     folder = RunFolder(Path(run)).facing(task)
     return Run.opened(folder, folder.read_trained(), runtime)

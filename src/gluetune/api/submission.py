@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 from zipfile import ZIP_DEFLATED, ZipFile, ZipInfo
 
 from pydantic import BaseModel
@@ -14,10 +13,11 @@ from gluetune.analysis.submitted import Submission, official_file
 from gluetune.analysis.submitted.choosing import Choice, choose_runs, finished_runs, taught_by
 from gluetune.analysis.submitted.official import as_submitted, departures, majority_labels, official_text
 from gluetune.api.models import OpenModel, open_run
+from gluetune.api.outputs import Outcome
 from gluetune.api.results import truncation
 from gluetune.data.benchmarks import open_benchmark
 from gluetune.data.dataset import Split
-from gluetune.errors import RunError, UsageError, unknown
+from gluetune.errors import RunError, UsageError, unknown, unwritable
 from gluetune.files import replacing
 from gluetune.messages import Notice, log
 from gluetune.methods.catalog import load_plugins
@@ -41,19 +41,16 @@ class SubmittedFile(BaseModel):
     chosen_from: int
 
 
-class Submitted(BaseModel):
-    """A written archive. The attributes are the keys of the command's JSON."""
+class Submitted(Outcome):
+    """A written archive."""
 
     suite: str
     split: str
     out: str
     #: Whether every file has the official number of rows, under the official ids.
     complete: bool
-    files: list[SubmittedFile] = []
-    warnings: list[Notice] = []
-
-    def to_json(self) -> dict[str, Any]:
-        return self.model_dump(mode="json")
+    files: list[SubmittedFile]
+    warnings: list[Notice]
 
 
 @dataclass
@@ -89,9 +86,8 @@ def submission(
     Of an arm's seeds, the one with the best validation score answers its task. A task with no run is
     refused, unless `fill` is "majority". `split="validation"` makes an archive that `score` can judge.
     """
-    runtime, _ = parse(
-        Runtime, {key: value for key, value in locals().items() if key in Runtime.model_fields}
-    )
+    given = {name: value for name, value in locals().items() if name in Runtime.model_fields}
+    runtime, _ = parse(Runtime, given)
     target = Path(out)
     wanted = _checked(suite, target, fill, split)
     load_plugins(runtime.plugin)
@@ -194,9 +190,7 @@ def _drafting(target: Path) -> Iterator[Path]:
             draft = stack.enter_context(replacing(target))
             draft.touch()
         except OSError as error:
-            raise UsageError(
-                "bad_output", f"{target} cannot be written: {error.strerror}. Choose another --out."
-            ) from error
+            raise unwritable(target, error) from error
         yield draft
 
 

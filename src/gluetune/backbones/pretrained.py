@@ -1,8 +1,8 @@
 """A pretrained checkpoint: finding it, what its configuration says, and loading it safely."""
 
-import hashlib
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,36 +10,16 @@ from typing import Any, Literal
 
 import torch
 import transformers
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
-from safetensors import SafetensorError
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
-from transformers.utils.hub import cached_file
 
 from gluetune.backbones.families import Family, family_of
+from gluetune.backbones.model_files import fetch_safe_weights, hash_weights, hub_commit
 from gluetune.backbones.packed import PackedTransformer
 from gluetune.backbones.padded import PaddedTransformer
 from gluetune.backbones.text_to_text import TextToTextTransformer
 from gluetune.backbones.transformer import Top, Transformer
-from gluetune.errors import UsageError, unknown
+from gluetune.errors import UsageError
 
-_WELL_KNOWN = (
-    "FacebookAI/roberta-base",
-    "FacebookAI/roberta-large",
-    "FacebookAI/xlm-roberta-base",
-    "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "Qwen/Qwen3-0.6B",
-    "answerdotai/ModernBERT-base",
-    "distilbert/distilbert-base-uncased",
-    "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
-    "distilbert/distilroberta-base",
-    "google-bert/bert-base-uncased",
-    "google-t5/t5-base",
-    "google-t5/t5-small",
-    "microsoft/deberta-v3-base",
-    "openai-community/gpt2",
-    "sentence-transformers/all-MiniLM-L6-v2",
-)
 _CLASSES = {
     "classifier": "AutoModelForSequenceClassification",
     "mean": "AutoModel",
@@ -49,7 +29,7 @@ _CLASSES = {
     "causal": "AutoModelForCausalLM",
     "seq2seq": "AutoModelForSeq2SeqLM",
 }
-_SAFE_WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
+_LONGEST_REASON = 300
 
 
 @dataclass(frozen=True)
@@ -66,12 +46,12 @@ class Pretrained:
         """Pin `name` to what it is now, or to the `revision` that a run was trained on."""
         folder = Path(name).expanduser()
         if not folder.is_dir():
-            return cls(name, _hub_commit(name, revision), **permissions)
+            return cls(name, hub_commit(name, revision), **permissions)
         if (folder / "run.json").is_file() and not (folder / "config.json").is_file():
             raise UsageError("unknown_model", f"{folder} is a run. To start from it, use --init-from.")
         if not (folder / "config.json").is_file():
             raise UsageError("unknown_model", f"{folder} is not a model folder: it has no config.json.")
-        found = _hash_weights(folder)
+        found = hash_weights(folder)
         if revision not in (None, found):
             raise UsageError(
                 "changed_model",
@@ -140,11 +120,12 @@ class Pretrained:
 
     def load_stock(self, top: Top, *, new_head: bool = False) -> tuple[PreTrainedModel, set[str]]:
         """The model in fp32, and the names of its new weights, which come from the global generator."""
+        safe = self._has_safe_weights()
         with self._loading():
             stock, report = getattr(transformers, _CLASSES[top]).from_pretrained(
                 self.id,
                 dtype=torch.float32,
-                use_safetensors=self._has_safe_weights(),
+                use_safetensors=safe,
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,
                 **self.family.overrides,
@@ -182,19 +163,19 @@ class Pretrained:
         return {"trust_remote_code": self.trust_remote_code, **pinned}
 
     def _has_safe_weights(self) -> bool:
-        for name in _SAFE_WEIGHTS:
-            try:
-                cached_file(self.id, name, revision=self._source.get("revision"))
-            except OSError:
-                continue
-            return True
-        if self.allow_pickle:
-            return False
-        raise UsageError(
-            "no_safe_weights",
-            f"No safetensors weights could be had for {self.id}. If it has only pytorch_model.bin, a pickle, "
-            "which can run code as it loads, pass --allow-pickle to trust it.",
-        )
+        # Out of the hub's reach, a pickle that is allowed may still be in the cache.
+        with suppress(UsageError) if self.allow_pickle else nullcontext():
+            if fetch_safe_weights(self.id, self.revision):
+                return True
+        if not self.allow_pickle:
+            raise UsageError(
+                "no_safe_weights",
+                f"{self.id} has no safetensors weights. If it has only pytorch_model.bin, a pickle, "
+                "which can run code as it loads, pass --allow-pickle to trust it.",
+            )
+        # Otherwise transformers asks a service to convert the weights, and to open a pull request with them.
+        os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
+        return False
 
     @contextmanager
     def _loading(self) -> Iterator[None]:
@@ -205,12 +186,12 @@ class Pretrained:
         logging.disable_progress_bar()
         try:
             yield
-        except (OSError, ValueError, SafetensorError) as error:
+        except Exception as error:  # Damaged files raise all sorts, and tokenizers a bare `Exception`.
             if "trust_remote_code" in str(error):
                 raise UsageError(
                     "remote_code", f"{self.id} brings code of its own. Pass --trust-remote-code to run it."
                 ) from None
-            reason = str(error).strip().splitlines()[0]
+            reason = " ".join(str(error).split())[:_LONGEST_REASON] or type(error).__name__
             raise UsageError("bad_model", f"{self.id} cannot be loaded: {reason}") from error
         finally:
             logging.set_verbosity(verbosity)
@@ -225,29 +206,3 @@ def backbone_of(
         return TextToTextTransformer(stock, tokenizer, top, missing)
     kind = PackedTransformer if family_of(stock.config.model_type).packed else PaddedTransformer
     return kind(stock, tokenizer, top, missing)
-
-
-def _hub_commit(name: str, revision: str | None) -> str:
-    try:
-        return Path(hf_hub_download(name, "config.json", revision=revision)).parent.name
-    except HFValidationError:
-        raise UsageError("unknown_model", f"There is no model folder or run at {name}.") from None
-    except LocalEntryNotFoundError as error:
-        if not isinstance(error.__cause__, HfHubHTTPError) or error.__cause__.response.status_code >= 500:
-            raise UsageError(
-                "hub_unreachable",
-                f"The model {name} is not cached and the Hugging Face hub cannot be reached. "
-                "Check the network and HF_ENDPOINT, or give a model folder.",
-            ) from None
-    except HfHubHTTPError:
-        pass
-    refusal = unknown("model", name, _WELL_KNOWN)
-    raise UsageError(refusal.code, f"{refusal} A private or gated model needs `hf auth login`.")
-
-
-def _hash_weights(folder: Path) -> str:
-    digest = hashlib.sha256()
-    for path in sorted([*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")]):
-        with path.open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
-    return digest.hexdigest()[:40]

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Sequence
 
 import typer
+import typer.core
 
 from gluetune.cli import (
     board,
@@ -24,6 +25,9 @@ from gluetune.cli import (
     submission,
     train,
 )
+
+# typer 0.20, which Flower holds us to, escapes `[required]` for rich even in plain help.
+typer.core.HAS_RICH = False
 
 app = typer.Typer(
     help="Fine-tune language models on GLUE, SuperGLUE and your own labelled text.",

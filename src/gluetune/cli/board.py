@@ -92,13 +92,12 @@ def create(
 
 
 @app.command()
-@command(_READING)
+@command({"out": Flag(str, "TOKENS.csv", "A new file, for names and tokens.", required=True)} | _READING)
 def invite(
     folder: _FOLDER,
     roster: Annotated[str, _argument("ROSTER", "A table with a `name` column.")],
-    out: Annotated[
-        str, typer.Option("--out", metavar="TOKENS.csv", help="A new file, for names and tokens.")
-    ],
+    *,
+    out: str,
     **given: Any,
 ) -> Output:
     """Give entrants their tokens."""
@@ -153,10 +152,13 @@ def results(folder: _FOLDER, **given: Any) -> Output:
 
 
 @app.command()
-@command({"overwrite": Flag(bool, None, "Replace files in --out that differ from the board's.")})
-def download(
-    url: _URL, out: Annotated[str, typer.Option("--out", metavar="FOLDER", help="Where to.")], **given: Any
-) -> Output:
+@command(
+    {
+        "out": Flag(str, "FOLDER", "Where to.", required=True),
+        "overwrite": Flag(bool, None, "Replace files in --out that differ from the board's."),
+    }
+)
+def download(url: _URL, *, out: str, **given: Any) -> Output:
     """Fetch the training rows and the unlabelled test rows."""
     from gluetune.board.steps import next_steps
 

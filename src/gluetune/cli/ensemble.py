@@ -5,10 +5,9 @@ import typer
 import gluetune
 from gluetune.cli import flags, printing
 from gluetune.cli.flags import Flag, Output, command
-from gluetune.errors import UsageError
 
 _FLAGS = {
-    "out": Flag(str, "RUN", "The ensemble's folder."),
+    "out": Flag(str, "RUN", "The ensemble's folder.", required=True),
     "task": Flag(str, "NAME", "Among joint runs, the task to answer."),
     **flags.OVERWRITE,
 }
@@ -20,7 +19,5 @@ def ensemble(
     **given: Any,
 ) -> Output:
     """Join runs into one that averages their probabilities."""
-    if "out" not in given:
-        raise UsageError("bad_option", "Name the ensemble's folder with --out.")
     run = gluetune.ensemble(*runs, **given)
     return Output(run.to_json(), "\n".join([*printing.evaluation(run), f"Saved in {run.run}."]))

@@ -5,13 +5,10 @@ import typer
 import gluetune
 from gluetune.cli import flags, printing
 from gluetune.cli.flags import Flag, Output, command
-from gluetune.errors import UsageError
 
-_REQUIRED = {
-    "format": Flag(str, "transformers|peft|onnx", "What will load the export. Required."),
-    "out": Flag(str, "FOLDER", "A new or empty folder. Required."),
-}
 _OWN = {
+    "format": Flag(str, "transformers|peft|onnx", "What will load the export.", required=True),
+    "out": Flag(str, "FOLDER", "A new or empty folder.", required=True),
     "quantize": Flag(str, "int8", "For onnx: about a quarter of the size, and faster on a CPU."),
     "overwrite": Flag(bool, None, "Replace the export in --out."),
     "task": Flag(
@@ -22,11 +19,9 @@ _OWN = {
 _LOADING = {name: flags.RUNTIME[name] for name in ("trust_remote_code", "allow_pickle", "plugin")}
 
 
-@command(_REQUIRED | _OWN | flags.SPLIT | flags.DATA_SEED | _LOADING | flags.DATA)
+@command(_OWN | flags.SPLIT | flags.DATA_SEED | _LOADING | flags.DATA)
 def export(run: Annotated[str, typer.Argument(metavar="RUN", help="A trained run.")], **given: Any) -> Output:
     """Write a run for transformers, peft or onnxruntime, and check it."""
-    if missing := [f"--{name} {flag.metavar}" for name, flag in _REQUIRED.items() if name not in given]:
-        raise UsageError("missing_option", f"export needs {' and '.join(missing)}.")
     result = gluetune.export(run, **given)
     printing.warn(result.warnings)
     within = f", to within {result.tolerance:.3g}," if result.tolerance else ""

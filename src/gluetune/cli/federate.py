@@ -5,6 +5,7 @@ import typer
 from gluetune import sites
 from gluetune.cli import flags, printing, train
 from gluetune.cli.flags import Flag, Output, command
+from gluetune.cli.summary import summary
 
 app = typer.Typer(help="Train on rows that stay at the sites that hold them.", no_args_is_help=True)
 
@@ -70,4 +71,4 @@ def join(folder: _SITE, task: flags.TASK, **given: Any) -> Output:
 @command(_RUN)
 def run(folder: _FOLDER, **given: Any) -> Output:
     """Train across the sites, score the model and save it as a run."""
-    return train.shown(sites.run(folder, **train.keywords(given)))
+    return summary(sites.run(folder, **train.keywords(given)))

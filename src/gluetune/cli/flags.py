@@ -15,6 +15,7 @@ class Flag(NamedTuple):
     type: Any
     metavar: str | None
     help: str
+    required: bool = False
 
 
 class Output(NamedTuple):
@@ -99,6 +100,6 @@ def _parameter(name: str, flag: Flag) -> Parameter:
     option = typer.Option(
         "--" + name.replace("_", "-"), metavar=flag.metavar, help=flag.help, show_default=False
     )
-    return Parameter(
-        name, Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[flag.type | None, option]
-    )
+    default = Parameter.empty if flag.required else None
+    annotation = Annotated[flag.type | None, option]
+    return Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)

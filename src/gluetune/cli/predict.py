@@ -17,4 +17,4 @@ def predict(model: MODEL, task: TASK, *, json: bool = False, out: str = "-", **g
     """Answer each row of a task or a file. TASK may be - for standard input."""
     result = gluetune.predict(model, task, out=None if json and out == "-" else out, **given)
     printing.warn(result.warnings)
-    return Output(result.model_dump(), f"Wrote {result.n:,} rows to {result.out}." if result.out else "")
+    return Output(result.to_json(), f"Wrote {result.n:,} rows to {result.out}." if result.out else "")

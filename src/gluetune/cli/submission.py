@@ -5,13 +5,12 @@ import typer
 import gluetune
 from gluetune.cli import flags, printing
 from gluetune.cli.flags import Flag, Output, command
-from gluetune.errors import UsageError
 
 if TYPE_CHECKING:
     from gluetune.api.submission import SubmittedFile
 
 _FLAGS = {
-    "out": Flag(str, "FILE.zip", "The archive to write. Required."),
+    "out": Flag(str, "FILE.zip", "The archive to write.", required=True),
     "arm": Flag(str, "NAME", "Use only this arm's runs, named as `compare` names it."),
     "fill": Flag(str, "majority", "Answer a task that has no run with its commonest training label."),
     "split": Flag(str, "test|validation", "By default, test. `score` can judge an archive of validation."),
@@ -28,8 +27,6 @@ def submission(
     **given: Any,
 ) -> Output:
     """Write the zip that GLUE's or SuperGLUE's server expects, and check it."""
-    if "out" not in given:
-        raise UsageError("missing_option", "submission needs --out FILE.zip.")
     result = gluetune.submission(suite, *runs or (), **given)
     printing.warn(result.warnings)
     lines = printing.table([["file", "rows", "validation", "from"], *map(_row, result.files)])

@@ -1,14 +1,12 @@
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 import gluetune
-from gluetune.cli import flags, printing
+from gluetune.cli import flags
 from gluetune.cli.flags import Flag, Output, command
+from gluetune.cli.summary import summary
 from gluetune.errors import UsageError
-
-if TYPE_CHECKING:
-    from gluetune.api.run import Run
 
 FLAGS = {
     "model": Flag(str, "ID", "A hub id, a model folder, or a small model such as cnn."),
@@ -57,7 +55,7 @@ _TASKS = typer.Argument(
 @command(FLAGS)
 def train(tasks: Annotated[list[str], _TASKS], **given: Any) -> Output:
     """Fine-tune a model on a task, score it and save it as a run."""
-    return shown(gluetune.train(*tasks, **keywords(given)))
+    return summary(gluetune.train(*tasks, **keywords(given)))
 
 
 def keywords(given: dict[str, Any]) -> dict[str, Any]:
@@ -65,73 +63,8 @@ def keywords(given: dict[str, Any]) -> dict[str, Any]:
     return {"options": dict(map(_setting, given.pop("set", []))), **given}
 
 
-def shown(run: "Run") -> Output:
-    tasks = [run, *run.further_tasks]
-    scores = [line for own in tasks for line in printing.evaluation(own, among_others=len(tasks) > 1)]
-    return Output(
-        run.to_json(), "\n".join([*scores, *_candidates(run), *_samples(run), *_sharing(run), _closing(run)])
-    )
-
-
-def _sharing(run: "Run") -> list[str]:
-    """What left the holders of the rows."""
-    from gluetune.api.running.private import in_words
-
-    lines = []
-    if tally := run.federation:
-        sent = f"{tally.bytes_sent / 1e6:,.1f} MB"
-        lines.append(f"{len(tally.clients):,} clients sent {sent} in {tally.rounds:,} rounds.")
-    if privacy := run.privacy:
-        lines.append(in_words(privacy, federated=tally is not None))
-        lines.append(f"  All private runs on these rows so far total ε = {privacy.total_epsilon:.2f}.")
-    return lines
-
-
 def _setting(text: str) -> tuple[str, str]:
     name, equals, value = text.partition("=")
     if not equals:
         raise UsageError("bad_option", f"--set {text} has no value. Write PART.KEY=VALUE, as in lora.rank=4.")
     return name.strip(), value
-
-
-def _candidates(run: "Run") -> list[str]:
-    rows = [
-        [
-            own.method,
-            own.model or "",
-            *("" if score is None else printing.figure(score) for score in (own.score, own.cross_validated)),
-            f"{own.seconds:.0f} s",
-            "chosen" * own.chosen,
-        ]
-        for own in run.candidates
-    ]
-    header = ["tried", "on", "held out", "cross-validated", "time", ""]
-    return ["", *printing.table([header, *rows], "  ")] if rows else []
-
-
-def _samples(run: "Run") -> list[str]:
-    rows = [
-        [
-            printing.plain(" | ".join(example.fields.values()), 64),
-            printing.plain(_answer(example.label), 24),
-            printing.plain(_answer(answer.prediction), 24),
-            "" if answer.confidence is None else f"{answer.confidence:.2f}",
-        ]
-        for example, answer in run._samples
-    ]
-    return (
-        ["", *printing.table([["text", "label", "prediction", "confidence"], *rows], "  "), ""]
-        if rows
-        else []
-    )
-
-
-def _answer(label: object) -> object:
-    return f"{label:.4g}" if isinstance(label, float) else label
-
-
-def _closing(run: "Run") -> str:
-    cost = run.cost
-    if cost is None or cost.rows_per_second is None:
-        return f"Saved in {run.run}."
-    return f"Saved in {run.run}, after {cost.seconds:,.0f} s at {cost.rows_per_second:,.1f} rows/s."

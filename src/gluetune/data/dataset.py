@@ -67,6 +67,10 @@ class Dataset:
         family = [known for known in self.readers if known.startswith(f"{name}_")]
         return [self.split(known) for known in ([name] if name in self.readers or not family else family)]
 
+    def corpus(self) -> Split:
+        """The training split or, of a lone file or a test set, the rows that there are."""
+        return self.split("train" if "train" in self.readers else self.scored[0])
+
     def labelled_splits(self, name: str | None = None) -> list[Split]:
         splits = self.splits(name)
         for split in splits:

@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from gluetune.data.tables.frames import read_parquet
 from gluetune.errors import UsageError, unknown
 from gluetune.files import replacing
 
@@ -55,29 +56,12 @@ def parquet_files(repo: str, config: str | None = None) -> dict[str, Callable[[]
 
 def read_rows(paths: Iterable[Path]) -> Iterator[dict[str, Any]]:
     """Yield the files' rows. Where a file names its classes, labels are names, and hidden ones None."""
-    import pyarrow
-    import pyarrow.parquet
-
     for path in paths:
         try:
-            with pyarrow.parquet.ParquetFile(path) as file:
-                class_names = _class_names(file.schema_arrow.metadata or {})
-                for batch in file.iter_batches(batch_size=4096):
-                    for row in batch.to_pylist():
-                        for column, names in class_names.items():
-                            row[column] = names.get(row.get(column))
-                        yield row
-        except (pyarrow.ArrowException, OSError) as error:
-            raise _discard(path, error) from None
-
-
-def _class_names(metadata: dict[bytes, bytes]) -> dict[str, dict[int | None, str]]:
-    features = json.loads(metadata.get(b"huggingface", b"{}")).get("info", {}).get("features", {})
-    return {
-        column: dict(enumerate(feature["names"]))
-        for column, feature in features.items()
-        if isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
-    }
+            for piece in read_parquet(path):
+                yield from (dict(zip(piece.columns, row, strict=True)) for row in piece.rows)
+        except UsageError as error:
+            raise _discard(path, error.__cause__ or error) from None
 
 
 def _by_config_and_split(files: list[str]) -> dict[str, dict[str, list[str]]]:
@@ -116,7 +100,7 @@ def _listing_failure(repo: str, error: Exception) -> UsageError:
     from huggingface_hub import constants
     from huggingface_hub.errors import HFValidationError
 
-    if isinstance(error, HFValidationError) or _status(error) in (401, 403, 404):
+    if isinstance(error, HFValidationError) or http_status(error) in (401, 403, 404):
         return UsageError(
             "unknown_dataset",
             f"The hub at {constants.ENDPOINT} has no data set {repo!r} that you may read. "
@@ -125,7 +109,7 @@ def _listing_failure(repo: str, error: Exception) -> UsageError:
     return UsageError(
         "hub_unreachable",
         f"The rows of {repo} are not in the cache, and the hub at {constants.ENDPOINT} cannot be reached "
-        f"({_cause(error)}). Check the connection, HF_ENDPOINT and HF_HUB_OFFLINE, {_LOCAL_COPY}.",
+        f"({cause_of(error)}). Check the connection, HF_ENDPOINT and HF_HUB_OFFLINE, {_LOCAL_COPY}.",
     )
 
 
@@ -146,7 +130,7 @@ def _fetch(repo: str, listing: _Listing, names: list[str]) -> list[Path]:
         except Exception as error:
             raise listing.failure or UsageError(
                 "download_failed",
-                f"Could not download {name} of {repo} from {constants.ENDPOINT} ({_cause(error)}). "
+                f"Could not download {name} of {repo} from {constants.ENDPOINT} ({cause_of(error)}). "
                 f"Try again, {_LOCAL_COPY}.",
             ) from None
         try:
@@ -157,23 +141,23 @@ def _fetch(repo: str, listing: _Listing, names: list[str]) -> list[Path]:
     return paths
 
 
-def _discard(path: Path, error: Exception) -> UsageError:
+def _discard(path: Path, error: BaseException) -> UsageError:
     """Take a damaged file out of the cache, where it is a link to a blob."""
     with suppress(OSError):
         path.resolve().unlink()
         path.unlink(missing_ok=True)
     return UsageError(
         "damaged_download",
-        f"The download {path} is damaged ({_cause(error)}), so it was removed from the cache. "
+        f"The download {path} is damaged ({cause_of(error)}), so it was removed from the cache. "
         f"Try again, {_LOCAL_COPY}.",
     )
 
 
-def _status(error: Exception) -> int | None:
+def http_status(error: BaseException) -> int | None:
     return getattr(getattr(error, "response", None), "status_code", None)
 
 
-def _cause(error: Exception) -> str:
-    if status := _status(error):
+def cause_of(error: BaseException) -> str:
+    if status := http_status(error):
         return f"HTTP status {status}"
     return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from gluetune.data import spans
+from gluetune.data.tables.cells import has_half_character
 from gluetune.errors import UsageError
 from gluetune.messages import Notice
 from gluetune.tasks.task import Example, Label, Span, Task
@@ -92,6 +93,8 @@ def _text(record: Record, name: str) -> str:
     text = record[name]
     if not isinstance(text, str):
         raise ValueError(f"its {name} is {text!r}, not text")
+    if has_half_character(text):
+        raise ValueError(f"its {name} has half of a character")
     return text
 
 

@@ -46,20 +46,12 @@ def open_dataset(
 
 
 def stream_examples(
-    source: Any,
-    *,
-    like: Task,
-    split: str | None = None,
-    data_dir: Path | None = None,
-    **options: Unpack[TableOptions],
+    source: Any, *, like: Task, split: str | None = None, **options: Unpack[TableOptions]
 ) -> Iterator[tuple[Example, dict[str, Any]]]:
-    """Every row in order, with its own columns, without holding them all in memory.
+    """Every row of a table in order, with its own columns, without holding them all in memory.
 
     Mistakes that the first rows reveal are raised by this call, so make it before loading a model.
     """
-    if benchmark := _benchmark(source, data_dir, options):
-        splits = benchmark.splits(split)
-        return ((example, dict(example.fields)) for each in splits for example in each.examples)
     return _tables(source, options, like).stream(split)
 
 

@@ -99,7 +99,7 @@ class Exporter:
         from gluetune.exporting.graphs import write_graph
         from gluetune.exporting.integers import use_integers
         from gluetune.exporting.term_graph import term_graph
-        from gluetune.exporting.tracing import with_last_layer
+        from gluetune.exporting.tracing import ending_in_logits
         from gluetune.exporting.transformer_graph import transformer_graph, write_tokenizer
         from gluetune.exporting.word_graph import word_graph, write_word_tokenizer
 
@@ -108,12 +108,12 @@ class Exporter:
             graph = term_graph(model, int8=int8)
         elif self._pretrained is None:
             write_word_tokenizer(model, folder)
-            graph = with_last_layer(word_graph(model), model, int8=int8)
+            graph = ending_in_logits(word_graph(model), model, int8=int8)
         else:
             write_tokenizer(tokenizer := self._tokenizer(), folder)
             if already_integers := "q8bert" in model.parts:
                 use_integers(model)
-            graph = with_last_layer(
+            graph = ending_in_logits(
                 transformer_graph(model, tokenizer), model, int8=int8 and not already_integers
             )
         write_graph(model, graph, folder)

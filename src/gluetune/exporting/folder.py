@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gluetune.errors import UsageError
+from gluetune.errors import UsageError, unwritable
 from gluetune.files import UNFINISHED_SUFFIX
 
 MANIFEST = "gluetune.json"
@@ -47,9 +47,7 @@ class ExportFolder:
         try:
             draft.mkdir(parents=True)
         except OSError as error:
-            raise UsageError(
-                "bad_output", f"--out {self.path} cannot be written: {error.strerror}."
-            ) from None
+            raise unwritable(self.path, error) from None
         try:
             yield draft
             self.check_free()

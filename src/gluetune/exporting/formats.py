@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from importlib.util import find_spec
 from typing import Literal, get_args
 
-from gluetune.errors import UsageError
+from gluetune.errors import UsageError, missing_extra
 from gluetune.methods import catalog
 from gluetune.recipes.recipe import Recipe
 from gluetune.tasks.task import Task
@@ -20,11 +20,9 @@ _EXTRAS = {"peft": ("peft",), "onnx": ("onnx", "onnxruntime", "onnxscript")}
 
 
 def require_extra(format: Format) -> None:
-    if missing := [module for module in _EXTRAS.get(format, ()) if find_spec(module) is None]:
-        raise UsageError(
-            "missing_extra",
-            f"--format {format} needs {', '.join(missing)}. Run `pip install 'gluetune[{format}]'`.",
-        )
+    for module in _EXTRAS.get(format, ()):
+        if find_spec(module) is None:
+            raise missing_extra(format, f"--format {format}", module)
 
 
 def recipe_obstacles(recipe: Recipe, task: Task, *, encoder_decoder: bool) -> Obstacles:

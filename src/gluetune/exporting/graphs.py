@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 from numpy.typing import ArrayLike
 from onnx import ModelProto, numpy_helper, parser
+from onnx.external_data_helper import set_external_data
 
 from gluetune.core.model import Model
 from gluetune.readouts.answers import Decision
@@ -16,6 +17,8 @@ OPSET = 18
 IR_VERSION = 8
 # Protocol buffers end at 2 GiB.
 _MOST_BYTES_IN_ONE_FILE = 2_000_000_000
+# Shape inference cannot read the small constants from a file beside the graph.
+_MOST_BYTES_KEPT_INSIDE = 1024
 
 _ANSWERS = {
     "class": """
@@ -59,5 +62,9 @@ def write_graph(model: Model, graph: ModelProto, folder: Path) -> None:
     constants = {"offsets": answer.offsets.numpy()} if isinstance(answer, Decision) else {}
     extend(graph, _ANSWERS[model.readout.task.kind], constants)
     graph.ir_version = IR_VERSION
-    large = sum(len(tensor.raw_data) for tensor in graph.graph.initializer) > _MOST_BYTES_IN_ONE_FILE
-    onnx.save(graph, folder / "model.onnx", save_as_external_data=large, location="model.onnx.data")
+    if sum(len(tensor.raw_data) for tensor in graph.graph.initializer) > _MOST_BYTES_IN_ONE_FILE:
+        # Not `save_as_external_data`, which refuses a name that is taken in the working directory.
+        for tensor in graph.graph.initializer:
+            if len(tensor.raw_data) > _MOST_BYTES_KEPT_INSIDE:
+                set_external_data(tensor, "model.onnx.data")
+    onnx.save(graph, folder / "model.onnx")

@@ -53,8 +53,8 @@ def _strip(graph: onnx.GraphProto) -> None:
         _strip(inner)
 
 
-def with_last_layer(graph: ModelProto, model: Model, *, int8: bool) -> ModelProto:
-    """It comes after quantizing, since it is small and its rounding would fall straight on the decision."""
+def ending_in_logits(graph: ModelProto, model: Model, *, int8: bool) -> ModelProto:
+    """The last layer is not quantized: it is small, and its rounding would fall straight on the decision."""
     graph = _quantized(graph) if int8 else graph
     weight, bias = calibrated_layer(model)
     extend(graph, _LAST_LAYER, {"last_weight": weight.numpy(), "last_bias": bias.numpy()})

@@ -12,7 +12,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from pydantic import ValidationError
 
-from gluetune.errors import UsageError, unknown
+from gluetune.errors import UsageError, unknown, unwritable
 from gluetune.files import UNFINISHED_SUFFIX, replacing
 from gluetune.runs.record import FORMAT, Record
 from gluetune.tasks.catalog import find as find_benchmark
@@ -204,9 +204,7 @@ class RunFolder:
                 "run_busy", f"Another process is writing {self.path}. Wait, or use another --out."
             ) from None
         except OSError as error:
-            raise UsageError(
-                "bad_output", f"--out {self.path} cannot be written: {error.strerror}."
-            ) from None
+            raise unwritable(self.path, error) from None
         try:
             for leftover in self.path.glob(f".*{UNFINISHED_SUFFIX}"):
                 leftover.unlink()

@@ -43,8 +43,9 @@ def complete(job: Fitting | Automatic, record: Record) -> Run:
         raise
     write_tensors(job.folder.weights, for_prediction(fitted.model, fitted.recipe))
     fitted.model.backbone.report(Findings(record.findings, record.warnings))
-    for part in fitted.model.parts.values() if not record.privacy else ():
-        part.report(fitted.model, Findings(record.findings, record.warnings))
+    if not record.privacy:  # What a part finds comes from the rows.
+        for part in fitted.model.parts.values():
+            part.report(fitted.model, Findings(record.findings, record.warnings))
     _record_training(job, fitted, record)
     for (rows, own), answered in zip(learned, answers, strict=True):
         record_scores(own, answered, metric=fitted.recipe.metric)
@@ -53,9 +54,8 @@ def complete(job: Fitting | Automatic, record: Record) -> Run:
     finish(job.folder, record)
     run = Run.opened(job.folder, record, job.request, resumed_from_step=fitted.resumed_from_step)
     for split, predictions in answers[0][:1]:
-        run._samples = list(zip(split.examples, predictions, strict=True))[
-            :: math.ceil(len(split) / _SAMPLES)
-        ]
+        stride = math.ceil(len(split) / _SAMPLES)
+        run._samples = list(zip(split.examples[::stride], predictions[::stride], strict=True))
     return run
 
 

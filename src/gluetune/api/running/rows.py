@@ -60,9 +60,8 @@ def divide_all(
         own_table: TableOptions = (
             {} if several and isinstance(source, str) and find_benchmark(source) else table
         )
-        rows = (_divide_privately if request.epsilon else divide)(
-            source, request, own_table, takes_steps=takes_steps
-        )
+        dividing = _divide_privately if request.epsilon else divide
+        rows = dividing(source, request, own_table, takes_steps=takes_steps)
         headline_metrics(rows.task, request.metric)
         if slug(rows.task.name) in (slug(own.task.name) for own in tasks):
             raise UsageError(
@@ -125,9 +124,8 @@ def divide(source: Any, request: Request, table: TableOptions, *, takes_steps: b
     if request.select_on == "half":
         selection, scored = map(list, zip(*(sampling.halves(split, seed) for split in scored), strict=True))
     else:
-        selection = {"none": [], "holdout": [holdout] if holdout else [], "validation": scored}[
-            request.select_on
-        ]
+        choosing = {"none": [], "holdout": [holdout] if holdout else [], "validation": scored}
+        selection = choosing[request.select_on]
     rows = Division(
         task, replace(training, name="train"), holdout, selection, scored, dataset.notices, _address(source)
     )

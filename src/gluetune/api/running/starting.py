@@ -44,9 +44,8 @@ class Destination:
     def folder(self, record: Record) -> RunFolder:
         if self.out is not None:
             return RunFolder(Path(self.out))
-        for file in (
-            sorted(RUNS.glob("*/run.json"), key=os.path.getmtime, reverse=True) if self.resume else ()
-        ):
+        earlier = RUNS.glob("*/run.json") if self.resume else ()
+        for file in sorted(earlier, key=os.path.getmtime, reverse=True):
             with suppress(UsageError):
                 if not _difference(RunFolder(file.parent).read(), record):
                     return RunFolder(file.parent)

@@ -83,7 +83,7 @@ class CachingLab:
                 "cannot answer them. Give other unlabelled rows.",
             )
         match = Match(first.task, replace(first.task, fields=dataset.task.fields))
-        split = dataset.split("train" if "train" in dataset.readers else dataset.scored[0])
+        split = dataset.corpus()
         scored = {_wording(row) for own in first.splits[1:] for row in own.examples}
         task = first.task.name if len(self.tasks) > 1 else None
         rows = (row for row in map(match.example, split.examples) if _wording(row) not in scored)

@@ -115,7 +115,7 @@ class SourceRows:
 
     def _unlabelled(self, address: str) -> Sequence[Example]:
         dataset = open_dataset(address, data_dir=self.request.data_dir, labels=False)
-        return dataset.split("train" if "train" in dataset.readers else dataset.scored[0]).examples
+        return dataset.corpus().examples
 
     def _limited(self, source: Source, split: Split) -> Split:
         if not len(split):

@@ -7,7 +7,10 @@ from datetime import date, time
 from typing import Any
 from unicodedata import normalize
 
+from gluetune.errors import UsageError
+
 _LONGEST_NUMBER = 50
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 _GROUP_SPACE = re.compile(r"(?<=\d)[ '’](?=\d{3}\b)")
 _ACCOUNTANTS_MINUS = re.compile(r"^\(([\d.,]+)\)$|^([\d.,]+)-$")
 _PLAIN = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
@@ -18,6 +21,19 @@ def is_blank(cell: Any) -> bool:
     if isinstance(cell, str):
         return not cell or cell.isspace()
     return cell is None or (isinstance(cell, float) and math.isnan(cell))
+
+
+def has_half_character(cell: Any) -> bool:
+    """A Python string can hold half of a UTF-16 pair, which no tokenizer or file takes."""
+    if isinstance(cell, list | tuple):
+        return any(map(has_half_character, cell))
+    return isinstance(cell, str) and not cell.isascii() and bool(_SURROGATE.search(cell))
+
+
+def half_character(place: str) -> UsageError:
+    return UsageError(
+        "bad_text", f"{place} has half of a character (a lone surrogate). Complete or delete it."
+    )
 
 
 def as_text(cell: Any) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 
 from gluetune.data.tables import limits, names
 from gluetune.data.tables.decoding import Text
-from gluetune.data.tables.table import Record
+from gluetune.data.tables.table import NumberedRow
 from gluetune.errors import UsageError
 
 # In order of preference: a tab or a semicolon in every row is less of an accident than a comma.
@@ -53,7 +53,7 @@ def find_separator(text: Text) -> str:
     return ONE_COLUMN if lone_title or fit(best) <= len(rows) else best
 
 
-def read_records(text: Text, separator: str) -> Iterator[Record]:
+def read_records(text: Text, separator: str) -> Iterator[NumberedRow]:
     csv.field_size_limit(limits.CELL_CHARACTERS)
     rows = csv.reader(
         text.lines(),

@@ -28,7 +28,7 @@ def read_parquet(path: Path) -> Iterator[Table]:
     except (pa.ArrowException, OSError, ValueError) as error:
         raise UsageError(
             "bad_parquet", f"{path} cannot be read as Parquet ({error}). Write or download it again."
-        ) from None
+        ) from error
 
 
 def read_hugging_face(name: str, dataset: Any) -> Iterator[Table]:

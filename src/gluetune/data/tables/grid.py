@@ -7,7 +7,7 @@ from typing import Any
 
 from gluetune.data.tables import limits, names
 from gluetune.data.tables.cells import as_number, as_text, is_blank
-from gluetune.data.tables.table import PIECE_ROWS, Record, Table, batches, column_names, no_rows
+from gluetune.data.tables.table import PIECE_ROWS, NumberedRow, Table, batches, column_names, no_rows
 from gluetune.errors import UsageError
 
 _MOST_TITLE_ROWS = 20
@@ -15,7 +15,7 @@ _MOST_WORDS_IN_A_NAME = 3
 
 
 def read_grid(
-    name: str, records: Iterable[Record], header: int | str | None, expected: set[str], notes: list[str]
+    name: str, records: Iterable[NumberedRow], header: int | str | None, expected: set[str], notes: list[str]
 ) -> Iterator[Table]:
     """`expected` holds folded names that a header is likely to have."""
     records = iter(records)
@@ -41,14 +41,14 @@ def read_grid(
         yield Table(name, columns, [row for _, row in batch], [number for number, _ in batch], notes)
 
 
-def _narrow(name: str, records: Iterator[Record]) -> Iterator[Record]:
+def _narrow(name: str, records: Iterator[NumberedRow]) -> Iterator[NumberedRow]:
     for number, cells in records:
         if len(cells) > limits.COLUMNS:
             raise limits.too_many_columns(f"{name}, row {number}")
         yield number, cells
 
 
-def _filled(records: list[Record]) -> list[Record]:
+def _filled(records: list[NumberedRow]) -> list[NumberedRow]:
     return [record for record in records if not all(map(is_blank, record[1]))]
 
 
@@ -57,7 +57,7 @@ def _used_width(cells: Sequence[Any]) -> int:
 
 
 def _rows(
-    name: str, records: Iterable[Record], width: int, used: int, header: Sequence[Any] | None
+    name: str, records: Iterable[NumberedRow], width: int, used: int, header: Sequence[Any] | None
 ) -> Iterator[tuple[int, tuple[Any, ...]]]:
     for number, cells in records:
         # With one column, an empty cell is a row whose text is empty, and still gets a prediction.
@@ -74,7 +74,7 @@ def _rows(
         yield number, tuple(cells if len(cells) == used else [*cells, *[""] * used][:used])
 
 
-def _given_header(name: str, filled: list[Record], header: int | str) -> tuple[int, bool]:
+def _given_header(name: str, filled: list[NumberedRow], header: int | str) -> tuple[int, bool]:
     wanted = str(header).strip().casefold()
     if wanted == "none":
         return 0, False
@@ -88,13 +88,13 @@ def _given_header(name: str, filled: list[Record], header: int | str) -> tuple[i
     )
 
 
-def _notes(filled: list[Record], start: int, titled: bool) -> list[str]:
+def _notes(filled: list[NumberedRow], start: int, titled: bool) -> list[str]:
     if titled:
         return [f"header in row {filled[start][0]}"] if start else []
     return [f"no header, data from row {filled[start][0]}" if start else "no header"]
 
 
-def _find_header(name: str, filled: list[Record], expected: set[str]) -> tuple[int, bool]:
+def _find_header(name: str, filled: list[NumberedRow], expected: set[str]) -> tuple[int, bool]:
     """The index of the table's first row, and whether that row is a header."""
     rows = [[as_text(cell).strip() for cell in cells] for _, cells in filled]
     counts = [sum(map(bool, row)) for row in rows]

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from gluetune.data.tables import delimited, frames, limits, mappings, names, workbooks
+from gluetune.data.tables.cells import half_character, has_half_character
 from gluetune.data.tables.decoding import Text
 from gluetune.data.tables.grid import read_grid
 from gluetune.data.tables.options import TableOptions, listed
@@ -61,7 +62,7 @@ def read_pieces(
         for piece in pieces:
             if not piece.columns:
                 raise no_rows(name)
-            _check_cell_sizes(piece)
+            _check_cells(piece)
             empty = False
             yield piece
     except OSError as error:
@@ -72,11 +73,13 @@ def read_pieces(
         raise no_rows(name)
 
 
-def _check_cell_sizes(piece: Table) -> None:
+def _check_cells(piece: Table) -> None:
     for index, row in enumerate(piece.rows):
         for cell in row:
             if isinstance(cell, str) and len(cell) > limits.CELL_CHARACTERS:
                 raise limits.cell_too_long(piece.place(index))
+            if has_half_character(cell):
+                raise half_character(piece.place(index))
 
 
 def _read_file(name: str, path: Path, options: TableOptions, expected: set[str]) -> Iterator[Table]:

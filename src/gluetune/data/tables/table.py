@@ -13,7 +13,7 @@ from gluetune.errors import UsageError, unknown
 PIECE_ROWS = 1000
 
 #: A row's number in its file, and its cells.
-Record = tuple[int, Sequence[Any]]
+NumberedRow = tuple[int, Sequence[Any]]
 T = TypeVar("T")
 
 

@@ -9,7 +9,7 @@ from xml.parsers.expat import ExpatError
 
 from gluetune.data.tables import names
 from gluetune.data.tables.cells import as_text
-from gluetune.data.tables.table import Record, no_rows
+from gluetune.data.tables.table import NumberedRow, no_rows
 from gluetune.data.tables.workbook_size import check_size
 from gluetune.errors import UsageError, unknown
 
@@ -19,7 +19,9 @@ if TYPE_CHECKING:
 _TITLE_ROWS = 20
 
 
-def read_sheet(path: Path, sheet: str | int | None, expected: set[str]) -> tuple[Iterator[Record], list[str]]:
+def read_sheet(
+    path: Path, sheet: str | int | None, expected: set[str]
+) -> tuple[Iterator[NumberedRow], list[str]]:
     """The sheet's rows, and a note of which sheet it is if there was a choice."""
     from python_calamine import CalamineError, CalamineWorkbook
 

@@ -1,0 +1,112 @@
+"""A pretrained model's files, in a folder or on the Hugging Face hub.
+
+huggingface_hub downloads, retries and caches them. As in `data.hub`, its errors are caught as `Exception`.
+"""
+
+import hashlib
+import json
+from pathlib import Path
+
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+    RemoteEntryNotFoundError,
+    RevisionNotFoundError,
+)
+
+from gluetune.data.hub import cause_of, http_status
+from gluetune.errors import UsageError, unknown
+
+_WELL_KNOWN = (
+    "FacebookAI/roberta-base",
+    "FacebookAI/roberta-large",
+    "FacebookAI/xlm-roberta-base",
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "Qwen/Qwen3-0.6B",
+    "answerdotai/ModernBERT-base",
+    "distilbert/distilbert-base-uncased",
+    "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+    "distilbert/distilroberta-base",
+    "google-bert/bert-base-uncased",
+    "google-t5/t5-base",
+    "google-t5/t5-small",
+    "microsoft/deberta-v3-base",
+    "openai-community/gpt2",
+    "sentence-transformers/all-MiniLM-L6-v2",
+)
+_WEIGHTS, _SHARD_INDEX = "model.safetensors", "model.safetensors.index.json"
+
+
+def hub_commit(name: str, revision: str | None) -> str:
+    try:
+        return Path(hf_hub_download(name, "config.json", revision=revision)).parent.name
+    except RemoteEntryNotFoundError:
+        raise UsageError("unknown_model", f"{name} is not a whole model: it has no config.json.") from None
+    except Exception as error:
+        raise _failure(name, "config.json", revision, error) from None
+
+
+def hash_weights(folder: Path) -> str:
+    digest = hashlib.sha256()
+    for path in sorted([*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")]):
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()[:40]
+
+
+def fetch_safe_weights(model: str, revision: str) -> bool:
+    """Returns whether there are any. transformers would fetch them too, but it is silenced as it loads."""
+    if (folder := Path(model)).is_dir():
+        return (folder / _WEIGHTS).is_file() or (folder / _SHARD_INDEX).is_file()
+    # A mirror does not say which files a commit lacks, so offline only the index shows that there are shards.
+    sharded = isinstance(try_to_load_from_cache(model, _SHARD_INDEX, revision=revision), str)
+    if not sharded and _pinned_file(model, _WEIGHTS, revision):
+        return True
+    if (index := _pinned_file(model, _SHARD_INDEX, revision)) is None:
+        return False
+    for shard in sorted(set(json.loads(index.read_bytes())["weight_map"].values())):
+        _pinned_file(model, shard, revision)
+    return True
+
+
+def _pinned_file(name: str, file: str, commit: str) -> Path | None:
+    """None if the commit lacks it. The cache may know that, but `hf_hub_download` would ask again."""
+    if (cached := try_to_load_from_cache(name, file, revision=commit)) is not None:
+        return Path(cached) if isinstance(cached, str) else None
+    try:
+        return Path(hf_hub_download(name, file, revision=commit))
+    except Exception as error:
+        if http_status(_unwrapped(error)) == 404:
+            return None
+        raise _failure(name, file, commit, error) from None
+
+
+def _unwrapped(error: Exception) -> BaseException:
+    """Most failures come inside one that says only that the file is not cached."""
+    return error.__cause__ or error if isinstance(error, LocalEntryNotFoundError) else error
+
+
+def _failure(name: str, file: str, revision: str | None, error: Exception) -> UsageError:
+    if isinstance(error, HFValidationError):
+        return UsageError("unknown_model", f"There is no model folder or run at {name}.")
+    if isinstance(error, GatedRepoError):
+        return UsageError(
+            "gated_model", f"{name} is gated. Accept its terms on its page, and log in with `hf auth login`."
+        )
+    if isinstance(error, RevisionNotFoundError):
+        return UsageError(
+            "changed_model",
+            f"The hub no longer has the revision {revision} of {name}, which the run was trained on. "
+            "Restore it to the hub's cache, or train again.",
+        )
+    cause = _unwrapped(error)
+    if http_status(cause) in (401, 403, 404):
+        refusal = unknown("model", name, _WELL_KNOWN)
+        return UsageError(refusal.code, f"{refusal} A private or gated model needs `hf auth login`.")
+    return UsageError(
+        "hub_unreachable",
+        f"The {file} of {name} is not cached, and cannot be had from the Hugging Face hub "
+        f"({cause_of(cause)}). Check the network, HF_ENDPOINT and HF_HUB_OFFLINE, or give a model folder.",
+    )
