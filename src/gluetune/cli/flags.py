@@ -101,5 +101,6 @@ def _parameter(name: str, flag: Flag) -> Parameter:
         "--" + name.replace("_", "-"), metavar=flag.metavar, help=flag.help, show_default=False
     )
     default = Parameter.empty if flag.required else None
-    annotation = Annotated[flag.type | None, option]
-    return Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+    return Parameter(
+        name, Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[flag.type | None, option]
+    )
