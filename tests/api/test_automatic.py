@@ -74,6 +74,14 @@ def test_with_no_time_or_no_hub_there_is_still_a_classifier(choose, monkeypatch)
     assert "skipped_candidate" in [warning.code for warning in choose().warnings]
 
 
+def test_without_time_for_a_full_pass_it_fine_tunes_by_quick(choose, monkeypatch):
+    prefer(monkeypatch, "quick")
+    monkeypatch.setattr(contest, "_TRAINING_COST", 1e9)
+    run = choose([*ROWS, *({**row, "text": row["text"] + " too"} for row in ROWS)])
+    assert run.method == "quick" and run.score > 90
+    assert gluetune.load(run).predict(["it was a very superb one"])[0].prediction == "great"
+
+
 def test_choices_go_straight_to_fine_tuning(choose, made_up_data):
     assert [candidate.method for candidate in choose("copa", data_dir=made_up_data).candidates] == ["full"]
 

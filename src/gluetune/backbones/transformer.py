@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, Literal, cast
+from typing import Any, Literal, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -43,6 +43,7 @@ class Transformer(Backbone):
         self.reads_last = top == "classifier" and hasattr(stock, "score")
         self._last_layer = [_detach_last_layer(stock)] if top == "classifier" else []
         self.altered = {self._name(path) for path in missing} & self.weights().keys()
+        self._drops = True
         self._find_sites()
         use_cheap_dropout(stock)
 
@@ -141,6 +142,15 @@ class Transformer(Backbone):
         )
         for depth, block in enumerate(blocks, 1):
             block.register_forward_hook(lambda _block, _given, output, depth=depth: show(depth, output))
+
+    def turn_off_dropout(self) -> None:
+        self._drops = False
+        self.stock.eval()
+
+    def train(self, mode: bool = True) -> Self:
+        self.training = mode
+        self.stock.train(mode and self._drops)
+        return self
 
     def recompute_activations(self) -> None:
         blocks = [module for module in self.stock.modules() if isinstance(module, GradientCheckpointingLayer)]

@@ -103,6 +103,9 @@ class Backbone(nn.Module, ABC):
     def mark_altered(self, weight: Tensor) -> None:
         self.altered.update(name for name, own in self.weights().items() if own is weight)
 
+    def turn_off_dropout(self) -> None:
+        """In every pass from now on."""
+
     def recompute_activations(self) -> None:
         """Trade time for memory in the backward pass."""
 

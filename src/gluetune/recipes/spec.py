@@ -142,6 +142,8 @@ class Spec:
     model: str | None = None
     #: For a step, how many of it a run makes unless told, where passes over the data are no guide.
     steps: int | None = None
+    #: `epochs(rows_per_class)` gives the passes over the data that a run with this piece makes unless told.
+    epochs: Callable[[float], float] | None = None
     paper: str | None = None
 
     def make(self, *arguments: Any) -> Any:

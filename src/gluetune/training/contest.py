@@ -159,7 +159,10 @@ class Contest:
         return probes
 
     def _fine_tune_from(self, probes: Sequence[Entry], reserve: float) -> Entry | None:
-        """Fine-tune the largest encoder that there is time to train properly, from its solved head."""
+        """Fine-tune the largest encoder that there is time to train properly, from its solved head.
+
+        Where not even one pass over the rows fits, `quick` gets through more of them.
+        """
         if not probes or not self.folds:
             return None
         rows_trained = _EPOCHS_WORTH_A_LARGER_MODEL * len(self.rest) + 2 * len(self.first_fold)
@@ -168,7 +171,10 @@ class Contest:
         ]
         probe = max(affordable or probes[:1], key=self._merit)
         assert probe.first_layer is not None
-        entry = self._entry("full+probe", probe.recipe.model)
+        one_pass = probe.pace * (_TRAINING_COST * len(self.rest) + self.scored)
+        entry = self._entry("full+probe" if one_pass < self._left else "quick", probe.recipe.model)
+        if not entry.recipe.steps:
+            return None
         entry.rows_solved = probe.rows_solved
         set_head(entry.model, probe.first_layer)
         return self._fine_tune(entry, reserve=reserve)
@@ -176,7 +182,7 @@ class Contest:
     def _entry(self, method: str, model: str | None) -> Entry:
         pretrained = Pretrained.find(model, **self.request.permissions) if model else None
         unused = {"head"} if model is None else {"tfidf"}
-        unused |= {"adamw"} if "full" not in method else set()
+        unused |= {"adamw"} if method in ("tfidf", "probe") else set()
         options = {name: own for name, own in self.request.options.items() if name not in unused}
         request = self.request.model_copy(update={"method": method, "options": options, "select_on": "none"})
         recipe = defaults.make_recipe(request, self.task, len(self.rest), pretrained, self.device)

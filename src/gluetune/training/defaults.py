@@ -121,7 +121,7 @@ def make_recipe(
     # A client that is drawn for a share of the rounds needs that many more of them to see its rows once.
     per_epoch = math.ceil(held / batch_size / pieces.get("course", {}).get("federation", {}).get("share", 1))
     local_steps = request.local_steps or _LOCAL_STEPS
-    steps = _steps(request, plan.step_of(specs), per_epoch, local_steps)
+    steps = _steps(request, specs, per_epoch, local_steps, held / max(1, len(task.classes)))
     if clients and steps % local_steps:
         local_steps = min(local_steps, steps)
         steps = math.ceil(steps / local_steps) * local_steps
@@ -216,7 +216,10 @@ def _backbone_spec(pretrained: Pretrained) -> Spec:
     )
 
 
-def _steps(request: Request, step: Spec, steps_per_epoch: int, local_steps: int) -> int:
+def _steps(
+    request: Request, specs: Sequence[Spec], steps_per_epoch: int, local_steps: int, rows_per_class: float
+) -> int:
+    step = plan.step_of(specs)
     if step.steps == 0:
         return 0
     if request.steps is not None:
@@ -227,5 +230,7 @@ def _steps(request: Request, step: Spec, steps_per_epoch: int, local_steps: int)
         return math.ceil(request.epochs * steps_per_epoch)
     if step.steps is not None:
         return step.steps
+    if epochs := [spec.epochs(rows_per_class) for spec in specs if spec.epochs]:
+        return math.ceil(max(epochs) * steps_per_epoch)
     # Three passes over a few hundred rows would end before a new head has learned.
     return steps_per_epoch * min(max(_EPOCHS, math.ceil(_ENOUGH_STEPS / steps_per_epoch)), _MOST_EPOCHS)

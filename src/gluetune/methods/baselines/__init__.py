@@ -10,6 +10,8 @@ from gluetune.recipes.spec import Options, Rate, Spec
 class ProbeOptions(Options):
     when: Literal["before", "after"] = "before"
     """With a method that also trains the backbone, whether the head is solved for before that or after."""
+    rows_per_class: int | None = Field(None, ge=1)
+    """Solve on a sample of this many rows for each class, and not on all."""
 
 
 class TfidfOptions(Options):
@@ -17,7 +19,28 @@ class TfidfOptions(Options):
     """How many of the commonest terms to keep."""
 
 
+_QUICK_ROWS_PER_CLASS = 32
+
+
+def _quick_epochs(rows_per_class: float) -> int:
+    """Where the head was solved on every row, they are too few for one pass of training to add much."""
+    return int(rows_per_class > _QUICK_ROWS_PER_CLASS)
+
+
 SPECS = (
+    Spec(
+        name="quick",
+        slot="part",
+        summary="The least time to a good score: a solved head, then one pass of lora on the upper blocks.",
+        build="gluetune.methods.baselines.quick:Quick",
+        includes=("lora", "probe"),
+        settings={
+            "lora": {"upper": 0.5, "sites": ("query", "value", "ffn_in", "ffn_out")},
+            "probe": {"rows_per_class": _QUICK_ROWS_PER_CLASS},
+        },
+        rate_factor=2.0,
+        epochs=_quick_epochs,
+    ),
     Spec(
         name="tfidf",
         slot="readout",

@@ -2,8 +2,10 @@
 
 import math
 import time
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -16,6 +18,7 @@ from gluetune.core.batch import Indices
 from gluetune.core.model import Model
 from gluetune.data import sampling
 from gluetune.data.dataset import Split
+from gluetune.data.units import classes_of
 from gluetune.errors import UsageError
 from gluetune.methods.baselines import ProbeOptions
 from gluetune.methods.baselines.linear import Layer, solve, strengths
@@ -26,6 +29,7 @@ from gluetune.tasks.task import Example, Task
 _FOLDS = 5
 _MOST_ROWS_CROSS_VALIDATED = 2500
 _MOST_HELD_ROWS = 2000
+_SMALLEST_SAMPLE = 128
 
 
 class HeldOut(NamedTuple):
@@ -42,16 +46,33 @@ class Probe(Part):
 
     def prepare(self, model: Model, lesson: Lesson) -> None:
         if self.options.when == "before":
-            folds = held_out_folds(model.readout.task, lesson.rows, lesson.data_seed)
-            fit_head(model, lesson.rows.examples, folds, lesson.metric)
-            lesson.protocol.trained_rows = len(lesson.rows)
+            rows = self._rows(model.readout.task, lesson)
+            folds = held_out_folds(model.readout.task, rows, lesson.data_seed)
+            fit_head(model, rows.examples, folds, lesson.metric)
+            lesson.protocol.trained_rows = len(rows)
             if folds and model.readout.task.kind != "number":
                 lesson.protocol.calibrated_on = "cross-validation" if len(folds) > 1 else "holdout"
 
     def finish(self, model: Model, lesson: Lesson) -> None:
         if self.options.when == "after":  # The backbone has seen every row, so none is held out any more.
-            fit_head(model, lesson.rows.examples, [], lesson.metric)
-            lesson.protocol.trained_rows = len(lesson.rows)
+            rows = self._rows(model.readout.task, lesson)
+            fit_head(model, rows.examples, [], lesson.metric)
+            lesson.protocol.trained_rows = len(rows)
+
+    def _rows(self, task: Task, lesson: Lesson) -> Split:
+        """A class that a sample missed could hardly be learned later, so rare ones are topped up."""
+        rows = lesson.rows
+        if self.options.rows_per_class is None:
+            return rows
+        size = max(_SMALLEST_SAMPLE, self.options.rows_per_class * len(task.classes))
+        seen: Counter[str] = Counter()
+        drawn: list[int] = []
+        for row in np.random.default_rng(lesson.data_seed).permutation(len(rows)):
+            classes = classes_of(task, rows.examples[row])
+            if len(drawn) < size or any(seen[name] < _FOLDS for name in classes):
+                drawn.append(row)
+                seen.update(classes)
+        return replace(rows, examples=[rows.examples[row] for row in sorted(drawn)])
 
 
 def held_out_folds(task: Task, rows: Split, seed: int) -> list[Indices]:

@@ -19,7 +19,9 @@ class LoraOptions(Options):
     dropout: float = Field(0.0, ge=0, lt=1)
     """On the update's input."""
     sites: Several[LinearSite] = Field(("query", "value"), min_length=1)
-    """The linear layers that get an update, in every block."""
+    """The linear layers that get an update."""
+    upper: float = Field(1.0, gt=0, le=1)
+    """The share of the blocks that get updates, from the top. The backward pass stops below them."""
 
 
 class AdapterOptions(Options):

@@ -1,5 +1,6 @@
 """LoRA (Hu et al. 2021)."""
 
+import math
 from collections.abc import Callable, Collection, Iterable
 from typing import Literal
 
@@ -43,7 +44,11 @@ class Lora(Part):
     def attach(self, model: Model) -> None:
         self.updates = nn.ModuleDict()
         self._elsewhere: list[nn.Module] = []
-        for site, projection in chosen_sites(model, self.options.sites, "lora.sites").items():
+        sites = chosen_sites(model, self.options.sites, "lora.sites")
+        depths = {site.stack: site.layer + 1 for site in sorted(sites)}
+        for site, projection in sites.items():
+            if depths[site.stack] - site.layer > math.ceil(self.options.upper * depths[site.stack]):
+                continue
             self.updates[site_name(site)] = update = LowRankUpdate(projection, self.options)
             model.backbone.edit(site, update)
 
