@@ -1,6 +1,5 @@
 """What the machine has, and what is fast on it."""
 
-import ctypes
 import os
 import platform
 import time
@@ -20,7 +19,6 @@ Product = Callable[[Tensor, Tensor], Tensor]
 
 # Rounding and casts must be paid for by a clear gain in the products.
 _WORTHWHILE_SPEEDUP = 1.5
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 # oneDNN and torch each keep the set-ups of 1,024 shapes, which takes most of a gigabyte. Packed batches
 # seldom repeat a shape from step to step, so one step's worth is enough. These are read at the first product.
@@ -86,15 +84,6 @@ def tokens_per_pass(device: torch.device, *, training: bool = True) -> int:
     if device.type == "cpu":
         return 2048 if training else 1024
     return 16384
-
-
-@cache
-def keep_freed_memory() -> None:
-    """glibc hands each freed activation back to the kernel, and then pays a page fault to have it again."""
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
-        mallopt(_M_TRIM_THRESHOLD, 256 * 2**20)
 
 
 def reset_peak_memory(device: torch.device) -> None:

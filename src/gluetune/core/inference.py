@@ -7,9 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from gluetune.core.allocator import keep_freed_memory
 from gluetune.core.axes import ABSENT
 from gluetune.core.batch import chunks
-from gluetune.core.devices import keep_freed_memory, tokens_per_pass
+from gluetune.core.devices import tokens_per_pass
 from gluetune.core.model import Model
 from gluetune.errors import RunError
 from gluetune.progress import progress

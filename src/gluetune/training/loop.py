@@ -6,9 +6,10 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from gluetune.core import team
+from gluetune.core.allocator import keep_freed_memory
 from gluetune.core.axes import Feed, Step
 from gluetune.core.batch import Batch, Encoded, chunks
-from gluetune.core.devices import keep_freed_memory, tokens_per_pass
+from gluetune.core.devices import tokens_per_pass
 from gluetune.core.model import Model
 from gluetune.core.passes import Clock
 from gluetune.tasks.task import Example

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from gluetune.core import team
+from gluetune.core.allocator import keep_freed_gradients
 from gluetune.core.axes import Loss, Step
 from gluetune.core.batch import Batch
 from gluetune.core.passes import Clock
@@ -28,6 +29,7 @@ class AdamW(Step):
     options: AdamWOptions
 
     def __call__(self, loss: Loss, batches: Sequence[Batch], clock: Clock) -> Tensor | None:
+        keep_freed_gradients()
         mean_loss = self.differentiate(loss, batches, clock)
         for part in self.model.parts.values():
             part.filter(self.model)
