@@ -11,8 +11,9 @@ import sys
 import numpy as np
 from scipy.special import ndtri, stdtr
 
-from gluetune.analysis.comparison.differences import difference, resample
-from gluetune.analysis.comparison.noise import ALPHA, Noise, Side
+from gluetune.analysis.significance.differences import difference
+from gluetune.analysis.significance.noise import ALPHA, Noise, Side
+from gluetune.analysis.significance.resampled import resample
 from gluetune.tasks.metrics import Answers
 from gluetune.tasks.task import Example, Task
 

@@ -265,7 +265,7 @@ def test_the_estimate_scales_a_few_steps_to_the_whole_run(study, pool, monkeypat
     monkeypatch.setattr(pool, "wait", wait)
     with pytest.raises(KeyboardInterrupt):
         study(FULL, seeds=[1, 2])
-    assert "2 of 2 runs to do, 1 at a time: about 67 min." in capsys.readouterr().err
+    assert "2 of 2 runs to do, 1 at a time: about 1 h 6 min." in capsys.readouterr().err
 
 
 def test_a_folder_serves_one_study_at_a_time(study, out):

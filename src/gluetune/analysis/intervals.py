@@ -22,6 +22,11 @@ def clopper_pearson(right: int, n: int) -> Interval:
     return 100 * float(low), 100 * float(high)
 
 
+def student_quantile(freedom: float, alpha: float = 2 * _TAIL) -> float:
+    """How many deviations a two-sided interval reaches."""
+    return -float(stdtrit(freedom, alpha / 2))
+
+
 def is_exact(metrics: Sequence[Metric], splits: Sequence[Answers]) -> bool:
     """Whether the interval has a closed form: plain accuracy over independent rows of one split."""
     if [metric.name for metric in metrics] != ["accuracy"] or len(splits) != 1:
@@ -93,7 +98,7 @@ def suite_interval(
         return None
     deviation = math.sqrt(resampled_variance(np.mean(headlines, axis=0), fewest))
     one_row = 100 / sum(len(answers) for _, splits in tasks for answers in splits)
-    reach = _student_quantile(fewest) * max(deviation, one_row)
+    reach = student_quantile(fewest - 1) * max(deviation, one_row)
     return score - reach, min(score + reach, 100)
 
 
@@ -109,9 +114,5 @@ def _student(
         centre, scaled = to_scale(np.array(score)), to_scale(resampled)
     if units < 2 or not (np.isfinite(centre) and np.isfinite(scaled).all()):
         return None
-    reach = _student_quantile(units) * math.sqrt(resampled_variance(scaled, units))
+    reach = student_quantile(units - 1) * math.sqrt(resampled_variance(scaled, units))
     return min(float(from_scale(centre - reach)), score), max(float(from_scale(centre + reach)), score)
-
-
-def _student_quantile(units: int) -> float:
-    return float(stdtrit(units - 1, 1 - _TAIL))

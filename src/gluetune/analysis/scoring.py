@@ -124,6 +124,11 @@ def headline_name(metrics: Sequence[Metric]) -> str:
     return names[0] if len(names) == 1 else f"mean({', '.join(names)})"
 
 
+def official_headline(task: Task) -> str:
+    """The name of the headline when no --metric replaces it."""
+    return headline_name(headline_metrics(task))
+
+
 def is_constant(answers: Answers) -> bool:
     """Whether every row got one answer, though the labels differ."""
     predicted, gold = (set(comparable(answers.task, labels)) for labels in (answers.predicted, answers.gold))

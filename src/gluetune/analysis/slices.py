@@ -6,14 +6,14 @@ from collections.abc import Iterable, Sequence
 from gluetune.errors import unknown
 from gluetune.tasks.task import Example, Task
 
-_DIAGNOSTICS = ("glue/ax", "superglue/axb")
+_WITH_CATEGORIES = ("glue/ax", "superglue/axb")
 _NO_VALUE = "(none)"
 
 
 def slicing_columns(task: Task, examples: Sequence[Example], by: str | None = None) -> list[str]:
     """A diagnostic set's categories, and `by`. Call it early, to refuse a wrong `by` before predicting."""
     tags = sorted({tag for example in examples for tag in example.tags or ()})
-    columns = tags if task.name in _DIAGNOSTICS else []
+    columns = tags if task.name in _WITH_CATEGORIES else []
     if by is None or by in columns:
         return columns
     valid = list(dict.fromkeys([*tags, *task.fields, "label"]))
@@ -34,7 +34,7 @@ def slice_rows(task: Task, examples: Sequence[Example], column: str) -> dict[str
 
 def _tag_values(task: Task, example: Example, column: str) -> Iterable[str]:
     value = (example.tags or {}).get(column, "")
-    return filter(None, value.split(";")) if task.name in _DIAGNOSTICS else [value or _NO_VALUE]
+    return filter(None, value.split(";")) if task.name in _WITH_CATEGORIES else [value or _NO_VALUE]
 
 
 def _own_values(example: Example, column: str) -> Iterable[str]:

@@ -57,7 +57,7 @@ def compare(
 
 def _write(comparison: Comparison, target: Path) -> None:
     if (suffix := target.suffix.casefold()) == ".csv":
-        from gluetune.analysis.comparison.sheet import sheet_rows
+        from gluetune.analysis.comparison.spreadsheet import sheet_rows
         from gluetune.data.tables.writing import write_table
 
         write_table(target, sheet_rows(comparison))

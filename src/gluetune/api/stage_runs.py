@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from gluetune.analysis.report.formats import duration
+from gluetune.analysis.formats import duration
 from gluetune.api import shelf
 from gluetune.api.rows import Division, joined
 from gluetune.api.starting import Destination, start

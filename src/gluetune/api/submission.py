@@ -9,9 +9,9 @@ from zipfile import ZIP_DEFLATED, ZipFile, ZipInfo
 
 from pydantic import BaseModel
 
+from gluetune.analysis.comparison.choosing import Choice, choose_runs, finished_runs, taught_by
 from gluetune.analysis.comparison.entries import as_paths
 from gluetune.analysis.submitted import Submission, official_file
-from gluetune.analysis.submitted.choosing import Choice, choose_runs, finished_runs, taught_by
 from gluetune.analysis.submitted.official import as_submitted, departures, majority_labels, official_text
 from gluetune.api.models import OpenModel, open_run
 from gluetune.api.results import truncation

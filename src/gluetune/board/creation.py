@@ -18,10 +18,10 @@ from gluetune.analysis.submitted import official_file
 from gluetune.analysis.submitted.archive import MAX_MEMBERS
 from gluetune.board import database
 from gluetune.board.deadlines import parse_deadline
-from gluetune.board.drawing import draw
 from gluetune.board.exam import Exam, HiddenTask, as_benchmark
 from gluetune.board.handout import train_options, write_handout
 from gluetune.board.models import State
+from gluetune.board.shuffling import draw
 from gluetune.board.sources import Source, open_sources
 from gluetune.board.store import DOWNLOAD, MANIFEST, Manifest
 from gluetune.board.views import Description, Limits, Name, Rules, TaskSummary

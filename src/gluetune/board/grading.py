@@ -5,13 +5,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import combinations
 from statistics import fmean
 
-import numpy as np
-
-from gluetune.analysis.comparison import ranks
-from gluetune.analysis.comparison.differences import Resampled, differences, resample
-from gluetune.analysis.comparison.noise import Noise, Side
 from gluetune.analysis.intervals import Interval, headline_interval, is_exact, suite_interval
 from gluetune.analysis.scoring import headline
+from gluetune.analysis.significance import ranks
+from gluetune.analysis.significance.differences import differences, noise_of
+from gluetune.analysis.significance.resampled import Resampled, resample
 from gluetune.board.exam import Exam, HiddenTask, Predictions
 from gluetune.board.views import Marks, Part
 from gluetune.tasks.metrics import Answers, headline_metrics
@@ -49,7 +47,8 @@ def displaces(exam: Exam, new: Predictions, standing: Predictions) -> bool:
     gain, all_rows = (score - to_beat, 100) if exam.higher_is_better else (to_beat - score, to_beat)
     if gain <= 0 or gain < _ROWS_TO_GAIN * all_rows / rows - _ROUNDING:
         return False
-    return gain >= math.sqrt(_noise(*_resampled(exam, [new, standing], "public")).row_variance)
+    challenger, holder = _resampled(exam, [new, standing], "public")
+    return gain >= math.sqrt(noise_of([challenger], [holder]).row_variance)
 
 
 def rank_ranges(exam: Exam, entries: Iterable[Predictions], part: Part) -> list[tuple[int, int]]:
@@ -71,7 +70,7 @@ def _p_values(runs: Sequence[Resampled]) -> dict[tuple[Resampled, Resampled], fl
     if len(runs) <= _MOST_SWAPPED or is_exact(first.parts[0].metrics, [each.answers for each in first.parts]):
         p_values = [found.p for found in differences([([a], [b]) for a, b in pairs])]
     else:
-        p_values = [_noise(a, b).p(a.score - b.score) for a, b in pairs]
+        p_values = [noise_of([a], [b]).p(a.score - b.score) for a, b in pairs]
     return dict(zip(pairs, p_values, strict=True))
 
 
@@ -115,11 +114,3 @@ def _resampled(exam: Exam, entries: Iterable[Predictions], part: Part) -> list[R
         for predictions in entries
     ]
     return resample(runs) if runs else []
-
-
-def _noise(a: Resampled, b: Resampled) -> Noise:
-    return Noise.of(
-        *(Side(np.array([run.score]), run.draws[None]) for run in (a, b)),
-        units=min(part.units.count for part in a.parts),
-        one_row=100 / sum(len(part.answers) for part in a.parts) if a.higher_is_better else 0,
-    )

@@ -7,7 +7,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from gluetune.analysis.submitted.cells import WRITTEN_AS_DIGITS
+from gluetune.analysis.submitted.official import WRITTEN_AS_DIGITS, official_idx
 from gluetune.data import official
 from gluetune.tasks.benchmark import Benchmark
 from gluetune.tasks.task import Example, Task
@@ -74,15 +74,11 @@ def _entries(task: Task, examples: Sequence[Example]) -> Iterator[_Entry]:
     if nest is None:
         return (_flat(task, row) for row in examples)
     passages = groupby(examples, lambda row: str(row.group))
-    return ({"idx": _index(group), **nest(task, list(rows))} for group, rows in passages)
-
-
-def _index(row_id: str) -> int | str:
-    return int(row_id) if row_id.isdecimal() else row_id
+    return ({"idx": official_idx(group), **nest(task, list(rows))} for group, rows in passages)
 
 
 def _id_and_label(task: Task, row: Example) -> _Entry:
-    return {"idx": _index(row.id)} | ({} if row.label is None else {"label": _label(task, row)})
+    return {"idx": official_idx(row.id)} | ({} if row.label is None else {"label": _label(task, row)})
 
 
 def _flat(task: Task, row: Example) -> _Entry:
@@ -102,7 +98,7 @@ def _multirc_passage(task: Task, rows: list[Example]) -> _Entry:
     questions = [
         {
             "question": question,
-            "idx": _index(number),
+            "idx": official_idx(number),
             "answers": [{"text": row.fields["answer"], **_id_and_label(task, row)} for row in answers],
         }
         for (number, question), answers in by_question
@@ -115,7 +111,7 @@ def _record_passage(task: Task, rows: list[Example]) -> _Entry:
     mentions = _mentions(text, rows[0].choices)
     queries = []
     for row in rows:
-        query: _Entry = {"query": row.fields["query"], "idx": _index(row.id)}
+        query: _Entry = {"query": row.fields["query"], "idx": official_idx(row.id)}
         if isinstance(row.label, tuple):
             query["answers"] = [mention for name in row.label for mention in _mentions(text, [name])]
         queries.append(query)

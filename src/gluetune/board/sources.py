@@ -21,8 +21,6 @@ from gluetune.tasks.metrics import check_metric, headline_metrics
 from gluetune.tasks.task import Task
 from gluetune.tasks.treebank import TREEBANKS
 
-_DIAGNOSTICS = {benchmark.name for suite in SUITES.values() for benchmark in suite.diagnostics}
-
 
 @dataclass
 class Source:
@@ -44,15 +42,16 @@ def open_sources(
     ]
     if not tasks or (suites and (len(tasks) > 1 or metric)):
         raise UsageError("bad_option", "Name one or more tasks, or one suite alone and without --metric.")
-    if suites:
-        tasks = [benchmark.name for benchmark in (*suites[0].benchmarks, *suites[0].diagnostics)]
+    suite = suites[0] if suites else None
+    if suite:
+        tasks = [benchmark.name for benchmark in (*suite.benchmarks, *suite.diagnostics)]
 
     sources, left_out = [], []
     for task in tasks:
         dataset = open_dataset(task, data_dir=data_dir, **table)
         if keep := joined_columns(dataset.task):
             dataset = open_dataset(task, data_dir=data_dir, keep=keep, **table)
-        diagnostic = bool(suites) and task in _DIAGNOSTICS
+        diagnostic = suite is not None and any(task == each.name for each in suite.diagnostics)
         if diagnostic and not dataset.split("test").labelled:
             left_out.append(
                 Notice("no_diagnostics", f"{task} has no labels here, so the board leaves it out.")
@@ -61,7 +60,7 @@ def open_sources(
             sources.append(_divide(dataset, None if diagnostic else split, metric, diagnostic=diagnostic))
     sources[0].notices += left_out
     _check_together([source.task for source in sources])
-    return next(iter(suites), None), sources
+    return suite, sources
 
 
 def _divide(dataset: Dataset, split: str | None, metric: str | None, *, diagnostic: bool) -> Source:

@@ -65,8 +65,8 @@ class Board:
         with self.reading() as session:
             return session.get_one(State, self.id)
 
-    def rules(self, state: State | None = None) -> Rules:
-        state = state or self.state()
+    def rules(self) -> Rules:
+        state = self.state()
         return Rules(
             **dict(self.description),
             closes=state.closes,

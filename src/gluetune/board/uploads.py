@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
-from zipfile import ZipFile, is_zipfile
+from zipfile import is_zipfile
 
 from gluetune.analysis.submitted import Submission, read_submitted_splits
 from gluetune.board.exam import Exam, HiddenTask, Predictions, as_benchmark, pack_predictions, text_digest
@@ -96,12 +96,12 @@ def _check_texts(path: Path, hidden: HiddenTask) -> None:
 def _read_archive(board: Description, exam: Exam, path: Path) -> dict[str, list[list[Prediction]]]:
     archive = Submission(path, max_unpacked_bytes=board.limits.unpacked_bytes)
     # With one task and one table, the table's name does not matter.
-    lone = _lone_table(path) if len(exam.tasks) == 1 else None
+    lone = len(exam.tasks) == len(archive.titles) == 1
     found, missing = [], []
     for summary, hidden in zip(board.tasks, exam.tasks, strict=True):
         benchmark = replace(as_benchmark(hidden.task), scored=tuple(hidden.rows))
         if lone and not archive.has(benchmark) and len(hidden.rows) == 1:
-            benchmark = replace(benchmark, title=lone.stem)
+            benchmark = replace(benchmark, title=archive.titles[0])
         if archive.has(benchmark):
             found.append((hidden, benchmark))
         elif not hidden.diagnostic:
@@ -109,14 +109,3 @@ def _read_archive(board: Description, exam: Exam, path: Path) -> dict[str, list[
     if missing:
         raise UsageError("missing_task", f"{path} lacks {', '.join(missing)}. Name each task's file so.")
     return {hidden.task.name: archive.read(benchmark, hidden.unlabelled) for hidden, benchmark in found}
-
-
-def _lone_table(path: Path) -> PurePosixPath | None:
-    if path.is_dir():
-        names = [file.name for file in path.iterdir()]
-    else:
-        with ZipFile(path) as archive:
-            names = archive.namelist()
-    files = (PurePosixPath(name.replace("\\", "/")) for name in names)
-    tables = [file for file in files if file.suffix.casefold() in SUFFIXES and not file.name.startswith(".")]
-    return tables[0] if len(tables) == 1 else None

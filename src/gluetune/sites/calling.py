@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from gluetune.analysis.grouping import grouped
 from gluetune.errors import RunError, UsageError
 from gluetune.messages import log
 from gluetune.sites import letters, post
@@ -69,7 +70,7 @@ class Switchboard:
 
 def listed(reasons: dict[str, str]) -> str:
     """`A, B: it is not connected; C: ...`"""
-    by_reason = {reason: [name for name in reasons if reasons[name] == reason] for reason in reasons.values()}
+    by_reason = grouped(reasons, reasons.__getitem__)
     return "; ".join(f"{', '.join(names)}: {reason}" for reason, names in by_reason.items())
 
 

@@ -7,6 +7,7 @@ from itertools import pairwise
 from pathlib import Path
 from statistics import mean, median
 
+from gluetune.analysis.formats import duration
 from gluetune.messages import log
 from gluetune.runs.folder import RunFolder
 from gluetune.studies.cells import Cell, has_stages, is_private, takes_steps
@@ -35,7 +36,9 @@ def estimate(plan: Plan, pool: Pool) -> float | None:
     total = max(sum(timed) / pool.size, *timed) if timed else None
 
     trials = sum(job.trial for job in missing)
-    message = f"{len(missing)} of {len(jobs)} runs to do" + f" ({trials} are trials)" * bool(trials)
+    message = f"{len(missing)} of {len(jobs)} runs to do"
+    if trials:
+        message += f" ({trials} are trials)"
     message += f", {min(pool.size, len(missing))} at a time"
     if total is not None:
         message += f": about {duration(total)}"
@@ -43,12 +46,6 @@ def estimate(plan: Plan, pool: Pool) -> float | None:
             message += f", and {untimed_runs} runs that could not be timed"
     log.info("%s.", message)
     return total
-
-
-def duration(seconds: float) -> str:
-    if seconds < 100:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:,.1f} h"
 
 
 def _can_be_tried(settings: Settings) -> bool:

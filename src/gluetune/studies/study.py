@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import gluetune
+from gluetune.analysis.formats import duration
 from gluetune.errors import UsageError
 from gluetune.messages import Notice, log
 from gluetune.recipes.request import PathLike
@@ -14,7 +15,7 @@ from gluetune.runs.folder import RUNS
 from gluetune.studies.cells import is_private
 from gluetune.studies.design import Design, read_design
 from gluetune.studies.devices import on_devices, parse_devices
-from gluetune.studies.estimate import duration, estimate
+from gluetune.studies.estimate import estimate
 from gluetune.studies.folder import StudyFolder
 from gluetune.studies.inputs import with_paths
 from gluetune.studies.orders import Pool

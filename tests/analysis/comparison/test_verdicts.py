@@ -8,7 +8,7 @@ import pytest
 
 import gluetune
 from gluetune.analysis.comparison import protocols
-from gluetune.analysis.comparison.ranks import holm
+from gluetune.analysis.significance.ranks import holm
 from gluetune.data.dataset import Split
 from gluetune.errors import UsageError
 from gluetune.runs.folder import RunFolder

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple, get_args
 
+from gluetune.analysis.grouping import grouped
 from gluetune.tasks.task import Example, Label, Task
 
 #: The gravest first.
@@ -27,9 +28,8 @@ class Finding(NamedTuple):
 
 def review_sheet(task: Task, findings: Iterable[Finding]) -> list[dict[str, Any]]:
     """One line for each row that has a problem: the most doubtful labels first, then by problem."""
-    by_row: dict[tuple[str, str], list[Finding]] = {}
-    for finding in sorted(findings, key=lambda each: (-(each.doubt or 0), PROBLEMS.index(each.problem))):
-        by_row.setdefault((finding.row.split, finding.row.example.id), []).append(finding)
+    ordered = sorted(findings, key=lambda each: (-(each.doubt or 0), PROBLEMS.index(each.problem)))
+    by_row = grouped(ordered, lambda each: (each.row.split, each.row.example.id))
     return [_line(task, own) for own in by_row.values()]
 
 

@@ -10,6 +10,7 @@ from pydantic import BaseModel
 
 from gluetune.analysis.audit.findings import Finding, Row
 from gluetune.analysis.audit.ridge import Matrix, leave_one_out
+from gluetune.analysis.grouping import grouped
 from gluetune.data.units import classes_of
 from gluetune.messages import Notice, log
 from gluetune.tasks.task import Label, Task
@@ -68,7 +69,11 @@ def _search_block(task: Task, texts: Sequence[Sequence[Row]]) -> tuple[list[Find
     """The doubtful rows, and the share of variance explained."""
     inputs = [[rows[0].example.fields[name] for name in task.fields] for rows in texts]
     # A text's copies are judged once per label, so that a million of them cost no more than one.
-    cases = [(at, same) for at, rows in enumerate(texts) for same in _by_label(rows)]
+    cases = [
+        (at, same)
+        for at, rows in enumerate(texts)
+        for same in grouped(rows, lambda row: row.example.label).values()
+    ]
     text_of = np.array([at for at, _ in cases])
     names, labels = _as_matrix(task, [same[0] for _, same in cases])
     shares = np.array([len(same) / len(texts[at]) for at, same in cases], np.float32)
@@ -85,13 +90,6 @@ def _search_block(task: Task, texts: Sequence[Sequence[Row]]) -> tuple[list[Find
         for row in cases[case][1]
     ]
     return findings, 1 - float(np.square(targets - predicted).sum()) / len(texts) / variance
-
-
-def _by_label(rows: Sequence[Row]) -> list[list[Row]]:
-    found: dict[Label | None, list[Row]] = {}
-    for row in rows:
-        found.setdefault(row.example.label, []).append(row)
-    return list(found.values())
 
 
 def _as_matrix(task: Task, rows: Sequence[Row]) -> tuple[list[str], Matrix]:

@@ -1,5 +1,1 @@
-"""Whether one result really beats another.
-
-`differences` and `ranks` are pure functions of predictions. The rest find arms among run folders, and
-lay out the tables.
-"""
+"""Finding arms among run folders, judging them against one another, and laying out the tables."""

@@ -1,29 +1,19 @@
 """Sorting runs into arms, which differ only in seed and task, and naming them by what differs."""
 
-from collections import defaultdict
-from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, count
 from pathlib import PurePath
-from typing import TypeVar
 
 from gluetune.analysis.comparison.entries import Entry
-from gluetune.analysis.report.formats import settings
+from gluetune.analysis.formats import settings
+from gluetune.analysis.grouping import grouped
 from gluetune.messages import Notice
 
 Settings = dict[str, str]
 
-_Key = TypeVar("_Key", bound=Hashable)
-_Item = TypeVar("_Item")
 #: These may name a file or a run for each task or seed. `_found` and `_source` keep apart what they must.
 _NOT_AN_ARM = ("seed", "validation", "init_from")
 _OF_THE_MACHINE = ("seed", "precision", "micro_batch_size", "recompute", "plugins")
-
-
-def grouped(items: Iterable[_Item], key: Callable[[_Item], _Key]) -> dict[_Key, list[_Item]]:
-    groups = defaultdict(list)
-    for item in items:
-        groups[key(item)].append(item)
-    return dict(groups)
 
 
 def assign_arms(entries: Sequence[Entry]) -> dict[str, Settings]:
@@ -66,10 +56,8 @@ def check_arms(entries: Sequence[Entry]) -> Iterator[Notice]:
             versions = grouped(same, lambda run: (run.rows, *(sheet.predicted for sheet in run.sheets)))
             for first, *copies in versions.values():
                 for copy in copies:
-                    copy.trouble, copy.is_copy = (
-                        f"It has the seed and the predictions of {first.folder}.",
-                        True,
-                    )
+                    copy.is_copy = True
+                    copy.trouble = f"It has the seed and the predictions of {first.folder}."
             if len(versions) > 1:
                 message = f"Runs of {arm} on {task} share the seed {seed}, so they may vary too little."
                 yield Notice("same_seed", message)

@@ -4,13 +4,14 @@ import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
-from gluetune.analysis.comparison.arms import grouped
-from gluetune.analysis.comparison.differences import Resampled, distinct, mean_interval, resample
 from gluetune.analysis.comparison.entries import Entry
 from gluetune.analysis.comparison.protocols import Protocols
 from gluetune.analysis.comparison.results import Heading
+from gluetune.analysis.grouping import grouped
 from gluetune.analysis.intervals import Interval, headline_intervals
 from gluetune.analysis.scoring import headline_name, majority_score
+from gluetune.analysis.significance.differences import distinct, mean_interval
+from gluetune.analysis.significance.resampled import Resampled, resample
 from gluetune.messages import Notice
 from gluetune.tasks.metrics import METRICS, Answers, Metric
 from gluetune.tasks.task import Example, Task
@@ -98,9 +99,8 @@ def bounded(interval: Interval | None, run: Resampled) -> Interval | None:
     signed = any(
         each.name == "mcc" or each.family == "correlation" for part in run.parts for each in part.metrics
     )
-    return max(interval[0], -100 if signed else 0), min(
-        interval[1], 100 if run.higher_is_better else math.inf
-    )
+    lowest, highest = -100 if signed else 0, 100 if run.higher_is_better else math.inf
+    return max(interval[0], lowest), min(interval[1], highest)
 
 
 def _answers(task: Task, cohort: Sequence[Entry]) -> list[list[Answers]]:
@@ -133,9 +133,8 @@ def _lone_intervals(runs: dict[Entry, Resampled]) -> dict[Entry, Interval | None
         and result.metric == headline_name(_metrics(run))
         and math.isclose(result.score or 0, run.score)
     }
-    for cohort in grouped(
-        (entry for entry in runs if entry not in intervals), lambda entry: entry.rows
-    ).values():
+    unrecorded = [entry for entry in runs if entry not in intervals]
+    for cohort in grouped(unrecorded, lambda entry: entry.rows).values():
         scored = [(runs[entry].score, [part.answers for part in runs[entry].parts]) for entry in cohort]
         intervals |= zip(cohort, headline_intervals(scored, _metrics(runs[cohort[0]])), strict=True)
     return intervals
@@ -147,13 +146,10 @@ def _metrics(run: Resampled) -> Sequence[Metric]:
 
 def _collapse(runs: Sequence[Resampled], collapsed: int) -> str:
     who = "its run" if len(runs) == 1 else f"{collapsed} of {len(runs)} runs"
-    correlation = _metrics(runs[0])[0].family == "correlation"
-    counted = (
-        "; the correlation of a constant counts as 0"
-        if correlation
-        else ", and still count" + "s" * (collapsed == 1)
-    )
-    return f"{who} collapsed to one answer for every row{counted}"
+    what = f"{who} collapsed to one answer for every row"
+    if _metrics(runs[0])[0].family == "correlation":
+        return f"{what}; the correlation of a constant counts as 0"
+    return f"{what}, and still {'counts' if collapsed == 1 else 'count'}"
 
 
 def _heading(entry: Entry, run: Resampled) -> Heading:

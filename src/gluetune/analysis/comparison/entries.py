@@ -3,44 +3,15 @@
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from operator import itemgetter
 from pathlib import Path
-from typing import NamedTuple, NotRequired
 
-from pydantic import ConfigDict, TypeAdapter, ValidationError
-from typing_extensions import TypedDict  # Before Python 3.12, pydantic cannot read the standard one.
-
+from gluetune.analysis.comparison.answer_sheets import AnswerSheet, read_answer_sheet
 from gluetune.analysis.comparison.results import Skipped
-from gluetune.analysis.scoring import comparable
 from gluetune.errors import UsageError
 from gluetune.recipes.request import PathLike
-from gluetune.runs.folder import RunFolder, damaged
-from gluetune.runs.predictions import read_predictions
+from gluetune.runs.folder import RunFolder
 from gluetune.runs.record import Record
 from gluetune.tasks.catalog import BENCHMARKS
-from gluetune.tasks.task import Label, Task
-
-
-class _Line(TypedDict):
-    id: str
-    prediction: Label
-    label: Label
-    group: NotRequired[str | None]
-    tags: NotRequired[dict[str, str] | None]
-
-
-# One call for a whole file, which skips the probabilities, is several times quicker than `read_predictions`.
-_LINES = TypeAdapter(list[_Line], config=ConfigDict(strict=True, allow_inf_nan=False))
-
-
-class Sheet(NamedTuple):
-    """One split's predictions as columns, in the order of the ids."""
-
-    ids: tuple[str, ...]
-    gold: tuple[Label, ...]
-    predicted: tuple[Label, ...]
-    groups: list[str | None]
-    tags: list[dict[str, str] | None]
 
 
 @dataclass(eq=False)
@@ -53,7 +24,7 @@ class Entry:
     task: str
     #: All the run's tasks, if it has several.
     joint: Sequence[str] = ()
-    sheets: list[Sheet] = field(default_factory=list)
+    sheets: list[AnswerSheet] = field(default_factory=list)
     #: Why it has no score to compare.
     trouble: str | None = None
     is_copy: bool = False
@@ -134,33 +105,12 @@ def _entry(folder: RunFolder, record: Record, joint: Sequence[str]) -> Entry:
     else:
         try:
             entry.sheets = [
-                _read_sheet(folder.predictions(split), record.task, score.n)
+                read_answer_sheet(folder.predictions(split), record.task, score.n)
                 for split, score in sorted(record.result.splits.items())
             ]
         except UsageError as error:
             entry.trouble = error.message
     return entry
-
-
-def _read_sheet(path: Path, task: Task, n: int) -> Sheet:
-    try:
-        lines = _LINES.validate_json(b"[" + b",".join(path.read_bytes().splitlines()) + b"]")
-    except (OSError, ValidationError) as error:
-        read_predictions(path)  # It names the line.
-        raise damaged(path, "a row has no label") from error
-    lines.sort(key=itemgetter("id"))
-    ids = tuple(line["id"] for line in lines)
-    if not len(ids) == len(set(ids)) == n:
-        raise damaged(
-            path, f"it has {len(set(ids)):,} ids on {len(ids):,} lines, where {n:,} rows were scored"
-        )
-    gold, predicted = [line["label"] for line in lines], [line["prediction"] for line in lines]
-    kinds = {"number": (float, float), "multilabel": (tuple, tuple), "entity": (tuple, str)}
-    for labels, kind in zip((gold, predicted), kinds.get(task.kind, (str, str)), strict=True):
-        if set(map(type, labels)) != {kind}:
-            raise damaged(path, f"it has an answer that does not suit {task.name}")
-    groups, tags = [line.get("group") for line in lines], [line.get("tags") for line in lines]
-    return Sheet(ids, tuple(comparable(task, gold)), tuple(comparable(task, predicted)), groups, tags)
 
 
 def _match_rows(entries: Sequence[Entry]) -> None:

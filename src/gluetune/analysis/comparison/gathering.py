@@ -4,13 +4,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 
-from gluetune.analysis.comparison.arms import assign_arms, check_arms, grouped
+from gluetune.analysis.comparison.arms import assign_arms, check_arms
 from gluetune.analysis.comparison.contests import hold_contest, shared_task
 from gluetune.analysis.comparison.entries import Entry, read_entries
 from gluetune.analysis.comparison.means import over_tasks
 from gluetune.analysis.comparison.protocols import scored_rows
 from gluetune.analysis.comparison.results import Comparison, Skipped
 from gluetune.analysis.comparison.verdicts import judge
+from gluetune.analysis.grouping import grouped
 from gluetune.errors import UsageError, unknown
 from gluetune.messages import Notice
 from gluetune.tasks.catalog import BENCHMARKS

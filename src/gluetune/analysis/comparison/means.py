@@ -3,15 +3,14 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from gluetune.analysis.comparison.arms import grouped
 from gluetune.analysis.comparison.contests import Contender, Contest, bounded
-from gluetune.analysis.comparison.differences import mean_interval
-from gluetune.analysis.comparison.resampled import mean_over_tasks
 from gluetune.analysis.comparison.results import Heading
-from gluetune.analysis.scoring import headline_name
+from gluetune.analysis.grouping import grouped
+from gluetune.analysis.scoring import official_headline
+from gluetune.analysis.significance.differences import mean_interval
+from gluetune.analysis.significance.resampled import mean_over_tasks
 from gluetune.messages import Notice
 from gluetune.tasks.catalog import BENCHMARKS, SUITES
-from gluetune.tasks.metrics import headline_metrics
 
 _DIAGNOSTICS = {benchmark.name for suite in SUITES.values() for benchmark in suite.diagnostics}
 
@@ -103,5 +102,4 @@ def _mean_contender(by_task: Sequence[Contender], tasks: Sequence[str]) -> Conte
 def _is_official(contest: Contest) -> bool:
     protocols = [entry.record.protocol for own in contest.contenders for entry in own.entries]
     whole = all(protocol.complete and protocol.split in ("validation", "test") for protocol in protocols)
-    official = headline_name(headline_metrics(BENCHMARKS[contest.heading.name].task))
-    return whole and contest.heading.metric == official
+    return whole and contest.heading.metric == official_headline(BENCHMARKS[contest.heading.name].task)

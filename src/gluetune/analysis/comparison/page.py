@@ -11,9 +11,9 @@ from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullFormatt
 
 from gluetune.analysis.comparison import tables
 from gluetune.analysis.comparison.results import Comparison
-from gluetune.analysis.drawing import BLUE, chart
 from gluetune.analysis.intervals import Interval
-from gluetune.analysis.report.page import templates
+from gluetune.analysis.pages.drawing import BLUE, chart
+from gluetune.analysis.pages.templating import fill
 
 _COSTS = {
     "seconds": "Time (s)",
@@ -30,7 +30,11 @@ class Axis:
 
     def __init__(self, values: Iterable[float]) -> None:
         every = list(values)
-        self.ticks = [round(float(tick), 12) + 0 for tick in MaxNLocator(4).tick_values(*_span(every))]
+        low, high = min(every), max(every)
+        if high - low <= 1e-9:
+            low, high = low - 1, high + 1
+        # Adding 0 turns -0.0 into 0.0.
+        self.ticks = [round(float(tick), 12) + 0 for tick in MaxNLocator(4).tick_values(low, high)]
 
     def at(self, value: float) -> str:
         share = (value - self.ticks[0]) / (self.ticks[-1] - self.ticks[0])
@@ -52,15 +56,13 @@ def page(comparison: Comparison) -> str:
         }
         for own in tables.sections(comparison)
     ]
-    return (
-        templates("gluetune.analysis.comparison")
-        .get_template("comparison.html")
-        .render(
-            comparison=comparison,
-            overview=tables.overview(comparison),
-            sections=sections,
-            warnings=tables.other_warnings(comparison),
-        )
+    return fill(
+        __package__,
+        "comparison.html",
+        comparison=comparison,
+        overview=tables.overview(comparison),
+        sections=sections,
+        warnings=tables.other_warnings(comparison),
     )
 
 
@@ -98,8 +100,3 @@ def _score_by_cost(
         axes.plot(spent, earned, "o", color=BLUE, markersize=14, markeredgecolor="white", clip_on=False)
         axes.text(spent, earned, str(number), color="white", size=8, ha="center", va="center_baseline")
     axes.set(xlabel=cost, ylabel=score)
-
-
-def _span(values: list[float]) -> tuple[float, float]:
-    low, high = min(values), max(values)
-    return (low, high) if high - low > 1e-9 else (low - 1, high + 1)

@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from gluetune.analysis.report.formats import settings
+from gluetune.analysis.formats import settings
+from gluetune.analysis.grouping import grouped
 from gluetune.messages import Notice
 from gluetune.recipes.recipe import Budget
 from gluetune.runs.record import Protocol, Record
@@ -74,9 +75,7 @@ class Protocols:
 
     def notices(self, task: str) -> Iterator[Notice]:
         for key, arms in self._aspects.items():
-            sides = defaultdict(list)
-            for arm, aspect in arms.items():
-                sides[aspect].append(arm)
+            sides = grouped(arms, arms.__getitem__)
             told = "; ".join(f"{', '.join(names)}: {aspect.phrase}" for aspect, names in sides.items())
             if len(sides) > 1:
                 yield Notice("protocol", f"The protocols on {task} differ. {told}.")

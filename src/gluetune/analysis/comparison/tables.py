@@ -8,7 +8,7 @@ from string import ascii_lowercase
 from typing import NamedTuple
 
 from gluetune.analysis.comparison.results import Comparison, Heading, Pair, Standing
-from gluetune.analysis.report.formats import duration, figure, number, span
+from gluetune.analysis.formats import duration, figure, number, sentence, span
 from gluetune.messages import Notice
 from gluetune.tasks.catalog import BENCHMARKS
 
@@ -150,7 +150,7 @@ def _verdicts(heading: Heading, pairs: Sequence[Pair], places: int) -> Table:
     header = ["A", "B", "A - B", "95% interval", p, "Verdict", "Detectable gap", "Would help"]
     table = Table(f"Pairs on {label(heading)}", header, worded=(0, 1, 5, 7))
     shared = [note for note in pairs[0].notes if all(note in pair.notes for pair in pairs)] if pairs else []
-    table.remarks += [f"{note[0].upper()}{note[1:]}." for note in shared]
+    table.remarks += map(sentence, shared)
     brief = all(len(name) <= _LONGEST_NAME_REPEATED for pair in pairs for name in (pair.a, pair.b))
     for pair in pairs:
         a, b = (pair.a, pair.b) if brief else ("A", "B")
@@ -163,11 +163,7 @@ def _verdicts(heading: Heading, pairs: Sequence[Pair], places: int) -> Table:
                 Cell(pair.b),
                 Cell(_NOTHING if pair.difference is None else f"{pair.difference:+z,.{places}f}"),
                 Cell(span(pair.interval, places)),
-                Cell(
-                    f"<{_LEAST_P_SHOWN}"
-                    if pair.p is not None and pair.p < _LEAST_P_SHOWN
-                    else figure(pair.p, 3)
-                ),
+                Cell(_p_value(pair.p)),
                 Cell(verdicts.get(pair.verdict, pair.verdict), marks, strong=pair.verdict in ("a", "b")),
                 Cell(figure(pair.detectable if pair.verdict == "undecided" else None, places)),
                 Cell(helps[pair.would_help]),
@@ -175,6 +171,10 @@ def _verdicts(heading: Heading, pairs: Sequence[Pair], places: int) -> Table:
         )
     table.drop_empty_columns()
     return table
+
+
+def _p_value(p: float | None) -> str:
+    return f"<{_LEAST_P_SHOWN}" if p is not None and p < _LEAST_P_SHOWN else figure(p, 3)
 
 
 def _places(heading: Heading, standings: Sequence[Standing]) -> int:

@@ -3,13 +3,13 @@
 from itertools import combinations
 from statistics import fmean
 
-from gluetune.analysis.comparison.arms import grouped
 from gluetune.analysis.comparison.contests import Contender, Contest
-from gluetune.analysis.comparison.differences import Difference, differences, distinct
-from gluetune.analysis.comparison.noise import ALPHA
 from gluetune.analysis.comparison.protocols import epsilon_of
-from gluetune.analysis.comparison.ranks import holm, rank_ranges
 from gluetune.analysis.comparison.results import Pair, Spent, Standing
+from gluetune.analysis.grouping import grouped
+from gluetune.analysis.significance.differences import Difference, differences, distinct
+from gluetune.analysis.significance.noise import ALPHA
+from gluetune.analysis.significance.ranks import holm, rank_ranges
 
 _Names = tuple[str, str]
 
@@ -41,8 +41,10 @@ def judge(contest: Contest, baseline: str | None) -> tuple[list[Standing], list[
         pair = _untested(contest, a, b)
         if (a, b) in tested:
             _decide(pair, tested[a, b], adjusted[a, b], sign, len(family))
-            pair.notes += [_OTHER_PROTOCOL] * bool(pair.protocol)
-            pair.notes += [_ONE_RUN] * any(len(distinct(arms[side].runs)) == 1 for side in (a, b))
+            if pair.protocol:
+                pair.notes.append(_OTHER_PROTOCOL)
+            if any(len(distinct(arms[side].runs)) == 1 for side in (a, b)):
+                pair.notes.append(_ONE_RUN)
         else:
             pair.notes.append(_OTHER_ROWS)
         verdicts.append(pair)
@@ -64,13 +66,12 @@ def _decide(pair: Pair, found: Difference, p: float, sign: int, among: int) -> N
     if p < ALPHA:
         pair.verdict = "a" if sign * found.difference > 0 else "b"
         return
-    corrected_away = found.p < ALPHA
-    pair.verdict = "undecided"
-    pair.seeds_needed = found.noise.seeds_to_detect(
-        found.difference, ALPHA / among if corrected_away else ALPHA
-    )
+    pair.verdict, alpha = "undecided", ALPHA
+    if found.p < ALPHA:
+        pair.notes.append(_CORRECTED_AWAY)
+        alpha = ALPHA / among
+    pair.seeds_needed = found.noise.seeds_to_detect(found.difference, alpha)
     pair.would_help = "seeds" if pair.seeds_needed else "rows"
-    pair.notes += [_CORRECTED_AWAY] * corrected_away
 
 
 def _standing(contender: Contender, task: str, ranks: tuple[int, int]) -> Standing:

@@ -2,12 +2,12 @@
 
 import operator
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import Any
 
+from gluetune.analysis.grouping import grouped
 from gluetune.analysis.published.entries import Entry
 from gluetune.data.tables.cells import as_number, as_text
 from gluetune.errors import UsageError, unknown
@@ -64,9 +64,7 @@ def parse_conditions(where: Where) -> list[Condition]:
 
 def matching(entries: Iterable[Entry], conditions: Iterable[Condition]) -> list[Entry]:
     """Every condition must hold, except that several `=` on one column are alternatives."""
-    groups: dict[object, list[Condition]] = defaultdict(list)
-    for condition in conditions:
-        groups[condition.column if condition.sign == "=" else condition].append(condition)
+    groups = grouped(conditions, lambda each: each.column if each.sign == "=" else each)
     return [
         entry
         for entry in entries

@@ -9,10 +9,10 @@ from markupsafe import Markup
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from gluetune.analysis.drawing import BLUE, GREY, ORANGE, chart
+from gluetune.analysis.pages.drawing import BLUE, GREY, ORANGE, chart
+from gluetune.analysis.pages.templating import fill
 from gluetune.analysis.published.entries import Entry
 from gluetune.analysis.published.standing import UNSHARED, Group
-from gluetune.analysis.report.page import templates
 
 _MARKS = {
     "validation": ("o", BLUE),
@@ -38,8 +38,9 @@ def render(entries: Sequence[Entry], groups: Sequence[Group]) -> str:
                 "left_out": len(own) - len(dated) - len(lines),
             }
         )
-    page = templates("gluetune.analysis.published").get_template("published.html")
-    return page.render(
+    return fill(
+        __package__,
+        "published.html",
         sections=sections,
         script=Markup(script),
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),

@@ -1,11 +1,11 @@
 """Which scores can be set side by side, and which of the gaps between them are noise."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
 from pydantic import BaseModel
 
+from gluetune.analysis.grouping import grouped
 from gluetune.analysis.published.conditions import plain
 from gluetune.analysis.published.entries import Entry, Verdict
 from gluetune.analysis.published.noise import clearly_above, interval, margin, noise_between, rows_scored
@@ -48,9 +48,7 @@ class Group(BaseModel):
 
 def rank(entries: Iterable[Entry]) -> list[Group]:
     """Give each entry its interval and its range of ranks. The groups that hold a run come first."""
-    by_scale = defaultdict(list)
-    for entry in entries:
-        by_scale[entry.scale].append(entry)
+    by_scale = grouped(entries, lambda entry: entry.scale)
     ordered = sorted(by_scale.values(), key=lambda own: (all(each.kind != "run" for each in own), -len(own)))
     return [_ranked(own) for own in ordered]
 

@@ -5,14 +5,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 
+from gluetune.analysis.comparison.choosing import finished_runs
 from gluetune.analysis.comparison.protocols import Protocols, epsilon_of
+from gluetune.analysis.formats import sentence
 from gluetune.analysis.published.entries import Entry, filed_split, filed_under
-from gluetune.analysis.submitted.choosing import finished_runs
+from gluetune.analysis.scoring import official_headline
 from gluetune.errors import UsageError
 from gluetune.messages import Notice
 from gluetune.runs.record import Record
 from gluetune.tasks.catalog import BENCHMARKS, SUITES
-from gluetune.tasks.task import Task
 
 
 def run_entries(paths: Sequence[Path], tasks: Sequence[str] | None) -> tuple[list[Entry], list[Notice]]:
@@ -50,17 +51,13 @@ def human_entries(runs: Sequence[Entry], published: Sequence[Entry]) -> list[Ent
                 continue
             metric, score = name, fmean(benchmark.human or 0 for benchmark in SUITES[name].benchmarks)
         elif (human := BENCHMARKS[name].human) is not None:
-            metric, score = _official_metric(BENCHMARKS[name].task), human
+            metric, score = official_headline(BENCHMARKS[name].task), human
         else:
             continue
         entries.append(
             Entry(kind="human", task=name, method="Human baseline", metric=metric, score=score, split="test")
         )
     return entries
-
-
-def _official_metric(task: Task) -> str:
-    return task.metrics[0] if len(task.metrics) == 1 else f"mean({', '.join(task.metrics)})"
 
 
 def _entry(record: Record, arm: str, folder: Path) -> Entry | None:
@@ -70,7 +67,7 @@ def _entry(record: Record, arm: str, folder: Path) -> Entry | None:
     figures = [figure for name in record.task.metrics if (figure := result.metrics.get(name)) is not None]
     if len(figures) < len(record.task.metrics):
         return None
-    metric = _official_metric(record.task)
+    metric = official_headline(record.task)
     padded = any(rows.n > rows.full_size for name, rows in record.data.items() if name in result.splits)
     split = "unofficial" if padded or not result.split else filed_split(record.task.name, result.split)
     return Entry(
@@ -92,7 +89,7 @@ def _entry(record: Record, arm: str, folder: Path) -> Entry | None:
 def _caveat(record: Record) -> str | None:
     """All that is unusual in its protocol, as `compare` words it."""
     notes = Protocols({"": [record]}).notes("")
-    return " ".join(f"{note[0].upper()}{note[1:]}." for note in notes) or None
+    return " ".join(map(sentence, notes)) or None
 
 
 def _suite_entries(suite: str, runs: Sequence[Entry]) -> list[Entry]:

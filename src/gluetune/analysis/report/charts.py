@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from gluetune.analysis.drawing import BLUE, GREY, ORANGE, chart
+from gluetune.analysis.pages.drawing import BLUE, GREY, ORANGE, chart
 from gluetune.analysis.report.confidence import Claims
 from gluetune.analysis.report.experts import Routed, Stretches, changes
 from gluetune.analysis.report.rows import Row

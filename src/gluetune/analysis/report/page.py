@@ -1,8 +1,7 @@
 """Gathering what the page shows, and filling in its templates."""
 
-from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
-
-from gluetune.analysis.report import formats
+from gluetune.analysis.pages.templating import fill
+from gluetune.analysis.report import charts
 from gluetune.analysis.report.classes import Confusion
 from gluetune.analysis.report.confidence import Claims
 from gluetune.analysis.report.experts import changes
@@ -13,53 +12,29 @@ from gluetune.runs.folder import RunFolder
 from gluetune.tasks.metrics import METRICS
 
 
-def templates(package: str = "gluetune.analysis.report") -> Environment:
-    """A package's templates, which may also use the report's style sheet, macros and filters."""
-    environment = Environment(
-        loader=ChoiceLoader([PackageLoader(package), PackageLoader("gluetune.analysis.report")]),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters |= {
-        "duration": formats.duration,
-        "figure": formats.figure,
-        "names": formats.names,
-        "number": formats.number,
-        "settings": formats.settings,
-        "span": formats.span,
-    }
-    return environment
-
-
 def render(folder: RunFolder) -> str:
     """The report of a finished run, from its folder alone."""
-    from gluetune.analysis.report import charts  # Matplotlib is slow to import, and `formats` needs none.
-
     record = folder.read_finished()
     task, rows = record.task, read_rows(folder, record)
     has_classes = task.kind in ("class", "choice", "multilabel")
     metric = METRICS.get(record.result.metric or "") if record.result else None
     row_claims = Claims.about_rows(rows)
-    return (
-        templates()
-        .get_template("page.html")
-        .render(
-            name=folder.path.resolve().name,
-            record=record,
-            task=task,
-            result=record.result,
-            protocol=record.protocol,
-            lower_is_better=metric is not None and not metric.higher_is_better,
-            history=read_history(folder, record),
-            findings=read_findings(folder, record),
-            changes=changes,
-            rows=rows,
-            confusion=Confusion(task.classes, rows) if rows and has_classes else None,
-            calibration=Claims.about_labels(rows) if task.kind == "multilabel" else row_claims,
-            coverage=row_claims,
-            errors=worst_rows(rows),
-            charts=charts,
-        )
+    return fill(
+        __package__,
+        "page.html",
+        name=folder.path.resolve().name,
+        record=record,
+        task=task,
+        result=record.result,
+        protocol=record.protocol,
+        lower_is_better=metric is not None and not metric.higher_is_better,
+        history=read_history(folder, record),
+        findings=read_findings(folder, record),
+        changes=changes,
+        rows=rows,
+        confusion=Confusion(task.classes, rows) if rows and has_classes else None,
+        calibration=Claims.about_labels(rows) if task.kind == "multilabel" else row_claims,
+        coverage=row_claims,
+        errors=worst_rows(rows),
+        charts=charts,
     )

@@ -2,13 +2,14 @@
 
 import shutil
 import zlib
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
 from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile
 
+from gluetune.analysis.grouping import grouped
+from gluetune.analysis.submitted.official import official_file
 from gluetune.analysis.submitted.table import read_submitted, read_submitted_splits
 from gluetune.data.dataset import Split
 from gluetune.data.tables.names import fold
@@ -20,29 +21,19 @@ from gluetune.tasks.task import Prediction
 MAX_MEMBERS = 1_000
 MAX_UNPACKED_BYTES = 500_000_000
 
-_MNLI_ENDINGS = {"matched": "-m", "mismatched": "-mm"}
-
-
-def official_file(benchmark: Benchmark, split: str = "") -> str:
-    """The name that the benchmark's server expects, such as `MNLI-mm.tsv` or `BoolQ.jsonl`."""
-    ending = _MNLI_ENDINGS.get(split.rpartition("_")[2], "")
-    return f"{benchmark.title}{ending}.{'tsv' if benchmark.name.startswith('glue/') else 'jsonl'}"
-
 
 class Submission:
     """Files are found by name, in any letter case and any format that holds a table."""
 
     def __init__(self, path: Path, *, max_unpacked_bytes: int = MAX_UNPACKED_BYTES) -> None:
         self._path = path
-        self._files = defaultdict(list)
         with self._reading():
             self._zipped = not path.is_dir()
             names = self._members(max_unpacked_bytes) if self._zipped else [f.name for f in path.iterdir()]
-        for name in sorted(names):
-            file = PurePosixPath(name.replace("\\", "/"))
-            # macOS adds a hidden `._CoLA.tsv` for each file that it zips.
-            if file.suffix.casefold() in SUFFIXES and not file.name.startswith("."):
-                self._files[fold(file.stem)].append(name)
+        tables = [name for name in sorted(names) if _is_table(_as_path(name))]
+        #: Each table's name, without its folder or suffix.
+        self.titles = [_as_path(name).stem for name in tables]
+        self._files = grouped(tables, lambda name: fold(_as_path(name).stem))
 
     def has(self, benchmark: Benchmark) -> bool:
         """Whether there is a file for it: the diagnostic sets are optional."""
@@ -129,3 +120,12 @@ class Submission:
                 f"{self._path} cannot be read ({getattr(error, 'strerror', None) or error}). Give a folder "
                 "or an ordinary zip with one file per task.",
             ) from None
+
+
+def _as_path(name: str) -> PurePosixPath:
+    return PurePosixPath(name.replace("\\", "/"))
+
+
+def _is_table(file: PurePosixPath) -> bool:
+    """macOS adds a hidden `._CoLA.tsv` for each file that it zips."""
+    return file.suffix.casefold() in SUFFIXES and not file.name.startswith(".")

@@ -4,15 +4,11 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
+from gluetune.analysis.submitted.official import WRITTEN_AS_DIGITS
 from gluetune.data.tables.cells import as_number, as_text, is_blank
 from gluetune.data.tables.writing import LIST_SEPARATOR, unescape_cell
 from gluetune.errors import UsageError, unknown
 from gluetune.tasks.task import Label, Prediction, Task
-
-#: Where the official format writes a class as its position. Elsewhere toolkits disagree on the order.
-WRITTEN_AS_DIGITS = frozenset(
-    {"glue/cola", "glue/sst2", "glue/mrpc", "glue/qqp", "glue/wnli", "superglue/copa", "superglue/multirc"}
-)
 
 _ROUNDING = 1e-6
 _QUOTED_CHARACTERS = 60

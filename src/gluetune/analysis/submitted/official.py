@@ -1,4 +1,4 @@
-"""Writing predictions as the benchmarks' servers want them."""
+"""Predictions as the benchmarks' servers want them."""
 
 import json
 from collections import defaultdict
@@ -6,15 +6,25 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean, mode
 from typing import Any
 
-from gluetune.analysis.submitted.cells import WRITTEN_AS_DIGITS
 from gluetune.data.dataset import Split
 from gluetune.messages import Notice
 from gluetune.tasks.benchmark import Benchmark
 from gluetune.tasks.task import Example, Label, Task
 
+#: Where the official format writes a class as its position. Elsewhere toolkits disagree on the order.
+WRITTEN_AS_DIGITS = frozenset(
+    {"glue/cola", "glue/sst2", "glue/mrpc", "glue/qqp", "glue/wnli", "superglue/copa", "superglue/multirc"}
+)
 #: WSC alone keeps the capitals of True and False.
 _WRITTEN_IN_LOWER_CASE = ("superglue/boolq", "superglue/wic")
 _DECIMALS = 3
+_MNLI_ENDINGS = {"matched": "-m", "mismatched": "-mm"}
+
+
+def official_file(benchmark: Benchmark, split: str = "") -> str:
+    """The name that the benchmark's server expects, such as `MNLI-mm.tsv` or `BoolQ.jsonl`."""
+    ending = _MNLI_ENDINGS.get(split.rpartition("_")[2], "")
+    return f"{benchmark.title}{ending}.{'tsv' if benchmark.name.startswith('glue/') else 'jsonl'}"
 
 
 def official_text(benchmark: Benchmark, split: Split, labels: Sequence[Label]) -> str:
@@ -26,7 +36,7 @@ def official_text(benchmark: Benchmark, split: Split, labels: Sequence[Label]) -
     elif benchmark.name == "superglue/multirc":
         lines = [json.dumps(passage) for passage in _passages(rows)]
     else:
-        lines = [json.dumps({"idx": _idx(example.id), "label": value}) for example, value in rows]
+        lines = [json.dumps({"idx": official_idx(example.id), "label": value}) for example, value in rows]
     return "\n".join(lines) + "\n"
 
 
@@ -76,12 +86,14 @@ def _passages(rows: Sequence[tuple[Example, Any]]) -> Iterator[dict[str, Any]]:
     passages: dict[str, dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
     for example, value in rows:
         question = (example.tags or {})["question"]
-        passages[str(example.group)][question].append({"idx": _idx(example.id), "label": value})
+        passages[str(example.group)][question].append({"idx": official_idx(example.id), "label": value})
     for passage, questions in passages.items():
-        asked = [{"idx": _idx(question), "answers": answers} for question, answers in questions.items()]
-        yield {"idx": _idx(passage), "passage": {"questions": asked}}
+        asked = [
+            {"idx": official_idx(question), "answers": answers} for question, answers in questions.items()
+        ]
+        yield {"idx": official_idx(passage), "passage": {"questions": asked}}
 
 
-def _idx(text: str) -> int | str:
+def official_idx(text: str) -> int | str:
     """A number, also for AX-b, whose own file writes its ids as strings."""
     return int(text) if text.isdecimal() else text

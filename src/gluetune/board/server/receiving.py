@@ -39,9 +39,8 @@ async def receive_upload(
             envelope = Envelope(entrant, received, _details(form), await asyncio.to_thread(_key, form, file))
             async with site.workers.one() as worker:
                 # Only now, so that uploads sent at once cannot all be let in before any is counted.
-                receipt = await worker.run(submissions.admit, envelope) or await _score(
-                    worker, envelope, file
-                )
+                repeated = await worker.run(submissions.admit, envelope)
+                receipt = repeated or await _score(worker, envelope, file)
     except UsageError as error:
         log.info("Refused an upload of %r: %s.", entrant.name, error.code)
         raise

@@ -1,4 +1,4 @@
-"""Values as the page prints them. These are the templates' filters."""
+"""Values as pages, tables and messages print them."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -24,6 +24,10 @@ def duration(seconds: float) -> str:
         return f"{seconds:.1f} s"
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+
+
+def sentence(phrase: str) -> str:
+    return f"{phrase[0].upper()}{phrase[1:]}."
 
 
 def names(label: Label) -> list[str]:

@@ -6,9 +6,9 @@ from itertools import product
 import numpy as np
 from scipy.special import bdtr
 
-from gluetune.analysis.comparison.resampled import Resampled
 from gluetune.analysis.intervals import is_exact
 from gluetune.analysis.resampling import RESAMPLES
+from gluetune.analysis.significance.resampled import Resampled
 from gluetune.tasks.metrics import Floats
 
 #: The least p that the draws can give has to stay significant under a correction for all the pairs.

@@ -1,4 +1,4 @@
-"""Which run answers each task of a suite."""
+"""The finished runs among some folders, and which of them answers each task of a suite."""
 
 import math
 from collections.abc import Sequence
@@ -41,10 +41,10 @@ def finished_runs(paths: Sequence[Path]) -> tuple[list[Entry], list[Notice]]:
     left_out |= {str(run.folder): str(run.trouble) for run in runs if run.record.status != "finished"}
     finished = [run for run in runs if run.record.status == "finished"]
     if left_out and not finished:
-        raise UsageError("no_runs", "There is no finished run. {}: {}".format(*next(iter(left_out.items()))))
-    return finished, [
-        Notice("skipped_run", f"{run} is left out. {reason}") for run, reason in left_out.items()
-    ]
+        folder, reason = next(iter(left_out.items()))
+        raise UsageError("no_runs", f"There is no finished run. {folder}: {reason}")
+    notices = [Notice("skipped_run", f"{run} is left out. {reason}") for run, reason in left_out.items()]
+    return finished, notices
 
 
 def choose_runs(

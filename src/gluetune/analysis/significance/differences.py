@@ -13,12 +13,10 @@ from statistics import fmean
 
 import numpy as np
 
-from gluetune.analysis.comparison.noise import Noise, Side
-from gluetune.analysis.comparison.resampled import Resampled, check_same_rows, resample
-from gluetune.analysis.comparison.swaps import can_swap, swap_tests
 from gluetune.analysis.intervals import Interval
-
-__all__ = ["Difference", "Resampled", "difference", "differences", "distinct", "mean_interval", "resample"]
+from gluetune.analysis.significance.noise import Noise, Side
+from gluetune.analysis.significance.resampled import Resampled, check_same_rows
+from gluetune.analysis.significance.swaps import can_swap, swap_tests
 
 Runs = Sequence[Resampled]
 
@@ -32,11 +30,6 @@ class Difference:
     #: Two-sided, and not corrected for other tests. For one run each it decides, and the interval does not.
     p: float
     noise: Noise
-
-    @property
-    def row_variance(self) -> float:
-        """The variance of the difference over samples of rows, paired, with the seeds held fixed."""
-        return self.noise.row_variance
 
 
 def difference(a: Runs, b: Runs) -> Difference:
@@ -52,7 +45,7 @@ def differences(pairs: Sequence[tuple[Runs, Runs]]) -> list[Difference]:
     swapped = dict(zip(single, swap_tests(single, among=len(pairs)), strict=True))
     found = []
     for a, b in sides:
-        gap, noise = _mean(a) - _mean(b), _noise(a, b)
+        gap, noise = _mean(a) - _mean(b), noise_of(a, b)
         p = swapped.get((a[0], b[0])) if len(a) == len(b) == 1 else None
         found.append(Difference(gap, _around(gap, noise), noise.p(gap) if p is None else p, noise))
     return found
@@ -60,7 +53,7 @@ def differences(pairs: Sequence[tuple[Runs, Runs]]) -> list[Difference]:
 
 def mean_interval(runs: Runs) -> Interval | None:
     """The 95% interval of one method's mean score, over its seeds and the rows together."""
-    return _around(_mean(runs), _noise(distinct(runs)))
+    return _around(_mean(runs), noise_of(distinct(runs)))
 
 
 def distinct(runs: Runs) -> Runs:
@@ -72,7 +65,8 @@ def _mean(runs: Runs) -> float:
     return fmean(run.score for run in runs)
 
 
-def _noise(*sides: Runs) -> Noise:
+def noise_of(*sides: Runs) -> Noise:
+    """In one side's mean score, or in the gap between two sides'."""
     first = sides[0][0]
     rows = sum(len(part.answers) for part in first.parts)
     return Noise.of(

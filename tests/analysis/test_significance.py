@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from gluetune.analysis.comparison.differences import difference, differences, mean_interval, resample
-from gluetune.analysis.comparison.ranks import holm, rank_ranges
+from gluetune.analysis.significance.differences import difference, differences, mean_interval
+from gluetune.analysis.significance.ranks import holm, rank_ranges
+from gluetune.analysis.significance.resampled import resample
 from gluetune.errors import UsageError
 from gluetune.tasks.metrics import METRICS, Answers
 from tests.analysis.made_up import benchmark_split, noisy_predictions, own_task, split_of, task_named
@@ -72,7 +73,7 @@ def test_seeds_that_change_nothing_count_as_one_run():
 def test_the_row_variance_is_that_of_the_paired_marks():
     a, b = discordant(20, 16)
     marks = np.array([100] * 20 + [-100] * 16 + [0] * 164)
-    assert compared([a], [b]).row_variance == pytest.approx(stats.sem(marks) ** 2, rel=0.05)
+    assert compared([a], [b]).noise.row_variance == pytest.approx(stats.sem(marks) ** 2, rel=0.05)
 
 
 @pytest.mark.parametrize(
@@ -130,7 +131,7 @@ def test_tasks_get_independent_weights():
     a, b = ([right_on(range(right), 100, task) for task in tasks] for right in (80, 70))
     alone, together = compared(a[:1], b[:1]), compared([a], [b])
     assert together.difference == pytest.approx(10)
-    assert together.row_variance == pytest.approx(alone.row_variance / 4, rel=0.06)
+    assert together.noise.row_variance == pytest.approx(alone.noise.row_variance / 4, rel=0.06)
 
 
 def test_runs_resampled_apart_are_still_paired():

@@ -10,8 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
-from scipy.special import stdtrit
-
+from gluetune.analysis.intervals import student_quantile
 from gluetune.analysis.resampling import resampled_variance
 from gluetune.tasks.metrics import Floats
 
@@ -81,10 +80,10 @@ class Noise:
         """
         if self.units < 2:
             return math.inf
-        t_row = _quantile(self.units - 1, alpha)
+        t_row = student_quantile(self.units - 1, alpha)
         both = t_row**2 * self.lasting_variance
         if self.seed_variance > 0:
-            both += _quantile(self.seed_freedom, alpha) ** 2 * self.seed_variance
+            both += student_quantile(self.seed_freedom, alpha) ** 2 * self.seed_variance
         return math.sqrt(max(both, t_row**2 * max(self.row_variance, self.one_row**2)))
 
     def p(self, gap: float) -> float:
@@ -125,7 +124,3 @@ def _seeds(side: Side, units: int) -> _Seeds:
 
 def _seed_by_row(seeds: Sequence[_Seeds]) -> float:
     return sum(side.seed_by_row for side in seeds)
-
-
-def _quantile(freedom: float, alpha: float) -> float:
-    return -float(stdtrit(freedom, alpha / 2))

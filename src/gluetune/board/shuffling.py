@@ -1,10 +1,11 @@
 """Drawing the hidden rows' order, ids and public part. No draw looks at a label."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from functools import partial
 from random import Random
 
+from gluetune.analysis.grouping import grouped
 from gluetune.board.exam import HiddenRow, text_digest
 from gluetune.board.handout import shown_texts
 from gluetune.data.dataset import Split
@@ -45,17 +46,10 @@ def _shuffled(task: Task, examples: Sequence[Example], random: Random) -> list[E
     if task.columns:
         return rows
     # The official files keep a passage's rows together, and a question's.
-    groups = _gathered(rows, lambda row: row.id if row.group is None else row.group)
+    groups = list(grouped(rows, lambda row: row.id if row.group is None else row.group).values())
     random.shuffle(groups)
     question_of = partial(_question, task)
-    return [row for group in groups for question in _gathered(group, question_of) for row in question]
-
-
-def _gathered(rows: Iterable[Example], key: Callable[[Example], Hashable]) -> list[list[Example]]:
-    gathered: dict[Hashable, list[Example]] = {}
-    for row in rows:
-        gathered.setdefault(key(row), []).append(row)
-    return list(gathered.values())
+    return [row for group in groups for question in grouped(group, question_of).values() for row in question]
 
 
 def _renumbered(task: Task, rows: Sequence[Example]) -> list[Example]:
