@@ -126,10 +126,8 @@ def _check_free(folder: Path, address: str | None) -> None:
         raise UsageError("folder_exists", f"{folder} already exists and is not empty. Name a new folder.")
     if address is None:
         return
-    engine = database.connect(database.database_url(address, folder))
-    with database.explained(engine):
-        tables = inspect(engine).get_table_names()
-    engine.dispose()
+    with database.transaction(database.database_url(address, folder)) as connection:
+        tables = inspect(connection).get_table_names()
     if tables:
         raise UsageError(
             "database_in_use", "The database in --database already has tables. Give each board an empty one."
@@ -188,15 +186,11 @@ def _limits(sources: Sequence[Source], megabytes: int | None) -> Limits:
 
 
 def _fill_database(folder: Path, address: str | None, state: State) -> None:
-    engine = database.connect(database.database_url(address, folder))
-    try:
-        with database.explained(engine), engine.begin() as connection:
-            database.migrate(connection)
-            with Session(connection, expire_on_commit=False) as session:
-                session.add(state)
-                session.commit()
-    finally:
-        engine.dispose()
+    with database.transaction(database.database_url(address, folder)) as connection:
+        database.migrate(connection)
+        with Session(connection, expire_on_commit=False) as session:
+            session.add(state)
+            session.commit()
 
 
 def _move(draft: Path, target: Path) -> None:

@@ -67,6 +67,17 @@ def explained(engine: Engine) -> Iterator[None]:
         ) from None
 
 
+@contextmanager
+def transaction(url: URL) -> Iterator[Connection]:
+    """On a database that holds no board yet."""
+    engine = connect(url)
+    try:
+        with explained(engine), engine.begin() as connection:
+            yield connection
+    finally:
+        engine.dispose()
+
+
 def is_empty(connection: Connection) -> bool:
     return MigrationContext.configure(connection).get_current_revision() is None
 

@@ -43,8 +43,8 @@ class Switchboard:
         """What each site holds, or why that is not known."""
         deadline, told = time.monotonic() + self.wait, False
         roll: dict[str, Reply | str] = dict.fromkeys(self.names, post.ABSENT)
+        absent = list(self.names)
         while True:
-            absent = [name for name, own in roll.items() if own in (post.ABSENT, post.CUT_OFF)]
             answers = self.ask(absent, letters.write(Order()), min(self.timeout, _ROLL_SECONDS))
             for name, answer in zip(absent, answers, strict=True):
                 roll[name] = answer if isinstance(answer, str) else answer[0]
@@ -74,9 +74,9 @@ def listed(reasons: dict[str, str]) -> str:
     return "; ".join(f"{', '.join(names)}: {reason}" for reason, names in by_reason.items())
 
 
-def present(board: Switchboard) -> dict[str, Reply]:
+def present(switchboard: Switchboard) -> dict[str, Reply]:
     """The sites that answered the roll call. There is at least one."""
-    if replies := {name: own for name, own in board.roll.items() if isinstance(own, Reply)}:
+    if replies := {name: own for name, own in switchboard.roll.items() if isinstance(own, Reply)}:
         return replies
-    reasons = listed({name: str(own) for name, own in board.roll.items()})
+    reasons = listed({name: str(own) for name, own in switchboard.roll.items()})
     raise RunError("too_few_clients", f"No site is there. {reasons}. Start `gluetune federate join` at each.")

@@ -24,7 +24,7 @@ from gluetune.training.checkpoints import Tensors
 
 @dataclass
 class Sites(Cohort):
-    board: Switchboard
+    switchboard: Switchboard
     task: Task
     _plan: Plan = field(init=False)
     #: Those that would not take part, with the reason. They are not asked again.
@@ -32,30 +32,34 @@ class Sites(Cohort):
     _spending: dict[str, Spending] = field(init=False, default_factory=dict)
 
     def sizes(self) -> list[int]:
-        return [reply.rows for reply in present(self.board).values()]
+        return [reply.rows for reply in present(self.switchboard).values()]
 
     def enrol(
         self, recipe: Recipe, pretrained: Pretrained | None = None, *, resumed: bool = False
     ) -> list[Client]:
         self._plan = self._planned(recipe, pretrained)
-        board, rows = self.board, {name: reply.rows for name, reply in present(self.board).items()}
-        missing = {name: own for name, own in board.roll.items() if isinstance(own, str)}
+        switchboard, rows = (
+            self.switchboard,
+            {name: reply.rows for name, reply in present(self.switchboard).items()},
+        )
+        missing = {name: own for name, own in switchboard.roll.items() if isinstance(own, str)}
         letter = letters.write(Order(plan=self._plan, resumed=resumed))
-        for name, answer in zip(rows, board.ask(list(rows), letter, board.timeout), strict=True):
+        for name, answer in zip(rows, switchboard.ask(list(rows), letter, switchboard.timeout), strict=True):
             if isinstance(answer, str):
                 missing[name] = answer
             elif answer[0].refusal:
                 self._refused[name] = REFUSALS[answer[0].refusal]
             elif answer[0].spending:
                 self._spending[name] = answer[0].spending
-        ready = len(board.names) - len(left_out := missing | self._refused)
-        if ready < options_of(recipe).quorum * len(board.names):
-            message = f"Only {ready} of {len(board.names)} sites can take part. {listed(left_out)}."
+        ready = len(switchboard.names) - len(left_out := missing | self._refused)
+        if ready < options_of(recipe).quorum * len(switchboard.names):
+            message = f"Only {ready} of {len(switchboard.names)} sites can take part. {listed(left_out)}."
             raise UsageError("refused", message) if self._refused else RunError("too_few_clients", message)
         if left_out:
             log.warning("Starting without %s.", listed(left_out))
         return [
-            Client(name=name, rows=0 if name in self._refused else rows.get(name, 0)) for name in board.names
+            Client(name=name, rows=0 if name in self._refused else rows.get(name, 0))
+            for name in switchboard.names
         ]
 
     def _planned(self, recipe: Recipe, pretrained: Pretrained | None) -> Plan:
@@ -75,19 +79,19 @@ class Sites(Cohort):
             backbone=Checkpoint(
                 id=name if name == pretrained.id else f"./{name}", revision=pretrained.revision
             ),
-            sites=len(self.board.names),
+            sites=len(self.switchboard.names),
         )
 
     def exchange(
         self, model: Model, round: int, drawn: Sequence[int], state: Tensors
     ) -> Iterator[tuple[int, Upload | str]]:
-        board = self.board
+        switchboard = self.switchboard
         # Frozen weights go too, so that no site has to draw the same random numbers as this machine did.
         letter = letters.write(Order(plan=self._plan, round=round), model.saved() | state)
-        asked = [name for number in drawn if (name := board.names[number]) not in self._refused]
-        answers = board.ask(asked, letter, board.timeout)
+        asked = [name for number in drawn if (name := switchboard.names[number]) not in self._refused]
+        answers = switchboard.ask(asked, letter, switchboard.timeout)
         for number in drawn:
-            name = board.names[number]
+            name = switchboard.names[number]
             answer = self._refused.get(name) or next(answers)
             if isinstance(answer, str):
                 yield number, answer

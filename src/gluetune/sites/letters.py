@@ -12,6 +12,7 @@ from gluetune.data.tables.declaration import declare
 from gluetune.recipes.recipe import Recipe
 from gluetune.runs.record import Checkpoint
 from gluetune.sites.folders import MOST_SITES
+from gluetune.sites.post import FAILED
 from gluetune.tasks.catalog import BENCHMARKS
 from gluetune.tasks.task import Kind, Task
 
@@ -31,7 +32,7 @@ REFUSALS = {
     "tensors": "the weights do not fit the method (with --init-from, keep the earlier run's method)",
     "not_private": "it has a --max-epsilon, so it trains only with --epsilon",
     "budget": "the work would take it past its --max-epsilon, or the budget is impossible for its rows",
-    "failed": "it failed, and its own log has the cause",
+    "failed": FAILED,
 }
 
 

@@ -13,6 +13,7 @@ VARIABLE = "GLUETUNE_RELAY"
 SOCKET = "relay"
 
 ABSENT = "it is not connected"
+FAILED = "it failed, and its own log has the cause"
 LATE = "it did not answer in time"
 CUT_OFF = "`gluetune federate serve` is not running"
 _GRACE_SECONDS = 2

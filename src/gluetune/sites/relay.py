@@ -21,7 +21,6 @@ server, client = ServerApp(), ClientApp()
 
 _KEY = "letter"
 _POLL_SECONDS = 0.5
-_FAILED = "it failed, and its own log has the cause"
 # By code alone, since the wording of an error is the site's to choose.
 _REASONS = {
     ErrorCode.MESSAGE_UNAVAILABLE: post.LATE,
@@ -62,7 +61,7 @@ def _deliver(grid: Grid, site: str, letter: bytes, seconds: float) -> bytes | st
         time.sleep(_POLL_SECONDS)
         for reply in grid.pull_messages(sent):
             if reply.metadata.reply_to_message_id in sent:
-                return _REASONS.get(reply.error.code, _FAILED) if reply.has_error() else _unwrapped(reply)
+                return _REASONS.get(reply.error.code, post.FAILED) if reply.has_error() else _unwrapped(reply)
     return post.LATE
 
 
@@ -73,7 +72,7 @@ def _hand_over(message: Message, _: Context) -> Message:
             line.send_bytes(_unwrapped(message))
             return Message(_wrapped(line.recv_bytes()), reply_to=message)
     except Exception:  # Flower would send the coordinator the exception's text.
-        return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, _FAILED), reply_to=message)
+        return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, post.FAILED), reply_to=message)
 
 
 def _wrapped(letter: bytes) -> RecordDict:

@@ -21,6 +21,7 @@ from gluetune.sites import letters, vetting
 from gluetune.sites.holding import Holding, Terms
 from gluetune.sites.letters import REFUSALS, Form, Order, Plan, Refusal, Reply, Spending
 from gluetune.sites.post import printable
+from gluetune.sites.shelf import Shelf
 from gluetune.tasks.task import Example, Task
 from gluetune.training.assembly import assemble, equip_for_training, place
 
@@ -51,7 +52,7 @@ class _Engagement:
 class Site:
     def __init__(self, number: int, holding: Holding, terms: Terms) -> None:
         self.number, self.holding, self.terms = number, holding, terms
-        self.device, self.shelf = find_device(terms.device), vetting.Shelf.of(terms.model)
+        self.device, self.shelf = find_device(terms.device), Shelf.of(terms.model)
         self.rounds = 0
         #: Whether a step fails can depend on the rows, so a site with a limit lets that be seen only once.
         self.must_stop = False

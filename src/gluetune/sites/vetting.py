@@ -4,11 +4,8 @@ It never runs that recipe. It asks its own gluetune for one with the same method
 rule of `train` applies, and goes on only if the two agree.
 """
 
-import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Literal, Self, get_args, get_origin
+from collections.abc import Iterator
+from typing import Any, Literal, get_args, get_origin
 
 import torch
 
@@ -19,7 +16,6 @@ from gluetune.methods.catalog import BUILT_IN
 from gluetune.recipes.recipe import Recipe
 from gluetune.recipes.request import Request, validated
 from gluetune.recipes.spec import Spec
-from gluetune.runs.record import Checkpoint
 from gluetune.sites.letters import Refusal
 from gluetune.tasks.task import Task
 from gluetune.training.defaults import make_recipe
@@ -37,39 +33,6 @@ _LARGEST_SIZE, _MOST_ITEMS, _LONGEST_TEXT = 1024, 1024, 2000
 _SMALLEST, _LARGEST = 1e-12, 1e6
 # Options that are wording. Any other free text might name a file, a model or a class to import.
 _WORDING = {"head.separator", "prompted.template", "prompted.words", "entailment.hypothesis"}
-_HUB_ID = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
-_COMMIT = re.compile(r"[0-9a-f]{40}")
-
-
-@dataclass(frozen=True)
-class Shelf:
-    """The models that a site will load: those that its operator named or, if none, any on the hub."""
-
-    #: By the hash of the weights, since the coordinator's path means nothing here.
-    folders: dict[str, Pretrained]
-    hub_ids: frozenset[str]
-
-    @classmethod
-    def of(cls, names: Sequence[str]) -> Self:
-        found = [Pretrained.find(name) for name in names]
-        return cls(
-            {own.revision: own for own in found if Path(own.id).is_absolute()},
-            frozenset(own.id for own in found if not Path(own.id).is_absolute()),
-        )
-
-    def find(self, wanted: Checkpoint) -> Pretrained:
-        if wanted.revision in self.folders:
-            return self.folders[wanted.revision]
-        allowed = wanted.id in self.hub_ids or not (self.folders or self.hub_ids)
-        on_hub = _HUB_ID.fullmatch(wanted.id) and _COMMIT.fullmatch(wanted.revision or "")
-        if not (allowed and on_hub) or Path(wanted.id).exists():
-            raise Refusal(
-                "model", f"To allow {wanted.id}, join with --model and its hub id or its folder here."
-            )
-        try:
-            return Pretrained.find(wanted.id, wanted.revision)
-        except UsageError as error:
-            raise Refusal("model", error) from error
 
 
 def check_limits(recipe: Recipe) -> None:

@@ -1,13 +1,12 @@
 """Training on a Ray cluster. Its nodes share no disk with this machine, so files travel both ways."""
 
-import json
 import logging
 import os
 import re
 import socket
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import replace
 from functools import cache, partial
@@ -19,6 +18,7 @@ from gluetune.files import replacing
 from gluetune.messages import Notice
 from gluetune.runs.folder import RunFolder
 from gluetune.studies.inputs import needed, with_paths
+from gluetune.studies.moving import moved, readdress
 from gluetune.studies.orders import Order, Outcome
 from gluetune.studies.worker import Worker
 
@@ -128,15 +128,15 @@ def _perform_on_node(order: Order, parcels: Parcels) -> tuple[Outcome, Files]:
         for path, files in parcels.items():
             for file, chunks in files.items():
                 _receive(here[path] / file.relative_to(path), chunks)
-            _readdress(here[path], here)
+            readdress(here[path], here)
         out = scratch / "run"
         tasks, settings = with_paths([order.tasks, order.settings], here.__getitem__)
         worker = _worker(os.environ.get("CUDA_VISIBLE_DEVICES"), os.environ.get("OMP_NUM_THREADS"))
         outcome = worker.run(replace(order, tasks=tasks, settings=settings, out=out))
         home = {there: path for path, there in here.items()} | {out: order.out}
-        _readdress(out, home)
+        readdress(out, home)
         if error := outcome.error:
-            outcome = outcome._replace(error=replace(error, message=_moved(error.message, home)))
+            outcome = outcome._replace(error=replace(error, message=moved(error.message, home)))
         useless = ("*.safetensors",) if error or order.pilot else ()
         return outcome, {
             file.relative_to(out).as_posix(): file.read_bytes()
@@ -155,22 +155,3 @@ def _receive(file: Path, chunks: list[Any]) -> None:
     file.parent.mkdir(parents=True, exist_ok=True)
     with file.open("wb") as stream:
         stream.writelines(map(ray.get, chunks))
-
-
-def _readdress(folder: Path, moves: Mapping[Path, Path]) -> None:
-    """A run's record names its model folder, its plug-ins and its table by their paths."""
-    for record in folder.rglob("run.json"):
-        content = _moved(json.loads(record.read_bytes()), moves)
-        record.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
-
-
-def _moved(value: Any, moves: Mapping[Path, Path]) -> Any:
-    if isinstance(value, dict):
-        return {key: _moved(own, moves) for key, own in value.items()}
-    if isinstance(value, list):
-        return [_moved(own, moves) for own in value]
-    if isinstance(value, str):
-        # In one pass, so that a new path is never taken for an old one.
-        olds = "|".join(map(re.escape, sorted(map(str, moves), key=len, reverse=True)))
-        return re.sub(rf"(?<!\S)({olds})(?![\w-])", lambda old: str(moves[Path(old[0])]), value)
-    return value

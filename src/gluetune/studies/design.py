@@ -10,7 +10,9 @@ from gluetune.data.sources import EXAMPLES, HUB_PREFIX
 from gluetune.errors import UsageError, unknown
 from gluetune.runs.folder import RunFolder, slug
 from gluetune.studies.cells import Cell, Entry, candidates, merged
-from gluetune.studies.settings import Choices, Mistakes, Settings, beside, dotted, read_settings
+from gluetune.studies.mistakes import Mistakes, dotted
+from gluetune.studies.reading import beside, read_settings
+from gluetune.studies.settings import Choices, Settings
 from gluetune.tasks import catalog
 
 FORMAT = 1

@@ -12,8 +12,9 @@ from gluetune.methods.small.vocabulary import lender_of
 from gluetune.runs.folder import RunFolder
 from gluetune.studies.cells import Cell
 from gluetune.studies.design import Design
+from gluetune.studies.mistakes import Mistakes
 from gluetune.studies.rows import division
-from gluetune.studies.settings import Mistakes, Settings, request_of, sources
+from gluetune.studies.settings import Settings, request_of, sources
 from gluetune.training import defaults, saved
 
 

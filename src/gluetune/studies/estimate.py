@@ -11,10 +11,11 @@ from gluetune.analysis.formats import duration
 from gluetune.messages import log
 from gluetune.runs.folder import RunFolder
 from gluetune.studies.cells import Cell, has_stages, is_private, takes_steps
+from gluetune.studies.mistakes import Mistakes
 from gluetune.studies.orders import Order, Outcome, Pool
 from gluetune.studies.plan import Job, Plan
 from gluetune.studies.rows import Rows
-from gluetune.studies.settings import Mistakes, Settings, request_of
+from gluetune.studies.settings import Settings, request_of
 
 _PILOT_ROWS = 512
 _AUTOMATIC_SECONDS = 600.0

@@ -7,20 +7,23 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from statistics import mean
+from typing import NamedTuple
 
-from gluetune.errors import UsageError
 from gluetune.methods import catalog
 from gluetune.studies.cells import Cell
 from gluetune.studies.design import Design, folder_name
 from gluetune.studies.folder import Place, StudyFolder
 from gluetune.studies.inputs import digest, with_paths
 from gluetune.studies.orders import Order
-from gluetune.studies.rows import Rows, row_settings
-from gluetune.studies.settings import TABLE_KEYS, Mistakes, Settings, in_words, request_of
+from gluetune.studies.preflight import CellRows
+from gluetune.studies.settings import TABLE_KEYS, Settings, in_words, request_of
 from gluetune.tasks.metrics import headline_metrics
 
-#: For each cell, the rows of each of its tasks.
-CellRows = dict[Cell, list[Rows]]
+
+class _Score(NamedTuple):
+    value: float | None
+    #: Turned so that higher is better.
+    goodness: float
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,53 +52,6 @@ class Job:
 
     def __str__(self) -> str:
         return f"{self.cell}, " + (f"trying {in_words(self.chosen)}" if self.trial else f"seed {self.seed}")
-
-
-def read_rows(design: Design) -> CellRows:
-    """Read each task once, and name every mistake that only its rows reveal."""
-    mistakes = Mistakes(design.file)
-    known: dict[str, Rows] = {}
-    rows: CellRows = {}
-    for cell in design.cells:
-        settings, rows[cell] = cell.candidates[0], []
-        for task in cell.entry.tasks:
-            with mistakes.at(str(cell)):
-                if (key := repr((task, row_settings(settings)))) not in known:
-                    known[key] = Rows.of(task, settings)
-                rows[cell].append(own := known[key])
-                headline_metrics(own.task, settings.get("metric"))
-                if cell.reported and not own.scored:
-                    raise UsageError(
-                        "bad_study", "It has no rows to be scored on. Give it a validation file."
-                    )
-                if cell.searched and own.carved and (len(cell.entry.tasks) > 1 or not own.task.columns):
-                    raise UsageError(
-                        "bad_study",
-                        f"The reported rows of {own.task.name} are cut from its training rows, which a "
-                        "search allows only for one table. Give it a validation file, or drop the search.",
-                    )
-    mistakes.raise_any()
-    _refuse_other_rows(rows, mistakes)
-    return rows
-
-
-def _refuse_other_rows(rows: CellRows, mistakes: Mistakes) -> None:
-    """The comparison would refuse such arms, but only after all their runs."""
-
-    def scored_on(cell: Cell) -> object:
-        request, _ = request_of(cell.candidates[0])
-        return [own.answers for own in rows[cell]], request.data_seed if request.select_on == "half" else None
-
-    firsts: dict[str, Cell] = {}
-    for cell in (cell for cell in rows if cell.reported):
-        first = firsts.setdefault(cell.entry.name, cell)
-        if scored_on(cell) != scored_on(first):
-            mistakes.add(
-                str(cell),
-                f"It would be scored on other rows than {first.arm}, so the two could not be compared. Give "
-                'them the same validation and data_seed, and select_on = "half" to both or to neither.',
-            )
-    mistakes.raise_any()
 
 
 class Plan:
@@ -153,22 +109,24 @@ class Plan:
 
     def winner(self, trials: list[Job]) -> Job | None:
         """Of equals, the first."""
-        scored = [(score[1], trial) for trial in trials if (score := self.score(trial))]
-        return max(scored, key=lambda pair: pair[0])[1] if scored else None
+        goodness = {trial: score.goodness for trial in trials if (score := self._finished_score(trial))}
+        return max(goodness, key=goodness.__getitem__) if goodness else None
 
-    def score(self, job: Job) -> tuple[float | None, float] | None:
-        """A finished run's score, and the same turned so that higher is better."""
+    def score(self, job: Job) -> float | None:
+        return score.value if (score := self._finished_score(job)) else None
+
+    def _finished_score(self, job: Job) -> _Score | None:
         record = self.folder.record(job.key) if self.is_done(job) else None
         return self._score(job.key, job.settings.get("metric")) if record and not record.error else None
 
-    def _read_score(self, key: str, metric: str | None) -> tuple[float | None, float]:
+    def _read_score(self, key: str, metric: str | None) -> _Score:
         scores, turned = [], []
         for record in (own.read() for own in self.folder.run(key).by_task()):
             if record.result is None or (score := record.result.score) is None:
-                return None, -math.inf
+                return _Score(None, -math.inf)
             scores.append(score)
             turned.append(score if headline_metrics(record.task, metric)[0].higher_is_better else -score)
-        return mean(scores), mean(turned)
+        return _Score(mean(scores), mean(turned))
 
     def order(self, job: Job) -> Order:
         settings = job.settings | {"seed": job.seed}

@@ -19,7 +19,8 @@ from gluetune.studies.estimate import estimate
 from gluetune.studies.folder import StudyFolder
 from gluetune.studies.inputs import with_paths
 from gluetune.studies.orders import Pool
-from gluetune.studies.plan import Job, Plan, read_rows
+from gluetune.studies.plan import Job, Plan
+from gluetune.studies.preflight import read_rows
 
 if TYPE_CHECKING:
     from gluetune.api.compare import Comparison
@@ -145,13 +146,9 @@ def _do_missing(plan: Plan, pool: Pool) -> dict[str, Notice | None]:
         if outcome.error:
             log.warning("%s %s failed. %s", count, job, outcome.error.message)
         else:
-            score = _score(plan, job)
+            score = plan.score(job)
             figure = "no score" if score is None else f"{score:.2f}"
             log.info("%s %s: %s, in %s.", count, job, figure, duration(outcome.seconds))
-
-
-def _score(plan: Plan, job: Job) -> float | None:
-    return score[0] if (score := plan.score(job)) else None
 
 
 def _describe(plan: Plan, job: Job, errors: dict[str, Notice | None]) -> StudyRun:
@@ -164,7 +161,7 @@ def _describe(plan: Plan, job: Job, errors: dict[str, Notice | None]) -> StudyRu
         task=job.cell.entry.name,
         seed=job.seed,
         settings={} if job.waits_for and not job.trial else with_paths(job.chosen, str),
-        score=_score(plan, job),
+        score=plan.score(job),
         run=None if error else str(plan.folder.run(job.key).path),
         reused=plan.is_done(job) and job.key not in errors,
         error=error,
