@@ -182,6 +182,7 @@ def test_a_crash_in_scoring_costs_nothing_and_tells_nothing(served, monkeypatch)
     monkeypatch.setattr(grading, "mark", lambda *_: {}["the label of row 7 is spam"])
     response = made.send(made.file())
     assert (response.status_code, "spam" in response.text) == (500, False)
+    assert response.headers["content-security-policy"].startswith("default-src 'none'")
     assert made.account()["remaining"] == 5
 
 

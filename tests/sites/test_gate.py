@@ -6,6 +6,8 @@ import socket
 import stat
 import threading
 from contextlib import contextmanager
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import httpx
 import pytest
@@ -99,6 +101,33 @@ def test_a_site_knows_its_coordinator_and_learns_if_it_is_unknown(federation, tm
             Node(federation / "sites/B").knock()
         with pytest.raises(UsageError, match="lacks the certificate"):
             Node(other.sites["A"]).knock()
+
+
+def test_a_site_learns_that_its_clock_is_outside_flowers_window(federation, monkeypatch):
+    from flwr.common.constant import SYSTEM_TIME_TOLERANCE, TIMESTAMP_TOLERANCE
+
+    def knock(ahead):
+        monkeypatch.setattr("gluetune.sites.gate.time", Mock(time=lambda: 1000))
+        monkeypatch.setattr("gluetune.sites.node.time", Mock(time=lambda: 1000 + ahead))
+        return Node(federation / "sites/A").knock()
+
+    early, late = SYSTEM_TIME_TOLERANCE, -TIMESTAMP_TOLERANCE - SYSTEM_TIME_TOLERANCE
+    with gate_alone(federation):
+        assert knock(early - 1) and knock(late + 1)
+        with pytest.raises(UsageError, match="clock is 5 s ahead of"):
+            knock(early)
+        with pytest.raises(UsageError, match="clock is 305 s behind"):
+            knock(late)
+
+
+@pytest.mark.parametrize("ids", [[], [""]])
+def test_a_letter_that_flower_turns_down_is_not_waited_for(ids, monkeypatch):
+    from gluetune.sites import relay
+
+    monkeypatch.setattr(relay, "Message", Mock())
+    nodes = [SimpleNamespace(name="A", node_id=7)]
+    grid = SimpleNamespace(get_nodes=lambda: nodes, push_messages=lambda _: ids)
+    assert relay._deliver(grid, "A", b"letter", 60) == post.ABSENT
 
 
 def test_flower_accepts_the_seal_for_the_shim_alone(federation, tmp_path):

@@ -6,6 +6,7 @@ import socket
 from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -295,6 +296,19 @@ def test_a_wrong_address_is_refused_at_once(cli, write, out):
         address = f"127.0.0.1:{unheard.getsockname()[1]}"
         status, result = cli("study", write(FULL), "--out", out, "--ray", address)
     assert (status, result["error"]["code"]) == (2, "no_cluster")
+
+
+@pytest.mark.parametrize(
+    ("call", "status", "code"), [("init", 2, "no_cluster"), ("put", 1, "cluster_failed")]
+)
+def test_rays_own_errors_are_explained(cli, write, out, monkeypatch, call, status, code):
+    ray = pytest.importorskip("ray")
+    stand_in = Mock(exceptions=ray.exceptions, is_initialized=lambda: False, nodes=list)
+    getattr(stand_in, call).side_effect = ray.exceptions.RayError("It would not.\nA long story.")
+    monkeypatch.setattr("gluetune.studies.cluster.ray", stand_in)
+    ended, result = cli("study", write(FULL), "--out", out, "--ray", "auto")
+    assert (ended, result["error"]["code"]) == (status, code)
+    assert ": It would not. " in result["error"]["message"]
 
 
 def test_a_prepared_study_needs_no_network(cli, study, write, pool, out, tmp_path, home):

@@ -4,6 +4,7 @@ A SuperLink serves sites and operators on one port, and asks operators for no cr
 loopback, and this passes on the calls that a site needs and no others.
 """
 
+import time
 from base64 import b64encode
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
@@ -20,6 +21,8 @@ from gluetune.messages import log
 KEY_HEADER = "flwr-public-key"
 #: The gate's own call, by which `join` learns whether its key is known. Flower would not say.
 KNOCK = "/v1/fleet/knock"
+#: In the answer to a knock, the coordinator's time in seconds. Nor would Flower say that a clock is wrong.
+TIME_HEADER = "gluetune-time"
 #: Arrays travel in pieces of 5 MiB.
 LARGEST_BODY = 16 << 20
 _CALLS = (
@@ -53,7 +56,7 @@ def gate(sites: Mapping[str, str], link: httpx.AsyncClient) -> Starlette:
         if (name := names.get(request.headers.get(KEY_HEADER, ""))) is None:
             return Response(status_code=HTTPStatus.UNAUTHORIZED)
         if path == KNOCK:
-            return Response(status_code=HTTPStatus.NO_CONTENT)
+            return Response(status_code=HTTPStatus.NO_CONTENT, headers={TIME_HEADER: str(time.time())})
         body = bytearray()
         try:
             async for piece in request.stream():

@@ -8,13 +8,16 @@ from pathlib import Path
 
 import httpx
 
+from gluetune.data.tables.cells import as_number
 from gluetune.errors import UsageError
 from gluetune.messages import log
 from gluetune.sites import flower, folders, keys, shim
 from gluetune.sites.folders import Invitation
-from gluetune.sites.gate import KEY_HEADER, KNOCK, key_header
+from gluetune.sites.gate import KEY_HEADER, KNOCK, TIME_HEADER, key_header
 
 _KNOCK_SECONDS, _RETRY_SECONDS, _LEAVE_SECONDS = 10, 3, 8
+#: Flower refuses every call of a site whose clock is further ahead or behind, in seconds.
+_MOST_AHEAD, _MOST_BEHIND = 5, 305
 _ASK_AGAIN = "Ask the coordinator for the folder again."
 
 
@@ -36,11 +39,12 @@ class Node:
         self._said = ""
 
     def knock(self) -> bool:
-        """Whether the coordinator is there. Raises if it is another one, or does not know this site."""
+        """Whether the coordinator is there. Raises if it is another one, or would not let this site in."""
         address, local = self.invitation.address, self.invitation.is_local
+        asked = time.time()
         try:
             with httpx.Client(verify=self._trust, timeout=_KNOCK_SECONDS, trust_env=not local) as http:
-                status = http.post(f"https://{address}{KNOCK}", headers={KEY_HEADER: self._key}).status_code
+                reply = http.post(f"https://{address}{KNOCK}", headers={KEY_HEADER: self._key})
         except httpx.HTTPError as error:
             if "CERTIFICATE_VERIFY_FAILED" not in str(error):
                 return False
@@ -48,12 +52,21 @@ class Node:
                 "other_coordinator",
                 f"The server at {address} lacks the certificate that {self.folder} expects. {_ASK_AGAIN}",
             ) from None
-        if status == HTTPStatus.UNAUTHORIZED:
+        if reply.status_code == HTTPStatus.UNAUTHORIZED:
             raise UsageError(
                 "unknown_site",
                 f"The coordinator at {address} does not know the key in {self.folder}. {_ASK_AGAIN}",
             )
-        return status == HTTPStatus.NO_CONTENT
+        theirs = as_number(reply.headers.get(TIME_HEADER, ""))
+        # It was read between the asking and now, so a slow reply never passes for a wrong clock.
+        if theirs is not None and not asked - _MOST_AHEAD < theirs < time.time() + _MOST_BEHIND:
+            raise UsageError(
+                "wrong_clock",
+                f"This machine's clock is {abs(asked - theirs):,.0f} s "
+                f"{'ahead of' if asked > theirs else 'behind'} the coordinator's, so Flower would refuse its "
+                "calls. Correct the one that is wrong.",
+            )
+        return reply.status_code == HTTPStatus.NO_CONTENT
 
     def keep_connected(self, workspace: Path) -> None:
         if self._program is not None and not self._program.alive:

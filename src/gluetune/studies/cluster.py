@@ -13,7 +13,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from gluetune.errors import UsageError, needing_extra
+from gluetune.errors import RunError, UsageError, needing_extra
 from gluetune.files import replacing
 from gluetune.messages import Notice
 from gluetune.runs.folder import RunFolder
@@ -94,7 +94,7 @@ def on_cluster(address: str) -> Iterator[Cluster]:
         if ours:
             _knock(address)
             ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
-    except (OSError, OverflowError, ValueError, RuntimeError) as error:
+    except (OSError, OverflowError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
         raise UsageError(
             "no_cluster",
             f"--ray {address} cannot be joined: {_first_line(error)}. "
@@ -104,6 +104,11 @@ def on_cluster(address: str) -> Iterator[Cluster]:
     try:
         with redirect_stdout(sys.stderr):  # Ray tells of a lost node where the result belongs.
             yield cluster
+    except ray.exceptions.RayError as error:  # Such as an object store with no room for a run's files.
+        raise RunError(
+            "cluster_failed",
+            f"The cluster failed: {_first_line(error)}. Finished runs are kept, so start the study again.",
+        ) from None
     finally:
         cluster.cancel()
         if ours:

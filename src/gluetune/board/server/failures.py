@@ -7,6 +7,7 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
+from gluetune.board.server.guards import SAFE_HEADERS
 from gluetune.board.server.rendering import render
 from gluetune.board.server.site import log
 from gluetune.board.views import Failure
@@ -31,7 +32,9 @@ def status_of(error: UsageError) -> HTTPStatus:
 
 def answer(request: Request, error: Exception) -> Response:
     status, notice = _explain(error)
-    headers = dict(error.headers or {}) if isinstance(error, HTTPException) else {}
+    headers = dict(SAFE_HEADERS)  # Starlette answers an unexpected error from outside all middleware.
+    if isinstance(error, HTTPException):
+        headers |= error.headers or {}
     if status == HTTPStatus.UNAUTHORIZED:
         headers["WWW-Authenticate"] = "Bearer"
     if "text/html" not in request.headers.get("accept", ""):
