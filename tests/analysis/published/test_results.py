@@ -49,6 +49,7 @@ def test_every_row_has_a_caveat_and_either_a_command_or_a_reason():
     for entry in ENTRIES:
         assert entry.caveat
         assert bool(entry.command) != bool(entry.reason)
+        assert entry.command or entry.reason.startswith("It cannot be rerun"), entry.method
         assert entry.split in ("validation", "test", "sst-test", "half-validation", "unknown")
         for link in filter(None, (entry.paper_link, entry.method_link, entry.code_link)):
             assert link.startswith("https://")
