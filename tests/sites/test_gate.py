@@ -127,7 +127,7 @@ def test_a_letter_that_flower_turns_down_is_not_waited_for(ids, monkeypatch):
     monkeypatch.setattr(relay, "Message", Mock())
     nodes = [SimpleNamespace(name="A", node_id=7)]
     grid = SimpleNamespace(get_nodes=lambda: nodes, push_messages=lambda _: ids)
-    assert relay._deliver(grid, "A", b"letter", 60) == post.ABSENT
+    assert relay._deliver(grid, "A", b"letter", 60) == "Flower would not carry its letter"
 
 
 def test_flower_accepts_the_seal_for_the_shim_alone(federation, tmp_path):

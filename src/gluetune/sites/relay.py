@@ -57,8 +57,8 @@ def _deliver(grid: Grid, site: str, letter: bytes, seconds: float) -> bytes | st
     deadline = time.monotonic() + seconds
     with _pushing:
         sent = list(grid.push_messages([Message(_wrapped(letter), nodes[0], "train", ttl=seconds)]))
-    if not any(sent):  # Flower raises nothing when it turns a message down, as for a node that has just left.
-        return post.ABSENT
+    if not any(sent):  # Flower raises nothing for a message that it turns down, and gives it no id.
+        return "Flower would not carry its letter"
     while time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)
         for reply in grid.pull_messages(sent):

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple, NotRequired
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
-from typing_extensions import TypedDict
+from typing_extensions import TypedDict  # Before Python 3.12, pydantic cannot read the standard one.
 
 from gluetune.analysis.scoring import comparable
 from gluetune.runs.folder import damaged
