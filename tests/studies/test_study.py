@@ -6,6 +6,7 @@ import socket
 from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -265,7 +266,7 @@ def test_the_estimate_scales_a_few_steps_to_the_whole_run(study, pool, monkeypat
     monkeypatch.setattr(pool, "wait", wait)
     with pytest.raises(KeyboardInterrupt):
         study(FULL, seeds=[1, 2])
-    assert "2 of 2 runs to do, 1 at a time: about 67 min." in capsys.readouterr().err
+    assert "2 of 2 runs to do, 1 at a time: about 1 h 6 min." in capsys.readouterr().err
 
 
 def test_a_folder_serves_one_study_at_a_time(study, out):
@@ -295,6 +296,19 @@ def test_a_wrong_address_is_refused_at_once(cli, write, out):
         address = f"127.0.0.1:{unheard.getsockname()[1]}"
         status, result = cli("study", write(FULL), "--out", out, "--ray", address)
     assert (status, result["error"]["code"]) == (2, "no_cluster")
+
+
+@pytest.mark.parametrize(
+    ("call", "status", "code"), [("init", 2, "no_cluster"), ("put", 1, "cluster_failed")]
+)
+def test_rays_own_errors_are_explained(cli, write, out, monkeypatch, call, status, code):
+    ray = pytest.importorskip("ray")
+    stand_in = Mock(exceptions=ray.exceptions, is_initialized=lambda: False, nodes=list)
+    getattr(stand_in, call).side_effect = ray.exceptions.RayError("It would not.\nA long story.")
+    monkeypatch.setattr("gluetune.studies.cluster.ray", stand_in)
+    ended, result = cli("study", write(FULL), "--out", out, "--ray", "auto")
+    assert (ended, result["error"]["code"]) == (status, code)
+    assert ": It would not. " in result["error"]["message"]
 
 
 def test_a_prepared_study_needs_no_network(cli, study, write, pool, out, tmp_path, home):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from gluetune.analysis.grouping import grouped
 from gluetune.errors import RunError, UsageError
 from gluetune.messages import log
 from gluetune.sites import letters, post
@@ -42,8 +43,8 @@ class Switchboard:
         """What each site holds, or why that is not known."""
         deadline, told = time.monotonic() + self.wait, False
         roll: dict[str, Reply | str] = dict.fromkeys(self.names, post.ABSENT)
+        absent = list(self.names)
         while True:
-            absent = [name for name, own in roll.items() if own in (post.ABSENT, post.CUT_OFF)]
             answers = self.ask(absent, letters.write(Order()), min(self.timeout, _ROLL_SECONDS))
             for name, answer in zip(absent, answers, strict=True):
                 roll[name] = answer if isinstance(answer, str) else answer[0]
@@ -69,13 +70,13 @@ class Switchboard:
 
 def listed(reasons: dict[str, str]) -> str:
     """`A, B: it is not connected; C: ...`"""
-    by_reason = {reason: [name for name in reasons if reasons[name] == reason] for reason in reasons.values()}
+    by_reason = grouped(reasons, reasons.__getitem__)
     return "; ".join(f"{', '.join(names)}: {reason}" for reason, names in by_reason.items())
 
 
-def present(board: Switchboard) -> dict[str, Reply]:
+def present(switchboard: Switchboard) -> dict[str, Reply]:
     """The sites that answered the roll call. There is at least one."""
-    if replies := {name: own for name, own in board.roll.items() if isinstance(own, Reply)}:
+    if replies := {name: own for name, own in switchboard.roll.items() if isinstance(own, Reply)}:
         return replies
-    reasons = listed({name: str(own) for name, own in board.roll.items()})
+    reasons = listed({name: str(own) for name, own in switchboard.roll.items()})
     raise RunError("too_few_clients", f"No site is there. {reasons}. Start `gluetune federate join` at each.")
