@@ -1,7 +1,7 @@
 """`tasks` and `methods`: what there is, from the declarations."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, get_args, get_origin
 
 from gluetune.data.sources import EXAMPLES, open_dataset
 from gluetune.errors import unknown
@@ -74,8 +74,23 @@ def _method(spec: Spec) -> dict[str, Any]:
         "paper": spec.paper,
         "needs": [TRAITS[trait] for trait in sorted(spec.needs)],
         "bars": [TRAITS[trait] for trait in spec.bars],
+        "includes": list(spec.includes),
+        "sets": {
+            f"{piece}.{key}": value for piece, own in spec.settings.items() for key, value in own.items()
+        },
         "options": {
-            key: {"default": defaults.get(key), "description": option.description}
+            key: {
+                "default": defaults.get(key),
+                "choices": _choices(option.annotation),
+                "description": option.description and " ".join(option.description.split()),
+            }
             for key, option in spec.options.model_fields.items()
         },
     }
+
+
+def _choices(annotation: Any) -> list[str]:
+    """The words that an option may be, or may list. Empty if it is not confined to any."""
+    if get_origin(annotation) is Literal:
+        return list(get_args(annotation))
+    return [choice for inner in get_args(annotation) for choice in _choices(inner)]

@@ -1,3 +1,4 @@
+import json
 from typing import Annotated, Any
 
 import typer
@@ -34,20 +35,33 @@ def methods(name: _NAME = None, **given: Any) -> Output:
 
 
 def _method(method: dict[str, Any]) -> list[str]:
+    sets = [setting(name, value) for name, value in method["sets"].items()]
     options = [
-        [f"--set {method['name']}.{key}={_joined(option['default'], ',')}", option["description"] or ""]
+        ["--set " + setting(f"{method['name']}.{key}", option["default"]), meaning(option)]
         for key, option in method["options"].items()
     ]
-    return _details(method | {"options": None}) + printing.table(options, "  ")
+    return _details(method | {"sets": sets, "options": None}) + printing.table(options, "  ")
+
+
+def setting(name: str, value: Any) -> str:
+    """As `--set` spells it, with dots for a value that is left open."""
+    if value in (None, []):
+        return f"{name}=..."
+    items = value if isinstance(value, list | tuple) else [value]
+    is_word = isinstance(items[0], str) and items[0].split() == [items[0]]
+    return f"{name}={','.join(items if is_word else map(json.dumps, items))}"
+
+
+def meaning(option: dict[str, Any]) -> str:
+    choices = f"[{', '.join(option['choices'])}]" if option["choices"] else None
+    return " ".join(filter(None, [choices, option["description"]]))
 
 
 def _details(entry: dict[str, Any]) -> list[str]:
     return printing.table([key, _joined(value)] for key, value in entry.items() if value)
 
 
-def _joined(value: Any, between: str = ", ") -> str:
+def _joined(value: Any) -> str:
     if isinstance(value, dict):
         value = [f"{key} {count:,}" for key, count in value.items()]
-    return (
-        between.join(map(str, value)) if isinstance(value, list) else "..." if value is None else str(value)
-    )
+    return ", ".join(value) if isinstance(value, list) else str(value)

@@ -1,0 +1,128 @@
+"""Write reference.md from the declarations of the commands, the tasks and the methods."""
+
+import pkgutil
+from collections import defaultdict
+from collections.abc import Iterator
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import typer
+
+import gluetune
+import gluetune.methods
+from gluetune.cli import app
+from gluetune.cli.listings import meaning, setting
+
+PAGE = Path(__file__).with_name("reference.md")
+_OPENING = """\
+# Reference
+
+[Commands](#commands), [tasks](#tasks) and [methods](#methods), as the code declares them.
+`python docs/make_reference.py` writes this page, so do not edit it."""
+_COMMANDS = """\
+## Commands
+
+Each also takes `--json` and `--help`. In Python it is the function of the same name in `gluetune`,
+`gluetune.board` or, for `federate`, `gluetune.sites`, and its flags are keywords. `tasks` and `methods` are
+`list_tasks` and `list_methods`."""
+_METHODS = """\
+## Methods
+
+Join pieces with `+` in `--method`, and give a `backbone` as `--model`. Options are shown with their defaults,
+or with dots if left open, and `--set NAME.KEY=VALUE` changes one. `gluetune methods NAME` also shows
+what a piece cannot go with."""
+
+
+class Repeats:
+    """Commands share flags, and methods options. Each is explained once, by the first that has it."""
+
+    def __init__(self) -> None:
+        self._first: dict[tuple[str, str], str] = {}
+
+    def items(self, owner: str, meanings: dict[str, str]) -> list[str]:
+        explained, bare, shared = [], [], defaultdict(list)
+        for term, text in meanings.items():
+            if not text:
+                bare.append(f"`{term}`")
+            elif (first := self._first.setdefault((term, text), owner)) == owner:
+                explained.append(f"`{term}`: {text}")
+            else:
+                shared[first].append(f"`{term.split()[0] if term.startswith('--') else term}`")
+        borrowed = [f"As in `{first}`: {', '.join(terms)}" for first, terms in shared.items()]
+        return [*filter(None, [", ".join(bare)]), *explained, *borrowed]
+
+
+def commands(group: Any, path: str = "gluetune") -> Iterator[tuple[str, Any]]:
+    for name, command in group.commands.items():
+        if hasattr(command, "commands"):
+            yield from commands(command, f"{path} {name}")
+        else:
+            yield f"{path} {name}", command
+
+
+def _commands() -> Iterator[str]:
+    repeats = Repeats()
+    for name, command in commands(typer.main.get_command(app)):
+        flags = [own for own in command.params if _is_flag(own) and own.opts != ["--json"]]
+        meanings = {_usage(own): own.help for own in flags}
+        arguments = [_usage(own) for own in command.params if own.required or not _is_flag(own)]
+        yield f"### {name}"
+        yield f"{command.help} Usage: `{' '.join([name, *arguments])}`"
+        yield "\n".join(f"- {item}" for item in repeats.items(name.removeprefix("gluetune "), meanings))
+
+
+def _is_flag(parameter: Any) -> bool:
+    return parameter.param_type_name == "option"
+
+
+def _usage(parameter: Any) -> str:
+    return " ".join(filter(None, [_is_flag(parameter) and parameter.opts[0], parameter.metavar]))
+
+
+def _tasks() -> Iterator[str]:
+    yield "| Task | Asks | Answer | Metrics | Rows |\n|---|---|---|---|---|"
+    for task in gluetune.list_tasks():
+        rows = ", ".join(f"{split} {count:,}" for split, count in task["rows"].items())
+        answer = ", ".join(task["classes"]) or f"({task['kind']})"
+        yield f"| `{task['name']}` | {task['summary']} | {answer} | {', '.join(task['metrics'])} | {rows} |"
+
+
+def _methods() -> Iterator[str]:
+    modules = [
+        import_module(found.name)
+        for found in pkgutil.iter_modules(gluetune.methods.__path__, "gluetune.methods.")
+        if found.ispkg
+    ]
+    family_of = {spec.name: module for module in modules for spec in getattr(module, "SPECS", ())}
+    families = defaultdict(list)
+    for method in gluetune.list_methods():
+        if method["name"] in family_of:  # A plug-in has none.
+            families[family_of[method["name"]]].append(method)
+    repeats = Repeats()
+    for family, methods in families.items():
+        yield "### " + family.__name__.rpartition(".")[2].replace("_", "-")
+        yield (family.__doc__ or "").partition("\n")[0]
+        yield "\n".join(line for method in methods for line in _method(method, repeats))
+
+
+def _method(method: dict[str, Any], repeats: Repeats) -> Iterator[str]:
+    facts = {
+        "Needs": "; ".join(method["needs"]),
+        "Includes": ", ".join(f"`{name}`" for name in method["includes"]),
+        "Sets": ", ".join(f"`{setting(name, value)}`" for name, value in method["sets"].items()),
+    }
+    about = ", ".join(filter(None, [method["slot"], method["paper"] and f"[paper]({method['paper']})"]))
+    sentences = [method["summary"], *(f"{verb} {words}." for verb, words in facts.items() if words)]
+    yield f"- **`{method['name']}`** ({about}): {' '.join(sentences)}"
+    options = {setting(key, option["default"]): meaning(option) for key, option in method["options"].items()}
+    yield from (f"  - {item}" for item in repeats.items(method["name"], options))
+
+
+def reference() -> str:
+    blocks = [_OPENING, _COMMANDS, *_commands(), "## Tasks", "\n".join(_tasks()), _METHODS, *_methods()]
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(reference(), encoding="utf-8")

@@ -1,0 +1,112 @@
+"""Each page's commands and Python, run in order in one folder, as a reader would."""
+
+import shlex
+import shutil
+from contextlib import ExitStack
+from pathlib import Path
+
+import httpx
+import huggingface_hub.constants
+import pytest
+from fastapi.testclient import TestClient
+
+from gluetune.board.server.app import application
+from gluetune.board.store import Board
+from gluetune.cli import run
+from gluetune.methods import catalog
+from gluetune.studies.orders import Outcome, perform
+from gluetune.studies.worker import Worker
+from gluetune.tasks.benchmark import Benchmark
+from gluetune.tasks.catalog import BENCHMARKS
+from gluetune.training import defaults
+from tests.docs import stand_ins
+from tests.docs.pages import PAGES, gluetune_arguments
+from tests.support.boards import read_csv
+
+MOST_STEPS = 2
+
+
+def runs_here(words):
+    """The rest needs a cluster, several devices or sites, and is only parsed, by `test_spelling.py`."""
+    arguments = gluetune_arguments(words)
+    if arguments is None or words[0] == "torchrun" or {"--ray", "--devices"} & set(arguments):
+        return False
+    return arguments[0] != "federate" or arguments[1] == "init"
+
+
+def examples(page):
+    return [
+        block
+        for block in page.blocks
+        if not block.measured
+        and (block.file or block.language == "python" or (block.language == "sh" and commands(block)))
+    ]
+
+
+def commands(block):
+    return [gluetune_arguments(words) for words in block.lines() if runs_here(words)]
+
+
+@pytest.fixture(scope="module")
+def furnished(tmp_path_factory, tiny, made_up_data):
+    folder = tmp_path_factory.mktemp("docs")
+    benchmarks = stand_ins.write_benchmarks(folder / "benchmarks", made_up_data)
+    stand_ins.write_files(folder / "desk", benchmarks)
+    for name, (family, settings) in stand_ins.MODELS.items():
+        shutil.copytree(tiny(family, **settings), folder / "desk" / name)
+    return folder
+
+
+@pytest.fixture
+def desk(furnished, tmp_path, monkeypatch):
+    """A working folder with the stand-ins, where runs are short and the hub is out of reach."""
+    monkeypatch.chdir(shutil.copytree(furnished / "desk", tmp_path / "desk"))
+    monkeypatch.setenv("GLUETUNE_DATA", str(furnished / "benchmarks"))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(catalog, "_added", {})
+    steps = defaults._steps
+    monkeypatch.setattr(defaults, "_steps", lambda *given, **named: min(steps(*given, **named), MOST_STEPS))
+    # A study's runs stay in this process, and are not timed first.
+    monkeypatch.setattr(Worker, "run", lambda _, order, **__: Outcome(0) if order.pilot else perform(order))
+
+
+@pytest.fixture
+def serve(monkeypatch):
+    """Answers an entrant's requests in this process, and hands them the first token."""
+    with ExitStack() as stack:
+
+        def start(folder):
+            client = stack.enter_context(TestClient(application(stack.enter_context(Board(Path(folder))), 0)))
+            monkeypatch.setattr(
+                httpx, "request", lambda *call, timeout, **form: client.request(*call, **form)
+            )
+            monkeypatch.setenv("GLUETUNE_TOKEN", read_csv(Path("tokens.csv"))[0]["token"])
+
+        yield start
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
+def test_a_pages_examples_work(page, desk, serve, monkeypatch, capsys):
+    def call(arguments):
+        if arguments[:2] == ["board", "serve"]:
+            serve(arguments[2])
+            return
+        capsys.readouterr()
+        status = run([stand_ins.WORDS.get(word, word) for word in arguments])
+        assert status == 0, f"{page.name}: gluetune {shlex.join(arguments)}\n{capsys.readouterr().err}"
+
+    for earlier in stand_ins.RUNS.get(page.name, ()):
+        call(["train", *earlier.split()])
+    names = {}
+    for block in examples(page):
+        if block.file:
+            Path(block.file).parent.mkdir(parents=True, exist_ok=True)
+            Path(block.file).write_text(block.text, "utf-8")
+        elif block.language == "python":
+            exec(compile(block.text, page.name, "exec"), names)
+            for declared in (value for value in names.values() if isinstance(value, Benchmark)):
+                monkeypatch.setitem(BENCHMARKS, declared.name, declared)
+        else:
+            for arguments in commands(block):
+                call(arguments)
