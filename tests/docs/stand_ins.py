@@ -11,7 +11,8 @@ from tests.docs.pages import ROOT
 from tests.support.boards import write_csv
 from tests.support.tiny import BAD, GOOD
 
-_SHALLOW = {"num_hidden_layers": 1}  # Each block slows an export to ONNX.
+# So weak that the automatic choice takes TF-IDF, whose export is seconds quicker than a transformer's.
+_FEEBLE = {"num_hidden_layers": 1, "hidden_size": 4, "num_attention_heads": 1}
 #: By hub id, a tiny model's family and settings. Each becomes a folder of that name, which wins over the hub.
 MODELS = {
     "FacebookAI/roberta-base": ("roberta", {}),
@@ -23,12 +24,12 @@ MODELS = {
     "distilbert/distilroberta-base": ("roberta", {}),
     "facebook/bart-large-mnli": ("bart", {"labels": ("contradiction", "neutral", "entailment")}),
     "google-bert/bert-base-uncased": ("bert", {"num_hidden_layers": 5}),
-    "google-bert/bert-large-cased": ("bert", _SHALLOW),
+    "google-bert/bert-large-cased": ("bert", {"num_hidden_layers": 1}),
     "google-t5/t5-base": ("t5", {"num_layers": 1}),
     "google-t5/t5-small": ("t5", {}),
     "google/flan-t5-base": ("t5", {"num_layers": 1}),
-    "sentence-transformers/all-MiniLM-L6-v2": ("bert", _SHALLOW),
-    "sentence-transformers/all-mpnet-base-v2": ("mpnet", _SHALLOW),
+    "sentence-transformers/all-MiniLM-L6-v2": ("bert", _FEEBLE),
+    "sentence-transformers/all-mpnet-base-v2": ("mpnet", _FEEBLE),
 }
 
 #: Words of a command that are replaced before it runs.
