@@ -11,7 +11,7 @@ from gluetune.analysis.comparison.gathering import gather
 from gluetune.analysis.comparison.latex import latex
 from gluetune.analysis.comparison.markdown import markdown
 from gluetune.analysis.comparison.results import Comparison
-from gluetune.analysis.comparison.sheet import sheet_rows
+from gluetune.analysis.comparison.spreadsheet import sheet_rows
 from gluetune.api.outputs import PAGE_SUFFIXES, write_text
 from gluetune.data.tables.writing import write_table
 from gluetune.errors import UsageError

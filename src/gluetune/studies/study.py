@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import gluetune
+from gluetune.analysis.formats import duration
 from gluetune.errors import UsageError
 from gluetune.messages import Notice, log
 from gluetune.recipes.request import PathLike
@@ -14,11 +15,12 @@ from gluetune.runs.folder import RUNS
 from gluetune.studies.cells import is_private
 from gluetune.studies.design import Design, read_design
 from gluetune.studies.devices import on_devices, parse_devices
-from gluetune.studies.estimate import duration, estimate
+from gluetune.studies.estimate import estimate
 from gluetune.studies.folder import StudyFolder
 from gluetune.studies.inputs import with_paths
 from gluetune.studies.orders import Pool
-from gluetune.studies.plan import Job, Plan, read_rows
+from gluetune.studies.plan import Job, Plan
+from gluetune.studies.preflight import read_rows
 
 if TYPE_CHECKING:
     from gluetune.api.compare import Comparison
@@ -144,13 +146,9 @@ def _do_missing(plan: Plan, pool: Pool) -> dict[str, Notice | None]:
         if outcome.error:
             log.warning("%s %s failed. %s", count, job, outcome.error.message)
         else:
-            score = _score(plan, job)
+            score = plan.score(job)
             figure = "no score" if score is None else f"{score:.2f}"
             log.info("%s %s: %s, in %s.", count, job, figure, duration(outcome.seconds))
-
-
-def _score(plan: Plan, job: Job) -> float | None:
-    return score[0] if (score := plan.score(job)) else None
 
 
 def _describe(plan: Plan, job: Job, errors: dict[str, Notice | None]) -> StudyRun:
@@ -163,7 +161,7 @@ def _describe(plan: Plan, job: Job, errors: dict[str, Notice | None]) -> StudyRu
         task=job.cell.entry.name,
         seed=job.seed,
         settings={} if job.waits_for and not job.trial else with_paths(job.chosen, str),
-        score=_score(plan, job),
+        score=plan.score(job),
         run=None if error else str(plan.folder.run(job.key).path),
         reused=plan.is_done(job) and job.key not in errors,
         error=error,

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from gluetune.analysis.report.formats import duration
+from gluetune.analysis.formats import duration
 from gluetune.api.running.rows import Division, joined
 from gluetune.api.running.starting import Destination, start
 from gluetune.api.stages import shelf
