@@ -22,7 +22,7 @@ def requested(request: Request, *, tasks: int = 1, federated: bool = False) -> l
         named.append(small)
     switches = {
         "dp-sgd": request.epsilon,
-        "mixture": tasks > 1 and all(spec.slot != "feed" for spec in _with_included(named)),
+        "mixture": tasks > 1 and all(spec.slot != "feed" for spec in with_included(named)),
         "federation": federated or request.simulate_clients,
     }
     return [
@@ -34,7 +34,7 @@ def requested(request: Request, *, tasks: int = 1, federated: bool = False) -> l
 def implied_model(request: Request) -> str | None:
     """The small model that the method runs on unless told. A warm start has its source's."""
     named = catalog.parse(request.method) if request.method and not request.init_from else []
-    return next((spec.model for spec in _with_included(named) if catalog.small_model(spec.model)), None)
+    return next((spec.model for spec in with_included(named) if catalog.small_model(spec.model)), None)
 
 
 def completed(
@@ -44,7 +44,7 @@ def completed(
 
     `context` holds the traits of the task and the backbone, once those are known.
     """
-    specs = _with_included(named)
+    specs = with_included(named)
     for spec in named:  # What an included piece would prefer alone, its includer knows better.
         for preferred in map(catalog.find, spec.prefers):
             if preferred not in specs and fits(preferred, [*context, *specs]):
@@ -58,7 +58,7 @@ def completed(
     return specs
 
 
-def _with_included(named: Sequence[Spec]) -> list[Spec]:
+def with_included(named: Iterable[Spec]) -> list[Spec]:
     specs = list(named)
     for spec in specs:
         specs += [included for included in map(catalog.find, spec.includes) if included not in specs]

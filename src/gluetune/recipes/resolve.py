@@ -20,7 +20,8 @@ def resolve(specs: Iterable[Spec], shortcuts: Iterable[Spec] = ()) -> list[Spec]
                 others = ", ".join(
                     other.name for other in chosen if other is not spec and other.slot != "feed"
                 )
-                raise _refusal(f"{spec.name} needs {TRAITS[trait]}, which it does not get from {others}")
+                reason = f"{spec.name} needs {TRAITS[trait]}, which it does not get from {others}"
+                raise _refusal(reason + _origins([spec], chosen))
     chosen += [shortcut for shortcut in shortcuts if fits(shortcut, chosen)]
     return in_order(chosen)
 
@@ -47,10 +48,20 @@ def refuse_clashes(specs: Sequence[Spec]) -> None:
 def _clashes(specs: Sequence[Spec]) -> Iterator[str]:
     for spec, other in permutations(specs, 2):
         if spec.slot == other.slot and spec.slot in _SINGLE_SLOTS:
-            yield f"{spec.name} and {other.name} are both a {spec.slot}, and a run has one"
+            clash = f"{spec.name} and {other.name} are both a {spec.slot}, and a run has one"
+            yield clash + _origins([spec, other], specs)
         for trait, reason in spec.bars.items():
             if trait in other.has:
-                yield f"{spec.name} cannot be combined with {other.name}: {reason}"
+                clash = f"{spec.name} cannot be combined with {other.name}: {reason}"
+                yield clash + _origins([spec, other], specs)
+
+
+def _origins(pieces: Sequence[Spec], specs: Sequence[Spec]) -> str:
+    """The user may never have named a piece that another one brought."""
+    brought = [
+        f"{piece.name} comes with {spec.name}" for piece in pieces for spec in specs if piece.name in spec.includes
+    ]
+    return f" ({', and '.join(brought)})" if brought else ""
 
 
 def _refusal(reason: str) -> UsageError:
