@@ -9,7 +9,7 @@ from gluetune.core.passes import Clock
 from gluetune.federated.clients import snapshot, uploaded_names
 from gluetune.methods.federated import TensorTrainOptions
 from gluetune.methods.federated.alternating import smoothed
-from gluetune.methods.federated.tensor_train import Adapter, FedTTPlus, TensorTrain, factors
+from gluetune.methods.federated.tensor_train import FedTTPlus, TensorTrain, TensorTrainAdapter
 from gluetune.recipes.recipe import Recipe
 from gluetune.training.assembly import make_step
 from gluetune.training.loop import fit
@@ -107,9 +107,9 @@ def test_la_lora_smooths_along_the_features_and_leaves_the_head_alone(tiny):
 
 def test_widths_become_few_small_modes():
     widths = {64: (8, 8), 128: (16, 8), 384: (8, 8, 6), 512: (8, 8, 8), 768: (12, 8, 8), 4544: (71, 8, 8)}
-    assert {width: factors(width) for width in widths} == widths
-    assert (factors(13), factors(8)) == ((13,), (4, 2))
-    assert all(math.prod(factors(width)) == width for width in range(2, 1200))
+    assert {width: modes_of(width) for width in widths} == widths
+    assert (modes_of(13), modes_of(8)) == ((13,), (4, 2))
+    assert all(math.prod(modes_of(width)) == width for width in range(2, 1200))
 
 
 def test_a_tensor_train_is_the_product_of_its_cores_entry_by_entry():
@@ -124,7 +124,7 @@ def test_a_tensor_train_is_the_product_of_its_cores_entry_by_entry():
 
 
 def test_an_adapters_matrix_has_the_trains_rank():
-    down = Adapter(768, TensorTrainOptions()).down.double()
+    down = TensorTrainAdapter(768, TensorTrainOptions()).down.double()
     assert [core.shape[1] for core in down.cores] == [8, 8, 12, 8, 8]
     assert torch.linalg.matrix_rank(down.matrix()) == 5
 

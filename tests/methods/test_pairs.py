@@ -72,7 +72,10 @@ def _takes_steps(pair):
 
 @pytest.mark.parametrize(
     "pair",
-    [pytest.param(pair, id="+".join(pair), marks=() if pair in SAMPLE else pytest.mark.grid) for pair in PAIRS],
+    [
+        pytest.param(pair, id="+".join(pair), marks=() if pair in SAMPLE else pytest.mark.grid)
+        for pair in PAIRS
+    ],
 )
 def test_pair_trains_or_is_refused_by_name(pair, arguments, train, record_property):
     steps = arguments["steps"] = 2 if _takes_steps(pair) else None

@@ -13,7 +13,8 @@ from gluetune.api.starting import Destination, start
 from gluetune.data.tables.options import TableOptions, flag
 from gluetune.errors import UsageError
 from gluetune.methods import catalog, plan
-from gluetune.recipes.request import PathLike, Request, parse, with_config
+from gluetune.recipes.config import with_config
+from gluetune.recipes.request import PathLike, Request, parse
 from gluetune.recipes.resolve import traits
 
 

@@ -80,10 +80,8 @@ class Simulation(Cohort):
                 2 ** (math.ceil(math.log2(own) * _RATES_PER_DOUBLING) / _RATES_PER_DOUBLING) for own in rates
             ]
         held = [sorted(tuple(self.examples[row].fields.values()) for row in hand) for hand in hands]
-        division, steps = (
-            hashlib.sha256(ascii(held).encode()).hexdigest()[:16],
-            most_steps(recipe, len(hands)),
-        )
+        division = hashlib.sha256(ascii(held).encode()).hexdigest()[:16]
+        steps = most_steps(recipe, len(hands))
         return [
             Account.calibrated(self.ledger, recipe.privacy, rate, steps, Holder(division, str(number)))
             for number, rate in enumerate(rates)

@@ -10,21 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from gluetune.core.axes import ABSENT, Answer
-from gluetune.core.batch import Batch
 from gluetune.tasks.task import Example, Prediction, Task
 
 # A probability that has been rounded to 0 or 1 would stand for an infinite score.
 _LEAST_CHANCE = 1e-7
-
-
-def picked_scores(values: Tensor, batch: Batch, answers: int) -> Tensor:
-    """[E, answers], the weighted sums of `values` that the batch's picks name."""
-    example, answer, row, column = batch.columns["picks"]
-    shares = values[row, column] * batch.columns["pick_weights"]
-    scores = values.new_full((len(batch) * answers,), ABSENT)
-    return scores.scatter_reduce(0, example * answers + answer, shares, "sum", include_self=False).view(
-        -1, answers
-    )
 
 
 def _kl(scores: Tensor, target: Tensor) -> Tensor:

@@ -8,18 +8,17 @@ from typing import Any
 from torch import Tensor
 
 from gluetune.backbones.pretrained import Pretrained
-from gluetune.backbones.transformer import Transformer
-from gluetune.core.axes import Readout
 from gluetune.core.batch import Batch, Encoded, Pick
-from gluetune.readouts.answers import answer_for, picked_scores
-from gluetune.readouts.lines import LineMaker
+from gluetune.readouts.base import TransformerReadout, picked_scores
 from gluetune.readouts.options import EntailmentOptions
 from gluetune.tasks import templates
 from gluetune.tasks.task import Example, Task
 
 
-class Entailment(Readout):
+class Entailment(TransformerReadout):
     """A class's score is the logit of entailment. With several labels, that of contradiction is taken off."""
+
+    top = "classifier"
 
     def __init__(
         self,
@@ -30,12 +29,8 @@ class Entailment(Readout):
         words: Sequence[str] = (),
     ) -> None:
         """`words` go into the hypotheses, in place of the class names."""
-        super().__init__()
+        super().__init__(task, pretrained, max_length)
         templates.check(options.hypothesis, ())
-        self.task = task
-        self.answer = answer_for(task)
-        self._pretrained = pretrained
-        self._lines = LineMaker(pretrained.tokenizer, max_length, task.cuttable)
         self._hypotheses = [
             [templates.Piece(templates.render_text(options.hypothesis, Example("", {}), word))]
             for word in words or [name.replace("_", " ") for name in task.classes]
@@ -47,14 +42,8 @@ class Entailment(Readout):
             against = next(at for at, label in enumerate(labels) if label not in ("entailment", "neutral"))
             self._signs[against] = -1.0
 
-    def load_backbone(self) -> Transformer:
-        return self._pretrained.load("classifier")
-
     def attach(self, backbone: Any) -> None:
         self.layer = deepcopy(backbone.last_layer)
-
-    def leave_room(self, tokens: int, option: str) -> None:
-        self._lines.reserve(tokens, option)
 
     def encode(self, examples: Sequence[Example]) -> list[Encoded]:
         premises = (templates.render(" ".join(self.task.inputs), example) for example in examples)

@@ -7,13 +7,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from gluetune.backbones.pretrained import Pretrained
-from gluetune.backbones.transformer import Transformer
-from gluetune.core.axes import Readout
 from gluetune.core.batch import Batch, Encoded, Line, Pick
 from gluetune.core.inference import score_table
 from gluetune.core.model import Model
-from gluetune.readouts.answers import Number, answer_for, picked_scores
-from gluetune.readouts.lines import LineMaker
+from gluetune.readouts.answers import Number
+from gluetune.readouts.base import TaskReadout, TransformerReadout, picked_scores
 from gluetune.readouts.options import HeadOptions
 from gluetune.tasks.task import Example, Task
 from gluetune.tasks.templates import render
@@ -21,15 +19,10 @@ from gluetune.tasks.templates import render
 _INITIAL_SPREAD = 0.02
 
 
-class LinearReadout(Readout):
+class LinearReadout(TaskReadout):
     """A readout that ends in one linear layer, which can therefore be solved for."""
 
     layer: nn.Linear
-
-    def __init__(self, task: Task) -> None:
-        super().__init__()
-        self.task = task
-        self.answer = answer_for(task)
 
     def features(self, model: Model, examples: Sequence[Example]) -> Any:
         """[E, inputs], what the layer is given, as a NumPy array or a SciPy sparse one."""
@@ -41,18 +34,14 @@ class LinearReadout(Readout):
             self.layer = layer
 
 
-class Head(LinearReadout):
+class Head(TransformerReadout, LinearReadout):
     """One line gives the score of every class, or each choice gets a line and one score."""
 
     def __init__(self, options: HeadOptions, task: Task, pretrained: Pretrained, max_length: int) -> None:
-        super().__init__(task)
+        super().__init__(task, pretrained, max_length, separator=options.separator)
         self.options = options
-        self._pretrained = pretrained
-        self._lines = LineMaker(pretrained.tokenizer, max_length, task.cuttable, separator=options.separator)
+        self.top = "mean" if options.pooling == "mean" else "classifier"
         self._by_choice = task.kind in ("choice", "entity")
-
-    def load_backbone(self) -> Transformer:
-        return self._pretrained.load("mean" if self.options.pooling == "mean" else "classifier")
 
     def attach(self, backbone: Any) -> None:
         outputs = 1 if self._by_choice else len(self.task.classes) or 1
@@ -65,9 +54,6 @@ class Head(LinearReadout):
             for parameter in backbone.head_weights().values():
                 parameter.requires_grad_(self.options.trains == "all")
         self.layer.requires_grad_(self.options.trains != "none")
-
-    def leave_room(self, tokens: int, option: str) -> None:
-        self._lines.reserve(tokens, option)
 
     def keep_stock_layer(self, backbone: Any) -> None:
         """Answer exactly as the checkpoint's own head does."""

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from gluetune.backbones.pretrained import Pretrained
-from gluetune.backbones.transformer import Top, Transformer
-from gluetune.core.axes import Backbone, Readout
+from gluetune.backbones.transformer import Transformer
+from gluetune.core.axes import Backbone
 from gluetune.core.batch import Batch, Encoded, Line, Pick
 from gluetune.core.seeds import derive
 from gluetune.errors import UsageError
-from gluetune.readouts.answers import Number, picked_scores
-from gluetune.readouts.lines import LineMaker
+from gluetune.readouts.answers import Number
+from gluetune.readouts.base import TransformerReadout, picked_scores
 from gluetune.recipes.spec import Options
 from gluetune.tasks.task import Example, Task
 from gluetune.tasks.templates import Piece
@@ -38,15 +38,10 @@ class Likelihood(Number):
         return -scores[:, 0]
 
 
-class LanguageModel(Readout):
-    top: Top
-
+class LanguageModel(TransformerReadout):
     def __init__(self, task: Task, pretrained: Pretrained, max_length: int) -> None:
-        super().__init__()
-        self.task = task
+        super().__init__(task, pretrained, max_length)
         self.answer = Likelihood()
-        self._pretrained = pretrained
-        self._lines = LineMaker(pretrained.tokenizer, max_length, None)
         self._special = set(pretrained.tokenizer.all_special_ids)
 
     def load_backbone(self) -> Transformer:
@@ -144,8 +139,8 @@ def language_model(_: Options, task: Task, pretrained: Pretrained, max_length: i
     if task.metrics:
         raise UsageError(
             "bad_combination",
-            f"language-model reads unlabelled text, and cannot score {task.name}. Use --method mixda, whose "
-            "first stage it is, and give the text as --source.",
+            f"language-model reads unlabelled text, and cannot score {task.name}. With mixda-domain, it is "
+            "the first stage of --method mixda. Use that, and give the text as --source.",
         )
     if (kind := pretrained.language_model) is None:
         raise UsageError(

@@ -10,13 +10,11 @@ from itertools import accumulate, chain
 from torch import Tensor
 
 from gluetune.backbones.pretrained import Pretrained
-from gluetune.backbones.transformer import Top, Transformer
-from gluetune.core.axes import Readout
 from gluetune.core.batch import Batch, Encoded, Line, Pick
 from gluetune.core.passes import Pass
 from gluetune.errors import UsageError
-from gluetune.readouts.answers import NumberInWords, OneOf, picked_scores
-from gluetune.readouts.lines import LineMaker
+from gluetune.readouts.answers import NumberInWords, OneOf
+from gluetune.readouts.base import TransformerReadout, picked_scores
 from gluetune.readouts.options import PromptedOptions
 from gluetune.tasks import templates
 from gluetune.tasks.task import Example, Prompt, Task
@@ -25,30 +23,25 @@ from gluetune.tasks.task import Example, Prompt, Task
 Candidates = list[list[int]]
 
 
-class Prompted(Readout):
-    top: Top
+def fixed_answers(prompt: Prompt) -> list[str]:
+    """The words that every row may answer with. There are none where each row has its own choices."""
+    answers = prompt.answers if len(prompt.answers) > 1 else ()
+    return [templates.render_text(answer, Example("", {})) for answer in answers]
 
+
+class Prompted(TransformerReadout):
     def __init__(self, task: Task, prompt: Prompt, pretrained: Pretrained, max_length: int) -> None:
-        super().__init__()
-        self.task = task
+        super().__init__(task, pretrained, max_length, open_ended=self.top == "causal")
         self.prompt = prompt
         self.answer = (
             NumberInWords(prompt.values, rounded=prompt.loss == "gold") if prompt.values else OneOf(task)
         )
-        self._pretrained = pretrained
-        self._lines = LineMaker(
-            pretrained.tokenizer, max_length, task.cuttable, open_ended=self.top == "causal"
-        )
         #: Gives the tokens of each solved example that goes before a row.
         self.demonstrations: Callable[[], list[list[int]]] = list
         self._fixed: Candidates | None = None
-        if len(prompt.answers) > 1:
-            words = [templates.render_text(answer, Example("", {})) for answer in prompt.answers]
+        if words := fixed_answers(prompt):
             self._fixed = self._tokenise_answers(words)
             self._check_answers(words, self._fixed)
-
-    def load_backbone(self) -> Transformer:
-        return self._pretrained.load(self.top)
 
     @property
     def shortlist(self) -> list[int] | None:
@@ -56,9 +49,6 @@ class Prompted(Readout):
         if self._fixed and self.prompt.loss == "contrast" and all(len(own) == 1 for own in self._fixed):
             return [token for (token,) in self._fixed]
         return None
-
-    def leave_room(self, tokens: int, option: str) -> None:
-        self._lines.reserve(tokens, option)
 
     def encode(self, examples: Sequence[Example]) -> list[Encoded]:
         candidates = [self._fixed or self._choices(example) for example in examples]

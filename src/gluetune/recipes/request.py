@@ -1,8 +1,7 @@
-"""The options of `train`, as given by flags, `--set` and a `--config` file."""
+"""The options of `train`, and the errors that name a faulty one."""
 
 import os
 import re
-import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypedDict, TypeVar
@@ -14,8 +13,6 @@ from gluetune.errors import UsageError, unknown
 from gluetune.recipes.recipe import SelectOn
 
 _Model = TypeVar("_Model", bound=BaseModel)
-#: The ways to give a run's length, of which one holds.
-LENGTHS = ("epochs", "steps", "rounds", "time_limit")
 _SECONDS = {"h": 3600, "m": 60, "s": 1}
 
 
@@ -147,55 +144,3 @@ def parse(schema: type[_Model], given: Mapping[str, Any]) -> tuple[_Model, Table
     present = {key: value for key, value in given.items() if value is not None}
     table: Any = {key: present.pop(key) for key in TableOptions.__annotations__ if key in present}
     return validated(schema, present), table
-
-
-def with_config(given: Mapping[str, Any], config: PathLike | None) -> dict[str, Any]:
-    """Flags beat `--set`, which beats `--config`."""
-    flags = {key: value for key, value in given.items() if value is not None}
-    lengths = [flag(key) for key in LENGTHS if key in flags]
-    stored = _read_config(Path(config)) if config else {}
-    if lengths:
-        stored = {key: value for key, value in stored.items() if key not in LENGTHS}
-    if len(lengths := lengths or [key for key in LENGTHS if key in stored]) > 1:
-        raise UsageError(
-            "bad_option", f"{' and '.join(lengths)} each set the run's length. Give one of them."
-        )
-    pieces = _by_piece(stored.pop("options", {}))
-    for piece, values in _by_piece(flags.pop("options", {})).items():
-        pieces[piece] = pieces.get(piece, {}) | values
-    return stored | flags | {"options": pieces}
-
-
-def _read_config(path: Path) -> dict[str, Any]:
-    """Options of `train` at the top, and one table per piece."""
-    try:
-        content = tomllib.loads(path.read_text("utf-8-sig"))
-    except (OSError, ValueError) as error:
-        raise UsageError("bad_config", f"--config {path} cannot be read as UTF-8 TOML: {error}.") from None
-    options = {key: value for key, value in content.items() if isinstance(value, dict)}
-    flags = {key.replace("-", "_"): value for key, value in content.items() if key not in options}
-    for key in flags.keys() & {"out", "resume", "overwrite", "config"}:
-        raise UsageError(
-            "bad_config", f"{path} sets {key}, which belongs to one command. Give it as {flag(key)}."
-        )
-    for key in flags.keys() & {"encoding", "separator", "classes", "kind"}:
-        if not isinstance(flags[key], str | list):
-            raise UsageError(
-                "bad_config", f"{path} sets {key} to {flags[key]!r}. Give it as text, in quotes."
-            )
-    return flags | {"options": options.pop("options", {}) | options}
-
-
-def _by_piece(options: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    """Accepts both `{"lora.rank": 4}` and `{"lora": {"rank": 4}}`."""
-    pieces: dict[str, dict[str, Any]] = {}
-    for name, value in options.items():
-        piece, dot, key = name.partition(".")
-        if not dot and not isinstance(value, Mapping):
-            raise UsageError(
-                "bad_option", f"--set {name} names no piece. Write PIECE.KEY=VALUE, as in lora.rank=4."
-            )
-        for own_key, own_value in ({key: value} if dot else value).items():
-            plain = str(own_value) if isinstance(own_value, Path) else own_value
-            pieces.setdefault(piece.lower(), {})[own_key.replace("-", "_")] = plain
-    return pieces

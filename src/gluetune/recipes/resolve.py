@@ -59,7 +59,10 @@ def _clashes(specs: Sequence[Spec]) -> Iterator[str]:
 def _origins(pieces: Sequence[Spec], specs: Sequence[Spec]) -> str:
     """The user may never have named a piece that another one brought."""
     brought = [
-        f"{piece.name} comes with {spec.name}" for piece in pieces for spec in specs if piece.name in spec.includes
+        f"{piece.name} comes with {spec.name}"
+        for piece in pieces
+        for spec in specs
+        if piece.name in spec.includes
     ]
     return f" ({', and '.join(brought)})" if brought else ""
 

@@ -123,7 +123,7 @@ class Spec:
     defaults_with: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     #: Is attached before the other pieces of its slot, because it changes what they build on. Among such
     #: pieces, a higher number goes first.
-    first: int = False
+    first: int = 0
     #: Is attached after the other pieces of its slot, because it depends on what they train.
     last: bool = False
     #: `check(options, config)` refuses what a model's configuration rules out, before its weights load.

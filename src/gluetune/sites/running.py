@@ -18,7 +18,8 @@ from gluetune.data.tables.classes import parse_classes
 from gluetune.data.tables.labels import chosen_kind
 from gluetune.data.tables.options import TableOptions, flag
 from gluetune.errors import UsageError
-from gluetune.recipes.request import Keywords, PathLike, Request, as_seconds, parse, validated, with_config
+from gluetune.recipes.config import with_config
+from gluetune.recipes.request import Keywords, PathLike, Request, as_seconds, parse, validated
 from gluetune.runs.folder import RunFolder
 from gluetune.sites import folders
 from gluetune.sites.calling import Switchboard, present

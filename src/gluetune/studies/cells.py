@@ -11,7 +11,7 @@ from gluetune.api.train import check_request
 from gluetune.data.benchmarks import DATA_VARIABLE
 from gluetune.errors import UsageError
 from gluetune.methods import catalog, plan
-from gluetune.recipes.request import LENGTHS
+from gluetune.recipes.config import LENGTHS
 from gluetune.recipes.resolve import traits
 from gluetune.recipes.spec import Spec
 from gluetune.studies.settings import TABLE_KEYS, Choices, Settings, request_of, sources

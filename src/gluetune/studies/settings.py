@@ -12,7 +12,8 @@ from pydantic import BaseModel, ValidationError, create_model
 from gluetune.data.tables.options import TableOptions
 from gluetune.errors import UsageError, unknown
 from gluetune.methods import catalog
-from gluetune.recipes.request import Request, parse, with_config
+from gluetune.recipes.config import with_config
+from gluetune.recipes.request import Request, parse
 
 #: Keywords of `train`, and pieces' options as `lora.rank`. A file on this machine is a `Path`.
 Settings = dict[str, Any]

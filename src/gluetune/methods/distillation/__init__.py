@@ -41,7 +41,7 @@ class TinyBertOptions(DistillOptions):
     """The share of the steps, from the first, in which only the layers are matched."""
 
 
-class CosineOptions(Options):
+class StateCosineOptions(Options):
     weight: float = Field(1.0, ge=0)
 
 
@@ -107,7 +107,7 @@ SPECS = (
         slot="term",
         summary="Turn each token's last state towards the teacher's. layer-cut's third term.",
         build=f"{_HERE}.layer_cut:StateCosine",
-        options=CosineOptions,
+        options=StateCosineOptions,
         has=_TAUGHT,
         needs={"teacher", "updates", "scores", "head"},
         bars=_EVERY_TOKEN,

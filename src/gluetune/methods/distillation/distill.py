@@ -49,13 +49,17 @@ class Distill(Part):
         )
 
     def term(self, model: Model, run: Pass) -> Tensor | float:
-        rows, answer, warmth = run.batch.examples, model.readout.answer, self.options.temperature
+        rows, answer, temperature = run.batch.examples, model.readout.answer, self.options.temperature
         if not _taught(rows):
             return 0.0
         target = answer.scores_for([row.note("taught") for row in rows], rows).to(run.scores)
         if self.options.loss == "logits":
             return self.options.soft * (run.scores - target).square().sum(-1)
-        return self.options.soft * warmth**2 * answer.distance(run.scores / warmth, target / warmth)
+        return (
+            self.options.soft
+            * temperature**2
+            * answer.distance(run.scores / temperature, target / temperature)
+        )
 
 
 def _taught(rows: Sequence[Example]) -> bool:

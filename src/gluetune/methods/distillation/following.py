@@ -7,17 +7,12 @@ import torch
 from torch import Tensor
 
 from gluetune.backbones.packed import PackedTransformer
-from gluetune.backbones.transformer import Transformer
 from gluetune.core.axes import Lesson
 from gluetune.core.model import Model
 from gluetune.core.passes import Edit, Pass, Site, Where
 from gluetune.errors import UsageError
+from gluetune.methods.transformer import transformer_of
 from gluetune.readouts.head import Head
-
-
-def transformer_of(model: Model) -> Transformer:
-    assert isinstance(model.backbone, Transformer)
-    return model.backbone
 
 
 def teacher_of(student: Model, lesson: Lesson, method: str) -> Model:

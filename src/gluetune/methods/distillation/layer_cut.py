@@ -8,14 +8,14 @@ from torch import Tensor
 from gluetune.core.axes import Lesson, Part
 from gluetune.core.model import Model
 from gluetune.core.passes import Pass, Site, widened
-from gluetune.methods.distillation import CosineOptions, LayerCutOptions, kept_blocks
+from gluetune.methods.distillation import LayerCutOptions, StateCosineOptions, kept_blocks
 from gluetune.methods.distillation.following import (
     record_in_training,
     refusal,
     same_pass,
     teacher_of,
-    transformer_of,
 )
+from gluetune.methods.transformer import transformer_of
 from gluetune.readouts.answers import Number
 from gluetune.readouts.head import Head
 
@@ -59,7 +59,7 @@ class LayerCut(Part):
 class StateCosine(Part):
     """`1 − cos(h, h')` between the two models' last states, averaged over an example's tokens."""
 
-    options: CosineOptions
+    options: StateCosineOptions
 
     def prepare(self, model: Model, lesson: Lesson) -> None:
         teacher = teacher_of(model, lesson, "state-cosine")

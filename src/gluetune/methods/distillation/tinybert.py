@@ -14,8 +14,8 @@ from gluetune.methods.distillation.following import (
     refusal,
     same_pass,
     teacher_of,
-    transformer_of,
 )
+from gluetune.methods.transformer import transformer_of
 
 
 def matched_depths(student: int, teacher: int) -> list[int]:

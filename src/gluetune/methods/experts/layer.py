@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from gluetune.core import team
 from gluetune.core.axes import Projection
-from gluetune.core.passes import Clock, Pass, Where
+from gluetune.core.passes import Clock, Pass, Where, widened
 from gluetune.methods.experts.router import Changes, Router, Routing, Totals
 from gluetune.runs.record import Json
 
@@ -67,7 +67,7 @@ class ExpertLayer(nn.Module):
         if self.training != training:  # A pass that is recomputed may follow one in the other mode.
             self.train(training)
         with torch.autocast(x.device.type, enabled=False):
-            weights, own = self.router(x.to(torch.promote_types(x.dtype, torch.float32)))
+            weights, own = self.router(widened(x))
         load = (weights != 0).sum(0)
         return Routing(
             weights, {**own, "tokens": load.new_tensor(len(x)), "load": load, "weight": weights.sum(0)}

@@ -8,23 +8,20 @@ from torch import Tensor, nn
 
 from gluetune.backbones.feed_forward import FeedForward
 from gluetune.core.axes import Findings, Lesson, Part, Projection
-from gluetune.core.batch import chunks
-from gluetune.core.devices import tokens_per_pass
 from gluetune.core.model import Model
 from gluetune.core.passes import Clock, Pass, Site
 from gluetune.messages import Notice
-from gluetune.methods.experts.experts import Copy, LowRank
+from gluetune.methods.experts.kinds import Copy, LowRank
 from gluetune.methods.experts.layer import ExpertLayer
 from gluetune.methods.experts.options import ExpertOptions
 from gluetune.methods.experts.router import Router
 from gluetune.methods.peft import LoraOptions
 from gluetune.methods.peft.lora import Lora
+from gluetune.methods.survey import survey
 from gluetune.runs.record import Json
-from gluetune.tasks.task import Example
 
 #: The share of all routing weight past which one expert does the layer's work alone.
 _COLLAPSE = 0.9
-_SURVEYED_ROWS = 128
 
 
 class Experts(Part):
@@ -100,8 +97,7 @@ class Experts(Part):
     @torch.no_grad()
     def finish(self, model: Model, lesson: Lesson) -> None:
         """See how the model that is kept routes a sample of the training rows."""
-        examples = lesson.rows.examples
-        runs = list(_passes(model, examples[:: len(examples) // _SURVEYED_ROWS + 1]))
+        runs = list(survey(model, lesson.rows.examples))
         self._survey = {
             name: {
                 "live": layer.router.live_slots(),
@@ -126,10 +122,3 @@ class Experts(Part):
     def state(self) -> dict[str, Tensor]:
         saved = self.state_dict()
         return {name: buffer for name, buffer in self.named_buffers() if name not in saved}
-
-
-def _passes(model: Model, examples: Sequence[Example]) -> Iterator[Pass]:
-    rows = [row for example in examples for row in model.facing(example.task).readout.encode([example])]
-    for chunk in chunks(rows, None, tokens_per_pass(model.device, training=False), model.prompt_slots):
-        facing = model.facing(chunk[0].example.task)
-        yield facing(facing.batch(chunk))

@@ -11,7 +11,7 @@ from gluetune.core.axes import Part
 from gluetune.core.model import Model
 from gluetune.core.passes import Clock
 from gluetune.methods.federated import TensorTrainOptions
-from gluetune.methods.peft.adapter import adapt_sublayers
+from gluetune.methods.peft.bottleneck import adapt_sublayers
 
 _LARGEST_MODE = 16
 _ADAPTER_SPREAD, _HEAD_SPREAD = 0.01, 0.02
@@ -19,7 +19,7 @@ _ADAPTER_SPREAD, _HEAD_SPREAD = 0.01, 0.02
 _PUBLISHED_MODES = {(4096, 64): (16, 16, 16, 4, 4, 4), (64, 4096): (16, 16, 16, 4, 4, 4)}
 
 
-def factors(width: int) -> tuple[int, ...]:
+def modes_of(width: int) -> tuple[int, ...]:
     """The fewest factors of at most 16, and at least two, descending and as even as can be."""
     options = [own for own in _factorisations(width, width) if len(own) > 1] or [(width,)]
     return min(options, key=lambda own: (len(own), own))
@@ -60,7 +60,7 @@ class TensorTrain(nn.Module):
         return nn.functional.linear(x, self.matrix().T, self.bias)
 
 
-class Adapter(nn.Module):
+class TensorTrainAdapter(nn.Module):
     """`up(ReLU(down(h)))`, which is added to a sublayer's output h."""
 
     def __init__(self, width: int, options: TensorTrainOptions) -> None:
@@ -75,7 +75,7 @@ class Adapter(nn.Module):
 
 
 def _adapter_modes(inputs: int, outputs: int) -> tuple[int, ...]:
-    return _PUBLISHED_MODES.get((inputs, outputs)) or (*reversed(factors(inputs)), *factors(outputs))
+    return _PUBLISHED_MODES.get((inputs, outputs)) or (*reversed(modes_of(inputs)), *modes_of(outputs))
 
 
 class FedTT(Part):
@@ -87,13 +87,13 @@ class FedTT(Part):
     options: TensorTrainOptions
 
     def attach(self, model: Model) -> None:
-        self.adapters = adapt_sublayers(model, lambda width: Adapter(width, self.options))
+        self.adapters = adapt_sublayers(model, lambda width: TensorTrainAdapter(width, self.options))
         self.head = nn.ModuleList(self._replace(layer, model) for layer in _square_head_layers(model))
 
     def _replace(self, layer: nn.Linear, model: Model) -> TensorTrain:
         width = layer.in_features
         train = TensorTrain(
-            width, width, (*factors(width), *reversed(factors(width))), self.options.rank, _HEAD_SPREAD
+            width, width, (*modes_of(width), *reversed(modes_of(width))), self.options.rank, _HEAD_SPREAD
         )
         layer.requires_grad_(False).forward = train.forward  # type: ignore[method-assign, assignment]
         unused = {

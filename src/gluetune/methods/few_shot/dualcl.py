@@ -5,29 +5,26 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from gluetune.backbones.pretrained import Pretrained
-from gluetune.backbones.transformer import Transformer
-from gluetune.core.axes import Readout
 from gluetune.core.batch import Batch, Encoded, Line
 from gluetune.core.passes import Pass
 from gluetune.errors import UsageError
 from gluetune.methods.few_shot import DualClOptions
 from gluetune.methods.few_shot.contrast import contrast
 from gluetune.methods.few_shot.words import label_words
-from gluetune.readouts.answers import OneOf
-from gluetune.readouts.lines import LineMaker
+from gluetune.readouts.base import TransformerReadout
 from gluetune.tasks.task import Example, Task
 from gluetune.tasks.templates import render
 
 
-class DualCl(Readout):
+class DualCl(TransformerReadout):
     """A line is `[CLS] labels [SEP] text`, with the labels at [CLS]'s position. Class k scores `z·θ_k`."""
 
+    top = "states"
     compares_rows = True
 
     def __init__(self, options: DualClOptions, task: Task, pretrained: Pretrained, max_length: int) -> None:
-        super().__init__()
-        self.options, self.task, self.answer, self._pretrained = options, task, OneOf(task), pretrained
-        self._lines = LineMaker(pretrained.tokenizer, max_length, task.cuttable)
+        super().__init__(task, pretrained, max_length)
+        self.options = options
         words = label_words(task, options.words, "dualcl.words")
         tokens = self._lines.continuations([f" {word}" for word in words])
         for word, own in zip(words, tokens, strict=True):
@@ -38,12 +35,6 @@ class DualCl(Readout):
                     "Choose others with --set dualcl.words=A,B.",
                 )
         self.labels = [token for (token,) in tokens]
-
-    def load_backbone(self) -> Transformer:
-        return self._pretrained.load("states")
-
-    def leave_room(self, tokens: int, option: str) -> None:
-        self._lines.reserve(tokens, option)
 
     def encode(self, examples: Sequence[Example]) -> list[Encoded]:
         texts = [[render(template, example) for template in self.task.inputs] for example in examples]
@@ -75,6 +66,6 @@ class DualCl(Readout):
     def loss(self, run: Pass) -> Tensor:
         (text, labels), gold = self._features(run.outputs), run.batch.columns["gold"]
         right, classes = (labels * gold[..., None]).sum(1), gold.int().argmax(-1)
-        alpha, warmth = self.options.alpha, self.options.temperature
-        dual = contrast(right, text, classes, warmth) + contrast(text, right, classes, warmth)
+        alpha, temperature = self.options.alpha, self.options.temperature
+        dual = contrast(right, text, classes, temperature) + contrast(text, right, classes, temperature)
         return (1 - alpha) * super().loss(run) + alpha / 2 * dual

@@ -1,21 +1,20 @@
 """LM-CPPF (Abaskohi et al. 2023)."""
 
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from gluetune.backbones.pretrained import Pretrained
-from gluetune.core.axes import Lesson, Loss
+from gluetune.core.axes import Lesson
 from gluetune.core.batch import Batch, Encoded, Line, on
 from gluetune.core.model import Model
-from gluetune.core.passes import Clock, Site, Where, widened
+from gluetune.core.passes import Site, Where, widened
 from gluetune.core.seeds import derive
-from gluetune.methods.basic.adamw import AdamW
 from gluetune.methods.few_shot import LmCppfOptions
 from gluetune.methods.few_shot.contrast import contrast
 from gluetune.readouts.prompted import Cloze, prompted
@@ -60,10 +59,8 @@ class LmCppf(Cloze):
             for (at, _), own in zip(kept, super().encode([row for _, row in kept]), strict=True)
         ]
         self.shown = torch.tensor([token for own in solved for token in own])
-        self.lengths, self.classes = (
-            torch.tensor(list(map(len, solved))),
-            torch.tensor([at for at, _ in kept]),
-        )
+        self.lengths = torch.tensor(list(map(len, solved)))
+        self.classes = torch.tensor([at for at, _ in kept])
         vars(self).pop("_pools", None)
 
     def _solved(self, row: Encoded, answer: int) -> list[int]:
@@ -123,33 +120,3 @@ class LmCppf(Cloze):
 def _record_views(states: Tensor, where: Where) -> None:
     if where.run.batch.examples[0].note("view"):
         where.record(states)
-
-
-class ContrastFirst(AdamW):
-    """This step's own optimiser serves the labels, and a second one the contrast."""
-
-    @cached_property
-    def first(self) -> AdamW:
-        step = AdamW(self.options, self.parameters, self.rate, derive(self.seed, "contrast"))
-        step.attach(self.model, self.recipe)
-        return step
-
-    def __call__(self, loss: Loss, batches: Sequence[Batch], clock: Clock) -> Tensor | None:
-        model, readout = self.model, cast(LmCppf, self.model.readout)
-        self.first(lambda batch, **given: readout.contrast(model, batch, **given), batches, clock)
-        redrawn = [[row.noting(draw=(self.seed, clock.step)) for row in batch.examples] for batch in batches]
-        return super().__call__(
-            loss, [model.batch(readout.encode(own), labelled=True) for own in redrawn], clock
-        )
-
-    def forget(self, parameter: nn.Parameter) -> None:
-        super().forget(parameter)
-        self.first.forget(parameter)
-
-    def state(self) -> dict[str, Tensor]:
-        return super().state() | {f"first:{key}": own for key, own in self.first.state().items()}
-
-    def restore(self, state: Mapping[str, Tensor]) -> None:
-        first = {key: own for key, own in state.items() if key.startswith("first:")}
-        self.first.restore({key.removeprefix("first:"): own for key, own in first.items()})
-        super().restore({key: own for key, own in state.items() if key not in first})

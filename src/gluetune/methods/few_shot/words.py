@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 
 from gluetune.errors import UsageError
-from gluetune.tasks.task import Example, Task
-from gluetune.tasks.templates import render_text
+from gluetune.readouts.prompted import fixed_answers
+from gluetune.tasks.task import Task
 
 
 def label_words(task: Task, given: Sequence[str] | None, option: str) -> list[str]:
     if given is None:
         cloze = task.prompts.get("masked") if len(task.fields) == 1 else None
-        words = [render_text(answer, Example("", {})) for answer in cloze.answers] if cloze else task.classes
+        words = fixed_answers(cloze) if cloze else task.classes
         return [word.strip().replace("_", " ") for word in words]
     if len(given) != len(task.classes):
         raise UsageError("bad_words", f"{option} needs one word for each of: {', '.join(task.classes)}.")

@@ -1,20 +1,19 @@
 """AdaMix (Wang et al. 2022)."""
 
 from collections.abc import Callable
-from typing import cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import gelu, linear
 
-from gluetune.backbones.transformer import Transformer
 from gluetune.core.axes import Part
 from gluetune.core.model import Model
 from gluetune.core.passes import Pass, Where
 from gluetune.core.seeds import derive
 from gluetune.methods.peft import AdaMixOptions
-from gluetune.methods.peft.adapter import linear_layer
+from gluetune.methods.peft.bottleneck import linear_layer
 from gluetune.methods.peft.sites import site_name
+from gluetune.methods.transformer import transformer_of
 from gluetune.readouts.answers import Number
 
 _LOGITS = "adamix.logits"
@@ -59,7 +58,7 @@ class AdaMix(Part):
         for site, projection in model.backbone.sites("ffn_out").items():
             self.adapters[site_name(site)] = adapter = MixedAdapter(len(projection.weight), self.options)
             model.backbone.edit(site, adapter)
-        if cast(Transformer, model.backbone).top in ("causal", "seq2seq"):
+        if transformer_of(model).top in ("causal", "seq2seq"):
             model.backbone.register_forward_hook(_note_logits)
 
     def term(self, model: Model, run: Pass) -> Tensor | float:

@@ -1,7 +1,7 @@
 """BitFit (Ben Zaken et al. 2022)."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, cast, get_args
+from typing import Any, get_args
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,7 @@ from gluetune.core.passes import Where
 from gluetune.methods.peft import BitFitOptions
 from gluetune.methods.peft.layers import LinearSite
 from gluetune.methods.peft.sites import site_name
+from gluetune.methods.transformer import transformer_of
 
 
 class AddedBias(nn.Module):
@@ -39,7 +40,7 @@ class BitFit(Part):
     options: BitFitOptions
 
     def attach(self, model: Model) -> None:
-        backbone, reduced = cast(Transformer, model.backbone), self.options.reduced
+        backbone, reduced = transformer_of(model), self.options.reduced
         self.added = nn.ModuleDict()
         for kind in ("query", "ffn_in") if reduced else get_args(LinearSite):
             for site, projection in backbone.sites(kind).items():

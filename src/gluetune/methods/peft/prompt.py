@@ -1,7 +1,7 @@
 """Soft prompts, and prompt tuning (Lester et al. 2021)."""
 
 from collections.abc import Callable, Mapping
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,9 +13,8 @@ from gluetune.core.batch import Indices, on
 from gluetune.core.model import Model
 from gluetune.core.passes import EMBEDDINGS, Where
 from gluetune.methods.peft import PromptInit, PromptOptions
-from gluetune.readouts.prompted import Prompted
-from gluetune.tasks.task import Example
-from gluetune.tasks.templates import render_text
+from gluetune.methods.transformer import transformer_of
+from gluetune.readouts.prompted import Prompted, fixed_answers
 
 _COMMONEST = 5000
 _RANDOM_BOUND = 0.5
@@ -48,7 +47,7 @@ class SoftPrompt(Part):
 
     def shares_of_rate(self, model: Model) -> Mapping[nn.Parameter, float]:
         """A prompt's rate would wreck a new head. Beside another trained part, the run has that part's."""
-        backbone = cast(Transformer, model.backbone)
+        backbone = transformer_of(model)
         head = {own for readout in model.readouts.values() for own in readout.parameters()}
         head.update(backbone.head_weights().values())
         if set(model.trained().values()) - head - set(self.parameters()):
@@ -89,7 +88,7 @@ class PromptTuning(SoftPrompt):
 @torch.no_grad()
 def initial_prompt(model: Model, length: int, init: PromptInit) -> Tensor:
     """`[length, width]`, drawn from the global generator."""
-    backbone = cast(Transformer, model.backbone)
+    backbone = transformer_of(model)
     common = _common_tokens(backbone)
     rows = backbone.embed(common[torch.randint(len(common), (length,))].to(model.device))
     if init == "random":
@@ -117,6 +116,6 @@ def _common_tokens(backbone: Transformer) -> Tensor:
 
 
 def _label_words(readout: Readout) -> list[str]:
-    if isinstance(readout, Prompted) and len(readout.prompt.answers) > 1:
-        return [render_text(answer, Example("", {})) for answer in readout.prompt.answers]
+    if isinstance(readout, Prompted) and (words := fixed_answers(readout.prompt)):
+        return words
     return list(readout.task.classes)

@@ -37,7 +37,7 @@ _QUANTISER: dict[str, Any] = {
         "quantised": "a layer is quantised once",
         "experts": "the experts' copies would not be quantised",
     },
-    "first": True,
+    "first": 1,
 }
 _WITH_RANGES = {"quantised", "data_state"}
 

@@ -10,7 +10,7 @@ from gluetune.core.batch import on
 from gluetune.core.passes import Where, widened
 from gluetune.core.seeds import derive
 from gluetune.methods.quantised import PsqOptions
-from gluetune.methods.quantised.layers import AffineQuantiser
+from gluetune.methods.quantised.base import AffineQuantiser
 from gluetune.methods.quantised.rounding import affine
 
 

@@ -2,17 +2,16 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import cast
 
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from gluetune.backbones.transformer import Transformer
 from gluetune.core.model import Model
 from gluetune.core.passes import EMBEDDINGS, Where
-from gluetune.methods.quantised.layers import Quantiser
+from gluetune.methods.quantised.base import Quantiser
 from gluetune.methods.quantised.rounding import Ranges, straight_through, symmetric, symmetric_step
+from gluetune.methods.transformer import transformer_of
 
 _DECAY = 0.9999
 
@@ -28,9 +27,7 @@ class Q8Bert(Quantiser):
     def attach(self, model: Model) -> None:
         super().attach(model)
         self.ranges = Ranges(len(self.sites), _DECAY)
-        model.backbone.edit(
-            EMBEDDINGS, partial(_rounded_rows, cast(Transformer, model.backbone).word_embeddings.weight)
-        )
+        model.backbone.edit(EMBEDDINGS, partial(_rounded_rows, transformer_of(model).word_embeddings.weight))
 
     def product(self, x: Tensor, weight: Tensor, bias: Tensor | None, where: Where) -> Tensor:
         magnitudes = x.detach().abs().amax(1, keepdim=True).expand(-1, 2)

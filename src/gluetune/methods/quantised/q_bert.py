@@ -16,7 +16,7 @@ from gluetune.core.model import Model
 from gluetune.core.passes import Site, Where
 from gluetune.errors import UsageError
 from gluetune.methods.quantised import QBertOptions
-from gluetune.methods.quantised.layers import AffineQuantiser
+from gluetune.methods.quantised.base import AffineQuantiser
 from gluetune.methods.quantised.rounding import affine
 from gluetune.progress import progress
 from gluetune.recipes.stages import Lab, Stage, Start
@@ -64,10 +64,8 @@ def top_eigenvalue(loss: Callable[[], Tensor], weights: Sequence[Tensor]) -> flo
         direction = list(
             torch.autograd.grad(slopes, weights, unit, retain_graph=True, materialize_grads=True)
         )
-        before, value = (
-            value,
-            sum((own * moved).sum().item() for own, moved in zip(unit, direction, strict=True)),
-        )
+        before = value
+        value = sum((own * moved).sum().item() for own, moved in zip(unit, direction, strict=True))
         if abs(value - before) <= _SETTLED * abs(value):
             break
     return value

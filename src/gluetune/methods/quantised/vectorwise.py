@@ -5,7 +5,7 @@ from torch.nn.functional import linear
 
 from gluetune.core.passes import Where
 from gluetune.methods.quantised import VectorwiseOptions
-from gluetune.methods.quantised.layers import Quantiser
+from gluetune.methods.quantised.base import Quantiser
 from gluetune.methods.quantised.rounding import symmetric
 
 

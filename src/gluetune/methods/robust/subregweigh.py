@@ -11,7 +11,6 @@ from sklearn.cluster import KMeans
 from sklearn.preprocessing import normalize
 from torch import Tensor
 
-from gluetune.backbones.transformer import Transformer
 from gluetune.core.axes import Part
 from gluetune.core.batch import Encoded, Pick, chunks
 from gluetune.core.devices import tokens_per_pass
@@ -20,6 +19,7 @@ from gluetune.core.passes import Pass
 from gluetune.core.seeds import derive
 from gluetune.methods.robust import SubRegWeighOptions
 from gluetune.methods.robust.subwords import Ids, Sampler
+from gluetune.methods.transformer import transformer_of
 from gluetune.progress import progress
 from gluetune.readouts.head import Head
 from gluetune.recipes.stages import Lab, Stage
@@ -44,7 +44,7 @@ def weighed_rows(options: SubRegWeighOptions, lab: Lab) -> list[Example]:
 
     def shares() -> list[float]:
         scout = lab.load(run)
-        sampler = Sampler(cast(Transformer, scout.backbone).tokenizer, options.dropout, options.source_seed)
+        sampler = Sampler(transformer_of(scout).tokenizer, options.dropout, options.source_seed)
         found = []
         with progress("Weighing rows", len(lab.rows)) as show:
             for row in lab.rows:

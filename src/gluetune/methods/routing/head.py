@@ -9,13 +9,10 @@ from torch import Tensor
 
 from gluetune.backbones.lengths import grid, similar_lengths
 from gluetune.backbones.pretrained import Pretrained
-from gluetune.backbones.transformer import Transformer
-from gluetune.core.axes import Readout
 from gluetune.core.batch import Batch, Encoded, Indices, on
 from gluetune.core.passes import Pass
 from gluetune.methods.routing import RoutingOptions
-from gluetune.readouts.answers import answer_for
-from gluetune.readouts.lines import LineMaker
+from gluetune.readouts.base import TransformerReadout
 from gluetune.tasks.task import Example, Task
 from gluetune.tasks.templates import render
 
@@ -26,25 +23,20 @@ def credit(active: Tensor, routes: Tensor, use: Tensor, ignore: Tensor) -> tuple
     return used, use * used - ignore * (active[..., None] - used)
 
 
-class RoutingHead(Readout):
+class RoutingHead(TransformerReadout):
     """The optimiser is AdamW, where the author's is RAdam under a one-cycle schedule."""
 
+    top = "depths"
+
     def __init__(self, options: RoutingOptions, task: Task, pretrained: Pretrained, max_length: int) -> None:
-        super().__init__()
-        self.options, self.task, self.answer, self._pretrained = options, task, answer_for(task), pretrained
-        self._lines = LineMaker(pretrained.tokenizer, max_length, task.cuttable, separator="\n")
+        super().__init__(task, pretrained, max_length, separator="\n")
+        self.options = options
         self.width, self.depths = pretrained.width, pretrained.config.num_hidden_layers + 1
         self.answers = len(task.classes) or 1
 
     @abstractmethod
     def route(self, states: Tensor, present: Tensor) -> Tensor:
         """Scores from `[rows, length, depths, width]`, of which `[rows, length]` says how much is there."""
-
-    def load_backbone(self) -> Transformer:
-        return self._pretrained.load("depths")
-
-    def leave_room(self, tokens: int, option: str) -> None:
-        self._lines.reserve(tokens, option)
 
     def encode(self, examples: Sequence[Example]) -> list[Encoded]:
         made = self._lines.make(

@@ -24,10 +24,8 @@ class VectorRouting(nn.Module):
     ) -> None:
         super().__init__()
         each, self.iterations = inputs or 1, iterations
-        self.activation, self.activation_bias = (
-            _normal(each, width, fan_in=width / 4),
-            nn.Parameter(torch.zeros(each)),
-        )
+        self.activation = _normal(each, width, fan_in=width / 4)
+        self.activation_bias = nn.Parameter(torch.zeros(each))
         self.f, self.w = _normal(outputs, width), _normal(width, output_width, fan_in=width)
         self.b = nn.Parameter(torch.zeros(outputs, output_width))
         self.g, self.g_scale = _normal(output_width, width, fan_in=output_width), _normal(outputs, width)

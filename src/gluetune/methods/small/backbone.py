@@ -1,7 +1,7 @@
 """A network over word vectors, as a backbone."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ from gluetune.backbones.dropout import Dropout
 from gluetune.backbones.lengths import grid, similar_lengths
 from gluetune.core.axes import Backbone, Findings, Lesson
 from gluetune.core.batch import Line, Tokens, on
+from gluetune.core.model import Model
 from gluetune.core.passes import Pass
 from gluetune.messages import Notice
 from gluetune.methods.small.options import VectorOptions
@@ -137,3 +138,7 @@ class WordBackbone(Backbone):
                 "Train a new one with a vectors.source that knows them."
             )
             findings.warnings.append(Notice("unknown_words", message))
+
+
+def vectors_of(model: Model) -> Vectors:
+    return cast(WordBackbone, model.backbone).vectors

@@ -31,10 +31,8 @@ class LogicRules(Part):
     @torch.no_grad()
     def ruled(self, model: Model, run: Pass) -> Tensor:
         """The scores of q."""
-        field, rule = (
-            model.readout.task.fields[0],
-            re.compile(rf"\S\s+{re.escape(self.options.word)}\s+(\S.*)", re.I | re.S),
-        )
+        field = model.readout.task.fields[0]
+        rule = re.compile(rf"\S\s+{re.escape(self.options.word)}\s+(\S.*)", re.I | re.S)
         clauses = {
             at: replace(row, fields={**row.fields, field: found[1]}, parse=None)
             for at, row in enumerate(run.batch.examples)

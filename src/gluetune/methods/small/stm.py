@@ -7,14 +7,9 @@ from torch import nn
 
 from gluetune.core.axes import Lesson, Part
 from gluetune.core.model import Model
-from gluetune.methods.small.backbone import WordBackbone
-from gluetune.methods.small.vectors import Vectors
+from gluetune.methods.small.backbone import vectors_of
 
 _STEPS, _WORDS_PER_STEP, _RATE = 300, 256, 3e-3
-
-
-def vectors_of(model: Model) -> Vectors:
-    return cast(WordBackbone, model.backbone).vectors
 
 
 class Stm(Part):

@@ -10,8 +10,8 @@ from torch.nn.functional import embedding, embedding_bag, logsigmoid
 from gluetune.core.axes import Lesson, Part
 from gluetune.core.model import Model
 from gluetune.data.phrases import sentences_and_phrases
+from gluetune.methods.small.backbone import vectors_of
 from gluetune.methods.small.options import ToweOptions
-from gluetune.methods.small.stm import vectors_of
 from gluetune.methods.small.vocabulary import SPREAD
 from gluetune.progress import progress
 

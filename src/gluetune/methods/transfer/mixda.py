@@ -13,7 +13,7 @@ from gluetune.core.passes import Pass, Site, Where
 from gluetune.core.seeds import derive
 from gluetune.errors import UsageError
 from gluetune.methods.basic.shuffled import shuffled
-from gluetune.methods.peft.adapter import Bottleneck, adapt_sublayers
+from gluetune.methods.peft.bottleneck import Bottleneck, adapt_sublayers
 from gluetune.methods.peft.sites import site_name
 from gluetune.methods.transfer.options import DomainOptions, MixdaOptions
 from gluetune.methods.transfer.sources import arrays
@@ -73,7 +73,7 @@ class Domain(Part):
 
     def _stand_in(self, adapter: nn.Module, inner: Layer, a: Tensor, where: Where) -> Tensor:
         domain = adapter(a)
-        if "gold" not in where.run.batch.columns:  # In training, only general text goes without.
+        if not where.run.batch.labelled:  # In training, only general text goes without.
             where.note((self, "gaps"), (inner(a) - domain).float().square().mean(-1))
             where.note((self, "example"), where.example)
         return domain

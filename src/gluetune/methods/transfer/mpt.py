@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gluetune.backbones.transformer import Transformer
 from gluetune.core.axes import Findings, Lesson
 from gluetune.core.model import BACKBONE, Model, readout_prefix
 from gluetune.core.passes import Pass, Where
@@ -16,6 +15,7 @@ from gluetune.methods.peft.prompt import SoftPrompt, Text, initial_prompt
 from gluetune.methods.transfer.options import MptOptions
 from gluetune.methods.transfer.sources import arrays, prompt_of
 from gluetune.methods.transfer.weighing import report_weights
+from gluetune.methods.transformer import transformer_of
 from gluetune.runs.folder import RunFolder
 
 # The paper's 0.4 beside 0.3. A rate that suits T5's large embeddings would wreck vectors that lie near 1.
@@ -44,7 +44,7 @@ class Decomposed(SoftPrompt):
     def shares_of_rate(self, model: Model) -> Mapping[nn.Parameter, float]:
         share = self.options.vector_rate
         if share is None:
-            on_t5 = cast(Transformer, model.backbone).family.text_to_text
+            on_t5 = transformer_of(model).family.text_to_text
             share = _VECTOR_SHARE_ON_T5 if on_t5 else _VECTOR_SHARE
         return {**super().shares_of_rate(model), **dict.fromkeys([*self.u, *self.v], share)}
 
@@ -89,7 +89,7 @@ class MptSource(Decomposed):
 
     def attach(self, model: Model) -> None:
         super().attach(model)
-        cast(Transformer, model.backbone).watch_states(self._keep)
+        transformer_of(model).watch_states(self._keep)
         self.teachers = nn.ModuleList()
         for task in range(len(self._tasks)):
             own = (BACKBONE, self._head_prefix(task))
@@ -123,7 +123,7 @@ class MptSource(Decomposed):
         return cast(_Teacher, self.teachers[task]).weights
 
     def _keep(self, states: Tensor, where: Where) -> None:
-        if "gold" in where.run.batch.columns:
+        if where.run.batch.labelled:
             where.note((self, where.site.stack), states)
             where.note((self, where.site.stack, "example"), where.example)
 
@@ -143,8 +143,8 @@ class MptSource(Decomposed):
 
         with torch.no_grad():
             taught = model(run.batch, weights=as_taught)
-        heat = self.options.temperature
-        outputs = model.readout.answer.distance(run.scores / heat, taught.scores / heat)
+        temperature = self.options.temperature
+        outputs = model.readout.answer.distance(run.scores / temperature, taught.scores / temperature)
         states = torch.zeros_like(outputs)
         for stack in (stack for stack in ("main", "decoder") if (self, stack) in run.notes):
             ours, theirs = (torch.cat(each.notes[self, stack]).to(states.dtype) for each in (run, taught))

@@ -2,19 +2,17 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gluetune.backbones.transformer import Transformer
 from gluetune.core.axes import Lesson
 from gluetune.core.batch import on
 from gluetune.core.model import Model
 from gluetune.core.passes import Pass, Where
 from gluetune.methods.peft import LoraOptions
-from gluetune.methods.peft.adapter import Bottleneck
+from gluetune.methods.peft.bottleneck import Bottleneck
 from gluetune.methods.peft.lora import LowRankUpdate
 from gluetune.methods.peft.prompt import SoftPrompt, Text
 from gluetune.methods.peft.sites import site_name
@@ -22,6 +20,7 @@ from gluetune.methods.transfer.options import PemtOptions, PemtSourceOptions
 from gluetune.methods.transfer.sources import arrays
 from gluetune.methods.transfer.stages import describe
 from gluetune.methods.transfer.weighing import Weighing
+from gluetune.methods.transformer import transformer_of
 
 _REDUCTION = 16
 _ATTENTION_DROPOUT = 0.1
@@ -35,7 +34,7 @@ class Described(SoftPrompt):
     options: PemtSourceOptions
 
     def attach(self, model: Model) -> None:
-        backbone = cast(Transformer, model.backbone)
+        backbone = transformer_of(model)
         ends = (backbone.tokenizer.eos_token_id, backbone.tokenizer.sep_token_id)
         ids = backbone.tokenise(self.options.description or describe(model.readout.task))
         ids += [end for end in ends if end is not None][:1]
@@ -158,7 +157,7 @@ class Pemt(Described, Weighing):
         place = np.cumsum(np.diff(line, prepend=line[0]) != 0)
         output, experts = mixture(inner(a), a, gates[on(where.device, place)])
         self.weighed(gates, where)
-        if self.options.sparsity and "gold" in batch.columns:
+        if self.options.sparsity and batch.labelled:
             where.note((mixture, "gates"), gates)
             where.note((mixture, "cosines"), torch.cosine_similarity(output.float(), experts.float(), -1).T)
         return output

@@ -22,10 +22,8 @@ class Branch(nn.Module):
         super().__init__()
         count, size = options.capsules, options.size
         self.span, self.size = span, size
-        self.filters, self.primary = (
-            nn.Linear(span * width, options.filters),
-            nn.Linear(options.filters, count * size),
-        )
+        self.filters = nn.Linear(span * width, options.filters)
+        self.primary = nn.Linear(options.filters, count * size)
         # Squashing squares a short capsule's length. From smaller weights, the biases would first have to
         # lengthen every capsule alike, and training would stall there.
         self.local = nn.Parameter(torch.randn(_WINDOW * count, size, count, size) * (count / size) ** 0.5)

@@ -13,10 +13,8 @@ class Dmn(Network):
     def __init__(self, options: DmnOptions, width: int, task: Task) -> None:
         super().__init__(options, width, task)
         units = self.features = options.units
-        self.words, self.question = (
-            nn.GRU(width, units, batch_first=True),
-            nn.Parameter(torch.randn(units) / units**0.5),
-        )
+        self.words = nn.GRU(width, units, batch_first=True)
+        self.question = nn.Parameter(torch.randn(units) / units**0.5)
         self.bilinear = nn.Linear(units, units, bias=False)
         self.gate = nn.Sequential(
             nn.Linear(7 * units + 2, units), nn.Tanh(), nn.Linear(units, 1), nn.Sigmoid()

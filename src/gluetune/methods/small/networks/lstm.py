@@ -29,10 +29,8 @@ class Lstm(Network):
 class BiLstm(Network):
     def __init__(self, options: BiLstmOptions, width: int, task: Task) -> None:
         super().__init__(options, width, task)
-        self.lstm, self.hidden = (
-            BothWays(width, options.units),
-            hidden_layer(2 * options.units, options.hidden),
-        )
+        self.lstm = BothWays(width, options.units)
+        self.hidden = hidden_layer(2 * options.units, options.hidden)
         self.features = options.hidden or 2 * options.units
 
     def forward(self, text: Text) -> Tensor:

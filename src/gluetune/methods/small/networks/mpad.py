@@ -48,10 +48,8 @@ class Mpad(Network):
         self.rounds = nn.ModuleList(
             Round(units if later else width, units) for later in range(options.rounds)
         )
-        self.norm, self.hidden = (
-            nn.BatchNorm1d(2 * units * options.rounds),
-            hidden_layer(2 * units * options.rounds, units),
-        )
+        self.norm = nn.BatchNorm1d(2 * units * options.rounds)
+        self.hidden = hidden_layer(2 * units * options.rounds, units)
 
     def forward(self, text: Text) -> Tensor:
         graph, words = word_graph(text.ids, text.mask)

@@ -14,10 +14,8 @@ class TreeLstm(TreeNetwork):
     def __init__(self, options: TreeLstmOptions, width: int, task: Task) -> None:
         super().__init__(options, width, task)
         self.features = options.units
-        self.leaf, self.gates = (
-            nn.Linear(width, 2 * options.units),
-            nn.Linear(2 * options.units, 5 * options.units),
-        )
+        self.leaf = nn.Linear(width, 2 * options.units)
+        self.gates = nn.Linear(2 * options.units, 5 * options.units)
 
     def leaves(self, vectors: Tensor, own: Tensor) -> Tensor:
         c, o = self.leaf(vectors).chunk(2, -1)

@@ -1,0 +1,79 @@
+"""Bottleneck modules, and where they go."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Literal
+
+from torch import Tensor, nn
+
+from gluetune.core.model import Model
+from gluetune.core.passes import Where
+from gluetune.methods.peft import Activation
+from gluetune.methods.peft.sites import site_name
+
+#: `houlsby`: N(0, 0.01), cut at two deviations. `normal`: N(0, 0.02), as BERT draws its own weights.
+#: `zero`: torch's Kaiming-uniform on the way down and zeros on the way up, so that it starts silent.
+Init = Literal["houlsby", "normal", "zero"]
+
+_ACTIVATIONS: dict[Activation, Callable[[], nn.Module]] = {
+    "gelu": nn.GELU,
+    "gelu-tanh": partial(nn.GELU, "tanh"),
+    "relu": nn.ReLU,
+    "swish": nn.SiLU,
+}
+
+
+def linear_layer(inputs: int, outputs: int, init: Init) -> nn.Linear:
+    """With a bias of zero."""
+    layer = nn.Linear(inputs, outputs)
+    nn.init.zeros_(layer.bias)
+    if init == "houlsby":
+        nn.init.trunc_normal_(layer.weight, std=0.01, a=-0.02, b=0.02)
+    elif init == "normal":
+        nn.init.normal_(layer.weight, std=0.02)
+    return layer
+
+
+class Bottleneck(nn.Module):
+    """`up(activation(down(x)))`, from `inputs` through `width` to `outputs`, which default to `inputs`."""
+
+    def __init__(
+        self,
+        inputs: int,
+        width: int,
+        outputs: int | None = None,
+        *,
+        activation: Activation = "gelu",
+        init: Init = "houlsby",
+    ) -> None:
+        super().__init__()
+        self.down = linear_layer(inputs, width, init)
+        self.activation = _ACTIVATIONS[activation]()
+        self.up = linear_layer(width, outputs or inputs, init)
+        if init == "zero":
+            nn.init.zeros_(self.up.weight)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.up(self.activation(self.down(x)))
+
+
+def adapt_sublayers(
+    model: Model, make: Callable[[int], nn.Module], kinds: Sequence[str] = ("attention_out", "ffn_out")
+) -> nn.ModuleDict:
+    """Turn the output h of those sublayers into `h + branch(h)`, ahead of their dropout and residual.
+
+    `make` gets the width of h and returns a branch. Cross-attention gets none.
+    """
+    branches = nn.ModuleDict()
+    for kind in kinds:
+        for site, projection in model.backbone.sites(kind).items():
+            if site.stack != "cross":
+                branch = make(len(projection.weight))
+                branches[site_name(site)] = branch
+                model.backbone.edit(site, partial(_with_branch, branch))
+    return branches
+
+
+def _with_branch(branch: nn.Module, inner: Callable[[Tensor], Tensor], x: Tensor, where: Where) -> Tensor:
+    h = inner(x)
+    return h + branch(h)

@@ -1,0 +1,20 @@
+"""Passes over a sample of the training rows, for what a part reports of itself."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from gluetune.core.batch import chunks
+from gluetune.core.devices import tokens_per_pass
+from gluetune.core.model import Model
+from gluetune.core.passes import Pass
+from gluetune.tasks.task import Example
+
+_MOST_ROWS = 128
+
+
+def survey(model: Model, examples: Sequence[Example]) -> Iterator[Pass]:
+    sample = examples[:: math.ceil(len(examples) / _MOST_ROWS) or 1]
+    rows = [row for example in sample for row in model.facing(example.task).readout.encode([example])]
+    for chunk in chunks(rows, None, tokens_per_pass(model.device, training=False), model.prompt_slots):
+        facing = model.facing(chunk[0].example.task)
+        yield facing(facing.batch(chunk))

@@ -1,0 +1,58 @@
+"""What the readouts share."""
+
+from torch import Tensor
+
+from gluetune.backbones.pretrained import Pretrained
+from gluetune.backbones.transformer import Top, Transformer
+from gluetune.core.axes import ABSENT, Readout
+from gluetune.core.batch import Batch
+from gluetune.readouts.answers import answer_for
+from gluetune.readouts.lines import LineMaker
+from gluetune.tasks.task import Task
+
+
+class TaskReadout(Readout):
+    """It gives the task's usual kind of answer, unless a subclass sets another."""
+
+    def __init__(self, task: Task) -> None:
+        super().__init__()
+        self.task = task
+        self.answer = answer_for(task)
+
+
+class TransformerReadout(TaskReadout):
+    """Makes lines for a pretrained transformer, and reads the outputs that `top` names."""
+
+    top: Top
+
+    def __init__(
+        self,
+        task: Task,
+        pretrained: Pretrained,
+        max_length: int,
+        *,
+        open_ended: bool = False,
+        separator: str = "",
+    ) -> None:
+        """The keywords are those of `LineMaker`."""
+        super().__init__(task)
+        self._pretrained = pretrained
+        self._lines = LineMaker(
+            pretrained.tokenizer, max_length, task.cuttable, open_ended=open_ended, separator=separator
+        )
+
+    def load_backbone(self) -> Transformer:
+        return self._pretrained.load(self.top)
+
+    def leave_room(self, tokens: int, option: str) -> None:
+        self._lines.reserve(tokens, option)
+
+
+def picked_scores(values: Tensor, batch: Batch, answers: int) -> Tensor:
+    """[E, answers], the weighted sums of `values` that the batch's picks name."""
+    example, answer, row, column = batch.columns["picks"]
+    shares = values[row, column] * batch.columns["pick_weights"]
+    scores = values.new_full((len(batch) * answers,), ABSENT)
+    return scores.scatter_reduce(0, example * answers + answer, shares, "sum", include_self=False).view(
+        -1, answers
+    )
