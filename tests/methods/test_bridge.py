@@ -130,11 +130,21 @@ def test_a_type_that_cannot_work_is_refused_before_a_model_loads(reviews, tmp_pa
         ({"init_lora_weights": "pissa"}, "Unknown option 'peft.init_lora_weights'"),
         ({"sites": "ffn_gate"}, "peft.sites names ffn_gate"),
         ({"type": "road"}, "peft refuses road.*group_size"),
+        ({"type": "vera", "r": 0}, "peft refuses vera"),
+        ({"type": "vera", "r": -1}, "peft refuses vera"),
+        ({"type": "vblora", "vector_length": 8, "topk": 300}, "peft refuses vblora"),
+        ({"type": "loha", "rank_dropout": 3}, "peft.rank_dropout is 3: it should be less than 1"),
+        ({"type": "boft", "boft_n_butterfly_factor": 2}, "Unknown option"),
     ],
 )
 def test_a_bad_option_is_named(train, given, message):
     with pytest.raises(gluetune.UsageError, match=message):
         train(method="peft", options={"peft": given})
+
+
+def test_a_size_that_peft_changes_is_told_once(tiny, capsys):
+    build(tiny("bert"), TASK, "peft", options=options("oft", oft_block_size=3))
+    assert capsys.readouterr().err.count("Adjusted `oft_block_size` to (2)") == 1
 
 
 def test_the_missing_extra_is_named(train, monkeypatch):

@@ -9,7 +9,7 @@ from gluetune.core.passes import Clock
 from gluetune.federated.clients import snapshot, uploaded_names
 from gluetune.methods.federated import TensorTrainOptions
 from gluetune.methods.federated.alternating import smoothed
-from gluetune.methods.federated.tensor_train import FedTTPlus, TensorTrain, TensorTrainAdapter
+from gluetune.methods.federated.tensor_train import FedTTPlus, TensorTrain, TensorTrainAdapter, modes_of
 from gluetune.recipes.recipe import Recipe
 from gluetune.training.assembly import make_step
 from gluetune.training.loop import fit

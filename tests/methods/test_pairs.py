@@ -15,6 +15,7 @@ from gluetune.backbones.pretrained import Pretrained
 from gluetune.core.model import Model
 from gluetune.methods import catalog, plan
 from gluetune.recipes.resolve import traits
+from gluetune.recipes.stages import StagedOptions
 from tests.methods.rows import METHODS
 from tests.support import runs
 from tests.support.staged import write_task
@@ -29,7 +30,7 @@ def _row(name):
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
-    return write_task(tmp_path_factory.mktemp("sources"), "meals")
+    return write_task(tmp_path_factory.mktemp("sources"), "meals", labels=("great", "terrible"))
 
 
 @pytest.fixture
@@ -46,16 +47,20 @@ def arguments(pair, tiny, reviews, remarks, source, teacher):
         "task": (reviews, remarks) if "several_tasks" in needs else reviews,
         "method": "+".join(pair),
         "options": {name: own for name, own in options.items() if own},
-        "source": [source] * any("source" in _row(name) for name in pair),
     }
+    staged = any(spec.stages and issubclass(spec.options, StagedOptions) for spec in specs)
+    secret = needs & {"budget", "clients"}  # No stage may then learn from the task's own rows.
+    if any("source" in _row(name) for name in pair) or (staged and secret):
+        given["source"] = source
+    checkpoint = {"labels": _row("efl")["labels"]} if "nli" in needs else {}
     if "words" in needs:
         given["family"] = next(filter(catalog.small_model, (spec.model for spec in specs)), "cnn")
     elif "own_backbone" in traits(specs):
         given["model"] = None
-    elif "nli" in needs:
-        given["model"] = tiny("bert", labels=_row("efl")["labels"])
+    else:
+        given["model"] = tiny("bert", **checkpoint)
     if "teacher" in needs:
-        given["teacher"] = teacher("bert")
+        given["teacher"] = teacher("bert", **checkpoint)
     if "budget" in needs:
         given |= {"epsilon": 8, "classes": ["great", "terrible"]}
     if "clients" in needs:
@@ -88,7 +93,8 @@ def test_pair_trains_or_is_refused_by_name(pair, arguments, train, record_proper
         except gluetune.UsageError as refusal:
             record_property("refusal", refusal.message)
             assert not (loaded.called or assembled.called), refusal.message
-            assert set(pair) & set(re.findall(r"[\w-]+", refusal.message)), refusal.message
+            names = {*pair, "dp-sgd"} if "epsilon" in arguments else set(pair)
+            assert names & set(re.findall(r"[\w-]+", refusal.message)), refusal.message
             return
-    assert len(runs.lines(run.path / "log.jsonl")) == (steps or 0)
+    assert max((line["step"] for line in runs.lines(run.path / "log.jsonl")), default=None) == steps
     assert runs.saved_probabilities(run).isfinite().all()

@@ -1,4 +1,6 @@
 import sqlite3
+import subprocess
+import sys
 from contextlib import closing
 
 import pytest
@@ -37,6 +39,14 @@ def test_epsilon_agrees_with_an_independent_accountant(event, by_renyi):
     assert renyi_epsilon(renyi([event]), DELTA) == pytest.approx(by_renyi, abs=0.01)
 
 
+def test_unlike_events_add_up_as_in_an_independent_accountant():
+    dp = pytest.importorskip("dp_accounting")
+    events, theirs = (Event(1.0, 0.01, 300), Event(2.0, 0.1, 31), Event(1.5, 0.05, 8)), dp.pld.PLDAccountant()
+    for noise, rate, steps in events:
+        theirs.compose(dp.PoissonSampledDpEvent(rate, dp.GaussianDpEvent(noise)), steps)
+    assert theirs.get_epsilon(DELTA) <= epsilon(*events) < theirs.get_epsilon(DELTA) + 0.02
+
+
 @pytest.mark.parametrize(("budget", "steps", "noise"), [(1, 400, 0.83), (3, 400, 0.62), (1, 2000, 1.08)])
 def test_calibrated_noise_is_just_enough(budget, steps, noise):
     found = calibrate(budget, DELTA, 16 / 3367, steps)
@@ -51,6 +61,20 @@ def test_a_budget_that_no_noise_meets_is_refused():
 
 def test_too_little_noise_for_the_tight_accountant_still_gets_a_bound():
     assert spent((Event(0.07, 0.001, 400),), DELTA).accountant == "rdp"
+
+
+def test_a_history_too_large_for_the_tight_accountant_still_gets_a_bound():
+    events = tuple(Event(20 + run / 100, 1.0, 200) for run in range(60))
+    assert spent(events, DELTA) == (renyi_epsilon(renyi(events), DELTA), "rdp")
+
+
+@pytest.mark.slow
+def test_accounting_leaves_the_callers_logging_alone():
+    script = (
+        "import logging; from gluetune.privacy.accountant import Event, spent\n"
+        "spent((Event(2.0, 1.0, 1),), 1e-5); assert not logging.root.handlers"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_delta_stays_below_one_over_the_rows():

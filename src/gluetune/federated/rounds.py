@@ -110,10 +110,11 @@ class Rounds(Course):
         for number, upload in self.cohort.exchange(self.model, round, drawn, state):
             client = clients[number]
             self.tally.bytes_received += _size(state)
-            fault = upload if isinstance(upload, str) else fault_in(upload.tensors, expected)
-            if fault or isinstance(upload, str):
+            if not isinstance(upload, str):
+                upload = fault_in(upload.tensors, expected) or upload
+            if isinstance(upload, str):
                 client.failures += 1
-                log.warning("Round %s goes without %s: %s.", round + 1, client.name, fault)
+                log.warning("Round %s goes without %s: %s.", round + 1, client.name, upload)
                 continue
             client.rows = upload.rows or client.rows
             client.bytes_sent += _size(expected)

@@ -81,7 +81,8 @@ def check_options(options: Mapping[str, Mapping[str, Any]]) -> None:
 
 def configured(specs: Sequence[Spec], options: Mapping[str, Mapping[str, Any]]) -> dict[Slot, dict[str, Any]]:
     """By slot, each piece's options with the defaults filled in."""
-    for name in options.keys() - {spec.name for spec in specs}:
+    if unused := options.keys() - {spec.name for spec in specs}:
+        name = min(unused)
         raise UsageError(
             "unused_option", f"--set {name}.… has no effect here. Add +{name} to --method, or drop it."
         )

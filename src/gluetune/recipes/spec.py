@@ -40,6 +40,7 @@ TRAITS = {
     "encoder_decoder": "an encoder-decoder",
     "teacher": "a teacher (--teacher)",
     "learns_from_teacher": "a method that learns from a teacher",
+    "cut": "a student that is cut from its teacher",
     "quantised": "quantised layers",
     "pretrained_answers": "a readout that answers without training (prompted or entailment)",
     "linear_head": "a readout that ends in a linear layer",

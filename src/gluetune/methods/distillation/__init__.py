@@ -93,8 +93,13 @@ SPECS = (
         summary="Cut a student from the teacher's alternate blocks, and distil it as DistilBERT was.",
         build=f"{_HERE}.layer_cut:LayerCut",
         options=LayerCutOptions,
+        has={"cut"},
         needs={"teacher", "scores", "head"},
-        bars={"experts": "their layers are counted before the cut"},
+        bars={
+            "experts": "their layers are counted before the cut",
+            "words": "it cuts a transformer",
+            "own_backbone": "it cuts a transformer",
+        },
         includes=("distill", "state-cosine"),
         settings={"distill": {"hard": 2.0, "soft": 5.0}},
         first=2,  # A cut drops all edits, so it comes even before a quantiser's.

@@ -66,9 +66,8 @@ class TinyBert(Distill):
         batch, taught = run.batch, same_pass(self._teacher[0], run)
         total: Tensor | float = 0.0
         for ours, theirs in enumerate(self._depths):
-            gap = self.projection(widened(run.recorded(Site("depth", ours)))) - taught.recorded(
-                Site("depth", theirs)
-            )
+            states = self.projection(widened(run.recorded(Site("depth", ours))))
+            gap = states - taught.recorded(Site("depth", theirs))
             total = total + batch.by_example(gap.square().mean(-1), batch.source.owners)
             if ours:
                 gap = run.notes[Site("scores", ours - 1)][0] - taught.notes[Site("scores", theirs - 1)][0]

@@ -3,13 +3,15 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import get_args
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
 
 from gluetune.backbones.products import product
 from gluetune.core import team
+from gluetune.core.axes import Loss
+from gluetune.core.batch import Batch
 from gluetune.core.passes import Clock, Edit, Site
 from gluetune.core.substitution import Substitute
 from gluetune.methods.forward_only import AgzoOptions
@@ -42,6 +44,13 @@ class Agzo(ForwardOnly):
             slope = self.noted((probe(direction, self.options.scale) - centre) / self.options.scale)
         self.descend(direction, slope)
         return centre
+
+    def measure_rate(self, loss: Loss, batches: Sequence[Batch]) -> float:
+        """A direction needs only a pass. These rows may have no loss, as when setfit's are not paired."""
+        return super().measure_rate(self._pass_alone, batches)
+
+    def _pass_alone(self, batch: Batch, **given: Any) -> Tensor:
+        return self.model.facing(batch.task)(batch, **given).scores.new_zeros(len(batch))
 
     def _look(self, probe: Probe, step: int) -> tuple[float, Direction]:
         """L₀, and the direction that its inputs give."""

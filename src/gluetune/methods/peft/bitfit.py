@@ -68,7 +68,10 @@ class BitFit(Part):
 def _train_bias(layer: nn.Module) -> bool:
     """False if it has none. By attribute, since names such as `relative_attention_bias` mislead."""
     bias = getattr(layer, "bias", None)
-    return isinstance(bias, nn.Parameter) and bias.requires_grad_().requires_grad
+    if not isinstance(bias, nn.Parameter):
+        return False
+    bias.requires_grad_(True)
+    return True
 
 
 def _norms_in_blocks(backbone: Transformer) -> Iterator[nn.Module]:

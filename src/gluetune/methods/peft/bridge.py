@@ -9,10 +9,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import fields
 from functools import partial
 from itertools import chain
-from typing import Any, get_type_hints
+from typing import Annotated, Any, get_type_hints
 
 import torch
-from pydantic import TypeAdapter, ValidationError
+from pydantic import Field, TypeAdapter, ValidationError
 from torch import Tensor, nn
 
 from gluetune.core.axes import Part, Projection
@@ -20,6 +20,7 @@ from gluetune.core.model import Model
 from gluetune.core.passes import Site, Where
 from gluetune.core.seeds import generator
 from gluetune.errors import UsageError, needing_extra, unknown
+from gluetune.messages import log
 from gluetune.methods.peft import bridged
 from gluetune.methods.peft.bridged import BridgeOptions
 from gluetune.methods.peft.sites import chosen_sites, site_name
@@ -27,10 +28,24 @@ from gluetune.methods.peft.sites import chosen_sites, site_name
 with needing_extra("peft", "--method peft"):
     import peft
 
-#: These would reach past the chosen layers, or start them from data that peft is not shown.
-_NOT_OFFERED = frozenset(
-    ["bias", "ensure_weight_tying", "fan_in_fan_out", "inference_mode", "init_lora_weights", "megatron_core"]
-)
+_NOT_OFFERED = {
+    # These would reach past the chosen layers, or start them from data that peft is not shown.
+    *(
+        "bias",
+        "ensure_weight_tying",
+        "fan_in_fan_out",
+        "inference_mode",
+        "init_lora_weights",
+        "megatron_core",
+    ),
+    # These act only on GPTQ layers, on convolutions or on peft's own files.
+    *("qalora_group_size", "save_only_topk_weights", "save_projection", "use_effective_conv2d", "use_qalora"),
+    # peft makes this 1 wherever it cannot compile a CUDA kernel, so a run would not load on another machine.
+    "boft_n_butterfly_factor",
+}
+_Share = Annotated[float, Field(ge=0, lt=1)]
+# peft checks few of its options, so a bad one may fail as any of these.
+_FAILURES = (ArithmeticError, AssertionError, RuntimeError, TypeError, ValueError)
 
 
 class Bridge(Part):
@@ -44,9 +59,8 @@ class Bridge(Part):
         settings = {"target_modules": list(stand_ins), **kind.settings}
         if self.options.type == "ia3":  # It scales a feed-forward layer's input, and any other's output.
             settings["feedforward_modules"] = [name for name in stand_ins if name.endswith("ffn_out")]
-        self.tuner = self._tuner(
-            nn.ModuleDict(stand_ins), peft.PEFT_TYPE_TO_CONFIG_MAPPING[peft.PeftType(kind.name)], settings
-        )
+        config = peft.PEFT_TYPE_TO_CONFIG_MAPPING[peft.PeftType(kind.name)]
+        self.tuner = self._tuner(nn.ModuleDict(stand_ins), config, settings)
         for site, stand_in in zip(self._sites, stand_ins.values(), strict=True):
             del stand_in.weight, stand_in.bias
             model.backbone.edit(site, self._edit)
@@ -55,14 +69,22 @@ class Bridge(Part):
     def _tuner(self, layers: Any, config: Any, settings: Mapping[str, Any]) -> Any:
         given = _typed(config, self.options.model_extra or {})
         try:
-            with warnings.catch_warnings(action="ignore"):  # They are about the stock models' layers.
-                return peft.get_peft_model(layers, config(**{**settings, **given})).base_model
-        except (ValueError, TypeError, AssertionError, NotImplementedError) as error:
+            with warnings.catch_warnings(record=True, action="always", category=UserWarning) as remarks:
+                warnings.filterwarnings(
+                    "ignore", "Failed to load the CUDA extension|Setting boft_n_butterfly"
+                )
+                tuner = peft.get_peft_model(layers, config(**{**settings, **given})).base_model
+            for layer in layers.values():  # Some options fail only in a pass.
+                layer.eval()(torch.zeros(1, layer.get_base_layer().in_features))
+        except _FAILURES as error:
             raise UsageError(
                 "bad_option",
                 f"peft refuses {self.options.type} on this model: {str(error).strip().rstrip('.')}. "
                 "Change its options with --set peft.KEY=VALUE.",
             ) from error
+        for remark in dict.fromkeys(str(own.message) for own in remarks if own.category is UserWarning):
+            log.warning("peft: %s", remark)  # Such as that it changed a size to fit a layer.
+        return tuner
 
     def _edit(self, inner: Callable[[Tensor], Tensor], x: Tensor, where: Where) -> Tensor:
         if self._folded:
@@ -74,7 +96,7 @@ class Bridge(Part):
     def _adapted(self, site: Site, inner: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         layer = self.tuner.model[site_name(site)]
         projection, stand_in = self._sites[site], layer.get_base_layer()
-        stand_in.weight, stand_in.bias, stand_in.forward = projection.weight, _bias(projection), inner
+        stand_in.weight, stand_in.bias, stand_in.forward = projection.weight, projection.bias, inner
         try:
             return layer(x)
         finally:
@@ -90,7 +112,7 @@ class Bridge(Part):
             return False
         for projection, (weight, bias) in zip(self._sites.values(), filter(None, folded), strict=True):
             projection.weight.copy_(weight)
-            if (own_bias := _bias(projection)) is not None:
+            if (own_bias := projection.bias) is not None:
                 own_bias.copy_(bias)
             for parameter in projection.module.parameters():
                 model.backbone.mark_altered(parameter)
@@ -98,7 +120,7 @@ class Bridge(Part):
         return True
 
     def _as_affine(self, site: Site, projection: Projection) -> tuple[Tensor, Tensor] | None:
-        weight, own_bias = projection.weight, _bias(projection)
+        weight, own_bias = projection.weight, projection.bias
         adapted = partial(self._adapted, site, lambda x: nn.functional.linear(x, weight, own_bias))
         inputs = weight.shape[1]
         bias = adapted(weight.new_zeros(1, inputs))[0]
@@ -108,14 +130,9 @@ class Bridge(Part):
         return (matrix, bias) if torch.allclose(adapted(probe), stored, rtol=1e-3, atol=1e-3) else None
 
 
-def _bias(projection: Projection) -> Tensor | None:
-    whole = projection.module.bias
-    return None if whole is None else whole.chunk(projection.shares)[projection.share]
-
-
 def _stand_in(projection: Projection) -> nn.Linear:
     """With copies, from which some types take their starting values."""
-    weight, bias = projection.weight, _bias(projection)
+    weight, bias = projection.weight, projection.bias
     layer = nn.Linear(weight.shape[1], len(weight), bias=bias is not None, device="meta")
     layer.weight = nn.Parameter(weight.detach().clone(memory_format=torch.contiguous_format), False)
     if bias is not None:
@@ -133,7 +150,9 @@ def _typed(config: Any, given: Mapping[str, Any]) -> dict[str, Any]:
         if name not in known:
             raise unknown("option", f"peft.{name}", (f"peft.{own}" for own in ("type", "sites", *known)))
         try:
-            typed[name] = TypeAdapter(hints[name]).validate_python(value)
+            typed[name] = TypeAdapter(_Share if name.endswith("dropout") else hints[name]).validate_python(
+                value
+            )
         except ValidationError as error:
             reason = error.errors()[0]["msg"].replace("Input should", "it should")
             raise UsageError("bad_option", f"peft.{name} is {value!r}: {reason}.") from None

@@ -42,9 +42,8 @@ class Gradients:
         weights = weights[kept]
         sums = {own: _weighted(weights, each[kept]) for own, each in self.whole.items()}
         for parameter, (left, right) in self.factored.items():
-            sums[parameter] = (left[kept] * weights[:, None, None]).flatten(0, 1).T @ right[kept].flatten(
-                0, 1
-            )
+            weighted = left[kept] * weights[:, None, None]
+            sums[parameter] = weighted.flatten(0, 1).T @ right[kept].flatten(0, 1)
         return sums
 
     def add(self, parameter: Tensor, each: Tensor) -> None:
@@ -88,7 +87,7 @@ def together(
             weight,
             [*outputs, *parameters],
             each.to(weight.dtype),
-            True,
+            retain_graph=True,
             allow_unused=True,
             is_grads_batched=True,
         )

@@ -30,15 +30,12 @@ class PsqOptions(Options):
     gradient_bits: int = Field(8, ge=2, le=16)
 
 
-_QUANTISER: dict[str, Any] = {
-    "slot": "part",
-    "needs": {"sites", "gradients"},
-    "bars": {
-        "quantised": "a layer is quantised once",
-        "experts": "the experts' copies would not be quantised",
-    },
-    "first": 1,
-}
+_BARS = {"quantised": "a layer is quantised once", "experts": "the experts' copies would not be quantised"}
+_CUT = (
+    "one starts from a fine-tuned run and the other from its teacher. Cut first, export that run with "
+    "--format transformers, and give the export as --model"
+)
+_QUANTISER: dict[str, Any] = {"slot": "part", "needs": {"sites", "gradients"}, "bars": _BARS, "first": 1}
 _WITH_RANGES = {"quantised", "data_state"}
 
 SPECS = (
@@ -68,7 +65,7 @@ SPECS = (
         has=_WITH_RANGES,
         includes=("full",),
         paper="https://arxiv.org/abs/1909.05840",
-        **_QUANTISER,
+        **_QUANTISER | {"bars": _BARS | {"cut": _CUT}},
     ),
     Spec(
         name="psq",

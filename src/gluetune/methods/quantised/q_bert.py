@@ -27,12 +27,6 @@ _BATCH, _MOST_BATCHES, _MOST_ITERATIONS, _SETTLED = 16, 10, 10, 0.05
 
 def fine_tuned(options: QBertOptions, lab: Lab) -> Start:
     """What is measured and then quantised: a run on the same rows, or the one that --source names."""
-    if "layer-cut" in lab.recipe.pieces["part"]:
-        raise UsageError(
-            "bad_combination",
-            "q-bert starts from a fine-tuned run and layer-cut from its teacher. Cut first, export that run "
-            "with --format transformers, and give the export as --model.",
-        )
     if len(lab.given) > 1 or not all(own.run and _is_plain_twin(own.run.read(), lab) for own in lab.given):
         raise UsageError(
             "bad_source",

@@ -40,9 +40,8 @@ class Smart(Part):
         if self.anchor:
             with torch.no_grad():
                 anchored = model(run.batch, dropout=run.dropout, weights=lambda name, _: self.anchor[name])
-            total = total + self.options.proximity * model.readout.answer.divergence(
-                run.scores, anchored.scores
-            )
+            drift = model.readout.answer.divergence(run.scores, anchored.scores)
+            total = total + self.options.proximity * drift
         return total
 
     def perturbation(self, model: Model, run: Pass) -> Tensor:

@@ -75,8 +75,5 @@ class WordHead(LinearReadout):
             return super().loss(run)
         features, labels, example = run.notes[PHRASES]
         scores = torch.cat([layer(widened(features)) for layer in (self.layer, self.neutral)], 1)
-        return (
-            super()
-            .loss(run)
-            .index_add(0, example, nn.functional.cross_entropy(scores, labels, reduction="none"))
-        )
+        of_phrases = nn.functional.cross_entropy(scores, labels, reduction="none")
+        return super().loss(run).index_add(0, example, of_phrases)

@@ -24,9 +24,8 @@ class LogicRules(Part):
         return self.options.decay ** (model.clock.step / model.clock.steps_per_epoch)
 
     def term(self, model: Model, run: Pass) -> Tensor:
-        return (1 - self.weigh(model, run)) * model.readout.answer.distance(
-            run.scores, self.ruled(model, run)
-        )
+        gap = model.readout.answer.distance(run.scores, self.ruled(model, run))
+        return (1 - self.weigh(model, run)) * gap
 
     @torch.no_grad()
     def ruled(self, model: Model, run: Pass) -> Tensor:

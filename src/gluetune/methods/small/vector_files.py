@@ -35,7 +35,8 @@ def read_vectors(path: Path, wanted: Collection[str]) -> dict[str, NDArray[np.fl
             if not all(map(_is_number, values)):
                 raise _bad(path, f"line {number:,} has a value that is not a finite number")
             found[key] = np.array(values, dtype=np.float32)
-            exact.update([key] * (word == key))
+            if word == key:
+                exact.add(key)
     return found
 
 

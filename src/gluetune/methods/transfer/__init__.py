@@ -16,6 +16,7 @@ from gluetune.recipes.spec import Rate, Spec
 
 _HERE = "gluetune.methods.transfer"
 _FROZEN = {"trains", "frozen_backbone"}
+_SOURCE_PROMPTS = ONE_PROMPT | {"pairs": "its sources' prompts must learn from labels, and not from pairs"}
 _ONE_DESCRIPTION = ONE_PROMPT | {"several_tasks": "its prompt describes one task"}
 _PART: dict[str, Any] = {"slot": "part", "needs": {"sites", "updates"}}
 _MPT, _PEMT, _MIXDA = (f"https://arxiv.org/abs/{id}" for id in ("2303.02861", "2402.15082", "2306.05406"))
@@ -28,7 +29,7 @@ SPECS = (
         stages=f"{_HERE}.retrieval:spot",
         options=SpotOptions,
         has={*_FROZEN, "soft_prompt"},
-        bars=ONE_PROMPT,
+        bars=_SOURCE_PROMPTS,
         paper="https://arxiv.org/abs/2110.07904",
         **PROMPT_DEFAULTS,
         **_PART,
@@ -40,7 +41,7 @@ SPECS = (
         stages=f"{_HERE}.stages:attempt",
         options=AttemptOptions,
         has={*_FROZEN, "soft_prompt"},
-        bars=ONE_PROMPT,
+        bars=_SOURCE_PROMPTS,
         settings={"mixture": {"batches": "mixed"}},
         paper="https://arxiv.org/abs/2205.11961",
         **PROMPT_DEFAULTS,
@@ -53,7 +54,7 @@ SPECS = (
         stages=f"{_HERE}.stages:mpt",
         options=MptOptions,
         has={*_FROZEN, "soft_prompt"},
-        bars=ONE_PROMPT,
+        bars=_SOURCE_PROMPTS,
         paper=_MPT,
         **PROMPT_DEFAULTS,
         **_PART,
@@ -65,7 +66,7 @@ SPECS = (
         stages=f"{_HERE}.stages:mpt_source",
         options=MptOptions,
         has={*_FROZEN, "soft_prompt", "part_state"},
-        bars=ONE_PROMPT | {"skips_tokens": "it compares every token's last state"},
+        bars=_SOURCE_PROMPTS | {"skips_tokens": "it compares every token's last state"},
         settings={"mixture": {"batches": "several", "cap": 2**18}},
         paper=_MPT,
         **PROMPT_DEFAULTS,
@@ -124,6 +125,7 @@ SPECS = (
         slot="readout",
         summary="The model's own pretraining task, on unlabelled text. The readout of mixda's first stage.",
         build="gluetune.readouts.language_model:language_model",
+        bars={"learns_from_teacher": "it has no answers for a teacher to give"},
     ),
     Spec(
         name="redrawn",

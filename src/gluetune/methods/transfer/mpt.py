@@ -105,9 +105,8 @@ class MptSource(Decomposed):
             self._check_teacher(model.facing(self._tasks[task]), run)
             saved = {"prompt": prompt_of(run), **arrays(run)}
             for name, weight in self._teacher(task).items():
-                if (
-                    learned := saved.get(name.replace(self._head_prefix(task), readout_prefix()))
-                ) is not None:
+                learned = saved.get(name.replace(self._head_prefix(task), readout_prefix()))
+                if learned is not None:
                     weight.copy_(torch.from_numpy(learned))
 
     def _check_teacher(self, model: Model, run: RunFolder) -> None:

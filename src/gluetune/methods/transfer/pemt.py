@@ -143,9 +143,8 @@ class Pemt(Described, Weighing):
             scores = prompt @ self.source_rows.T
             attention = torch.zeros_like(scores)
             for source in range(len(self.options.sources)):
-                attention = attention + scores.masked_fill(self.source_of_row != source, -torch.inf).softmax(
-                    -1
-                )
+                own = scores.masked_fill(self.source_of_row != source, -torch.inf)
+                attention = attention + own.softmax(-1)
             return prompt + self.dropout(attention) @ self.source_rows
 
     def _mix(self, mixture: Mixture, inner: Layer, a: Tensor, where: Where) -> Tensor:

@@ -67,9 +67,9 @@ def recur(
             state, output = step(state, now)
             return state, output.clone()
 
-        return scan(apart, tuple(own.clone() for own in state), tuple(x.contiguous() for x in by_position))[
-            1
-        ].transpose(0, 1)
+        first = tuple(own.clone() for own in state)
+        _, scanned = scan(apart, first, tuple(x.contiguous() for x in by_position))
+        return scanned.transpose(0, 1)
     outputs = []
     for now in zip(*by_position, strict=True):
         state, output = step(state, now)
