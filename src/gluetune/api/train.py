@@ -11,7 +11,8 @@ from gluetune.api.running.checking import check_request
 from gluetune.api.running.rows import divide_all
 from gluetune.api.running.starting import Destination, start
 from gluetune.data.tables.options import TableOptions
-from gluetune.recipes.request import PathLike, Request, parse, with_config
+from gluetune.recipes.config import with_config
+from gluetune.recipes.request import PathLike, Request, parse
 
 
 def train(

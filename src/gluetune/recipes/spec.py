@@ -40,6 +40,7 @@ TRAITS = {
     "encoder_decoder": "an encoder-decoder",
     "teacher": "a teacher (--teacher)",
     "learns_from_teacher": "a method that learns from a teacher",
+    "cut": "a student that is cut from its teacher",
     "quantised": "quantised layers",
     "pretrained_answers": "a readout that answers without training (prompted or entailment)",
     "linear_head": "a readout that ends in a linear layer",
@@ -123,7 +124,7 @@ class Spec:
     defaults_with: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     #: Is attached before the other pieces of its slot, because it changes what they build on. Among such
     #: pieces, a higher number goes first.
-    first: int = False
+    first: int = 0
     #: Is attached after the other pieces of its slot, because it depends on what they train.
     last: bool = False
     #: `check(options, config)` refuses what a model's configuration rules out, before its weights load.

@@ -3,7 +3,8 @@
 from typing import Any
 
 from gluetune.data.tables.options import TableOptions
-from gluetune.recipes.request import Request, parse, with_config
+from gluetune.recipes.config import with_config
+from gluetune.recipes.request import Request, parse
 
 #: Keywords of `train`, and pieces' options as `lora.rank`. A file on this machine is a `Path`.
 Settings = dict[str, Any]

@@ -41,7 +41,7 @@ class TinyBertOptions(DistillOptions):
     """The share of the steps, from the first, in which only the layers are matched."""
 
 
-class CosineOptions(Options):
+class StateCosineOptions(Options):
     weight: float = Field(1.0, ge=0)
 
 
@@ -93,8 +93,13 @@ SPECS = (
         summary="Cut a student from the teacher's alternate blocks, and distil it as DistilBERT was.",
         build=f"{_HERE}.layer_cut:LayerCut",
         options=LayerCutOptions,
+        has={"cut"},
         needs={"teacher", "scores", "head"},
-        bars={"experts": "their layers are counted before the cut"},
+        bars={
+            "experts": "their layers are counted before the cut",
+            "words": "it cuts a transformer",
+            "own_backbone": "it cuts a transformer",
+        },
         includes=("distill", "state-cosine"),
         settings={"distill": {"hard": 2.0, "soft": 5.0}},
         first=2,  # A cut drops all edits, so it comes even before a quantiser's.
@@ -107,7 +112,7 @@ SPECS = (
         slot="term",
         summary="Turn each token's last state towards the teacher's. layer-cut's third term.",
         build=f"{_HERE}.layer_cut:StateCosine",
-        options=CosineOptions,
+        options=StateCosineOptions,
         has=_TAUGHT,
         needs={"teacher", "updates", "scores", "head"},
         bars=_EVERY_TOKEN,

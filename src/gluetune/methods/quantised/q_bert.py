@@ -16,7 +16,7 @@ from gluetune.core.model import Model
 from gluetune.core.passes import Site, Where
 from gluetune.errors import UsageError
 from gluetune.methods.quantised import QBertOptions
-from gluetune.methods.quantised.layers import AffineQuantiser
+from gluetune.methods.quantised.base import AffineQuantiser
 from gluetune.methods.quantised.rounding import affine
 from gluetune.progress import progress
 from gluetune.recipes.stages import Lab, Stage, Start
@@ -27,12 +27,6 @@ _BATCH, _MOST_BATCHES, _MOST_ITERATIONS, _SETTLED = 16, 10, 10, 0.05
 
 def fine_tuned(options: QBertOptions, lab: Lab) -> Start:
     """What is measured and then quantised: a run on the same rows, or the one that --source names."""
-    if "layer-cut" in lab.recipe.pieces["part"]:
-        raise UsageError(
-            "bad_combination",
-            "q-bert starts from a fine-tuned run and layer-cut from its teacher. Cut first, export that run "
-            "with --format transformers, and give the export as --model.",
-        )
     if len(lab.given) > 1 or not all(own.run and _is_plain_twin(own.run.read(), lab) for own in lab.given):
         raise UsageError(
             "bad_source",
@@ -64,10 +58,8 @@ def top_eigenvalue(loss: Callable[[], Tensor], weights: Sequence[Tensor]) -> flo
         direction = list(
             torch.autograd.grad(slopes, weights, unit, retain_graph=True, materialize_grads=True)
         )
-        before, value = (
-            value,
-            sum((own * moved).sum().item() for own, moved in zip(unit, direction, strict=True)),
-        )
+        before = value
+        value = sum((own * moved).sum().item() for own, moved in zip(unit, direction, strict=True))
         if abs(value - before) <= _SETTLED * abs(value):
             break
     return value

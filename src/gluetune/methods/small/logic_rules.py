@@ -24,17 +24,14 @@ class LogicRules(Part):
         return self.options.decay ** (model.clock.step / model.clock.steps_per_epoch)
 
     def term(self, model: Model, run: Pass) -> Tensor:
-        return (1 - self.weigh(model, run)) * model.readout.answer.distance(
-            run.scores, self.ruled(model, run)
-        )
+        gap = model.readout.answer.distance(run.scores, self.ruled(model, run))
+        return (1 - self.weigh(model, run)) * gap
 
     @torch.no_grad()
     def ruled(self, model: Model, run: Pass) -> Tensor:
         """The scores of q."""
-        field, rule = (
-            model.readout.task.fields[0],
-            re.compile(rf"\S\s+{re.escape(self.options.word)}\s+(\S.*)", re.I | re.S),
-        )
+        field = model.readout.task.fields[0]
+        rule = re.compile(rf"\S\s+{re.escape(self.options.word)}\s+(\S.*)", re.I | re.S)
         clauses = {
             at: replace(row, fields={**row.fields, field: found[1]}, parse=None)
             for at, row in enumerate(run.batch.examples)
