@@ -35,7 +35,7 @@ _CUT = (
     "one starts from a fine-tuned run and the other from its teacher. Cut first, export that run with "
     "--format transformers, and give the export as --model"
 )
-_QUANTISER: dict[str, Any] = {"slot": "part", "needs": {"sites", "gradients"}, "bars": _BARS, "first": 1}
+_QUANTISER: dict[str, Any] = {"slot": "part", "needs": {"sites", "gradients"}, "first": 1}
 _WITH_RANGES = {"quantised", "data_state"}
 
 SPECS = (
@@ -46,6 +46,7 @@ SPECS = (
         options=VectorwiseOptions,
         has={"quantised"},
         paper="https://arxiv.org/abs/2208.07339",
+        bars=_BARS,
         **_QUANTISER,
     ),
     Spec(
@@ -54,6 +55,7 @@ SPECS = (
         build=f"{_HERE}.q8bert:Q8Bert",
         has=_WITH_RANGES,
         paper="https://arxiv.org/abs/1910.06188",
+        bars=_BARS,
         **_QUANTISER,
     ),
     Spec(
@@ -65,7 +67,8 @@ SPECS = (
         has=_WITH_RANGES,
         includes=("full",),
         paper="https://arxiv.org/abs/1909.05840",
-        **_QUANTISER | {"bars": _BARS | {"cut": _CUT}},
+        bars=_BARS | {"cut": _CUT},
+        **_QUANTISER,
     ),
     Spec(
         name="psq",
@@ -74,6 +77,7 @@ SPECS = (
         options=PsqOptions,
         has=_WITH_RANGES,
         paper="https://arxiv.org/abs/2010.14298",
+        bars=_BARS,
         **_QUANTISER,
     ),
 )
