@@ -194,7 +194,7 @@ def test_a_holdout_comes_out_of_the_training_rows(train):
 
 
 def test_a_time_limit_fixes_the_step_count_and_its_trial_leaves_no_trace(train, monkeypatch):
-    from gluetune.api import fitting
+    from gluetune.api.running import fitting
 
     measure = fitting.measure_pace
     monkeypatch.setattr(fitting, "measure_pace", lambda *arguments: measure(*arguments) and Pace(1000.0, 0.0))
@@ -204,7 +204,7 @@ def test_a_time_limit_fixes_the_step_count_and_its_trial_leaves_no_trace(train, 
 
 
 def test_running_out_of_time_still_gives_a_run_and_says_so(train, monkeypatch):
-    from gluetune.api import fitting
+    from gluetune.api.running import fitting
 
     monkeypatch.setattr(fitting.Fitting, "_steps_in_time", lambda *arguments: 50)
     assert "time_limit" in codes(train(time_limit=1e-3))

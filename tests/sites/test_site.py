@@ -13,7 +13,7 @@ from gluetune.federated.clients import Member
 from gluetune.methods import catalog
 from gluetune.privacy.accountant import calibrate
 from gluetune.recipes.spec import Options, Spec
-from gluetune.runs.record import Checkpoint
+from gluetune.runs.record import PinnedModel
 from gluetune.sites import letters, vetting
 from gluetune.sites.letters import Declared, Order, Plan, Refusal, Reply
 from tests.support.sites import OPTIONS, ROWS, make_site
@@ -26,7 +26,7 @@ class Coordinator:
     def __init__(self, folder, **options):
         task = open_dataset(ROWS).task
         self.model, recipe = build(folder, task, clients=1, **OPTIONS | {"rounds": 2} | options)
-        backbone = Checkpoint(id="./tiny", revision=Pretrained.find(folder).revision)
+        backbone = PinnedModel(id="./tiny", revision=Pretrained.find(folder).revision)
         self.plan = Plan(task=Declared.of(task), recipe=recipe, backbone=backbone, sites=1)
 
     def change(self, **fields):
@@ -163,7 +163,7 @@ def test_a_model_is_on_the_hub_or_in_a_folder_that_the_operator_named(model, tin
         (unrestricted, "owner/other", "main"),
         (restricted, "owner/other", revision),
     ]:
-        assert coordinator.change(backbone=Checkpoint(id=name, revision=pinned)).ask(site).refusal == "model"
+        assert coordinator.change(backbone=PinnedModel(id=name, revision=pinned)).ask(site).refusal == "model"
 
 
 @pytest.mark.parametrize(

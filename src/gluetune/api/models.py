@@ -19,7 +19,7 @@ from gluetune.methods import catalog
 from gluetune.recipes.recipe import Recipe
 from gluetune.recipes.request import PathLike, Runtime
 from gluetune.runs.folder import RunFolder
-from gluetune.runs.record import Checkpoint, Protocol, Record
+from gluetune.runs.record import PinnedModel, Protocol, Record
 from gluetune.tasks.catalog import find as find_benchmark
 from gluetune.tasks.matching import Match
 from gluetune.tasks.task import Example, Kind, Task
@@ -69,7 +69,7 @@ class OpenModel:
     table_task: Task | None
     #: Loads the model, ready for rows of the given task.
     predictor: Callable[[Task], Predictor]
-    backbone: Checkpoint | None
+    backbone: PinnedModel | None
     protocol: Protocol = field(default_factory=Protocol)
     metric: str | None = None
 
@@ -158,7 +158,7 @@ def _open_checkpoint(pretrained: "Pretrained", runtime: Runtime, table: TableOpt
         paired = table.get("text_pair") or "entailment" in map(str.casefold, classes)
         columns = dict.fromkeys(["text", "text_pair"] if paired else ["text"], ())
         table_task = replace(declare("table", kind, classes, columns), columns={})
-    return OpenModel(table_task, predictor, Checkpoint(id=pretrained.id, revision=pretrained.revision))
+    return OpenModel(table_task, predictor, PinnedModel(id=pretrained.id, revision=pretrained.revision))
 
 
 def _name_outputs(pretrained: "Pretrained", given: tuple[str, ...]) -> tuple[str, ...]:

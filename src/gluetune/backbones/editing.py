@@ -17,9 +17,7 @@ from gluetune.backbones.products import linear
 from gluetune.core.axes import Projection
 from gluetune.core.batch import Indices, Tokens
 from gluetune.core.owners import owned_by
-from gluetune.core.passes import Edit, Pass, Site, Where
-
-Layer = Callable[[Tensor], Tensor]
+from gluetune.core.passes import Edit, Layer, Pass, Site, Where
 
 
 class View(NamedTuple):

@@ -15,7 +15,7 @@ from gluetune.backbones.families import family_of
 from gluetune.core.axes import Backbone, Projection
 from gluetune.core.batch import Indices, on
 from gluetune.core.owners import hand_over, owned_by
-from gluetune.core.passes import EMBEDDINGS, Edit, Site, Where, widened
+from gluetune.core.passes import EMBEDDINGS, Edit, Layer, Site, Where, widened
 from gluetune.errors import UsageError
 
 #: What the model puts out. `classifier`: the features under its stock head's last layer, per line.
@@ -24,7 +24,7 @@ from gluetune.errors import UsageError
 Top = Literal["classifier", "mean", "states", "depths", "masked", "causal", "seq2seq"]
 
 #: Reduces a call's states, as `[cells, width]`, to the rows that go on to the model's head.
-Reduce = Callable[[Tensor], Tensor]
+Reduce = Layer
 
 
 class Transformer(Backbone):

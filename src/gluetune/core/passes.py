@@ -85,8 +85,10 @@ class Where:
         self.note((self.site, "tokens"), self.tokens)
 
 
+Layer = Callable[[Tensor], Tensor]
+
 #: `edit(inner, x, where)` stands in for `inner(x)`. It sees real tokens only, as `[n, width]`.
-Edit = Callable[[Callable[[Tensor], Tensor], Tensor, Where], Tensor]
+Edit = Callable[[Layer, Tensor, Where], Tensor]
 
 #: `weights(name, parameter)` gives the value that a pass uses in place of a trained parameter.
 Weights = Callable[[str, nn.Parameter], Tensor]

@@ -43,7 +43,7 @@ class Rows(BaseModel):
     fingerprint: str
 
 
-class Checkpoint(BaseModel):
+class PinnedModel(BaseModel):
     """The pretrained model that a run stands on."""
 
     id: str
@@ -155,7 +155,7 @@ class Record(Learned):
     request: Json = {}
     #: The options with every default and measurement filled in.
     recipe: Json = {}
-    backbone: Checkpoint | None = None
+    backbone: PinnedModel | None = None
     #: The name that a study or `score --arm` gave.
     arm: str | None = None
     candidates: list[Candidate] = []

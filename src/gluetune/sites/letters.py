@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from gluetune.data.tables.declaration import declare
 from gluetune.recipes.recipe import Recipe
-from gluetune.runs.record import Checkpoint
+from gluetune.runs.record import PinnedModel
 from gluetune.sites.folders import MOST_SITES
 from gluetune.sites.post import FAILED
 from gluetune.tasks.catalog import BENCHMARKS
@@ -97,7 +97,7 @@ class Plan(_Strict):
 
     task: Declared
     recipe: Recipe
-    backbone: Checkpoint
+    backbone: PinnedModel
     sites: int = Field(ge=1, le=MOST_SITES)
 
 

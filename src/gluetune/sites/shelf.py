@@ -8,7 +8,7 @@ from typing import Self
 
 from gluetune.backbones.pretrained import Pretrained
 from gluetune.errors import UsageError
-from gluetune.runs.record import Checkpoint
+from gluetune.runs.record import PinnedModel
 from gluetune.sites.letters import Refusal
 
 _HUB_ID = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
@@ -29,7 +29,7 @@ class Shelf:
             frozenset(own.id for own in found if not Path(own.id).is_absolute()),
         )
 
-    def find(self, wanted: Checkpoint) -> Pretrained:
+    def find(self, wanted: PinnedModel) -> Pretrained:
         if wanted.revision in self.folders:
             return self.folders[wanted.revision]
         allowed = wanted.id in self.hub_ids or not (self.folders or self.hub_ids)

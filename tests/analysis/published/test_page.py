@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 import gluetune
-from gluetune.runs.record import Checkpoint
+from gluetune.runs.record import PinnedModel
 from tests.analysis.published.made_up_runs import scored_run
 
 MARKUP = "\"'></td><script>window.ran=1</script><img src=absent.png onerror=window.ran=1>"
@@ -16,7 +16,7 @@ MARKUP = "\"'></td><script>window.ran=1</script><img src=absent.png onerror=wind
 @pytest.fixture(scope="module")
 def page_file(tmp_path_factory):
     folder = tmp_path_factory.mktemp("page")
-    run = scored_run(folder / "run", "glue/sst2", right=800, arm=MARKUP, backbone=Checkpoint(id=MARKUP))
+    run = scored_run(folder / "run", "glue/sst2", right=800, arm=MARKUP, backbone=PinnedModel(id=MARKUP))
     gluetune.published(with_=run, out=folder / "page.html")
     return folder / "page.html"
 

@@ -11,7 +11,7 @@ from gluetune.analysis.published.standing import rank
 from gluetune.analysis.scoring import score_result
 from gluetune.cli import run as command_line
 from gluetune.data.dataset import Split
-from gluetune.runs.record import Checkpoint, Protocol
+from gluetune.runs.record import PinnedModel, Protocol
 from gluetune.tasks.catalog import BENCHMARKS, SUITES
 from gluetune.tasks.task import Example, Prediction
 from tests.analysis.made_up import own_task
@@ -60,7 +60,7 @@ def test_ranks_are_ranges_among_scores_on_the_same_rows():
 
 
 def test_a_run_is_placed_among_the_results_of_its_task_with_people(tmp_path):
-    backbone = Checkpoint(id="FacebookAI/roberta-large")
+    backbone = PinnedModel(id="FacebookAI/roberta-large")
     run = scored_run(tmp_path / "mine", "superglue/rte", right=200, backbone=backbone)
     result = gluetune.published(with_=run)
     assert [each.score for each in result.rows] == sorted((each.score for each in result.rows), reverse=True)

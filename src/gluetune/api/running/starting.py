@@ -79,9 +79,9 @@ def start(
             log.info("%s is already finished.", folder.path)
             return load(folder.path, device=request.device, **request.permissions)
 
-        from gluetune.api.automatic import Automatic
-        from gluetune.api.fitting import Fitting
+        from gluetune.api.running.automatic import Automatic
         from gluetune.api.running.completion import complete
+        from gluetune.api.running.fitting import Fitting
 
         if request.automatic:
             return complete(Automatic(request, tasks, folder, started), record)

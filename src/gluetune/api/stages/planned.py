@@ -10,6 +10,7 @@ import torch
 from gluetune.analysis.formats import duration
 from gluetune.api.running.rows import Division, joined
 from gluetune.api.running.starting import Destination, start
+from gluetune.api.running.timing import tokens_predicted
 from gluetune.api.stages import shelf
 from gluetune.backbones.pretrained import Pretrained
 from gluetune.errors import GluetuneError, Interrupted, UsageError
@@ -19,8 +20,7 @@ from gluetune.recipes.request import Request
 from gluetune.runs.folder import RunFolder
 from gluetune.training.assembly import assemble, equip_for_training, place
 from gluetune.training.checkpoints import read_checkpoint
-from gluetune.training.pacing import mean_tokens, measure_pace
-from gluetune.training.trainer import selection_steps
+from gluetune.training.pacing import measure_pace
 
 # Timing takes a few steps itself, so a stage of hardly more is not worth it.
 _FEWEST_STEPS_TIMED = 20
@@ -70,11 +70,7 @@ def _seconds(stage: Planned, pretrained: Pretrained, device: torch.device) -> fl
     with _within(stage):
         model = equip_for_training(place(assemble(recipe, first, pretrained, further), device), recipe)
         pace = measure_pace(model, recipe, joined(stage.tasks).examples, _TIMING_SHARE_OF)
-    predicted = sum(
-        mean_tokens(model.facing(own.task.name), split.examples) * len(split)
-        for own in stage.tasks
-        for split in (*own.scored, *own.selection * len(selection_steps(recipe)))
-    )
+    predicted = tokens_predicted(model, recipe, stage.tasks)
     seconds = recipe.steps * pace.seconds_per_step + predicted * pace.seconds_per_token_predicted
     return seconds * (1 - _steps_done(stage.folder) / recipe.steps)
 

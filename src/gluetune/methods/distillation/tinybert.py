@@ -1,12 +1,10 @@
 """TinyBERT's task-specific distillation (Jiao et al. 2020)."""
 
-from collections.abc import Callable
-
 from torch import Tensor, nn
 
 from gluetune.core.axes import Lesson
 from gluetune.core.model import Model
-from gluetune.core.passes import Pass, Site, Where, widened
+from gluetune.core.passes import Layer, Pass, Site, Where, widened
 from gluetune.methods.distillation import TinyBertOptions
 from gluetune.methods.distillation.distill import Distill
 from gluetune.methods.distillation.following import (
@@ -23,7 +21,7 @@ def matched_depths(student: int, teacher: int) -> list[int]:
     return [depth * teacher // student for depth in range(student + 1)]
 
 
-def _note_scores(inner: Callable[[Tensor], Tensor], scores: Tensor, where: Where) -> Tensor:
+def _note_scores(inner: Layer, scores: Tensor, where: Where) -> Tensor:
     if where.run.batch.labelled:
         where.note(where.site, scores)
     return inner(scores)

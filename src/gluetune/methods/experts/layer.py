@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from gluetune.core import team
 from gluetune.core.axes import Projection
-from gluetune.core.passes import Clock, Pass, Where, widened
+from gluetune.core.passes import Clock, Layer, Pass, Where, widened
 from gluetune.methods.experts.router import Changes, Router, Routing, Totals
 from gluetune.runs.record import Json
 
@@ -23,7 +23,7 @@ class ExpertLayer(nn.Module):
         self._dense_out = dense_out
         self._in_step: Totals | None = None
 
-    def forward(self, inner: Callable[[Tensor], Tensor], x: Tensor, where: Where) -> Tensor:
+    def forward(self, inner: Layer, x: Tensor, where: Where) -> Tensor:
         weights, totals = self._route(x, training=where.run.dropout is not None)
         for name, total in totals.items():
             where.note((self, name), total)

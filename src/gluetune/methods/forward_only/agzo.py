@@ -1,6 +1,6 @@
 """AGZO (Lin et al. 2026)."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, get_args
@@ -12,7 +12,7 @@ from gluetune.backbones.products import product
 from gluetune.core import team
 from gluetune.core.axes import Loss
 from gluetune.core.batch import Batch
-from gluetune.core.passes import Clock, Edit, Site
+from gluetune.core.passes import Clock, Edit, Layer, Site
 from gluetune.core.substitution import Substitute
 from gluetune.methods.forward_only import AgzoOptions
 from gluetune.methods.forward_only.base import ForwardOnly
@@ -111,7 +111,7 @@ class _Watched(Substitute):
     """A matrix as it is, which notes how a pass uses it. Its inputs are reduced at once, and never kept."""
 
     weight: Tensor
-    reduce: Callable[[Tensor], Tensor]
+    reduce: Layer
     pieces: list[Tensor] = field(default_factory=list)
     transposed: bool = False
     read_otherwise: bool = False

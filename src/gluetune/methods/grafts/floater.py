@@ -1,6 +1,6 @@
 """FLOATER (Liu et al. 2020)."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from gluetune.core.axes import Findings, Part
 from gluetune.core.batch import on
 from gluetune.core.model import Model
-from gluetune.core.passes import EMBEDDINGS, Where
+from gluetune.core.passes import EMBEDDINGS, Layer, Where
 from gluetune.methods.grafts import FloaterOptions, graft_notice
 
 TIME_PER_POSITION = 0.01
@@ -69,12 +69,12 @@ class Floater(Part):
                 path.append(biases)
         return torch.stack(path[:positions])
 
-    def _solve_for_pass(self, inner: Callable[[Tensor], Tensor], ids: Tensor, where: Where) -> Tensor:
+    def _solve_for_pass(self, inner: Layer, ids: Tensor, where: Where) -> Tensor:
         if self not in where.run.notes:
             where.run.notes[self] = list(self.solve(int(where.lines.told_positions.max()) + 1).unbind(1))
         return inner(ids)
 
-    def _shift(self, inner: Callable[[Tensor], Tensor], x: Tensor, where: Where) -> Tensor:
+    def _shift(self, inner: Layer, x: Tensor, where: Where) -> Tensor:
         y = inner(x)
         if not len(where.places):
             return y

@@ -1,13 +1,13 @@
 """RealFormer (He et al. 2021)."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
 
 from gluetune.core.axes import Findings, Part
 from gluetune.core.model import Model
-from gluetune.core.passes import Clock, Where
+from gluetune.core.passes import Clock, Layer, Where
 from gluetune.methods.grafts import RealFormerOptions, graft_notice
 
 # At the usual rate of `full` this is 1e-3, which lets α get somewhere in one fine-tuning.
@@ -26,7 +26,7 @@ class RealFormer(Part):
         for site in sites:
             model.backbone.edit(site, self._carry)
 
-    def _carry(self, inner: Callable[[Tensor], Tensor], scores: Tensor, where: Where) -> Tensor:
+    def _carry(self, inner: Layer, scores: Tensor, where: Where) -> Tensor:
         total = inner(scores)
         if layer := where.site.layer:
             total = total + self.alpha[layer - 1] * where.run.notes[self][layer - 1]

@@ -1,14 +1,12 @@
 """AdaMix (Wang et al. 2022)."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import gelu, linear
 
 from gluetune.core.axes import Part
 from gluetune.core.model import Model
-from gluetune.core.passes import Pass, Where
+from gluetune.core.passes import Layer, Pass, Where
 from gluetune.core.seeds import derive
 from gluetune.methods.peft import AdaMixOptions
 from gluetune.methods.peft.bottleneck import linear_layer
@@ -41,7 +39,7 @@ class MixedAdapter(nn.Module):
         self.down = Copies(inputs, options.width, options.copies)
         self.up = Copies(options.width, inputs, 1 if options.share_up else options.copies)
 
-    def forward(self, inner: Callable[[Tensor], Tensor], x: Tensor, where: Where) -> Tensor:
+    def forward(self, inner: Layer, x: Tensor, where: Where) -> Tensor:
         h, seed = inner(x), where.run.dropout
         # From the pass's seed, so that each of its padded blocks, and a recomputation, take the same route.
         down, up = (None if seed is None else derive(seed, where.site, side) for side in ("down", "up"))

@@ -1,6 +1,6 @@
 """BitFit (Ben Zaken et al. 2022)."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, get_args
 
 import torch
@@ -10,7 +10,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from gluetune.backbones.transformer import Transformer
 from gluetune.core.axes import Part
 from gluetune.core.model import Model
-from gluetune.core.passes import Where
+from gluetune.core.passes import Layer, Where
 from gluetune.methods.peft import BitFitOptions
 from gluetune.methods.peft.layers import LinearSite
 from gluetune.methods.peft.sites import site_name
@@ -27,7 +27,7 @@ class AddedBias(nn.Module):
     def forward(self, y: Tensor) -> Tensor:
         return (y + self.bias).to(y.dtype)
 
-    def edit(self, inner: Callable[[Tensor], Tensor], x: Tensor, where: Where) -> Tensor:
+    def edit(self, inner: Layer, x: Tensor, where: Where) -> Tensor:
         return self(inner(x))
 
     def hook(self, _layer: nn.Module, _inputs: Any, y: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Literal
 from torch import Tensor, nn
 
 from gluetune.core.model import Model
-from gluetune.core.passes import Where
+from gluetune.core.passes import Layer, Where
 from gluetune.methods.peft import Activation
 from gluetune.methods.peft.sites import site_name
 
@@ -74,6 +74,6 @@ def adapt_sublayers(
     return branches
 
 
-def _with_branch(branch: nn.Module, inner: Callable[[Tensor], Tensor], x: Tensor, where: Where) -> Tensor:
+def _with_branch(branch: nn.Module, inner: Layer, x: Tensor, where: Where) -> Tensor:
     h = inner(x)
     return h + branch(h)

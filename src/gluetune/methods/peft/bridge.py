@@ -5,7 +5,7 @@ names and its other edits, every family is packed or padded as usual, and a fuse
 """
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import fields
 from functools import partial
 from itertools import chain
@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from gluetune.core.axes import Part, Projection
 from gluetune.core.model import Model
-from gluetune.core.passes import Site, Where
+from gluetune.core.passes import Layer, Site, Where
 from gluetune.core.seeds import generator
 from gluetune.errors import UsageError, needing_extra, unknown
 from gluetune.messages import log
@@ -86,14 +86,14 @@ class Bridge(Part):
             log.warning("peft: %s", remark)  # Such as that it changed a size to fit a layer.
         return tuner
 
-    def _edit(self, inner: Callable[[Tensor], Tensor], x: Tensor, where: Where) -> Tensor:
+    def _edit(self, inner: Layer, x: Tensor, where: Where) -> Tensor:
         if self._folded:
             return inner(x)
         # Some types add in place, and a fused layer's share is a view of all three.
         fused = self._sites[where.site].shares > 1
         return self._adapted(where.site, (lambda rows: inner(rows).clone()) if fused else inner, x)
 
-    def _adapted(self, site: Site, inner: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    def _adapted(self, site: Site, inner: Layer, x: Tensor) -> Tensor:
         layer = self.tuner.model[site_name(site)]
         projection, stand_in = self._sites[site], layer.get_base_layer()
         stand_in.weight, stand_in.bias, stand_in.forward = projection.weight, projection.bias, inner

@@ -1,7 +1,7 @@
 """LoRA (Hu et al. 2021)."""
 
 import math
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from typing import Literal
 
 import torch
@@ -11,7 +11,7 @@ from torch.nn.functional import linear
 from gluetune.backbones.dropout import Dropout
 from gluetune.core.axes import Part, Projection
 from gluetune.core.model import Model
-from gluetune.core.passes import Where
+from gluetune.core.passes import Layer, Where
 from gluetune.methods.peft import LoraOptions
 from gluetune.methods.peft.sites import chosen_sites, site_name
 
@@ -30,7 +30,7 @@ class LowRankUpdate(nn.Module):
         self.projection = projection
         self.folded = False
 
-    def forward(self, inner: Callable[[Tensor], Tensor], x: Tensor, where: Where) -> Tensor:
+    def forward(self, inner: Layer, x: Tensor, where: Where) -> Tensor:
         if self.folded:
             return inner(x)
         return torch.add(inner(x), linear(linear(self.dropout(x), self.a), self.b), alpha=self.scale)

@@ -1,6 +1,6 @@
 """Soft prompts, and prompt tuning (Lester et al. 2021)."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ from gluetune.backbones.transformer import Transformer
 from gluetune.core.axes import Part, Readout
 from gluetune.core.batch import Indices, on
 from gluetune.core.model import Model
-from gluetune.core.passes import EMBEDDINGS, Where
+from gluetune.core.passes import EMBEDDINGS, Layer, Where
 from gluetune.methods.peft import PromptInit, PromptOptions
 from gluetune.methods.transformer import transformer_of
 from gluetune.readouts.prompted import Prompted, fixed_answers
@@ -57,7 +57,7 @@ class SoftPrompt(Part):
             return {}
         return dict.fromkeys(head, _HEAD_SHARE_ON_T5 if backbone.family.text_to_text else _HEAD_SHARE)
 
-    def _fill(self, embed: Callable[[Tensor], Tensor], ids: Tensor, where: Where) -> Tensor:
+    def _fill(self, embed: Layer, ids: Tensor, where: Where) -> Tensor:
         tokens, device = where.lines, where.device
         embedded, positions = embed(ids), tokens.positions[where.places]
         is_slot, line = positions < tokens.slots, np.cumsum(positions == 0) - 1

@@ -1,6 +1,5 @@
 """What the quantisers share: they stand in for linear layers, under any other edit."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import get_args
 
@@ -10,7 +9,7 @@ from torch.nn.functional import linear
 
 from gluetune.core.axes import Part, Projection
 from gluetune.core.model import Model
-from gluetune.core.passes import Site, Where, widened
+from gluetune.core.passes import Layer, Site, Where, widened
 from gluetune.methods.peft.layers import LinearSite
 from gluetune.methods.quantised.rounding import Ranges, affine
 
@@ -30,9 +29,7 @@ class Quantiser(Part):
         for site, projection in self.sites.items():
             model.backbone.edit(site, partial(self._stand_in, projection))
 
-    def _stand_in(
-        self, projection: Projection, _: Callable[[Tensor], Tensor], x: Tensor, where: Where
-    ) -> Tensor:
+    def _stand_in(self, projection: Projection, _: Layer, x: Tensor, where: Where) -> Tensor:
         return self.product(widened(x), widened(projection.weight), projection.bias, where)
 
     def product(self, x: Tensor, weight: Tensor, bias: Tensor | None, where: Where) -> Tensor:

@@ -1,6 +1,5 @@
 """Q8BERT (Zafrir et al. 2019)."""
 
-from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -8,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from gluetune.core.model import Model
-from gluetune.core.passes import EMBEDDINGS, Where
+from gluetune.core.passes import EMBEDDINGS, Layer, Where
 from gluetune.methods.quantised.base import Quantiser
 from gluetune.methods.quantised.rounding import Ranges, straight_through, symmetric, symmetric_step
 from gluetune.methods.transformer import transformer_of
@@ -39,5 +38,5 @@ class Q8Bert(Quantiser):
         return y + straight_through(bias, (bias.detach() / step).round() * step).to(y.dtype)
 
 
-def _rounded_rows(table: Tensor, inner: Callable[[Tensor], Tensor], ids: Tensor, where: Where) -> Tensor:
+def _rounded_rows(table: Tensor, inner: Layer, ids: Tensor, where: Where) -> Tensor:
     return symmetric(inner(ids), largest(table))

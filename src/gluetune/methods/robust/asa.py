@@ -1,13 +1,11 @@
 """Adversarial self-attention (Wu et al. 2023), as in the authors' code, where the mask is not sampled."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor, nn
 
 from gluetune.core.axes import Part
 from gluetune.core.model import Model
-from gluetune.core.passes import Edit, Pass, Site, Where, widened
+from gluetune.core.passes import Edit, Layer, Pass, Site, Where, widened
 from gluetune.methods.robust import AsaOptions
 
 _CUT = -1e4
@@ -57,12 +55,12 @@ class Asa(Part):
         """Its notes hold each block's M."""
         lengths, masks = run.batch.source.lengths.tolist(), {}
 
-        def choose(inner: Callable[[Tensor], Tensor], states: Tensor, where: Where) -> Tensor:
+        def choose(inner: Layer, states: Tensor, where: Where) -> Tensor:
             masks[where.site.layer] = reversed_gradient(self.adversaries[where.site.layer](states, lengths))
             where.note(self, masks[where.site.layer])
             return inner(states)
 
-        def cut(inner: Callable[[Tensor], Tensor], scores: Tensor, where: Where) -> Tensor:
+        def cut(inner: Layer, scores: Tensor, where: Where) -> Tensor:
             return inner(scores) + _CUT * (1 - masks[where.site.layer][:, None])
 
         edits: dict[Site, Edit] = dict.fromkeys(model.backbone.sites("key"), choose)

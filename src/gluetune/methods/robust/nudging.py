@@ -1,13 +1,11 @@
 """Passes at slightly other embeddings."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
 from gluetune.core.batch import on
 from gluetune.core.model import Model
-from gluetune.core.passes import EMBEDDINGS, Pass, Where
+from gluetune.core.passes import EMBEDDINGS, Layer, Pass, Where
 
 
 @torch.no_grad()
@@ -29,7 +27,7 @@ def spread(embedded: Tensor, run: Pass) -> Tensor:
 def scores_at(delta: Tensor, model: Model, run: Pass) -> Tensor:
     """With `delta` added to the source's embeddings, and the dropout masks of `run`."""
 
-    def nudge(embed: Callable[[Tensor], Tensor], ids: Tensor, where: Where) -> Tensor:
+    def nudge(embed: Layer, ids: Tensor, where: Where) -> Tensor:
         return embed(ids) + delta[where.tokens]
 
     return model(run.batch, dropout=run.dropout, edits={EMBEDDINGS: nudge}).scores

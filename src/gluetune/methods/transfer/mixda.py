@@ -1,6 +1,6 @@
 """MixDA (Diao et al. 2023), as the paper has it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from gluetune.core.axes import Feed, Lesson, Part, Projection
 from gluetune.core.model import Model
-from gluetune.core.passes import Pass, Site, Where
+from gluetune.core.passes import Layer, Pass, Site, Where
 from gluetune.core.seeds import derive
 from gluetune.errors import UsageError
 from gluetune.methods.basic.shuffled import shuffled
@@ -27,8 +27,6 @@ _LAYERS, _OF_LAYERS = (7, 11), 24
 _CODE_GATE_WIDTH, _CODE_GATE_DROPOUT = 768, 0.2
 # The gate starts by favouring the pretrained layer, since a narrow adapter stands in for it only roughly.
 _HEAD_START = 2.0
-
-Layer = Callable[[Tensor], Tensor]
 
 
 def redrawn(options: Options, examples: Sequence[Example], batch_size: int, seed: int) -> Feed:

@@ -1,6 +1,6 @@
 """PEMT (Lin et al. 2024), as its authors' scripts have it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 
 import numpy as np
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from gluetune.core.axes import Lesson
 from gluetune.core.batch import on
 from gluetune.core.model import Model
-from gluetune.core.passes import Pass, Where
+from gluetune.core.passes import Layer, Pass, Where
 from gluetune.methods.peft import LoraOptions
 from gluetune.methods.peft.bottleneck import Bottleneck
 from gluetune.methods.peft.lora import LowRankUpdate
@@ -24,8 +24,6 @@ from gluetune.methods.transformer import transformer_of
 
 _REDUCTION = 16
 _ATTENTION_DROPOUT = 0.1
-
-Layer = Callable[[Tensor], Tensor]
 
 
 class Described(SoftPrompt):

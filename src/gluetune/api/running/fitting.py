@@ -14,6 +14,7 @@ from gluetune.analysis.scoring import goodness
 from gluetune.api.results import Answered
 from gluetune.api.running.inheriting import inherit, starting_run, with_fitting_model
 from gluetune.api.running.rows import Division, joined
+from gluetune.api.running.timing import tokens_predicted
 from gluetune.api.stages.teachers import Teachers
 from gluetune.backbones.pretrained import Pretrained
 from gluetune.core import devices
@@ -29,17 +30,18 @@ from gluetune.privacy.accounts import Account, sample_rate
 from gluetune.recipes.recipe import Recipe
 from gluetune.recipes.request import Request
 from gluetune.runs.folder import RunFolder
-from gluetune.runs.record import Checkpoint, Client, Record
+from gluetune.runs.record import Client, PinnedModel, Record
 from gluetune.runs.versions import versions
 from gluetune.tasks.task import Label
 from gluetune.training import defaults, memory, saved
 from gluetune.training.assembly import assemble, equip_for_training, place
 from gluetune.training.checkpoints import Position
 from gluetune.training.courses import Central, Course
-from gluetune.training.pacing import PLANNED_SHARE, mean_tokens, measure_pace
+from gluetune.training.pacing import PLANNED_SHARE, measure_pace
 from gluetune.training.rates import MEASURING_STEPS, measure_rate
 from gluetune.training.together import Leading
-from gluetune.training.trainer import Trainer, selection_steps
+from gluetune.training.trainer import Trainer
+from gluetune.training.warm_start import warm_start
 
 
 @dataclass
@@ -73,7 +75,7 @@ class Job:
     ) -> None:
         """From here on, the folder holds this run and not the one that it replaces."""
         record.recipe = recipe.model_dump(mode="json")
-        record.backbone = Checkpoint(id=pretrained.id, revision=pretrained.revision) if pretrained else None
+        record.backbone = PinnedModel(id=pretrained.id, revision=pretrained.revision) if pretrained else None
         record.versions, record.hardware = versions(), devices.describe_hardware(device)
         self.folder.begin(record)
         self.folder.log.touch()
@@ -193,7 +195,7 @@ class Fitting(Job):
         room = memory.Room.on(device)
         model = self._assemble(recipe, pretrained)
         if source := starting_run(self.request):
-            saved.warm_start(model, recipe, *source, self.request)
+            warm_start(model, recipe, *source, self.request)
         with self._timing_parts(), seeded(derive(recipe.seed, "prepare")):
             model.backbone.prepare(self._lesson)
             for readout in model.readouts.values():
@@ -220,12 +222,7 @@ class Fitting(Job):
         if self.cohort:
             return recipe.steps  # The rounds stop when the time is up.
         pace = measure_pace(model, recipe, self.training.examples, limit)
-        selections = len(selection_steps(recipe))
-        tokens = sum(
-            mean_tokens(model.facing(own.task.name), split.examples) * len(split)
-            for own in self.tasks
-            for split in (*own.scored, *own.selection * selections)
-        )
+        tokens = tokens_predicted(model, recipe, self.tasks)
         left = limit * PLANNED_SHARE - self.seconds - tokens * pace.seconds_per_token_predicted
         measuring = MEASURING_STEPS if self.request.lr is None and not recipe.lr else 0
         return max(1, min(recipe.steps, int(left / pace.seconds_per_step) - measuring))

@@ -4,8 +4,8 @@ from typing import Literal
 
 import torch
 
-from gluetune.api.fitting import Fitted, Job
 from gluetune.api.results import describe_rows
+from gluetune.api.running.fitting import Fitted, Job
 from gluetune.data.dataset import Split
 from gluetune.messages import Notice
 from gluetune.runs.record import Record
