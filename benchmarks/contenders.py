@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 import transformers
@@ -90,6 +91,20 @@ def gluetune_prediction(setting: Setting) -> Turn:
 def pipeline_prediction(setting: Setting) -> Turn:
     classify = transformers.pipeline("text-classification", setting.model, device=find_device(setting.device))
     return lambda rows: classify(*texts(setting.task, rows), batch_size=setting.batch_size)
+
+
+def export_prediction(folder: Path, setting: Setting, *, sort: bool = True) -> Turn:
+    """By the example in the export's own card."""
+    source = (folder / "README.md").read_text().split("```python")[1].split("```")[0]
+    exec(source.replace("Path('.')", f"Path({str(folder)!r})"), example := {"__name__": "example"})
+
+    def turn(rows: Sequence[Example]) -> None:
+        (lines,) = texts(setting.task, rows)
+        lines = sorted(lines, key=len) if sort else lines
+        for start in range(0, len(lines), setting.batch_size):
+            example["predict"](lines[start : start + setting.batch_size])
+
+    return turn
 
 
 def texts(task: Task, rows: Sequence[Example]) -> list[list[str]]:

@@ -11,7 +11,10 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from multiprocessing import get_context
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 import contenders
@@ -20,6 +23,7 @@ import torch
 import transformers
 from contenders import Setting, Turn
 
+import gluetune
 from gluetune.core import devices
 from gluetune.data.sources import open_dataset
 from gluetune.tasks.task import Example
@@ -108,14 +112,24 @@ def time_prediction(options: argparse.Namespace) -> None:
     dataset = open_dataset("glue/sst2")
     rows = dataset.split("validation").examples
     halves = [rows[: len(rows) // 2], rows[len(rows) // 2 :]]
-    entries = dict.fromkeys([contenders.pipeline_prediction, contenders.gluetune_prediction], halves)
     setting = Setting(options.classifier, dataset.task, "", 32, options.device)
-    pipeline, ours = race(setting, entries, warm_up=[rows[:32]] * options.warm_up)
-    print(
-        f"\nPredicted rows/s: pipeline {pipeline.rows_per_second:.1f}, gluetune {ours.rows_per_second:.1f}, "
-        f"ratio {ours.rows_per_second / pipeline.rows_per_second:.2f}. "
-        f"Peak MB: {pipeline.peak_memory_mb:.0f} and {ours.peak_memory_mb:.0f}."
-    )
+    systems = {"pipeline": contenders.pipeline_prediction, "gluetune": contenders.gluetune_prediction}
+    with TemporaryDirectory() as folder:
+        if devices.find_device(options.device).type == "cpu":
+            export = int8_export(options.classifier, Path(folder))
+            systems["Its int8 export"] = partial(contenders.export_prediction, export)
+        measured = race(setting, dict.fromkeys(systems.values(), halves), [rows[:32]] * options.warm_up)
+    print("\n| System | Predicted rows/s | × pipeline | Peak MB |\n|---|--:|--:|--:|")
+    for name, (rate, peak) in zip(systems, measured, strict=True):
+        print(f"| {name} | {rate:.1f} | {rate / measured[0].rows_per_second:.2f} | {peak:.0f} |")
+
+
+def int8_export(classifier: str, folder: Path) -> Path:
+    """A run of no steps keeps the checkpoint's own head."""
+    unchanged = {"method": "full", "steps": 0, "validation": 0, "limit": 32}
+    run = gluetune.train("glue/sst2", model=classifier, out=folder / "run", **unchanged)
+    gluetune.export(run, format="onnx", quantize="int8", out=folder / "int8")
+    return folder / "int8"
 
 
 def main() -> None:

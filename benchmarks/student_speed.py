@@ -5,32 +5,16 @@ They take turns on SST-2's validation rows, in batches of 32. The export gets th
 """
 
 import argparse
-from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
 import contenders
-from contenders import Setting, Turn
+from contenders import Setting
 from speed import race
 
 from gluetune.data.sources import open_dataset
-from gluetune.tasks.task import Example
 
 TEACHER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-
-
-def exported(folder: Path, setting: Setting, *, sort: bool) -> Turn:
-    """By the example in the export's own card."""
-    source = (folder / "README.md").read_text().split("```python")[1].split("```")[0]
-    exec(source.replace("Path('.')", f"Path({str(folder)!r})"), example := {"__name__": "example"})
-
-    def turn(rows: Sequence[Example]) -> None:
-        (texts,) = contenders.texts(setting.task, rows)
-        texts = sorted(texts, key=len) if sort else texts
-        for start in range(0, len(texts), setting.batch_size):
-            example["predict"](texts[start : start + setting.batch_size])
-
-    return turn
 
 
 def main() -> None:
@@ -42,8 +26,8 @@ def main() -> None:
     rows = dataset.split("validation").examples
     systems = {
         "The teacher in pipeline": contenders.pipeline_prediction,
-        "The export, sorted": partial(exported, options.export, sort=True),
-        "The export, unsorted": partial(exported, options.export, sort=False),
+        "The export, sorted": partial(contenders.export_prediction, options.export, sort=True),
+        "The export, unsorted": partial(contenders.export_prediction, options.export, sort=False),
     }
     halves = [rows[: len(rows) // 2], rows[len(rows) // 2 :]]
     setting = Setting(options.teacher, dataset.task, "", 32, "cpu")
