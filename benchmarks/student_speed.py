@@ -32,6 +32,9 @@ def main() -> None:
     halves = [rows[: len(rows) // 2], rows[len(rows) // 2 :]]
     setting = Setting(options.teacher, dataset.task, "", 32, "cpu")
     measured = race(setting, dict.fromkeys(systems.values(), halves), [rows[:32]])
+    answers = contenders.export_prediction(options.export, setting)(rows)
+    right = sum(answers[row.fields["sentence"].strip()] == row.label for row in rows)
+    print(f"The export's accuracy: {100 * right / len(rows):.2f}")
     for name, (rate, _) in zip(systems, measured, strict=True):
         print(f"{name}: {rate:,.0f} rows/s, {rate / measured[0].rows_per_second:.1f} times")
 

@@ -14,6 +14,7 @@ from typing import Any
 import gluetune
 
 TASK, MODEL = "glue/sst2", "sentence-transformers/all-MiniLM-L6-v2"
+MASKED = "google/bert_uncased_L-2_H-128_A-2"
 TEACHER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 _ALONE = ["r3f", "metal", "asa", "subregweigh", "floater", "realformer", "dualcl"]
 _HEADS = ["heinsen-vectors", "heinsen-matrices"]
@@ -25,6 +26,7 @@ ARMS: dict[str, dict[str, Any]] = {
     "distill": {"method": "distill", "teacher": TEACHER},
     "tinybert": {"method": "tinybert", "teacher": TEACHER},
     "layer-cut": {"method": "layer-cut", "teacher": TEACHER, "model": None},
+    **{f"{name}, BERT-tiny": {"method": name, "model": MASKED} for name in ("full", "dualcl")},
 }
 MEMBERS = ["full", "metal", "realformer"]
 

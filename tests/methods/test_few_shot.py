@@ -116,6 +116,13 @@ def test_dualcl_swaps_its_logits_with_its_label_tokens(tiny):
     assert not torch.allclose(straight, swapped, atol=1e-2)
 
 
+@pytest.mark.parametrize("options", [{}, {"dropout": True}])
+def test_dualcl_has_dropout_only_if_asked(tiny, options):
+    model, _ = build(tiny("bert"), TASK, "dualcl", options={"dualcl": options})
+    first, second = (model(batch_of(model, EXAMPLES), dropout=seed).scores for seed in (1, 2))
+    assert torch.equal(first, second) == (not options)
+
+
 def test_dualcls_contrast_alone_reaches_the_text_and_the_true_label(tiny):
     model, _ = build(tiny("bert"), TASK, "dualcl", options={"dualcl": {"alpha": 1}})
     run = model(batch_of(model, EXAMPLES))

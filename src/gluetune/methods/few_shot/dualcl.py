@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from gluetune.backbones.pretrained import Pretrained
+from gluetune.core.axes import Backbone
 from gluetune.core.batch import Batch, Encoded, Line
 from gluetune.core.passes import Pass
 from gluetune.errors import UsageError
@@ -35,6 +36,10 @@ class DualCl(TransformerReadout):
                     "Choose others with --set dualcl.words=A,B.",
                 )
         self.labels = [token for (token,) in tokens]
+
+    def attach(self, backbone: Backbone) -> None:
+        if not self.options.dropout:
+            backbone.turn_off_dropout()
 
     def encode(self, examples: Sequence[Example]) -> list[Encoded]:
         texts = [[render(template, example) for template in self.task.inputs] for example in examples]
