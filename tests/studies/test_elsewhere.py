@@ -20,9 +20,9 @@ from tests.support.runs import lines
 pytestmark = pytest.mark.slow
 
 # An added loss of nothing. Once a file named `hold` exists, the first run to reach its tenth step takes it
-# and waits for `held` to go, so that the kill is sure to come midway.
+# and waits to be interrupted or killed, which is thus sure to happen midway.
 PLUGIN = """
-import os, pathlib, time
+import os, pathlib, signal, time
 from gluetune.extend import Part, Spec, register
 
 class Held(Part):
@@ -36,6 +36,7 @@ class Held(Part):
                 held = hold.rename(hold.with_name("held"))
             except FileNotFoundError:
                 return run.scores.sum() * 0
+            usual = signal.signal(signal.SIGINT, lambda *given: (usual(*given), held.unlink()))
             held.write_text(str(os.getpid()))
             while held.exists():
                 time.sleep(0.02)
@@ -110,7 +111,6 @@ def test_the_predictions_are_the_same_wherever_and_however_it_ran(file, hold, tm
         orphans = family(driver.process)[1:]
         driver.process.kill()
         driver.process.wait()
-        hold.with_name("held").unlink()
         until(lambda: not any(map(is_alive, orphans)))
     assert len(predictions(restarted)) < 4
     capfd.readouterr()
