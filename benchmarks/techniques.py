@@ -19,13 +19,14 @@ TEACHER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 _ALONE = ["r3f", "metal", "asa", "subregweigh", "floater", "realformer", "dualcl"]
 _HEADS = ["heinsen-vectors", "heinsen-matrices"]
 _QUANTISED = ["int8-vectorwise", "q8bert", "psq", "q-bert"]
+_CUT = ["layer-cut", "layer-cut+tinybert"]
 ARMS: dict[str, dict[str, Any]] = {
     **{name: {"method": name} for name in ["full", *_ALONE, *_HEADS, *_QUANTISED]},
     **{name: {"method": name, "tasks": ["glue/cola"]} for name in ("mt-dnn", "mt-dnn+smart", "muppet")},
     "mt-dnn+distill": {"method": "mt-dnn+distill", "tasks": ["glue/cola"], "teacher": "ensemble"},
     "distill": {"method": "distill", "teacher": TEACHER},
     "tinybert": {"method": "tinybert", "teacher": TEACHER},
-    "layer-cut": {"method": "layer-cut", "teacher": TEACHER, "model": None},
+    **{name: {"method": name, "teacher": TEACHER, "model": None} for name in _CUT},
     **{f"{name}, BERT-tiny": {"method": name, "model": MASKED} for name in ("full", "dualcl")},
 }
 MEMBERS = ["full", "metal", "realformer"]
