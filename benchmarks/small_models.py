@@ -12,16 +12,17 @@ import gluetune
 from gluetune.data.sources import open_dataset
 from gluetune.methods import catalog
 
+TEACHER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+FEW = {"model": "cnn", "limit": 4000, "epochs": None}
 MODELS = [name for name, spec in catalog.BUILT_IN.items() if spec.slot == "backbone"]
 ARMS = {name: {"model": name} for name in MODELS} | {
     **{f"{name}, in full": {"model": name} for name in ("cnn", "bilstm")},
     "dr-agg, reverse": {"model": "dr-agg", "options": {"dr-agg.routing": "reverse"}},
     **{method: {"method": method} for method in ("logic-rules", "lexicon", "towe")},
     "stm": {"method": "stm", "teacher": "cnn"},
-    "cnn, distilled": {
-        "model": "cnn",
-        "teacher": "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
-    },
+    "cnn, distilled": {"model": "cnn", "teacher": TEACHER},
+    "cnn, on 4,000": FEW,
+    "cnn, on 4,000, distilled": FEW | {"teacher": TEACHER, "options": {"distill.copies": 3}},
 }
 #: These learn from the treebank, whose validation sentences are the same, with their parses.
 TREES = ("tree-lstm", "mv-rnn")
@@ -33,7 +34,7 @@ def row(name: str, options: argparse.Namespace) -> str:
         given["teacher"] = options.out / given["teacher"]
     given["options"] = given.get("options", {}) | dict(own.split("=") for own in options.set)
     if name not in TREES and not name.endswith("in full"):
-        given |= {"epochs": options.epochs, "limit": options.limit}
+        given = {"epochs": options.epochs, "limit": options.limit} | given
     began = time.process_time()
     run = gluetune.train(
         task, lr=options.lr, validation=options.held_out, out=options.out / name, overwrite=True, **given
