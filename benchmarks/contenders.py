@@ -98,11 +98,11 @@ def export_prediction(folder: Path, setting: Setting, *, sort: bool = True) -> T
     source = (folder / "README.md").read_text().split("```python")[1].split("```")[0]
     exec(source.replace("Path('.')", f"Path({str(folder)!r})"), example := {"__name__": "example"})
 
-    def turn(rows: Sequence[Example]) -> dict[str, str]:
+    def turn(rows: Sequence[Example]) -> list[dict]:
         (lines,), size = texts(setting.task, rows), setting.batch_size
-        lines = sorted(lines, key=len) if sort else lines
-        batches = (example["predict"](lines[start : start + size]) for start in range(0, len(lines), size))
-        return dict(zip(lines, (own["prediction"] for batch in batches for own in batch), strict=True))
+        if sort:
+            return example["predict_many"](lines, size)
+        return [own for at in range(0, len(lines), size) for own in example["predict"](lines[at : at + size])]
 
     return turn
 

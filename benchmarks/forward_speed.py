@@ -18,6 +18,7 @@ from speed import race
 
 from gluetune.backbones.pretrained import Pretrained
 from gluetune.core import devices
+from gluetune.core.allocator import keep_freed_memory
 from gluetune.data.sources import open_dataset
 from gluetune.methods.forward_only.probe import Probe
 from gluetune.recipes.request import Request
@@ -62,7 +63,7 @@ def two_passes(setting: Setting) -> Turn:
     device, pretrained = devices.find_device(setting.device), Pretrained.find(setting.model)
     recipe = make_recipe(Request(method="mezo"), setting.task, setting.batch_size, pretrained, device)
     model = place(assemble(recipe, setting.task, pretrained), device)
-    devices.keep_freed_memory()
+    keep_freed_memory()
 
     @torch.no_grad()
     def turn(rows: Sequence[Example]) -> object:

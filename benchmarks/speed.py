@@ -116,7 +116,8 @@ def time_prediction(options: argparse.Namespace) -> None:
     systems = {"pipeline": contenders.pipeline_prediction, "gluetune": contenders.gluetune_prediction}
     with TemporaryDirectory() as folder:
         if devices.find_device(options.device).type == "cpu":
-            export = int8_export(options.classifier, Path(folder))
+            with ProcessPoolExecutor(1, get_context("spawn")) as pool:  # Children inherit our peak memory.
+                export = pool.submit(int8_export, options.classifier, Path(folder)).result()
             systems["Its int8 export"] = partial(contenders.export_prediction, export)
         measured = race(setting, dict.fromkeys(systems.values(), halves), [rows[:32]] * options.warm_up)
     print("\n| System | Predicted rows/s | × pipeline | Peak MB |\n|---|--:|--:|--:|")

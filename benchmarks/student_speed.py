@@ -1,7 +1,7 @@
 """An exported student beside its teacher in `pipeline`: python benchmarks/student_speed.py EXPORT
 
-They take turns on SST-2's validation rows, in batches of 32. The export gets them sorted by length, as
-`gluetune predict` sorts its own, and then in their own order. Tokenising is included.
+They take turns on SST-2's validation rows, in batches of 32. The export gets them through its card's
+`predict_many`, which sorts them by length, and then in their own order. Tokenising is included.
 """
 
 import argparse
@@ -33,7 +33,7 @@ def main() -> None:
     setting = Setting(options.teacher, dataset.task, "", 32, "cpu")
     measured = race(setting, dict.fromkeys(systems.values(), halves), [rows[:32]])
     answers = contenders.export_prediction(options.export, setting)(rows)
-    right = sum(answers[row.fields["sentence"].strip()] == row.label for row in rows)
+    right = sum(own["prediction"] == row.label for own, row in zip(answers, rows, strict=True))
     print(f"The export's accuracy: {100 * right / len(rows):.2f}")
     for name, (rate, _) in zip(systems, measured, strict=True):
         print(f"{name}: {rate:,.0f} rows/s, {rate / measured[0].rows_per_second:.1f} times")

@@ -51,11 +51,11 @@ def card_example(folder):
     return source
 
 
-def card_predict(folder, monkeypatch):
+def card_predict(folder, monkeypatch, function="predict"):
     monkeypatch.chdir(folder)
     namespace = {"__name__": "example"}
     exec(card_example(folder), namespace)
-    return namespace["predict"]
+    return namespace[function]
 
 
 def assert_same(answers, predictions, *, probabilities=True):

@@ -54,6 +54,17 @@ def test_a_transformer_needs_no_torch(train, tiny, tmp_path, family, method, kin
     assert_same(predict_alone(tmp_path / "out", rows), gluetune.load(run).predict(rows))
 
 
+@pytest.mark.parametrize(("family", "paired"), [("bert", True), ("distilbert", False)])
+def test_many_rows_come_back_in_their_own_order(train, tmp_path, monkeypatch, family, paired):
+    run = unsettle(train(table("class", paired=paired), family, steps=1, max_length=24))
+    gluetune.export(run, format="onnx", out=tmp_path / "out", limit=8)
+    rows, predict_many = (
+        PAIRS if paired else TEXTS,
+        card_predict(tmp_path / "out", monkeypatch, "predict_many"),
+    )
+    assert_same(predict_many(rows, batch_size=4), gluetune.load(run).predict(rows))
+
+
 @pytest.mark.parametrize("method", ["tfidf", "full"])
 def test_int8_stores_bytes_and_stays_close(train, tiny, tmp_path, monkeypatch, method):
     if method == "tfidf":

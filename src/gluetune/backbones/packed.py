@@ -28,6 +28,7 @@ class PackedTransformer(Transformer):
         self._has_types = hasattr(config, "type_vocab_size")
         stock_mean = top == "classifier" and getattr(config, "classifier_pooling", None) == "mean"
         self._averages = top == "mean" or stock_mean
+        self.reads_first = top == "classifier" and not (stock_mean or self.reads_last)
         self._pasts: dict[Hashable, Past] = {}
 
     def forward(self, run: Pass) -> Tensor:

@@ -30,6 +30,9 @@ Reduce = Layer
 class Transformer(Backbone):
     """The stock head runs as it is, but on the states that are read and no others."""
 
+    #: Whether the head is known to read each line's first token alone.
+    reads_first = False
+
     def __init__(
         self, stock: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, top: Top, missing: set[str]
     ) -> None:

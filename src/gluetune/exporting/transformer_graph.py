@@ -1,5 +1,7 @@
 """A transformer as an ONNX graph, from tokens to the features that its last layer reads."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, cast
 
@@ -11,6 +13,7 @@ from transformers import PreTrainedTokenizerBase
 
 from gluetune.backbones.transformer import Transformer
 from gluetune.core.model import Model
+from gluetune.core.passes import Site
 from gluetune.errors import UsageError
 from gluetune.exporting.tracing import traced
 
@@ -57,7 +60,19 @@ def transformer_graph(model: Model, tokenizer: PreTrainedTokenizerBase) -> Model
     if "token_type_ids" in tokenizer.model_input_names and getattr(config, "type_vocab_size", 0) > 1:
         names.append("token_type_ids")
     sample = tokenizer(["a", "a b c d e"], padding=True, return_tensors="pt")
-    return traced(_Features(backbone, tokenizer), {name: sample[name] for name in names}, config.model_type)
+    inputs = {name: sample[name] for name in names}
+    with _sparing_unread_tokens(backbone):
+        return traced(_Features(backbone, tokenizer), inputs, config.model_type)
+
+
+@contextmanager
+def _sparing_unread_tokens(backbone: Transformer) -> Iterator[None]:
+    """Past its attention, the last block computes the first token alone, which the residuals broadcast."""
+    with ExitStack() as hooks:
+        for kind in ("attention_out", "ffn_in") if backbone.reads_first else ():
+            if last := backbone.sites(kind).get(Site(kind, backbone.depth - 1)):
+                hooks.enter_context(last.module.register_forward_pre_hook(lambda _, given: given[0][:, :1]))
+        yield
 
 
 def write_tokenizer(tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
