@@ -58,10 +58,10 @@ def teacher(tiny, reviews, tmp_path_factory):
     """`teacher(family)` is a run that has learned `reviews`."""
     import gluetune
 
-    def trained(family="bert", **settings):
+    def trained(family="bert", method="full", **settings):
         out, model = tmp_path_factory.mktemp("teacher") / "run", tiny(family, **settings)
         return gluetune.train(
-            reviews, model=model, steps=25, lr=3e-3, precision="fp32", method="full", out=out
+            reviews, model=model, steps=25, lr=3e-3, precision="fp32", method=method, out=out
         )
 
     return cache(trained)

@@ -21,7 +21,7 @@ from tests.support import runs
 from tests.support.staged import write_task
 
 PAIRS = list(combinations([name for name, spec in catalog.BUILT_IN.items() if spec.slot != "backbone"], 2))
-SAMPLE = set(random.Random(0).sample(PAIRS, 40))
+SAMPLE = {*random.Random(0).sample(PAIRS, 40), ("layer-cut", "quick"), ("quick", "lexicon")}
 
 
 def _row(name):
@@ -60,7 +60,10 @@ def arguments(pair, tiny, reviews, remarks, source, teacher):
     else:
         given["model"] = tiny("bert", **checkpoint)
     if "teacher" in needs:
-        given["teacher"] = teacher("bert", **checkpoint)
+        # A student that is cut from its teacher must pool as it does, and a solved head pools by the mean.
+        given["teacher"] = teacher(
+            "bert", "full+probe" if "solves" in traits(specs) else "full", **checkpoint
+        )
     if "budget" in needs:
         given |= {"epsilon": 8, "classes": ["great", "terrible"]}
     if "clients" in needs:

@@ -248,7 +248,7 @@ SPECS = (
         options=options.LexiconOptions,
         has={"data_state"},
         needs={"updates", "shared_answers"},
-        bars={"pairs": "a pair's score is no text's answer"},
+        bars={"pairs": "a pair's score is no text's answer", "solves": "a solved head sees no word scores"},
         model="cnn",
         paper="https://doi.org/10.1609/icwsm.v8i1.14550",
     ),

@@ -88,9 +88,8 @@ class Lexicon(Part):
         return [*sums, max(scores), min(scores), fmean(scores)]
 
     def rescore(self, run: Pass) -> Tensor:
-        if not len(
-            self.stored
-        ):  # An earlier part runs the model as it prepares, while these layers are zero.
+        # An earlier part runs the model as it prepares, while these layers are zero.
+        if not len(self.stored):
             return run.scores
         pooled = run.scores.new_tensor(
             [self.pooled(" ".join(row.fields.values())) for row in run.batch.examples]
