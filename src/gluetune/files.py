@@ -1,11 +1,21 @@
-"""Writing files so that a crash never leaves half of one."""
+"""Hashing files, and writing them so that a crash never leaves half of one."""
 
+import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 UNFINISHED_SUFFIX = ".unfinished"
+
+
+def digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def joint_digest(paths: Iterable[Path]) -> str:
+    return hashlib.sha256(b"".join(bytes.fromhex(digest(path)) for path in paths)).hexdigest()
 
 
 @contextmanager

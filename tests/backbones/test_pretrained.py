@@ -72,6 +72,53 @@ def test_shards_are_fetched_and_then_load_offline(hub, folder, tmp_path, monkeyp
     assert torch.equal(load(), stock.get_input_embeddings().weight)
 
 
+@pytest.mark.parametrize("file", ["tokenizer_config.json", "tokenizer.json", "chat_template.jinja"])
+def test_a_tokenizer_is_not_made_up_from_the_files_within_reach(hub, folder, file):
+    publish(hub, folder)
+    hub.refusals[file] = 503, ""
+    with pytest.raises(UsageError, match=f"The {file} of {NAME} is not cached"):
+        _ = Pretrained.find(NAME).tokenizer
+
+
+def test_a_cached_tokenizer_needs_no_hub(hub, folder, monkeypatch):
+    publish(hub, folder)
+    pinned, asked = Pretrained.find(NAME), []
+    expected = pinned.tokenizer("a good film")
+    monkeypatch.setattr(hub.RequestHandlerClass, "log_message", lambda *given: asked.append(given))
+    assert Pretrained(NAME, pinned.revision).tokenizer("a good film") == expected
+    assert not asked
+
+
+@pytest.mark.parametrize("on_the_hub", [False, True])
+@pytest.mark.parametrize("named_in", ["config.json", "model.safetensors.index.json"])
+def test_a_pickle_is_not_loaded_under_another_name(hub, folder, named_in, on_the_hub):
+    weights = load_file(folder / "model.safetensors")
+    torch.save(weights, folder / "adapter_model.bin")
+    if named_in == "config.json":
+        content = json.loads((folder / named_in).read_text()) | {"transformers_weights": "adapter_model.bin"}
+    else:
+        content = {"metadata": {}, "weight_map": dict.fromkeys(weights, "adapter_model.bin")}
+        (folder / "model.safetensors").unlink()
+    (folder / named_in).write_text(json.dumps(content))
+    publish(hub, folder)
+    with pytest.raises(UsageError, match="--allow-pickle"):
+        load(NAME if on_the_hub else folder)
+
+
+@pytest.mark.parametrize("on_the_hub", [False, True])
+def test_an_adapter_beside_the_weights_is_not_applied_in_silence(hub, folder, on_the_hub):
+    (folder / "adapter_config.json").write_text("{}")
+    publish(hub, folder)
+    with pytest.raises(UsageError, match="peft adapter"):
+        load(NAME if on_the_hub else folder)
+
+
+def test_a_damaged_index_of_shards_is_named(folder):
+    (folder / "model.safetensors").rename(folder / "model.safetensors.index.json")
+    with pytest.raises(UsageError, match=r"index\.json is damaged"):
+        load(folder)
+
+
 def test_a_pickle_on_the_hub_is_not_sent_to_be_converted(hub, folder, monkeypatch):
     expected, asked = load(folder), []
     torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")

@@ -3,11 +3,11 @@
 huggingface_hub downloads, retries and caches them. As in `data.hub`, its errors are caught as `Exception`.
 """
 
-import hashlib
 import json
+from contextlib import suppress
 from pathlib import Path
 
-from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from huggingface_hub import hf_hub_download, is_offline_mode, try_to_load_from_cache
 from huggingface_hub.errors import (
     GatedRepoError,
     HFValidationError,
@@ -18,6 +18,7 @@ from huggingface_hub.errors import (
 
 from gluetune.data.hub import cause_of, http_status
 from gluetune.errors import UsageError, unknown
+from gluetune.files import joint_digest
 
 _WELL_KNOWN = (
     "FacebookAI/roberta-base",
@@ -37,6 +38,8 @@ _WELL_KNOWN = (
     "sentence-transformers/all-MiniLM-L6-v2",
 )
 _WEIGHTS, _SHARD_INDEX = "model.safetensors", "model.safetensors.index.json"
+_TOKENIZER, _TOKENIZER_SETTINGS = "tokenizer.json", "tokenizer_config.json"
+_TOKENIZER_EXTRAS = ("special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
 
 
 def hub_commit(name: str, revision: str | None) -> str:
@@ -49,30 +52,66 @@ def hub_commit(name: str, revision: str | None) -> str:
 
 
 def hash_weights(folder: Path) -> str:
-    digest = hashlib.sha256()
-    for path in sorted([*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")]):
-        with path.open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
-    return digest.hexdigest()[:40]
+    return joint_digest(sorted([*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")]))[:40]
 
 
-def fetch_safe_weights(model: str, revision: str) -> bool:
-    """Returns whether there are any. transformers would fetch them too, but it is silenced as it loads."""
-    if (folder := Path(model)).is_dir():
-        return (folder / _WEIGHTS).is_file() or (folder / _SHARD_INDEX).is_file()
+def fetch_tokenizer(model: str, revision: str) -> bool:
+    """Returns whether all of it was here already, so that transformers need not ask the hub.
+
+    transformers takes a file that it cannot reach for one that does not exist, and falls back on defaults.
+    """
+    if Path(model).is_dir() or is_offline_mode():
+        return True
+    settled = try_to_load_from_cache(model, _TOKENIZER_SETTINGS, revision=revision) is not None
+    if settled and _is_cached(model, _TOKENIZER, revision):
+        return True
+    for file in (*_TOKENIZER_EXTRAS, _TOKENIZER_SETTINGS, _TOKENIZER):  # The last two vouch for the others.
+        _pinned_file(model, file, revision)
+    return False
+
+
+def has_adapter(model: str, revision: str) -> bool:
+    with suppress(UsageError):  # transformers will not find one that is out of reach either.
+        return _pinned_file(model, "adapter_config.json", revision) is not None
+    return False
+
+
+def fetch_safe_weights(model: str, revision: str, named: str | None) -> bool:
+    """Returns whether there are any. transformers would fetch them too, but it is silenced as it loads.
+
+    It unpickles a file that the configuration has `named`, or that an index lists, whatever it is told.
+    """
+    if named not in (None, _WEIGHTS, _SHARD_INDEX):
+        return False
     # A mirror does not say which files a commit lacks, so offline only the index shows that there are shards.
-    sharded = isinstance(try_to_load_from_cache(model, _SHARD_INDEX, revision=revision), str)
+    sharded = named == _SHARD_INDEX or _is_cached(model, _SHARD_INDEX, revision)
     if not sharded and _pinned_file(model, _WEIGHTS, revision):
         return True
     if (index := _pinned_file(model, _SHARD_INDEX, revision)) is None:
         return False
-    for shard in sorted(set(json.loads(index.read_bytes())["weight_map"].values())):
+    shards = _shards(model, index)
+    if not all(shard.endswith(".safetensors") for shard in shards):
+        return False
+    for shard in shards:
         _pinned_file(model, shard, revision)
     return True
 
 
+def _shards(model: str, index: Path) -> list[str]:
+    try:
+        return sorted(set(map(str, json.loads(index.read_bytes())["weight_map"].values())))
+    except (ValueError, LookupError, TypeError, AttributeError):
+        raise UsageError("bad_model", f"{model} cannot be loaded: its {_SHARD_INDEX} is damaged.") from None
+
+
+def _is_cached(name: str, file: str, commit: str) -> bool:
+    return not Path(name).is_dir() and isinstance(try_to_load_from_cache(name, file, revision=commit), str)
+
+
 def _pinned_file(name: str, file: str, commit: str) -> Path | None:
     """None if the commit lacks it. The cache may know that, but `hf_hub_download` would ask again."""
+    if (folder := Path(name)).is_dir():
+        return folder / file if (folder / file).is_file() else None
     if (cached := try_to_load_from_cache(name, file, revision=commit)) is not None:
         return Path(cached) if isinstance(cached, str) else None
     try:

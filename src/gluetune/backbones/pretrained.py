@@ -13,7 +13,13 @@ import transformers
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from gluetune.backbones.families import Family, family_of
-from gluetune.backbones.model_files import fetch_safe_weights, hash_weights, hub_commit
+from gluetune.backbones.model_files import (
+    fetch_safe_weights,
+    fetch_tokenizer,
+    has_adapter,
+    hash_weights,
+    hub_commit,
+)
 from gluetune.backbones.packed import PackedTransformer
 from gluetune.backbones.padded import PaddedTransformer
 from gluetune.backbones.text_to_text import TextToTextTransformer
@@ -66,8 +72,11 @@ class Pretrained:
 
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase:
+        whole = fetch_tokenizer(self.id, self.revision) and not self.trust_remote_code
         with self._loading():
-            tokenizer = transformers.AutoTokenizer.from_pretrained(self.id, **self._source)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(
+                self.id, local_files_only=whole, **self._source
+            )
         if len(tokenizer) <= len(tokenizer.all_special_ids):  # What transformers makes of absent files.
             raise UsageError(
                 "bad_model", f"{self.id} has no tokenizer files. Save the tokenizer beside the model."
@@ -120,6 +129,12 @@ class Pretrained:
 
     def load_stock(self, top: Top, *, new_head: bool = False) -> tuple[PreTrainedModel, set[str]]:
         """The model in fp32, and the names of its new weights, which come from the global generator."""
+        if has_adapter(self.id, self.revision):
+            raise UsageError(
+                "bad_model",
+                f"{self.id} has a peft adapter beside its weights, which would be applied only where peft is "
+                "installed. Merge the two and save the result, or remove adapter_config.json.",
+            )
         safe = self._has_safe_weights()
         with self._loading():
             stock, report = getattr(transformers, _CLASSES[top]).from_pretrained(
@@ -163,15 +178,16 @@ class Pretrained:
         return {"trust_remote_code": self.trust_remote_code, **pinned}
 
     def _has_safe_weights(self) -> bool:
+        named = getattr(self.config, "transformers_weights", None)
         # Out of the hub's reach, a pickle that is allowed may still be in the cache.
         with suppress(UsageError) if self.allow_pickle else nullcontext():
-            if fetch_safe_weights(self.id, self.revision):
+            if fetch_safe_weights(self.id, self.revision, named):
                 return True
         if not self.allow_pickle:
             raise UsageError(
                 "no_safe_weights",
-                f"{self.id} has no safetensors weights. If it has only pytorch_model.bin, a pickle, "
-                "which can run code as it loads, pass --allow-pickle to trust it.",
+                f"{self.id} has no safetensors weights in the usual place. If it has a pickle, such as "
+                "pytorch_model.bin, which can run code as it loads, pass --allow-pickle to trust it.",
             )
         # Otherwise transformers asks a service to convert the weights, and to open a pull request with them.
         os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")

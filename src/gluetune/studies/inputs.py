@@ -1,12 +1,12 @@
 """The files on this machine that a run reads."""
 
-import hashlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from gluetune.data import official
 from gluetune.data.tables.folders import split_files
+from gluetune.files import joint_digest
 from gluetune.runs.folder import RunFolder
 from gluetune.studies.settings import Settings, sources
 from gluetune.tasks.catalog import find as find_benchmark
@@ -35,11 +35,7 @@ def files_in(path: Path) -> list[Path]:
 
 
 def digest(path: Path) -> str:
-    whole = hashlib.sha256()
-    for file in files_in(path):
-        with file.open("rb") as stream:
-            whole.update(hashlib.file_digest(stream, "sha256").digest())
-    return f"sha256:{whole.hexdigest()}"
+    return f"sha256:{joint_digest(files_in(path))}"
 
 
 def needed(tasks: Sequence[str | Path], settings: Settings) -> dict[Path, list[Path]]:

@@ -11,7 +11,7 @@ from typing import Any
 
 from gluetune.api.running.rows import Division, joined
 from gluetune.api.stages import shelf
-from gluetune.api.stages.memos import digest, remembered
+from gluetune.api.stages.memos import remembered
 from gluetune.api.stages.planned import Planned, announce, train_once
 from gluetune.api.stages.source_rows import SourceRows
 from gluetune.api.stages.teachers import Teachers
@@ -22,6 +22,7 @@ from gluetune.data import sampling
 from gluetune.data.dataset import Split
 from gluetune.data.sources import EXAMPLES, HUB_PREFIX, open_dataset
 from gluetune.errors import UsageError
+from gluetune.files import digest
 from gluetune.messages import log
 from gluetune.methods import catalog
 from gluetune.methods.transfer.sources import arrays

@@ -32,8 +32,3 @@ def remembered(title: str, key: Any, make: Callable[[], Any]) -> Any:
     with suppress(OSError), replacing(file) as draft:  # A cache that cannot be written only costs time.
         draft.write_text(text)
     return json.loads(text)
-
-
-def digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

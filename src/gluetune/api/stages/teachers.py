@@ -8,10 +8,11 @@ from pathlib import Path
 
 from gluetune.api.models import OpenModel, Predictor, open_model
 from gluetune.api.running.rows import Division
-from gluetune.api.stages.memos import digest, remembered
+from gluetune.api.stages.memos import remembered
 from gluetune.core.model import Model
 from gluetune.data.dataset import Split
 from gluetune.errors import UsageError
+from gluetune.files import digest
 from gluetune.messages import Notice, log
 from gluetune.recipes.request import Request, Runtime
 from gluetune.runs.folder import RunFolder
