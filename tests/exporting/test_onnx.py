@@ -71,6 +71,8 @@ def test_int8_stores_bytes_and_stays_close(train, tiny, tmp_path, monkeypatch, m
         run = unsettle(gluetune.train(table("class"), method=method, out=tmp_path / "run"))
     else:
         run = unsettle(train(table("class"), model=tiny("roberta", num_hidden_layers=1), max_length=24))
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "model.onnx.data").touch()  # As another export might have left it.
     gluetune.export(run, format="onnx", quantize="int8", out=tmp_path / "out", limit=8)
     tensors = onnx.load(tmp_path / "out" / "model.onnx").graph.initializer
     matrices = [

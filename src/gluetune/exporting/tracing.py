@@ -64,7 +64,8 @@ def ending_in_logits(graph: ModelProto, model: Model, *, int8: bool) -> ModelPro
 def _quantized(graph: ModelProto) -> ModelProto:
     """Seven-bit weights, because sums of eight-bit products overflow on CPUs without VNNI."""
     with TemporaryDirectory() as scratch:
-        file = Path(scratch, "model.onnx")
+        # onnx refuses a name for the weights that is taken in the working directory.
+        file = Path(scratch, f"{Path(scratch).name}.onnx")
         quantize_dynamic(
             graph,
             file,
