@@ -20,7 +20,7 @@ from gluetune.backbones.pretrained import Pretrained
 from gluetune.core import devices
 from gluetune.core.allocator import keep_freed_memory
 from gluetune.data.sources import open_dataset
-from gluetune.methods.forward_only.probe import Probe
+from gluetune.methods.forward_only.probed_loss import ProbedLoss
 from gluetune.recipes.request import Request
 from gluetune.tasks.task import Example
 from gluetune.training.assembly import assemble, place
@@ -67,7 +67,7 @@ def two_passes(setting: Setting) -> Turn:
 
     @torch.no_grad()
     def turn(rows: Sequence[Example]) -> object:
-        probe = Probe(model, model.loss, micro_batches(model, encoded(model, rows), None), {})
+        probe = ProbedLoss(model, model.loss, micro_batches(model, encoded(model, rows), None), {})
         return probe(), probe()
 
     return turn

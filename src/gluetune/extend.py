@@ -1,6 +1,7 @@
 """What a plug-in needs. A file given to `--plugin` defines a `Part`, `Step` or `Router`, and registers it."""
 
-from gluetune.core.axes import Part, Step
+from gluetune.core.axes import Findings, Lesson, Loss, Part, Projection, Step
+from gluetune.core.batch import Batch
 from gluetune.core.model import Model
 from gluetune.core.passes import Clock, Pass, Site, Where
 from gluetune.methods.catalog import register
@@ -10,13 +11,18 @@ from gluetune.methods.experts.router import Changes, Router, Routing, Totals, to
 from gluetune.recipes.spec import Options, Rate, Spec
 
 __all__ = [
+    "Batch",
     "Changes",
     "Clock",
     "ExpertOptions",
+    "Findings",
+    "Lesson",
+    "Loss",
     "Model",
     "Options",
     "Part",
     "Pass",
+    "Projection",
     "Rate",
     "Router",
     "Routing",

@@ -2,7 +2,9 @@
 
 import logging
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import islice
 
 
 @dataclass(frozen=True)
@@ -11,6 +13,11 @@ class Notice:
 
     code: str
     message: str
+
+
+def first_few(items: Iterable[object], most: int = 8, between: str = ", ") -> str:
+    shown = [str(item) for item in islice(items, most + 1)]
+    return between.join(shown if len(shown) <= most else [*shown[:most], "..."])
 
 
 class _StandardError(logging.Handler):

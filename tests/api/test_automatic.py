@@ -5,7 +5,7 @@ import pytest
 import gluetune
 from gluetune.analysis.language import is_english
 from gluetune.tasks.task import Example
-from gluetune.training import contest, defaults
+from gluetune.training import automatic_choice, default_models
 from tests.support import runs
 from tests.support.tiny import BAD, GOOD
 
@@ -19,12 +19,14 @@ ROWS = [
 @pytest.fixture
 def choose(train, tiny, monkeypatch):
     encoders = {True: {tiny("bert"): 1.0, tiny("mpnet"): 2.0}, False: {tiny("xlm-roberta"): 1.0}}
-    monkeypatch.setattr(defaults, "SENTENCE_ENCODERS", encoders)
+    monkeypatch.setattr(default_models, "SENTENCE_ENCODERS", encoders)
     return lambda task=ROWS, **options: train(task, model=None, method=None, **options)
 
 
 def prefer(monkeypatch, method):
-    monkeypatch.setattr(contest.Contest, "_merit", lambda _, entry, rows=None: entry.recipe.method == method)
+    monkeypatch.setattr(
+        automatic_choice.AutomaticChoice, "_merit", lambda _, entry, rows=None: entry.recipe.method == method
+    )
 
 
 def test_every_candidate_is_recorded_and_the_best_is_kept(choose):
@@ -51,9 +53,11 @@ def test_a_lone_table_is_learned_whole_and_its_score_says_how_it_was_estimated(
 
 def test_a_fine_tuned_winner_meets_the_held_out_rows_only_after_they_scored_it(choose, monkeypatch):
     prefer(monkeypatch, "full+probe")
-    trained, trainer = [], contest.Central
+    trained, trainer = [], automatic_choice.Central
     monkeypatch.setattr(
-        contest, "Central", lambda *given: trained.append({row.id for row in given[2]}) or trainer(*given)
+        automatic_choice,
+        "Central",
+        lambda *given: trained.append({row.id for row in given[2]}) or trainer(*given),
     )
     held = {line["id"] for line in runs.lines(choose().path / "predictions" / "validation.jsonl")}
     assert not held & trained[0] and held <= trained[1]
@@ -70,13 +74,13 @@ def test_with_no_time_or_no_hub_there_is_still_a_classifier(choose, monkeypatch)
     def unreachable(*_, **__):
         raise gluetune.UsageError("hub_unreachable", "")
 
-    monkeypatch.setattr(contest.Pretrained, "find", unreachable)
+    monkeypatch.setattr(automatic_choice.Pretrained, "find", unreachable)
     assert "skipped_candidate" in [warning.code for warning in choose().warnings]
 
 
 def test_without_time_for_a_full_pass_it_fine_tunes_by_quick(choose, monkeypatch):
     prefer(monkeypatch, "quick")
-    monkeypatch.setattr(contest, "_TRAINING_COST", 1e9)
+    monkeypatch.setattr(automatic_choice, "_TRAINING_COST", 1e9)
     run = choose([*ROWS, *({**row, "text": row["text"] + " too"} for row in ROWS)])
     assert run.method == "quick" and run.score > 90
     assert gluetune.load(run).predict(["it was a very superb one"])[0].prediction == "great"
@@ -120,7 +124,7 @@ def test_three_groups_are_enough_to_judge_by(choose):
 
 def test_a_winner_that_learned_a_sample_learns_the_rest_if_there_is_time(choose, monkeypatch):
     prefer(monkeypatch, "tfidf")
-    monkeypatch.setattr(contest, "_TFIDF_ROWS", 0.05)
+    monkeypatch.setattr(automatic_choice, "_TFIDF_ROWS", 0.05)
     run = choose()
     assert [own.chosen for own in run.candidates if own.method == "tfidf"] == [False, True]
     assert run.protocol.trained_rows == 60

@@ -250,6 +250,16 @@ def test_the_example_plugin_adds_a_method_that_changes_training(train):
     assert not torch.equal(runs.saved_probabilities(plain), runs.saved_probabilities(plugged))
 
 
+def test_a_plugged_term_is_refused_where_it_would_do_nothing(train, tmp_path):
+    plugin = tmp_path / "idle.py"
+    plugin.write_text(
+        "from gluetune.extend import Part, Spec, register\n"
+        "register(Spec(name='idle', slot='term', build=Part))"
+    )
+    with pytest.raises(UsageError, match="idle needs a step that updates"):
+        train(method="probe+idle", steps=None, plugin=plugin)
+
+
 def test_a_run_never_executes_its_plugin_unasked(train, tmp_path, monkeypatch):
     from gluetune.methods import catalog
 

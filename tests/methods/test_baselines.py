@@ -95,14 +95,15 @@ def test_setfits_loss_is_the_squared_error_of_the_cosine(tiny):
     torch.testing.assert_close(model.loss(batch_of(model, drawn), dropout=None), expected)
 
 
-@pytest.mark.parametrize("kind", ["class", "multilabel"])
-def test_zero_shot_from_class_names_equals_the_stock_pipeline(train, tiny, kind):
+@pytest.mark.parametrize(("kind", "method"), [("class", "zero-shot"), ("multilabel", "zero-shot+entailment")])
+def test_zero_shot_from_class_names_equals_the_stock_pipeline(train, tiny, kind, method):
     folder = tiny("bart", labels=("contradiction", "neutral", "entailment"))
     texts = [row["text"] for row in SEPARABLE]
     run = train(
         [{"text": text} for text in texts],
         model=folder,
-        method="zero-shot",
+        method=method,
+        steps=None,
         classes="good_film,meal",
         kind=kind,
     )

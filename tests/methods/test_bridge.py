@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import gluetune
-from gluetune.methods.peft.bridged import REFUSED, TYPES
+from gluetune.methods.peft.bridge_options import REFUSED, TYPES
 from gluetune.training.assembly import place
 from tests.support import runs
 from tests.support.parts import randomised

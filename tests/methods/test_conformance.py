@@ -49,7 +49,7 @@ def _refused(method, family):
         return False
     needs = {trait for spec in specs for trait in spec.needs}
     own = family_of(family)
-    has = {"sites": own.stacks, "scores": own.stacks and own.packed, "words": False}
+    has = {"layers": own.stacks, "attention_scores": own.stacks and own.packed, "words": False}
     has["encoder"] = own.packed and FAMILIES[family][0] == "masked"
     if any("encoder_decoder" in spec.bars for spec in specs) and FAMILIES[family][0] == "seq2seq":
         return True

@@ -29,6 +29,12 @@ def test_with_few_rows_per_class_the_solved_head_is_the_answer(train):
     assert (runs.record(run)["recipe"]["steps"], run.score, run.protocol.trained_rows) == (0, 100, 8)
 
 
+@pytest.mark.parametrize(("rows", "steps"), [(128, 0), (129, 5)])
+def test_it_trains_only_if_the_sample_left_rows_out(train, rows, steps):
+    run = train(ROWS[:rows], method="quick", steps=None, batch_size=32, validation=0)
+    assert runs.record(run)["recipe"]["steps"] == steps
+
+
 def test_the_sample_misses_no_rare_class(train, solved_on):
     rare = [{"text": f"a meal {row}", "label": f"rare {row // 2}"} for row in range(12)]
     train(ROWS + rare, method="quick", steps=0, validation=0, options={"probe.rows_per_class": 1})

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -49,7 +49,7 @@ class Replays:
 
     def __call__(self, loss: Loss, batch: Batch, rows: int, dropout: int) -> Tensor:
         batch = self._model.backbone.steadied(batch)
-        key = (loss, rows, batch.outline)
+        key = cast(Hashable, (loss, rows, batch.outline))
         self._attach_gradients()
         self._sightings[key] += 1
         if self._sightings[key] == _SIGHTINGS and self._may_record():
@@ -80,7 +80,11 @@ class Replays:
         graph = torch.cuda.CUDAGraph()
         columns = {name: column.clone() for name, column in batch.columns.items()}
         try:
-            with torch.cuda.graph(graph, self._pool, self._stream, "thread_local"), _never_waiting():
+            with (
+                torch.cuda.device(self._device),
+                torch.cuda.graph(graph, self._pool, self._stream, "thread_local"),
+                _never_waiting(),
+            ):
                 share = backpropagate(loss, replace(batch, columns=columns), rows, dropout=0)
         except RuntimeError as error:  # Some stock models read a value back, as dynamic RoPE does.
             log.debug("Passes are not replayed: %s", error)

@@ -10,7 +10,7 @@ from typing import Any
 from gluetune.data import spans
 from gluetune.data.tables.cells import has_half_character
 from gluetune.errors import UsageError
-from gluetune.messages import Notice
+from gluetune.messages import Notice, first_few
 from gluetune.tasks.task import Example, Label, Span, Task
 
 Record = dict[str, Any]
@@ -62,7 +62,7 @@ class Faults:
 
 
 def _first_few(items: list[str]) -> str:
-    return "; ".join(items[:_SHOWN]) + ("; ..." if len(items) > _SHOWN else "")
+    return first_few(items, _SHOWN, "; ")
 
 
 def to_examples(

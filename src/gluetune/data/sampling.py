@@ -11,7 +11,7 @@ from gluetune.data.dataset import Split
 from gluetune.data.phrases import sentences_and_phrases
 from gluetune.data.units import Unit
 from gluetune.errors import UsageError
-from gluetune.messages import log
+from gluetune.messages import first_few, log
 from gluetune.tasks.task import Task
 
 _SHORTFALLS_SHOWN = 5
@@ -69,7 +69,7 @@ def shots(task: Task, split: Split, k: int, seed: int) -> Split:
             drawn.append(row)
             wanted.subtract(classes)
     if short := [f"{name} has {k - wanted[name]}" for name in task.classes if wanted[name] > 0]:
-        shown = ", ".join(short[:_SHORTFALLS_SHOWN]) + (", ..." if len(short) > _SHORTFALLS_SHOWN else "")
+        shown = first_few(short, _SHORTFALLS_SHOWN)
         log.warning(f"{len(short)} class(es) have fewer than the {k} rows that --shots asks for: {shown}.")
     return _subset(split, drawn)
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from gluetune.backbones.transformer import Transformer
 from gluetune.core.model import Model
 from gluetune.exporting.formats import FORMATS, Format, Obstacles
-from gluetune.methods.peft.layers import LinearSite
+from gluetune.methods.peft.site_names import LinearSite
 from gluetune.readouts.answers import Decision, Number
 
 

@@ -3,6 +3,7 @@
 import re
 import runpy
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from gluetune.errors import GluetuneError, UsageError, unknown
@@ -61,6 +62,8 @@ def register(spec: Spec) -> None:
     for trait in (*spec.has, *spec.needs, *spec.bars):
         if trait not in TRAITS:
             raise unknown("trait", trait, TRAITS)
+    if spec.slot == "term":  # Without steps it would be in the method's name, and do nothing.
+        spec = replace(spec, needs={*spec.needs, "updates"})
     _added[spec.name] = spec
 
 
@@ -89,13 +92,19 @@ def find(name: str) -> Spec:
     return specs[name]
 
 
-def parse(method: str) -> list[Spec]:
+def parse(method: str | None) -> list[Spec]:
     """The pieces that `lora+smart` names."""
+    if method is None:
+        return []
     specs = [find(name) for name in dict.fromkeys(part.strip().lower() for part in method.split("+"))]
     for spec in specs:
         if spec.slot == "backbone":
             raise UsageError("bad_option", f"{spec.name} is a model. Give it as --model {spec.name}.")
     return specs
+
+
+def mentions(method: str | None, piece: str) -> bool:
+    return find(piece) in parse(method)
 
 
 def small_model(name: str | None) -> Spec | None:

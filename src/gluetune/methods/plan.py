@@ -17,7 +17,7 @@ _USUAL_RATE = Rate(5e-4, power=1)
 
 def requested(request: Request, *, tasks: int = 1, federated: bool = False) -> list[Spec]:
     """The pieces that `--method` names, and those that the other options switch on."""
-    named = catalog.parse(request.method) if request.method else []
+    named = catalog.parse(request.method)
     if small := catalog.small_model(request.model):
         named.append(small)
     switches = {
@@ -33,7 +33,7 @@ def requested(request: Request, *, tasks: int = 1, federated: bool = False) -> l
 
 def implied_model(request: Request) -> str | None:
     """The small model that the method runs on unless told. A warm start has its source's."""
-    named = catalog.parse(request.method) if request.method and not request.init_from else []
+    named = [] if request.init_from else catalog.parse(request.method)
     return next((spec.model for spec in with_included(named) if catalog.small_model(spec.model)), None)
 
 

@@ -34,6 +34,10 @@ def traits(specs: Iterable[Spec]) -> set[str]:
     return {trait for spec in specs for trait in spec.has}
 
 
+def needs(specs: Iterable[Spec]) -> set[str]:
+    return {trait for spec in specs for trait in spec.needs}
+
+
 def in_order(specs: Iterable[Spec]) -> list[Spec]:
     return sorted(
         specs, key=lambda spec: (get_args(Slot).index(spec.slot), spec.last - spec.first, spec.name)

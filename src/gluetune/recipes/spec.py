@@ -32,9 +32,9 @@ TRAITS = {
     "measured_rate": "a step that measures its own default rate",
     "trains": "weights to train",
     "frozen_backbone": "a frozen backbone",
-    "sites": "a model family whose layers gluetune can find",
+    "layers": "a model family whose layers gluetune can find",
     "transformer": "a pretrained transformer",
-    "scores": "a model family whose attention scores gluetune can reach, block by block",
+    "attention_scores": "a model family whose attention scores gluetune can reach, block by block",
     "encoder": "an encoder that gluetune packs, such as BERT or RoBERTa",
     "words": "one of the small models over word vectors, such as --model cnn",
     "encoder_decoder": "an encoder-decoder",
@@ -143,8 +143,10 @@ class Spec:
     model: str | None = None
     #: For a step, how many of it a run makes unless told, where passes over the data are no guide.
     steps: int | None = None
-    #: `epochs(rows_per_class)` gives the passes over the data that a run with this piece makes unless told.
-    epochs: Callable[[float], float] | None = None
+    #: For a step without gradients, how many copies of the trained values it keeps.
+    copies: int = 0
+    #: `epochs(rows, classes)` gives the passes over the data that a run with this piece makes unless told.
+    epochs: Callable[[float, int], float] | None = None
     paper: str | None = None
 
     def make(self, *arguments: Any) -> Any:

@@ -15,7 +15,7 @@ from gluetune.studies.design import Design
 from gluetune.studies.mistakes import Mistakes
 from gluetune.studies.rows import division
 from gluetune.studies.settings import Settings, request_of, sources
-from gluetune.training import defaults, saved
+from gluetune.training import default_models, saved
 
 
 def download_models(design: Design) -> list[str]:
@@ -64,6 +64,6 @@ def _models(cell: Cell, settings: Settings) -> list[Pretrained | None]:
     if request.automatic:
         return [
             *models,
-            *map(Pretrained.find, defaults.SENTENCE_ENCODERS[is_english(rows.training.examples)]),
+            *map(Pretrained.find, default_models.SENTENCE_ENCODERS[is_english(rows.training.examples)]),
         ]
-    return [*models, defaults.find_pretrained(request, rows.task, rows.training.examples)]
+    return [*models, default_models.find_pretrained(request, rows.task, rows.training.examples)]

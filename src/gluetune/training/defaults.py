@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import torch
 
-from gluetune.analysis.language import is_english
 from gluetune.backbones.families import Family
 from gluetune.backbones.pretrained import Pretrained
 from gluetune.core.devices import bf16_is_fast
@@ -15,21 +14,11 @@ from gluetune.methods.basic import BF16, LAST_BLOCK
 from gluetune.privacy.accounts import settle_delta
 from gluetune.recipes.recipe import Budget, Recipe
 from gluetune.recipes.request import Request
-from gluetune.recipes.resolve import resolve, traits
+from gluetune.recipes.resolve import needs, resolve, traits
 from gluetune.recipes.spec import Spec, imported
-from gluetune.tasks.task import Example, Task
+from gluetune.tasks.task import Task
+from gluetune.training.context import backbone_spec, switch_specs, task_spec
 
-_LANGUAGE_MODEL = "distilbert/distilroberta-base"
-_MULTILINGUAL_LANGUAGE_MODEL = "FacebookAI/xlm-roberta-base"
-_INFERENCE_MODEL = "facebook/bart-large-mnli"
-#: By whether the text is English: sentence encoders, each with its relative cost per token.
-SENTENCE_ENCODERS = {
-    True: {"sentence-transformers/all-MiniLM-L6-v2": 1.0, "sentence-transformers/all-mpnet-base-v2": 7.5},
-    False: {
-        "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2": 2.0,
-        "sentence-transformers/paraphrase-multilingual-mpnet-base-v2": 7.5,
-    },
-}
 _MAX_LENGTH = 512
 _WIDEST_TRAINED_FULLY = 768
 _SMALL_BATCH, _LARGE_BATCH, _ROWS_FOR_LARGE_BATCH = 16, 32, 10_000
@@ -39,33 +28,6 @@ _EPOCHS, _MOST_EPOCHS, _ENOUGH_STEPS = 3, 20, 250
 _LOCAL_STEPS = 10
 _PRIVATE_STEPS, _PRIVATE_EPOCHS, _LARGEST_PRIVATE_BATCH = 256, 4, 2048
 _LARGEST_PRIVATE_BOOST = 2.0
-_KIND_TRAITS = {
-    "class": {"shared_answers", "classes", "one_class"},
-    "multilabel": {"shared_answers", "classes"},
-    "number": {"shared_answers"},
-}
-
-
-def find_pretrained(request: Request, task: Task, examples: Sequence[Example]) -> Pretrained | None:
-    """The model that was named, or else one that suits the method and the language."""
-    named = _named(request)
-    if catalog.small_model(request.model):
-        return None
-    specs = plan.completed(named, [_task_spec([task])])
-    names = {spec.name for spec in specs}
-    if "own_backbone" in traits(named):
-        if request.model:
-            raise UsageError("bad_combination", f"{request.method} uses no pretrained model. Drop --model.")
-        return None
-    if request.model:
-        model = request.model
-    elif "probe" in names:
-        model = next(iter(SENTENCE_ENCODERS[is_english(examples)]))
-    elif "nli" in _needs(specs) or (request.method == "zero-shot" and task.columns):
-        model = _INFERENCE_MODEL  # A table's class names are rarely the single words that a cloze needs.
-    else:
-        model = _LANGUAGE_MODEL if is_english(examples) else _MULTILINGUAL_LANGUAGE_MODEL
-    return Pretrained.find(model, **request.permissions)
 
 
 def make_recipe(
@@ -79,18 +41,18 @@ def make_recipe(
     clients: int = 0,
 ) -> Recipe:
     """`rows` are those of all the tasks, or of all the `clients`."""
-    named, tasks = _named(request), [task, *further]
+    named, tasks = catalog.parse(request.method), [task, *further]
     small = catalog.small_model(request.model)
     width, family = (pretrained.width, pretrained.family) if pretrained else (1, Family())
     context = [
-        _task_spec(tasks),
-        *_switches(request, clients),
-        *([_backbone_spec(pretrained)] if pretrained else []),
+        task_spec(tasks),
+        *switch_specs(request, clients),
+        *([backbone_spec(pretrained)] if pretrained else []),
     ]
     in_words = (
         family.text_to_text
         and all("seq2seq" in own.prompts for own in tasks)
-        and "linear_head" not in _needs(named)
+        and "linear_head" not in needs(named)
     )
     large = width > _WIDEST_TRAINED_FULLY and not named
     sparing = large or request.epsilon or clients  # Noise and uploads both grow with the trained values.
@@ -121,7 +83,7 @@ def make_recipe(
     # A client that is drawn for a share of the rounds needs that many more of them to see its rows once.
     per_epoch = math.ceil(held / batch_size / pieces.get("course", {}).get("federation", {}).get("share", 1))
     local_steps = request.local_steps or _LOCAL_STEPS
-    steps = _steps(request, specs, per_epoch, local_steps, held / max(1, len(task.classes)))
+    steps = _steps(request, specs, per_epoch, local_steps, held, len(task.classes))
     if clients and steps % local_steps:
         local_steps = min(local_steps, steps)
         steps = math.ceil(steps / local_steps) * local_steps
@@ -165,29 +127,6 @@ def max_length(asked: int | None, pretrained: Pretrained | None) -> int | None:
     return asked or min(longest or _MAX_LENGTH, _MAX_LENGTH)
 
 
-def _named(request: Request) -> list[Spec]:
-    return catalog.parse(request.method) if request.method else []
-
-
-def _needs(specs: Sequence[Spec]) -> set[str]:
-    return {trait for spec in specs for trait in spec.needs}
-
-
-def _task_spec(tasks: Sequence[Task]) -> Spec:
-    shared = set.intersection(*(_KIND_TRAITS.get(task.kind, set()) for task in tasks))
-    several = {"several_tasks"} if len(tasks) > 1 else set()
-    return Spec(name=" and ".join(task.name for task in tasks), slot="task", has=shared | several)
-
-
-def _switches(request: Request, clients: int) -> list[Spec]:
-    on = {
-        ("--epsilon", "budget"): request.epsilon,
-        ("the clients", "clients"): clients,
-        ("--teacher", "teacher"): request.teacher,
-    }
-    return [Spec(name=name, slot="task", has={trait}) for (name, trait), value in on.items() if value]
-
-
 def _batch_size(request: Request, rows: float, specs: Sequence[Spec]) -> int:
     if request.epsilon:  # Noise is added once per step, so a run takes few steps on large batches.
         wanted = rows * (request.epochs or _PRIVATE_EPOCHS) / _PRIVATE_STEPS
@@ -201,23 +140,8 @@ def _private_rate(usual: float, steps: int) -> float:
     return float(f"{usual * min(math.sqrt(_PRIVATE_STEPS / steps), _LARGEST_PRIVATE_BOOST):.2g}")
 
 
-def _backbone_spec(pretrained: Pretrained) -> Spec:
-    family = pretrained.family
-    has = {
-        "transformer": True,
-        "encoder_decoder": pretrained.config.is_encoder_decoder,
-        "sites": family.stacks,
-        "scores": family.stacks and family.packed,
-        "encoder": family.packed and pretrained.language_model == "masked",
-        "nli": "entailment" in map(str.casefold, pretrained.labels),
-    }
-    return Spec(
-        name=pretrained.config.model_type, slot="backbone", has={trait for trait in has if has[trait]}
-    )
-
-
 def _steps(
-    request: Request, specs: Sequence[Spec], steps_per_epoch: int, local_steps: int, rows_per_class: float
+    request: Request, specs: Sequence[Spec], steps_per_epoch: int, local_steps: int, rows: float, classes: int
 ) -> int:
     step = plan.step_of(specs)
     if step.steps == 0:
@@ -230,7 +154,7 @@ def _steps(
         return math.ceil(request.epochs * steps_per_epoch)
     if step.steps is not None:
         return step.steps
-    if epochs := [spec.epochs(rows_per_class) for spec in specs if spec.epochs]:
+    if epochs := [spec.epochs(rows, classes) for spec in specs if spec.epochs]:
         return math.ceil(max(epochs) * steps_per_epoch)
     # Three passes over a few hundred rows would end before a new head has learned.
     return steps_per_epoch * min(max(_EPOCHS, math.ceil(_ENOUGH_STEPS / steps_per_epoch)), _MOST_EPOCHS)

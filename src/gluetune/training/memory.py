@@ -23,8 +23,8 @@ from gluetune.training.loop import encoded
 
 _SAMPLE = 256
 _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
-#: Copies of the trained values: a gradient and AdamW's two moments, or what a forward-only step keeps.
-_BACKPROPAGATION_COPIES, _FORWARD_COPIES = 3, {"hizoo": 1, "conmezo": 1}
+#: Copies of the trained values: a gradient and AdamW's two moments.
+_BACKPROPAGATION_COPIES = 3
 #: Per head and pair of tokens, the values that backpropagation keeps: scores, weights and dropout.
 _ATTENTION_VALUES = 3
 #: Kernels, thread pools and the allocator's slack.
@@ -107,11 +107,12 @@ def announce(model: Model, recipe: Recipe, examples: Sequence[Example], room: Ro
 
 def estimate(sizes: Sizes, recipe: Recipe, device: torch.device) -> Need:
     ((name, options),) = recipe.pieces["step"].items()
-    if "gradients" in catalog.find(name).has:
+    step = catalog.find(name)
+    if "gradients" in step.has:
         need = sizes.backward(recompute=recipe.recompute)
     else:
         kept_noise = options.get("directions", 1) if options.get("keep_noise") else 0
-        need = sizes.forward(_FORWARD_COPIES.get(name, 0) + kept_noise)
+        need = sizes.forward(step.copies + kept_noise)
     selects = recipe.select_on != "none" and device.type == "cpu"  # The best weights so far stay on the host.
     return need._replace(fixed=need.fixed + selects * sizes.trained)
 

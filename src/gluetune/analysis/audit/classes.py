@@ -8,11 +8,10 @@ from gluetune.analysis.audit.names import likely_typos
 from gluetune.analysis.audit.summary import Summary
 from gluetune.data.dataset import Split
 from gluetune.data.units import classes_of
-from gluetune.messages import Notice
+from gluetune.messages import Notice, first_few
 from gluetune.tasks.task import Task
 
 _RARE_BELOW = 5
-_NAMES_SHOWN = 8
 
 
 def check_classes(
@@ -29,10 +28,10 @@ def check_classes(
     if task.kind == "class" and len(totals) == 1:
         notices.append(Notice("one_class", "Every row has the same label, so there is nothing to learn."))
     if typos:
-        listing = _some([f"{name!r} ({totals[name]:,}) for {usual!r}" for name, usual in typos.items()])
+        listing = first_few([f"{name!r} ({totals[name]:,}) for {usual!r}" for name, usual in typos.items()])
         notices.append(Notice("similar_labels", f"Some labels look misspelt: {listing}. Correct them."))
     if rare:
-        listing = _some([f"{name!r} ({rare[name]})" for name in sorted(rare, key=rare.__getitem__)])
+        listing = first_few([f"{name!r} ({rare[name]})" for name in sorted(rare, key=rare.__getitem__)])
         message = f"{len(rare):,} class(es) have fewer than {_RARE_BELOW} rows to learn from: {listing}."
         notices.append(Notice("rare_classes", f"{message} Add rows, or merge them into other classes."))
     return list(_rows_with(task, splits, typos, rare)) if typos or rare else [], notices
@@ -50,7 +49,3 @@ def _rows_with(
                 yield Finding(Row(split.name, example), "typo", suggestion=suggestion)
             elif any(name in rare for name in names):
                 yield Finding(Row(split.name, example), "rare_class")
-
-
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:_NAMES_SHOWN]) + (", ..." if len(names) > _NAMES_SHOWN else "")

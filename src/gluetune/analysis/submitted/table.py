@@ -11,6 +11,7 @@ from gluetune.data.tables.cells import as_text
 from gluetune.data.tables.reading import Table, read_table
 from gluetune.data.tables.writing import unescape_cell
 from gluetune.errors import UsageError
+from gluetune.messages import first_few
 from gluetune.tasks.catalog import BENCHMARKS
 from gluetune.tasks.task import Prediction, Task
 
@@ -163,4 +164,4 @@ def _aligned(name: str, rows: list[_Row], task: Task, split: Split) -> list[Pred
 
 
 def _first_few(ids: Sequence[str]) -> str:
-    return ", ".join(map(quoted, ids[:_IDS_SHOWN])) + (" and so on" if len(ids) > _IDS_SHOWN else "")
+    return first_few(map(quoted, ids), _IDS_SHOWN).removesuffix(".")  # The sentence has its own stop.

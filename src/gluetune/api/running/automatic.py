@@ -17,14 +17,15 @@ class Automatic(Job):
     def fit(self, record: Record, device: torch.device) -> Fitted:
         (rows,) = self.tasks
         deadline = self.started + (self.request.time_limit or _DEFAULT_SECONDS)
-        from gluetune.training.contest import Contest  # Its scikit-learn would cost every other run 90 MB.
+        # Its scikit-learn would cost every other run 90 MB.
+        from gluetune.training.automatic_choice import AutomaticChoice
 
-        contest = Contest(
+        choice = AutomaticChoice(
             self.request, rows.task, rows.training, sum(map(len, rows.scored)), device, deadline
         )
-        winner = contest.run()
-        record.candidates = [candidate for _, candidate in contest.entries]
-        record.warnings += contest.notices
+        winner = choice.run()
+        record.candidates = [candidate for _, candidate in choice.entries]
+        record.warnings += choice.notices
         record.protocol.trained_rows = winner.rows_solved
         recipe = winner.recipe.model_copy(update={"select_on": "holdout"})
         self.begin(record, recipe, winner.pretrained, winner.model.device)

@@ -20,7 +20,7 @@ def check_request(
         request.method = "distill"
     if request.automatic and (len(sources) > 1 or federated):
         request.method = "lora" if federated else "full"
-    named = [] if request.method is None else catalog.parse(request.method)
+    named = catalog.parse(request.method)
     private.check_request(request, named, sources[0], table)
     specs = plan.completed(plan.requested(request, tasks=len(sources), federated=federated))
     if request.teacher and "learns_from_teacher" not in traits(specs):

@@ -33,7 +33,7 @@ from gluetune.runs.folder import RunFolder
 from gluetune.runs.record import Client, PinnedModel, Record
 from gluetune.runs.versions import versions
 from gluetune.tasks.task import Label
-from gluetune.training import defaults, memory, saved
+from gluetune.training import default_models, defaults, memory, saved
 from gluetune.training.assembly import assemble, equip_for_training, place
 from gluetune.training.checkpoints import Position
 from gluetune.training.courses import Central, Course
@@ -117,7 +117,7 @@ class Fitting(Job):
     def _start(self, record: Record, device: torch.device) -> tuple[Model, Recipe]:
         request, (task, *further) = with_fitting_model(self.request), (own.task for own in self.tasks)
         if (source := starting_run(request)) is None:
-            pretrained = defaults.find_pretrained(
+            pretrained = default_models.find_pretrained(
                 request, task, () if request.epsilon else self.training.examples
             )
         else:

@@ -62,7 +62,7 @@ def inherit(
     """A warm start keeps its source's backbone and, unless told otherwise, its method and options."""
     recipe = saved.recipe_of(folder, source)
     pretrained = saved.pretrained_of(source, request)
-    if recipe.model is None or request.method == "tfidf":
+    if recipe.model is None or catalog.mentions(request.method, "tfidf"):
         raise UsageError("bad_warm_start", "tfidf has no backbone to pass on or to start. Drop --init-from.")
     if request.model and _canonical(request.model) != recipe.model:
         raise UsageError(

@@ -14,6 +14,7 @@ from gluetune.data.sources import EXAMPLES, open_dataset
 from gluetune.data.tables.options import TableOptions
 from gluetune.errors import UsageError
 from gluetune.messages import Notice, log
+from gluetune.methods import catalog
 from gluetune.privacy.ledger import Ledger
 from gluetune.recipes.request import Request
 from gluetune.runs.folder import slug
@@ -96,7 +97,8 @@ def divide(source: Any, request: Request, table: TableOptions, *, takes_steps: b
     try:
         dataset = open_dataset(source, data_dir=request.data_dir, keep=request.columns, **table)
     except UsageError as error:
-        if not (error.code == "missing_label" and request.method == "zero-shot" and table.get("classes")):
+        needs_no_labels = catalog.mentions(request.method, "zero-shot") and table.get("classes")
+        if not (error.code == "missing_label" and needs_no_labels):
             raise
         return _unlabelled(open_dataset(source, labels=False, **table))
     task, seed = dataset.task, request.data_seed

@@ -85,7 +85,7 @@ def _rehearse_following(
 ) -> None:
     """Introduce a throwaway student to the teacher whose layers it is to follow."""
     specs = (spec for slot in ("part", "term") for spec, _ in pieces(recipe, slot))
-    if followers := [spec.name for spec in specs if {"teacher", "scores"} <= set(spec.needs)]:
+    if followers := [spec.name for spec in specs if {"teacher", "attention_scores"} <= set(spec.needs)]:
         teachers = Teachers(request.model_copy(update={"device": "cpu", "precision": "fp32"}), [rows.task])
         lesson = Lesson(rows.training, recipe.data_seed, None, Protocol(), teacher=teachers.model)
         student = equip_for_training(assemble(recipe, rows.task, pretrained), recipe)

@@ -7,7 +7,7 @@ from gluetune.data.tables.cells import as_text
 from gluetune.data.tables.layout import Columns
 from gluetune.data.tables.table import Table
 from gluetune.errors import UsageError
-from gluetune.messages import Notice
+from gluetune.messages import Notice, first_few
 from gluetune.tasks.task import Example, Label
 
 _ROWS_SHOWN = 10
@@ -89,5 +89,4 @@ def drop_incomplete(table: Table, examples: Sequence[Example]) -> tuple[list[Exa
 def count_rows(numbers: Sequence[int], which: str) -> str:
     """`2 rows with no text (rows 4, 9)`."""
     rows = "row" if len(numbers) == 1 else "rows"
-    shown = ", ".join(map(str, numbers[:_ROWS_SHOWN])) + (", ..." if len(numbers) > _ROWS_SHOWN else "")
-    return f"{len(numbers):,} {rows} {which} ({rows} {shown})"
+    return f"{len(numbers):,} {rows} {which} ({rows} {first_few(numbers, _ROWS_SHOWN)})"

@@ -16,7 +16,7 @@ from gluetune.data.tables.layout import FALSE, TRUE
 from gluetune.data.tables.options import TableOptions
 from gluetune.data.tables.table import Table
 from gluetune.errors import UsageError, unknown
-from gluetune.messages import log
+from gluetune.messages import first_few, log
 from gluetune.tasks.task import Kind, Label, Task
 
 _QUOTED_NAME = re.compile(r"""'([^']*)'|"([^"]*)"|(\d+)""")
@@ -231,6 +231,6 @@ def _numbering(found: set[str], classes: tuple[str, ...]) -> dict[str, str] | No
         return None
     numbers = ordered(found) if len(found) == len(classes) else tuple(map(str, range(len(classes))))
     numbering = dict(zip(numbers, classes, strict=True))
-    shown = ", ".join(f"{number} as {name}" for number, name in list(numbering.items())[:8])
-    log.info(f"Reading label {shown}{', ...' if len(classes) > 8 else '.'}")
+    shown = first_few(f"{number} as {name}" for number, name in numbering.items())
+    log.info(f"Reading label {shown.removesuffix('.')}.")
     return numbering

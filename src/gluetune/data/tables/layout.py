@@ -11,6 +11,7 @@ from gluetune.data.tables.cells import as_number, as_text
 from gluetune.data.tables.options import Column, TableOptions, listed
 from gluetune.data.tables.table import Table
 from gluetune.errors import UsageError
+from gluetune.messages import first_few
 
 #: The columns of each text field, and of `label`, `id` and `group`, as in `Task.columns`.
 Columns = Mapping[str, tuple[str, ...]]
@@ -251,5 +252,4 @@ def find_label(table: Table, options: TableOptions, inputs: Columns, known: Colu
 
 
 def _listing(columns: Iterable[str]) -> str:
-    quoted = [repr(column[:40]) for column in columns]
-    return ", ".join(quoted[:20]) + (", ..." if len(quoted) > 20 else "")
+    return first_few((repr(column[:40]) for column in columns), 20)

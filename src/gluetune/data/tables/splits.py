@@ -17,13 +17,12 @@ from gluetune.data.tables.options import TableOptions
 from gluetune.data.tables.reading import join
 from gluetune.data.tables.table import Table
 from gluetune.errors import UsageError, unknown
-from gluetune.messages import Notice, log
+from gluetune.messages import Notice, first_few, log
 from gluetune.tasks.task import Example, Task
 
 #: The name of a lone table's only split.
 ALL = "all"
 _USUAL_SPLITS = ("train", "validation", "test")
-_CLASSES_SHOWN = 8
 
 
 class _Loaded(NamedTuple):
@@ -152,7 +151,7 @@ class SplitTables:
 def _class_notices(task: Task) -> list[Notice]:
     if not (groups := lookalikes(task.classes)):
         return []
-    listing = _some([" and ".join(map(repr, group)) for group in groups], "; ")
+    listing = first_few((" and ".join(map(repr, group)) for group in groups), between="; ")
     message = (
         f"{task.name} has classes with nearly the same name: {listing}. "
         "If they are one class, correct the labels; --classes merges those that differ only in letter case."
@@ -193,7 +192,9 @@ def _streamed(
 def _tell(table: Table, columns: Columns, task: Task | None) -> None:
     """Say what was inferred."""
     notes = f" ({', '.join(table.notes)})" if table.notes else ""
-    roles = ", ".join(f"{role} from {_some([*map(repr, names)], ' + ')}" for role, names in columns.items())
+    roles = ", ".join(
+        f"{role} from {first_few(map(repr, names), between=' + ')}" for role, names in columns.items()
+    )
     log.info(f"Reading {table.name}{notes}: {roles}.")
     if task is None:
         return
@@ -201,9 +202,5 @@ def _tell(table: Table, columns: Columns, task: Task | None) -> None:
         answer = f"a number from {task.bounds[0]:g} to {task.bounds[1]:g}"
     else:
         amount = "one" if task.kind == "class" else "any"
-        answer = f"{amount} of {len(task.classes):,} classes ({_some(task.classes, ', ')})"
+        answer = f"{amount} of {len(task.classes):,} classes ({first_few(task.classes)})"
     log.info(f"Each row's answer is {answer}: --kind {task.kind}.")
-
-
-def _some(names: Sequence[str], between: str) -> str:
-    return between.join([*names[:_CLASSES_SHOWN], *["..."] * (len(names) > _CLASSES_SHOWN)])

@@ -11,7 +11,7 @@ class ProbeOptions(Options):
     when: Literal["before", "after"] = "before"
     """With a method that also trains the backbone, whether the head is solved for before that or after."""
     rows_per_class: int | None = Field(None, ge=1)
-    """Solve on a sample of this many rows for each class, and not on all."""
+    """Solve on a random sample of this many rows times the classes, and of at least 128, and not on all."""
 
 
 class TfidfOptions(Options):
@@ -19,12 +19,16 @@ class TfidfOptions(Options):
     """How many of the commonest terms to keep."""
 
 
-_QUICK_ROWS_PER_CLASS = 32
+_QUICK_ROWS_PER_CLASS, _SMALLEST_SAMPLE = 32, 128
 
 
-def _quick_epochs(rows_per_class: float) -> int:
+def sample_size(rows_per_class: int, classes: int) -> int:
+    return max(_SMALLEST_SAMPLE, rows_per_class * classes)
+
+
+def _quick_epochs(rows: float, classes: int) -> int:
     """Where the head was solved on every row, they are too few for one pass of training to add much."""
-    return int(rows_per_class > _QUICK_ROWS_PER_CLASS)
+    return int(rows > sample_size(_QUICK_ROWS_PER_CLASS, classes))
 
 
 SPECS = (

@@ -20,7 +20,7 @@ from gluetune.data import sampling
 from gluetune.data.dataset import Split
 from gluetune.data.units import classes_of
 from gluetune.errors import UsageError
-from gluetune.methods.baselines import ProbeOptions
+from gluetune.methods.baselines import ProbeOptions, sample_size
 from gluetune.methods.baselines.linear import Layer, solve, strengths
 from gluetune.readouts.answers import Decision
 from gluetune.readouts.calibration import calibrate, fit_temperature
@@ -29,7 +29,6 @@ from gluetune.tasks.task import Example, Task
 _FOLDS = 5
 _MOST_ROWS_CROSS_VALIDATED = 2500
 _MOST_HELD_ROWS = 2000
-_SMALLEST_SAMPLE = 128
 
 
 class HeldOut(NamedTuple):
@@ -67,7 +66,7 @@ class Probe(Part):
         rows = lesson.rows
         if self.options.rows_per_class is None:
             return rows
-        size = max(_SMALLEST_SAMPLE, self.options.rows_per_class * len(task.classes))
+        size = sample_size(self.options.rows_per_class, len(task.classes))
         seen: Counter[str] = Counter()
         drawn: list[int] = []
         for row in np.random.default_rng(lesson.data_seed).permutation(len(rows)):

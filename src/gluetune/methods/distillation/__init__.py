@@ -23,6 +23,7 @@ class DistillOptions(Options):
     soft: float = Field(0.75, ge=0)
     """The weight of the loss on the teacher's answers."""
     temperature: float = Field(2.0, gt=0)
+    """T, which divides both models' scores."""
     loss: Literal["kl", "logits"] = "kl"
     """T² times the KL divergence at that temperature, or the squared distance between logits."""
     copies: int = Field(0, ge=0)
@@ -37,6 +38,7 @@ class TinyBertOptions(DistillOptions):
     soft: float = Field(1.0, ge=0)
     """The weight of the loss on the teacher's answers, in the second phase."""
     temperature: float = Field(1.0, gt=0)
+    """T, which divides both models' scores."""
     layers: float = Field(0.5, ge=0, lt=1)
     """The share of the steps, from the first, in which only the layers are matched."""
 
@@ -83,7 +85,7 @@ SPECS = (
         rows=f"{_HERE}.distill:taught_rows",
         options=TinyBertOptions,
         has=_TAUGHT,
-        needs={"teacher", "gradients", "scores", "head"},
+        needs={"teacher", "gradients", "attention_scores", "head"},
         bars=_EVERY_TOKEN,
         paper="https://arxiv.org/abs/1909.10351",
     ),
@@ -94,7 +96,7 @@ SPECS = (
         build=f"{_HERE}.layer_cut:LayerCut",
         options=LayerCutOptions,
         has={"cut"},
-        needs={"teacher", "scores", "head"},
+        needs={"teacher", "attention_scores", "head"},
         bars={
             "experts": "their layers are counted before the cut",
             "words": "it cuts a transformer",
@@ -114,7 +116,7 @@ SPECS = (
         build=f"{_HERE}.layer_cut:StateCosine",
         options=StateCosineOptions,
         has=_TAUGHT,
-        needs={"teacher", "updates", "scores", "head"},
+        needs={"teacher", "updates", "attention_scores", "head"},
         bars=_EVERY_TOKEN,
     ),
 )

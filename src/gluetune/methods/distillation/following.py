@@ -1,6 +1,5 @@
 """A teacher that reads the student's own tokens, so that their insides can be compared."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 from gluetune.backbones.packed import PackedTransformer
 from gluetune.core.axes import Lesson
 from gluetune.core.model import Model
-from gluetune.core.passes import Edit, Pass, Site, Where
+from gluetune.core.passes import Pass, Where
 from gluetune.errors import UsageError
 from gluetune.methods.transformer import transformer_of
 from gluetune.readouts.head import Head
@@ -39,5 +38,5 @@ def record_in_training(states: Tensor, where: Where) -> None:
 
 
 @torch.no_grad()
-def same_pass(teacher: Model, run: Pass, edits: Mapping[Site, Edit] | None = None) -> Pass:
-    return teacher(replace(run.batch, task=teacher.readout.task.name), edits=edits)
+def same_pass(teacher: Model, run: Pass) -> Pass:
+    return teacher(replace(run.batch, task=teacher.readout.task.name))

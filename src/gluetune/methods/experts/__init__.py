@@ -40,7 +40,7 @@ def router_spec(
         build=build,
         options=options,
         has={"experts", "mixes_examples", *["data_state"] * keeps_state},
-        needs={"sites", "gradients"},
+        needs={"layers", "gradients"},
         bars={
             "experts": "a run has one router",
             "edits_ffn": "one edits the feed-forward layers that the other replaces",

@@ -78,7 +78,7 @@ SPECS = (
         build="gluetune.methods.federated.tensor_train:FedTT",
         options=TensorTrainOptions,
         has={"trains", "frozen_backbone", "edits_ffn"},
-        needs={"sites", "updates"},
+        needs={"layers", "updates"},
         rates={"adamw": Rate(1e-3, power=1)},
         paper="https://arxiv.org/abs/2410.13097",
     ),

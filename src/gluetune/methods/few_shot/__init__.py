@@ -34,6 +34,7 @@ class DualClOptions(Options):
     alpha: float = Field(0.5, ge=0, le=1)
     """The contrastive terms' share of the loss."""
     temperature: float = Field(0.1, gt=0)
+    """τ, in the contrastive terms."""
     dropout: bool = False
     """The paper has it on. Its noise in the labels' states then drowns their difference in a short run."""
 

@@ -66,9 +66,18 @@ class IclOptions(Options):
     demonstrations: int = Field(32, ge=0)
     """How many solved training rows go before each row. --seed draws them."""
     separator: str = "\n\n"
+    """Goes between the demonstrations."""
 
 
-def _step(name: str, build: str, options: type[Options], arxiv: str, summary: str, steps: int = 2000) -> Spec:
+def _step(
+    name: str,
+    build: str,
+    options: type[Options],
+    arxiv: str,
+    summary: str,
+    steps: int = 2000,
+    copies: int = 0,
+) -> Spec:
     return Spec(
         name=name,
         slot="step",
@@ -80,6 +89,7 @@ def _step(name: str, build: str, options: type[Options], arxiv: str, summary: st
         bars={"reduced_precision": "bf16 rounds away the differences between its losses"},
         prefers=("prompted",),
         steps=steps,
+        copies=copies,
         paper=f"https://arxiv.org/abs/{arxiv}",
     )
 
@@ -106,6 +116,7 @@ SPECS = (
         HizooOptions,
         "2402.15173",
         "mezo scaled by an estimate of the curvature: three passes, and a copy of the trained values.",
+        copies=1,
     ),
     _step(
         "conmezo",
@@ -113,6 +124,7 @@ SPECS = (
         ConmezoOptions,
         "2511.02757",
         "mezo that probes in a cone around its momentum, for a copy of the trained values.",
+        copies=1,
     ),
     _step(
         "agzo",

@@ -17,8 +17,8 @@ from gluetune.core.substitution import Substitute
 from gluetune.methods.forward_only import AgzoOptions
 from gluetune.methods.forward_only.base import ForwardOnly
 from gluetune.methods.forward_only.directions import Direction, LowRank, Share
-from gluetune.methods.forward_only.probe import Probe
-from gluetune.methods.peft.layers import LinearSite
+from gluetune.methods.forward_only.probed_loss import ProbedLoss
+from gluetune.methods.peft.site_names import LinearSite
 
 
 class Agzo(ForwardOnly):
@@ -33,10 +33,10 @@ class Agzo(ForwardOnly):
 
     options: AgzoOptions
 
-    def direction(self, probe: Probe, step: int) -> Direction:
+    def direction(self, probe: ProbedLoss, step: int) -> Direction:
         return self._look(probe, step)[1]
 
-    def advance(self, probe: Probe, clock: Clock) -> float:
+    def advance(self, probe: ProbedLoss, clock: Clock) -> float:
         centre, direction = self._look(probe, clock.step)
         if self.options.difference == "central":
             slope, _ = self.central_slope(probe, direction)
@@ -52,7 +52,7 @@ class Agzo(ForwardOnly):
     def _pass_alone(self, batch: Batch, **given: Any) -> Tensor:
         return self.model.facing(batch.task)(batch, **given).scores.new_zeros(len(batch))
 
-    def _look(self, probe: Probe, step: int) -> tuple[float, Direction]:
+    def _look(self, probe: ProbedLoss, step: int) -> tuple[float, Direction]:
         """L₀, and the direction that its inputs give."""
         seen = {
             name: _Watched(own, partial(self.strongest, step=step, name=name))

@@ -15,7 +15,7 @@ from gluetune.core.seeds import derive
 from gluetune.methods.forward_only import ProbingOptions
 from gluetune.methods.forward_only.directions import Dense, Direction, Kept, Share
 from gluetune.methods.forward_only.noise import Kind, Noise
-from gluetune.methods.forward_only.probe import MetricProbe, Probe
+from gluetune.methods.forward_only.probed_loss import ProbedLoss, ProbedMetric
 from gluetune.methods.forward_only.reach import measure_reach
 from gluetune.methods.forward_only.watch import Watch
 
@@ -37,12 +37,12 @@ class ForwardOnly(Step):
     options: ProbingOptions
 
     @abstractmethod
-    def direction(self, probe: Probe, step: int) -> Direction:
+    def direction(self, probe: ProbedLoss, step: int) -> Direction:
         """Δ, over the parameters in `moving`."""
 
     @abstractmethod
-    def advance(self, probe: Probe, clock: Clock) -> float:
-        """Probe, update, and return the loss."""
+    def advance(self, probe: ProbedLoss, clock: Clock) -> float:
+        """ProbedLoss, update, and return the loss."""
 
     @torch.no_grad()
     def __call__(self, loss: Loss, batches: Sequence[Batch], clock: Clock) -> Tensor:
@@ -54,10 +54,10 @@ class ForwardOnly(Step):
         self._watch.see(measured)
         return torch.tensor(measured, dtype=torch.float64)
 
-    def probe(self, loss: Loss, batches: Sequence[Batch]) -> Probe:
+    def probe(self, loss: Loss, batches: Sequence[Batch]) -> ProbedLoss:
         if self.options.objective == "metric":
-            return MetricProbe(self.model, loss, batches, self.moving, self.recipe.metric)
-        return Probe(self.model, loss, batches, self.moving)
+            return ProbedMetric(self.model, loss, batches, self.moving, self.recipe.metric)
+        return ProbedLoss(self.model, loss, batches, self.moving)
 
     @property
     def moving(self) -> dict[str, nn.Parameter]:
@@ -75,7 +75,7 @@ class ForwardOnly(Step):
         """z ~ N(0, I)"""
         return {name: self.noise(parameter, step, name) for name, parameter in self.moving.items()}
 
-    def central_slope(self, probe: Probe, direction: Direction) -> tuple[float, float]:
+    def central_slope(self, probe: ProbedLoss, direction: Direction) -> tuple[float, float]:
         """g = (L₊ − L₋) / 2ε, and the mean of the two losses."""
         scale = self.options.scale
         ahead, behind = probe(direction, scale), probe(direction, -scale)

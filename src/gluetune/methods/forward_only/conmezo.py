@@ -9,7 +9,7 @@ from gluetune.core.passes import Clock
 from gluetune.methods.forward_only import ConmezoOptions
 from gluetune.methods.forward_only.base import ForwardOnly
 from gluetune.methods.forward_only.directions import Dense, Direction, Share, add_scaled, blocks
-from gluetune.methods.forward_only.probe import Probe
+from gluetune.methods.forward_only.probed_loss import ProbedLoss
 
 _FIRST_MOMENTUM = 0.1
 _LEAST_NORM = 1e-8
@@ -24,7 +24,7 @@ class Conmezo(ForwardOnly):
 
     options: ConmezoOptions
 
-    def direction(self, probe: Probe, step: int) -> Direction:
+    def direction(self, probe: ProbedLoss, step: int) -> Direction:
         noise = self.gaussian(step)
         momenta = {name: self.momentum(name) for name in noise}
         norm = math.hypot(*(float(m[rows].norm()) for m in momenta.values() for rows in blocks(m)))
@@ -38,7 +38,7 @@ class Conmezo(ForwardOnly):
 
         return {name: share(momenta[name], u) for name, u in noise.items()}
 
-    def advance(self, probe: Probe, clock: Clock) -> float:
+    def advance(self, probe: ProbedLoss, clock: Clock) -> float:
         direction, beta = self.direction(probe, clock.step), self.beta(clock)
         slope, loss = self.central_slope(probe, direction)
         for name, weight in self.moving.items():

@@ -11,7 +11,7 @@ from gluetune.methods.forward_only import FzooOptions
 from gluetune.methods.forward_only.base import STRIDE, ForwardOnly, patience
 from gluetune.methods.forward_only.directions import Dense, Direction, Share
 from gluetune.methods.forward_only.noise import Rows
-from gluetune.methods.forward_only.probe import Probe
+from gluetune.methods.forward_only.probed_loss import ProbedLoss
 
 # The spread of the slopes over the directions, in units of 1 / reach. It is about this on batches of 16.
 _USUAL_SLOPE = 0.04
@@ -26,10 +26,10 @@ class Fzoo(ForwardOnly):
 
     options: FzooOptions
 
-    def direction(self, probe: Probe, step: int, index: int = 0) -> Direction:
+    def direction(self, probe: ProbedLoss, step: int, index: int = 0) -> Direction:
         return {name: self.noise(own, step, name, index, kind="signs") for name, own in self.moving.items()}
 
-    def advance(self, probe: Probe, clock: Clock) -> float:
+    def advance(self, probe: ProbedLoss, clock: Clock) -> float:
         directions = [self.direction(probe, clock.step, index) for index in range(self.options.directions)]
         centre = probe()
         losses = np.array([probe(direction, self.options.scale) for direction in directions])

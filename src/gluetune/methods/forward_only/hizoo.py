@@ -7,7 +7,7 @@ from gluetune.core.passes import Clock
 from gluetune.methods.forward_only import HizooOptions
 from gluetune.methods.forward_only.base import ForwardOnly
 from gluetune.methods.forward_only.directions import Dense, Direction, Share, add_scaled, blocks
-from gluetune.methods.forward_only.probe import Probe
+from gluetune.methods.forward_only.probed_loss import ProbedLoss
 
 
 class Hizoo(ForwardOnly):
@@ -19,10 +19,10 @@ class Hizoo(ForwardOnly):
 
     options: HizooOptions
 
-    def direction(self, probe: Probe, step: int) -> Direction:
+    def direction(self, probe: ProbedLoss, step: int) -> Direction:
         return self._scaled(self.gaussian(step))
 
-    def advance(self, probe: Probe, clock: Clock) -> float:
+    def advance(self, probe: ProbedLoss, clock: Clock) -> float:
         noise, alpha = self.gaussian(clock.step), self.options.smoothing
         centre = probe()
         slope, around = self.central_slope(probe, self._scaled(noise))

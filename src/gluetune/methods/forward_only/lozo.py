@@ -7,7 +7,7 @@ from gluetune.core.passes import Clock
 from gluetune.methods.forward_only import LozoMOptions, LozoOptions
 from gluetune.methods.forward_only.directions import Direction, Kept, LowRank, Share
 from gluetune.methods.forward_only.mezo import Mezo
-from gluetune.methods.forward_only.probe import Probe
+from gluetune.methods.forward_only.probed_loss import ProbedLoss
 
 
 class Lozo(Mezo):
@@ -19,7 +19,7 @@ class Lozo(Mezo):
 
     options: LozoOptions
 
-    def direction(self, probe: Probe, step: int) -> Direction:
+    def direction(self, probe: ProbedLoss, step: int) -> Direction:
         return {name: self.share(name, self.fresh(name, step), step) for name in self.moving}
 
     def fresh(self, name: str, step: int) -> Tensor:
@@ -43,7 +43,7 @@ class LozoM(Lozo):
 
     options: LozoMOptions
 
-    def advance(self, probe: Probe, clock: Clock) -> float:
+    def advance(self, probe: ProbedLoss, clock: Clock) -> float:
         step = clock.step
         slope, loss = self.central_slope(probe, self.direction(probe, step))
         averaged = {name: self.share(name, self._average(name, slope, step), step) for name in self.moving}

@@ -4,7 +4,7 @@ from gluetune.core.passes import Clock
 from gluetune.methods.forward_only import MezoOptions
 from gluetune.methods.forward_only.base import ForwardOnly
 from gluetune.methods.forward_only.directions import Direction
-from gluetune.methods.forward_only.probe import Probe
+from gluetune.methods.forward_only.probed_loss import ProbedLoss
 
 
 class Mezo(ForwardOnly):
@@ -16,10 +16,10 @@ class Mezo(ForwardOnly):
 
     options: MezoOptions
 
-    def direction(self, probe: Probe, step: int) -> Direction:
+    def direction(self, probe: ProbedLoss, step: int) -> Direction:
         return self.gaussian(step)
 
-    def advance(self, probe: Probe, clock: Clock) -> float:
+    def advance(self, probe: ProbedLoss, clock: Clock) -> float:
         direction = self.direction(probe, clock.step)
         slope, loss = self.central_slope(probe, direction)
         self.descend(direction, slope, self.options.weight_decay)

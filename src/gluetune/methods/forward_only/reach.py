@@ -12,7 +12,7 @@ import torch
 
 from gluetune.errors import UsageError
 from gluetune.methods.forward_only.directions import Direction
-from gluetune.methods.forward_only.probe import Probe
+from gluetune.methods.forward_only.probed_loss import ProbedLoss
 
 # A KL divergence from an even guess. Between two classes, it is a shift of about 0.4 in the log-odds.
 _DISTANCE = 0.02
@@ -22,7 +22,7 @@ _ROUGH_ROUNDS, _ROUGH_SHARE = 3, 8
 _STEPS_APART = 10**9
 
 
-def measure_reach(probe: Probe, direction: Callable[[Probe, int], Direction], trials: int) -> float:
+def measure_reach(probe: ProbedLoss, direction: Callable[[ProbedLoss, int], Direction], trials: int) -> float:
     """Rough rounds come first, because the scores need not be linear in ε: lora's are quadratic."""
     unmoved = [probe.scores(batch) for batch in probe.batches]
 

@@ -33,7 +33,7 @@ SPECS = (
         summary="Bias queries, keys and values by a learned differential equation over position.",
         build="gluetune.methods.grafts.floater:Floater",
         options=FloaterOptions,
-        needs={"sites", "updates"},
+        needs={"layers", "updates"},
         paper="https://arxiv.org/abs/2003.09229",
     ),
     Spec(
@@ -42,7 +42,7 @@ SPECS = (
         summary="Add each block's attention scores to the next block's.",
         build="gluetune.methods.grafts.realformer:RealFormer",
         options=RealFormerOptions,
-        needs={"scores", "updates"},
+        needs={"attention_scores", "updates"},
         paper="https://arxiv.org/abs/2012.11747",
     ),
 )

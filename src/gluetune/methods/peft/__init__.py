@@ -4,8 +4,8 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from gluetune.methods.peft.bridged import BridgeOptions
-from gluetune.methods.peft.layers import LinearSite
+from gluetune.methods.peft.bridge_options import BridgeOptions
+from gluetune.methods.peft.site_names import LinearSite
 from gluetune.recipes.spec import Options, Rate, Several, Spec
 
 Activation = Literal["gelu", "gelu-tanh", "relu", "swish"]
@@ -69,7 +69,7 @@ SPECS = (
         build="gluetune.methods.peft.lora:Lora",
         options=LoraOptions,
         has={"trains", "frozen_backbone"},
-        needs={"sites", "updates"},
+        needs={"layers", "updates"},
         rates={"adamw": Rate(5e-4, power=1, text_to_text=1e-3)},
         paper="https://arxiv.org/abs/2106.09685",
     ),
@@ -80,7 +80,7 @@ SPECS = (
         build="gluetune.methods.peft.adapter:Adapter",
         options=AdapterOptions,
         has={"trains", "frozen_backbone", "edits_ffn"},
-        needs={"sites", "updates"},
+        needs={"layers", "updates"},
         rates={"adamw": Rate(3e-4, power=2, text_to_text=3e-4)},
         paper="https://arxiv.org/abs/1902.00751",
     ),
@@ -91,7 +91,7 @@ SPECS = (
         build="gluetune.methods.peft.prompt:PromptTuning",
         options=PromptOptions,
         has={"trains", "frozen_backbone", "soft_prompt"},
-        needs={"sites", "updates"},
+        needs={"layers", "updates"},
         bars=ONE_PROMPT,
         paper="https://arxiv.org/abs/2104.08691",
         **PROMPT_DEFAULTS,
@@ -103,7 +103,7 @@ SPECS = (
         build="gluetune.methods.peft.bitfit:BitFit",
         options=BitFitOptions,
         has={"trains", "frozen_backbone"},
-        needs={"sites", "updates"},
+        needs={"layers", "updates"},
         rates={"adamw": Rate(1e-3, power=1, text_to_text=3e-4)},
         paper="https://arxiv.org/abs/2106.10199",
     ),
@@ -114,7 +114,7 @@ SPECS = (
         build="gluetune.methods.peft.adamix:AdaMix",
         options=AdaMixOptions,
         has={"trains", "frozen_backbone", "edits_ffn"},
-        needs={"sites", "gradients"},
+        needs={"layers", "gradients"},
         rates={"adamw": Rate(4e-4, power=2, text_to_text=1e-3)},
         paper="https://arxiv.org/abs/2205.12410",
     ),
@@ -125,7 +125,7 @@ SPECS = (
         build="gluetune.methods.peft.bridge:Bridge",
         options=BridgeOptions,
         has={"trains", "frozen_backbone"},
-        needs={"sites", "updates"},
+        needs={"layers", "updates"},
         rates={"adamw": Rate(5e-4, power=1, text_to_text=1e-3)},
         paper="https://github.com/huggingface/peft",
     ),

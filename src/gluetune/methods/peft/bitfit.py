@@ -12,7 +12,7 @@ from gluetune.core.axes import Part
 from gluetune.core.model import Model
 from gluetune.core.passes import Layer, Where
 from gluetune.methods.peft import BitFitOptions
-from gluetune.methods.peft.layers import LinearSite
+from gluetune.methods.peft.site_names import LinearSite
 from gluetune.methods.peft.sites import site_name
 from gluetune.methods.transformer import transformer_of
 

@@ -21,8 +21,8 @@ from gluetune.core.passes import Layer, Site, Where
 from gluetune.core.seeds import generator
 from gluetune.errors import UsageError, needing_extra, unknown
 from gluetune.messages import log
-from gluetune.methods.peft import bridged
-from gluetune.methods.peft.bridged import BridgeOptions
+from gluetune.methods.peft import bridge_options
+from gluetune.methods.peft.bridge_options import BridgeOptions
 from gluetune.methods.peft.sites import chosen_sites, site_name
 
 with needing_extra("peft", "--method peft"):
@@ -52,7 +52,7 @@ class Bridge(Part):
     options: BridgeOptions
 
     def attach(self, model: Model) -> None:
-        kind = bridged.TYPES[self.options.type]
+        kind = bridge_options.TYPES[self.options.type]
         self._sites = chosen_sites(model, self.options.sites or kind.sites, "peft.sites")
         self._folded = False
         stand_ins = {site_name(site): _stand_in(projection) for site, projection in self._sites.items()}

@@ -35,7 +35,7 @@ _CUT = (
     "one starts from a fine-tuned run and the other from its teacher. Cut first, export that run with "
     "--format transformers, and give the export as --model"
 )
-_QUANTISER: dict[str, Any] = {"slot": "part", "needs": {"sites", "gradients"}, "first": 1}
+_QUANTISER: dict[str, Any] = {"slot": "part", "needs": {"layers", "gradients"}, "first": 1}
 _WITH_RANGES = {"quantised", "data_state"}
 
 SPECS = (

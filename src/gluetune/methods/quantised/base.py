@@ -10,7 +10,7 @@ from torch.nn.functional import linear
 from gluetune.core.axes import Part, Projection
 from gluetune.core.model import Model
 from gluetune.core.passes import Layer, Site, Where, widened
-from gluetune.methods.peft.layers import LinearSite
+from gluetune.methods.peft.site_names import LinearSite
 from gluetune.methods.quantised.rounding import Ranges, affine
 
 _AFFINE_DECAY = 0.99

@@ -52,7 +52,7 @@ SPECS = (
         build="gluetune.methods.robust.smart:Smart",
         options=SmartOptions,
         has={"part_state"},
-        needs={"gradients", "sites"},
+        needs={"gradients", "layers"},
         bars={"reduced_precision": "bf16 rounds by more than it perturbs"},
         paper="https://arxiv.org/abs/1911.03437",
     ),
@@ -62,7 +62,7 @@ SPECS = (
         summary="Keep answers steady under noise in the embeddings: smart without its ascent or its anchor.",
         build="gluetune.methods.robust.r3f:R3f",
         options=R3fOptions,
-        needs={"gradients", "sites"},
+        needs={"gradients", "layers"},
         paper="https://arxiv.org/abs/2008.03156",
     ),
     Spec(
@@ -71,7 +71,7 @@ SPECS = (
         summary="Keep answers steady when an adversary cuts the attention's links.",
         build="gluetune.methods.robust.asa:Asa",
         options=AsaOptions,
-        needs={"gradients", "scores"},
+        needs={"gradients", "attention_scores"},
         # The adversaries' gradients would be nearly all of the norm.
         settings={"adamw": {"clip": 0}},
         paper="https://arxiv.org/abs/2206.12608",

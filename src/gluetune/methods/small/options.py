@@ -17,6 +17,7 @@ class VectorOptions(Options):
     width: Size | None = None
     """Wider vectors are cut to their principal components. Unless given, a file's own width, or else 200."""
     trains: bool = True
+    """Whether the vectors are trained too."""
     frozen_copy: bool = False
     """Add a second table, which stays as the first one started."""
     projected: Size | None = None
@@ -141,6 +142,7 @@ class MvRnnOptions(NetworkOptions):
 
 class MaxNormOptions(Options):
     norm: float = Field(3.0, gt=0)
+    """The greatest length of a class's weights in the last layer."""
 
 
 class LogicOptions(Options):

@@ -18,7 +18,7 @@ _HERE = "gluetune.methods.transfer"
 _FROZEN = {"trains", "frozen_backbone"}
 _SOURCE_PROMPTS = ONE_PROMPT | {"pairs": "its sources' prompts must learn from labels, and not from pairs"}
 _ONE_DESCRIPTION = ONE_PROMPT | {"several_tasks": "its prompt describes one task"}
-_PART: dict[str, Any] = {"slot": "part", "needs": {"sites", "updates"}}
+_PART: dict[str, Any] = {"slot": "part", "needs": {"layers", "updates"}}
 _MPT, _PEMT, _MIXDA = (f"https://arxiv.org/abs/{id}" for id in ("2303.02861", "2402.15082", "2306.05406"))
 
 SPECS = (

@@ -27,7 +27,7 @@ from gluetune.recipes.request import Request
 from gluetune.runs.folder import RunFolder
 from gluetune.runs.record import Candidate
 from gluetune.tasks.task import Example, Label, Prediction, Task
-from gluetune.training import defaults
+from gluetune.training import default_models, defaults
 from gluetune.training.assembly import assemble, place
 from gluetune.training.checkpoints import Position
 from gluetune.training.courses import Central
@@ -68,7 +68,7 @@ class Entry:
     log: bytes = b""
 
 
-class Contest:
+class AutomaticChoice:
     def __init__(
         self, request: Request, task: Task, rows: Split, scored: int, device: torch.device, deadline: float
     ):
@@ -88,7 +88,7 @@ class Contest:
             log.info("The text does not look English, so the models will be multilingual.")
         if not self.folds:
             self._note("unjudged", "Too few rows or groups could be held out, so the choice is only a guess.")
-        encoders = defaults.SENTENCE_ENCODERS[english]
+        encoders = default_models.SENTENCE_ENCODERS[english]
         if self.task.kind in ("choice", "entity"):  # No baseline can compare choices.
             winner = self._entry("full", next(iter(encoders)))
             self._fine_tune(winner, must=True)

@@ -27,7 +27,7 @@ Substitutes = Callable[[str, nn.Parameter], Tensor | Substitute]
 
 
 @dataclass(frozen=True)
-class Probe:
+class ProbedLoss:
     """`probe(Δ, ε)` is L(θ + εΔ), the mean over all processes' rows. Dropout is off; no buffer changes."""
 
     model: Model
@@ -70,7 +70,7 @@ class Probe:
 
 
 @dataclass(frozen=True)
-class MetricProbe(Probe):
+class ProbedMetric(ProbedLoss):
     """L is each task's shortfall on its metric, over all of this process's micro-batches together."""
 
     #: The headline metric, where it is not the task's own.

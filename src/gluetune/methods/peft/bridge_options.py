@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from pydantic import ConfigDict, Field, field_validator
 
-from gluetune.methods.peft.layers import LinearSite
+from gluetune.methods.peft.site_names import LinearSite
 from gluetune.recipes.spec import Options, Several
 
 

@@ -1,0 +1,46 @@
+"""The pretrained model of a run that names none."""
+
+from collections.abc import Sequence
+
+from gluetune.analysis.language import is_english
+from gluetune.backbones.pretrained import Pretrained
+from gluetune.errors import UsageError
+from gluetune.methods import catalog, plan
+from gluetune.recipes.request import Request
+from gluetune.recipes.resolve import needs, traits
+from gluetune.tasks.task import Example, Task
+from gluetune.training.context import task_spec
+
+_LANGUAGE_MODEL = "distilbert/distilroberta-base"
+_MULTILINGUAL_LANGUAGE_MODEL = "FacebookAI/xlm-roberta-base"
+_INFERENCE_MODEL = "facebook/bart-large-mnli"
+#: By whether the text is English: sentence encoders, each with its relative cost per token.
+SENTENCE_ENCODERS = {
+    True: {"sentence-transformers/all-MiniLM-L6-v2": 1.0, "sentence-transformers/all-mpnet-base-v2": 7.5},
+    False: {
+        "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2": 2.0,
+        "sentence-transformers/paraphrase-multilingual-mpnet-base-v2": 7.5,
+    },
+}
+
+
+def find_pretrained(request: Request, task: Task, examples: Sequence[Example]) -> Pretrained | None:
+    """The model that was named, or else one that suits the method and the language."""
+    named = catalog.parse(request.method)
+    if catalog.small_model(request.model):
+        return None
+    specs = plan.completed(named, [task_spec([task])])
+    names = {spec.name for spec in specs}
+    if "own_backbone" in traits(named):
+        if request.model:
+            raise UsageError("bad_combination", f"{request.method} uses no pretrained model. Drop --model.")
+        return None
+    if request.model:
+        model = request.model
+    elif "probe" in names:
+        model = next(iter(SENTENCE_ENCODERS[is_english(examples)]))
+    elif "nli" in needs(specs) or (request.method == "zero-shot" and task.columns):
+        model = _INFERENCE_MODEL  # A table's class names are rarely the single words that a cloze needs.
+    else:
+        model = _LANGUAGE_MODEL if is_english(examples) else _MULTILINGUAL_LANGUAGE_MODEL
+    return Pretrained.find(model, **request.permissions)
