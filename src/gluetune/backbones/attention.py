@@ -35,32 +35,7 @@ class Layer(NamedTuple):
 
 
 class Packing:
-    """Attention within each line of one pass. `bounds` are where the lines begin and the last one ends."""
-
-    def __init__(self, tokens: Tokens, bounds: Tensor) -> None:
-        self._tokens, self._bounds = tokens, bounds
-
-    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """Three of `[1, heads, T, width]` to `[1, T, heads, width]`."""
-        if layer.edit is None and flash.accepts(value):
-            return flash.attend(
-                [query, key, value],
-                self._bounds,
-                self._tokens.room,
-                scale=layer.scale,
-                dropout=layer.dropout,
-                causal=bool(layer.module.is_causal),
-                window=layer.window,
-            )
-        return self._blocks.attend(layer, query, key, value)
-
-    @cached_property
-    def _blocks(self) -> "Blocks":
-        return Blocks(self._tokens, self._bounds.device)
-
-
-class Blocks:
-    """How flat tokens spread into a few padded blocks for attention, and back."""
+    """How one pass's flat tokens spread into a few padded blocks for attention, and back."""
 
     def __init__(self, tokens: Tokens, device: torch.device) -> None:
         self._lengths, self._groups = tokens.lengths, similar_lengths(tokens.lengths, device)
@@ -73,7 +48,19 @@ class Blocks:
         self._biases: dict[tuple[bool, int | None, torch.dtype], list[Tensor]] = {}
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        biases = self.biases(bool(layer.module.is_causal), layer.window, value.dtype)
+        """Three of `[1, heads, T, width]` to `[1, T, heads, width]`."""
+        causal = bool(layer.module.is_causal)
+        if layer.edit is None and flash.accepts(value):
+            return flash.attend(
+                [query, key, value],
+                self._bounds,
+                int(self._lengths.max()),
+                scale=layer.scale,
+                dropout=layer.dropout,
+                causal=causal,
+                window=layer.window,
+            )
+        biases = self.biases(causal, layer.window, value.dtype)
         queries, keys, values = map(self.spread, (query, *_for_every_head(query, key, value)))
         if layer.edit is None:
             blocks = zip(queries, keys, values, biases, strict=True)
@@ -89,6 +76,10 @@ class Blocks:
         cells = cells.index_copy(0, self._pairs, edit(cells.index_select(0, self._pairs)).to(cells.dtype))
         parts = cells.split([block.shape[:3].numel() for block in by_pair])
         return [part.view(block.shape).movedim(-1, 1) for part, block in zip(parts, by_pair, strict=True)]
+
+    @cached_property
+    def _bounds(self) -> Tensor:
+        return on(self._spread.device, np.cumsum([0, *self._lengths], dtype=np.int32))
 
     @cached_property
     def _pairs(self) -> Tensor:
@@ -127,8 +118,8 @@ class Blocks:
 class Remembering(Packing):
     """The pass over a prefix, which keeps what later tokens need of it."""
 
-    def __init__(self, tokens: Tokens, bounds: Tensor) -> None:
-        super().__init__(tokens, bounds)
+    def __init__(self, tokens: Tokens, device: torch.device) -> None:
+        super().__init__(tokens, device)
         self.past: Past = {}
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:

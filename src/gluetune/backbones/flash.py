@@ -1,7 +1,6 @@
 """FlashAttention over packed lines of any lengths, with no padding and no mask."""
 
 from collections.abc import Sequence
-from functools import cache
 
 import torch
 from torch import Tensor
@@ -14,14 +13,9 @@ _WIDTHS = range(8, 129, 8)
 
 
 def accepts(value: Tensor) -> bool:
-    return value.dtype == torch.bfloat16 and serves(value.device, value.shape[-1])
-
-
-@cache
-def serves(device: torch.device, head_width: int) -> bool:
     """bf16 is only chosen on GPUs that are new enough for the kernel, but a user may demand it on others."""
-    suited = _AVAILABLE and device.type == "cuda" and head_width in _WIDTHS
-    return suited and torch.cuda.get_device_capability(device) >= (8, 0)
+    suited = value.is_cuda and value.dtype == torch.bfloat16 and value.shape[-1] in _WIDTHS
+    return _AVAILABLE and suited and torch.cuda.get_device_capability(value.device) >= (8, 0)
 
 
 def attend(

@@ -1,21 +1,18 @@
 """All of a batch's lines as one sequence, so that no product is spent on padding."""
 
-from collections.abc import Hashable, Mapping
-from dataclasses import replace
+from collections.abc import Hashable
 
 import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from gluetune.backbones import flash
 from gluetune.backbones.attention import PACKED_ATTENTION, Continuing, Packing, Past, Remembering
 from gluetune.backbones.editing import Frame, View
-from gluetune.backbones.transformer import Top, Transformer, averaging, taking
-from gluetune.core.batch import Batch, Indices, Line, Tokens, on
+from gluetune.backbones.transformer import Top, Transformer
+from gluetune.core.batch import Indices, Line, Tokens, on
 from gluetune.core.passes import Pass, Site
 
-_STOCK_INPUTS = ("input_ids", "position_ids", "token_type_ids")
 # In the last block, a token that is not read matters only for its key and its value.
 _NEEDED_ONLY_WHERE_READ = frozenset({"query", "attention_out", "ffn_in", "ffn_gate", "ffn_out"})
 
@@ -34,23 +31,10 @@ class PackedTransformer(Transformer):
         self.reads_first = top == "classifier" and not (stock_mean or self.reads_last)
         self._pasts: dict[Hashable, Past] = {}
 
-    @property
-    def replayable(self) -> bool:
-        config = self.stock.config
-        head_width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        return not self.recomputes and flash.serves(self.device, head_width)
-
-    def steadied(self, batch: Batch) -> Batch:
-        tokens = batch.source.filled()
-        return replace(batch, source=tokens, columns={**batch.columns, **self._lay_out(tokens)})
-
     def forward(self, run: Pass) -> Tensor:
-        batch, tokens = run.batch, run.batch.source
-        layout = batch.columns if "bounds" in batch.columns else self._lay_out(tokens)
-        if tokens.prefix:
-            return self._run(run, tokens, layout, Continuing(tokens, self.device, self._past(run)))
-        outputs = self._run(run, tokens, layout, Packing(tokens, layout["bounds"]))
-        return outputs[: len(batch.output_owners)]  # The rest are the filler's.
+        tokens, device = run.batch.source, self.device
+        packing = Continuing(tokens, device, self._past(run)) if tokens.prefix else Packing(tokens, device)
+        return self._run(run, tokens, packing)
 
     def _past(self, run: Pass) -> Past:
         """The last prefix is kept from batch to batch. That is sound because no run that trains has one."""
@@ -58,42 +42,32 @@ class PackedTransformer(Transformer):
         key = (prefix, device, self.stock.dtype, torch.is_autocast_enabled(device.type))
         if key not in self._pasts:
             tokens = Tokens.join([[Line(prefix, read=[0])]])
-            layout = self._lay_out(tokens)
-            self._run(run, tokens, layout, remembering := Remembering(tokens, layout["bounds"]))
+            self._run(run, tokens, remembering := Remembering(tokens, device))
             self._pasts = {key: remembering.past}
         return self._pasts[key]
 
-    def _lay_out(self, tokens: Tokens) -> dict[str, Tensor]:
-        """All that the device is told of the tokens."""
-        arrays = {
-            "input_ids": tokens.ids,
-            "position_ids": self._first_position + len(tokens.prefix) + tokens.told_positions,
-            "bounds": np.append(tokens.starts, len(tokens.ids)).astype(np.int32),
-        }
-        if self._has_types:
-            arrays["token_type_ids"] = tokens.types
-        if self._averages:
-            arrays |= {"line": tokens.line, "lengths": tokens.lengths}
-        else:
-            arrays["read"] = self._read(tokens)
+    def _run(self, run: Pass, tokens: Tokens, packing: Packing | Continuing) -> Tensor:
         device = self.device
-        return {name: on(device, values) for name, values in arrays.items()}
-
-    def _run(
-        self, run: Pass, tokens: Tokens, layout: Mapping[str, Tensor], packing: Packing | Continuing
-    ) -> Tensor:
         everything = last_block = View(tokens, np.arange(len(tokens.ids)), (1, len(tokens.ids)))
-        reduce = averaging(layout["line"], layout["lengths"]) if self._averages else taking(layout["read"])
-        if self.skips_unread_tokens and not self._averages:
-            last_block = everything._replace(places=self._read(tokens), cells=layout["read"], sparse=True)
+        if self._averages:
+            reduce = self._average(tokens.line, tokens.lengths)
+        else:
+            read = self._read(tokens)
+            reduce = self._take(read)
+            if self.skips_unread_tokens:
+                last_block = everything._replace(places=read, cells=on(device, read), sparse=True)
 
         def view(site: Site) -> View:
             spared = site.layer == self.depth - 1 and site.kind in _NEEDED_ONLY_WHERE_READ
             return last_block if spared else everything
 
-        inputs = {name: layout[name][None] for name in _STOCK_INPUTS if name in layout}
+        positions = self._first_position + len(tokens.prefix) + tokens.told_positions
+        inputs = {"input_ids": tokens.ids, "position_ids": positions}
+        if self._has_types:
+            inputs["token_type_ids"] = tokens.types
+        tensors = {name: on(device, values)[None] for name, values in inputs.items()}
         frame = Frame(run, view, tokens.owners[None], run.batch.output_owners)
-        return self._call(frame, reduce, packing=packing, score_edit=self._editor.score_edit, **inputs)
+        return self._call(frame, reduce, packing=packing, score_edit=self._editor.score_edit, **tensors)
 
     def _read(self, tokens: Tokens) -> Indices:
         if len(tokens.read):

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from gluetune.backbones.editing import Frame, View
 from gluetune.backbones.lengths import TIGHT, equal_lengths, grid, similar_lengths
-from gluetune.backbones.transformer import Top, Transformer, averaging, taking
+from gluetune.backbones.transformer import Top, Transformer
 from gluetune.core.batch import Indices, Tokens, on
 from gluetune.core.passes import Pass
 
@@ -91,8 +91,7 @@ class PaddedTransformer(Transformer):
         frame = Frame(run, lambda _: source.view, tokens.example[lines, None], tokens.example[lines])
         if self.top == "mean":
             line = np.where(source.real, np.arange(len(lines))[:, None], -1).ravel()
-            mean = averaging(on(self.device, line), on(self.device, tokens.lengths[lines]))
-            return self._call(frame, mean, **inputs), lines
+            return self._call(frame, self._average(line, tokens.lengths[lines]), **inputs), lines
         if self.top != "classifier":
             read = tokens.read
         elif self.reads_last:
@@ -103,7 +102,7 @@ class PaddedTransformer(Transformer):
             return self._call(frame, None, **inputs), lines
         places, cells = source.find(read)
         frame = frame._replace(read_owners=run.batch.output_owners[places])
-        return self._call(frame, taking(on(self.device, cells)), **inputs), places
+        return self._call(frame, self._take(cells), **inputs), places
 
     def _sources(self, tokens: Tokens, lines: Indices) -> Block:
         return Block(

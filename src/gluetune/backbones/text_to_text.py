@@ -14,8 +14,8 @@ from gluetune.backbones.dropout import dropout as drop
 from gluetune.backbones.editing import Frame, View
 from gluetune.backbones.lengths import similar_lengths
 from gluetune.backbones.padded import Block, PaddedTransformer
-from gluetune.backbones.transformer import Top, taking
-from gluetune.core.batch import Indices, Tokens, on
+from gluetune.backbones.transformer import Top
+from gluetune.core.batch import Indices, Tokens
 from gluetune.core.owners import owned_by
 from gluetune.core.passes import Pass, Site
 
@@ -47,7 +47,7 @@ class TextToTextTransformer(PaddedTransformer):
         places, cells = target.find(answers.read)
         logits = self._call(
             Frame(run, view, tokens.example[lines, None], run.batch.output_owners[places]),
-            taking(on(self.device, cells)),
+            self._take(cells),
             encoder_outputs=BaseModelOutput(self._encoded(run, lines)),
             attention_mask=source.mask,
             decoder_input_ids=target.fill(answers.ids, self._padding),

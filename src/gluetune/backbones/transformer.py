@@ -13,6 +13,7 @@ from gluetune.backbones.dropout import use_cheap_dropout
 from gluetune.backbones.editing import Editor, Frame
 from gluetune.backbones.families import family_of
 from gluetune.core.axes import Backbone, Projection
+from gluetune.core.batch import Indices, on
 from gluetune.core.owners import hand_over, owned_by
 from gluetune.core.passes import EMBEDDINGS, Edit, Layer, Site, Where, widened
 from gluetune.errors import UsageError
@@ -199,21 +200,20 @@ class Transformer(Backbone):
             with trunk.register_forward_hook(as_lines_of_one_token):
                 return self.stock(**inputs).logits.squeeze(1)
 
+    def _take(self, cells: Indices) -> Reduce:
+        index = on(self.device, cells)
+        return lambda states: states.index_select(0, index)
 
-def taking(cells: Tensor) -> Reduce:
-    return lambda states: states.index_select(0, cells)
+    def _average(self, line: Indices, lengths: Indices) -> Reduce:
+        """The mean of each line's cells, where `line` gives each cell's line, or -1 in padding."""
+        slot, counts = on(self.device, line + 1), on(self.device, lengths)[:, None]
 
+        def mean(states: Tensor) -> Tensor:
+            """By sums, since a product with a matrix of members would pass one line's NaN to all."""
+            wide = widened(states)
+            return wide.new_zeros(1 + len(counts), wide.shape[1]).index_add(0, slot, wide)[1:] / counts
 
-def averaging(line: Tensor, lengths: Tensor) -> Reduce:
-    """The mean of each line's cells, where `line` gives each cell's line, or -1 in padding."""
-
-    def mean(states: Tensor) -> Tensor:
-        """By sums, since a product with a matrix of members would pass one line's NaN to all."""
-        wide = widened(states)
-        sums = wide.new_zeros(1 + len(lengths), wide.shape[1]).index_add(0, line + 1, wide)
-        return sums[1:] / lengths[:, None]
-
-    return mean
+        return mean
 
 
 def _detach_last_layer(stock: PreTrainedModel) -> nn.Linear:

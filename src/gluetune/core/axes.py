@@ -91,15 +91,6 @@ class Backbone(nn.Module, ABC):
     def weights(self) -> dict[str, nn.Parameter]:
         """Every parameter once, under a name that does not depend on the readout."""
 
-    @property
-    def replayable(self) -> bool:
-        """Whether, in bf16 on its present device, a steadied batch reaches it through the columns alone."""
-        return False
-
-    def steadied(self, batch: Batch) -> Batch:
-        """The same examples in one of a few outlines, with all that a pass reads among the columns."""
-        raise NotImplementedError
-
     def prepare(self, lesson: Lesson) -> None:
         """Runs once before any row is encoded, for a vocabulary that comes from the data."""
 
@@ -170,8 +161,6 @@ class Readout(nn.Module, ABC):
     answer: Answer
     #: Its loss sets a batch's rows against each other, so a batch is cut up only if the user says so.
     compares_rows = False
-    #: As for a `Part`.
-    replayable = False
 
     @abstractmethod
     def load_backbone(self) -> Backbone:
@@ -203,10 +192,6 @@ class Part(nn.Module):
 
     A part's own parameters and buffers are saved with the run, unless only training needs the part.
     """
-
-    #: A GPU may record its share of a pass, and repeat that without calling it. So it must keep its tensors
-    #: where they are, leave no parameter idle, and read neither the clock, nor a `Where`, nor the examples.
-    replayable = False
 
     def __init__(self, options: Any) -> None:
         super().__init__()

@@ -1,7 +1,7 @@
 """Examples as tokens. A batch is always flat: padding is a backbone's private business."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
 from typing import NamedTuple
@@ -14,10 +14,6 @@ from torch import Tensor
 from gluetune.tasks.task import Example
 
 Indices = NDArray[np.int64]
-
-# A GPU hardly notices this many more tokens, or room for lines this long.
-_FINEST_GRAIN, _LEAST_ROOM = 256, 512
-_FILLER_LENGTH = 64
 
 
 class Line(NamedTuple):
@@ -116,25 +112,6 @@ class Tokens:
         arrays = {name: np.array(own, dtype=np.int64) for name, own in columns.items()}
         return cls(**arrays, slots=slots, prefix=lines[0].prefix if lines else ())
 
-    def filled(self) -> "Tokens":
-        """With short lines of filler at the end, which bring T to one of eight sizes per doubling."""
-        grain = max(_FINEST_GRAIN, 2 ** len(self.ids).bit_length() // 16)
-        lines = grain // _FILLER_LENGTH
-        gap = lines + -(len(self.ids) + lines) % grain
-        return replace(
-            self,
-            ids=np.pad(self.ids, (0, gap)),
-            types=np.pad(self.types, (0, gap)),
-            told_positions=np.pad(self.told_positions, (0, gap)),
-            lengths=np.append(self.lengths, (gap + np.arange(lines)) // lines),
-            example=np.pad(self.example, (0, lines), "edge"),
-        )
-
-    @cached_property
-    def room(self) -> int:
-        """A round length that no line exceeds."""
-        return max(_LEAST_ROOM, 2 ** int(self.lengths.max() - 1).bit_length())
-
     @cached_property
     def starts(self) -> Indices:
         """[S], where each line begins."""
@@ -172,7 +149,7 @@ class Batch:
     target: Tokens | None
     #: The example that each row of the backbone's outputs belongs to.
     output_owners: Indices
-    #: On the model's device: what the readout wants beside the tokens, and what a steadied pass reads.
+    #: What the readout wants beside the tokens, on the model's device.
     columns: Mapping[str, Tensor]
 
     def __len__(self) -> int:
@@ -186,11 +163,6 @@ class Batch:
     @property
     def labelled(self) -> bool:
         return "gold" in self.columns
-
-    @property
-    def outline(self) -> Hashable:
-        """Steadied batches of one outline make a replayable model run the same operations."""
-        return self.task, self.source.room, *(column.shape for column in self.columns.values())
 
 
 def chunks(

@@ -88,14 +88,13 @@ def tokens_per_pass(device: torch.device, *, training: bool = True) -> int:
 
 def reset_peak_memory(device: torch.device) -> None:
     if device.type == "cuda":
-        torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(device)
 
 
 def peak_memory_mb(device: torch.device) -> float:
-    """What torch has taken of a CUDA device; anywhere else, the most that this process has ever held."""
+    """Tensors on a CUDA device; anywhere else, the most that this process has ever held."""
     if device.type == "cuda":
-        return torch.cuda.max_memory_reserved(device) / 2**20
+        return torch.cuda.max_memory_allocated(device) / 2**20
     if platform.system() == "Windows":
         return psutil.Process().memory_info().peak_wset / 2**20
     import resource

@@ -49,12 +49,6 @@ class Model(nn.Module):
     def readout(self) -> Readout:
         return self.readouts[self._faced]
 
-    @property
-    def replayable(self) -> bool:
-        """Several tasks are not, because a step must leave the other tasks' heads without a gradient."""
-        pieces = (self.backbone, self.readout, *self.parts.values())
-        return self.bf16 and len(self.readouts) == 1 and all(piece.replayable for piece in pieces)
-
     def facing(self, task: str | None) -> Self:
         """The same weights, turned to another of their tasks."""
         if task in (None, self._faced):

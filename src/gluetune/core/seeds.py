@@ -21,9 +21,6 @@ def generator(*purpose: object, device: torch.device = _CPU) -> torch.Generator:
 @contextmanager
 def seeded(seed: int, device: torch.device = _CPU) -> Iterator[None]:
     """Seed the global generators, which dropout and initialisers use, and put them back afterwards."""
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-        yield  # A graph draws nothing until it is replayed, and is seeded then.
-        return
     accelerators = [] if device.type == "cpu" else [device]
     with torch.random.fork_rng(accelerators, device_type=device.type):
         torch.default_generator.manual_seed(seed)

@@ -37,8 +37,6 @@ class LinearReadout(TaskReadout):
 class Head(TransformerReadout, LinearReadout):
     """One line gives the score of every class, or each choice gets a line and one score."""
 
-    replayable = True
-
     def __init__(self, options: HeadOptions, task: Task, pretrained: Pretrained, max_length: int) -> None:
         super().__init__(task, pretrained, max_length, separator=options.separator)
         self.options = options

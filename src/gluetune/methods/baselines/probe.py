@@ -43,9 +43,6 @@ class HeldOut(NamedTuple):
 class Probe(Part):
     options: ProbeOptions
 
-    def attach(self, model: Model) -> None:
-        self.replayable = self.options.when == "before"  # Solving moves the head to new memory.
-
     def prepare(self, model: Model, lesson: Lesson) -> None:
         if self.options.when == "before":
             rows = self._rows(model.readout.task, lesson)

@@ -55,8 +55,6 @@ def pairs(options: Options, examples: Sequence[Example], batch_size: int, seed: 
 class PairHead(Head):
     """A pair's score is the cosine of its two mean states, trained towards 1 within a class and 0 across."""
 
-    replayable = False
-
     def __init__(self, _: Options, task: Task, pretrained: Pretrained, max_length: int) -> None:
         super().__init__(HeadOptions(pooling="mean"), task, pretrained, max_length)
 

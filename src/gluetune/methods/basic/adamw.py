@@ -12,7 +12,6 @@ from gluetune.core.allocator import keep_freed_gradients
 from gluetune.core.axes import Loss, Step
 from gluetune.core.batch import Batch
 from gluetune.core.passes import Clock
-from gluetune.core.replay import Replays, backpropagate
 from gluetune.core.seeds import derive
 from gluetune.methods.basic import AdamWOptions
 from gluetune.methods.basic.sparse import update_rows
@@ -47,7 +46,9 @@ class AdamW(Step):
         rows = int(team.total(torch.tensor(sum(map(len, batches)))))
         mean_loss = torch.zeros((), device=self.model.device)
         for index, batch in enumerate(batches):
-            mean_loss += self._backpropagate(loss, batch, rows, self.dropout_seed(clock, index))
+            share = loss(batch, dropout=self.dropout_seed(clock, index), commit=True).sum() / rows
+            share.backward()
+            mean_loss += share.detach()
         by_rows = self.options.optimiser == "adamw" and team.size() == 1
         for table in self.parameters.values():
             if table.grad is not None and table.grad.is_sparse:
@@ -56,10 +57,6 @@ class AdamW(Step):
         if self.options.clip:
             self._clip()
         return team.total(mean_loss)
-
-    @cached_property
-    def _backpropagate(self) -> Callable[[Loss, Batch, int, int], Tensor]:
-        return Replays(self.model) if self.model.replayable else backpropagate
 
     def _clip(self) -> None:
         found = (own.grad for own in self.parameters.values() if own.grad is not None)

@@ -5,7 +5,5 @@ from gluetune.core.model import Model
 class Full(Part):
     """Every weight of the backbone trains."""
 
-    replayable = True
-
     def attach(self, model: Model) -> None:
         model.backbone.requires_grad_(True)

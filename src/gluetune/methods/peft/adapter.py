@@ -13,7 +13,6 @@ class Adapter(Part):
     """Two bottlenecks per block, which train together with every norm."""
 
     options: AdapterOptions
-    replayable = True
 
     def attach(self, model: Model) -> None:
         on_t5 = transformer_of(model).family.text_to_text

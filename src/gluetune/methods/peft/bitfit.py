@@ -38,7 +38,6 @@ class BitFit(Part):
     """Trains the biases. Where the blocks lack them, as in T5 and Llama, it adds some, at zero."""
 
     options: BitFitOptions
-    replayable = True
 
     def attach(self, model: Model) -> None:
         backbone, reduced = transformer_of(model), self.options.reduced

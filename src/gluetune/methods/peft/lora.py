@@ -40,7 +40,6 @@ class Lora(Part):
     """A starts uniform in ±1/√inputs, as in the authors' code; their paper draws it from a Gaussian."""
 
     options: LoraOptions
-    replayable = True
 
     def attach(self, model: Model) -> None:
         self.updates = nn.ModuleDict()
