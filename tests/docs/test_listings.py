@@ -21,3 +21,13 @@ def test_defaults_are_printed_as_they_are_set(capsys):
         "star.layers=... ",
     ):
         assert f"--set {setting}" in printed
+
+
+def test_every_option_is_explained():
+    unexplained = [
+        f"{method['name']}.{key}"
+        for method in gluetune.list_methods()
+        for key, option in method["options"].items()
+        if not (option["description"] or option["choices"])
+    ]
+    assert unexplained == []

@@ -25,6 +25,7 @@ class MixtureOptions(Options):
     sampling: Literal["size", "even", "temperature"] = "size"
     """A task's chance is its size, the same for all, or its size to the power 1 / temperature."""
     temperature: float = Field(2.0, gt=0)
+    """For `temperature` sampling. The higher, the more even the tasks' chances."""
     cap: int = Field(2**19, ge=1)
     """A task with more rows counts as this large."""
     batches: Literal["single", "several", "mixed"] = "single"

@@ -45,6 +45,7 @@ class TinyBertOptions(DistillOptions):
 
 class StateCosineOptions(Options):
     weight: float = Field(1.0, ge=0)
+    """Its weight in the loss."""
 
 
 class LayerCutOptions(Options):

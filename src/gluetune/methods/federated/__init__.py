@@ -27,7 +27,9 @@ class LaLoraOptions(Options):
 
 class TensorTrainOptions(Options):
     rank: int = Field(5, ge=1)
+    """The rank of the bonds between a tensor train's cores."""
     bottleneck: int = Field(64, ge=2)
+    """The inner width of an adapter."""
 
 
 SPECS = (

@@ -22,6 +22,7 @@ class LmCppfOptions(PromptedOptions):
     paraphraser: str = "google/flan-t5-base"
     """An instruction-tuned encoder-decoder, which runs on this machine."""
     instruction: str = Field("Paraphrase this sentence: {text}", pattern=r"\{text\}")
+    """What the paraphraser is told. `{text}` stands for the row's text."""
     temperature: float = Field(0.07, gt=0)
     """τ, in the contrastive loss."""
     draws: int = Field(4, ge=1)

@@ -24,12 +24,14 @@ class MezoOptions(ProbingOptions):
 
 class LozoOptions(MezoOptions):
     rank: int = Field(2, ge=1)
+    """The rank of each matrix's probe."""
     interval: int = Field(50, ge=1)
     """ν, the steps for which a subspace is held."""
 
 
 class LozoMOptions(LozoOptions):
     momentum: float = Field(0.9, ge=0, lt=1)
+    """The share of the momentum that a step keeps."""
 
 
 class HizooOptions(MezoOptions):
@@ -41,6 +43,7 @@ class ConmezoOptions(ProbingOptions):
     angle: float = Field(1.35, ge=0, le=math.pi / 2)
     """φ, the cone's half-angle in radians. At π/2 this is mezo."""
     momentum: float = Field(0.99, ge=0, lt=1)
+    """The share of the momentum that a step keeps."""
     warmup: float = Field(0.1, ge=0, le=1)
     """The share of the steps over which the momentum rises from 0.1."""
 
@@ -49,6 +52,7 @@ class AgzoOptions(ProbingOptions):
     scale: float = Field(1e-4, gt=0)
     """ε, the size of each probe."""
     rank: int = Field(1, ge=1)
+    """How many directions of a layer's inputs its probe may use."""
     iterations: int = Field(3, ge=0)
     """The steps of power iteration that find a layer's strongest inputs."""
     difference: Literal["one-sided", "central"] = "one-sided"

@@ -14,6 +14,7 @@ PromptInit = Literal["vocabulary", "labels", "random"]
 
 class LoraOptions(Options):
     rank: int = Field(8, ge=1)
+    """r, the rank of each update."""
     alpha: float = Field(16.0, gt=0)
     """The update is scaled by alpha / rank."""
     dropout: float = Field(0.0, ge=0, lt=1)

@@ -28,6 +28,7 @@ class QBertOptions(StagedOptions):
 
 class PsqOptions(Options):
     gradient_bits: int = Field(8, ge=2, le=16)
+    """The bits to which each example's gradient at a layer's output is rounded."""
 
 
 _BARS = {"quantised": "a layer is quantised once", "experts": "the experts' copies would not be quantised"}

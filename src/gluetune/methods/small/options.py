@@ -33,55 +33,73 @@ class NetworkOptions(Options):
 
 class CnnOptions(NetworkOptions):
     widths: Several[Size] = Field((3, 4, 5), min_length=1)
+    """The words that a filter spans, for each set of filters."""
     filters: Size = 100
+    """The filters of each width."""
     hidden: int = Field(0, ge=0)
     """The ReLU units before the last layer, if any."""
 
 
 class RnfOptions(NetworkOptions):
     window: Size = 6
+    """The words that a filter spans."""
     units: Size = 300
+    """The width of an LSTM's state."""
 
 
 class CLstmOptions(NetworkOptions):
     window: Size = 3
+    """The words that a filter spans."""
     filters: Size = 150
+    """The number of filters."""
     units: Size = 150
+    """The width of an LSTM's state."""
 
 
 class Blstm2dOptions(NetworkOptions):
     units: int = Field(150, ge=4)
+    """The width of an LSTM's state."""
     filters: Size = 50
+    """The number of filters."""
     length: int = Field(64, ge=4)
     """The most tokens that it reads."""
 
 
 class LstmOptions(NetworkOptions):
     units: Size = 120
+    """The width of an LSTM's state."""
     layers: Size = 2
+    """The LSTMs in the stack."""
 
 
 class BiLstmOptions(NetworkOptions):
     units: Size = 150
+    """The width of an LSTM's state."""
     hidden: int = Field(200, ge=0)
+    """The ReLU units before the last layer, if any."""
 
 
 class SwemOptions(NetworkOptions):
     pooling: Literal["concat", "mean"] = "concat"
     """The mean beside the maximum, or the mean alone."""
     hidden: int = Field(300, ge=0)
+    """The ReLU units before the last layer, if any."""
 
 
 class CasOptions(NetworkOptions):
     units: Size = 150
+    """The width of an LSTM's state."""
     layers: Size = 2
+    """The LSTMs in the stack."""
     share: float = Field(0.5, ge=0, le=1)
     """λ, the lower cell's share of what a cell keeps."""
     hidden: int = Field(300, ge=0)
+    """The ReLU units before the last layer, if any."""
 
 
 class SuffixOptions(NetworkOptions):
     units: Size = 64
+    """The width of an LSTM's state."""
     tied: bool = False
     """Read prefixes and suffixes with the same weights."""
     length: Size = 64
@@ -92,6 +110,7 @@ class BcnOptions(NetworkOptions):
     dropout: Chance = 0.1
     """On the features that the last layer reads."""
     units: Size = 150
+    """The width of an LSTM's state."""
 
 
 class NseOptions(NetworkOptions):
@@ -103,39 +122,52 @@ class DmnOptions(NetworkOptions):
     dropout: Chance = 0.2
     """On the features that the last layer reads."""
     units: Size = 100
+    """The width of the states and of the memory."""
     passes: Size = 2
+    """How often the memory is updated."""
 
 
 class DrAggOptions(NetworkOptions):
     routing: Literal["standard", "reverse"] = "standard"
     """Each word shares itself among the capsules, or each capsule among the words."""
     units: Size = 200
+    """The width of an LSTM's state."""
     capsules: Size = 5
+    """How many capsules the states are routed to."""
     hidden: int = Field(300, ge=0)
+    """The ReLU units before the last layer, if any."""
 
 
 class CapsuleOptions(NetworkOptions):
     dropout: Chance = 0.0
     """On the features that the last layer reads."""
     widths: Several[Size] = Field((3, 4, 5), min_length=1)
+    """The words that a filter spans, for each set of filters."""
     filters: Size = 32
+    """The filters of each width."""
     capsules: Size = 8
+    """The capsules at each position."""
     size: Size = 16
+    """The width of a capsule."""
 
 
 class MpadOptions(NetworkOptions):
     units: Size = 64
+    """The width of a word's state."""
     rounds: Size = 2
+    """The rounds of message passing."""
 
 
 class TreeLstmOptions(NetworkOptions):
     units: Size = 150
+    """The width of an LSTM's state."""
 
 
 class MvRnnOptions(NetworkOptions):
     dropout: Chance = 0.0
     """On the features that the last layer reads."""
     units: Size = 30
+    """The width of a phrase's vector."""
     rank: Size = 3
     """A word's matrix is the identity plus a product of this rank."""
 
@@ -158,9 +190,13 @@ class ToweOptions(Options):
     weight: float = Field(0.1, ge=0)
     """λ, the weight of the class-salient words' term. 0 is plain CBOW."""
     passes: Size = 20
+    """Over the texts, to learn the vectors."""
     window: Size = 5
+    """The words of context on each side."""
     negatives: Size = 25
+    """The wrong words that a step draws."""
     pairs: Size = 50
+    """The salient words that a step draws from a word's own class, and as many from the others."""
 
 
 class LexiconOptions(Options):
