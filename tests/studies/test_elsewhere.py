@@ -20,10 +20,15 @@ from tests.support.runs import lines
 pytestmark = pytest.mark.slow
 
 # An added loss of nothing. Once a file named `hold` exists, the first run to reach its tenth step takes it
-# and waits to be interrupted or killed, which is thus sure to happen midway.
+# and waits to be interrupted or killed, which is thus sure to happen midway. A pilot leaves it alone: on a
+# fast machine it gets that far before it is cut short.
 PLUGIN = """
-import os, pathlib, signal, time
+import os, pathlib, signal, time, traceback
 from gluetune.extend import Part, Spec, register
+
+def is_pilot():
+    orders = [frame.f_locals.get("order") for frame, _ in traceback.walk_stack(None)]
+    return any(getattr(order, "pilot", False) for order in orders)
 
 class Held(Part):
     calls = 0
@@ -31,7 +36,7 @@ class Held(Part):
     def term(self, model, run):
         self.calls += 1
         hold = pathlib.Path({hold!r})
-        if self.calls == 10:
+        if self.calls == 10 and not is_pilot():
             try:
                 held = hold.rename(hold.with_name("held"))
             except FileNotFoundError:
