@@ -41,16 +41,14 @@ class Repeats:
         self._first: dict[tuple[str, str], str] = {}
 
     def items(self, owner: str, meanings: dict[str, str]) -> list[str]:
-        explained, bare, shared = [], [], defaultdict(list)
+        explained, shared = [], defaultdict(list)
         for term, text in meanings.items():
-            if not text:
-                bare.append(f"`{term}`")
-            elif (first := self._first.setdefault((term, text), owner)) == owner:
+            if (first := self._first.setdefault((term, text), owner)) == owner:
                 explained.append(f"`{term}`: {text}")
             else:
                 shared[first].append(f"`{term.split()[0] if term.startswith('--') else term}`")
         borrowed = [f"As in `{first}`: {', '.join(terms)}" for first, terms in shared.items()]
-        return [*filter(None, [", ".join(bare)]), *explained, *borrowed]
+        return [*explained, *borrowed]
 
 
 def commands(group: Any, path: str = "gluetune") -> Iterator[tuple[str, Any]]:

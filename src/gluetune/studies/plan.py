@@ -143,7 +143,7 @@ class Plan:
     def _identify(self, cell: Cell, candidate: int) -> str:
         """Files count by their contents, so a study may move, and an edited file is noticed."""
         settings = cell.candidates[candidate]
-        pieces = catalog.parse(settings["method"]) if "method" in settings else []
+        pieces = catalog.parse(settings.get("method"))
         plugged = any(spec.name not in catalog.BUILT_IN for spec in pieces)
         # The rows' fingerprints stand for the files that they came from.
         left_out = {*TABLE_KEYS, "data_dir", "validation", *(() if plugged else ["plugin"])}

@@ -42,7 +42,7 @@ class ForwardOnly(Step):
 
     @abstractmethod
     def advance(self, probe: ProbedLoss, clock: Clock) -> float:
-        """ProbedLoss, update, and return the loss."""
+        """Probe, update, and return the loss."""
 
     @torch.no_grad()
     def __call__(self, loss: Loss, batches: Sequence[Batch], clock: Clock) -> Tensor:
