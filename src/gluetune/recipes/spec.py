@@ -122,6 +122,8 @@ class Spec:
     settings: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     #: By trait, the defaults that this one's own options take where the run has it.
     defaults_with: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    #: The values that these options have in a stored run that was trained before the option existed.
+    stored_defaults: Mapping[str, Any] = field(default_factory=dict)
     #: Is attached before the other pieces of its slot, because it changes what they build on. Among such
     #: pieces, a higher number goes first.
     first: int = 0

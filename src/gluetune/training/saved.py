@@ -20,10 +20,16 @@ from gluetune.training.assembly import assemble, load_weights, place
 
 
 def recipe_of(folder: RunFolder, record: Record) -> Recipe:
+    """Return a stored run's recipe. Options that are newer than the run get the values that it ran with."""
     try:
-        return Recipe.model_validate(record.recipe)
+        recipe = Recipe.model_validate(record.recipe)
     except ValidationError as error:
         raise damaged(folder.record_file, "its recipe is incomplete") from error
+    specs = catalog.every_spec()
+    for pieces in recipe.pieces.values():
+        for name in pieces.keys() & specs.keys():
+            pieces[name] = {**specs[name].stored_defaults, **pieces[name]}
+    return recipe
 
 
 def pretrained_of(record: Record, runtime: Runtime) -> Pretrained | None:
