@@ -56,6 +56,8 @@ DATA = {
     "id": Flag(str, "COLUMN", "Each row's id."),
     "group": Flag(str, "COLUMN", "Rows that share a value stay on one side of a split."),
     "classes": Flag(str, "A,B,C|FILE", "The label names, in order."),
+    "positive": Flag(str, "CLASS", "Which of two classes precision, recall and F1 are about."),
+    "skip_label": Flag(list[str], "VALUE", "Leave out the rows with this label. Repeatable."),
     "kind": Flag(str, "class|multilabel|number", "The kind of answer."),
     "sheet": Flag(str, "NAME", "A workbook's sheet."),
     "encoding": Flag(str, "NAME", "A text file's encoding."),

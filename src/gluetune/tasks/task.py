@@ -79,7 +79,7 @@ class Task:
     metrics: tuple[str, ...]
     #: One or two templates: the segments that a model with a new head reads.
     inputs: tuple[str, ...]
-    #: Label names. Of two, the second is the positive class.
+    #: Label names, in the order of a model's outputs.
     classes: tuple[str, ...] = ()
     #: The lowest and highest value of a number.
     bounds: tuple[float, float] | None = None
@@ -91,6 +91,16 @@ class Task:
     prompts: Mapping[str, Prompt] = field(default_factory=dict)
     #: For a user's table, the columns that each field was read from.
     columns: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    #: The positive one of two classes, where None means the second. It does not change what a model
+    #: learns, so it has no part in equality or in the `repr` that cached stages are keyed by.
+    positive: str | None = field(default=None, compare=False, repr=False)
+
+    @property
+    def positive_class(self) -> str | None:
+        """The class that precision, recall and F1 are about. Only a task of two classes has one."""
+        if self.kind != "class" or len(self.classes) != 2:
+            return None
+        return self.positive or self.classes[1]
 
     def answers(self, example: Example) -> tuple[str, ...]:
         """The names of the answers open to `example`, in the order of a model's scores."""

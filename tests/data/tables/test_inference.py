@@ -4,6 +4,7 @@ import pytest
 
 from gluetune.data.sources import open_dataset
 from gluetune.errors import UsageError
+from gluetune.tasks.metrics import METRICS, Answers
 
 TEXTS = [f"message number {n} about a parcel" for n in range(60)]
 
@@ -135,3 +136,14 @@ def test_columns(columns, options, expected):
 def test_refusals(columns, options, message):
     with pytest.raises(UsageError, match=message):
         open_dataset(table(**columns), **options).split("all")
+
+
+def test_skip_label_leaves_rows_out():
+    dataset = open_dataset(table(text=TEXTS, label=[0, 1, -1.0]), skip_label=[-1])
+    assert (dataset.task.classes, len(dataset.split("all"))) == (("0", "1"), 40)
+
+
+def test_positive_names_the_class_that_precision_is_about():
+    dataset = open_dataset(table(text=TEXTS, label="abb"), positive="A")
+    answers = Answers(dataset.task, dataset.split("all").examples, ["a"] * 60)
+    assert (dataset.task.positive_class, METRICS["precision"].score(answers)) == ("a", pytest.approx(100 / 3))

@@ -4,12 +4,14 @@ import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from unicodedata import normalize
 
 from gluetune.data.tables.cells import as_number
 from gluetune.data.tables.decoding import Text
-from gluetune.errors import UsageError
+from gluetune.errors import UsageError, unknown
+from gluetune.tasks.task import Task
 
 _NEGATIVE = re.compile(r"(no|not|non)([\W_].*)?|n|f|false|neg|negative|ham|bad|normal|none|other|nein")
 _POSITIVE = re.compile(r"yes|y|true|pos|positive|spam|good|ja")
@@ -41,6 +43,24 @@ def ordered(found: Iterable[str]) -> tuple[str, ...]:
     if len(classes) == 2:
         classes.sort(key=_polarity)
     return tuple(classes)
+
+
+def with_positive(task: Task, option: str | int | None) -> Task:
+    """Return `task` with the positive class that `--positive` names, in any letter case."""
+    if option is None:
+        return task
+    if task.positive_class is None:
+        found = "predicts a number" if task.kind == "number" else f"has {len(task.classes):,} classes"
+        raise UsageError(
+            "bad_positive",
+            f"--positive picks one of two classes that exclude each other, but {task.name} {found} "
+            f"(--kind {task.kind}). Leave it out.",
+        )
+    wanted = str(option).strip()
+    spellings = {name.casefold(): name for name in task.classes} | {name: name for name in task.classes}
+    if (positive := spellings.get(wanted) or spellings.get(wanted.casefold())) is None:
+        raise UsageError("bad_positive", f"--positive: {unknown('class', wanted, task.classes)}")
+    return replace(task, positive=positive)
 
 
 def lookalikes(classes: Iterable[str]) -> list[list[str]]:

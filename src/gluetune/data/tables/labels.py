@@ -32,9 +32,18 @@ class LabelCells:
 
     table: Table
     columns: tuple[str, ...]
+    #: The labels that `--skip-label` names.
+    skip: tuple[str | int, ...] = ()
 
     @cached_property
     def values(self) -> list[Raw]:
+        skipped = {_class_name(_name(label)).casefold() for label in self.skip}
+        return [
+            "" if isinstance(value, str) and _class_name(value).casefold() in skipped else value
+            for value in self._written()
+        ]
+
+    def _written(self) -> list[Raw]:
         if len(self.columns) == 1:
             cells = self.table.cells(self.columns[0])
             trimmed = {cell: _raw(cell) for cell in {cell for cell in cells if isinstance(cell, str)}}

@@ -18,6 +18,10 @@ class TableOptions(TypedDict, total=False):
     group: Column | None
     #: `A,B,C`, a file with one name per line, or the names.
     classes: str | PathLike[str] | Sequence[str] | None
+    #: Of two classes, the one that precision, recall and F1 are about.
+    positive: str | int | None
+    #: Labels that mean "no label". Their rows are left out.
+    skip_label: str | int | Sequence[str | int] | None
     kind: Literal["class", "multilabel", "number"] | str | None
     #: A workbook's sheet, by name or by position from 1.
     sheet: str | int | None

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 from gluetune.data.dataset import Dataset, Split
 from gluetune.data.tables import layout
-from gluetune.data.tables.classes import lookalikes
+from gluetune.data.tables.classes import lookalikes, with_positive
 from gluetune.data.tables.declaration import declare, text_fields
 from gluetune.data.tables.examples import count_rows, drop_incomplete, make_examples, usable_ids
 from gluetune.data.tables.labels import LabelCells, Scheme, chosen_kind, infer_scheme, scheme_like
 from gluetune.data.tables.layout import Columns
-from gluetune.data.tables.options import TableOptions
+from gluetune.data.tables.options import TableOptions, listed
 from gluetune.data.tables.reading import join
 from gluetune.data.tables.table import Table
 from gluetune.errors import UsageError, unknown
@@ -58,7 +58,7 @@ class SplitTables:
         lead = self._lead()
         table = join(self.pieces[lead]())
         columns = self._lead_columns(table, labels=labels)
-        loaded = {lead: _Loaded(columns, LabelCells(table, columns.get("label", ())))}
+        loaded = {lead: _Loaded(columns, self._label_cells(table, columns.get("label", ())))}
         if self.like is None:
             others = [split for split in _USUAL_SPLITS if split in self.pieces and split != lead]
             loaded |= {split: self._load(split, columns) for split in others}
@@ -68,6 +68,8 @@ class SplitTables:
             notices = _class_notices(task)
         else:
             scheme, task, notices = None, self.like, []
+        if labels:
+            task = with_positive(task, self.options.get("positive"))
         _tell(table, columns, task if labels and self.like is None else None)
 
         def read(split: str) -> Split:
@@ -103,7 +105,10 @@ class SplitTables:
     def _load(self, split: str, known: Columns) -> _Loaded:
         table = join(self.pieces[split]())
         label = layout.recall_label(table, self.options, known) if "label" in known else ()
-        return _Loaded(self._inputs(table, known), LabelCells(table, label))
+        return _Loaded(self._inputs(table, known), self._label_cells(table, label))
+
+    def _label_cells(self, table: Table, columns: tuple[str, ...]) -> LabelCells:
+        return LabelCells(table, columns, listed(self.options.get("skip_label")))
 
     def _inputs(self, table: Table, known: Columns | None) -> dict[str, tuple[str, ...]]:
         fields = self.like.fields if self.like else text_fields(known) if known else None

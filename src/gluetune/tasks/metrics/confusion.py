@@ -25,7 +25,9 @@ def class_counts(answers: Answers) -> Tally:
         starts = [np.arange(len(answers) + 1)] * 2
     # Scored rows may hold a class that the training rows lacked.
     undeclared = sorted(set(chain(*names)).difference(answers.task.classes))
-    columns = {name: column for column, name in enumerate([*answers.task.classes, *undeclared])}
+    # Of two classes, the formulas find the positive one in the second column.
+    declared = sorted(answers.task.classes, key=lambda name: name == answers.task.positive_class)
+    columns = {name: column for column, name in enumerate([*declared, *undeclared])}
     gold, predicted = (_indicators(*side, columns) for side in zip(names, starts, strict=True))
     rows = hstack([gold * predicted, gold, predicted], format="csr")
     return Tally(rows, _extremes(gold.sum(axis=0), predicted.sum(axis=0)))
