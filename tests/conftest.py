@@ -37,13 +37,13 @@ def made_up_data(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def reviews(tmp_path_factory):
-    """A task of eight separable rows, which are also its validation rows."""
-    from tests.support.tiny import SEPARABLE
+    """A task of eight separable rows. A tiny model reads its validation rows as the same rows."""
+    from tests.support.tiny import SEPARABLE, UNSEEN
 
     folder = tmp_path_factory.mktemp("data") / "reviews"
     folder.mkdir()
-    for split in ("train", "validation"):
-        (folder / f"{split}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in SEPARABLE))
+    for split, rows in (("train", SEPARABLE), ("validation", UNSEEN)):
+        (folder / f"{split}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     return folder
 
 

@@ -53,6 +53,12 @@ def unwritable(out: PathLike[str], error: OSError) -> UsageError:
     return UsageError("bad_output", f"--out {out} cannot be written: {error.strerror}. Choose another.")
 
 
+def disk_full(path: PathLike[str], error: OSError, remedy: str = "repeat the command") -> RunError:
+    return RunError(
+        "disk_full", f"{path} cannot be written: {error.strerror}. Free some space, and {remedy}."
+    )
+
+
 def missing_extra(extra: str, purpose: str, module: str | None) -> UsageError:
     return UsageError(
         "missing_extra", f'{purpose} needs {module}. Install it with: pip install "gluetune[{extra}]"'
@@ -69,7 +75,7 @@ def needing_extra(extra: str, purpose: str) -> Iterator[None]:
 
 
 class Interrupted(KeyboardInterrupt):
-    """Training was asked to stop, and has saved a checkpoint. It passes through `except Exception`."""
+    """A signal asked the command to stop. It passes through `except Exception`, as Ctrl-C does."""
 
     def __init__(self, message: str, signal_number: int) -> None:
         super().__init__(message)

@@ -1,12 +1,22 @@
 """Hashing files, and writing them so that a crash never leaves half of one."""
 
+import errno
 import hashlib
 import os
+import shutil
+import signal
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from gluetune.errors import Interrupted
+
 UNFINISHED_SUFFIX = ".unfinished"
+
+_NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+# A draft's name must fit the file system's limit of 255 bytes, whatever the script.
+_LONGEST_DRAFT_STEM = 50
 
 
 def digest(path: Path) -> str:
@@ -18,15 +28,50 @@ def joint_digest(paths: Iterable[Path]) -> str:
     return hashlib.sha256(b"".join(bytes.fromhex(digest(path)) for path in paths)).hexdigest()
 
 
+def is_disk_full(error: BaseException) -> bool:
+    """Return whether a write failed for lack of space, a quota or a limit on the size of files."""
+    return isinstance(error, OSError) and error.errno in _NO_SPACE
+
+
+@contextmanager
+def raising_on_sigterm() -> Iterator[None]:
+    """Turn SIGTERM into `Interrupted`, so that drafts are removed as they are after Ctrl-C.
+
+    A program that has its own handler for the signal keeps it.
+    """
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    if not in_main_thread or signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL:
+        yield
+        return
+
+    def stop(number: int, _frame: object) -> None:
+        raise Interrupted("Stopped.", number)
+
+    signal.signal(signal.SIGTERM, stop)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
 @contextmanager
 def replacing(target: Path) -> Iterator[Path]:
-    """Yield a path beside `target` to write to; it becomes `target` only if the block succeeds."""
+    """Yield a draft to write to, which becomes `target` only if the block succeeds.
+
+    An existing target keeps its mode. A symbolic link stays a link, and the file behind it is replaced.
+    """
+    target = target.resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
-    draft = target.with_name(f".{target.name}.{os.getpid()}{UNFINISHED_SUFFIX}")
-    try:
-        yield draft
-        with draft.open("rb+") as written:
-            os.fsync(written.fileno())
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
+    draft = target.with_name(f".{target.name[-_LONGEST_DRAFT_STEM:]}.{os.getpid()}{UNFINISHED_SUFFIX}")
+    with raising_on_sigterm():
+        try:
+            if target.exists():
+                draft.touch(0o600)  # The old file may be one that other users must not read.
+            yield draft
+            with draft.open("rb+") as written:
+                os.fsync(written.fileno())
+            if target.exists():
+                shutil.copymode(target, draft)
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)

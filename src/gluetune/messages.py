@@ -1,8 +1,10 @@
 """What gluetune tells people while it works. All of it goes to standard error."""
 
 import logging
+import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 
@@ -20,12 +22,31 @@ def first_few(items: Iterable[object], most: int = 8, between: str = ", ") -> st
     return between.join(shown if len(shown) <= most else [*shown[:most], "..."])
 
 
+def printable(text: str) -> str:
+    """Spell out the control characters that a terminal would act on, such as the escape in a label."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """Drop every message that is logged inside."""
+
+    def drop(_: logging.LogRecord) -> bool:
+        return False
+
+    log.addFilter(drop)
+    try:
+        yield
+    finally:
+        log.removeFilter(drop)
+
+
 class _StandardError(logging.Handler):
     """Looks the stream up for each line, because progress bars and notebooks replace it."""
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
-        print(prefix + record.getMessage(), file=sys.stderr)
+        print(prefix + printable(record.getMessage()), file=sys.stderr)
 
 
 log = logging.getLogger("gluetune")

@@ -62,7 +62,8 @@ def test_the_headline_is_the_mean_of_the_official_metrics_unless_one_is_named():
     no, yes = task.classes
     scored = [(split_of([yes, yes, yes, no]), [yes, yes, no, no])]
     result, notices = score_result(task, scored)
-    assert (result.metric, result.score, notices) == ("mean(f1, accuracy)", 77.5, [])
+    assert (result.metric, result.score) == ("mean(f1, accuracy)", 77.5)
+    assert codes(notices) == ["no_better_than_majority"]
     assert result.majority == pytest.approx((600 / 7 + 75) / 2)
     assert headline(task, scored) == 77.5
 
@@ -85,13 +86,13 @@ def test_two_splits_count_equally():
     reach = 1.96 * math.sqrt(80 * 20 / 100 + 60 * 40 / 300) / 2
     assert result.interval == pytest.approx((70 - reach, 70 + reach), abs=0.9)
     assert result.partial
-    assert codes(notices) == ["partial"]
-    assert "300 of the 301" in notices[0].message
+    assert codes(notices) == ["no_better_than_majority", "partial", "no_better_than_majority"]
+    assert "300 of the 301" in notices[1].message
 
 
 def test_one_class_is_flagged_beside_the_majority():
     _, notices = score_result(own_task(), [(split_of(["yes", "yes", "yes", "no"]), ["no"] * 4)])
-    assert codes(notices) == ["one_class"]
+    assert codes(notices) == ["one_class", "no_better_than_majority"]
     assert "'no'" in notices[0].message
     assert "75.00" in notices[0].message
 

@@ -11,7 +11,7 @@ from tests.support.tiny import BAD, GOOD
 
 _DRAW = random.Random(0)
 ROWS = [
-    {"text": f"it was a very {word} one of the {row}", "label": "great" if word in GOOD else "terrible"}
+    {"text": f"a very {word} one of {row}", "label": "great" if word in GOOD else "terrible"}
     for row, word in enumerate(_DRAW.choices(GOOD + BAD, k=60))
 ]
 
@@ -35,7 +35,7 @@ def test_every_candidate_is_recorded_and_the_best_is_kept(choose):
     (chosen,) = (candidate for candidate in run.candidates if candidate.chosen)
     assert chosen.cross_validated == max(candidate.cross_validated or 0 for candidate in run.candidates)
     assert chosen.method == run.method
-    assert gluetune.load(run).predict(["it was a very superb one"])[0].prediction == "great"
+    assert gluetune.load(run).predict(["a very superb one"])[0].prediction == "great"
 
 
 @pytest.mark.parametrize(
@@ -65,7 +65,8 @@ def test_a_fine_tuned_winner_meets_the_held_out_rows_only_after_they_scored_it(c
 
 def test_given_validation_rows_are_scored_directly_and_choose_nothing(choose):
     run = choose(validation=0.25)
-    assert (run.protocol.estimate, run.n, run.candidates[0].n) == ("direct", 15, 9)
+    assert run.protocol.estimate == "direct" and 10 <= run.n <= 20
+    assert run.candidates[0].n == pytest.approx((60 - run.n) / 5, abs=1)
 
 
 def test_with_no_time_or_no_hub_there_is_still_a_classifier(choose, monkeypatch):

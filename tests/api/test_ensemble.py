@@ -8,10 +8,10 @@ import gluetune
 from gluetune.analysis.averaging import Average
 from gluetune.tasks.task import Prediction
 from tests.support import runs
-from tests.support.tiny import SEPARABLE, separable
+from tests.support.tiny import UNSEEN, separable
 
 TASK, _ = separable()
-TEXTS = [row["text"] for row in SEPARABLE]
+TEXTS = [row["text"] for row in UNSEEN]
 
 
 def answer(*chances, task=TASK, offsets=None):
@@ -82,7 +82,7 @@ def test_members_that_were_scored_on_other_rows_give_no_score(train, reviews, tm
 
 
 def test_runs_that_read_other_columns_are_refused(train, tmp_path):
-    rows = [row | {"title": f"a {row['text']} film"} for row in SEPARABLE]
+    rows = [row | {"title": f"a {row['text']} film"} for row in UNSEEN]
     members = [train(rows, out=column, text=column, steps=1) for column in ("text", "title")]
     with pytest.raises(gluetune.UsageError, match="read other columns"):
         gluetune.ensemble(members, out=tmp_path / "both")

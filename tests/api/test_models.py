@@ -153,7 +153,7 @@ def test_a_models_own_code_does_not_run_unasked(train, tiny, tmp_path):
 def test_a_changed_base_model_is_noticed(train, tmp_path):
     run = train(model=save_model(tmp_path / "base", "bert"), method="lora")
     save_model(tmp_path / "base", "bert", initializer_range=0.3)
-    with pytest.raises(UsageError, match="have changed"):
+    with pytest.raises(UsageError, match="has other weights"):
         gluetune.load(run).predict(["good"])
 
 

@@ -187,7 +187,7 @@ def test_the_majority_comes_from_the_training_rows(made_up_data, tmp_path):
     assert json.loads(lines(result.out, "ReCoRD.jsonl")[0])["label"] == "Boris"  # Named twice, and Ada once.
     assert result.warnings[0].code == "filled"
 
-    result = gluetune.submission("glue", fill="majority", out=tmp_path / "a.zip")
+    result = gluetune.submission("glue", fill="majority", out=tmp_path / "b.zip")
     assert lines(result.out, "STS-B.tsv")[1] == "0\t2.820"
 
 
@@ -208,7 +208,7 @@ def test_several_arms_need_a_name(named, runs, tmp_path):
     for name, lr in (("slow", 1e-5), ("fast", 1e-3)):
         copy(runs / "superglue/cb", tmp_path / name, arm=name if named else None, lr=lr)
     names = [each.name for each in gluetune.compare([tmp_path / "slow", tmp_path / "fast"]).arms]
-    options = {"fill": "majority", "out": tmp_path / "a.zip"}
+    options = {"fill": "majority", "out": tmp_path / "a.zip", "overwrite": True}
     with pytest.raises(gluetune.UsageError, match="--arm") as caught:
         gluetune.submission("superglue", tmp_path, **options)
     assert all(name in caught.value.message for name in names)
@@ -233,7 +233,7 @@ def test_an_archive_that_fails_its_check_replaces_nothing(tmp_path, monkeypatch)
     (tmp_path / "a.zip").write_text("earlier")
     monkeypatch.setattr(api, "official_text", lambda *given: official_text(*given).replace("\n5\t", "\n4\t"))
     with pytest.raises(gluetune.RunError, match=r"CoLA\.tsv.*also in row"):
-        gluetune.submission("glue", fill="majority", out=tmp_path / "a.zip")
+        gluetune.submission("glue", fill="majority", out=tmp_path / "a.zip", overwrite=True)
     assert [file.read_text() for file in tmp_path.iterdir()] == ["earlier"]
 
 
@@ -269,7 +269,7 @@ def test_an_unfinished_run_is_passed_over_with_a_warning(runs, tmp_path):
     result = gluetune.submission("superglue", tmp_path, fill="majority", out=tmp_path / "a.zip")
     assert (sources(result)["CB.jsonl"], result.warnings[0].code) == ("done", "skipped_run")
     with pytest.raises(gluetune.UsageError, match="has not finished"):
-        gluetune.submission("superglue", folder.path, fill="majority", out=tmp_path / "a.zip")
+        gluetune.submission("superglue", folder.path, fill="majority", out=tmp_path / "b.zip")
 
 
 def test_the_example_study_trains_both_of_superglues_baselines():

@@ -40,6 +40,7 @@ def test_a_run_has_its_files_and_loads_after_it_moves_and_its_data_goes(train, r
         "weights.safetensors",
         "log.jsonl",
         "predictions",
+        "text-hashes.safetensors",
     }
     torch.testing.assert_close(runs.probabilities(gluetune.load(moved).predict(TEXTS)), expected)
 
@@ -103,8 +104,8 @@ def test_a_non_finite_loss_names_its_step_and_records_no_score(train, tmp_path):
 def test_one_class_and_cut_rows_are_reported(train):
     with runs.after_step(4, lambda model: model.readout.layer.bias.data[0].fill_(50)):
         run = train(max_length=4)
-    assert codes(run) == ["leak", "truncated", "truncated", "one_class"] and run.majority == 50
-    assert run.warnings[1].message.startswith("4 training rows")
+    assert codes(run) == ["truncated", "truncated", "one_class", "no_better_than_majority"]
+    assert run.majority == 50 and run.warnings[0].message.startswith("4 training rows")
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
@@ -184,7 +185,7 @@ def test_selection_keeps_the_best_checkpoint_across_a_resume_and_is_marked(train
     with runs.after_step(31, lambda model: model.readout.layer.bias.data[0].fill_(1e3)):
         run = train(resume=True, **options)
     assert run.score == 100 and run.protocol.selected_step <= 30
-    assert codes(run) == ["leak", "selected_on_validation"]
+    assert codes(run) == ["selected_on_validation"]
 
 
 def test_a_holdout_comes_out_of_the_training_rows(train):

@@ -34,7 +34,7 @@ def test_a_longer_roster_adds_only_the_new_names(contest, tmp_path, content):
     assert (invited.names, len(invited.warnings)) == (["Zoë Li", "=Dora"], 1)
     assert [row["name"] for row in read_csv(tmp_path / "more.csv")] == ["Zoë Li", "'=Dora"]
     assert stat.S_IMODE((tmp_path / "more.csv").stat().st_mode) == 0o600
-    with pytest.raises(UsageError, match="only copy"):
+    with pytest.raises(UsageError, match="--overwrite"):
         board.invite(made.folder, [{"name": "Emil"}], out=tmp_path / "more.csv")
 
 

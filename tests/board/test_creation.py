@@ -106,11 +106,11 @@ def test_the_printed_commands_answer_each_of_several_tasks(contest, messages, ma
     ]
 
 
-def test_hidden_rows_that_are_also_training_rows_are_warned_of(contest, tmp_path):
+def test_hidden_rows_that_are_also_training_rows_are_left_out(contest, tmp_path):
     write_messages(tmp_path / "mail" / "train.csv", 10)
     write_messages(tmp_path / "mail" / "test.csv", 10, 7)
     (leak,) = (each for each in contest(tmp_path / "mail").created.warnings if each.code == "leak")
-    assert leak.message.startswith("3 hidden rows")
+    assert leak.message.startswith("3 rows of mail are left out")
 
 
 def test_groups_and_repeated_texts_stay_on_one_side_and_other_columns_stay_behind(contest, tmp_path):

@@ -16,6 +16,7 @@ _FEEBLE = {"num_hidden_layers": 1, "hidden_size": 4, "num_attention_heads": 1}
 #: By hub id, a tiny model's family and settings. Each becomes a folder of that name, which wins over the hub.
 MODELS = {
     "FacebookAI/roberta-base": ("roberta", {}),
+    "FacebookAI/xlm-roberta-base": ("xlm-roberta", {}),
     "Qwen/Qwen3-0.6B": ("qwen3", {}),
     "distilbert/distilbert-base-uncased-finetuned-sst-2-english": (
         "distilbert",

@@ -33,7 +33,7 @@ def test_tfidf_needs_only_onnxruntime(tmp_path, kind, paired):
     )
     assert gluetune.export(run, format="onnx", out=tmp_path / "out", limit=20).agreement == 100
     onnx.checker.check_model(tmp_path / "out" / "model.onnx")
-    rows = PAIRS if paired else [*TEXTS, ""]
+    rows = [*PAIRS, ("", "good")] if paired else TEXTS
     assert_same(predict_alone(tmp_path / "out", rows, "tokenizers"), gluetune.load(run).predict(rows))
 
 
@@ -50,7 +50,7 @@ def test_a_transformer_needs_no_torch(train, tiny, tmp_path, family, method, kin
     run = unsettle(train(table(kind, paired=paired), model=model, method=method, kind=kind, max_length=24))
     assert gluetune.export(run, format="onnx", out=tmp_path / "out", limit=20).agreement == 100
     assert sys.prefix.encode() not in (tmp_path / "out" / "model.onnx").read_bytes()
-    rows = PAIRS if paired else [*TEXTS, ""]
+    rows = [*PAIRS, ("", "good")] if paired else TEXTS
     assert_same(predict_alone(tmp_path / "out", rows), gluetune.load(run).predict(rows))
 
 

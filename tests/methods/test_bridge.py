@@ -11,7 +11,7 @@ from gluetune.methods.peft.bridge_options import REFUSED, TYPES
 from gluetune.training.assembly import place
 from tests.support import runs
 from tests.support.parts import randomised
-from tests.support.tiny import SEPARABLE, batch_of, build, scores_of, separable
+from tests.support.tiny import UNSEEN, batch_of, build, scores_of, separable
 
 TASK, EXAMPLES = separable()
 #: Where a type's defaults are wider than the tiny models.
@@ -84,7 +84,7 @@ def test_a_run_learns_and_reloads(train, name, family, rate):
     """dora is the bridge's row in the conformance suite."""
     run = train(family=family, method="peft", options=options(name), lr=rate, steps=30, batch_size=8)
     assert run.score == 100
-    predictions = gluetune.load(run.path).predict([row["text"] for row in SEPARABLE])
+    predictions = gluetune.load(run.path).predict([row["text"] for row in UNSEEN])
     torch.testing.assert_close(runs.probabilities(predictions), runs.saved_probabilities(run))
 
 

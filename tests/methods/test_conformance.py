@@ -16,11 +16,11 @@ from gluetune.backbones.families import family_of
 from gluetune.methods import catalog, plan
 from tests.methods.rows import ALWAYS, METHODS
 from tests.support import runs
-from tests.support.tiny import FAMILIES, SEPARABLE, SMALL
+from tests.support.tiny import FAMILIES, SEPARABLE, SMALL, UNSEEN
 
 USUAL = {(method, family) for method, (family, _) in METHODS.items()}
 USUAL |= set(product(["full", "lora"], FAMILIES)) | set(product(["full"], SMALL))
-TEXTS = [row["text"] for row in SEPARABLE]
+TEXTS = [row["text"] for row in UNSEEN]
 
 
 @pytest.fixture
@@ -96,7 +96,8 @@ def test_fits_separable_rows(train, method, family):
     options = {"steps": 40 * _trains(method)} | METHODS[method][1]
     if method == "full" and family in SMALL:
         options["lr"] = 2e-2
-    assert train(family=family, method=method, batch_size=8, **options).score == 100
+    answers = train(family=family, method=method, batch_size=8, **options).predict(SEPARABLE)
+    assert [answer.prediction for answer in answers] == [row["label"] for row in SEPARABLE]
 
 
 @cases()

@@ -17,7 +17,8 @@ from gluetune.tasks.task import Prediction
 from gluetune.training import courses
 from tests.support import runs
 from tests.support.parts import moved_by_a_step
-from tests.support.tiny import SEPARABLE, batch_of, build, lesson_of, scores_of, separable
+from tests.support.tables import messages
+from tests.support.tiny import SEPARABLE, UNSEEN, batch_of, build, lesson_of, scores_of, separable
 
 TASK, EXAMPLES = separable()
 FLIPPED = [replace(row, label=other.label) for row, other in zip(EXAMPLES, EXAMPLES[::-1], strict=True)]
@@ -89,7 +90,7 @@ def test_the_teacher_runs_once_for_all_epochs_and_seeds(train, teacher):
 
 
 def test_unlabelled_text_and_copies_learn_from_the_teacher_alone(train, teacher, tmp_path, rows_trained_on):
-    (pool := tmp_path / "pool.csv").write_text("text\na superb trip\nGood  good\n")
+    (pool := tmp_path / "pool.csv").write_text("text\na superb trip\nGood  good¶\n", encoding="utf-8")
     train(method="distill", teacher=teacher(), options={"distill": {"unlabelled": str(pool), "copies": 3}})
     further = [row for row in rows_trained_on if not row.note("labelled")]
     assert len(further) == len(rows_trained_on) - 8 > 3
@@ -140,7 +141,10 @@ def test_copies_are_new_seeded_and_never_empty():
 def test_other_kinds_of_answer_are_distilled(train, tmp_path, labels):
     (task := tmp_path / "rows").mkdir()
     for split in ("train", "validation"):
-        rows = [{"text": row["text"], "label": labels(at)} for at, row in enumerate(SEPARABLE)] * 2
+        rows = [
+            {"text": row["text"], "label": labels(at)}
+            for at, row in enumerate(SEPARABLE if split == "train" else UNSEEN)
+        ] * 2
         (task / f"{split}.jsonl").write_text("\n".join(map(json.dumps, rows)))
     first = train(task, out="teacher", steps=30, lr=3e-3, batch_size=16)
     second = train(
@@ -182,19 +186,13 @@ def test_what_cannot_teach_is_refused_before_training(train, tiny, teacher, tmp_
         assert not (tmp_path / "run").exists() and not memo_files()  # Nor has the teacher answered the rows.
 
 
-def test_a_teacher_that_learned_the_scored_rows_is_pointed_out(train, teacher, reviews, tmp_path):
-    def leaks(task, teacher, **options):
-        run = train(task, method="distill", teacher=teacher, steps=1, overwrite=True, **options)
-        return any(own.code == "leak" and "teacher" in own.message for own in run.warnings)
+def test_rows_that_the_teacher_learned_are_not_scored(train, tmp_path):
+    def leak(teacher):
+        return train(rows, method="distill", teacher=teacher, steps=1, overwrite=True, data_seed=1).leak
 
-    file = reviews / "train.jsonl"
-    first, second = (train(file, out=f"teacher{seed}", data_seed=seed, validation=0.5) for seed in (1, 2))
-    alike = {"data_seed": 1, "validation": 0.5}
-    assert not leaks(file, first, **alike, select_on="half")
-    assert not leaks(file, first, validation=reviews / "validation.jsonl")
-    assert leaks(file, second, **alike)
-    assert leaks(file, gluetune.ensemble(first, second, out=tmp_path / "both"), **alike)
-    assert leaks(reviews, teacher(), validation=0.5)
+    rows = messages(60)
+    alike, other = (train(rows, out=f"teacher{seed}", data_seed=seed) for seed in (1, 2))
+    assert leak(alike) == 0 < leak(other) == leak(gluetune.ensemble(alike, other, out=tmp_path / "both"))
 
 
 def test_the_layers_that_are_matched_and_kept():

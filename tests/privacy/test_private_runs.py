@@ -64,16 +64,15 @@ def test_nothing_of_the_rows_is_logged_or_stored(train, tmp_path, capsys):
         run = train(table, overwrite=True, **PRIVATE)
         assert run.score is None and not (run.path / "predictions").exists()
         seen.append(
-            [runs.record(run) | {"cost": None}, runs.lines(run.path / "log.jsonl"), capsys.readouterr().err]
+            [
+                runs.record(run) | {"cost": None, "ledger_salt": None},
+                runs.lines(run.path / "log.jsonl"),
+                capsys.readouterr().err,
+            ]
         )
         assert seen[-1][1] == [{"step": step} for step in (1, 2, 3, 4)]
     assert seen[0][:2] == seen[1][:2]
     assert seen[0][2].splitlines()[-1] == seen[1][2].splitlines()[-1] and "Reading" not in seen[1][2]
-
-
-def test_a_private_number_has_no_range_from_the_rows(train):
-    rows = [{"text": row["text"], "label": 1234.5 + at} for at, row in enumerate(SEPARABLE)]
-    assert runs.record(train(rows, method="lora", epsilon=3, kind="number"))["task"]["bounds"] is None
 
 
 def test_the_command_says_what_is_protected(tiny, reviews, tmp_path, capsys):
@@ -122,5 +121,5 @@ def test_a_damaged_ledger_is_found_before_a_model_loads(train, monkeypatch, clie
 
 
 def test_a_start_that_saw_the_rows_openly_is_refused(train):
-    with pytest.raises(gluetune.UsageError, match="saw these same rows"):
+    with pytest.raises(gluetune.UsageError, match="saw 8 of these rows"):
         train(init_from=train(out="open", method="lora"), **PRIVATE)

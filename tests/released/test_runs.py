@@ -23,7 +23,7 @@ def test_a_run_gives_its_stored_answers(stored, name):
 
 @pytest.mark.parametrize(
     "name",
-    ["full", "multilabel", "number", "pair", "numeric-classes", "joint", "ensemble", "private", "tfidf"],
+    ["full", "multilabel", "number", "pair", "numeric-classes", "joint", "ensemble", "private"],
 )
 def test_a_run_gets_its_stored_score_on_new_rows(stored, name):
     for asked in expected("runs", stored)[name]["asked"]:
@@ -31,6 +31,12 @@ def test_a_run_gets_its_stored_score_on_new_rows(stored, name):
             stored / "runs" / name, asked["table"], device="cpu", **asked["options"]
         )
         assert_holds(observing.scores(evaluation), asked["scores"], 1e-3)
+
+
+def test_a_stored_run_is_not_scored_on_a_training_row_whose_accents_are_composed(stored):
+    (asked,) = expected("runs", stored)["tfidf"]["asked"]
+    evaluation = gluetune.evaluate(stored / "runs/tfidf", asked["table"], device="cpu")
+    assert (evaluation.n, evaluation.leak) == (asked["scores"]["n"] - 1, 1)
 
 
 def test_a_short_text_gets_the_same_answer_when_it_is_alone(stored):

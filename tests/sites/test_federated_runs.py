@@ -13,6 +13,7 @@ from gluetune.sites import letters
 from gluetune.sites.letters import Order, Reply
 from tests.support.runs import assert_same_weights, record
 from tests.support.sites import CLASSES, OPTIONS, ROWS, connected, dealt, make_site, write_rows
+from tests.support.tiny import UNSEEN
 
 
 @pytest.fixture
@@ -53,7 +54,7 @@ def failures(run):
 def test_sites_end_with_the_weights_of_the_simulation(joined, run, tiny, tmp_path, method):
     joined()
     same = {"method": method, "rounds": 3, "options": {"federation.share": 0.7}}
-    same["validation"] = write_rows(tmp_path / "public.jsonl", ROWS[::3])
+    same["validation"] = write_rows(tmp_path / "public.jsonl", UNSEEN)
     real = run(**same)
     simulated = gluetune.train(
         ROWS,
@@ -64,7 +65,7 @@ def test_sites_end_with_the_weights_of_the_simulation(joined, run, tiny, tmp_pat
         **OPTIONS | same,
     )
     assert_same_weights(real, simulated)
-    assert (real.score, real.n) == (simulated.score, 11)
+    assert (real.score, real.n) == (simulated.score, 8)
     assert real.federation.bytes_sent == simulated.federation.bytes_sent
     assert record(real)["protocol"]["trained_rows"] == record(simulated)["protocol"]["trained_rows"]
     assert gluetune.load(real.path).predict(["good film"])[0].prediction in CLASSES.split(",")
@@ -74,7 +75,10 @@ def test_sites_end_with_the_weights_of_the_simulation(joined, run, tiny, tmp_pat
     ("change", "options"),
     [
         (lambda row: row | {"text_pair": "the film"}, {}),
-        (lambda row: row | {"label": len(row["text"]) / 7}, {"classes": None, "kind": "number"}),
+        (
+            lambda row: row | {"label": len(row["text"]) / 7},
+            {"classes": None, "kind": "number", "label_range": "0,9"},
+        ),
         (
             lambda row: row | {"label": [row["label"], *["great"] * ("a" in row["text"])]},
             {"kind": "multilabel"},

@@ -144,7 +144,7 @@ def test_a_search_chooses_on_rows_that_are_not_reported(study, pool, home):
         assert (record(run).recipe["lr"], record(run).protocol.selected_on) == (0.003, "holdout")
         assert record(run).data["train"].n == len(rows.training)
     assert ids(good) == ids(idle) < {row.id for row in rows.training.examples}
-    assert not ids(good) & ids(result.runs[0])
+    assert len(ids(good)) > 1 and not ids(good) & ids(result.runs[0])
     assert record(good).data["train"].n + len(ids(good)) == len(rows.training)
     assert [arm.runs for arm in result.comparison.arms] == [2]
 

@@ -4,7 +4,7 @@ from functools import cache
 
 import torch
 import transformers
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from gluetune.backbones.pretrained import Pretrained
 from gluetune.core.axes import Lesson
@@ -19,6 +19,7 @@ from gluetune.training.assembly import assemble, equip_for_training
 _WORDS = """great terrible correct incorrect Yes No Maybe A B It was This is good bad fine awful lovely poor
 superb dull film meal trip book the a very positive negative"""
 _SPECIALS = {"bos_token": "<s>", "pad_token": "<pad>", "eos_token": "</s>", "mask_token": "<mask>"}
+_DROPPED = "¶"
 _IDS = {"bos_token_id": 0, "pad_token_id": 1, "eos_token_id": 2}
 _SIZE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 258}
 _ENCODER = _SIZE | {"intermediate_size": 64, "initializer_range": 0.1}
@@ -102,11 +103,14 @@ SEPARABLE = [
     for label, words in (("great", GOOD), ("terrible", BAD))
     for index, word in enumerate(words)
 ]
+#: Training rows are left out of scores. These are other texts, but the tiny tokenizers drop the added mark.
+UNSEEN = [row | {"text": row["text"] + _DROPPED} for row in SEPARABLE]
 
 
 @cache
 def _tokenizer(family):
     tokenizer = Tokenizer(models.BPE())
+    tokenizer.normalizer = normalizers.Replace(_DROPPED, "")
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(

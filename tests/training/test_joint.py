@@ -13,7 +13,7 @@ from gluetune.methods.basic.mixture import mixture
 from gluetune.runs.folder import RunFolder
 from gluetune.tasks.task import Example
 from tests.support import runs
-from tests.support.tiny import BAD, GOOD, SEPARABLE
+from tests.support.tiny import BAD, GOOD, SEPARABLE, UNSEEN
 
 GRADES = dict(zip([*GOOD, *BAD], cycle(["A", "B", "Maybe"])))
 ROWS = [
@@ -26,8 +26,9 @@ def grades(tmp_path):
     """Another task on the same texts, with three classes."""
     (folder := tmp_path / "grades").mkdir()
     rows = [{"text": row["text"], "label": GRADES[row["text"].split()[-1]]} for row in SEPARABLE]
-    for split in ("train", "validation"):
-        (folder / f"{split}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    for split, texts in (("train", SEPARABLE), ("validation", UNSEEN)):
+        graded = (row | {"text": text["text"]} for row, text in zip(rows, texts, strict=True))
+        (folder / f"{split}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in graded))
     return folder
 
 

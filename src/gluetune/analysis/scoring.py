@@ -188,6 +188,14 @@ def _notices(split: Split, answers: Answers, score: Score, metrics: Sequence[Met
         if score.majority is not None:
             message += f" Always answering the commonest label scores {score.majority:.2f} ({score.metric})."
         yield Notice("one_class", message)
+    if score.interval and score.majority is not None and score.interval[0] <= score.majority:
+        question = " Is the label column the right one, and are there enough rows?" if task.columns else ""
+        yield Notice(
+            "no_better_than_majority",
+            f"The 95% interval on {split.name} reaches down to {score.interval[0]:.2f}, and always answering "
+            f"the commonest label scores {score.majority:.2f}, so the model may have learned "
+            f"nothing.{question}",
+        )
     if metrics[0].family == "correlation" and score.interval and len(split) < _ROWS_FOR_CORRELATION:
         yield Notice(
             "few_rows",

@@ -1,7 +1,6 @@
 """`check`: examine labelled rows before training on them."""
 
 import hashlib
-import os
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,10 +13,9 @@ from gluetune.analysis.audit.findings import PROBLEMS, review_sheet
 from gluetune.analysis.audit.repeats import check_repeats, rows_by_text
 from gluetune.analysis.audit.summary import Summary, summarise
 from gluetune.analysis.audit.suspects import Search, find_suspects
-from gluetune.api.outputs import Outcome
+from gluetune.api.outputs import Outcome, check_output
 from gluetune.data.dataset import Dataset, Split
 from gluetune.data.sources import open_dataset
-from gluetune.data.tables.folders import split_files
 from gluetune.data.tables.options import TableOptions
 from gluetune.data.tables.writing import check_writable, write_table
 from gluetune.errors import UsageError
@@ -63,6 +61,7 @@ def check(
     data_seed: int | None = None,
     data_dir: PathLike | None = None,
     out: PathLike | None = None,
+    overwrite: bool = False,
     **table: Unpack[TableOptions],
 ) -> Audit:
     """Describe every split of `task`, and list the rows that need review, likeliest wrong label first.
@@ -73,7 +72,7 @@ def check(
     given = {"limit": limit, "data_seed": data_seed, "data_dir": data_dir, "out": out}
     options, table = parse(_Options, given | dict(table))
     check_writable(options.out)
-    _refuse_to_overwrite(task, options.out)
+    check_output(options.out, [task, table.get("classes")], overwrite=overwrite, data_dir=options.data_dir)
     dataset = open_dataset(task, data_dir=options.data_dir, **table)
     declared, splits = dataset.task, _present_splits(dataset)
 
@@ -104,17 +103,6 @@ def check(
         warnings=dataset.notices + repeat_notices + class_notices + suspects.notices,
         rows=rows,
     )
-
-
-def _refuse_to_overwrite(source: Any, out: Path | None) -> None:
-    if out is None or not out.exists() or not isinstance(source, str | os.PathLike):
-        return
-    path = Path(source).expanduser()
-    read = [file for files in split_files(path).values() for file in files] if path.is_dir() else [path]
-    if out.resolve() in {file.resolve() for file in read}:
-        raise UsageError(
-            "unwritable_file", f"The sheet would replace {out}, which is being checked. Choose another --out."
-        )
 
 
 def _present_splits(dataset: Dataset) -> list[Split]:

@@ -12,7 +12,7 @@ from gluetune.analysis.comparison.latex import latex
 from gluetune.analysis.comparison.markdown import markdown
 from gluetune.analysis.comparison.results import Comparison
 from gluetune.analysis.comparison.spreadsheet import sheet_rows
-from gluetune.api.outputs import PAGE_SUFFIXES, write_text
+from gluetune.api.outputs import PAGE_SUFFIXES, check_output, write_text
 from gluetune.data.tables.writing import write_table
 from gluetune.errors import UsageError
 from gluetune.recipes.request import PathLike
@@ -28,6 +28,7 @@ def compare(
     metric: str | None = None,
     task: str | None = None,
     out: PathLike | Sequence[PathLike] | None = None,
+    overwrite: bool = False,
 ) -> Comparison:
     """Compare `runs`, and all the runs under any folder among them, over seeds and rows together.
 
@@ -43,6 +44,7 @@ def compare(
             raise UsageError(
                 "bad_output", f"Cannot tell what format {target} is. End --out in .html, .md, .tex or .csv."
             )
+        check_output(target, places, overwrite=overwrite)
     # The products are thin, so BLAS's own threads would mostly spin, against those that draw the weights.
     with threadpool_limits(1, "blas"):
         comparison = gather(places, None if baseline is None else os.fspath(baseline), metric, task)

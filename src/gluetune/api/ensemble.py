@@ -7,6 +7,7 @@ from pathlib import Path
 
 from gluetune.analysis.averaging import Average
 from gluetune.analysis.comparison.entries import as_paths
+from gluetune.api.leaks import seen_by
 from gluetune.api.results import Answered, finish, keep_predictions, record_scores
 from gluetune.api.run import Run
 from gluetune.data.dataset import Split
@@ -17,6 +18,7 @@ from gluetune.recipes.request import PathLike, Runtime
 from gluetune.runs.folder import RunFolder
 from gluetune.runs.predictions import read_predictions
 from gluetune.runs.record import Cost, Protocol, Record, Rows
+from gluetune.runs.seen_rows import SeenRows
 from gluetune.runs.versions import versions
 from gluetune.tasks.task import Example, Task
 
@@ -37,15 +39,23 @@ def ensemble(
     record = _described([member.read() for member in members])
     answered = _answered(members, record)
     record_scores(record, answered, metric=record.recipe["metric"])
+    seen = SeenRows.union(seen_by(member.path) for member in members)
+    has_private_member = any(member.read().privacy for member in members)
+    record.provenance = seen.provenance
     with folder.claimed():
         folder.check_free(overwrite=overwrite)
-        folder.begin(record)
-        for number, member in enumerate(members, 1):
-            for file in (member.weights, member.record_file):
-                with replacing(folder.member(number).path / file.name) as draft:
-                    shutil.copyfile(file, draft)
-        keep_predictions(folder, answered)
-        finish(folder, record)
+        with folder.rewritten() as new:
+            new.begin(record)
+            for number, member in enumerate(members, 1):
+                copies = map(member.plugin_copy, member.read().plugin_hashes)
+                for file in filter(
+                    Path.exists, (member.weights, member.text_hashes, *copies, member.record_file)
+                ):
+                    with replacing(new.member(number).path / file.relative_to(member.path)) as draft:
+                        shutil.copyfile(file, draft)
+            seen.save(new)
+            keep_predictions(new, answered, private=has_private_member)
+            finish(new, record)
     return Run.opened(folder, record, Runtime())
 
 
@@ -132,7 +142,7 @@ def _inherited_warnings(members: Sequence[Record]) -> list[Notice]:
         own.code: own
         for member in members
         for own in member.warnings
-        if own.code in ("leak", "selected_on_validation")
+        if own.code in ("leak", "leak_unchecked", "selected_on_validation")
     }
     if any(member.privacy for member in members):
         message = "The members' privacy budgets add up, so none of them holds for the ensemble."
@@ -150,11 +160,18 @@ def _answered(members: Sequence[RunFolder], record: Record) -> Answered:
         return []
     average, answered = Average.of(members), []
     for name, rows in scored[0].items():
-        examples, predictions = zip(
-            *(read_predictions(own.predictions(name)) for own in members), strict=True
-        )
-        merged = list(map(_with_any_text, zip(*examples, strict=True)))
-        answered.append((Split(name, merged, rows.full_size), average(predictions)))
+        saved = [zip(*read_predictions(member.predictions(name)), strict=True) for member in members]
+        by_id = [{example.id: (example, answer) for example, answer in pairs} for pairs in saved]
+        # Each member left out the rows that it had learned.
+        shared = [
+            [answers[id] for answers in by_id] for id in by_id[0] if all(id in other for other in by_id)
+        ]
+        leaked = rows.n - len(shared)
+        record.leak += leaked
+        if shared:
+            merged = [_with_any_text([example for example, _ in row]) for row in shared]
+            predictions = average([[row[member][1] for row in shared] for member in range(len(members))])
+            answered.append((Split(name, merged, rows.full_size - leaked), predictions))
     return answered
 
 

@@ -1,20 +1,24 @@
 """`evaluate`: score a model on labelled rows."""
 
+import os
 import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Unpack
 
 from gluetune.analysis.slices import slicing_columns
+from gluetune.api.leaks import leak_warnings, seen_by, without_learned_rows
 from gluetune.api.models import open_model
 from gluetune.api.results import Evaluation, describe_rows, record_scores, store, truncation
 from gluetune.data import sampling
 from gluetune.data.sources import open_dataset
 from gluetune.data.tables.options import TableOptions
+from gluetune.errors import UsageError
 from gluetune.recipes.request import PathLike, Runtime, Seed, parse
 from gluetune.runs.folder import RunFolder
 from gluetune.runs.record import Cost, Record
 from gluetune.runs.versions import versions
+from gluetune.tasks.catalog import find as find_benchmark
 from gluetune.tasks.metrics import headline_metrics
 
 
@@ -39,6 +43,7 @@ def evaluate(
     device: str | None = None,
     precision: str | None = None,
     plugin: PathLike | Sequence[PathLike] | None = None,
+    base_model: PathLike | Sequence[PathLike] | None = None,
     trust_remote_code: bool = False,
     allow_pickle: bool = False,
     out: PathLike | None = None,
@@ -47,7 +52,8 @@ def evaluate(
 ) -> Evaluation:
     """Score `model` (a run, a hub id or a model folder) on a split of `task`.
 
-    Labels are matched by name. `by` also scores the rows of each value of a column. With `out`, the
+    Labels are matched by name. Of a table, the rows that the run was trained on are left out. `by`
+    also scores the rows of each value of a column. With `out`, the
     predictions and the score are kept as a run.
     """
     given = {name: value for name, value in locals().items() if name in _Options.model_fields}
@@ -69,12 +75,27 @@ def evaluate(
     headline_metrics(dataset.task, metric)
     slicing_columns(dataset.task, [example for each in splits for example in each.examples], by)
 
+    data, leaked, leak_notices = describe_rows(splits), 0, []
+    if not (isinstance(task, str) and find_benchmark(task)):  # A benchmark's split is scored whole.
+        seen, given_rows = seen_by(model), sum(map(len, splits))
+        splits = list(filter(len, (without_learned_rows(each, seen) for each in splits)))
+        if not splits:
+            raise UsageError(
+                "leak",
+                f"{os.fspath(model)} was trained on all {given_rows:,} of these rows, or on near-copies of "
+                "them, so a score would say nothing of new text. Give rows that it has not seen, or use "
+                "`predict`.",
+            )
+        leaked = given_rows - sum(map(len, splits))
+        leak_notices = leak_warnings(leaked, given_rows - leaked, seen)
+
+    from gluetune.core import devices
+
+    devices.reset_peak_memory(devices.find_device(options.device))
     predictor = source.predictor(dataset.task)
     answers = [predictor(each.examples) for each in splits]
     answered = [(each, own.predictions) for each, own in zip(splits, answers, strict=True)]
     cut = truncation(sum(own.cut for own in answers), "rows", predictor.recipe.max_length)
-
-    from gluetune.core.devices import describe_hardware, peak_memory_mb
 
     record = Record(
         command="evaluate",
@@ -82,14 +103,16 @@ def evaluate(
         task=dataset.task,
         recipe=predictor.recipe.model_dump(mode="json"),
         backbone=source.backbone,
-        data=describe_rows(splits),
+        plugin_hashes=source.plugin_hashes,
+        data=data,
+        leak=leaked,
         protocol=source.protocol.model_copy(),
-        warnings=dataset.notices + cut + predictor.notices(),
+        warnings=dataset.notices + leak_notices + cut + predictor.notices(),
         versions=versions(),
-        hardware=describe_hardware(predictor.device),
+        hardware=devices.describe_hardware(predictor.device),
     )
     record_scores(record, answered, metric=metric, by=by)
-    memory = peak_memory_mb(predictor.device)
+    memory = devices.peak_memory_mb(predictor.device)
     record.cost = Cost(seconds=time.monotonic() - started, peak_memory_mb=memory)
     if folder:
         store(folder, record, answered, overwrite=overwrite)

@@ -46,6 +46,7 @@ def export(
     data_seed: int = 0,
     data_dir: PathLike | None = None,
     plugin: PathLike | Sequence[PathLike] | None = None,
+    base_model: PathLike | Sequence[PathLike] | None = None,
     trust_remote_code: bool = False,
     allow_pickle: bool = False,
     overwrite: bool = False,

@@ -22,7 +22,7 @@ from gluetune.runs.folder import RunFolder
 from gluetune.runs.record import PinnedModel, Protocol, Record
 from gluetune.tasks.catalog import find as find_benchmark
 from gluetune.tasks.matching import Match
-from gluetune.tasks.task import Example, Kind, Task
+from gluetune.tasks.task import NO_ANSWER, Example, Kind, Task
 
 if TYPE_CHECKING:
     import torch
@@ -54,6 +54,14 @@ class Predictor:
             model.backbone.report(findings)
         return list(dict.fromkeys(findings.warnings))
 
+    def unless_blank(self, examples: Sequence[Example]) -> "Inferred":
+        """Predict as a call does, but give no answer for a row that has no text."""
+        answered = self([example for example in examples if not example.is_blank])
+        answers = iter(answered.predictions)
+        return answered._replace(
+            predictions=[NO_ANSWER if row.is_blank else next(answers) for row in examples]
+        )
+
     def __call__(self, examples: Sequence[Example]) -> "Inferred":
         from gluetune.core.inference import Inferred, infer
 
@@ -72,10 +80,17 @@ class OpenModel:
     backbone: PinnedModel | None
     protocol: Protocol = field(default_factory=Protocol)
     metric: str | None = None
+    plugin_hashes: dict[str, str] = field(default_factory=dict)
 
 
 def open_model(
-    model: PathLike, runtime: Runtime, table: TableOptions, rows: Any = None, as_task: str | None = None
+    model: PathLike,
+    runtime: Runtime,
+    table: TableOptions,
+    rows: Any = None,
+    as_task: str | None = None,
+    *,
+    among_others: bool = False,
 ) -> OpenModel:
     """`--classes` names a checkpoint's outputs, so it is taken out of `table` where it does.
 
@@ -83,12 +98,17 @@ def open_model(
     """
     catalog.load_plugins(runtime.plugin)
     folder = RunFolder(Path(model))
-    if folder.exists() and not (folder.path / "config.json").exists():
+    if folder.is_run():
         folder = folder.facing(as_task) if as_task else _facing_rows(folder, rows)
-        return open_run(folder, folder.read_trained(), runtime)
+        return open_run(folder, folder.read_trained(), runtime, among_others=among_others)
+    if runtime.base_model and not among_others:
+        raise UsageError(
+            "bad_option",
+            f"--base-model says where a run's model is, and {os.fspath(model)} is no run. Drop it.",
+        )
     if as_task:
         raise UsageError(
-            "bad_option", f"--as-task picks one of a run's tasks, and {model} is no run. Drop it."
+            "bad_option", f"--as-task picks one of a run's tasks, and {os.fspath(model)} is no run. Drop it."
         )
     from gluetune.backbones.pretrained import Pretrained
 
@@ -111,15 +131,21 @@ def _facing_rows(folder: RunFolder, rows: Any) -> RunFolder:
     )
 
 
-def open_run(folder: RunFolder, record: Record, runtime: Runtime) -> OpenModel:
+def open_run(folder: RunFolder, record: Record, runtime: Runtime, *, among_others: bool = False) -> OpenModel:
+    """With `among_others`, the command loads more runs, and `--base-model` may be meant for one of those."""
+
     @cache
     def load() -> tuple[Sequence["Model"], Recipe, Average | None]:
-        from gluetune.training.saved import load_run
+        from gluetune.training.saved import among_several, load_run
 
         if not (members := folder.members()):
-            model, recipe = load_run(folder, record, runtime)
+            model, recipe = load_run(
+                folder, record, among_several(record, runtime) if among_others else runtime
+            )
             return [model], recipe, None
-        models, recipes = zip(*(load_run(own, own.read_trained(), runtime) for own in members), strict=True)
+        records = {member: member.read_trained() for member in members}
+        loaded = (load_run(member, each, among_several(each, runtime)) for member, each in records.items())
+        models, recipes = zip(*loaded, strict=True)
         named = {key: record.recipe[key] for key in ("method", "model", "seed")}
         named |= {"pieces": {}, "privacy": None}  # The first member's budget does not hold for them all.
         return models, recipes[0].model_copy(update=named), Average.of(members)
@@ -129,7 +155,14 @@ def open_run(folder: RunFolder, record: Record, runtime: Runtime) -> OpenModel:
         models, recipe, average = load()
         return Predictor(models, recipe, match, runtime.batch_size, average)
 
-    return OpenModel(record.task, predictor, record.backbone, record.protocol, record.recipe.get("metric"))
+    return OpenModel(
+        record.task,
+        predictor,
+        record.backbone,
+        record.protocol,
+        record.recipe.get("metric"),
+        record.plugin_hashes,
+    )
 
 
 def _open_checkpoint(pretrained: "Pretrained", runtime: Runtime, table: TableOptions) -> OpenModel:
@@ -158,7 +191,13 @@ def _open_checkpoint(pretrained: "Pretrained", runtime: Runtime, table: TableOpt
         paired = table.get("text_pair") or "entailment" in map(str.casefold, classes)
         columns = dict.fromkeys(["text", "text_pair"] if paired else ["text"], ())
         table_task = replace(declare("table", kind, classes, columns), columns={})
-    return OpenModel(table_task, predictor, PinnedModel(id=pretrained.id, revision=pretrained.revision))
+    return OpenModel(
+        table_task,
+        predictor,
+        pretrained.pinned()
+        if pretrained.is_folder
+        else PinnedModel(id=pretrained.id, revision=pretrained.revision),
+    )
 
 
 def _name_outputs(pretrained: "Pretrained", given: tuple[str, ...]) -> tuple[str, ...]:

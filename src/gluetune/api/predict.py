@@ -1,16 +1,16 @@
 """`predict`: answer rows that may have no labels."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import islice
 from pathlib import Path
 from typing import Any, Unpack
 
 from gluetune.api.models import open_model
-from gluetune.api.outputs import Outcome, refuse_run_file
+from gluetune.api.outputs import Outcome, check_output
 from gluetune.api.results import truncation
 from gluetune.data.sources import open_dataset, stream_examples
 from gluetune.data.tables.options import TableOptions
 from gluetune.data.tables.writing import check_writable, write_table
+from gluetune.data.windows import bounded_batches
 from gluetune.errors import UsageError
 from gluetune.messages import Notice
 from gluetune.recipes.request import Count, PathLike, Runtime, parse
@@ -18,7 +18,6 @@ from gluetune.tasks import catalog
 from gluetune.tasks.task import Example, Prediction, Task
 
 STANDARD_OUTPUT = "-"
-_ROWS_AT_ONCE = 4096
 
 Row = dict[str, Any]
 
@@ -52,22 +51,29 @@ def predict(
     device: str | None = None,
     precision: str | None = None,
     plugin: PathLike | Sequence[PathLike] | None = None,
+    base_model: PathLike | Sequence[PathLike] | None = None,
     trust_remote_code: bool = False,
     allow_pickle: bool = False,
     out: PathLike | None = None,
+    overwrite: bool = False,
     **table: Unpack[TableOptions],
 ) -> Predicted:
     """Answer each row of `task` in order, as `id`, the input's columns, `prediction` and `confidence`.
 
     With `out`, the rows stream to that file in the format of its suffix (`-` is CSV on standard
     output), so the input may be larger than memory. Without it they are returned, as `rows`.
+    An existing file is replaced only with `overwrite`.
     """
     given = {name: value for name, value in locals().items() if name in _Options.model_fields}
     options, table = parse(_Options, given | dict(table))
     target = None if out in (None, STANDARD_OUTPUT) else Path(out)
     check_writable(target)
-    if target:
-        refuse_run_file(target)
+    check_output(
+        target,
+        [model, task, table.get("classes"), base_model],
+        overwrite=overwrite,
+        data_dir=options.data_dir,
+    )
     source = open_model(model, options, table, task, as_task)
     asked, inputs = _inputs(task, source.table_task, split, options.data_dir, table)
     predictor = source.predictor(asked)
@@ -75,18 +81,23 @@ def predict(
     with_probabilities = out is None or (target is not None and target.suffix.lower() in (".json", ".jsonl"))
 
     def rows() -> Iterator[Row]:
-        cut = 0
-        while piece := list(islice(inputs, _ROWS_AT_ONCE)):
+        cut = blank = 0
+        for piece in bounded_batches(inputs, _characters):
             if not result.n:  # Decided once, so that every row has the same columns.
                 ids_are_the_inputs = all(str(columns.get("id")).strip() == row.id for row, columns in piece)
-            answers = predictor([example for example, _ in piece])
+            blank += sum(example.is_blank for example, _ in piece)
+            answers = predictor.unless_blank([example for example, _ in piece])
             result.n += len(piece)
             cut += answers.cut
             for (example, columns), answer in zip(piece, answers.predictions, strict=True):
                 own = {
                     name: value for name, value in columns.items() if name != "id" or not ids_are_the_inputs
                 }
-                yield _row(example, own, _answer_columns(answer, options.top_k, with_probabilities))
+                yield _row(example, own, _answer_columns(answer, asked, options.top_k, with_probabilities))
+        if blank:
+            result.warnings.append(
+                Notice("blank_text", f"{blank:,} row(s) have no text, and got no prediction.")
+            )
         result.warnings += truncation(cut, "rows", predictor.recipe.max_length) + predictor.notices()
 
     if out is None:
@@ -114,21 +125,29 @@ def _inputs(
     return like, stream_examples(source, like=like, split=split, **table)
 
 
-def _answer_columns(answer: Prediction, top_k: int, with_probabilities: bool) -> Row:
+def _characters(row: tuple[Example, Row]) -> int:
+    """Count the columns that are only passed through too, since they are held as long as the text."""
+    return sum(len(cell) for cell in row[1].values() if isinstance(cell, str))
+
+
+def _answer_columns(answer: Prediction, task: Task, top_k: int, with_probabilities: bool) -> Row:
+    """Return the same columns for every row of a task, also for one that got no answer."""
     columns: Row = {"prediction": answer.prediction, "confidence": answer.confidence}
-    if answer.probabilities is None:
+    if task.kind == "number":
         return columns
     if top_k > 1:
         # Where several labels may apply, `prediction` is a set, so the likeliest needs a column too.
-        first_rank = 1 if isinstance(answer.prediction, tuple) else 2
+        first_rank = 1 if task.kind == "multilabel" else 2
         # Under class weights the prediction may not be the likeliest, and still has rank 1.
         likeliest = sorted(
-            answer.probabilities.items(), key=lambda item: (item[0] != answer.prediction, -item[1])
+            (answer.probabilities or {}).items(), key=lambda item: (item[0] != answer.prediction, -item[1])
         )
         for rank in range(first_rank, top_k + 1):
             name, probability = likeliest[rank - 1] if rank <= len(likeliest) else (None, None)
             columns |= {f"prediction_{rank}": name, f"confidence_{rank}": probability}
-    return columns | ({"probabilities": dict(answer.probabilities)} if with_probabilities else {})
+    if with_probabilities:
+        columns["probabilities"] = answer.probabilities and dict(answer.probabilities)
+    return columns
 
 
 def _row(example: Example, columns: Mapping[str, Any], answer: Row) -> Row:

@@ -6,7 +6,7 @@ from pathlib import Path
 from gluetune.analysis.published.conditions import Where, matching, parse_conditions, unmatched
 from gluetune.analysis.published.entries import Entry, filed_under, published_entries
 from gluetune.analysis.published.standing import UNSHARED, Group, rank, set_against_runs
-from gluetune.api.outputs import PAGE_SUFFIXES, Outcome, refuse_run_file, write_text
+from gluetune.api.outputs import PAGE_SUFFIXES, Outcome, check_output, write_text
 from gluetune.data.tables.writing import check_writable, write_table
 from gluetune.errors import UsageError, unknown
 from gluetune.messages import Notice
@@ -30,6 +30,7 @@ def published(
     with_: PathLike | Sequence[PathLike] | None = None,
     where: Where | None = None,
     out: PathLike | None = None,
+    overwrite: bool = False,
 ) -> Published:
     """List the published results of a benchmark or a suite, or all of them.
 
@@ -39,6 +40,7 @@ def published(
     """
     conditions = parse_conditions(where or ())
     target = None if out is None else _checked(Path(out))
+    check_output(target, [with_], overwrite=overwrite)
     tasks = _tasks(task)
     everything = published_entries()
     runs: list[Entry] = []
@@ -79,7 +81,6 @@ def _tasks(name: str | None) -> list[str] | None:
 
 
 def _checked(target: Path) -> Path:
-    refuse_run_file(target)
     if target.suffix.casefold() not in PAGE_SUFFIXES:
         try:
             check_writable(target)

@@ -1,6 +1,7 @@
 """What the scoring functions return, and how a scored run is completed."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 from gluetune.analysis.scoring import score_result
@@ -22,6 +23,8 @@ class Evaluation(Result, Outcome):
     task: str
     #: The run's folder, if one was written.
     run: str | None
+    #: How many rows were left out of the score, because the model had learned them.
+    leak: int = 0
     warnings: list[Notice]
 
     @classmethod
@@ -32,6 +35,7 @@ class Evaluation(Result, Outcome):
             **dict(record.result or unscored),
             task=record.task.name,
             run=run,
+            leak=record.leak,
             warnings=record.warnings,
             **more,
         )
@@ -54,9 +58,22 @@ def record_scores(record: Learned, answered: Answered, *, metric: str | None, by
     record.protocol.complete = not record.result.partial
 
 
-def keep_predictions(folder: RunFolder, answered: Answered) -> None:
+def keep_predictions(folder: RunFolder, answered: Answered, *, private: bool = False) -> None:
+    """Write each split's predictions. Those of a `private` model go without any text of their rows."""
     for split, predictions in answered:
-        write_predictions(folder.predictions(split.name), split, predictions)
+        write_predictions(
+            folder.predictions(split.name), _without_text(split) if private else split, predictions
+        )
+
+
+def _without_text(split: Split) -> Split:
+    """A group may be a person's name, so it becomes a number. A benchmark's metrics need its tags."""
+    groups: dict[str, str] = {}
+    examples = [
+        replace(row, fields={}, group=row.group and groups.setdefault(row.group, str(len(groups))))
+        for row in split.examples
+    ]
+    return replace(split, examples=examples)
 
 
 def finish(folder: RunFolder, record: Record) -> None:
@@ -70,9 +87,10 @@ def store(folder: RunFolder, record: Record, answered: Answered, *, overwrite: b
     """Write a run that involved no training."""
     with folder.claimed():
         folder.check_free(overwrite=overwrite)
-        folder.begin(record)
-        keep_predictions(folder, answered)
-        finish(folder, record)
+        with folder.rewritten() as new:
+            new.begin(record)
+            keep_predictions(new, answered, private=bool(record.recipe.get("privacy")))
+            finish(new, record)
 
 
 def truncation(cut: int, rows: str, max_length: int | None) -> list[Notice]:

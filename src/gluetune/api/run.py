@@ -67,9 +67,12 @@ class Run(Evaluation):
         return os.fspath(self.path)
 
     def predict(self, texts: Any) -> list[Prediction]:
-        """Answer a list of texts or of pairs, or each row of a table. The model loads once."""
+        """Answer a list of texts or of pairs, or each row of a table. The model loads once.
+
+        The `prediction` for a blank text is None.
+        """
         examples = _examples([texts] if isinstance(texts, str) else texts, self._task)
-        return self._source.predictor(self._task)(examples).predictions
+        return self._source.predictor(self._task).unless_blank(examples).predictions
 
 
 def _examples(rows: Any, task: Task) -> list[Example]:
@@ -93,6 +96,7 @@ def load(
     device: str | None = None,
     precision: str | None = None,
     plugin: PathLike | Sequence[PathLike] | None = None,
+    base_model: PathLike | Sequence[PathLike] | None = None,
     trust_remote_code: bool = False,
     allow_pickle: bool = False,
 ) -> Run:

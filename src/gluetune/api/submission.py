@@ -13,7 +13,7 @@ from gluetune.analysis.comparison.entries import as_paths
 from gluetune.analysis.submitted import Submission, official_file
 from gluetune.analysis.submitted.official import as_submitted, departures, majority_labels, official_text
 from gluetune.api.models import OpenModel, open_run
-from gluetune.api.outputs import Outcome
+from gluetune.api.outputs import Outcome, check_output
 from gluetune.api.results import truncation
 from gluetune.data.benchmarks import open_benchmark
 from gluetune.data.dataset import Split
@@ -78,8 +78,10 @@ def submission(
     device: str | None = None,
     precision: str | None = None,
     plugin: PathLike | Sequence[PathLike] | None = None,
+    base_model: PathLike | Sequence[PathLike] | None = None,
     trust_remote_code: bool = False,
     allow_pickle: bool = False,
+    overwrite: bool = False,
 ) -> Submitted:
     """Predict every test file of `suite` with `runs`, or the runs in those folders, and zip the answers.
 
@@ -90,6 +92,7 @@ def submission(
     runtime, _ = parse(Runtime, given)
     target = Path(out)
     wanted = _checked(suite, target, fill, split)
+    check_output(target, overwrite=overwrite)
     load_plugins(runtime.plugin)
     found, skipped = finished_runs(as_paths(*runs))
     choices = choose_runs(wanted, found, arm, complete=fill is None)
@@ -99,7 +102,7 @@ def submission(
     # The draft is opened first, so that a bad --out is found before the slow part.
     with _drafting(target) as draft:
         for choice in choices.values():
-            model = open_run(choice.folder, choice.record, runtime)
+            model = open_run(choice.folder, choice.record, runtime, among_others=True)
             notices += [note for file in files if file.choice is choice for note in _predict(file, model)]
         notices += [note for file in files for note in _fit_to_range(file)]
         _write(draft, files)

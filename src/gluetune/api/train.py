@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, Unpack
 
 from gluetune.api.run import Run
-from gluetune.api.running.checking import check_request
+from gluetune.api.running.checking import check_no_class_is_dropped, check_request
 from gluetune.api.running.rows import divide_all
 from gluetune.api.running.starting import Destination, start
 from gluetune.data.tables.options import TableOptions
@@ -45,10 +45,13 @@ def train(
     source: PathLike | Sequence[PathLike] | None = None,
     epsilon: float | None = None,
     delta: float | None = None,
+    label_range: str | Sequence[float] | None = None,
+    public_start: bool | None = None,
     simulate_clients: int | None = None,
     rounds: int | None = None,
     local_steps: int | None = None,
     plugin: PathLike | Sequence[PathLike] | None = None,
+    base_model: PathLike | Sequence[PathLike] | None = None,
     trust_remote_code: bool | None = None,
     allow_pickle: bool | None = None,
     data_dir: PathLike | None = None,
@@ -68,12 +71,25 @@ def train(
     given = {name: value for name, value in locals().items() if name in Request.model_fields}
     started = time.monotonic()
     request, table = parse(Request, with_config(given | dict(table), config))
-    sources = (task, *further_tasks)
+    return train_request((task, *further_tasks), request, table, Destination(out, resume, overwrite), started)
+
+
+def train_request(
+    sources: Sequence[Any],
+    request: Request,
+    table: TableOptions,
+    destination: Destination,
+    started: float,
+    split_version: int | None = None,
+) -> Run:
+    """Train a parsed request. A study gives `split_version`, so that all its runs hold out the same rows."""
     takes_steps = check_request(request, sources, table)
-    destination = Destination(out, resume, overwrite)
     destination.check(request)
-    tasks = divide_all(sources, request, table, takes_steps=takes_steps)
-    run = partial(start, request, tasks, destination, started)
+    split_version = split_version or destination.split_version(request)
+    tasks = divide_all(sources, request, table, takes_steps=takes_steps, split_version=split_version)
+    if not table.get("classes"):
+        check_no_class_is_dropped(request, tasks)
+    run = partial(start, request, tasks, destination, started, split_version=split_version)
     if not _under_torchrun():
         return run()
 

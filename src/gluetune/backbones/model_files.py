@@ -3,7 +3,9 @@
 huggingface_hub downloads, retries and caches them. As in `data.hub`, its errors are caught as `Exception`.
 """
 
+import hashlib
 import json
+import re
 from contextlib import suppress
 from pathlib import Path
 
@@ -18,7 +20,7 @@ from huggingface_hub.errors import (
 
 from gluetune.data.hub import cause_of, http_status
 from gluetune.errors import UsageError, unknown
-from gluetune.files import joint_digest
+from gluetune.files import digest, joint_digest
 
 _WELL_KNOWN = (
     "FacebookAI/roberta-base",
@@ -40,6 +42,23 @@ _WELL_KNOWN = (
 _WEIGHTS, _SHARD_INDEX = "model.safetensors", "model.safetensors.index.json"
 _TOKENIZER, _TOKENIZER_SETTINGS = "tokenizer.json", "tokenizer_config.json"
 _TOKENIZER_EXTRAS = ("special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
+_SETTINGS = (
+    "config.json",
+    "tokenizer*.json",
+    "vocab*.json",
+    "vocab*.txt",
+    "merges.txt",
+    "*.model",
+    "*.spm",
+    "*.tiktoken",
+    "bpe.codes",
+    *_TOKENIZER_EXTRAS,
+    "configuration_*.py",
+    "modeling_*.py",
+    "tokenization_*.py",
+)
+_STAMPS = ("transformers_version", "_name_or_path", "name_or_path", "is_local", "local_files_only")
+_HASH_LENGTH, _LARGEST_PARSED_BYTES = 16, 2**20
 
 
 def hub_commit(name: str, revision: str | None) -> str:
@@ -149,3 +168,32 @@ def _failure(name: str, file: str, revision: str | None, error: Exception) -> Us
         f"The {file} of {name} is not cached, and cannot be had from the Hugging Face hub "
         f"({cause_of(cause)}). Check the network, HF_ENDPOINT and HF_HUB_OFFLINE, or give a model folder.",
     )
+
+
+def hash_settings(folder: Path) -> dict[str, str]:
+    """Return, by file name, a hash of each file that says how a model's weights are used or text is read."""
+    files = {file for pattern in _SETTINGS for file in folder.glob(pattern) if file.is_file()}
+    return {file.name: _hash_content(file) for file in sorted(files)}
+
+
+def hash_hub_files(name: str, commit: str) -> dict[str, str]:
+    """Return `hash_settings` for the cached files of a hub model, and the hashes of its weights too."""
+    config = _pinned_file(name, "config.json", commit)
+    assert config, "A commit is found through its config.json."
+    weights = sorted(config.parent.glob("*.safetensors")) or sorted(config.parent.glob("pytorch_model*.bin"))
+    return hash_settings(config.parent) | {file.name: hash_weight_file(file) for file in weights}
+
+
+def hash_weight_file(file: Path) -> str:
+    blob = file.resolve().name  # The hub's cache names a large file by its SHA-256.
+    return (blob if re.fullmatch(r"[0-9a-f]{64}", blob) else digest(file))[:_HASH_LENGTH]
+
+
+def _hash_content(file: Path) -> str:
+    """Saving a file again, with other line ends or by another version of transformers, changes nothing."""
+    content = file.read_bytes().replace(b"\r\n", b"\n")
+    if file.suffix == ".json" and len(content) < _LARGEST_PARSED_BYTES:
+        with suppress(ValueError, AttributeError):
+            settings = {key: value for key, value in json.loads(content).items() if key not in _STAMPS}
+            content = json.dumps(settings, sort_keys=True).encode()
+    return hashlib.sha256(content).hexdigest()[:_HASH_LENGTH]

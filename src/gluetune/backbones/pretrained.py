@@ -17,6 +17,9 @@ from gluetune.backbones.model_files import (
     fetch_safe_weights,
     fetch_tokenizer,
     has_adapter,
+    hash_hub_files,
+    hash_settings,
+    hash_weight_file,
     hash_weights,
     hub_commit,
 )
@@ -25,6 +28,8 @@ from gluetune.backbones.padded import PaddedTransformer
 from gluetune.backbones.text_to_text import TextToTextTransformer
 from gluetune.backbones.transformer import Top, Transformer
 from gluetune.errors import UsageError
+from gluetune.recipes.request import Runtime
+from gluetune.runs.record import PinnedModel
 
 _CLASSES = {
     "classifier": "AutoModelForSequenceClassification",
@@ -49,21 +54,93 @@ class Pretrained:
 
     @classmethod
     def find(cls, name: str, revision: str | None = None, **permissions: bool) -> "Pretrained":
-        """Pin `name` to what it is now, or to the `revision` that a run was trained on."""
+        """Pin `name` to what it is now or, given the `revision` of a hub model, to that."""
         folder = Path(name).expanduser()
-        if not folder.is_dir():
+        if revision or not folder.is_dir():
             return cls(name, hub_commit(name, revision), **permissions)
         if (folder / "run.json").is_file() and not (folder / "config.json").is_file():
             raise UsageError("unknown_model", f"{folder} is a run. To start from it, use --init-from.")
         if not (folder / "config.json").is_file():
             raise UsageError("unknown_model", f"{folder} is not a model folder: it has no config.json.")
-        found = hash_weights(folder)
-        if revision not in (None, found):
+        return cls(str(folder.resolve()), hash_weights(folder), **permissions)
+
+    @classmethod
+    def of_run(cls, pinned: PinnedModel, runtime: Runtime) -> "Pretrained":
+        """Return the base model of a run, from `--base-model` or else from where the run found it."""
+        if runtime.base_model:
+            folders = [cls._folder(name, runtime) for name in runtime.base_model]
+            if found := next((folder for folder in folders if not folder.difference(pinned)), None):
+                return found
             raise UsageError(
                 "changed_model",
-                f"The weights in {folder} have changed since the run was trained. Restore them.",
+                f"--base-model {runtime.base_model[0]} is not {pinned.id}, which the run was trained from: "
+                f"it has {folders[0].difference(pinned)}. Give a folder with the same files.",
             )
-        return cls(str(folder.resolve()), found, **permissions)
+        if not Path(pinned.id).is_absolute():
+            return cls.find(pinned.id, pinned.revision, **runtime.permissions)
+        if not Path(pinned.id, "config.json").is_file():
+            raise UsageError(
+                "unknown_model",
+                f"The run was trained from the model in {pinned.id}, which is not there now. If it has "
+                "moved, name its folder with --base-model.",
+            )
+        found = cls.find(pinned.id, **runtime.permissions)
+        if difference := found.difference(pinned):
+            raise UsageError(
+                "changed_model",
+                f"{pinned.id} has changed since the run was trained from it: it has {difference}. Restore "
+                "it, or name an unchanged copy with --base-model.",
+            )
+        return found
+
+    @classmethod
+    def _folder(cls, name: str, runtime: Runtime) -> "Pretrained":
+        if not Path(name).expanduser().is_dir():
+            raise UsageError("unknown_model", f"--base-model {name} is not a folder.")
+        return cls.find(name, **runtime.permissions)
+
+    @property
+    def is_folder(self) -> bool:
+        return Path(self.id).is_absolute()
+
+    def pinned(self) -> PinnedModel:
+        """Return what a run records of this model. Of a hub model, only the files fetched so far count."""
+        files = hash_settings(Path(self.id)) if self.is_folder else hash_hub_files(self.id, self.revision)
+        return PinnedModel(id=self.id, revision=self.revision, files=files)
+
+    @property
+    def cache_key(self) -> list[str]:
+        """Changes with anything that would change this model's answers."""
+        return [self.revision, *(self.pinned().files.values() if self.is_folder else ())]
+
+    def difference(self, pinned: PinnedModel) -> str | None:
+        """Return how this folder differs from the model that a run pinned, or None if it is that model."""
+        folder, wanted = Path(self.id), pinned.files
+        found = hash_settings(folder)
+        if pinned.revision == self.revision:
+            names = sorted(found.keys() | wanted.keys()) if wanted else []  # Format 1 pinned only weights.
+        elif Path(pinned.id).is_absolute():
+            return "other weights"
+        else:
+            wanted = wanted or self._hub_files(pinned)
+            names = sorted(wanted)
+            found |= {
+                name: hash_weight_file(folder / name)
+                for name in wanted.keys() - found
+                if (folder / name).is_file()
+            }
+        for name in names:
+            if found.get(name) != wanted.get(name):
+                return f"{'no' if name not in found else 'another' if name in wanted else 'a new'} {name}"
+        return None
+
+    @staticmethod
+    def _hub_files(pinned: PinnedModel) -> dict[str, str]:
+        """A run of format 1 pinned only a commit, so its files must come from the hub or from the cache."""
+        commit = hub_commit(pinned.id, pinned.revision)
+        fetch_tokenizer(pinned.id, commit)
+        fetch_safe_weights(pinned.id, commit, None)
+        return hash_hub_files(pinned.id, commit)
 
     @cached_property
     def config(self) -> PreTrainedConfig:

@@ -11,8 +11,9 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from gluetune.analysis.submitted.cells import quoted
+from gluetune.api.outputs import check_output
 from gluetune.board.models import Entrant
-from gluetune.board.store import Board
+from gluetune.board.store import MANIFEST, Board
 from gluetune.board.views import one_line
 from gluetune.data.tables.cells import as_text
 from gluetune.data.tables.options import TableOptions
@@ -34,15 +35,14 @@ class Access(BaseModel):
     token: str | None
 
 
-def invite(folder: PathLike, roster: Any, *, out: PathLike, **table: Unpack[TableOptions]) -> Invited:
+def invite(
+    folder: PathLike, roster: Any, *, out: PathLike, overwrite: bool = False, **table: Unpack[TableOptions]
+) -> Invited:
     """Give each new name in the `name` column of `roster` a token. `out` is the only copy of the tokens."""
     _, table = parse(Keywords, table)
     target = Path(out)
     check_writable(target)
-    if target.exists():
-        raise UsageError(
-            "file_exists", f"{target} exists, and may hold the only copy of tokens. Change --out."
-        )
+    check_output(target, [roster, Path(folder, MANIFEST)], overwrite=overwrite)
     names = _read_roster(roster, table)
     with Board(folder) as board, board.writing() as (session, _):
         known = set(session.scalars(select(Entrant.folded_name)))
@@ -58,8 +58,10 @@ def invite(folder: PathLike, roster: Any, *, out: PathLike, **table: Unpack[Tabl
         )
         session.flush()
         # Before the commit, so that no account exists whose token was never written down.
+        target.parent.mkdir(parents=True, exist_ok=True)
+        target.touch(0o600)
+        target.chmod(0o600)  # The table takes this mode, so no other user can ever read it.
         write_table(target, ({"name": name, "token": token} for name, token in tokens.items()))
-        target.chmod(0o600)
     message = f"{len(names) - len(tokens):,} of the names were invited before, and keep their tokens."
     warnings = [Notice("already_invited", message)] if len(tokens) < len(names) else []
     return Invited(names=list(tokens), out=str(target), warnings=warnings)

@@ -8,10 +8,11 @@ from typing import Any
 from pydantic import BaseModel
 from sqlalchemy import func, select
 
+from gluetune.api.outputs import check_output
 from gluetune.board import accounts, deadlines, grading, ranking
 from gluetune.board.exam import unpack_predictions
 from gluetune.board.models import Entrant, Submission
-from gluetune.board.store import Board
+from gluetune.board.store import MANIFEST, Board
 from gluetune.board.uploads import read_upload
 from gluetune.board.views import Details, Marks, Part, Ranking, Row, Rules
 from gluetune.data.tables.writing import check_writable, write_table
@@ -24,10 +25,13 @@ class Visibility(BaseModel):
     hidden: bool
 
 
-def results(folder: PathLike, *, private: bool = False, out: PathLike | None = None) -> Ranking:
+def results(
+    folder: PathLike, *, private: bool = False, out: PathLike | None = None, overwrite: bool = False
+) -> Ranking:
     """The public ranking or, after closing, the private one. `out` gets a row for everyone invited."""
     target = None if out is None else Path(out)
     check_writable(target)
+    check_output(target, [Path(folder, MANIFEST)], overwrite=overwrite)
     part: Part = "private" if private else "public"
     with Board(folder) as board:
         if private and not board.rules().closed:

@@ -9,6 +9,7 @@ from gluetune.analysis.grouping import grouped
 from gluetune.board.exam import HiddenRow, text_digest
 from gluetune.board.handout import shown_texts
 from gluetune.data.dataset import Split
+from gluetune.data.duplicates import row_hashes
 from gluetune.data.units import inseparable
 from gluetune.errors import UsageError
 from gluetune.tasks.task import Example, Task
@@ -31,7 +32,8 @@ def draw(task: Task, split: Split, private: float, random: Random) -> tuple[list
 
 def _public_ids(task: Task, split: Split, private: float, random: Random) -> set[str]:
     # Rows with one text stay on one side, or a public score would tell a private label.
-    units = inseparable(task, split.examples, range(len(split)))
+    near_copies = row_hashes(split.examples).labelled_template if task.columns else None
+    units = inseparable(task, split.examples, range(len(split)), near_copies)
     if len(units) < 2:
         raise UsageError(
             "too_few_rows",

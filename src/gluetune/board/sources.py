@@ -2,11 +2,12 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from gluetune.api.leaks import without_learned_rows
 from gluetune.board.exam import as_benchmark
 from gluetune.board.handout import joined_columns
 from gluetune.data.dataset import Dataset, Split
@@ -15,6 +16,7 @@ from gluetune.data.tables.names import fold
 from gluetune.data.tables.options import TableOptions
 from gluetune.errors import UsageError
 from gluetune.messages import Notice
+from gluetune.runs.seen_rows import SeenRows
 from gluetune.tasks.benchmark import Suite
 from gluetune.tasks.catalog import SUITES
 from gluetune.tasks.metrics import check_metric, headline_metrics
@@ -96,17 +98,30 @@ def _divide(dataset: Dataset, split: str | None, metric: str | None, *, diagnost
     )
     released = {name: dataset.split(name) for name in dataset.readers if name.split("_")[0] in earlier}
     released = {name: each for name, each in released.items() if each.labelled}
-    notices = [*dataset.notices, *_leaks(task, splits, list(released.values()))]
+    notices = list(dataset.notices)
+    if task.columns:  # A benchmark's split is scored whole.
+        hidden["test"], leaked = _without_released_rows(task, hidden["test"], released.values())
+        notices += leaked
     return Source(task, hidden, released, diagnostic, notices)
 
 
-def _leaks(task: Task, hidden: Sequence[Split], released: Sequence[Split]) -> Iterator[Notice]:
-    known = {tuple(row.fields.values()) for split in released for row in split.examples}
-    if repeats := sum(tuple(row.fields.values()) in known for split in hidden for row in split.examples):
-        yield Notice(
+def _without_released_rows(
+    task: Task, hidden: Split, released: Iterable[Split]
+) -> tuple[Split, list[Notice]]:
+    """Leave out the hidden rows whose labels entrants could look up among the rows that they are given."""
+    known = SeenRows.of(task, [row for split in released for row in split.examples])
+    kept = without_learned_rows(hidden, known)
+    if not len(kept):
+        raise UsageError(
             "leak",
-            f"{repeats:,} hidden rows of {task.name} are also among the labelled rows that entrants get.",
+            f"Every hidden row of {task.name} is also among the labelled rows that entrants get. Give test "
+            "rows that are new.",
         )
+    message = (
+        f"{len(hidden) - len(kept):,} rows of {task.name} are left out of the test, because they or "
+        "near-copies of them are among the labelled rows that entrants get."
+    )
+    return kept, [Notice("leak", message)] if len(kept) < len(hidden) else []
 
 
 def _check_together(tasks: Sequence[Task]) -> None:

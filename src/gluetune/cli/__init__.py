@@ -1,5 +1,6 @@
 """The command line. A command only parses, calls its Python twin and prints."""
 
+import io
 import sys
 from collections.abc import Sequence
 
@@ -25,6 +26,7 @@ from gluetune.cli import (
     submission,
     train,
 )
+from gluetune.files import raising_on_sigterm
 
 # typer 0.20, which Flower holds us to, escapes `[required]` for rich even in plain help.
 typer.core.HAS_RICH = False
@@ -77,4 +79,10 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def main() -> None:
-    sys.exit(run(sys.argv[1:]))
+    for stream in (sys.stdout, sys.stderr):
+        # On Windows a pipe or a file gets the locale's code page, which has no emoji and no ε.
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="backslashreplace")
+    with raising_on_sigterm():
+        status = run(sys.argv[1:])
+    sys.exit(status)

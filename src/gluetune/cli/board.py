@@ -92,7 +92,11 @@ def create(
 
 
 @app.command()
-@command({"out": Flag(str, "TOKENS.csv", "A new file, for names and tokens.", required=True)} | _READING)
+@command(
+    {"out": Flag(str, "TOKENS.csv", "A new file, for names and tokens.", required=True)}
+    | flags.OVERWRITE_FILE
+    | _READING
+)
 def invite(
     folder: _FOLDER,
     roster: Annotated[str, _argument("ROSTER", "A table with a `name` column.")],
@@ -128,6 +132,7 @@ def close(folder: _FOLDER) -> Output:
     {
         "private": Flag(bool, None, "The final ranking, once the board has closed."),
         "out": Flag(str, "FILE", "Write a table of grades, with a row for everyone who was invited."),
+        **flags.OVERWRITE_FILE,
     }
 )
 def results(folder: _FOLDER, **given: Any) -> Output:

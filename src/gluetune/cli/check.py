@@ -17,7 +17,7 @@ _CLASSES_SHOWN, _SUSPECTS_SHOWN = 12, 5
 _NAME_WIDTH, _TEXT_WIDTH = 24, 50
 
 
-@command(_OWN | flags.DATA_SEED | flags.DATA)
+@command(_OWN | flags.OVERWRITE_FILE | flags.DATA_SEED | flags.DATA)
 def check(task: flags.TASK, **given: Any) -> Output:
     """Find wrong labels, duplicates and leaks before training."""
     audit = gluetune.check(task, **given)

@@ -18,7 +18,7 @@ _FLAGS = {
 }
 
 
-@command(_FLAGS)
+@command(_FLAGS | flags.OVERWRITE_FILE)
 def compare(
     runs: Annotated[
         list[str], typer.Argument(metavar="RUN_OR_FOLDER...", help="Runs, or folders that hold runs.")

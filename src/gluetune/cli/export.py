@@ -16,7 +16,9 @@ _OWN = {
     ),
     "limit": Flag(int, "N", "The most rows to check. By default, 500."),
 }
-_LOADING = {name: flags.RUNTIME[name] for name in ("trust_remote_code", "allow_pickle", "plugin")}
+_LOADING = {
+    name: flags.RUNTIME[name] for name in ("trust_remote_code", "allow_pickle", "plugin", "base_model")
+}
 
 
 @command(_OWN | flags.SPLIT | flags.DATA_SEED | _LOADING | flags.DATA)

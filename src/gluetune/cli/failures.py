@@ -6,6 +6,8 @@ import sys
 import traceback
 
 from gluetune.errors import GluetuneError, Interrupted
+from gluetune.files import is_disk_full
+from gluetune.messages import printable
 
 _KILLED_BY_SIGNAL = 128
 
@@ -16,7 +18,7 @@ class Stopped(Exception):
 
 def report(error: Exception, *, as_json: bool) -> int:
     code, message, status = _explain(error)
-    print(message if message.startswith("Usage:") else f"Error: {message}", file=sys.stderr)
+    print(printable(message if message.startswith("Usage:") else f"Error: {message}"), file=sys.stderr)
     if as_json:
         print(json.dumps({"error": {"code": code, "message": message}}))
     return status
@@ -32,6 +34,8 @@ def _explain(error: Exception) -> tuple[str, str, int]:
     if hasattr(error, "format_message"):  # The parser's own errors, whose class typer does not export.
         return "bad_usage", error.format_message(), 2
     if isinstance(error, OSError):
+        if is_disk_full(error):
+            return "disk_full", f"{error}. Free some space, and repeat the command.", 1
         return "system_error", str(error), 1
-    traceback.print_exception(error)
+    print(printable("".join(traceback.format_exception(error))), end="", file=sys.stderr)
     return "internal_error", f"{type(error).__name__}: {error}", 1

@@ -9,6 +9,7 @@ from typing import Annotated, Any, NamedTuple
 import typer
 
 from gluetune.cli.failures import Stopped
+from gluetune.messages import printable
 
 
 class Flag(NamedTuple):
@@ -38,6 +39,7 @@ BY = {"by": Flag(str, "COLUMN", "Also score the rows of each value of this colum
 DATA_SEED = {"data_seed": Flag(int, "N", "Draws splits and samples of rows. By default, 0.")}
 PLUGIN = {"plugin": Flag(list[str], "FILE.py", "Run a file that adds methods. Repeatable.")}
 OVERWRITE = {"overwrite": Flag(bool, None, "Replace the run in --out.")}
+OVERWRITE_FILE = {"overwrite": Flag(bool, None, "Replace --out if it exists. An input is never replaced.")}
 KEPT = {"out": Flag(str, "RUN", "Keep the score and the predictions as a run."), **OVERWRITE}
 RUNTIME = {
     "batch_size": Flag(int, "N", "Rows per step or, in prediction, per pass."),
@@ -47,6 +49,9 @@ RUNTIME = {
     "trust_remote_code": Flag(bool, None, "Let the model run code of its own."),
     "allow_pickle": Flag(bool, None, "Load weights that come only as a pickle."),
     **PLUGIN,
+    "base_model": Flag(
+        list[str], "FOLDER", "Where the model that a run was trained from is now. Repeatable."
+    ),
 }
 DATA = {
     "data_dir": Flag(str, "FOLDER", "Holds glue/ and superglue/. By default GLUETUNE_DATA, or else the hub."),
@@ -84,7 +89,7 @@ def command(flags: Flags) -> Callable[[Callable[..., Output]], Callable[..., Non
             except KeyboardInterrupt as interruption:
                 raise Stopped from interruption
             if (as_json or output.text) and os.environ.get("RANK", "0") == "0":  # Once, under torchrun.
-                print(json.dumps(output.json, default=str) if as_json else output.text)
+                print(json.dumps(output.json, default=str) if as_json else printable(output.text))
 
         arguments = [
             parameter for parameter in own.values() if parameter.kind is Parameter.POSITIONAL_OR_KEYWORD

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import gluetune
-from gluetune.cli import printing
+from gluetune.cli import flags, printing
 from gluetune.cli.flags import Flag, Output, command
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ _WITH = typer.Option(
 _MARKS = {"run": "> ", "human": "* ", "published": "  "}
 
 
-@command(_FLAGS)
+@command(_FLAGS | flags.OVERWRITE_FILE)
 def published(
     task: Annotated[
         str | None, typer.Argument(metavar="[TASK]", help="A benchmark or a suite. By default, all.")

@@ -3,6 +3,7 @@ from typing import Annotated, Any
 import typer
 
 import gluetune
+from gluetune.cli import flags
 from gluetune.cli.flags import Flag, Output, command
 
 _OUT = {
@@ -11,7 +12,7 @@ _OUT = {
 }
 
 
-@command(_OUT)
+@command(_OUT | flags.OVERWRITE_FILE)
 def report(
     run: Annotated[str, typer.Argument(metavar="RUN", help="The folder of a finished run.")], **given: Any
 ) -> Output:

@@ -8,7 +8,7 @@ import gluetune
 from gluetune.cli import printing
 from gluetune.cli.flags import Flag, Output, command
 from gluetune.errors import RunError
-from gluetune.messages import Notice
+from gluetune.messages import Notice, printable
 
 if TYPE_CHECKING:
     from gluetune.studies.study import Study
@@ -31,7 +31,7 @@ def study(file: _FILE, *, json: bool = False, **given: Any) -> Output:
         return Output(result.to_json(), text)
     message = f"{len(result.failed)} of {len(result.runs)} runs failed. Repeat the command to try them again."
     if not json:
-        print(text)
+        print(printable(text))
         raise RunError("runs_failed", message)
     error = asdict(Notice("runs_failed", message))
     print(json_format.dumps(result.to_json() | {"error": error}, default=str))

@@ -18,7 +18,7 @@ _FLAGS = {
 }
 
 
-@command(_FLAGS | flags.RUNTIME)
+@command(_FLAGS | flags.OVERWRITE_FILE | flags.RUNTIME)
 def submission(
     suite: Annotated[str, typer.Argument(metavar="SUITE", help="glue or superglue.")],
     runs: Annotated[

@@ -35,6 +35,10 @@ FLAGS = {
     "source": Flag(list[str], "RUN|TASK", "What a staged method learns from first. Repeatable."),
     "epsilon": Flag(float, "E", "Train with differential privacy for each row, within this budget."),
     "delta": Flag(float, "D", "The budget's δ. By default 1e-5, or less for large data."),
+    "label_range": Flag(str, "LOW,HIGH", "The range of a number to predict. A private run must declare it."),
+    "public_start": Flag(
+        bool, None, "Declare that the models a private run learns from saw only public rows."
+    ),
     "simulate_clients": Flag(int, "N", "Deal the rows to N federated clients on this machine."),
     "rounds": Flag(int, "N", "Rounds of --local-steps, in place of --epochs."),
     "local_steps": Flag(int, "N", "A client's steps in one round. By default, 10."),

@@ -1,5 +1,6 @@
 """Running a model over many examples."""
 
+import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import NamedTuple
@@ -7,17 +8,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from gluetune.core import time_limit
 from gluetune.core.allocator import keep_freed_memory
 from gluetune.core.axes import ABSENT
 from gluetune.core.batch import chunks
 from gluetune.core.devices import tokens_per_pass
 from gluetune.core.model import Model
+from gluetune.data.windows import windows
 from gluetune.errors import RunError
 from gluetune.progress import progress
 from gluetune.tasks.task import Example, Prediction
 
-# Rows are tokenised and sorted by length this many at a time, which bounds memory.
-_WINDOW = 4096
+# A pass that has run for this long gives a fair estimate of how long the rest will take.
+_SECONDS_TO_ESTIMATE = 2.0
 
 
 class Inferred(NamedTuple):
@@ -33,23 +36,29 @@ def score_table(
     """[E, answers] on the CPU, and how many of the rows were cut."""
     blocks: list[Tensor] = []
     places: list[int] = []
-    cut = done = 0
+    cut = done = tokens_encoded = tokens_done = 0
+    began = time.monotonic()
     keep_freed_memory()
     most_tokens = tokens_per_pass(model.device, training=False) * model.backbone.lightness
     with progress("Predicting", len(examples)) as show, ExitStack() as context:
         for part in model.parts.values():
             context.enter_context(part.predicting())
-        for start in range(0, len(examples), _WINDOW):
-            rows = model.readout.encode(examples[start : start + _WINDOW])
+        for window in windows(examples):
+            rows = model.readout.encode(window)
             cut += sum(row.cut for row in rows)
             order = sorted(range(len(rows)), key=lambda index: -rows[index].tokens)
-            places += [start + index for index in order]
+            places += [done + index for index in order]
+            tokens_encoded += sum(row.tokens for row in rows)
             for chunk in chunks(
                 [rows[index] for index in order], batch_size, most_tokens, model.prompt_slots
             ):
                 blocks.append(model(model.batch(chunk)).scores)
                 done += len(chunk)
                 show(done, "")
+                if limit := time_limit.enforced():
+                    tokens_done += sum(row.tokens for row in chunk)
+                    share_done = tokens_done / max(1, tokens_encoded) * len(places) / len(examples)
+                    _check_pace(limit, time.monotonic() - began, share_done, len(examples))
     widest = max(block.shape[1] for block in blocks)
     padded = [nn.functional.pad(block, (0, widest - block.shape[1]), value=ABSENT) for block in blocks]
     table = torch.cat(padded).cpu()[torch.tensor(places).argsort()]
@@ -58,9 +67,17 @@ def score_table(
     return table, cut
 
 
+def _check_pace(limit: time_limit.TimeLimit, seconds: float, share_done: float, rows: int) -> None:
+    if seconds > _SECONDS_TO_ESTIMATE and share_done:
+        rest = seconds / share_done - seconds
+        # Training on rows costs several times as much as this pass over them.
+        limit.require(
+            rest, f"Reading {rows:,} rows before the first step", enough=rest + 2 * seconds / share_done
+        )
+
+
 def count_cut(model: Model, examples: Sequence[Example]) -> int:
-    windows = (examples[start : start + _WINDOW] for start in range(0, len(examples), _WINDOW))
-    return sum(row.cut for window in windows for row in model.readout.encode(window))
+    return sum(row.cut for window in windows(examples) for row in model.readout.encode(window))
 
 
 def infer(model: Model, examples: Sequence[Example], batch_size: int | None = None) -> Inferred:

@@ -1,13 +1,15 @@
 """Seeded draws from a split. Each depends on its arguments alone, and keeps the rows in their order."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
+from hashlib import blake2b
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gluetune.data import units
 from gluetune.data.dataset import Split
+from gluetune.data.duplicates import Hashes, row_hashes, text_hashes
 from gluetune.data.phrases import sentences_and_phrases
 from gluetune.data.units import Unit
 from gluetune.errors import UsageError
@@ -75,11 +77,18 @@ def shots(task: Task, split: Split, k: int, seed: int) -> Split:
 
 
 def hold_out(
-    task: Task, split: Split, fraction: float, seed: int, *, name: str, at_most: int | None = None
+    task: Task,
+    split: Split,
+    fraction: float,
+    seed: int,
+    *,
+    name: str,
+    at_most: int | None = None,
+    join_near_copies: bool = True,
 ) -> tuple[Split, Split]:
     """Return the rows kept for training, and a stratified `fraction` held out as the split `name`.
 
-    Groups and repeated texts stay on one side, and every class keeps a row for training. `at_most` caps
+    Groups, copies and near-copies stay on one side, and every class keeps a row for training. `at_most` caps
     the held rows, unless the smallest group exceeds it. Where rows are phrases of sentences, that fraction
     of the sentences is held out, and their phrases are on neither side.
     """
@@ -89,7 +98,8 @@ def hold_out(
         )
     drawable = _drawable(task, split)
     target = fraction * len(drawable) if at_most is None else min(fraction * len(drawable), at_most)
-    candidates = units.inseparable(task, split.examples, drawable)
+    near_copies = _near_copies(task, split) if join_near_copies else None
+    candidates = units.inseparable(task, split.examples, drawable, near_copies)
     strata = units.shuffled_strata(task, split.examples, candidates, np.random.default_rng(seed))
     held = _take_evenly([unit for stratum in strata for unit in stratum], target, at_most or len(split))
     if not held:
@@ -99,16 +109,77 @@ def hold_out(
     return kept, Split(name, _subset(split, held).examples, full_size=len(held))
 
 
+def hold_out_by_hash(
+    task: Task, split: Split, fraction: float, seed: int, *, at_most: int | None = None
+) -> tuple[Split, Split]:
+    """Return a table's training rows, and about `fraction` of its rows as the split `validation`.
+
+    A hash of each row's text or group decides its side, so it stays there when the table grows or is
+    sorted. Groups, copies and near-copies stay on one side, and every class keeps a row for training.
+    `at_most` caps the held rows, of which those with the lowest hashes are taken.
+    """
+    hashes = row_hashes(split.examples)
+    candidates = units.inseparable(task, split.examples, range(len(split)), hashes.labelled_template)
+    units_left = units.count_by_class(candidates)
+    # A unit's first row stands for it, since appending rows to a table does not change which is first.
+    firsts = [unit.rows[0] for unit in candidates]
+    draws = [_uniform(seed, split.examples[row].group or int(hashes.template[row])) for row in firsts]
+
+    def can_spare(unit: Unit) -> bool:
+        return len(held) + len(unit.rows) < len(split) and all(units_left[name] > 1 for name in unit.classes)
+
+    held: list[int] = []
+    ordered = [(draws[index], candidates[index]) for index in np.argsort(draws, kind="stable").tolist()]
+    for draw, unit in ordered:
+        if draw >= fraction:
+            break
+        fits = len(held) + len(unit.rows) <= (at_most or len(split)) and 2 * len(unit.rows) <= len(split)
+        if fits and can_spare(unit):
+            held += unit.rows
+            units_left.subtract(unit.classes)
+    held = held or min((unit.rows for _, unit in ordered if can_spare(unit)), key=len, default=[])
+    return _divided(task, split, held)
+
+
+def hold_out_privately(task: Task, split: Split, fraction: float, seed: int) -> tuple[Split, Split]:
+    """Return training and validation rows, where no row has a say in another row's side.
+
+    Differential privacy needs that: adding one row to the table must change at most one training row.
+    """
+    keys = zip(split.examples, text_hashes(split.examples).tolist(), strict=True)
+    held = [
+        row for row, (example, text) in enumerate(keys) if _uniform(seed, example.group or text) < fraction
+    ]
+    return _divided(task, split, held)
+
+
+def _uniform(seed: int, key: str | int) -> float:
+    """Return a number from 0 to 1 that depends on the arguments alone."""
+    return int.from_bytes(blake2b(ascii((seed, key)).encode(), digest_size=8).digest()) / 2**64
+
+
+def _divided(task: Task, split: Split, held: Sequence[int]) -> tuple[Split, Split]:
+    if not 0 < len(held) < len(split):
+        raise _too_few(task, split, "hold any out", "Add rows, or give a validation file with --validation.")
+    kept = _subset(split, set(range(len(split))).difference(held))
+    return kept, Split("validation", _subset(split, held).examples, full_size=len(held))
+
+
+def _near_copies(task: Task, split: Split) -> Hashes | None:
+    """A benchmark's rows are divided as they always were, so that its figures stay comparable."""
+    return row_hashes(split.examples).labelled_template if task.columns else None
+
+
 def folds(task: Task, split: Split, k: int, seed: int) -> list[NDArray[np.intp]]:
     """The row numbers that each of `k` stratified folds holds out; it trains on all the others.
 
-    Groups and repeated texts share a fold, and a phrase is in the fold of a sentence that contains it.
+    Groups, copies and near-copies share a fold, and a phrase is in the fold of a sentence that contains it.
     Rows whose class would vanish from training with them are in no fold.
     """
     if k < 2:
         raise UsageError("bad_folds", f"Cannot cross-validate with {k} fold(s). Give 2 or more.")
     drawable = _drawable(task, split)
-    candidates = units.inseparable(task, split.examples, drawable)
+    candidates = units.inseparable(task, split.examples, drawable, _near_copies(task, split))
     counts = units.count_by_class(candidates)
     candidates = [unit for unit in candidates if all(counts[name] > 1 for name in unit.classes)]
     if len(candidates) < k:
@@ -169,6 +240,7 @@ def _subset(split: Split, rows: Iterable[int]) -> Split:
 def _too_few(task: Task, split: Split, purpose: str, remedy: str) -> UsageError:
     return UsageError(
         "too_few_rows",
-        f"The {len(split):,} row(s) of {task.name} are too few to {purpose}: groups and repeated texts stay "
-        f"together, and every class keeps a row for training. {remedy}",
+        f"The {len(split):,} row(s) of {task.name} are too few to {purpose}: groups, repeated texts and "
+        "texts that differ only by a number stay together, and every class keeps a row for training. "
+        f"{remedy}",
     )

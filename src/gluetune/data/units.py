@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gluetune.data.duplicates import Hashes
 from gluetune.tasks.task import Example, Task
 
 _NUMBER_STRATA = 10
@@ -23,8 +24,13 @@ def classes_of(task: Task, example: Example) -> tuple[str, ...]:
     return example.label if isinstance(example.label, tuple) else (example.label,)
 
 
-def inseparable(task: Task, examples: Sequence[Example], rows: Iterable[int]) -> list[Unit]:
-    """Join the rows that share a group or a text, directly or through other rows."""
+def inseparable(
+    task: Task, examples: Sequence[Example], rows: Iterable[int], near_copies: Hashes | None = None
+) -> list[Unit]:
+    """Join the rows that share a group or a text, directly or through other rows.
+
+    Rows with equal `near_copies`, which has a hash for each of `examples`, are joined too.
+    """
     parent = {row: row for row in rows}
 
     def root(row: int) -> int:
@@ -37,8 +43,9 @@ def inseparable(task: Task, examples: Sequence[Example], rows: Iterable[int]) ->
     for row in parent:
         example = examples[row]
         text = tuple(" ".join(example.fields[name].casefold().split()) for name in task.fields)
-        for shared in (text,) if example.group is None else (text, example.group):
-            parent[root(row)] = root(first_with.setdefault(shared, row))
+        for shared in (text, example.group, None if near_copies is None else int(near_copies[row])):
+            if shared is not None:
+                parent[root(row)] = root(first_with.setdefault(shared, row))
 
     members: dict[int, list[int]] = {}
     for row in parent:

@@ -70,6 +70,12 @@ def step_of(specs: Iterable[Spec]) -> Spec:
     return step
 
 
+def reads_training_rows(request: Request) -> bool:
+    """Return whether the method's answers depend on the training rows at all."""
+    found = traits(with_included(catalog.parse(request.method)))
+    return "no_training" not in found or "data_state" in found
+
+
 def check_options(options: Mapping[str, Mapping[str, Any]]) -> None:
     """Catch a misspelt piece, key or value, whichever pieces the run ends up with."""
     specs = catalog.every_spec()

@@ -64,6 +64,15 @@ class Ledger:
                 (attempt, *holder, *event),
             )
 
+    def register_run(self, key: str) -> None:
+        """Remember that the run with this key is on these rows, so that `--resume` can check it."""
+        with self._opened() as database:
+            database.execute("INSERT OR IGNORE INTO runs VALUES (?)", (key,))
+
+    def knows_run(self, key: str) -> bool:
+        with self._opened() as database:
+            return database.execute("SELECT 1 FROM runs WHERE key = ?", (key,)).fetchone() is not None
+
     def charges(self) -> list[tuple[str, Holder, Event]]:
         with self._opened() as database:
             rows = database.execute("SELECT * FROM charges ORDER BY rowid").fetchall()
@@ -101,6 +110,8 @@ class Ledger:
                 if not found:
                     database.executescript(_SCHEMA)
                 with database:
+                    # Readers of `charges` need not know of this table, so it does not raise the format.
+                    database.execute("CREATE TABLE IF NOT EXISTS runs (key TEXT PRIMARY KEY)")
                     yield database
         except (OSError, sqlite3.Error) as error:
             raise UsageError(

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from copy import deepcopy
-from itertools import islice
+from itertools import groupby, islice
 from typing import Any
 
 from torch import Tensor
@@ -32,7 +32,7 @@ class Entailment(TransformerReadout):
         super().__init__(task, pretrained, max_length)
         templates.check(options.hypothesis, ())
         self._hypotheses = [
-            [templates.Piece(templates.render_text(options.hypothesis, Example("", {}), word))]
+            self._hypothesis(options, word)
             for word in words or [name.replace("_", " ") for name in task.classes]
         ]
         labels = [label.casefold() for label in pretrained.labels]
@@ -41,6 +41,16 @@ class Entailment(TransformerReadout):
         if task.kind == "multilabel":
             against = next(at for at, label in enumerate(labels) if label not in ("entailment", "neutral"))
             self._signs[against] = -1.0
+
+    def _hypothesis(self, options: EntailmentOptions, word: str) -> list[templates.Piece]:
+        """Return the statement about one class. None of it is a field, so none of it is ever cut."""
+        pieces = templates.render(options.hypothesis, Example("", {}), word)
+        marked = self._lines.with_special_tokens(pieces) if options.special_tokens else pieces
+        joined: list[templates.Piece] = []
+        for is_text, run in groupby(marked, lambda piece: piece.token is None):
+            alike = list(run)
+            joined += [templates.Piece("".join(piece.text for piece in alike))] if is_text else alike
+        return joined
 
     def attach(self, backbone: Any) -> None:
         self.layer = deepcopy(backbone.last_layer)

@@ -67,7 +67,7 @@ class Head(TransformerReadout, LinearReadout):
         if task.kind != self.task.kind:
             return
         if task.kind in ("class", "multilabel"):
-            self._take_rows(layer, task.classes)
+            self._take_rows(layer, task.classes, partly=bool(task.columns and self.task.columns))
             return
         if isinstance(self.answer, Number):  # The same function, in this task's unit and about its centre.
             ours, theirs = self.answer, Number.within(*task.bounds) if task.bounds else Number()
@@ -76,11 +76,19 @@ class Head(TransformerReadout, LinearReadout):
                 layer["bias"] += (theirs.centre - ours.centre) / ours.unit
         self.layer.load_state_dict(layer)
 
-    def _take_rows(self, layer: Mapping[str, Tensor], classes: Sequence[str]) -> None:
+    def _take_rows(
+        self, layer: Mapping[str, Tensor], classes: Sequence[str], *, partly: bool = False
+    ) -> None:
+        """Copy the rows of `layer` by class name: all of them or, with `partly`, as many as match."""
         row_of = {name.casefold(): row for row, name in enumerate(classes)}
-        rows = [row_of.get(name.casefold()) for name in self.task.classes]
-        if rows and None not in rows and not self._by_choice:
-            self.layer.load_state_dict({name: values[rows] for name, values in layer.items()})
+        known = {
+            row: row_of[name.casefold()]
+            for row, name in enumerate(self.task.classes)
+            if name.casefold() in row_of
+        }
+        if known and (partly or len(known) == len(self.task.classes)) and not self._by_choice:
+            for name, values in self.layer.state_dict().items():
+                values[list(known)] = layer[name][list(known.values())].to(values)
 
     def encode(self, examples: Sequence[Example]) -> list[Encoded]:
         choices = [example.choices if self._by_choice else ("",) for example in examples]

@@ -1,12 +1,15 @@
 """Rendered templates to lines of tokens, within a length limit."""
 
+import re
 from collections.abc import Sequence
-from itertools import chain, groupby
-from typing import NamedTuple
+from functools import cache, cached_property
+from itertools import chain, groupby, pairwise
+from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
 from gluetune.core.batch import Line
+from gluetune.data.windows import bounded_batches
 from gluetune.errors import UsageError
 from gluetune.tasks.templates import BLANK, Piece
 
@@ -15,6 +18,11 @@ Text = Sequence[Sequence[Piece]]
 
 # The cuttable field keeps this share of the room, so that it is never lost altogether.
 _KEPT_SHARE = 1 / 8
+# A long field is cut to this many characters for each token of room, or to more if that leaves too few
+# tokens.
+_CHARACTERS_PER_TOKEN = (8, 32, 128)
+# The last tokens before a cut may differ from those of the whole text.
+_UNSURE_TOKENS = 32
 
 
 class _Frame(NamedTuple):
@@ -31,7 +39,7 @@ class Lines(NamedTuple):
 
 
 class LineMaker:
-    """Text that spells a special token, such as `[SEP]` or `<|endoftext|>`, stays text."""
+    """Tokenizes rendered templates. A row that spells a special token, such as `[SEP]`, stays plain text."""
 
     def __init__(
         self,
@@ -51,6 +59,7 @@ class LineMaker:
         #: How many of a line's tokens a soft prompt takes, and the option that says so.
         self._reserved, self._reserved_by = 0, ""
         self._cuttable = cuttable
+        self._split_at_special_tokens = cache(self._find_special_tokens)
         self._frames = {count: self._learn_frame(count) for count in (1, 2)}
         # In a Unigram vocabulary the special tokens are ordinary pieces too, so text can still yield them.
         self._spellings = {
@@ -89,6 +98,30 @@ class LineMaker:
             return []
         return [self._respelled(ids) for ids in self._tokenise(texts)]
 
+    @cached_property
+    def _special_ids(self) -> dict[str, int]:
+        """By spelling, longest first. The mask is left out, since a template has one blank."""
+        tokenizer = self.tokenizer
+        added = {token.content: id for id, token in tokenizer.added_tokens_decoder.items() if token.special}
+        named = dict(zip(tokenizer.all_special_tokens, tokenizer.all_special_ids, strict=True))
+        by_length = sorted((added | named).items(), key=lambda item: -len(item[0]))
+        return {spelling: id for spelling, id in by_length if spelling and id != tokenizer.mask_token_id}
+
+    def with_special_tokens(self, pieces: Sequence[Piece]) -> list[Piece]:
+        """Mark the special tokens that the template's own pieces spell. The fields' pieces are left alone."""
+        marked = []
+        for piece in pieces:
+            if piece.field or piece == BLANK:
+                marked.append(piece)
+            else:
+                marked += self._split_at_special_tokens(piece.text)
+        return marked
+
+    def _find_special_tokens(self, text: str) -> list[Piece]:
+        spellings = "|".join(map(re.escape, self._special_ids))
+        parts = re.split(f"({spellings})", text) if spellings else [text]
+        return [Piece(part, token=self._special_ids.get(part)) for part in parts if part]
+
     def _respelled(self, ids: list[int]) -> list[int]:
         if self._spellings.keys().isdisjoint(ids):
             return ids
@@ -113,10 +146,11 @@ class LineMaker:
             for text, lead, ids in zip(texts, self.tokenise(leads), joined, strict=True)
         ]
 
-    def closed(self, texts: Sequence[str]) -> list[list[int]]:
+    def closed(self, texts: Sequence[Sequence[Piece]]) -> list[list[int]]:
         """Each text's tokens when a word follows it. At the very end, white space is tokenised otherwise."""
         (word,) = self.continuations(["a"])
-        return [ids[: -len(word)] for ids in self.tokenise([text + "a" for text in texts])]
+        tokenised = self._tokenise_pieces([_merged([*pieces, Piece("a")]) for pieces in texts])
+        return [list(chain.from_iterable(ids))[: -len(word)] for ids in tokenised]
 
     @property
     def opening(self) -> int:
@@ -142,15 +176,43 @@ class LineMaker:
         self, texts: Sequence[Text], *, spare: Sequence[int] | None = None, windows: int = 1
     ) -> list[Lines]:
         """Each text as a line with room for `spare` more tokens or, if too long, as up to `windows`."""
-        whole = iter(self._tokenise_pieces([_merged(segment) for text in texts for segment in text]))
-        made = []
-        for index, text in enumerate(texts):
-            segments = [list(chain.from_iterable(next(whole))) for _ in text]
-            frame_size = sum(map(len, self._frames[len(text)].specials))
-            room = self.room - frame_size - (spare[index] if spare else 0)
-            fits = sum(map(len, segments)) <= room
-            made.append(Lines([self.framed(segments)], False) if fits else self._cut(text, room, windows))
+        made: list[Lines] = []
+        shortened = (self._shortened(text, self.room * windows) for text in texts)
+        for batch in bounded_batches(shortened, lambda item: _length(item[0])):
+            whole = iter(self._tokenise_pieces([_merged(segment) for text, _ in batch for segment in text]))
+            for text, was_cut in batch:
+                segments = [list(chain.from_iterable(next(whole))) for _ in text]
+                frame_size = sum(map(len, self._frames[len(text)].specials))
+                room = self.room - frame_size - (spare[len(made)] if spare else 0)
+                if sum(map(len, segments)) <= room:
+                    made.append(Lines([self.framed(segments)], was_cut))
+                else:
+                    lines, cut = self._cut(text, room, windows)
+                    made.append(Lines(lines, cut or was_cut))
         return made
+
+    def _shortened(self, text: Text, tokens: int) -> tuple[Text, bool]:
+        """Drop what lies far past the first `tokens` of each field, since tokenizing it would take gigabytes.
+
+        Returns:
+            The text, and whether anything was dropped.
+        """
+        tokens += _UNSURE_TOKENS
+        if (length := _length(text)) <= tokens * _CHARACTERS_PER_TOKEN[0]:
+            return text, False
+
+        def start_of(field_text: str) -> str:
+            for characters in _CHARACTERS_PER_TOKEN:
+                start = field_text[: tokens * characters]
+                if len(start) == len(field_text) or len(self._tokenise([start])[0]) >= tokens:
+                    break
+            return start
+
+        short = [
+            [piece._replace(text=start_of(piece.text)) if piece.field else piece for piece in segment]
+            for segment in text
+        ]
+        return short, _length(short) < length
 
     def _cut(self, text: Text, room: int, windows: int) -> Lines:
         text = [_spaces_moved_forward(segment) for segment in text]
@@ -182,9 +244,20 @@ class LineMaker:
         return sizes
 
     def _tokenise_pieces(self, segments: Sequence[Sequence[Piece]]) -> list[list[list[int]]]:
-        ids = iter(self.tokenise([piece.text for segment in segments for piece in segment if piece != BLANK]))
-        mask = self.tokenizer.mask_token_id
-        return [[[mask] if piece == BLANK else next(ids) for piece in segment] for segment in segments]
+        plain = [piece.text for segment in segments for piece in segment if not _is_token(piece)]
+        ids, mask = iter(self.tokenise(plain)), self.tokenizer.mask_token_id
+        tokenised: list[list[Any]] = [
+            [
+                [mask if piece == BLANK else piece.token] if _is_token(piece) else next(ids)
+                for piece in segment
+            ]
+            for segment in segments
+        ]
+        for segment, pieces_ids in zip(segments, tokenised, strict=True):
+            for index, (before, piece) in enumerate(pairwise(segment), 1):
+                if before.token is not None and not _is_token(piece):  # This text does not start a line.
+                    (pieces_ids[index],) = self.continuations([piece.text])
+        return tokenised
 
     def _learn_frame(self, segments: int) -> _Frame:
         probe = self.tokenizer(*["a"] * segments, return_special_tokens_mask=True)
@@ -197,12 +270,20 @@ class LineMaker:
         return _Frame([ids[gap] for gap in gaps], [types[gap] for gap in gaps], [types[at] for at in starts])
 
 
+def _length(text: Text) -> int:
+    return sum([len(piece.text) for segment in text for piece in segment])
+
+
+def _is_token(piece: Piece) -> bool:
+    return piece.token is not None or piece == BLANK
+
+
 def _merged(segment: Sequence[Piece]) -> list[Piece]:
-    """The text on either side of a blank as one piece, so that it is tokenised as the model knows it."""
+    """Join the text between blanks and special tokens, so that it is tokenised as the model knows it."""
     merged = []
-    for blank, run in groupby(segment, BLANK.__eq__):
+    for are_tokens, run in groupby(segment, _is_token):
         pieces = list(run)
-        merged += pieces if blank else [Piece("".join(piece.text for piece in pieces), "text")]
+        merged += pieces if are_tokens else [Piece("".join(piece.text for piece in pieces), "text")]
     return [
         piece._replace(text=piece.text.rstrip(" ")) if following == BLANK else piece
         for piece, following in zip(merged, [*merged[1:], None], strict=False)
@@ -213,7 +294,7 @@ def _spaces_moved_forward(segment: Sequence[Piece]) -> list[Piece]:
     """Tokenisers join a space to the word after it, so pieces that are tokenised apart must too."""
     moved, space = [], ""
     for piece in segment:
-        text = piece.text if piece == BLANK else space + piece.text
+        text = piece.text if _is_token(piece) else space + piece.text
         space = " " if text.endswith(" ") else ""
         moved.append(piece._replace(text=text.removesuffix(" ")))
     return moved

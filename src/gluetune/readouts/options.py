@@ -21,6 +21,8 @@ class HeadOptions(Options):
 class PromptedOptions(Options):
     template: str | None = None
     """Replaces the task's template, such as `{text} It was[MASK].`"""
+    special_tokens: bool = True
+    """Read a special token in `template`, such as `</s>`, as that token. In a row it is always plain text."""
     words: Several[str] | None = None
     """One label word per class, in the order that `gluetune tasks NAME` or `check` shows."""
 
@@ -28,3 +30,5 @@ class PromptedOptions(Options):
 class EntailmentOptions(Options):
     hypothesis: str = Field("This text is about {choice}.", pattern=r"\{choice")
     """The statement that is tested for each class, whose name stands at `{choice}`."""
+    special_tokens: bool = True
+    """Read a special token in `hypothesis` as that token. In a row or a class name it stays text."""

@@ -18,6 +18,7 @@ from gluetune.readouts.base import TransformerReadout, picked_scores
 from gluetune.readouts.options import PromptedOptions
 from gluetune.tasks import templates
 from gluetune.tasks.task import Example, Prompt, Task
+from gluetune.tasks.templates import Piece
 
 #: The tokens of each answer open to one example.
 Candidates = list[list[int]]
@@ -38,6 +39,8 @@ class Prompted(TransformerReadout):
         )
         #: Gives the tokens of each solved example that goes before a row.
         self.demonstrations: Callable[[], list[list[int]]] = list
+        #: Whether the template is the user's, in which a special token's spelling means that token.
+        self.has_special_tokens = False
         self._fixed: Candidates | None = None
         if words := fixed_answers(prompt):
             self._fixed = self._tokenise_answers(words)
@@ -52,13 +55,17 @@ class Prompted(TransformerReadout):
 
     def encode(self, examples: Sequence[Example]) -> list[Encoded]:
         candidates = [self._fixed or self._choices(example) for example in examples]
-        texts = [[templates.render(self.prompt.template, example)] for example in examples]
+        texts = [[self._rendered(example)] for example in examples]
         made = self._lines.make(texts, spare=[self._room_for(own) for own in candidates])
         rows = [
             self._encode(example, lines[0], own)._replace(cut=cut)
             for example, (lines, cut), own in zip(examples, made, candidates, strict=True)
         ]
         return self._demonstrated(rows, shown) if (shown := self.demonstrations()) else rows
+
+    def _rendered(self, example: Example) -> list[Piece]:
+        pieces = templates.render(self.prompt.template, example)
+        return self._lines.with_special_tokens(pieces) if self.has_special_tokens else pieces
 
     def solved(self, examples: Sequence[Example], separator: str) -> list[list[int]]:
         """Each example's prompt with its right answer in place, and then `separator`."""
@@ -69,14 +76,22 @@ class Prompted(TransformerReadout):
                 answer = templates.render_text(self.prompt.answers[right], example)
             else:
                 answer = templates.render_text(self.prompt.answers[0], example, example.choices[right])
-            pieces = templates.render(self.prompt.template, example)
+            pieces = self._rendered(example)
             blank = pieces.index(templates.BLANK) if templates.BLANK in pieces else len(pieces)
-            before, after = (
-                "".join(own.text for own in side) for side in (pieces[:blank], pieces[blank + 1 :])
+            before, after = pieces[:blank], pieces[blank + 1 :]
+            gap = (
+                " " if self.top == "seq2seq" or "".join(piece.text for piece in before).endswith(" ") else ""
             )
-            gap = " " if self.top == "seq2seq" or before.endswith(" ") else ""
+            while before and not before[-1].text.strip(" "):
+                before.pop()
+            before[-1:] = [piece._replace(text=piece.text.rstrip(" ")) for piece in before[-1:]]
+            closing = (
+                self._lines.with_special_tokens([Piece(separator)])
+                if self.has_special_tokens
+                else [Piece(separator)]
+            )
             texts.append(
-                before.rstrip(" ") + (gap + answer.lstrip(" ") if gap else answer) + after + separator
+                [*before, Piece(gap + answer.lstrip(" ") if gap else answer, "answer"), *after, *closing]
             )
         return self._lines.closed(texts)
 
@@ -203,7 +218,9 @@ def prompted(options: PromptedOptions, task: Task, pretrained: Pretrained, max_l
         raise UsageError("no_prompt", f"{reason}. Use the head readout: add +head to a method that trains.")
     prompt = _customised(task.prompts[kind], options, task, kind)
     readouts: dict[str, type[Prompted]] = {"masked": Cloze, "causal": Continuation, "seq2seq": TextToText}
-    return readouts[kind](task, prompt, pretrained, max_length)
+    readout = readouts[kind](task, prompt, pretrained, max_length)
+    readout.has_special_tokens = options.template is not None and options.special_tokens
+    return readout
 
 
 def _customised(prompt: Prompt, options: PromptedOptions, task: Task, kind: str) -> Prompt:

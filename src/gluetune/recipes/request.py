@@ -42,6 +42,19 @@ def _fraction_or_file(value: float | str) -> float | str:
     return fraction
 
 
+def _pair(value: Any) -> Any:
+    ends = value.split(",") if isinstance(value, str) else value
+    if isinstance(ends, list | tuple) and len(ends) != 2:
+        raise ValueError("give the lowest and the highest label, as in 0,100")
+    return ends
+
+
+def _rising(ends: tuple[float, float]) -> tuple[float, float]:
+    if ends[0] >= ends[1]:
+        raise ValueError("the first number must be below the second")
+    return ends
+
+
 _AS_TEXT = BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value)
 _AS_LIST = BeforeValidator(lambda value: [value] if isinstance(value, str | os.PathLike) else value)
 Count = Annotated[int, Field(gt=0)]
@@ -69,6 +82,7 @@ class Runtime(Keywords):
     trust_remote_code: bool = False
     allow_pickle: bool = False
     plugin: Annotated[list[PathText], _AS_LIST] = []
+    base_model: Annotated[list[PathText], _AS_LIST] = []
 
     @property
     def permissions(self) -> Permissions:
@@ -99,6 +113,8 @@ class Request(Runtime):
     source: Annotated[list[PathText], _AS_LIST] = []
     epsilon: Annotated[float, Field(gt=0)] | None = None
     delta: Annotated[float, Field(gt=0, lt=1)] | None = None
+    label_range: Annotated[tuple[float, float], BeforeValidator(_pair), AfterValidator(_rising)] | None = None
+    public_start: bool = False
     simulate_clients: Count | None = None
     rounds: Count | None = None
     local_steps: Count | None = None
@@ -117,7 +133,8 @@ class Request(Runtime):
     def identity(self) -> dict[str, Any]:
         """What must be the same for `--resume` to continue a run. The rest suits the machine."""
         machine = {"device", "micro_batch_size", "recompute", "checkpoint_every", "plugin", "data_dir"}
-        return self.model_dump(mode="json", exclude=machine | self.permissions.keys(), exclude_defaults=True)
+        machine |= {"base_model", "public_start", *self.permissions}
+        return self.model_dump(mode="json", exclude=machine, exclude_defaults=True)
 
 
 def validated(schema: type[_Model], values: Mapping[str, Any], *, piece: str | None = None) -> _Model:

@@ -57,6 +57,7 @@ TRAITS = {
     "budget": "a privacy budget (--epsilon)",
     "clients": "clients (--simulate-clients, or `gluetune federate`)",
     "mixes_examples": "a loss or a pass in which one row's result depends on the others",
+    "no_training": "answers that come from the pretrained model alone",
     "data_state": "state that is learned from the rows outside the gradient",
     "part_state": "state that a part keeps beside the weights",
     "experts": "a mixture of experts",

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -18,7 +19,10 @@ from gluetune.runs.record import FORMAT, Record
 from gluetune.tasks.catalog import find as find_benchmark
 
 RUNS = Path("runs")
+#: A study marks each of its runs with this file.
+STUDY_LABEL = "study.json"
 _LOCK = ".lock"
+_REPLACEMENT = "unfinished-replacement"
 
 
 def damaged(path: Path, cause: str) -> UsageError:
@@ -63,6 +67,17 @@ class RunFolder:
     def log(self) -> Path:
         return self.path / "log.jsonl"
 
+    @property
+    def report(self) -> Path:
+        return self.path / "report.html"
+
+    @property
+    def text_hashes(self) -> Path:
+        return self.path / "text-hashes.safetensors"
+
+    def plugin_copy(self, method: str) -> Path:
+        return self.path / "plugins" / f"{slug(method)}.py"
+
     def predictions(self, split: str) -> Path:
         return self.path / "predictions" / slug(self.task or "") / f"{split}.jsonl"
 
@@ -91,6 +106,10 @@ class RunFolder:
 
     def exists(self) -> bool:
         return self.record_file.is_file()
+
+    def is_run(self) -> bool:
+        """Return whether this is a run, and not a model's folder with another tool's run.json."""
+        return self.exists() and not (self.path / "config.json").exists()
 
     def read(self) -> Record:
         if not self.exists():
@@ -151,40 +170,101 @@ class RunFolder:
             draft.write_text(record.model_dump_json(indent=2) + "\n", encoding="utf-8")
 
     def begin(self, record: Record) -> None:
-        """Replace whatever run was here. Files that are not a run's stay."""
+        """Start a run here, in place of one that left nothing worth keeping. Other files stay."""
         stale = self._files()
         self.write(record)
         for file in stale:
             file.unlink(missing_ok=True)
 
     def _files(self) -> list[Path]:
-        """All that gluetune wrote here, but for the record."""
-        files = [self.weights, self.checkpoint, self.log, self.path / "report.html"]
+        """Return every file that gluetune writes in a run, apart from the record."""
+        files = [self.weights, self.checkpoint, self.log, self.report, self.text_hashes]
         with suppress(UsageError):
             for folder in self.by_task():
                 result = folder.read().result
                 files += map(folder.predictions, result.splits if result else ())
-            files += [file for own in self.members() for file in (own.record_file, own.weights)]
+            files += map(self.plugin_copy, self.read().plugin_hashes)
+            files += [file for member in self.members() for file in (member.record_file, *member._files())]
         return files
 
     def owns(self, path: Path) -> bool:
-        return self.exists() and path.resolve() in [
-            own.resolve() for own in (self.record_file, *self._files())
-        ]
+        """Return whether `path` is, or would be, one of the files of the run in this folder."""
+        files = (self.record_file, self.path / STUDY_LABEL, *self._files()) if self.exists() else ()
+        return any(path.resolve() == file.resolve() or _is_same_file(path, file) for file in files)
 
     def check_free(self, *, overwrite: bool, remedy: str = "--overwrite") -> None:
         """Refuse a folder whose contents a new run would destroy or be mixed with."""
         if self.exists():
+            try:
+                self.read()
+            except UsageError as error:
+                if error.code == "newer_format":
+                    raise
+                raise UsageError(
+                    "not_a_run",
+                    f"{self.record_file} is another tool's, or is damaged, so nothing in {self.path} is "
+                    "replaced. Choose another --out.",
+                ) from None
             if not overwrite:
                 raise UsageError(
                     "run_exists", f"{self.path} already holds a run. Pass {remedy}, or another --out."
                 )
-            if b'"format"' not in self.record_file.read_bytes() and not self.log.exists():
-                raise UsageError("not_a_run", f"{self.record_file} is not gluetune's. Choose another --out.")
         elif self.path.is_file() or any(not _is_ours(entry) for entry in self.path.glob("*")):
             raise UsageError(
                 "not_a_run", f"{self.path} exists and is not a run. Choose a new or empty --out."
             )
+
+    @property
+    def replacement(self) -> "RunFolder":
+        """The folder in which `--overwrite` makes the new run, while the old one stays whole."""
+        return RunFolder(self.path / _REPLACEMENT)
+
+    @property
+    def destination(self) -> Path:
+        """Where this run will be once it has finished, which is the user's `--out`."""
+        return self.path.parent if self.path.name == _REPLACEMENT else self.path
+
+    @contextmanager
+    def rewritten(self, *, resume: bool = False) -> Iterator["RunFolder"]:
+        """Yield the folder to write a new run in. It takes the old run's place only once it has finished.
+
+        Args:
+            resume: Continue the replacement that an earlier attempt left, instead of starting another.
+        """
+        new = self.replacement
+        if not resume:
+            new.discard()
+            if not self.exists() or (self.read().status != "finished" and not self.checkpoint.exists()):
+                yield self
+                return
+        try:
+            new.path.mkdir(exist_ok=True)
+            yield new
+        except BaseException:
+            if not new.checkpoint.exists():
+                new.discard()
+            raise
+        self._adopt(new)
+
+    def _adopt(self, new: "RunFolder") -> None:
+        """Move a finished run's files here. If the process dies on the way, `--resume` moves the rest."""
+        record = new.read()
+        moving = record.model_copy(update={"status": "running"})
+        if self.read() != moving:
+            self.begin(moving)  # Until the record has moved too, nothing takes this for a finished run.
+        files = [file for file in new.path.rglob("*") if file.is_file() and file != new.record_file]
+        for file in (*files, new.record_file):
+            target = self.path / file.relative_to(new.path)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            file.replace(target)
+        new.discard()
+
+    def discard(self) -> None:
+        """Remove a folder that holds nothing but gluetune's own files."""
+        if self.path.is_symlink():
+            self.path.unlink()
+        elif self.path.exists():
+            shutil.rmtree(self.path)
 
     def check_is_not(self, source: str | os.PathLike[str]) -> None:
         if Path(source).resolve().is_relative_to(self.path.resolve()):
@@ -215,6 +295,10 @@ class RunFolder:
             lock.release()
             with suppress(OSError):
                 self.path.rmdir()
+
+
+def _is_same_file(path: Path, other: Path) -> bool:
+    return path.exists() and other.exists() and path.samefile(other)
 
 
 def _is_ours(entry: Path) -> bool:

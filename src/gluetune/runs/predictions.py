@@ -44,7 +44,7 @@ def write_predictions(path: Path, split: Split, predictions: Sequence[Prediction
                 "label": example.label,
                 "group": example.group,
                 "tags": example.tags or None,
-                "fields": _excerpts(example) if row in worst else None,
+                "fields": _excerpts(example) if row in worst and example.fields else None,
             }
             present = {key: value for key, value in line.items() if value is not None}
             print(json.dumps(present, allow_nan=False, default=dict), file=file)

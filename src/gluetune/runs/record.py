@@ -7,7 +7,9 @@ from pydantic import BaseModel
 from gluetune.messages import Notice
 from gluetune.tasks.task import Task
 
-FORMAT = 1
+FORMAT = 2
+#: How a validation split is cut from one table. Version 1 draws it class by class, and version 2 by a hash.
+SPLIT_VERSION = 2
 
 Json = dict[str, Any]
 
@@ -36,7 +38,7 @@ class Result(Score):
 
 
 class Rows(BaseModel):
-    """Which rows a run saw."""
+    """A split as it was read, before any leaked rows were left out of the score."""
 
     n: int
     full_size: int
@@ -48,6 +50,8 @@ class PinnedModel(BaseModel):
 
     id: str
     revision: str | None = None
+    #: By file name, the hashes of its configuration and tokenizer and, for a hub model, of its weights.
+    files: dict[str, str] = {}
 
 
 class Protocol(BaseModel):
@@ -112,6 +116,19 @@ class Privacy(BaseModel):
     #: Of every run that this machine's ledger knows on the same rows, this one included.
     total_epsilon: float
     accountant: Literal["prv", "rdp"] = "prv"
+    #: The ε of this run together with the private runs that it learned from, if there are any.
+    model_epsilon: float | None = None
+
+
+class Provenance(BaseModel):
+    """What a run's weights have learned from, the runs upstream of it included."""
+
+    #: The tasks that were learned without noise, and whose rows' hashes the run keeps.
+    hashed_tasks: list[str] = []
+    #: The tasks that were learned without noise, and whose rows' hashes it lacks.
+    unhashed_tasks: list[str] = []
+    #: The noise multiplier, sampling rate and steps of each private run.
+    private_runs: list[tuple[float, float, int]] = []
 
 
 class Client(BaseModel):
@@ -141,6 +158,8 @@ class Learned(BaseModel):
     data: dict[str, Rows] = {}
     protocol: Protocol = Protocol()
     result: Result | None = None
+    #: How many rows were left out of the score, because the model had learned them.
+    leak: int = 0
     warnings: list[Notice] = []
 
 
@@ -156,6 +175,13 @@ class Record(Learned):
     #: The options with every default and measurement filled in.
     recipe: Json = {}
     backbone: PinnedModel | None = None
+    #: A record of format 1 has neither of these.
+    provenance: Provenance | None = None
+    split_version: int = 1
+    #: By method, a hash of the plug-in code that defined it.
+    plugin_hashes: dict[str, str] = {}
+    #: A random value, with which this machine's privacy ledger can tell whether rows are this run's.
+    ledger_salt: str | None = None
     #: The name that a study or `score --arm` gave.
     arm: str | None = None
     candidates: list[Candidate] = []

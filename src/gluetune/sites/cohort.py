@@ -14,7 +14,7 @@ from gluetune.privacy import accountant
 from gluetune.privacy.accountant import Event
 from gluetune.privacy.accounts import sample_rate
 from gluetune.recipes.recipe import Budget, Recipe
-from gluetune.runs.record import Client, PinnedModel, Privacy
+from gluetune.runs.record import Client, Privacy
 from gluetune.sites import letters, vetting
 from gluetune.sites.calling import Switchboard, listed, present
 from gluetune.sites.letters import REFUSALS, Declared, Order, Plan, Refusal, Spending
@@ -76,8 +76,8 @@ class Sites(Cohort):
             task=Declared.of(self.task),
             recipe=recipe.model_copy(update={"model": name}),
             # A folder's name must not pass for a hub id.
-            backbone=PinnedModel(
-                id=name if name == pretrained.id else f"./{name}", revision=pretrained.revision
+            backbone=pretrained.pinned().model_copy(
+                update={"id": f"./{name}" if pretrained.is_folder else name}
             ),
             sites=len(self.switchboard.names),
         )

@@ -1,13 +1,16 @@
 """`federate run`."""
 
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
 from gluetune.api.run import Run
+from gluetune.api.running import private
 from gluetune.api.running.checking import check_request
+from gluetune.api.running.rows import with_label_range, without_leaks
 from gluetune.api.running.starting import Destination, start
 from gluetune.data.tables.classes import parse_classes
 from gluetune.data.tables.labels import chosen_kind
@@ -68,6 +71,12 @@ def run(
     with folders.alone(path, "run"):
         rows = division(path.resolve().name, request, table, switchboard, destination)
         headline_metrics(rows.task, request.metric)
+        if destination.split_version(request) > 1 and (request.epsilon or not rows.scored):
+            private.check_label_range(rows.task, request)
+        if request.epsilon:
+            private.check_upstream(request, rows.task, rows.training)
+        rows = replace(rows, task=with_label_range(rows.task, request))
+        rows = without_leaks(rows, [], request)
         if request.select_on != "none" and not rows.scored:
             raise UsageError("bad_option", "--select-on validation needs validation rows. Give --validation.")
 

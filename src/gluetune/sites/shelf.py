@@ -31,7 +31,10 @@ class Shelf:
 
     def find(self, wanted: PinnedModel) -> Pretrained:
         if wanted.revision in self.folders:
-            return self.folders[wanted.revision]
+            found = self.folders[wanted.revision]
+            if difference := found.difference(wanted):
+                raise Refusal("model", f"{found.id} has {difference}, unlike the coordinator's copy.")
+            return found
         allowed = wanted.id in self.hub_ids or not (self.folders or self.hub_ids)
         on_hub = _HUB_ID.fullmatch(wanted.id) and _COMMIT.fullmatch(wanted.revision or "")
         if not (allowed and on_hub) or Path(wanted.id).exists():

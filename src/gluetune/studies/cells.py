@@ -125,7 +125,7 @@ def _idle(settings: Settings, tasks: int) -> set[str]:
     if not takes_steps(settings):
         idle |= _FOR_STEPS
     if not is_private(settings):
-        idle.add("delta")
+        idle |= {"delta", "public_start"}
     if "learns_from_teacher" not in traits(pieces):
         idle.add("teacher")
     if "own_backbone" in traits(pieces):

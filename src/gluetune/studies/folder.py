@@ -15,11 +15,11 @@ from filelock import FileLock, Timeout
 from gluetune.errors import UsageError
 from gluetune.files import replacing
 from gluetune.messages import log
-from gluetune.runs.folder import RunFolder, damaged
-from gluetune.runs.record import Record
+from gluetune.runs.folder import STUDY_LABEL, RunFolder, damaged
+from gluetune.runs.record import SPLIT_VERSION, Record
 
 FORMAT = 1
-_STORE, _LOCK, _LABEL = ".store", ".lock", "study.json"
+_STORE, _LOCK = ".store", ".lock"
 
 
 class Place(NamedTuple):
@@ -33,7 +33,7 @@ class Place(NamedTuple):
 class StudyFolder:
     def __init__(self, path: Path) -> None:
         self.path, self.store = path, path / _STORE
-        self._shown = {_key_in(label): label.parent for label in path.glob(f"[!.]*/*/seed-*/{_LABEL}")}
+        self._shown = {_key_in(label): label.parent for label in path.glob(f"[!.]*/*/seed-*/{STUDY_LABEL}")}
         self._records: dict[str, Record | None] = {}
 
     @classmethod
@@ -91,11 +91,20 @@ class StudyFolder:
             if place.searched and protocol.selected_on == "none":
                 protocol.selected_on = "holdout"
         run.write(record)
-        with replacing(run.path / _LABEL) as draft:
+        with replacing(run.path / STUDY_LABEL) as draft:
             draft.write_text(json.dumps({"format": FORMAT, "key": key}) + "\n", encoding="utf-8")
         target = self.path / place.path
         target.parent.mkdir(parents=True, exist_ok=True)
         self._shown[key] = run.path.rename(target)
+
+
+def split_version_of(out: Path) -> int:
+    """Return how a study cuts validation rows from a table. It keeps to the way of its first runs."""
+    for file in (*out.glob("[!.]*/*/seed-*/run.json"), *out.glob(f"{_STORE}/*/run.json")):
+        with suppress(UsageError):
+            if RunFolder(file.parent).read().format == 1:
+                return 1
+    return SPLIT_VERSION
 
 
 def _key_in(label: Path) -> str:

@@ -4,13 +4,15 @@ import time
 import traceback
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
-import gluetune
+from gluetune.api.running.starting import Destination
+from gluetune.api.train import train_request
 from gluetune.errors import GluetuneError, UsageError
 from gluetune.messages import Notice
+from gluetune.runs.record import SPLIT_VERSION
 from gluetune.studies.rows import training_table
-from gluetune.studies.settings import Settings, keywords
+from gluetune.studies.settings import Settings, request_of
 
 _BUSY_SECONDS = 120
 
@@ -26,6 +28,7 @@ class Order:
     carved: bool = False
     #: Stop after a few steps, which have then been timed.
     pilot: bool = False
+    split_version: int = SPLIT_VERSION
 
 
 class Outcome(NamedTuple):
@@ -65,14 +68,16 @@ def _train(order: Order) -> None:
     tasks: list[object] = list(order.tasks)
     settings = order.settings
     if order.carved:
-        tasks[0], settings = training_table(order.tasks[0], settings)
+        tasks[0], settings = training_table(order.tasks[0], settings, order.split_version)
     if order.held_share:
         settings = settings | {"validation": order.held_share}
+    # A trial's few rows are better drawn by class, and a hash would pick rows that are already held out.
+    split_version = 1 if order.held_share else order.split_version
     deadline, how = time.monotonic() + _BUSY_SECONDS, "resume"
     while True:
         try:
-            given: dict[str, Any] = {**keywords(settings), how: True}
-            gluetune.train(*tasks, out=order.out, **given)
+            destination = Destination(order.out, resume=how == "resume", overwrite=how == "overwrite")
+            train_request(tasks, *request_of(settings), destination, time.monotonic(), split_version)
             break
         except UsageError as error:
             if error.code == "other_run" and how == "resume":  # Half-made before its files were moved.

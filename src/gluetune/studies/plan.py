@@ -55,7 +55,8 @@ class Job:
 
 
 class Plan:
-    def __init__(self, design: Design, rows: CellRows, folder: StudyFolder) -> None:
+    def __init__(self, design: Design, rows: CellRows, folder: StudyFolder, split_version: int) -> None:
+        self.split_version = split_version
         self.design, self.rows, self.folder = design, rows, folder
         self._digest = cache(digest)
         self._identity = cache(self._identify)
@@ -134,8 +135,15 @@ class Plan:
             settings["init_from"] = self.folder.run(job.source.key).path
         tasks, out, rows = job.cell.entry.tasks, self.folder.run(job.key).path, self.rows[job.cell]
         if not job.trial:
-            return Order(tasks, settings, out)
-        return Order(tasks, settings, out, min(own.held_share for own in rows), rows[0].carved)
+            return Order(tasks, settings, out, split_version=self.split_version)
+        return Order(
+            tasks,
+            settings,
+            out,
+            min(own.held_share for own in rows),
+            rows[0].carved,
+            split_version=self.split_version,
+        )
 
     def arrange(self, jobs: list[Job]) -> None:
         self.folder.arrange({job.key: _place(job) for job in jobs if job.shown and self.is_done(job)})

@@ -12,7 +12,7 @@ from gluetune.tasks.metrics import headline_metrics
 CellRows = dict[Cell, list[Rows]]
 
 
-def read_rows(design: Design) -> CellRows:
+def read_rows(design: Design, split_version: int) -> CellRows:
     """Each task is read once."""
     mistakes = Mistakes(design.file)
     known: dict[str, Rows] = {}
@@ -22,12 +22,14 @@ def read_rows(design: Design) -> CellRows:
         for task in cell.entry.tasks:
             with mistakes.at(str(cell)):
                 if (key := repr((task, row_settings(settings)))) not in known:
-                    known[key] = Rows.of(task, settings)
+                    known[key] = Rows.of(task, settings, split_version)
                 rows[cell].append(own := known[key])
                 headline_metrics(own.task, settings.get("metric"))
                 if cell.reported and not own.scored:
                     raise UsageError(
-                        "bad_study", "It has no rows to be scored on. Give it a validation file."
+                        "bad_study",
+                        "It has no rows to be scored on, besides its training rows. Give it a validation "
+                        "file.",
                     )
                 if cell.searched and own.carved and (len(cell.entry.tasks) > 1 or not own.task.columns):
                     raise UsageError(

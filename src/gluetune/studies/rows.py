@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from gluetune.api.running.rows import Division, divide_all
+from gluetune.runs.record import SPLIT_VERSION
 from gluetune.studies.settings import ROW_KEYS, Settings, request_of
 from gluetune.tasks.catalog import BENCHMARKS
 from gluetune.tasks.task import Task
@@ -25,14 +26,15 @@ class Rows:
     carved: bool
 
     @classmethod
-    def of(cls, task: str | Path, settings: Settings) -> "Rows":
-        rows = division(task, settings)
+    def of(cls, task: str | Path, settings: Settings, split_version: int = SPLIT_VERSION) -> "Rows":
+        rows = division(task, settings, split_version)
         share = request_of(settings)[0].validation
         carved = rows.training.partial if rows.task.columns else isinstance(share, float) and share > 0
         # A run's key is no secret, and anyone could test a guess at a private row against a hash of them.
         training = str(len(rows.training)) if rows.ledger else rows.training.fingerprint
-        fingerprints = (training, *(split.fingerprint for split in rows.scored))
-        answers = hash(frozenset((row.id, row.label) for split in rows.scored for row in split.examples))
+        given = rows.scored_with_leaks or rows.scored
+        fingerprints = (training, *(split.fingerprint for split in given))
+        answers = hash(frozenset((row.id, row.label) for split in given for row in split.examples))
         return cls(rows.task, len(rows.training), sum(map(len, rows.scored)), fingerprints, answers, carved)
 
     @property
@@ -41,18 +43,24 @@ class Rows:
 
 
 def row_settings(settings: Settings) -> Settings:
-    return {key: value for key, value in settings.items() if key in ROW_KEYS or key == "epsilon"}
+    return {
+        key: value for key, value in settings.items() if key in ROW_KEYS or key in ("epsilon", "label_range")
+    }
 
 
-def division(task: str | Path, settings: Settings) -> Division:
+def division(task: str | Path, settings: Settings, split_version: int = SPLIT_VERSION) -> Division:
     """All the training rows and the reported ones."""
     request, table = request_of(row_settings(settings) | {"method": "full"})
-    return divide_all([task], request, {} if task in BENCHMARKS else table, takes_steps=False)[0]
+    return divide_all(
+        [task], request, {} if task in BENCHMARKS else table, takes_steps=False, split_version=split_version
+    )[0]
 
 
-def training_table(task: str | Path, settings: Settings) -> tuple[list[dict[str, Any]], Settings]:
+def training_table(
+    task: str | Path, settings: Settings, split_version: int = SPLIT_VERSION
+) -> tuple[list[dict[str, Any]], Settings]:
     """A table without its reported rows, and the settings that read it as the same task."""
-    rows = division(task, settings)
+    rows = division(task, settings, split_version)
     table = [
         {
             **row.fields,

@@ -12,11 +12,12 @@ from gluetune.errors import UsageError
 from gluetune.messages import Notice, log
 from gluetune.recipes.request import PathLike
 from gluetune.runs.folder import RUNS
+from gluetune.runs.record import SPLIT_VERSION
 from gluetune.studies.cells import is_private
 from gluetune.studies.design import Design, read_design
 from gluetune.studies.devices import on_devices, parse_devices
 from gluetune.studies.estimate import estimate
-from gluetune.studies.folder import StudyFolder
+from gluetune.studies.folder import StudyFolder, split_version_of
 from gluetune.studies.inputs import with_paths
 from gluetune.studies.orders import Pool
 from gluetune.studies.plan import Job, Plan
@@ -85,10 +86,11 @@ def study(
     if prepare:
         return _prepare(design)
     somewhere = _pool(design, devices, ray)
-    rows = read_rows(design)
     out = RUNS / design.file.stem if out is None else Path(out)
+    split_version = split_version_of(out)
+    rows = read_rows(design, split_version)
     with StudyFolder.claimed(out) as folder:
-        plan = Plan(design, rows, folder)
+        plan = Plan(design, rows, folder, split_version)
         with somewhere as pool:
             seconds = estimate(plan, pool)
             errors = _do_missing(plan, pool)
@@ -107,7 +109,7 @@ def study(
 def _prepare(design: Design) -> Study:
     from gluetune.studies.downloads import download_models
 
-    read_rows(design)
+    read_rows(design, SPLIT_VERSION)
     tasks = dict.fromkeys(str(task) for cell in design.cells for task in cell.entry.tasks)
     return Study(prepared=[*tasks, *download_models(design)])
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 Kind = Literal["class", "multilabel", "number", "choice", "entity"]
 
@@ -39,6 +39,10 @@ class Example:
     #: What a method has worked out for a training row, such as a teacher's answer.
     notes: Mapping[str, Any] | None = None
 
+    @property
+    def is_blank(self) -> bool:
+        return not any(text.strip() for text in self.fields.values())
+
     def noting(self, **notes: Any) -> "Example":
         return replace(self, notes={**(self.notes or {}), **notes})
 
@@ -48,11 +52,18 @@ class Example:
 
 @dataclass(frozen=True, slots=True)
 class Prediction:
-    """A model's answer. A number has no confidence and no probabilities."""
+    """A model's answer. A number has no confidence and no probabilities.
+
+    For a blank text, `prediction` is None.
+    """
 
     prediction: Label
     confidence: float | None = None
     probabilities: Mapping[str, float] | None = None
+
+
+#: The answer to a blank text. Such rows are never scored, so nothing that reads labels meets it.
+NO_ANSWER = Prediction(cast(Label, None))
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,8 @@ class Piece(NamedTuple):
 
     text: str
     field: str | None = None
+    #: The id of the special token that a template spells here, such as `</s>`.
+    token: int | None = None
 
 
 BLANK = Piece(MASK)

@@ -16,6 +16,7 @@ from gluetune.analysis.scoring import goodness, headline
 from gluetune.backbones.pretrained import Pretrained
 from gluetune.core.inference import score_table
 from gluetune.core.model import Model
+from gluetune.core.time_limit import TimeLimit
 from gluetune.data.dataset import Split
 from gluetune.errors import Interrupted, RunError, UsageError
 from gluetune.messages import Notice, log
@@ -31,7 +32,15 @@ from gluetune.training import default_models, defaults
 from gluetune.training.assembly import assemble, place
 from gluetune.training.checkpoints import Position
 from gluetune.training.courses import Central
-from gluetune.training.pacing import PLANNED_SHARE, mean_tokens, measure_pace
+from gluetune.training.pacing import (
+    PLANNED_SHARE,
+    TIMED_STEPS,
+    estimate_pace,
+    mean_tokens,
+    measure_pace,
+    require_time,
+    seconds_per_token,
+)
 from gluetune.training.trainer import Trainer
 
 # At first TF-IDF learns this many rows and characters for each second of the limit, or fewer past this many
@@ -47,7 +56,7 @@ _EPOCHS_WORTH_A_LARGER_MODEL = 3
 _FEWEST_STEPS = 20
 # The last pass has each held-out row once, beside as many rows that were trained on, at a gentler rate.
 _LAST_PASS_RATE = 0.5
-_PILOT_ROWS = 48
+_PILOT_TOKENS = 1024
 
 
 @dataclass
@@ -70,13 +79,24 @@ class Entry:
 
 class AutomaticChoice:
     def __init__(
-        self, request: Request, task: Task, rows: Split, scored: int, device: torch.device, deadline: float
+        self,
+        request: Request,
+        task: Task,
+        rows: Split,
+        scored: int,
+        device: torch.device,
+        time_limit: TimeLimit,
     ):
-        """`scored` more rows must be predicted afterwards, all by `deadline` on `time.monotonic`."""
+        """`scored` more rows must be predicted afterwards, all within `time_limit`."""
         self.request, self.task, self.rows, self.scored, self.device = request, task, rows, scored, device
+        deadline = time_limit.started + time_limit.seconds
         self.limit = deadline - time.monotonic()
         self.deadline = deadline - (1 - PLANNED_SHARE) * self.limit
-        self.folds = held_out_folds(task, rows, request.data_seed)
+        self.time_limit = time_limit
+        self.has_one_candidate = task.kind in ("choice", "entity")  # No baseline can compare choices.
+        self.folds = (
+            [] if self.has_one_candidate and scored else held_out_folds(task, rows, request.data_seed)
+        )
         self.first_fold = [rows.examples[row] for fold in self.folds[:1] for row in fold]
         self.rest = _without(task, rows, self.first_fold, request.data_seed)
         self.entries: list[tuple[Entry, Candidate]] = []
@@ -86,11 +106,14 @@ class AutomaticChoice:
         english = is_english(self.rows.examples)
         if not english:
             log.info("The text does not look English, so the models will be multilingual.")
-        if not self.folds:
+        if not self.folds and not self.has_one_candidate:
             self._note("unjudged", "Too few rows or groups could be held out, so the choice is only a guess.")
         encoders = default_models.SENTENCE_ENCODERS[english]
-        if self.task.kind in ("choice", "entity"):  # No baseline can compare choices.
+        if self.has_one_candidate:
             winner = self._entry("full", next(iter(encoders)))
+            tokens_scored = mean_tokens(winner.model, self.rest) * (self.scored + len(self.first_fold))
+            pace = estimate_pace(winner.model, winner.recipe, self.rest)
+            require_time(self.time_limit, pace, tokens_scored, TIMED_STEPS + 1)
             self._fine_tune(winner, must=True)
             self._learn_held_rows(winner)
         else:
@@ -136,6 +159,9 @@ class AutomaticChoice:
         pace_per_cost = 0.0
         for name, cost in encoders.items():
             began = time.monotonic()
+            if self._left <= 0:
+                self._note("skipped_candidate", f"There was no time left to try {name}.")
+                break
             if (
                 probes
                 and pace_per_cost * cost * (len(self.rows) + self.scored) > _LARGER_PROBE_SHARE * self._left
@@ -189,12 +215,8 @@ class AutomaticChoice:
         return Entry(place(assemble(recipe, self.task, pretrained), self.device), recipe, pretrained)
 
     def _pace(self, entry: Entry) -> float:
-        pilot = self.rest[:_PILOT_ROWS]
-        score_table(entry.model, pilot[:2])  # The first pass also reads the weights from disk.
-        began = time.monotonic()
-        score_table(entry.model, pilot)
-        tokens = mean_tokens(entry.model, pilot) * len(pilot)
-        return (time.monotonic() - began) / tokens * mean_tokens(entry.model, self.rest)
+        """Return the seconds that it takes to embed one row."""
+        return seconds_per_token(entry.model, self.rest, _PILOT_TOKENS) * mean_tokens(entry.model, self.rest)
 
     def _solve(self, entry: Entry, most_rows: float, began: float) -> Entry:
         examples, folds = self.rows.examples, self.folds
@@ -215,6 +237,10 @@ class AutomaticChoice:
     def _fine_tune(self, entry: Entry, *, reserve: float = 0.0, must: bool = False) -> Entry | None:
         began, model, recipe, held = time.monotonic(), entry.model, entry.recipe, self.first_fold
         entry.pace = self._pace(entry)
+        least_step = estimate_pace(model, recipe, self.rest).seconds_per_step
+        if not must and least_step * min(_FEWEST_STEPS, recipe.steps) > self._left:  # Spare the timed steps.
+            log.info("There is no time left to fine-tune.")
+            return None
         per_step = measure_pace(model, recipe, self.rest, self._left).seconds_per_step
         afterwards = per_step * self._last_pass_steps(recipe) + entry.pace * self.scored
         spare = self._left - entry.pace * len(held) - max(afterwards, reserve)

@@ -1,5 +1,7 @@
 """All that a stopped run needs to go on, in one file so that its pieces always belong together."""
 
+import os
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,6 +9,7 @@ from typing import TypeVar
 
 import torch
 from pydantic import BaseModel, ValidationError
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -36,7 +39,13 @@ class Position(BaseModel):
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
     with replacing(path) as draft:
-        save_file({name: tensor.detach().contiguous() for name, tensor in tensors.items()}, draft)
+        try:
+            save_file({name: tensor.detach().contiguous() for name, tensor in tensors.items()}, draft)
+        except SafetensorError as error:
+            # safetensors reports the operating system's errors only in its own message.
+            if not (found := re.search(r"os error (\d+)", str(error))):
+                raise
+            raise OSError(int(found[1]), os.strerror(int(found[1])), str(path)) from error
 
 
 def as_tensor(content: BaseModel) -> Tensor:

@@ -2,15 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
 
-from gluetune.core.axes import Findings, Step
+from gluetune.core.axes import Findings, Part, Step
 from gluetune.core.model import Model
 from gluetune.core.passes import Clock
 from gluetune.errors import RunError
+from gluetune.methods.catalog import BUILT_IN
 from gluetune.privacy.accounts import Account
 from gluetune.recipes.recipe import Recipe
 from gluetune.runs.record import Record
@@ -18,6 +19,7 @@ from gluetune.tasks.task import Example
 from gluetune.training.assembly import clocks, make_feed, make_step
 from gluetune.training.checkpoints import Tensors
 from gluetune.training.loop import Stepped, fit
+from gluetune.training.unsaved_state import StateWatch
 
 
 class Stalled(RunError):
@@ -36,6 +38,10 @@ class Course(ABC):
     @abstractmethod
     def restore(self, sections: Mapping[str, Tensors], *, finished: bool) -> None: ...
 
+    def unsaved(self) -> list[str]:
+        """Return the plug-ins that have state which `state` lacks, so that a checkpoint would be wrong."""
+        return []
+
     @abstractmethod
     def conclude(self, record: Record, steps: int) -> None:
         """Write into `record` what the course knows of the `steps` that were made."""
@@ -50,13 +56,20 @@ class Central(Course):
     examples: Sequence[Example]
     #: Is charged for each step, if the rows are private.
     account: Account | None = None
+    _watch: StateWatch | None = field(init=False, default=None)
 
     @cached_property
     def step(self) -> Step:
         return make_step(self.model, self.recipe)
 
     def advance(self, start: int) -> Generator[Stepped, None, None]:
+        (step_name,) = self.recipe.pieces["step"]
+        pieces: dict[str, Step | Part] = {step_name: self.step, **self.model.parts}
+        self._watch = StateWatch({name: piece for name, piece in pieces.items() if name not in BUILT_IN})
         yield from self.through(clocks(self.recipe, start))
+
+    def unsaved(self) -> list[str]:
+        return self._watch.changed() if self._watch else []
 
     def through(self, own_clocks: Iterable[Clock]) -> Iterator[Stepped]:
         feed = make_feed(self.recipe, self.examples)

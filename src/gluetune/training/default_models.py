@@ -25,7 +25,10 @@ SENTENCE_ENCODERS = {
 
 
 def find_pretrained(request: Request, task: Task, examples: Sequence[Example]) -> Pretrained | None:
-    """The model that was named, or else one that suits the method and the language."""
+    """Return the model that was named, or else one that suits the method and the language of `examples`.
+
+    A run that may not look at its rows gives no `examples`, and on a table gets a multilingual model.
+    """
     named = catalog.parse(request.method)
     if catalog.small_model(request.model):
         return None
@@ -38,9 +41,13 @@ def find_pretrained(request: Request, task: Task, examples: Sequence[Example]) -
     if request.model:
         model = request.model
     elif "probe" in names:
-        model = next(iter(SENTENCE_ENCODERS[is_english(examples)]))
-    elif "nli" in needs(specs) or (request.method == "zero-shot" and task.columns):
+        model = next(iter(SENTENCE_ENCODERS[_suits_english(task, examples)]))
+    elif "nli" in needs(specs) or (plan.spelled(named) == "zero-shot" and task.columns):
         model = _INFERENCE_MODEL  # A table's class names are rarely the single words that a cloze needs.
     else:
-        model = _LANGUAGE_MODEL if is_english(examples) else _MULTILINGUAL_LANGUAGE_MODEL
+        model = _LANGUAGE_MODEL if _suits_english(task, examples) else _MULTILINGUAL_LANGUAGE_MODEL
     return Pretrained.find(model, **request.permissions)
+
+
+def _suits_english(task: Task, examples: Sequence[Example]) -> bool:
+    return not task.columns or (bool(examples) and is_english(examples))

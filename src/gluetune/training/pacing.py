@@ -8,6 +8,8 @@ from typing import NamedTuple
 from gluetune.core.inference import infer
 from gluetune.core.model import Model
 from gluetune.core.passes import Clock
+from gluetune.core.time_limit import TimeLimit
+from gluetune.data.windows import windows
 from gluetune.recipes.recipe import Recipe
 from gluetune.tasks.task import Example
 from gluetune.training.assembly import make_feed, make_step
@@ -18,6 +20,12 @@ PLANNED_SHARE = 0.92
 _SAMPLE = 256
 _MOST_TRIALS = 8
 _TRIAL_SHARE = 0.03
+#: `measure_pace` takes at least this many steps.
+TIMED_STEPS = 2
+_PILOT_TOKENS = 512
+# A training step costs at least this many forward passes over its rows, and usually this many.
+_LEAST_STEP_COST, _USUAL_STEP_COST = 1.5, 4.0
+_USEFUL_STEPS = 30
 
 
 class Pace(NamedTuple):
@@ -27,7 +35,43 @@ class Pace(NamedTuple):
 
 def mean_tokens(model: Model, examples: Sequence[Example]) -> float:
     sample = examples[:: max(1, len(examples) // _SAMPLE)]
-    return fmean(row.tokens for row in encoded(model, sample)) if sample else 0.0
+    return (
+        fmean(row.tokens for window in windows(sample) for row in encoded(model, window)) if sample else 0.0
+    )
+
+
+def seconds_per_token(model: Model, examples: Sequence[Example], pilot_tokens: int = _PILOT_TOKENS) -> float:
+    """Time a prediction on the first of `examples`, as many as have about `pilot_tokens`."""
+    pilot, tokens = [], 0
+    for example in examples[:_SAMPLE]:
+        if tokens < pilot_tokens and example.task == examples[0].task:
+            pilot.append(example)
+            tokens += encoded(model, [example])[0].tokens
+    model = model.facing(examples[0].task)
+    times = []
+    for _ in range(2):  # The first pass also reads the weights from disk.
+        began = time.monotonic()
+        infer(model, pilot)
+        times.append(time.monotonic() - began)
+    return min(times) / max(1, tokens)
+
+
+def estimate_pace(model: Model, recipe: Recipe, examples: Sequence[Example]) -> Pace:
+    """Return the best pace that can be hoped for, without taking a step."""
+    per_token = seconds_per_token(model, examples)
+    step_tokens = mean_tokens(model, examples) * min(recipe.batch_size, len(examples))
+    return Pace(_LEAST_STEP_COST * per_token * step_tokens, per_token)
+
+
+def require_time(limit: TimeLimit, pace: Pace, tokens_scored: float, steps: int) -> None:
+    """Refuse a run whose scoring and fewest `steps` would not end within `limit`."""
+    scoring = tokens_scored * pace.seconds_per_token_predicted
+    useful = (steps + _USEFUL_STEPS) * pace.seconds_per_step * _USUAL_STEP_COST / _LEAST_STEP_COST
+    limit.require(
+        scoring + steps * pace.seconds_per_step,
+        "The first steps and the scoring",
+        enough=scoring + useful,
+    )
 
 
 def measure_pace(model: Model, recipe: Recipe, examples: Sequence[Example], seconds: float) -> Pace:
@@ -55,7 +99,4 @@ def measure_pace(model: Model, recipe: Recipe, examples: Sequence[Example], seco
         for example in feed(Clock(step, _SAMPLE + 1))
     ]
     per_step = spent / tokens * mean_tokens(model, fed) * min(recipe.batch_size, len(examples))
-    sample = [example for example in examples[: recipe.batch_size] if example.task == examples[0].task]
-    began = time.monotonic()
-    infer(model, sample, recipe.micro_batch_size)
-    return Pace(per_step, (time.monotonic() - began) / (mean_tokens(model, sample) * len(sample)))
+    return Pace(per_step, seconds_per_token(model, examples))

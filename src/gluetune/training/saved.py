@@ -7,7 +7,7 @@ from gluetune.backbones.pretrained import Pretrained
 from gluetune.core.devices import bf16_is_fast, find_device
 from gluetune.core.model import Model
 from gluetune.errors import UsageError
-from gluetune.methods import catalog, plan
+from gluetune.methods import catalog, plan, plugins
 from gluetune.methods.basic import LAST_BLOCK
 from gluetune.readouts.head import Head
 from gluetune.recipes.recipe import Recipe
@@ -35,7 +35,19 @@ def recipe_of(folder: RunFolder, record: Record) -> Recipe:
 def pretrained_of(record: Record, runtime: Runtime) -> Pretrained | None:
     if record.backbone is None:
         return None
-    return Pretrained.find(record.backbone.id, record.backbone.revision, **runtime.permissions)
+    return Pretrained.of_run(record.backbone, runtime)
+
+
+def among_several(record: Record, runtime: Runtime) -> Runtime:
+    """Return `runtime` for one of several runs, without a `--base-model` that is meant for another."""
+    if record.backbone and runtime.base_model:
+        try:
+            Pretrained.of_run(record.backbone, runtime)
+        except UsageError as error:
+            if error.code != "changed_model":
+                raise
+            return runtime.model_copy(update={"base_model": []})
+    return runtime
 
 
 def load_run(folder: RunFolder, record: Record, runtime: Runtime) -> tuple[Model, Recipe]:
@@ -45,6 +57,12 @@ def load_run(folder: RunFolder, record: Record, runtime: Runtime) -> tuple[Model
             "needs_plugin",
             f"{folder.path} was trained with {name}, from {' or '.join(recipe.plugins) or 'a plug-in'}. "
             "A run never executes code by itself, so give that file with --plugin.",
+        )
+    for name in recipe.pieces.get("part", {}).keys() & plugins.changed(record.plugin_hashes):
+        raise UsageError(
+            "changed_plugin",
+            f"The code of {name} has changed since {folder.path} was trained, so its answers could change "
+            f"too. The run keeps a copy of the file that it used: give --plugin {folder.plugin_copy(name)}.",
         )
     pretrained = pretrained_of(record, runtime)
     device = find_device(runtime.device)

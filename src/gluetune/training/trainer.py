@@ -51,6 +51,7 @@ class Trainer:
     resumed_from_step: int = 0
     _best: Tensors = field(default_factory=dict)
     _mean_loss: float | None = None
+    _is_unsaved: bool = False
 
     def run(self) -> None:
         """Train from the folder's checkpoint if it has one, and leave the selected weights in the model."""
@@ -93,7 +94,7 @@ class Trainer:
                     self.save()
                     saved_at = time.monotonic()
                 if stop:
-                    where = f"--out {self.folder.path} --resume, and no --overwrite"
+                    where = f"--out {self.folder.destination} --resume, and no --overwrite"
                     raise Interrupted(
                         f"Stopped at step {position.step}. To go on, repeat with {where}.", stop[0]
                     )
@@ -146,6 +147,15 @@ class Trainer:
     def save(self) -> None:
         self.position.seconds = time.monotonic() - self.started
         finished = self.position.step == self.recipe.steps
+        if not finished and (unsaved := self.course.unsaved()):
+            # Without a checkpoint, --resume starts at the first step and ends at the same weights.
+            if not self._is_unsaved:
+                log.warning(
+                    f"{' and '.join(unsaved)} keeps state that it does not save, so this run writes no "
+                    "checkpoints, and --resume will start it again. Define state() in the plug-in to save it."
+                )
+            self._is_unsaved = True
+            return
         sections = self.course.state(finished=finished) | {"best": {} if finished else self._best}
         write_checkpoint(self.folder.checkpoint, self.position, sections)
 

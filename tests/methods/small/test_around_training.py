@@ -29,7 +29,7 @@ def test_a_warm_start_keeps_its_model_and_its_options_whatever_the_method_would_
 
 def test_a_tree_model_says_so_whenever_it_answers_rows_with_no_parse(train, tmp_path):
     run = train("sst/binary", "tree-lstm", data_dir=write(tmp_path))
-    rows = [{"sentence": "a fine film", "label": "positive"}]
+    rows = [{"sentence": "a new and fine film", "label": "positive"}]
     for result in (gluetune.predict(run, rows), gluetune.evaluate(run, rows)):
         assert "balanced_trees" in [own.code for own in result.warnings]
 

@@ -151,7 +151,7 @@ def test_the_onnx_export_gives_the_runs_probabilities_at_any_length(train, tmp_p
     gluetune.export(run, format="onnx", out=tmp_path / "export", limit=4)
     card = (tmp_path / "export" / "README.md").read_text().split("```python")[1].split("```")[0]
     exec(card.replace("Path('.')", f"Path({str(tmp_path / 'export')!r})"), example := {"__name__": "example"})
-    texts = ["", "good", "very dull " * 40]
+    texts = ["?", "good", "very dull " * 40]
     for batch in (texts, texts[1:2]):
         given = [(text, "bad bad") for text in batch] if paired else batch
         found = torch.tensor([list(own["probabilities"].values()) for own in example["predict"](given)])

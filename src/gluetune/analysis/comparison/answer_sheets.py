@@ -1,5 +1,7 @@
 """A run's saved predictions, read quickly and checked."""
 
+from collections.abc import Container
+from itertools import compress
 from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple, NotRequired
@@ -33,6 +35,17 @@ class AnswerSheet(NamedTuple):
     predicted: tuple[Label, ...]
     groups: list[str | None]
     tags: list[dict[str, str] | None]
+
+    def only(self, ids: Container[str]) -> "AnswerSheet":
+        """Return the rows that have one of `ids`."""
+        kept = [id in ids for id in self.ids]
+        return AnswerSheet(
+            tuple(compress(self.ids, kept)),
+            tuple(compress(self.gold, kept)),
+            tuple(compress(self.predicted, kept)),
+            list(compress(self.groups, kept)),
+            list(compress(self.tags, kept)),
+        )
 
 
 def read_answer_sheet(path: Path, task: Task, n: int) -> AnswerSheet:

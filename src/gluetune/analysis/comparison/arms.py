@@ -111,6 +111,7 @@ def _found(entry: Entry) -> Settings:
     """What may change from task to task, but not from seed to seed."""
     record = entry.record
     found = {"rows": f"#{(entry.rows or 0) + 1}"}
+    found |= {f"{method}.code": digest[:6] for method, digest in record.plugin_hashes.items()}
     if "train" in record.data:
         found["data"] = record.data["train"].fingerprint[:6]
     if record.command == "evaluate":  # Only the recipe says how its model was made.

@@ -130,6 +130,7 @@ def _lone_intervals(runs: dict[Entry, Resampled]) -> dict[Entry, Interval | None
         entry: result.interval
         for entry, run in runs.items()
         if (result := entry.record.result)
+        and not entry.leaked
         and result.metric == headline_name(_metrics(run))
         and math.isclose(result.score or 0, run.score)
     }

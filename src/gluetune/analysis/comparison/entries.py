@@ -7,6 +7,7 @@ from pathlib import Path
 
 from gluetune.analysis.comparison.answer_sheets import AnswerSheet, read_answer_sheet
 from gluetune.analysis.comparison.results import Skipped
+from gluetune.analysis.grouping import grouped
 from gluetune.errors import UsageError
 from gluetune.recipes.request import PathLike
 from gluetune.runs.folder import RunFolder
@@ -31,6 +32,8 @@ class Entry:
     arm: str = ""
     #: The same for the runs of a task that have the same ids and gold labels.
     rows: int | None = None
+    #: How many of its scored rows the comparison leaves out, because another run had learned them.
+    leaked: int = 0
 
     @property
     def folder(self) -> Path:
@@ -63,6 +66,7 @@ def read_entries(places: Sequence[Path]) -> tuple[list[Entry], list[Skipped]]:
             continue
         joint = [record.task.name for record in records.values()] if len(records) > 1 else []
         entries += [_entry(folder, record, joint) for folder, record in records.items()]
+    _keep_unseen_rows(entries)
     _match_rows(entries)
     return entries, unreadable
 
@@ -111,6 +115,24 @@ def _entry(folder: RunFolder, record: Record, joint: Sequence[str]) -> Entry:
         except UsageError as error:
             entry.trouble = error.message
     return entry
+
+
+def _keep_unseen_rows(entries: Sequence[Entry]) -> None:
+    """Among runs that were given the same rows, keep only the rows that none of them had learned."""
+
+    def rows_given(entry: Entry) -> tuple[str, ...]:
+        splits = sorted(entry.record.result.splits) if entry.record.result else ()
+        return tuple(entry.record.data[split].fingerprint for split in splits if split in entry.record.data)
+
+    for given, alike in grouped((entry for entry in entries if entry.sheets), rows_given).items():
+        for split in range(len(given)) if any(entry.record.leak for entry in alike) else ():
+            unseen = set.intersection(*(set(entry.sheets[split].ids) for entry in alike))
+            for entry in alike:
+                sheet = entry.sheets[split]
+                entry.sheets[split] = sheet.only(unseen)
+                entry.leaked += len(sheet.ids) - len(unseen)
+                if not unseen:
+                    entry.trouble = "Every one of its scored rows was a training row of one of the runs."
 
 
 def _match_rows(entries: Sequence[Entry]) -> None:

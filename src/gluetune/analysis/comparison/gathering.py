@@ -141,6 +141,12 @@ def _remarks(tasks: Mapping[str, Sequence[Entry]], baseline: str | None) -> Iter
             "no_baseline", f"{baseline} has no run on {', '.join(absent)}, so all pairs are tested there."
         )
     for task, runs in tasks.items():
+        if leaked := max(entry.leaked + entry.record.leak for entry in runs):
+            yield Notice(
+                "leak",
+                f"{leaked:,} rows of {task} were training rows of at least one run, so the comparison uses "
+                "only the rows that no run saw.",
+            )
         if len({str(entry.record.hardware) for entry in runs if entry.record.cost}) > 1:
             yield Notice(
                 "hardware_differs",

@@ -38,6 +38,7 @@ _IF_SET = {
 _WARNINGS = {
     "time_limit": ("took all its steps", "ran out of time before its last step"),
     "leak": ("trained on none of the scored rows", "trained on some of the scored rows"),
+    "leak_unchecked": ("its training rows are known", "may have trained on some of the scored rows"),
 }
 
 
@@ -106,8 +107,10 @@ def scored_rows(record: Record) -> str:
 
 def epsilon_of(record: Record) -> float | None:
     """What the model's training spent or, where the run only scored that model, what it was allowed."""
-    known = record.privacy or _budget(record)
-    return known.epsilon if known else None
+    if record.privacy:
+        return record.privacy.model_epsilon or record.privacy.epsilon
+    budget = _budget(record)
+    return budget.epsilon if budget else None
 
 
 def _budget(record: Record) -> Budget | None:
@@ -136,6 +139,8 @@ def _aspects(record: Record) -> Iterator[tuple[str, Aspect]]:
     for key, value in protocol.model_dump(mode="json", exclude=_NOT_LISTED).items():
         yield key, Aspect(_worded(key, value), value == usual[key])
     raised = {warning.code for warning in record.warnings}
+    if record.leak:  # Those rows were left out. Only a run of format 1 warns of a leak and scores it.
+        raised.discard("leak")
     for code, phrases in _WARNINGS.items():
         yield code, Aspect(phrases[code in raised], code not in raised)
 

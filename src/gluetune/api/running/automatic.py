@@ -6,6 +6,7 @@ import torch
 
 from gluetune.api.results import describe_rows
 from gluetune.api.running.fitting import Fitted, Job
+from gluetune.core.time_limit import TimeLimit
 from gluetune.data.dataset import Split
 from gluetune.messages import Notice
 from gluetune.runs.record import Record
@@ -16,12 +17,12 @@ _DEFAULT_SECONDS = 600.0
 class Automatic(Job):
     def fit(self, record: Record, device: torch.device) -> Fitted:
         (rows,) = self.tasks
-        deadline = self.started + (self.request.time_limit or _DEFAULT_SECONDS)
+        limit = self.time_limit or TimeLimit(self.started, _DEFAULT_SECONDS)
         # Its scikit-learn would cost every other run 90 MB.
         from gluetune.training.automatic_choice import AutomaticChoice
 
         choice = AutomaticChoice(
-            self.request, rows.task, rows.training, sum(map(len, rows.scored)), device, deadline
+            self.request, rows.task, rows.training, sum(map(len, rows.scored)), device, limit
         )
         winner = choice.run()
         record.candidates = [candidate for _, candidate in choice.entries]

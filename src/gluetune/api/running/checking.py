@@ -1,14 +1,19 @@
 """What is wrong with a request whatever its rows and its model are."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from gluetune.api.running import private
+from gluetune.api.running.rows import Division
 from gluetune.data.tables.options import TableOptions, flag
+from gluetune.data.units import classes_of
 from gluetune.errors import UsageError
+from gluetune.messages import first_few
 from gluetune.methods import catalog, plan
 from gluetune.recipes.request import Request
 from gluetune.recipes.resolve import traits
+from gluetune.runs.folder import RunFolder
 
 
 def check_request(
@@ -43,3 +48,27 @@ def _refuse_step_options(request: Request) -> None:
     )
     if idle := [flag(name) for name, value in given.items() if value]:
         raise UsageError("bad_option", f"{request.method} takes no steps, so leave out {' and '.join(idle)}.")
+
+
+def check_no_class_is_dropped(request: Request, tasks: Sequence[Division]) -> None:
+    """Refuse to continue a classifier on a table that lacks some of its classes, which it would forget.
+
+    A table most of whose classes are new to the earlier run is another task, and is free to have its own.
+    """
+    if request.init_from is None:
+        return
+    earlier = RunFolder(Path(request.init_from)).read_single("--init-from")
+    known_tasks = {learned.task.name: learned.task for learned in earlier.learned}
+    for rows in tasks:
+        task, known = rows.task, known_tasks.get(rows.task.name, earlier.task)
+        present = {name.casefold() for row in rows.learned for name in classes_of(task, row)}
+        dropped = [name for name in known.classes if name.casefold() not in present]
+        kept = len(known.classes) - len(dropped)
+        if task.columns and known.columns and dropped and kept and 2 * kept >= len(present):
+            raise UsageError(
+                "missing_classes",
+                f"{request.init_from} knows {len(known.classes):,} classes, and {task.name} has no training "
+                f"rows for {len(dropped):,} of them ({first_few(dropped)}), so the model would forget those. "
+                "Train on the old and the new rows together or, to drop classes on purpose, name the ones "
+                "to keep with --classes.",
+            )

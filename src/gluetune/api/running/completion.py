@@ -5,18 +5,20 @@ import math
 import torch
 
 from gluetune.api.results import Answered, finish, keep_predictions, record_scores, truncation
-from gluetune.api.run import Run
+from gluetune.api.running import private
 from gluetune.api.running.automatic import Automatic
 from gluetune.api.running.fitting import Fitted, Fitting, Job
 from gluetune.api.running.rows import Division
 from gluetune.core import devices
 from gluetune.core.axes import Findings
 from gluetune.core.inference import count_cut, score_table
-from gluetune.errors import RunError
+from gluetune.errors import RunError, disk_full
+from gluetune.files import is_disk_full
 from gluetune.messages import Notice
 from gluetune.readouts.calibration import calibrate, fit_temperature
 from gluetune.runs.folder import RunFolder
 from gluetune.runs.record import Cost, Learned, Record
+from gluetune.tasks.task import Example, Prediction
 from gluetune.training.assembly import for_prediction
 from gluetune.training.checkpoints import write_tensors
 
@@ -26,7 +28,18 @@ _OUT_OF_MEMORY = (
 )
 
 
-def complete(job: Fitting | Automatic, record: Record) -> Run:
+def complete(job: Fitting | Automatic, record: Record) -> tuple[int, list[tuple[Example, Prediction]]]:
+    """Train, score and save a run. Returns the step that it resumed from, and a few scored rows to show."""
+    try:
+        return _complete(job, record)
+    except OSError as error:
+        if not is_disk_full(error):
+            raise
+        remedy = f"repeat the command with --out {job.folder.destination} --resume, and no --overwrite"
+        raise disk_full(job.folder.destination, error, remedy) from error
+
+
+def _complete(job: Fitting | Automatic, record: Record) -> tuple[int, list[tuple[Example, Prediction]]]:
     device = devices.find_device(job.request.device)
     devices.reset_peak_memory(device)
     try:
@@ -41,22 +54,29 @@ def complete(job: Fitting | Automatic, record: Record) -> Run:
             record.status, record.error = "failed", Notice(error.code, error.message)
             job.folder.write(record)
         raise
+
     write_tensors(job.folder.weights, for_prediction(fitted.model, fitted.recipe))
     fitted.model.backbone.report(Findings(record.findings, record.warnings))
     if not record.privacy:  # What a part finds comes from the rows.
         for part in fitted.model.parts.values():
             part.report(fitted.model, Findings(record.findings, record.warnings))
     _record_training(job, fitted, record)
+    is_private = fitted.recipe.privacy is not None
+    if (spent := record.privacy) and record.provenance:
+        record.privacy = private.with_upstream(spent, record.provenance)
+        record.provenance.private_runs.append((spent.noise_multiplier, spent.sample_rate, spent.steps))
     for (rows, own), answered in zip(learned, answers, strict=True):
         record_scores(own, answered, metric=fitted.recipe.metric)
         _record_protocol(rows, fitted, own, record)
-        keep_predictions(RunFolder(job.folder.path, None if own is record else own.task.name), answered)
+        keep_predictions(
+            RunFolder(job.folder.path, None if own is record else own.task.name), answered, private=is_private
+        )
     finish(job.folder, record)
-    run = Run.opened(job.folder, record, job.request, resumed_from_step=fitted.resumed_from_step)
-    for split, predictions in answers[0][:1]:
+    samples = []
+    for split, predictions in () if is_private else answers[0][:1]:
         stride = math.ceil(len(split) / _SAMPLES)
-        run._samples = list(zip(split.examples[::stride], predictions[::stride], strict=True))
-    return run
+        samples = list(zip(split.examples[::stride], predictions[::stride], strict=True))
+    return fitted.resumed_from_step, samples
 
 
 def _calibrate_and_predict(rows: Division, fitted: Fitted, record: Learned) -> Answered:

@@ -1,17 +1,21 @@
 """Training one recipe into a run's folder, from its start or from a checkpoint."""
 
 import math
+import secrets
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from statistics import fmean
 
 import torch
 
 from gluetune.analysis.scoring import goodness
+from gluetune.api.leaks import seen_by, upstream_models
 from gluetune.api.results import Answered
+from gluetune.api.running import private
 from gluetune.api.running.inheriting import inherit, starting_run, with_fitting_model
 from gluetune.api.running.rows import Division, joined
 from gluetune.api.running.timing import tokens_predicted
@@ -22,22 +26,26 @@ from gluetune.core.axes import Lesson
 from gluetune.core.inference import infer
 from gluetune.core.model import Model
 from gluetune.core.seeds import derive, seeded
+from gluetune.core.time_limit import TimeLimit, enforcing
 from gluetune.data.dataset import Split
 from gluetune.federated.rounds import Cohort, Rounds
 from gluetune.federated.simulation import Simulation
+from gluetune.files import replacing
 from gluetune.messages import log
+from gluetune.methods import plan, plugins
 from gluetune.privacy.accounts import Account, sample_rate
 from gluetune.recipes.recipe import Recipe
 from gluetune.recipes.request import Request
 from gluetune.runs.folder import RunFolder
-from gluetune.runs.record import Client, PinnedModel, Record
+from gluetune.runs.record import Client, Record
+from gluetune.runs.seen_rows import SeenRows
 from gluetune.runs.versions import versions
 from gluetune.tasks.task import Label
 from gluetune.training import default_models, defaults, memory, saved
 from gluetune.training.assembly import assemble, equip_for_training, place
 from gluetune.training.checkpoints import Position
 from gluetune.training.courses import Central, Course
-from gluetune.training.pacing import PLANNED_SHARE, measure_pace
+from gluetune.training.pacing import PLANNED_SHARE, TIMED_STEPS, estimate_pace, measure_pace, require_time
 from gluetune.training.rates import MEASURING_STEPS, measure_rate
 from gluetune.training.together import Leading
 from gluetune.training.trainer import Trainer
@@ -66,19 +74,52 @@ class Job:
     def seconds(self) -> float:
         return time.monotonic() - self.started
 
+    @property
+    def time_limit(self) -> TimeLimit | None:
+        return TimeLimit(self.started, self.request.time_limit) if self.request.time_limit else None
+
     @cached_property
     def training(self) -> Split:
         return joined(self.tasks)
 
     def begin(
-        self, record: Record, recipe: Recipe, pretrained: Pretrained | None, device: torch.device
+        self,
+        record: Record,
+        recipe: Recipe,
+        pretrained: Pretrained | None,
+        device: torch.device,
+        stages: Sequence[RunFolder] = (),
     ) -> None:
-        """From here on, the folder holds this run and not the one that it replaces."""
+        """Write the run's record, and all that it must keep even if its inputs are gone when it resumes."""
         record.recipe = recipe.model_dump(mode="json")
-        record.backbone = PinnedModel(id=pretrained.id, revision=pretrained.revision) if pretrained else None
+        record.backbone = pretrained.pinned() if pretrained else None
         record.versions, record.hardware = versions(), devices.describe_hardware(device)
+        code = plugins.sources(name for pieces in recipe.pieces.values() for name in pieces)
+        record.plugin_hashes = {name: source.digest for name, source in code.items()}
+        seen = self._seen_rows(stages)
+        record.provenance = seen.provenance
+        if ledger := self.tasks[0].ledger:
+            record.ledger_salt = secrets.token_hex(16)
+            ledger.register_run(private.ledger_key(record.ledger_salt, self.tasks[0].training))
         self.folder.begin(record)
         self.folder.log.touch()
+        seen.save(self.folder)
+        for name, source in code.items():
+            with replacing(self.folder.plugin_copy(name)) as draft:
+                draft.write_bytes(source.code)
+
+    def _seen_rows(self, stages: Sequence[RunFolder]) -> SeenRows:
+        named = [Path(model) for model in upstream_models(self.request)]
+        earlier = dict.fromkeys(path.resolve() for path in (*named, *(stage.path for stage in stages)))
+        parts = list(map(seen_by, earlier))
+        if self.request.epsilon:
+            return SeenRows.union(parts).without_hashes()
+        # Rows that a method added, such as a teacher's unlabelled ones, come after the tasks' own.
+        added = self.training.examples[sum(len(rows.training) for rows in self.tasks) :]
+        for rows in self.tasks if plan.reads_training_rows(self.request) else ():
+            seen = SeenRows.of(rows.task, rows.learned, [*added, *rows.validation_rows])
+            parts.append(seen if len(rows.training) else seen.without_hashes())  # The rows are at sites.
+        return SeenRows.union(parts)
 
 
 @dataclass
@@ -104,8 +145,11 @@ class Fitting(Job):
         )
         if not record.recipe:
             record.protocol.teachers = teachers.names()
-            record.warnings += teachers.leaks(self.tasks)
-        model, recipe = (self._continue if record.recipe else self._start)(record, device)
+        if record.recipe:
+            model, recipe = self._continue(record, device)
+        else:
+            with enforcing(self.time_limit):
+                model, recipe = self._start(record, device)
         fitted = Fitted(model, recipe, Position())
         if recipe.steps:
             fitted = self._train(model, recipe, record)
@@ -117,9 +161,8 @@ class Fitting(Job):
     def _start(self, record: Record, device: torch.device) -> tuple[Model, Recipe]:
         request, (task, *further) = with_fitting_model(self.request), (own.task for own in self.tasks)
         if (source := starting_run(request)) is None:
-            pretrained = default_models.find_pretrained(
-                request, task, () if request.epsilon else self.training.examples
-            )
+            readable = () if request.epsilon else self.training.examples
+            pretrained = default_models.find_pretrained(request, task, readable)
         else:
             pretrained, request = inherit(request, task, *source)
             _, earlier = source
@@ -141,11 +184,11 @@ class Fitting(Job):
             recipe = recipe_for(len(self.training))
         self._enrol(recipe, pretrained, resumed=False)
         model = self._initial_model(recipe, pretrained, device)
-        if request.time_limit and recipe.steps:
-            recipe.steps = self._steps_in_time(model, recipe, request.time_limit)
+        if self.time_limit and recipe.steps:
+            recipe.steps = self._steps_in_time(model, recipe, self.time_limit)
         if request.lr is None and recipe.steps and not recipe.lr:
             recipe.lr = measure_rate(model, recipe, self.training.examples)
-        self.begin(record, recipe, pretrained, model.device)
+        self.begin(record, recipe, pretrained, model.device, self._lesson.sources)
         return model, recipe
 
     def _continue(self, record: Record, device: torch.device) -> tuple[Model, Recipe]:
@@ -218,13 +261,17 @@ class Fitting(Job):
 
         return run_stages(self.request, recipe, pretrained, self.tasks, self._lesson.protocol)
 
-    def _steps_in_time(self, model: Model, recipe: Recipe, limit: float) -> int:
+    def _steps_in_time(self, model: Model, recipe: Recipe, limit: TimeLimit) -> int:
+        tokens = tokens_predicted(model, recipe, self.tasks)
         if self.cohort:
             return recipe.steps  # The rounds stop when the time is up.
-        pace = measure_pace(model, recipe, self.training.examples, limit)
-        tokens = tokens_predicted(model, recipe, self.tasks)
-        left = limit * PLANNED_SHARE - self.seconds - tokens * pace.seconds_per_token_predicted
+        examples = self.training.examples
         measuring = MEASURING_STEPS if self.request.lr is None and not recipe.lr else 0
+        # One real step may take minutes, so a hopeless limit is refused on a cheap estimate first.
+        require_time(limit, estimate_pace(model, recipe, examples), tokens, TIMED_STEPS + measuring + 1)
+        pace = measure_pace(model, recipe, examples, limit.seconds)
+        require_time(limit, pace, tokens, measuring + 1)
+        left = limit.seconds * PLANNED_SHARE - self.seconds - tokens * pace.seconds_per_token_predicted
         return max(1, min(recipe.steps, int(left / pace.seconds_per_step) - measuring))
 
     def _course(self, model: Model, recipe: Recipe, record: Record) -> Course:
@@ -239,7 +286,8 @@ class Fitting(Job):
         log.info(
             f"{recipe.method} on {recipe.model} ({model.device.type}, {recipe.precision}): "
             f"{recipe.steps:,} steps of {recipe.batch_size} from {holders} "
-            f"at rate {recipe.lr:g}, training {model.trained_values():,} values into {self.folder.path}."
+            f"at rate {recipe.lr:g}, training {model.trained_values():,} values into "
+            f"{self.folder.destination}."
         )
         trainer = Trainer(
             model,

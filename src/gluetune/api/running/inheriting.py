@@ -45,7 +45,8 @@ def _refuse_cut_start(folder: RunFolder, record: Record) -> None:
 def _backbone_of_teacher(request: Request, method: str) -> str:
     teacher, folder = request.teacher[0], RunFolder(Path(request.teacher[0]))
     if folder.exists():
-        if (backbone := folder.read_single(method).backbone) is None:
+        record = folder.read_single(method)
+        if (backbone := saved.pretrained_of(record, saved.among_several(record, request))) is None:
             raise UsageError("bad_teacher", f"{method} cuts a transformer, and --teacher {teacher} is none.")
         teacher = backbone.id
     if request.init_from or (
@@ -64,7 +65,7 @@ def inherit(
     pretrained = saved.pretrained_of(source, request)
     if recipe.model is None or catalog.mentions(request.method, "tfidf"):
         raise UsageError("bad_warm_start", "tfidf has no backbone to pass on or to start. Drop --init-from.")
-    if request.model and _canonical(request.model) != recipe.model:
+    if request.model and _canonical(request.model) not in (recipe.model, pretrained and pretrained.id):
         raise UsageError(
             "bad_warm_start",
             f"{folder.path} was trained from {recipe.model}, not {request.model}. Drop --model.",

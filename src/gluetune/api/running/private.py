@@ -1,20 +1,29 @@
 """What `--epsilon` asks of a request, and what it keeps out of a run."""
 
-import logging
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import hashlib
+from collections.abc import Sequence
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from gluetune.api.leaks import seen_by, unknown_tables, upstream_models
+from gluetune.data.dataset import Split
+from gluetune.data.duplicates import text_hashes
 from gluetune.data.tables.options import TableOptions
 from gluetune.errors import UsageError
-from gluetune.messages import log
+from gluetune.messages import first_few
 from gluetune.methods import plan
+from gluetune.privacy import accountant
+from gluetune.privacy.ledger import Ledger
 from gluetune.recipes.request import Request
 from gluetune.recipes.spec import Spec
 from gluetune.runs.folder import RunFolder
-from gluetune.runs.record import Privacy
+from gluetune.runs.record import Privacy, Provenance, Record
+from gluetune.tasks.catalog import BENCHMARKS
 from gluetune.tasks.catalog import find as find_benchmark
+from gluetune.tasks.task import Example, Task
 
 #: In place of the training rows' hash, against which anyone could test a guess at a row.
 NO_FINGERPRINT = "private"
@@ -25,6 +34,10 @@ def check_request(request: Request, named: Sequence[Spec], task: Any, table: Tab
     if request.epsilon is None:
         if request.delta is not None:
             raise UsageError("bad_option", "--delta belongs to a privacy budget. Give --epsilon too.")
+        if request.public_start:
+            raise UsageError(
+                "bad_option", "--public-start matters only to a private run. Give --epsilon too."
+            )
         return
     _check_step(request, named)
     reasons = {
@@ -58,35 +71,99 @@ def _check_step(request: Request, named: Sequence[Spec]) -> None:
         )
 
 
-def check_start(request: Request, fingerprint: str) -> None:
-    if request.init_from is None:
-        return
-    earlier = RunFolder(Path(request.init_from)).read_trained()
-    if any(rows.fingerprint == fingerprint for own in earlier.learned for rows in own.data.values()):
+def check_label_range(task: Task, request: Request) -> None:
+    """Refuse to predict a table's numbers without their range, when the rows themselves may not tell it."""
+    if task.kind == "number" and task.columns and request.label_range is None:
         raise UsageError(
-            "not_private",
-            f"{request.init_from} saw these same rows without privacy, so starting from it protects nothing. "
-            "Start from a run on public rows.",
+            "needs_label_range",
+            "The model must know the scale of the numbers to predict, and may not read it from these "
+            "training rows. Declare it with --label-range LOW,HIGH.",
         )
 
 
-@contextmanager
-def reading_quietly() -> Iterator[None]:
-    """What a reader says of a table, such as the labels that it found, comes from the rows."""
+def check_validation(training: Split, scored: Sequence[Split]) -> None:
+    """Refuse validation rows that are also private training rows, since validation rows count as public."""
+    private_texts = text_hashes(training.examples)
+    for split in scored:
+        if shared := list(compress(split.examples, np.isin(text_hashes(split.examples), private_texts))):
+            raise UsageError(
+                "not_private",
+                f"{len(shared):,} validation rows are also training rows ({_ids(shared)}), and --epsilon "
+                "does not protect validation rows. Remove them from one of the two, or give --validation 0.",
+            )
 
-    def silence(_: logging.LogRecord) -> bool:
-        return False
 
-    log.addFilter(silence)
-    try:
-        yield
-    finally:
-        log.removeFilter(silence)
+def check_upstream(request: Request, task: Task, training: Split) -> None:
+    """Refuse to learn from a model that saw, or may have seen, any of the private rows without noise.
+
+    Where `training` is empty, the rows are at the sites of a federation, and cannot be compared.
+    """
+    for model in upstream_models(request):
+        seen = seen_by(model) if len(training) else seen_by(model).without_hashes()
+        if shared := list(compress(training.examples, seen.has_read(training.examples))):
+            raise _exposed(model, f"{len(shared):,} of these rows ({_ids(shared)})")
+        same_benchmark = task.name in BENCHMARKS and task.name in seen.provenance.unhashed_tasks
+        if same_benchmark or training.fingerprint in _fingerprints(model):
+            raise _exposed(model, "these same rows")
+        if (tables := unknown_tables(seen)) and not request.public_start:
+            raise UsageError(
+                "not_private",
+                f"{model} learned from {', '.join(tables)} without privacy, and those rows cannot be "
+                "compared with the private ones. If they were public and include none of the private rows, "
+                "declare that with --public-start.",
+            )
+
+
+def _fingerprints(model: str) -> set[str]:
+    """Return those of the splits that a run read without noise. A run of format 1 has nothing finer."""
+    if not (folder := RunFolder(Path(model))).is_run():
+        return set()
+    return {rows.fingerprint for task in folder.read().learned for rows in task.data.values() if rows.n}
+
+
+def _exposed(model: str, rows: str) -> UsageError:
+    return UsageError(
+        "not_private",
+        f"{model}, or a model that it learned from, saw {rows} without privacy, so --epsilon would not "
+        "protect them. Start from a model that saw only public rows, or remove those rows.",
+    )
+
+
+def _ids(rows: Sequence[Example]) -> str:
+    return f"ids {first_few((row.id for row in rows), 5)}"
+
+
+def ledger_key(salt: str, training: Split) -> str:
+    """Return the name under which the ledger knows that a run was started on exactly these rows."""
+    return hashlib.sha256(f"{salt} {training.fingerprint}".encode()).hexdigest()
+
+
+def has_same_rows(earlier: Record, folder: RunFolder, ledger: Ledger, training: Split) -> bool:
+    """Return whether a private run was started on these rows, of which only the ledger keeps a hash."""
+    if earlier.ledger_salt:
+        return ledger.knows_run(ledger_key(earlier.ledger_salt, training))
+    # A run of format 1 did not register. Its steps must at least be in the ledger of these texts.
+    untrained = earlier.status != "finished" and not folder.checkpoint.exists()
+    noise = earlier.recipe["privacy"]["noise_multiplier"]
+    return untrained or any(noise in (None, event.noise_multiplier) for *_, event in ledger.charges())
+
+
+def with_upstream(privacy: Privacy, upstream: Provenance) -> Privacy:
+    """Add the private runs that a model learned from. Their rows are unknown, so they count as the same."""
+    if not upstream.private_runs:
+        return privacy
+    events = [*upstream.private_runs, (privacy.noise_multiplier, privacy.sample_rate, privacy.steps)]
+    epsilon = accountant.spent(tuple(accountant.Event(*event) for event in events), privacy.delta).epsilon
+    total = max(privacy.total_epsilon, epsilon)
+    return privacy.model_copy(update={"model_epsilon": epsilon, "total_epsilon": total})
 
 
 def in_words(privacy: Privacy, *, federated: bool) -> str:
     seen = "any client's uploads" if federated else "this run"
+    if privacy.model_epsilon:
+        seen += ", with the private runs that it learned from,"
     return (
         f"Adding or removing any one training row changes the odds of what {seen} can show only within "
-        f"ε = {privacy.epsilon:.2f} at δ = {privacy.delta:g}; validation rows are not protected."
+        f"ε = {privacy.model_epsilon or privacy.epsilon:.2f} at δ = {privacy.delta:g}; validation rows are "
+        "not protected."
     )

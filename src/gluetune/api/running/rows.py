@@ -1,26 +1,28 @@
 """Which rows a run trains on, selects on and is scored on."""
 
 import os
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from gluetune.api.leaks import leak_warnings, seen_by, upstream_models, without_learned_rows
 from gluetune.api.running import private
 from gluetune.data import sampling
 from gluetune.data.dataset import Dataset, Split
 from gluetune.data.sources import EXAMPLES, open_dataset
 from gluetune.data.tables.options import TableOptions
 from gluetune.errors import UsageError
-from gluetune.messages import Notice, log
-from gluetune.methods import catalog
+from gluetune.messages import Notice, log, silenced
+from gluetune.methods import catalog, plan
 from gluetune.privacy.ledger import Ledger
 from gluetune.recipes.request import Request
 from gluetune.runs.folder import slug
+from gluetune.runs.record import SPLIT_VERSION
+from gluetune.runs.seen_rows import SeenRows
 from gluetune.tasks.catalog import find as find_benchmark
 from gluetune.tasks.metrics import headline_metrics
-from gluetune.tasks.task import Task
+from gluetune.tasks.task import Example, Task
 from gluetune.tasks.templates import literal
 
 _VALIDATION_SHARE, _MOST_VALIDATION_ROWS = 0.2, 5000
@@ -41,14 +43,37 @@ class Division:
     address: str | None = None
     #: That of the training rows, if they are private.
     ledger: Ledger | None = None
+    #: The scored splits as they were read, if leaked rows have since been left out of `scored`.
+    scored_with_leaks: list[Split] | None = None
 
     @property
     def splits(self) -> list[Split]:
-        return [self.training, *filter(None, [self.holdout]), *self.scored]
+        """Every split as it was read."""
+        return [self.training, *filter(None, [self.holdout]), *(self.scored_with_leaks or self.scored)]
+
+    @property
+    def leak(self) -> int:
+        """How many rows were left out of the score, because the model learns them."""
+        return sum(map(len, self.scored_with_leaks or self.scored)) - sum(map(len, self.scored))
+
+    @property
+    def validation_rows(self) -> list[Example]:
+        """The rows that are scored or choose a checkpoint. They may also set the confidences."""
+        return [row for split in (*self.scored, *self.selection) for row in split.examples]
+
+    @property
+    def learned(self) -> list[Example]:
+        """The rows whose labels the model is fitted to."""
+        return [*self.training.examples, *(self.holdout.examples if self.holdout else ())]
 
 
 def divide_all(
-    sources: Sequence[Any], request: Request, table: TableOptions, *, takes_steps: bool
+    sources: Sequence[Any],
+    request: Request,
+    table: TableOptions,
+    *,
+    takes_steps: bool,
+    split_version: int = SPLIT_VERSION,
 ) -> list[Division]:
     """Among several tasks, the options for tables apply to each table and to no benchmark."""
     several = len(sources) > 1
@@ -62,14 +87,54 @@ def divide_all(
             {} if several and isinstance(source, str) and find_benchmark(source) else table
         )
         dividing = _divide_privately if request.epsilon else divide
-        rows = dividing(source, request, own_table, takes_steps=takes_steps)
+        rows = dividing(source, request, own_table, takes_steps=takes_steps, split_version=split_version)
         headline_metrics(rows.task, request.metric)
         if slug(rows.task.name) in (slug(own.task.name) for own in tasks):
             raise UsageError(
                 "same_task", f"Two of the tasks are called {rows.task.name}. Rename or drop one."
             )
         tasks.append(replace(rows, task=_with_prefix(rows.task)) if several else rows)
-    return tasks
+    return [without_leaks(rows, tasks, request) for rows in tasks]
+
+
+def without_leaks(rows: Division, tasks: Sequence[Division], request: Request) -> Division:
+    """Leave out of a task's score the rows that the run or any upstream run learns.
+
+    A benchmark's own rows are scored whole, as everyone else scores them.
+    """
+    if not rows.scored or not (rows.task.columns or isinstance(request.validation, str)):
+        return rows
+    trained = tasks if plan.reads_training_rows(request) and not request.epsilon else ()
+    seen = SeenRows.union(
+        [*map(seen_by, upstream_models(request)), *(SeenRows.of(task.task, task.learned) for task in trained)]
+    )
+    scored, selection = (
+        list(filter(len, (without_learned_rows(split, seen) for split in splits)))
+        for splits in (rows.scored, rows.selection)
+    )
+    if request.select_on == "holdout":
+        selection = rows.selection
+    if rows.selection and not selection:
+        raise UsageError(
+            "leak",
+            f"Every validation row of {rows.task.name} is also a training row, so --select-on has no rows to "
+            "choose by. Give other rows with --validation.",
+        )
+    kept = replace(rows, scored=scored, selection=selection, scored_with_leaks=rows.scored)
+    return replace(kept, notices=rows.notices + leak_warnings(kept.leak, sum(map(len, scored)), seen))
+
+
+def with_label_range(task: Task, request: Request) -> Task:
+    """Return `task` with the range that `--label-range` declares in place of the one that its rows have."""
+    if request.label_range is None:
+        return task
+    if task.kind != "number" or not task.columns:
+        raise UsageError(
+            "bad_option",
+            f"--label-range is for a table whose labels are numbers to predict, which {task.name} is not. "
+            "Drop it, or give --kind number.",
+        )
+    return replace(task, bounds=request.label_range)
 
 
 def _with_prefix(task: Task) -> Task:
@@ -92,7 +157,14 @@ def joined(tasks: Sequence[Division]) -> Split:
     return Split("train", examples, sum(own.training.full_size for own in tasks))
 
 
-def divide(source: Any, request: Request, table: TableOptions, *, takes_steps: bool) -> Division:
+def divide(
+    source: Any,
+    request: Request,
+    table: TableOptions,
+    *,
+    takes_steps: bool,
+    split_version: int = SPLIT_VERSION,
+) -> Division:
     """The automatic choice and the methods that take no steps hold out rows for themselves."""
     try:
         dataset = open_dataset(source, data_dir=request.data_dir, keep=request.columns, **table)
@@ -101,14 +173,14 @@ def divide(source: Any, request: Request, table: TableOptions, *, takes_steps: b
         if not (error.code == "missing_label" and needs_no_labels):
             raise
         return _unlabelled(open_dataset(source, labels=False, **table))
-    task, seed = dataset.task, request.data_seed
-    training, scored = _training_and_scored(dataset, request, table)
+    task, seed = with_label_range(dataset.task, request), request.data_seed
+    training, scored = _training_and_scored(dataset, request, table, split_version)
+    if request.epsilon and (task.columns or isinstance(request.validation, str)):
+        private.check_validation(training, scored)
     if request.select_on in ("half", "validation") and not scored:
         raise UsageError(
             "bad_option", f"--select-on {request.select_on} needs validation rows. Give --validation."
         )
-    if task.columns:
-        dataset.notices += _leaks(training, scored)
     if task.columns and request.columns:  # They are for training, and predictions would keep their text.
         scored = [replace(own, examples=[replace(row, tags=None) for row in own.examples]) for own in scored]
     holdout = None
@@ -117,12 +189,20 @@ def divide(source: Any, request: Request, table: TableOptions, *, takes_steps: b
     )
     if wanted and takes_steps and not request.automatic:
         training, holdout = sampling.hold_out(
-            task, training, _HOLDOUT_SHARE, seed, name="holdout", at_most=_MOST_HOLDOUT_ROWS
+            task,
+            training,
+            _HOLDOUT_SHARE,
+            seed,
+            name="holdout",
+            at_most=_MOST_HOLDOUT_ROWS,
+            join_near_copies=split_version > 1,
         )
     if request.shots:
         training = sampling.shots(task, training, request.shots, seed)
     if request.limit:
         training = sampling.limit(training, request.limit, seed)
+        if split_version > 1 and not plan.reads_training_rows(request):  # Scoring is all that it does.
+            scored = [sampling.limit(split, request.limit, seed, whole_groups=True) for split in scored]
     if request.select_on == "half":
         selection, scored = map(list, zip(*(sampling.halves(split, seed) for split in scored), strict=True))
     else:
@@ -132,20 +212,24 @@ def divide(source: Any, request: Request, table: TableOptions, *, takes_steps: b
         task, replace(training, name="train"), holdout, selection, scored, dataset.notices, _address(source)
     )
     if request.epsilon:
-        private.check_start(request, rows.training.fingerprint)
+        private.check_upstream(request, task, rows.training)
         rows.ledger = Ledger.of(dataset.split(_training_name(dataset, request)).examples)
     return rows
 
 
-def _divide_privately(source: Any, request: Request, table: TableOptions, *, takes_steps: bool) -> Division:
+def _divide_privately(
+    source: Any, request: Request, table: TableOptions, *, takes_steps: bool, split_version: int
+) -> Division:
     """Keeps nothing that the training rows themselves revealed: no notice, no range of a number, no path."""
     if table.get("classes"):
         table = {**table, "kind": table.get("kind") or "class"}
-    with private.reading_quietly():
-        rows = divide(source, request, table, takes_steps=takes_steps)
+    with silenced():  # What a reader says of a table, such as the labels that it found, comes from the rows.
+        rows = divide(source, request, table, takes_steps=takes_steps, split_version=split_version)
     if not rows.task.columns:
         return replace(rows, notices=[])
-    return replace(rows, task=replace(rows.task, bounds=None), notices=[], address=None)
+    if split_version > 1:
+        private.check_label_range(rows.task, request)
+    return replace(rows, task=replace(rows.task, bounds=request.label_range), notices=[], address=None)
 
 
 def _address(source: Any) -> str | None:
@@ -153,13 +237,6 @@ def _address(source: Any) -> str | None:
         return None
     packaged = isinstance(source, str) and (source in EXAMPLES or find_benchmark(source))
     return str(Path(source).resolve()) if not packaged and Path(source).exists() else str(source)
-
-
-def _leaks(training: Split, scored: list[Split]) -> list[Notice]:
-    rows = Counter(tuple(example.fields.values()) for split in scored for example in split.examples)
-    repeats = sum(rows.pop(tuple(example.fields.values()), 0) for example in training.examples)
-    message = f"{repeats:,} of the scored rows are also training rows, which flatters the score."
-    return [Notice("leak", message)] if repeats else []
 
 
 def _unlabelled(dataset: Dataset) -> Division:
@@ -184,7 +261,7 @@ def _training_name(dataset: Dataset, request: Request) -> str:
 
 
 def _training_and_scored(
-    dataset: Dataset, request: Request, table: TableOptions
+    dataset: Dataset, request: Request, table: TableOptions, split_version: int
 ) -> tuple[Split, list[Split]]:
     task, name = dataset.task, _training_name(dataset, request)
     dataset.split(name)  # One split, where `labelled_splits` would take a family of them.
@@ -208,8 +285,14 @@ def _training_and_scored(
         return training, []
     at_most = None if request.validation else _MOST_VALIDATION_ROWS
     share = request.validation or _VALIDATION_SHARE
-    training, held = sampling.hold_out(
-        task, training, share, request.data_seed, name=own_name, at_most=at_most
-    )
+    seed = request.data_seed
+    if not task.columns or split_version == 1:
+        training, held = sampling.hold_out(
+            task, training, share, seed, name=own_name, at_most=at_most, join_near_copies=False
+        )
+    elif request.epsilon:
+        training, held = sampling.hold_out_privately(task, training, share, seed)
+    else:
+        training, held = sampling.hold_out_by_hash(task, training, share, seed, at_most=at_most)
     log.info("Holding out %s rows for validation.", f"{len(held):,}")
     return training, [held]

@@ -2,21 +2,23 @@
 
 import os
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gluetune.api.results import describe_rows
-from gluetune.api.run import Run, load
+from gluetune.api.run import Run
+from gluetune.api.running import private
 from gluetune.api.running.private import NO_FINGERPRINT
 from gluetune.api.running.rows import Division
 from gluetune.data.tables.options import flag
 from gluetune.errors import UsageError
 from gluetune.messages import log
+from gluetune.methods import plugins
 from gluetune.recipes.request import PathLike, Request
 from gluetune.runs.folder import RUNS, RunFolder
-from gluetune.runs.record import Learned, Record
+from gluetune.runs.record import SPLIT_VERSION, Learned, Record
 
 if TYPE_CHECKING:
     from gluetune.federated.rounds import Cohort
@@ -41,15 +43,31 @@ class Destination:
             for earlier in filter(None, [request.init_from, *request.teacher, *request.source]):
                 folder.check_is_not(earlier)
 
-    def folder(self, record: Record) -> RunFolder:
+    def split_version(self, request: Request) -> int:
+        """Return how to cut the validation split. A resumed run keeps the rows that it was started with."""
+        if not self.resume:
+            return SPLIT_VERSION
+        folders = (
+            _recent_runs() if self.out is None else [(out := RunFolder(Path(self.out))).replacement, out]
+        )
+        for folder in folders:
+            with suppress(UsageError):
+                if (earlier := folder.read()).request == request.identity():
+                    return earlier.split_version
+        return SPLIT_VERSION
+
+    def folder(self, record: Record, tasks: Sequence[Division]) -> RunFolder:
         if self.out is not None:
             return RunFolder(Path(self.out))
-        earlier = RUNS.glob("*/run.json") if self.resume else ()
-        for file in sorted(earlier, key=os.path.getmtime, reverse=True):
+        for folder in _recent_runs() if self.resume else ():
             with suppress(UsageError):
-                if not _difference(RunFolder(file.parent).read(), record):
-                    return RunFolder(file.parent)
+                if not _difference(folder, record, tasks):
+                    return folder
         return RunFolder.fresh(record.task.name, record.request.get("method", ""))
+
+
+def _recent_runs() -> list[RunFolder]:
+    return [RunFolder(file.parent) for file in sorted(RUNS.glob("*/run.json"), key=os.path.getmtime)[::-1]]
 
 
 def start(
@@ -60,37 +78,64 @@ def start(
     *,
     cohort: "Cohort | None" = None,
     leads: bool = False,
+    split_version: int = SPLIT_VERSION,
 ) -> Run:
     """`started` is when the command began, by `time.monotonic`. The rest is as in `Fitting`."""
     first, *further = (_learned(own, tasks) for own in tasks)
     record = Record(
-        command="train", status="running", request=request.identity(), further_tasks=further, **dict(first)
+        command="train",
+        status="running",
+        request=request.identity(),
+        further_tasks=further,
+        split_version=split_version,
+        **dict(first),
     )
-    folder = destination.folder(record)
+    folder = destination.folder(record, tasks)
     with folder.claimed():
         folder.check_free(overwrite=destination.resume or destination.overwrite, remedy=_REMEDY)
-        earlier = folder.read() if destination.resume and folder.exists() else None
-        if earlier is not None and (difference := _difference(earlier, record)):
-            raise UsageError(
-                "other_run",
-                f"{folder.path} was started with {difference}. Repeat its command, or use --overwrite.",
-            )
-        if earlier is not None and earlier.status == "finished":
-            log.info("%s is already finished.", folder.path)
-            return load(folder.path, device=request.device, **request.permissions)
+        earlier = _run_to_resume(folder, record, tasks) if destination.resume else None
+        resumed_from_step, samples = 0, None
+        with nullcontext(folder) if earlier == folder else folder.rewritten(resume=bool(earlier)) as target:
+            stored = earlier.read() if earlier else None
+            # The automatic choice has no checkpoint, so unless it has finished it starts again.
+            if stored and (stored.status == "finished" or not request.automatic):
+                record = stored
+            if record.status == "finished":
+                log.info("%s is already finished.", folder.path)
+            else:
+                from gluetune.api.running.automatic import Automatic
+                from gluetune.api.running.completion import complete
+                from gluetune.api.running.fitting import Fitting
 
-        from gluetune.api.running.automatic import Automatic
-        from gluetune.api.running.completion import complete
-        from gluetune.api.running.fitting import Fitting
+                arguments = (request, tasks, target, started)
+                job = Automatic(*arguments) if request.automatic else Fitting(*arguments, cohort, leads)
+                resumed_from_step, samples = complete(job, record)
+    run = Run.opened(folder, record, request, resumed_from_step=resumed_from_step)
+    run._samples = samples or []
+    return run
 
-        if request.automatic:
-            return complete(Automatic(request, tasks, folder, started), record)
-        return complete(Fitting(request, tasks, folder, started, cohort, leads), earlier or record)
+
+def _run_to_resume(folder: RunFolder, record: Record, tasks: Sequence[Division]) -> RunFolder | None:
+    """Return the folder's run, or the unfinished one that is to replace it, whichever the request is for."""
+    if folder.replacement.exists() and not _difference(folder.replacement, record, tasks):
+        return folder.replacement
+    if not folder.exists():
+        return None
+    if difference := _difference(folder, record, tasks):
+        raise UsageError(
+            "other_run",
+            f"{folder.path} was started with {difference}. Repeat its command, or use --overwrite.",
+        )
+    return folder
 
 
 def _learned(rows: Division, tasks: Sequence[Division]) -> Learned:
     learned = Learned(
-        task=rows.task, source=rows.address, data=describe_rows(rows.splits), warnings=rows.notices
+        task=rows.task,
+        source=rows.address,
+        data=describe_rows(rows.splits),
+        leak=rows.leak,
+        warnings=rows.notices,
     )
     learned.protocol.joint_with = [own.task.name for own in tasks if own is not rows]
     if rows.ledger:
@@ -98,7 +143,9 @@ def _learned(rows: Division, tasks: Sequence[Division]) -> Learned:
     return learned
 
 
-def _difference(earlier: Record, record: Record) -> str | None:
+def _difference(folder: RunFolder, record: Record, tasks: Sequence[Division]) -> str | None:
+    """Return what the run in `folder` was started with that the new `record` is not, if anything."""
+    earlier = folder.read()
     if earlier.command != record.command:
         return f"`gluetune {earlier.command}`"
     for key in sorted(earlier.request.keys() | record.request.keys()):
@@ -106,4 +153,10 @@ def _difference(earlier: Record, record: Record) -> str | None:
             name = "--set" if key == "options" else flag(key)
             return f"no {name}" if value is None else f"{name} {value}"
     then, now = ([(own.data, own.task.classes) for own in each.learned] for each in (earlier, record))
-    return None if then == now else "other rows"
+    if then != now:
+        return "other rows"
+    if (ledger := tasks[0].ledger) and not private.has_same_rows(earlier, folder, ledger, tasks[0].training):
+        return "other rows, or with a privacy ledger that is not in this GLUETUNE_HOME"
+    for method in plugins.changed(earlier.plugin_hashes):
+        return f"other code for {method}, of which it keeps a copy in {folder.plugin_copy(method)}"
+    return None

@@ -35,7 +35,7 @@ from gluetune.tasks.matching import Match
 from gluetune.tasks.task import Example, Prediction
 from gluetune.training import defaults
 from gluetune.training.assembly import assemble
-from gluetune.training.saved import load_run
+from gluetune.training.saved import among_several, load_run
 
 #: Goes up when a stage with the same recipe and rows would no longer learn the same thing.
 _FORMAT = 1
@@ -97,7 +97,8 @@ class CachingLab:
         return remembered(title, [key, Split("", self.rows, 0).fingerprint], make)
 
     def load(self, run: RunFolder) -> Model:
-        return load_run(run, run.read_trained(), self._request)[0]
+        record = run.read_trained()
+        return load_run(run, record, among_several(record, self._request))[0]
 
     def source(self, spelled: str) -> Source:
         if benchmark := find_benchmark(spelled):
@@ -129,7 +130,11 @@ class CachingLab:
 
     def _check_backbone(self, folder: RunFolder) -> None:
         theirs, ours = folder.read().backbone, self._pretrained
-        if theirs is None or theirs.revision != ours.revision:
+        if theirs is None or (
+            ours.difference(theirs)
+            if ours.is_folder and Path(theirs.id).is_absolute()
+            else theirs.revision != ours.revision
+        ):
             other = "another revision of it" if theirs and theirs.id == ours.id else theirs and theirs.id
             raise UsageError(
                 "bad_source",
@@ -223,7 +228,7 @@ class CachingLab:
             _FORMAT,
             recipe.model_dump(mode="json", exclude={"precision", "micro_batch_size", "recompute", "plugins"}),
             request.precision,
-            self._pretrained.revision,
+            *self._pretrained.cache_key,
             [
                 [repr(replace(own.task, columns={})), *(each.fingerprint for each in own.splits)]
                 for own in tasks

@@ -88,7 +88,7 @@ def train_once(stage: Planned) -> None:
         if shelf.is_finished(stage.folder):
             return
         if not _can_go_on(stage):
-            shelf.discard(stage.folder)
+            stage.folder.discard()
         with _within(stage):
             start(stage.request, stage.tasks, Destination(stage.folder.path, resume=True), time.monotonic())
 

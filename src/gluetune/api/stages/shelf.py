@@ -1,6 +1,5 @@
 """The folders in which earlier stages are kept, and the locks on them."""
 
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -59,17 +58,10 @@ def locked(folder: RunFolder) -> Iterator[None]:
         lock.release()
 
 
-def discard(folder: RunFolder) -> None:
-    if folder.path.is_symlink():
-        folder.path.unlink()
-    elif folder.path.exists():
-        shutil.rmtree(folder.path)
-
-
 def discard_unless_busy(folder: RunFolder) -> bool:
     try:
         with _lock(folder).acquire(blocking=False):
-            discard(folder)
+            folder.discard()
     except Timeout:
         return False
     return True

@@ -1,15 +1,17 @@
 """The rows that earlier stages learn from, and those that they must not see."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
+from gluetune.api.leaks import seen_by
 from gluetune.api.running.rows import Division, divide
 from gluetune.data import sampling
 from gluetune.data.dataset import Split
+from gluetune.data.duplicates import normalized
 from gluetune.data.sources import open_dataset
 from gluetune.errors import UsageError
 from gluetune.recipes.request import Request
@@ -24,7 +26,7 @@ _REMEDIES = {
 
 
 def _texts(examples: Iterable[Example]) -> set[str]:
-    return {text for example in examples for text in _own_texts(example)}
+    return {normalized(text) for example in examples for text in _own_texts(example)}
 
 
 def _own_texts(example: Example) -> list[str]:
@@ -32,7 +34,7 @@ def _own_texts(example: Example) -> list[str]:
 
 
 def _content(example: Example) -> str:
-    return "\n".join(_own_texts(example))
+    return "\n".join(map(normalized, _own_texts(example)))
 
 
 @dataclass
@@ -48,7 +50,14 @@ class SourceRows:
 
     def labelled(self, source: Source) -> Division:
         if source.is_target:
-            return replace(self._target(source), holdout=None, selection=[], scored=[], notices=[])
+            return replace(
+                self._target(source),
+                holdout=None,
+                selection=[],
+                scored=[],
+                scored_with_leaks=None,
+                notices=[],
+            )
         if source not in self._read:
             with _reading(source, labels=True) as address:
                 rows = divide(
@@ -88,18 +97,13 @@ class SourceRows:
         return Division(task, Split("train", examples, len(examples)), None, [], [], [], domain.address)
 
     def check_run(self, source: Source) -> None:
-        """A finished run that saw the secret rows would carry them into this one."""
+        """Refuse a finished run that saw the secret rows, since it would carry them into this one."""
         assert source.run
-        if not self.secret or (record := source.run.read()).privacy:
-            return
-        seen = {rows.fingerprint for own in record.learned for rows in own.data.values()}
-        if any(target.training.fingerprint in seen for target in self.targets):
-            raise self._exposed(source)
-        for address in filter(None, (own.source for own in record.learned)):
-            examples: Sequence[Example] = ()
-            with suppress(UsageError):  # Its rows may be gone.
-                examples = self._unlabelled(address)
-            self._refuse_secrets(source, examples)
+        if self.secret:
+            secret_rows = [row for target in self.targets for row in target.training.examples]
+            self._refuse_overlap(
+                source, seen_by(source.run.path).has_read(secret_rows).sum(), len(secret_rows)
+            )
 
     def _corpus(self, source: Source) -> list[str]:
         if source.is_target:
@@ -108,8 +112,10 @@ class SourceRows:
             with _reading(source, labels=False) as address:
                 examples = self._unlabelled(address)
             self._refuse_secrets(source, examples)
-            banned = self._held_back(_own_texts)
-        texts = dict.fromkeys(text for row in examples for text in _own_texts(row) if text not in banned)
+            banned = self._held_back(lambda row: _texts([row]))
+        texts = dict.fromkeys(
+            text for row in examples for text in _own_texts(row) if normalized(text) not in banned
+        )
         rows = [Example("", {"text": text}) for text in texts]
         return [row.fields["text"] for row in self._limited(source, Split("train", rows, len(rows))).examples]
 
@@ -146,20 +152,22 @@ class SourceRows:
         return held - known
 
     def _refuse_secrets(self, source: Source, examples: Sequence[Example]) -> None:
-        """Any two tables may share a short text, so it takes half of the smaller one."""
+        """Refuse a source that has the secret rows' texts, since a stage learns without noise."""
         if self.secret:
-            theirs, ours = (
-                _texts(examples),
-                _texts(row for own in self.targets for row in own.training.examples),
-            )
-            if 2 * len(theirs & ours) >= max(1, min(len(theirs), len(ours))):
-                raise self._exposed(source)
+            secret_texts = _texts(row for target in self.targets for row in target.training.examples)
+            texts = _texts(examples)
+            self._refuse_overlap(source, len(texts & secret_texts), min(len(texts), len(secret_texts)))
+
+    def _refuse_overlap(self, source: Source, shared: int, rows: int) -> None:
+        """One shared text voids a privacy guarantee. A plain federation minds only a copy of its table."""
+        if shared and (self.request.epsilon or 2 * shared >= rows):
+            raise self._exposed(source)
 
     def _exposed(self, source: Source) -> UsageError:
         place = source.run.path if source.run else source.address
         return UsageError(
             "not_private",
-            f"The source {place} holds this task's own rows, and {self.secret}. Give public rows.",
+            f"The source {place} holds some of this task's own rows, and {self.secret}. Give public rows.",
         )
 
 

@@ -7,20 +7,25 @@ from functools import cached_property
 from pathlib import Path
 
 from gluetune.api.models import OpenModel, Predictor, open_model
-from gluetune.api.running.rows import Division
 from gluetune.api.stages.memos import remembered
 from gluetune.core.model import Model
 from gluetune.data.dataset import Split
 from gluetune.errors import UsageError
 from gluetune.files import digest
-from gluetune.messages import Notice, log
+from gluetune.messages import log
 from gluetune.recipes.request import Request, Runtime
 from gluetune.runs.folder import RunFolder
-from gluetune.runs.record import Record
 from gluetune.tasks.matching import Match
 from gluetune.tasks.task import Example, Prediction, Task
 
-_SHARED_WITH_THE_STUDENT = {"device", "precision", "plugin", "trust_remote_code", "allow_pickle"}
+_SHARED_WITH_THE_STUDENT = {
+    "device",
+    "precision",
+    "plugin",
+    "base_model",
+    "trust_remote_code",
+    "allow_pickle",
+}
 _RENAME = "If those are other names for the task's classes, rename them under id2label in its config.json."
 
 
@@ -50,7 +55,9 @@ class Teacher:
         with self._named():
             if learned:
                 Match(learned, self.task)
-            return open_model(self.spelled, self.runtime, {}, as_task=learned.name if learned else None)
+            return open_model(
+                self.spelled, self.runtime, {}, as_task=learned.name if learned else None, among_others=True
+            )
 
     @property
     def name(self) -> str:
@@ -73,7 +80,7 @@ class Teacher:
         # Weights alone are too little: a prompt or the order of the label names also decides the answers.
         backbone = self.opened.backbone
         key = [
-            backbone and backbone.revision,
+            backbone and [backbone.revision, backbone.files],
             *(digest(file) for own in self.models for file in (own.record_file, own.weights)),
             repr((self.opened.table_task, self.task)),
             self.runtime.precision,
@@ -98,7 +105,7 @@ class Teacher:
 class Teachers:
     def __init__(self, request: Request, tasks: Sequence[Task]) -> None:
         runtime = Runtime(**request.model_dump(include=_SHARED_WITH_THE_STUDENT))
-        self._first, self._validation = tasks[0].name, request.validation
+        self._first = tasks[0].name
         self._by_task: dict[str, Teacher] = {}
         for spelled in request.teacher:
             for task in _taught_by(spelled, tasks):
@@ -128,29 +135,6 @@ class Teachers:
         if teacher.run:
             teacher.run.read_single("a method that reads its teacher's layers")
         return teacher.predictor().models[0]
-
-    def leaks(self, tasks: Sequence[Division]) -> Iterator[Notice]:
-        """A teacher that held out other rows of the same table has seen those that score its student."""
-        for rows in (own for own in tasks if self.teach(own.task) and own.address and own.scored):
-            teacher = self._by_task[rows.task.name]
-            if any(self._may_have_learned(own.read(), rows) for own in teacher.models):
-                yield Notice(
-                    "leak",
-                    f"The teacher {teacher.spelled} may have learned rows that score this run, which "
-                    "flatters the score. Give both runs the same --validation and --data-seed.",
-                )
-
-    def _may_have_learned(self, theirs: Record, rows: Division) -> bool:
-        if theirs.source != rows.address or isinstance(self._validation, str):
-            return False
-        lone_file = self._validation is None and Path(rows.address or "").is_file()
-        cut_from_training = lone_file or isinstance(self._validation, float)
-        held_out = {own.fingerprint for name, own in theirs.data.items() if name != "train"}
-        cut_alike = (
-            rows.scored[0].fingerprint in held_out
-            or rows.training.fingerprint == theirs.data["train"].fingerprint
-        )
-        return theirs.protocol.estimate != "direct" or (cut_from_training and not cut_alike)
 
 
 def _taught_by(spelled: str, tasks: Sequence[Task]) -> Sequence[Task]:

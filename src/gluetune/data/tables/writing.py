@@ -7,15 +7,15 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 from typing import Any, TextIO
 
 from gluetune.data.tables.cells import as_text, is_blank
-from gluetune.data.tables.table import PIECE_ROWS, batches
-from gluetune.errors import UsageError
-from gluetune.files import replacing
-from gluetune.messages import log
+from gluetune.data.windows import bounded_batches
+from gluetune.errors import UsageError, disk_full
+from gluetune.files import is_disk_full, replacing
+from gluetune.messages import log, printable
 
 Rows = Iterable[Mapping[str, Any]]
 
@@ -27,6 +27,7 @@ _NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|\.\d+)([eE][+-]?\d+)?")
 _SHEET_ROWS = 1_048_576
 _SHEET_CELL_CHARACTERS = 32_767
 _SHEET_DIGITS = 15
+_PARQUET_GROUP_WINDOWS = 16
 
 
 def escape_cell(text: str) -> str:
@@ -63,14 +64,19 @@ def write_table(path: Path | None, rows: Rows) -> None:
         _print_delimited(sys.stdout, rows, ",")
         return
     check_writable(path)
-    with replacing(path) as draft:
-        _WRITERS[path.suffix.casefold()](draft, rows)
+    try:
+        with replacing(path) as draft:
+            _WRITERS[path.suffix.casefold()](draft, rows)
+    except OSError as error:
+        if is_disk_full(error):
+            raise disk_full(path, error) from error
+        raise
 
 
 def _grid(rows: Rows) -> tuple[list[str], Iterator[list[Any]]]:
     """The columns of the first rows, and every row's cells under them."""
     remaining = iter(rows)
-    head = list(islice(remaining, PIECE_ROWS))
+    head = next(bounded_batches(remaining, lambda row: _characters(row.values())), [])
     columns = list(dict.fromkeys(chain.from_iterable(head)))
 
     def cells() -> Iterator[list[Any]]:
@@ -86,17 +92,24 @@ def _grid(rows: Rows) -> tuple[list[str], Iterator[list[Any]]]:
     return columns, cells()
 
 
+def _characters(cells: Iterable[Any]) -> int:
+    return sum(len(cell) for cell in cells if isinstance(cell, str))
+
+
 def _flat(cell: Any) -> str:
     return LIST_SEPARATOR.join(map(as_text, cell)) if isinstance(cell, list | tuple) else as_text(cell)
 
 
 def _print_delimited(stream: TextIO, rows: Rows, separator: str) -> None:
     columns, body = _grid(rows)
+    on_terminal = stream.isatty()
     plain = csv.writer(stream, delimiter=separator, lineterminator="\n")
     # Before Python 3.13, `csv` leaves a carriage return unquoted unless lines end in one.
     quoted = csv.writer(stream, delimiter=separator, lineterminator="\n", quoting=csv.QUOTE_ALL)
     for row in chain([columns] if columns else [], body):
         cells = [escape_cell(_flat(cell)) for cell in row]
+        if on_terminal:
+            cells = list(map(printable, cells))
         (quoted if any("\r" in cell for cell in cells) else plain).writerow(cells)
 
 
@@ -124,6 +137,15 @@ def _write_json(path: Path, rows: Rows) -> None:
 
 
 def _write_workbook(path: Path, rows: Rows) -> None:
+    from xlsxwriter.exceptions import FileCreateError
+
+    try:
+        _fill_workbook(path, rows)
+    except FileCreateError as error:
+        raise error.args[0] from None  # The operating system's own error, which XlsxWriter wraps.
+
+
+def _fill_workbook(path: Path, rows: Rows) -> None:
     from xlsxwriter import Workbook
 
     columns, body = _grid(rows)
@@ -179,7 +201,7 @@ def _write_parquet(path: Path, rows: Rows) -> None:
             ) from None
 
     columns, body = _grid(rows)
-    groups = batches(body, 10 * PIECE_ROWS)
+    groups = bounded_batches(body, _characters, scale=_PARQUET_GROUP_WINDOWS)
     first = next(groups, [])
     schema = pa.schema((name, column_type([row[at] for row in first])) for at, name in enumerate(columns))
     with pq.ParquetWriter(path, schema) as writer:

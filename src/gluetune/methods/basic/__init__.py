@@ -47,6 +47,7 @@ SPECS = (
         summary="Answer in words through the pretrained LM head: a cloze, or the likeliest candidate.",
         build="gluetune.readouts.prompted:prompted",
         options=PromptedOptions,
+        stored_defaults={"special_tokens": False},
         has={"pretrained_answers"},
     ),
     Spec(
@@ -55,6 +56,7 @@ SPECS = (
         summary="Ask a natural language inference model whether the text supports each class's name.",
         build="gluetune.readouts.entailment:Entailment",
         options=EntailmentOptions,
+        stored_defaults={"special_tokens": False},
         has={"pretrained_answers"},
         needs={"nli", "classes"},
         paper="https://arxiv.org/abs/1909.00161",
@@ -97,6 +99,7 @@ SPECS = (
         name="zero-shot",
         slot="step",
         summary="Train nothing: answer a prompt or, with an inference model, judge the class names.",
+        has={"no_training"},
         needs={"pretrained_answers"},
         bars={"trains": "it trains nothing"},
         prefers=("entailment", "prompted"),

@@ -1,0 +1,66 @@
+"""The clock of `--time-limit`, and the refusal of work that could not end within it."""
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import NamedTuple
+
+from gluetune.errors import UsageError
+
+# Estimates are rough, so work is refused only if it would overrun by more than this.
+_GRACE_SECONDS, _GRACE_SHARE = 2.0, 0.05
+# A suggested limit must still be enough on the next try, when the machine may be slower.
+_SUGGESTION_MARGIN = 1.5
+
+
+class TimeLimit(NamedTuple):
+    #: When the command began, by `time.monotonic`.
+    started: float
+    seconds: float
+
+    @property
+    def elapsed(self) -> float:
+        return time.monotonic() - self.started
+
+    def require(self, seconds: float, work: str, *, enough: float) -> None:
+        """Refuse the run unless `work`, which takes `seconds` more, ends within the limit.
+
+        Args:
+            seconds: The least that the work can take.
+            work: What it is, as the subject of the refusal.
+            enough: The seconds from now in which the run could do something useful.
+        """
+        left = max(0.0, self.seconds - self.elapsed)
+        if seconds > left + _GRACE_SECONDS + _GRACE_SHARE * self.seconds:
+            raise UsageError(
+                "no_time",
+                f"{work} would take about {_spelled(seconds)} on this machine, and the time limit of "
+                f"{_spelled(self.seconds)} does not leave that much. Give --time-limit "
+                f"{_spelled(_SUGGESTION_MARGIN * (self.elapsed + enough))}, or a smaller --model or "
+                "--max-length.",
+            )
+
+
+_enforced: ContextVar[TimeLimit | None] = ContextVar("time_limit", default=None)
+
+
+@contextmanager
+def enforcing(limit: TimeLimit | None) -> Iterator[None]:
+    """Inside, a long pass over rows is refused as soon as it is clear that it would outlast `limit`."""
+    token = _enforced.set(limit)
+    try:
+        yield
+    finally:
+        _enforced.reset(token)
+
+
+def enforced() -> TimeLimit | None:
+    return _enforced.get()
+
+
+def _spelled(seconds: float) -> str:
+    """Return a duration as `--time-limit` takes it, rounded up."""
+    size, unit = (3600, "h") if seconds > 3 * 3600 else (60, "m") if seconds > 180 else (1, "s")
+    return f"{math.ceil(round(seconds / size, 1))}{unit}"

@@ -1,0 +1,92 @@
+"""Short hashes by which copies and near-copies of a row are recognised.
+
+A copy has the same texts, apart from letter case, spacing and Unicode spelling. A near-copy also differs
+in its numbers, codes and punctuation, as two messages do that differ only by a ticket number.
+"""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from hashlib import blake2b
+from typing import NamedTuple
+from unicodedata import normalize
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gluetune.tasks.task import Example, Label
+
+Hashes = NDArray[np.uint64]
+
+_FIELD_BREAK = "\0"
+# A whole word that has a digit in it, or else punctuation. The lookbehind keeps the search linear.
+_NUMBERS_AND_PUNCTUATION = re.compile(r"(?<![a-z\d_-])[a-z_-]*+\d[a-z\d_-]*+|[!-/:-@\[-`{-~]")
+# Below about five words, two texts that differ by a number are more often two texts than one.
+_SHORTEST_TEMPLATE_BYTES = 24
+# A template's numbers count as the signal once this many of its rows, and this share, have another label.
+_OTHER_LABEL_ROWS, _OTHER_LABEL_SHARE = 2, 0.05
+
+
+class RowHashes(NamedTuple):
+    """Three hashes for each row, each of shape `[rows]`."""
+
+    #: Equal for copies.
+    text: Hashes
+    #: Equal for copies and near-copies. It is `text` where the row is short or its numbers decide the label.
+    template: Hashes
+    #: Equal for near-copies that share a label. It is `text` wherever `template` is.
+    labelled_template: Hashes
+
+
+def text_hashes(examples: Sequence[Example]) -> Hashes:
+    """Return a hash for each row that is equal for its copies."""
+    return np.fromiter((_hash(_normalized(example)) for example in examples), np.uint64, len(examples))
+
+
+def row_hashes(examples: Sequence[Example]) -> RowHashes:
+    """Return each row's hashes. Whether numbers are the signal is judged from these rows' labels."""
+    texts, templates, labelled = [], [], []
+    for example in examples:
+        texts.append(_hash(text := _normalized(example)))
+        template = " ".join(_NUMBERS_AND_PUNCTUATION.sub(" ", text).split())
+        is_long = len(template.encode(errors="replace")) >= _SHORTEST_TEMPLATE_BYTES
+        templates.append(_hash(f"template {template}") if is_long else texts[-1])
+        labelled.append(_hash(f"{templates[-1]} {_spelled(example.label)}") if is_long else texts[-1])
+    hashes = RowHashes(*(np.array(column, np.uint64) for column in (texts, templates, labelled)))
+    decisive = np.isin(hashes.template, _templates_with_signal(hashes))
+    hashes.template[decisive] = hashes.labelled_template[decisive] = hashes.text[decisive]
+    return hashes
+
+
+def _templates_with_signal(hashes: RowHashes) -> Hashes:
+    """Return the templates whose label changes with their numbers, as in "I give it 1 star out of 5"."""
+    _, inverse, counts = np.unique(hashes.template, return_inverse=True, return_counts=True)
+    labels: dict[int, Counter[int]] = defaultdict(Counter)
+    for row in np.flatnonzero(counts[inverse] > _OTHER_LABEL_ROWS):
+        labels[int(hashes.template[row])][int(hashes.labelled_template[row])] += 1
+    found = [
+        template
+        for template, rows in labels.items()
+        if rows.total() - max(rows.values()) >= max(_OTHER_LABEL_ROWS, _OTHER_LABEL_SHARE * rows.total())
+    ]
+    return np.array(found, np.uint64)
+
+
+def normalized(text: str) -> str:
+    """Return a text without its differences in letter case, spacing and Unicode spelling."""
+    return " ".join(normalize("NFKC", text).casefold().split())
+
+
+def _normalized(example: Example) -> str:
+    return _FIELD_BREAK.join(map(normalized, example.fields.values()))
+
+
+def _spelled(label: Label | None) -> str:
+    if isinstance(label, tuple):
+        return _FIELD_BREAK.join(sorted(name.casefold() for name in label))
+    return str(label).casefold()
+
+
+def _hash(text: str) -> int:
+    # Runs store these hashes, so the function and all that leads to it are part of the run format.
+    return int.from_bytes(blake2b(text.encode(errors="replace"), digest_size=8).digest())

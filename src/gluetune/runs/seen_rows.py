@@ -1,0 +1,94 @@
+"""Which rows a model has seen, as short hashes that a run keeps and passes on to the runs that start from it.
+
+They keep training rows out of scores, and a private run from starting on a model that knows its rows.
+Anyone could test a guess at a text against them, so private runs and exports never hold any.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Self
+
+import numpy as np
+import safetensors.numpy
+from numpy.typing import NDArray
+from safetensors import SafetensorError
+
+from gluetune.data.duplicates import Hashes, row_hashes, text_hashes
+from gluetune.files import replacing
+from gluetune.runs.folder import RunFolder, damaged
+from gluetune.runs.record import Provenance
+from gluetune.tasks.task import Example, Task
+
+
+def _no_hashes() -> Hashes:
+    return np.zeros(0, np.uint64)
+
+
+@dataclass(frozen=True)
+class SeenRows:
+    #: The texts and labelled templates of the rows whose labels were learned.
+    learned: Hashes = field(default_factory=_no_hashes)
+    #: The texts of other rows that shaped the model, such as those that set its confidences.
+    read: Hashes = field(default_factory=_no_hashes)
+    provenance: Provenance = field(default_factory=Provenance)
+
+    @classmethod
+    def of(cls, task: Task, learned: Sequence[Example], read: Sequence[Example] = ()) -> Self:
+        if task.columns:
+            hashes = row_hashes(learned)
+            keys = np.union1d(hashes.text, hashes.labelled_template)
+        else:
+            keys = np.unique(text_hashes(learned))
+        return cls(keys, np.unique(text_hashes(read)), Provenance(hashed_tasks=[task.name]))
+
+    @classmethod
+    def union(cls, parts: Iterable["SeenRows"]) -> Self:
+        every = [SeenRows(), *parts]
+        origins = [part.provenance for part in every]
+        return cls(
+            np.unique(np.concatenate([part.learned for part in every])),
+            np.unique(np.concatenate([part.read for part in every])),
+            Provenance(
+                hashed_tasks=sorted({name for origin in origins for name in origin.hashed_tasks}),
+                unhashed_tasks=sorted({name for origin in origins for name in origin.unhashed_tasks}),
+                private_runs=list(chain.from_iterable(origin.private_runs for origin in origins)),
+            ),
+        )
+
+    def without_hashes(self) -> "SeenRows":
+        """Return what a private run or an export may say of these rows: the names of their tasks."""
+        names = sorted({*self.provenance.hashed_tasks, *self.provenance.unhashed_tasks})
+        return SeenRows(
+            provenance=Provenance(unhashed_tasks=names, private_runs=self.provenance.private_runs)
+        )
+
+    def has_learned(self, examples: Sequence[Example]) -> NDArray[np.bool_]:
+        """Return for each row whether it, a copy, or a near-copy with its label was learned."""
+        if not len(self.learned):
+            return np.zeros(len(examples), bool)
+        hashes = row_hashes(examples)
+        return np.isin(hashes.text, self.learned) | np.isin(hashes.labelled_template, self.learned)
+
+    def has_read(self, examples: Sequence[Example]) -> NDArray[np.bool_]:
+        """Return for each row whether its text had any part in making the model."""
+        return np.isin(text_hashes(examples), np.concatenate([self.learned, self.read]))
+
+    def save(self, folder: RunFolder) -> None:
+        """Write the hashes, if there are any. The provenance goes in the run's record."""
+        if self.provenance.hashed_tasks:
+            with replacing(folder.text_hashes) as draft:
+                draft.write_bytes(safetensors.numpy.save({"learned": self.learned, "read": self.read}))
+
+    @classmethod
+    def load(cls, folder: RunFolder, provenance: Provenance) -> Self:
+        if not provenance.hashed_tasks:
+            return cls(provenance=provenance)
+        try:
+            stored = safetensors.numpy.load(folder.text_hashes.read_bytes())
+            return cls(stored["learned"], stored["read"], provenance)
+        except FileNotFoundError:  # Its owner may have deleted the file before sharing the run.
+            names = [*provenance.hashed_tasks, *provenance.unhashed_tasks]
+            return cls(provenance=Provenance(unhashed_tasks=names, private_runs=provenance.private_runs))
+        except (OSError, SafetensorError, KeyError) as error:
+            raise damaged(folder.text_hashes, "it cannot be read") from error
