@@ -132,7 +132,7 @@ def test_files_count_by_their_contents(study, pool, home, tiny, out):
 
 def test_a_search_chooses_on_rows_that_are_not_reported(study, pool, home):
     arms = FULL + "search.lr = [0, 0.003, 1e30]\nhead.pooling = 'mean'"
-    result = study(arms, seeds=[4, 5], train="steps = 30")
+    result = study(arms, seeds=[4, 5], train="steps = 60")
     idle, good, diverged = result.trials
     assert idle.score < good.score
     assert diverged.error.code == "non_finite"
@@ -148,7 +148,7 @@ def test_a_search_chooses_on_rows_that_are_not_reported(study, pool, home):
     assert record(good).data["train"].n + len(ids(good)) == len(rows.training)
     assert [arm.runs for arm in result.comparison.arms] == [2]
 
-    study(arms.replace("[0,", "[0, 1e-9,"), seeds=[4, 5], train="steps = 30")
+    study(arms.replace("[0,", "[0, 1e-9,"), seeds=[4, 5], train="steps = 60")
     assert [order.settings["lr"] for order in pool.trained] == [1e-9]
 
 
