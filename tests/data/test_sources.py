@@ -195,4 +195,4 @@ def test_real_tables(name, kind, classes, sizes, letters):
     splits = list(map(dataset.split, dataset.readers))
     assert (dataset.task.kind, len(dataset.task.classes), list(map(len, splits))) == (kind, classes, sizes)
     assert set(letters) <= {letter for example in splits[0].examples for letter in example.fields["text"]}
-    assert not dataset.notices
+    assert [notice.code for notice in dataset.notices] == ["assumed_encoding"] * name.endswith(".csv")

@@ -10,12 +10,15 @@ from typing import Any, Unpack
 from gluetune.data import hub
 from gluetune.data.benchmarks import open_benchmark
 from gluetune.data.dataset import Dataset
-from gluetune.data.tables.folders import split_files, usual_name
+from gluetune.data.tables.folders import ALL, split_parts, usual_name
+from gluetune.data.tables.formats.class_folders import ClassFolders
+from gluetune.data.tables.formats.parallel import ParallelFiles
 from gluetune.data.tables.options import TableOptions, flag, given
-from gluetune.data.tables.reading import STANDARD_INPUT, SUFFIXES, read_pieces
-from gluetune.data.tables.splits import ALL, SplitTables
+from gluetune.data.tables.reading import STANDARD_INPUT, SUFFIXES, checked, read_pieces
+from gluetune.data.tables.splits import SplitTables
 from gluetune.data.tables.table import Table
 from gluetune.errors import UsageError
+from gluetune.messages import Notice, log
 from gluetune.tasks import catalog
 from gluetune.tasks.task import Example, Task
 
@@ -30,6 +33,7 @@ def open_dataset(
     like: Task | None = None,
     labels: bool = True,
     keep: Sequence[str] = (),
+    allow_unknown: bool = False,
     **options: Unpack[TableOptions],
 ) -> Dataset:
     """Open a benchmark, `example/tickets`, a file, a folder of splits, `hf://owner/name` or rows in memory.
@@ -39,20 +43,31 @@ def open_dataset(
     - `like` is the task that a model learned. The table is fitted to it, and it is the dataset's task.
     - `labels=False` needs and reads no labels, and keeps every row.
     - `keep` names further columns, for `Example.tags`.
+    - `allow_unknown` keeps a label that `like` does not have, with a warning, unless most rows have one.
     """
     if benchmark := _benchmark(source, data_dir, options):
         return benchmark
-    return _tables(source, options, like).dataset(labels=labels, keep=keep)
+    return _tables(source, options, like).dataset(labels=labels, keep=keep, allow_unknown=allow_unknown)
 
 
 def stream_examples(
-    source: Any, *, like: Task, split: str | None = None, **options: Unpack[TableOptions]
+    source: Any,
+    *,
+    like: Task,
+    split: str | None = None,
+    notices: list[Notice] | None = None,
+    **options: Unpack[TableOptions],
 ) -> Iterator[tuple[Example, dict[str, Any]]]:
     """Every row of a table in order, with its own columns, without holding them all in memory.
 
     Mistakes that the first rows reveal are raised by this call, so make it before loading a model.
+    Warnings about the file are added to `notices` as its rows are read or, without that, are logged.
     """
-    return _tables(source, options, like).stream(split)
+
+    def log_warning(notice: Notice) -> None:
+        log.warning("%s", notice.message)
+
+    return _tables(source, options, like).stream(split, log_warning if notices is None else notices.append)
 
 
 def _benchmark(source: Any, data_dir: Path | None, options: TableOptions) -> Dataset | None:
@@ -69,10 +84,14 @@ def _benchmark(source: Any, data_dir: Path | None, options: TableOptions) -> Dat
 
 def _tables(source: Any, options: TableOptions, like: Task | None) -> SplitTables:
     expect = [*like.fields, *(name for names in like.columns.values() for name in names)] if like else []
+    separator = like.reading.separator if like and like.reading else None
 
     def read(find_parts: Callable[[], Iterable[Any]]) -> Iterator[Table]:
         for part in find_parts():
-            yield from read_pieces(part, options, expect=expect)
+            if isinstance(part, ClassFolders | ParallelFiles):
+                yield from checked(str(source), part.pieces(options))
+            else:
+                yield from read_pieces(part, options, expect=expect, expect_separator=separator)
 
     name, splits = _locate(source)
     return SplitTables(name, {split: partial(read, find) for split, find in splits.items()}, options, like)
@@ -93,7 +112,7 @@ def _locate(source: Any) -> tuple[str, Mapping[str, Callable[[], Iterable[Any]]]
     try:
         if path.is_dir():
             name = spelled if spelled in EXAMPLES else path.resolve().name
-            return name, {split: partial(list, files) for split, files in split_files(path).items()}
+            return name, {split: partial(list, files) for split, files in split_parts(path).items()}
         if path.exists():
             return path.stem, {ALL: lambda: [path]}
         raise _not_found(spelled, path)

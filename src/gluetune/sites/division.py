@@ -9,7 +9,7 @@ from gluetune.api.running.starting import Destination
 from gluetune.data.dataset import Dataset, Split
 from gluetune.data.sources import open_dataset
 from gluetune.data.tables.classes import parse_classes
-from gluetune.data.tables.labels import chosen_kind
+from gluetune.data.tables.kinds import chosen_kind
 from gluetune.data.tables.options import TableOptions
 from gluetune.errors import UsageError
 from gluetune.recipes.request import Request

@@ -13,7 +13,7 @@ from gluetune.api.running.checking import check_request
 from gluetune.api.running.rows import with_label_range, without_leaks
 from gluetune.api.running.starting import Destination, start
 from gluetune.data.tables.classes import parse_classes
-from gluetune.data.tables.labels import chosen_kind
+from gluetune.data.tables.kinds import chosen_kind
 from gluetune.data.tables.options import TableOptions, flag
 from gluetune.errors import UsageError
 from gluetune.recipes.config import with_config

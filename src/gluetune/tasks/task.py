@@ -80,6 +80,17 @@ class Prompt:
 
 
 @dataclass(frozen=True)
+class Reading:
+    """How a table was read in training, beyond its columns and its kind, so that others are read alike."""
+
+    #: The class that each number, or each position of a vector counted from 0, stood for.
+    numbering: Mapping[str, str] = field(default_factory=dict)
+    #: What `--skip-label` and `--separator` were.
+    skipped_labels: tuple[str, ...] = ()
+    separator: str | None = None
+
+
+@dataclass(frozen=True)
 class Task:
     """Plain data, so that a run can store the task that it learned."""
 
@@ -102,9 +113,16 @@ class Task:
     prompts: Mapping[str, Prompt] = field(default_factory=dict)
     #: For a user's table, the columns that each field was read from.
     columns: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    #: The positive one of two classes, where None means the second. It does not change what a model
-    #: learns, so it has no part in equality or in the `repr` that cached stages are keyed by.
+    # The fields below do not change what a model learns, so they have no part in equality or in the
+    # `repr` that cached stages are keyed by.
+    #: The positive one of two classes, where None means the second.
     positive: str | None = field(default=None, compare=False, repr=False)
+    reading: Reading | None = field(default=None, compare=False, repr=False)
+
+    @property
+    def predates_reading(self) -> bool:
+        """Whether the task is a table's, stored by a version that knew neither tools' formats nor vectors."""
+        return bool(self.columns) and self.reading is None
 
     @property
     def positive_class(self) -> str | None:

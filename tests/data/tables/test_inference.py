@@ -4,14 +4,7 @@ import pytest
 
 from gluetune.data.sources import open_dataset
 from gluetune.errors import UsageError
-from gluetune.tasks.metrics import METRICS, Answers
-
-TEXTS = [f"message number {n} about a parcel" for n in range(60)]
-
-
-def table(**columns):
-    """60 rows, with each short column repeated to fill them."""
-    return [{name: cells[n % len(cells)] for name, cells in columns.items()} for n in range(60)]
+from tests.support.forms import TEXTS, table
 
 
 def labels(dataset, count):
@@ -126,8 +119,8 @@ def test_columns(columns, options, expected):
         ({"text": TEXTS, "label": "abc"}, {"classes": "a,b"}, "row 3: Unknown label 'c'"),
         ({"text": TEXTS, "label": "ab"}, {"classes": "missing.txt"}, "a file that exists"),
         ({"text": TEXTS, "label": [["a", "b"]]}, {"kind": "class"}, "--kind multilabel"),
-        ({"text": TEXTS, "label": ["3,10", "3", "10"]}, {}, "--kind number or --kind multilabel"),
-        ({"text": TEXTS, "target": range(25)}, {}, "--kind class or --kind number"),
+        ({"text": TEXTS, "label": ["3,10", "3", "10"]}, {}, "--kind multilabel, .* --kind number"),
+        ({"text": TEXTS, "target": range(25)}, {}, "--kind class, .* --kind number"),
         ({"text": TEXTS, "label": ["1,234", "2.5"]}, {}, "thousands or decimals"),
         ({"text": TEXTS, "label": [f"{n}%" for n in range(60)]}, {}, "'0%' is not a number"),
         ({"text": TEXTS, "label": "ab", "key": "xy"}, {"id": "key"}, "row 3: the id 'x' was already used"),
@@ -138,12 +131,53 @@ def test_refusals(columns, options, message):
         open_dataset(table(**columns), **options).split("all")
 
 
-def test_skip_label_leaves_rows_out():
-    dataset = open_dataset(table(text=TEXTS, label=[0, 1, -1.0]), skip_label=[-1])
-    assert (dataset.task.classes, len(dataset.split("all"))) == (("0", "1"), 40)
+CODES = [f"{900 + n}XX" for n in range(60)]
+NAMES = [
+    f"{first}{last}"
+    for first in "ABCDEF"
+    for last in ["da", "ny", "ko", "li", "mo", "ra", "su", "ti", "vo", "xi"]
+]
 
 
-def test_positive_names_the_class_that_precision_is_about():
-    dataset = open_dataset(table(text=TEXTS, label="abb"), positive="A")
-    answers = Answers(dataset.task, dataset.split("all").examples, ["a"] * 60)
-    assert (dataset.task.positive_class, METRICS["precision"].score(answers)) == ("a", pytest.approx(100 / 3))
+def sparse(cells):
+    return [cell if n % 5 == 0 else "" for n, cell in enumerate((list(cells) * 60)[:60])]
+
+
+@pytest.mark.parametrize(
+    ("columns", "role", "meant"),
+    [
+        ({"zip": CODES, "label": "ab"}, "text", "zip"),
+        ({"file": ["rows of May"], "label": "ab"}, "text", "file"),
+        ({"story": sparse(TEXTS), "label": "ab"}, "text", "story"),
+        ({"customer": NAMES, "story": sparse(TEXTS), "label": "ab"}, "text", "story"),
+        ({"customer": NAMES, "story": TEXTS[:5], "label": "ab"}, "text", "story"),
+        ({"text": TEXTS, "source": ["web"]}, "label", "source"),
+        ({"text": TEXTS, "verdict": sparse("ab")}, "label", "verdict"),
+        ({"text": TEXTS, "channel": "xyz", "verdict": sparse("ab")}, "label", "verdict"),
+        ({"text": TEXTS, "product": "xyz", "Tags": sparse("ab")}, "label", "product"),
+        ({"text": TEXTS, "product": "xyz", "category": ["all"]}, "label", "product"),
+        ({"text": TEXTS, "zip": CODES[:25]}, "label", "zip"),
+        ({"text": TEXTS, "customer": NAMES}, "label", "customer"),
+    ],
+)
+def test_a_weak_guess_is_refused_until_the_column_is_named(columns, role, meant):
+    with pytest.raises(UsageError, match=f"'{meant}'.*--{role}"):
+        open_dataset(table(**columns))
+    assert open_dataset(table(**columns), **{role: meant}).task.columns[role] == (meant,)
+
+
+@pytest.mark.parametrize(
+    ("columns", "text", "label"),
+    [
+        (
+            {"zip": CODES, "story": TEXTS, "note": sparse(["call back", "done"]), "label": "ab"},
+            "story",
+            "label",
+        ),
+        ({"zip": CODES, "comment": sparse(TEXTS), "priority": ["P1", "P2"]}, "comment", "priority"),
+        ({"surname": NAMES, "origin": "ab", "source": ["web"]}, "surname", "origin"),
+        ({"text": TEXTS, "category": sparse("ab")}, "text", "category"),
+    ],
+)
+def test_a_strong_guess_stands_beside_weak_columns(columns, text, label):
+    assert open_dataset(table(**columns)).task.columns == {"text": (text,), "label": (label,)}

@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import re
 import sys
 import tracemalloc
 import zipfile
@@ -13,6 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gluetune.data.tables import decoding, limits
+from gluetune.data.tables import text as text_files
 from gluetune.data.tables.cells import as_number
 from gluetune.data.tables.reading import read_pieces, read_table
 from gluetune.errors import UsageError
@@ -127,8 +129,17 @@ def test_another_encoding_is_refused_until_it_is_named(read):
 @pytest.mark.parametrize("sample_bytes", range(200, 206))
 def test_the_sample_may_end_anywhere(read, monkeypatch, encoding, sample_bytes):
     monkeypatch.setattr(decoding, "_SAMPLE_BYTES", sample_bytes)
+    monkeypatch.setattr(text_files, "_SAMPLE_CHARACTERS", sample_bytes)
     table = read(("text\tlabel\n" + '"größer\nnäher"\ta\n' * 50).encode(encoding), "t.tsv")
     assert table.rows == [("größer\nnäher", "a")] * 50
+
+
+@pytest.mark.parametrize("sample_bytes", range(200, 203))
+def test_a_json_document_on_one_long_line_stays_utf8(read, monkeypatch, sample_bytes):
+    monkeypatch.setattr(decoding, "_SAMPLE_BYTES", sample_bytes)
+    rows = [{"text": "日本語" * 20}] * 10
+    table = read(json.dumps(rows, ensure_ascii=False, separators=(",", ":")), "t.json")
+    assert table.cells("text") == ["日本語" * 20] * 10
 
 
 @pytest.mark.parametrize(
@@ -211,6 +222,13 @@ def test_sheets(tmp_path):
         ("t.csv", "text,label\na,b\n".encode("utf-16-le"), {}, "--encoding"),
         ("t.json", "[{}]", {}, "no rows"),
         ("t.json", "[" * 100_000, {}, "100 deep"),
+        ("t.xml", "<rows/>", {}, "is XML, which gluetune does not read"),
+        ("t.txt", '<?xml version="1.0"?>\n<rows/>', {}, "is XML"),
+        ("t.yml", "- text: good\n", {}, "is YAML"),
+        ("t.arff", "@relation mail\n", {}, "is ARFF"),
+        ("t.csv", "% A remark.\n\n@RELATION mail\n@data\ngood,a\n", {}, "is ARFF"),
+        ("t.csv.gz", "", {}, "Unpack it"),
+        ("t.json", '[["text", "label"], ["good", "a"]]', {}, "row 1 is"),
         ("t.xlsx", "text,label\n", {}, "cannot be read as a workbook"),
         ("t.parquet", "text,label\n", {}, "cannot be read as Parquet"),
     ],
@@ -245,6 +263,7 @@ def test_workbooks_are_measured_before_they_are_loaded(tmp_path, monkeypatch):
 
 def test_pieces_take_bounded_memory(tmp_path, monkeypatch):
     monkeypatch.setattr(decoding, "_SAMPLE_BYTES", 10_000)
+    monkeypatch.setattr(text_files, "_SAMPLE_CHARACTERS", 10_000)
     (tmp_path / "t.csv").write_text("text,label\n" + f"{'word ' * 100},a\n" * 20_000)
     pieces = read_pieces(tmp_path / "t.csv")
     count = sum(map(len, islice(pieces, 1)))
@@ -260,3 +279,17 @@ def test_numbers_as_people_write_them():
     spellings = ["-1234.5", "-1234,5", "-1,234.5", "-1.234,5", "−1 234,5", "(1234.5)", "1234.5-", "-1.2345e3"]
     assert {as_number(spelling) for spelling in spellings} == {-1234.5}
     assert {as_number(text) for text in ["", "nan", "inf", "1e999", "1,2,3", "1_0", "3 stars"]} == {None}
+
+
+@pytest.mark.parametrize(
+    ("lines", "line"),
+    [
+        (["label,text", 'a,"fine', 'and long"', 'b,"opens', "a,plain", 'b,closes"', "a,last"], 4),
+        (["id;text;label", '1;"opens;a', "2;plain; or so;b", '3;closes";a', "4;last;b"], 2),
+        (["text,label", '"Hello,', 'it is late",a', '"Dear Sir, Madam', "Thanks, Ann", 'Bye",b'], None),
+        (["id,text,label", '1,"Hello, you', 'well, then, bye",a', "2,last,b"], None),
+    ],
+)
+def test_quote_marks_that_swallow_rows_are_told_from_cells_of_several_lines(read, lines, line):
+    found = [re.search(r"on line (\d+)", notice.message)[1] for notice in read("\n".join(lines)).notices]
+    assert found == ([str(line)] if line else [])

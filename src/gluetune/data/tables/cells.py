@@ -15,6 +15,9 @@ _GROUP_SPACE = re.compile(r"(?<=\d)[ '’](?=\d{3}\b)")
 _ACCOUNTANTS_MINUS = re.compile(r"^\(([\d.,]+)\)$|^([\d.,]+)-$")
 _PLAIN = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}(?P<mark>[.,])\d{3}((?P=mark)\d{3})*((?!(?P=mark))[.,]\d+)?")
+#: How files say yes and no, in lower case. A spreadsheet's column per label may have an `x` or nothing.
+TRUE = frozenset({"1", "1.0", "1,0", "true", "yes", "y", "x"})
+FALSE = frozenset({"0", "0.0", "0,0", "false", "no", "n", ""})
 
 
 def is_blank(cell: Any) -> bool:
@@ -25,8 +28,8 @@ def is_blank(cell: Any) -> bool:
 
 def has_half_character(cell: Any) -> bool:
     """A Python string can hold half of a UTF-16 pair, which no tokenizer or file takes."""
-    if isinstance(cell, list | tuple):
-        return any(map(has_half_character, cell))
+    if isinstance(cell, list | tuple | dict):
+        return any(map(has_half_character, cell.values() if isinstance(cell, dict) else cell))
     return isinstance(cell, str) and not cell.isascii() and bool(_SURROGATE.search(cell))
 
 

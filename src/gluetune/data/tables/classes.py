@@ -9,8 +9,11 @@ from pathlib import Path
 from unicodedata import normalize
 
 from gluetune.data.tables.cells import as_number
-from gluetune.data.tables.decoding import Text
+from gluetune.data.tables.options import TableOptions
+from gluetune.data.tables.text import Text
+from gluetune.data.tables.values import label_key
 from gluetune.errors import UsageError, unknown
+from gluetune.messages import Notice, first_few
 from gluetune.tasks.task import Task
 
 _NEGATIVE = re.compile(r"(no|not|non)([\W_].*)?|n|f|false|neg|negative|ham|bad|normal|none|other|nein")
@@ -37,16 +40,35 @@ def parse_classes(option: str | os.PathLike[str] | Sequence[str]) -> tuple[str, 
     return classes
 
 
+def chosen_classes(options: TableOptions) -> tuple[str, ...]:
+    return parse_classes(option) if (option := options.get("classes")) else ()
+
+
 def ordered(found: Iterable[str]) -> tuple[str, ...]:
-    """Numbers by value and `L2` before `L10`. Of two classes the positive is second, as F1 assumes."""
+    """Sort numbers by value and `L2` before `L10`. Of two classes, one such as `yes` or `spam` is second."""
     classes = sorted(set(found), key=_natural)
     if len(classes) == 2:
         classes.sort(key=_polarity)
     return tuple(classes)
 
 
+def usual_positive(classes: Sequence[str], counts: Counter[str], *, numbered: bool) -> str:
+    """Return the one of two classes that is positive by convention, or else the rarer, or else the second.
+
+    `numbered` says that the file stores the classes as 0 and 1.
+    """
+    first, second = classes
+    if _polarity(first) != _polarity(second):
+        return max(classes, key=_polarity)
+    if {first, second} == {"accept", "reject"}:  # They are Prodigy's yes and no.
+        return "accept"
+    if numbered or (as_number(first) in (0, -1) and as_number(second) == 1):
+        return second
+    return first if counts[first] < counts[second] else second
+
+
 def with_positive(task: Task, option: str | int | None) -> Task:
-    """Return `task` with the positive class that `--positive` names, in any letter case."""
+    """Return `task` with the positive class that `--positive` names, in any letter case or by number."""
     if option is None:
         return task
     if task.positive_class is None:
@@ -57,8 +79,10 @@ def with_positive(task: Task, option: str | int | None) -> Task:
             f"(--kind {task.kind}). Leave it out.",
         )
     wanted = str(option).strip()
-    spellings = {name.casefold(): name for name in task.classes} | {name: name for name in task.classes}
-    if (positive := spellings.get(wanted) or spellings.get(wanted.casefold())) is None:
+    numbering = task.reading.numbering if task.reading else {}
+    spellings = {**numbering, **{label_key(name): name for name in task.classes}}
+    positive = wanted if wanted in task.classes else spellings.get(label_key(wanted))
+    if positive not in task.classes:
         raise UsageError("bad_positive", f"--positive: {unknown('class', wanted, task.classes)}")
     return replace(task, positive=positive)
 
@@ -69,6 +93,17 @@ def lookalikes(classes: Iterable[str]) -> list[list[str]]:
     for name in classes:
         groups["".join(normalize("NFKC", name).casefold().split()).rstrip(".")].append(name)
     return [group for group in groups.values() if len(group) > 1]
+
+
+def lookalike_notices(task: Task) -> list[Notice]:
+    if not (groups := lookalikes(task.classes)):
+        return []
+    listing = first_few((" and ".join(map(repr, group)) for group in groups), between="; ")
+    message = (
+        f"{task.name} has classes with nearly the same name: {listing}. "
+        "If they are one class, correct the labels; --classes merges those that differ only in letter case."
+    )
+    return [Notice("similar_labels", message)]
 
 
 def _natural(name: str) -> tuple[bool, float, list[str], str]:

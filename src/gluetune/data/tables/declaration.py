@@ -1,9 +1,22 @@
 """The `Task` that a table amounts to."""
 
+from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import chain
 
+from gluetune.data.tables.cells import as_text
+from gluetune.data.tables.classes import chosen_classes, lookalike_notices, usual_positive
+from gluetune.data.tables.delimited import parse_separator
+from gluetune.data.tables.label_cells import LabelCells
+from gluetune.data.tables.labels import Scheme
 from gluetune.data.tables.layout import Columns
-from gluetune.tasks.task import Kind, Prompt, Task
+from gluetune.data.tables.missing import doubtful_marks
+from gluetune.data.tables.options import TableOptions, skipped_labels
+from gluetune.data.tables.table import NoLabel
+from gluetune.errors import UsageError
+from gluetune.messages import Notice
+from gluetune.tasks.task import Kind, Prompt, Reading, Task
 from gluetune.tasks.templates import MASK, literal
 
 _METRIC = {"class": "accuracy", "multilabel": "macro_f1", "number": "spearman"}
@@ -28,7 +41,42 @@ def declare(
         bounds=(min(values), max(values)) if values else None,
         prompts=_prompts(classes, paired=len(fields) == 2) if kind == "class" and classes else {},
         columns=dict(columns),
+        reading=Reading(),
     )
+
+
+def declare_table(
+    name: str, scheme: Scheme, splits: Sequence[LabelCells], columns: Columns, options: TableOptions
+) -> tuple[Task, list[Notice]]:
+    """Return the task of `splits`, of which the first is learned from, and warnings about its classes."""
+    lead = splits[0]
+    if lead.columns and not lead.labelled:
+        raise UsageError(
+            "missing_label",
+            f"{lead.table.name}: no row has a label in {lead.columns[0]!r}. Name another column with "
+            "--label, or use `gluetune predict` for rows without labels.",
+        )
+    labels = [scheme.read(cells) if cells.labelled else [] for cells in splits]
+    values = [label for label in chain(*labels) if isinstance(label, float)]
+    task = declare(name, scheme.kind, scheme.classes, columns, values)
+
+    chosen, declared, separator = chosen_classes(options), lead.declared_classes, options.get("separator")
+    reading = Reading(
+        numbering=scheme.numbering or {str(number): name for number, name in enumerate(declared)},
+        skipped_labels=skipped_labels(options),
+        separator=parse_separator(separator) if separator else None,
+    )
+    given = [label for label in labels[0] if not isinstance(label, NoLabel)]
+    counts = Counter(
+        map(as_text, chain.from_iterable(each if isinstance(each, tuple) else [each] for each in given))
+    )
+    positive = None
+    if task.positive_class is not None:
+        positive = (
+            task.classes[1] if chosen else usual_positive(task.classes, counts, numbered=bool(declared))
+        )
+    notices = lookalike_notices(task) + doubtful_marks(lead.table.name, counts, (*chosen, *declared))
+    return replace(task, reading=reading, positive=positive), notices
 
 
 def _prompts(classes: tuple[str, ...], *, paired: bool) -> dict[str, Prompt]:

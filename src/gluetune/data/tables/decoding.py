@@ -1,21 +1,49 @@
-"""A stream of bytes as text."""
+"""Decoding a stream of bytes, in the encoding that the user names or that charset-normalizer finds."""
 
 import io
-from collections.abc import Iterator
 from typing import IO, Any
 
-from gluetune.data.tables import limits
 from gluetune.errors import UsageError
 
+#: The only one-byte encoding that is ever assumed, since the others cannot be told from it.
+ONE_BYTE = "cp1252"
 _SAMPLE_BYTES = 1 << 22
-# The first of these that decodes every byte. Left to judge which result looks likeliest, the library
-# takes German for Central European, and UTF-8 with a recent emoji for Windows-1252.
+# These options ask for the first encoding that decodes every byte. Left to judge which result looks
+# likeliest, the library takes German for Central European, and UTF-8 with a recent emoji for Windows-1252.
 _CHOICE: dict[str, Any] = {
-    "cp_isolation": ["utf_8", "utf_16", "utf_32", "cp1252"],
+    "cp_isolation": ["utf_8", "utf_16", "utf_32", ONE_BYTE],
     "steps": 1,
     "chunk_size": 1,
     "preemptive_behaviour": False,
 }
+
+
+def decode(name: str, stream: IO[bytes], encoding: str | None) -> io.TextIOWrapper:
+    """Return `stream` as text, with its line ends untouched. `name` is what messages call it."""
+    from charset_normalizer import from_bytes
+
+    sample = stream.read(_SAMPLE_BYTES)
+    stream = io.BufferedReader(_Rewound(sample, stream))
+    if encoding is None:
+        if len(sample) == _SAMPLE_BYTES and (end := max(map(sample.rfind, b'\n "'))) > 0:
+            sample = sample[: end + end % 2]  # The library must not be given half of a character.
+        if (match := from_bytes(sample, **_CHOICE).best()) is None:
+            raise undecodable(name, "UTF-8, UTF-16 or Windows-1252")
+        encoding = match.encoding.replace("_", "-")
+    try:
+        return io.TextIOWrapper(stream, encoding, newline="")
+    except LookupError:
+        raise UsageError(
+            "unknown_encoding", f"Unknown --encoding {encoding!r}. Use a name such as utf-8 or cp1252."
+        ) from None
+
+
+def undecodable(place: str, encoding: str) -> UsageError:
+    return UsageError(
+        "bad_encoding",
+        f"{place} is not {encoding} text. Correct the damaged character, save the file as UTF-8, or name "
+        "its encoding with --encoding (such as latin-1, shift_jis or utf-16-le).",
+    )
 
 
 class _Rewound(io.RawIOBase):
@@ -31,62 +59,3 @@ class _Rewound(io.RawIOBase):
         chunk = self._start.read(len(buffer)) or self._rest.read(len(buffer))
         buffer[: len(chunk)] = chunk
         return len(chunk)
-
-
-class Text:
-    """Read it once, by `lines` or `read`. `sample` is its first few megabytes, in whole lines."""
-
-    def __init__(self, name: str, stream: IO[bytes], encoding: str | None) -> None:
-        from charset_normalizer import from_bytes
-
-        start = sample = stream.read(_SAMPLE_BYTES)
-        self.name = name
-        self.sample_is_all = len(start) < _SAMPLE_BYTES
-        if not self.sample_is_all and (end := start.rfind(b"\n")) > 0:
-            sample = start[: end + end % 2]  # An even length keeps UTF-16 whole.
-        self.notes: list[str] = []
-        if encoding is None:
-            match = from_bytes(sample, **_CHOICE).best()
-            if match is None:
-                raise self._undecodable("UTF-8, UTF-16 or Windows-1252")
-            encoding = match.encoding
-            if encoding != "utf_8":
-                self.notes.append(f"assuming --encoding {encoding.replace('_', '-')}")
-        try:
-            self._stream = io.TextIOWrapper(io.BufferedReader(_Rewound(start, stream)), encoding, newline="")
-            self.sample = sample.decode(encoding, "replace").removeprefix("\ufeff")
-        except LookupError:
-            raise UsageError(
-                "unknown_encoding", f"Unknown --encoding {encoding!r}. Use a name such as utf-8 or cp1252."
-            ) from None
-        if 4 * self.sample.count("\0") > len(self.sample):
-            raise self._undecodable(self._stream.encoding)
-
-    def lines(self) -> Iterator[str]:
-        number = 0
-        try:
-            while line := self._stream.readline(limits.LINE_CHARACTERS + 1):
-                number += 1
-                if len(line) > limits.LINE_CHARACTERS:
-                    raise limits.exceeded(
-                        f"{self.name}, line {number}",
-                        f"the line has more than {limits.LINE_CHARACTERS:,} characters",
-                        "Shorten it.",
-                    )
-                # Files that were joined end to end have a byte-order mark at each seam.
-                yield line.removeprefix("\ufeff")
-        except UnicodeError:
-            raise self._undecodable(self._stream.encoding, f" from about line {number + 1}") from None
-
-    def read(self) -> str:
-        try:
-            return self._stream.read().removeprefix("\ufeff")
-        except UnicodeError:
-            raise self._undecodable(self._stream.encoding) from None
-
-    def _undecodable(self, encoding: str, place: str = "") -> UsageError:
-        return UsageError(
-            "bad_encoding",
-            f"{self.name} is not {encoding} text{place}. "
-            "Name its encoding with --encoding (such as shift_jis or utf-16-le), or save it as UTF-8.",
-        )

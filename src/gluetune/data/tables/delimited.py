@@ -9,9 +9,10 @@ from itertools import islice
 from typing import Any
 
 from gluetune.data.tables import limits, names
-from gluetune.data.tables.decoding import Text
-from gluetune.data.tables.table import NumberedRow
+from gluetune.data.tables.table import NumberedRow, in_pieces
+from gluetune.data.tables.text import Text
 from gluetune.errors import UsageError
+from gluetune.messages import Notice
 
 # In order of preference: a tab or a semicolon in every row is less of an accident than a comma.
 _SEPARATORS = ("\t", ";", ",", "|")
@@ -19,7 +20,8 @@ _SPELLED = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "pipe": "|
 #: The separator of a file with a single column: a control character that text does not hold.
 ONE_COLUMN = "\x1f"
 _SAMPLE_ROWS = 200
-_QUOTED_TSV_CELL = re.compile(r'(?<![^\t\r\n])"((?:[^"]++|"")*+)"(?![^\t\r\n])')
+#: Programs that write these separators always quote as CSV does.
+_ALWAYS_QUOTED = ",;|"
 
 
 def parse_separator(option: str) -> str:
@@ -53,7 +55,58 @@ def find_separator(text: Text) -> str:
     return ONE_COLUMN if lone_title or fit(best) <= len(rows) else best
 
 
+def splits_every_row(text: Text, separator: str) -> bool:
+    return all(len(row) > 1 for row in sample_rows(text, separator))
+
+
 def read_records(text: Text, separator: str) -> Iterator[NumberedRow]:
+    """Yield each row's number and cells, and add a notice to `text` if quote marks seem to swallow rows."""
+    first_lines: dict[int, int] = {}
+    warned = False
+    for piece in in_pieces(_parse(text, separator, first_lines)):
+        if first_lines and not warned and (stray := _stray_quote(piece, separator, first_lines)):
+            line, count = stray
+            text.notices.append(
+                Notice(
+                    "stray_quote",
+                    f"{text.name}: a quote mark on line {line} opens a cell that runs over {count:,} lines, "
+                    "which look like rows of their own. If they are, delete the quote mark, here and "
+                    "wherever else one was left open.",
+                )
+            )
+            warned = True
+        first_lines.clear()
+        yield from piece
+
+
+def _stray_quote(
+    piece: list[NumberedRow], separator: str, first_lines: dict[int, int]
+) -> tuple[int, int] | None:
+    """Find a cell of several lines, most of which have a value that other rows have in the same column.
+
+    Returns the line on which the cell starts, and how many lines it has.
+    """
+    seen = {(column, cell) for _, cells in piece for column, cell in enumerate(cells) if cell}
+
+    for number, cells in (record for record in piece if record[0] in first_lines):
+        position = next(at for at, cell in enumerate(cells) if "\n" in cell or "\r" in cell)
+        lines = [line.split(separator) for line in re.split(r"[\r\n]", cells[position]) if line]
+        # Were the lines rows, all but the first would start with the earlier columns, and all but the last
+        # would end with the later ones.
+        starts = [[*enumerate(parts[:-1][:position])] for parts in lines[1:]]
+        ends = [
+            [*zip(range(len(cells) - 1, position, -1), parts[:0:-1], strict=False)] for parts in lines[:-1]
+        ]
+        if any(
+            side and 2 * sum(not seen.isdisjoint(each) for each in side) > len(side)
+            for side in (starts, ends)
+        ):
+            return first_lines[number], len(lines)
+    return None
+
+
+def _parse(text: Text, separator: str, first_lines: dict[int, int]) -> Iterator[NumberedRow]:
+    """Yield the rows, and note in `first_lines` the line on which each row of several lines starts."""
     csv.field_size_limit(limits.CELL_CHARACTERS)
     rows = csv.reader(
         text.lines(),
@@ -62,9 +115,12 @@ def read_records(text: Text, separator: str) -> Iterator[NumberedRow]:
         skipinitialspace=_space_follows(text, separator),
         strict=True,  # Otherwise a stray quote mark swallows the rows after it.
     )
-    number = 0
+    number = line = 0
     try:
         for number, cells in enumerate(rows, 1):
+            if rows.line_num > line + 1:
+                first_lines[number] = line + 1
+            line = rows.line_num
             yield number, cells
     except csv.Error as error:
         place = f"{text.name}, row {number + 1}"
@@ -84,20 +140,23 @@ def _space_follows(text: Text, separator: str) -> bool:
 
 
 def _quoting(text: Text, separator: str) -> Any:
-    bare = separator in ("\t", ONE_COLUMN) and not _encloses_cells(text)
+    bare = separator not in _ALWAYS_QUOTED and not _encloses_cells(text, separator.replace(ONE_COLUMN, "\t"))
     return csv.QUOTE_NONE if bare else csv.QUOTE_MINIMAL
 
 
-def _encloses_cells(text: Text) -> bool:
+def _encloses_cells(text: Text, separator: str) -> bool:
     """Spreadsheets and pandas quote TSV as they do CSV. Most other programs leave quote marks bare."""
     sample = text.sample
     if not text.sample_is_all and sample.count('"') % 2:
         sample += '"'  # The sample may end inside a cell.
-    cells = _QUOTED_TSV_CELL.findall(sample)
-    if not cells or '"' in _QUOTED_TSV_CELL.sub("", sample):
+    edge = rf"[^{re.escape(separator)}\r\n]"
+    quoted_cell = re.compile(rf'(?<!{edge})"((?:[^"]++|"")*+)"(?!{edge})')
+    cells = quoted_cell.findall(sample)
+    if not cells or '"' in quoted_cell.sub("", sample):
         return False
     lines = [line for line in sample.split("\n") if line.strip("\r")]
-    tabs = {line.count("\t") for line in lines}
-    if len(tabs) == 1 and any("\n" in cell and "\t" in cell for cell in cells):
+    widths = {line.count(separator) for line in lines}
+    if len(widths) == 1 and any("\n" in cell and separator in cell for cell in cells):
         return False  # Every line is a whole row: one row's mark has only met another's.
-    return len(cells) >= len(lines) - 1 or any(re.search(r'^$|[",\t\r\n]', cell) for cell in cells)
+    needs_quotes = re.compile(rf'^$|[",{re.escape(separator)}\r\n]')
+    return len(cells) >= len(lines) - 1 or any(map(needs_quotes.search, cells))

@@ -1,14 +1,16 @@
 """Tables stored by column: Parquet files, DataFrames and the `datasets` library's sets."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from gluetune.data.tables.table import PIECE_ROWS, Table, column_names
+from gluetune.data.tables.table import PIECE_ROWS, Table, column_names, in_pieces
 from gluetune.errors import UsageError
 
 _Classes = dict[str, tuple[str, ...]]
+#: A file's metadata does not say how long its rows are once decoded, so only this many are decoded at a time.
+_DECODED_ROWS = 32
 
 
 def read_parquet(path: Path) -> Iterator[Table]:
@@ -20,11 +22,9 @@ def read_parquet(path: Path) -> Iterator[Table]:
         with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
             described = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
             classes = _declared_classes(described.get("info", {}).get("features") or {})
-            start = 0
-            for batch in file.iter_batches(PIECE_ROWS):
-                cells = [column.to_pylist() for column in batch.columns]
-                yield _piece(str(path), batch.schema.names, cells, start, classes)
-                start += len(batch)
+            batches = file.iter_batches(_DECODED_ROWS, use_threads=False)
+            blocks = ([column.to_pylist() for column in batch.columns] for batch in batches)
+            yield from _pieces(str(path), file.schema_arrow.names, blocks, classes)
     except (pa.ArrowException, OSError, ValueError) as error:
         raise UsageError(
             "bad_parquet", f"{path} cannot be read as Parquet ({error}). Write or download it again."
@@ -32,21 +32,21 @@ def read_parquet(path: Path) -> Iterator[Table]:
 
 
 def read_hugging_face(name: str, dataset: Any) -> Iterator[Table]:
-    classes = _declared_classes(dataset.features)
-    for start in range(0, len(dataset), PIECE_ROWS):
-        batch = dataset[start : start + PIECE_ROWS]
-        yield _piece(
-            name, list(batch), [list(map(_plain, cells)) for cells in batch.values()], start, classes
-        )
+    batches = (dataset[start : start + _DECODED_ROWS] for start in range(0, len(dataset), _DECODED_ROWS))
+    blocks = ([list(map(_plain, cells)) for cells in batch.values()] for batch in batches)
+    return _pieces(name, list(dataset[0:1]), blocks, _declared_classes(dataset.features))
 
 
 def read_data_frame(name: str, frame: Any) -> Iterator[Table]:
     if any(frame.index.names):
         frame = frame.reset_index(allow_duplicates=True)
-    for start in range(0, len(frame), PIECE_ROWS):
-        part = frame.iloc[start : start + PIECE_ROWS].astype(object)
-        cells = [list(map(_plain, column)) for _, column in part.where(part.notna(), None).items()]
-        yield _piece(name, list(map(str, frame.columns)), cells, start, {})
+    parts = (
+        frame.iloc[start : start + PIECE_ROWS].astype(object) for start in range(0, len(frame), PIECE_ROWS)
+    )
+    blocks = (
+        [list(map(_plain, column)) for _, column in part.where(part.notna(), None).items()] for part in parts
+    )
+    return _pieces(name, list(map(str, frame.columns)), blocks, {})
 
 
 def _plain(cell: Any) -> Any:
@@ -68,14 +68,22 @@ def _declared_classes(features: Mapping[str, Any]) -> _Classes:
     return found
 
 
-def _piece(name: str, titles: Sequence[str], cells: list[list[Any]], start: int, classes: _Classes) -> Table:
-    named = [
-        [_class_name(cell, classes[title]) for cell in column] if title in classes else column
-        for title, column in zip(titles, cells, strict=True)
-    ]
-    rows = list(zip(*named, strict=True))
-    numbers = list(range(start + 1, start + len(rows) + 1))
-    return Table(name, column_names(titles), rows, numbers, declared_classes=classes)
+def _pieces(
+    name: str, titles: Sequence[str], blocks: Iterable[list[list[Any]]], classes: _Classes
+) -> Iterator[Table]:
+    """Regroup blocks, which hold the cells of some rows column by column, into pieces of a table."""
+
+    def rows() -> Iterator[tuple[Any, ...]]:
+        for block in blocks:
+            named = [
+                [_class_name(cell, classes[title]) for cell in column] if title in classes else column
+                for title, column in zip(titles, block, strict=True)
+            ]
+            yield from zip(*named, strict=True)
+
+    for piece in in_pieces(enumerate(rows(), 1)):
+        numbers = [number for number, _ in piece]
+        yield Table(name, column_names(titles), [row for _, row in piece], numbers, declared_classes=classes)
 
 
 def _class_name(cell: Any, names: tuple[str, ...]) -> Any:

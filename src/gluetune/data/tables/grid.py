@@ -1,28 +1,46 @@
 """From a grid of cells to a table: passing over titles and empty rows, and finding the header."""
 
+import re
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, islice
+from itertools import chain
 from statistics import multimode
 from typing import Any
 
 from gluetune.data.tables import limits, names
 from gluetune.data.tables.cells import as_number, as_text, is_blank
-from gluetune.data.tables.table import PIECE_ROWS, NumberedRow, Table, batches, column_names, no_rows
+from gluetune.data.tables.table import NumberedRow, Table, column_names, in_pieces, no_rows
 from gluetune.errors import UsageError
+from gluetune.messages import Notice
 
 _MOST_TITLE_ROWS = 20
 _MOST_WORDS_IN_A_NAME = 3
+#: A header is judged by at least this many rows, however long they are.
+_LEAST_HEAD_ROWS = 3
+_TOTAL = re.compile(
+    r"((grand|sub)[ -]?)?(totals?|totale|totaal|sum|summe|gesamt(summe|ergebnis)?)[\s:(]*(\d.{0,20})?",
+    re.IGNORECASE,
+)
+#: A sum is looked for in this many rows at the end, since a footnote may follow it.
+_FOOT_ROWS = 3
 
 
 def read_grid(
-    name: str, records: Iterable[NumberedRow], header: int | str | None, expected: set[str], notes: list[str]
+    name: str,
+    records: Iterable[NumberedRow],
+    header: int | str | None,
+    expected: set[str],
+    notes: list[str],
+    separator: str | None = None,
 ) -> Iterator[Table]:
     """`expected` holds folded names that a header is likely to have."""
-    records = iter(records)
-    head = list(islice(_narrow(name, records), PIECE_ROWS))
-    while head and not _filled(head):
-        head = list(islice(_narrow(name, records), PIECE_ROWS))
-    if not head:
+    pieces = in_pieces(_narrow(name, records))
+    head: list[NumberedRow] = []
+    for piece in pieces:
+        head = head + piece if _filled(head) else piece
+        if _filled(head) and len(head) >= _LEAST_HEAD_ROWS:
+            break
+    if not _filled(head):
         raise no_rows(name)
     filled = _filled(head)
     if header is None:
@@ -36,12 +54,16 @@ def read_grid(
     width = len(titles) or max(multimode(len(cells) for _, cells in filled[start:]))
     used = min(width, max(_used_width(cells) for _, cells in filled[start:]))
     columns = column_names([*titles, *[""] * width][:used])
-    body = chain((record for record in head if record[0] >= first_number + titled), records)
-    for batch in batches(_rows(name, body, width, used, first_cells if titled else None)):
-        yield Table(name, columns, [row for _, row in batch], [number for number, _ in batch], notes)
+    body = chain((row for row in head if row[0] >= first_number + titled), chain.from_iterable(pieces))
+    notices: list[Notice] = []
+    rows = _without_total(name, _rows(name, body, width, used, first_cells if titled else None), notices)
+    for batch in in_pieces(rows):
+        cells, numbers = [row for _, row in batch], [number for number, _ in batch]
+        yield Table(name, columns, cells, numbers, notes, notices=notices.copy(), separator=separator)
+        notices.clear()
 
 
-def _narrow(name: str, records: Iterator[NumberedRow]) -> Iterator[NumberedRow]:
+def _narrow(name: str, records: Iterable[NumberedRow]) -> Iterator[NumberedRow]:
     for number, cells in records:
         if len(cells) > limits.COLUMNS:
             raise limits.too_many_columns(f"{name}, row {number}")
@@ -72,6 +94,35 @@ def _rows(
                 "Put quote marks around text that holds the separator, or set --separator or --header.",
             )
         yield number, tuple(cells if len(cells) == used else [*cells, *[""] * used][:used])
+
+
+def _without_total(
+    name: str, rows: Iterable[tuple[int, tuple[Any, ...]]], notices: list[Notice]
+) -> Iterator[tuple[int, tuple[Any, ...]]]:
+    """Leave out a row that sums up the table at its foot."""
+    foot: deque[tuple[int, tuple[Any, ...]]] = deque()
+    for row in rows:
+        foot.append(row)
+        if len(foot) > _FOOT_ROWS:
+            yield foot.popleft()
+    for number, cells in reversed(foot.copy()):
+        filled = [as_text(cell).strip() for cell in cells if not is_blank(cell)]
+        if len(cells) > 1 and _is_total(filled):
+            foot.remove((number, cells))
+            notices.append(
+                Notice("total_row", f"{name}: left out row {number}, which is a {filled[0]!r} row.")
+            )
+        elif len(filled) > 1:
+            break
+    yield from foot
+
+
+def _is_total(filled: list[str]) -> bool:
+    """A row such as `Total, 60` has the word first, a number, and nothing but numbers after the word."""
+    if not filled or not _TOTAL.fullmatch(filled[0]):
+        return False
+    figures = all(re.match(r"[-+$€£(]?\d", cell) for cell in filled[1:])
+    return figures and any(character.isdigit() for character in "".join(filled))
 
 
 def _given_header(name: str, filled: list[NumberedRow], header: int | str) -> tuple[int, bool]:
@@ -114,7 +165,7 @@ def _find_header(name: str, filled: list[NumberedRow], expected: set[str]) -> tu
         if expected_names(index) >= 2:
             return index, True
     for index in range(full, -1, -1):
-        if counts[index] >= min(2, usual) and expected_names(index):
+        if counts[index] + (not rows[index][0]) >= min(2, usual) and expected_names(index):
             return index, True
 
     votes = [_header_vote(cell, _below(rows, full, position)) for position, cell in enumerate(rows[full])]

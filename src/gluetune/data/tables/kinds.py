@@ -1,91 +1,183 @@
-"""What kind of answer a label column holds, judged by its values and never by how the file typed them."""
+"""What kind of answer a label column holds, judged by its values and never by how the file typed them.
+
+A few odd cells never decide the kind. They are refused, with their row and `--kind`.
+"""
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 
-from gluetune.data.tables import names
+from gluetune.data.tables import missing, names
 from gluetune.data.tables.cells import as_number
-from gluetune.errors import UsageError
+from gluetune.data.tables.options import TableOptions
+from gluetune.data.tables.values import Value
+from gluetune.data.tables.vectors import might_be_vectors, positions
+from gluetune.errors import UsageError, unknown
 from gluetune.tasks.task import Kind
 
-#: A label cell, trimmed: its text, or the items of a list. A blank one is "".
-Raw = str | tuple[str, ...]
-
 KINDS: tuple[Kind, ...] = ("class", "multilabel", "number")
-#: Among numbers these mean a blank. Among names, `None` or `NA` may well be a class.
-NOT_AVAILABLE = frozenset({"na", "n/a", "#n/a", "nan", "null", "none", "-", "?"})
 _DELIMITERS = ";|,"
 _MOST_NUMBERED_CLASSES = 20
 _MOSTLY = 0.9
+#: From this many rows on, a single one is an exception.
+_ROWS_FOR_A_RULE = 10
+#: Names joined in a smaller share of the rows are taken for slips of the hand.
+_LEAST_JOINED_SHARE = 0.05
 _WITH_UNIT = re.compile(r"-?[$€£] ?-?[\d.,]+|-?[\d.,]+ ?[%$€£]|-?[\d.,]+ [^\W\d]{1,3}")
 
 
-def split_labels(value: Raw, delimiter: str) -> tuple[str, ...]:
-    if isinstance(value, tuple):
-        return value
-    return tuple(name for part in value.split(delimiter) if (name := part.strip()))
+def chosen_kind(options: TableOptions) -> Kind | None:
+    if (option := options.get("kind")) is None:
+        return None
+    for kind in KINDS:
+        if kind == option:
+            return kind
+    raise unknown("kind", option, KINDS)
 
 
-def find_delimiter(values: Iterable[Raw]) -> str:
-    texts = [value for value in values if isinstance(value, str)]
+def split_labels(text: str, delimiter: str) -> tuple[str, ...]:
+    return tuple(name for part in text.split(delimiter) if (name := part.strip()))
+
+
+def find_delimiter(values: Iterable[Value]) -> str:
+    texts = [value.text for value in values if value.items is None]
     # A comma may be part of a label's name, so it counts only where there is no other mark.
     counts = {mark: sum(mark in text for text in texts) for mark in _DELIMITERS}
     return max(_DELIMITERS, key=lambda mark: (counts[mark] > 0, mark != ",", counts[mark]))
 
 
-def infer_kind(place: str, column: str, counts: Counter[Raw]) -> Kind:
-    """`counts` says how many rows have each value, blanks aside."""
-    if any(isinstance(value, tuple) for value in counts):
-        return "multilabel"
-    texts = {str(value): count for value, count in counts.items()}
-    present = {text: count for text, count in texts.items() if text.casefold() not in NOT_AVAILABLE}
-    numbers = {text: number for text in present if (number := as_number(text)) is not None}
-    if any(re.fullmatch(r"\d+(,\d{1,2}){2,}", text) for text in present):
-        return "multilabel"
-    if _are_measurements(texts):
-        return "number"
-    if not numbers or sum(texts[text] for text in numbers) < _MOSTLY * sum(present.values()):
-        return "multilabel" if _combines_names(set(texts)) else "class"
+@dataclass(frozen=True)
+class LabelColumn:
+    name: str
+    #: How many rows have each value.
+    counts: Counter[Value]
+    #: Says where a value first occurs.
+    place: Callable[[Value], str]
 
-    def ambiguous(choices: str) -> UsageError:
-        shown = ", ".join(map(repr, sorted(numbers, key=len)[-3:]))
-        return UsageError("ambiguous_kind", f"{place}: {column!r} has values such as {shown}. Say {choices}.")
+    def kind(self, *, vectors: bool) -> Kind:
+        if vectors:
+            return "class" if all(sum(positions(value) or []) == 1 for value in self.counts) else "multilabel"
+        if any(value.marked for value in self.counts):
+            exclusive = all(value.single and len(value.marked) > 1 for value in self.counts)
+            return "class" if exclusive else "multilabel"
+        if might_be_vectors(self.counts):
+            other: Kind = "number" if "," in next(iter(self.counts)).text else "class"
+            raise self._unclear(self.counts, "vectors of 0 and 1", "multilabel", other)
+        if any(value.items is not None for value in self.counts):
+            return self._kind_of_lists()
+        numbers = self._numbers()
+        if self._joins_numbers() if numbers and find_delimiter(self.counts) == "," else self._joins_names():
+            return "multilabel"
+        if numbers:
+            return self._kind_of_numbers(numbers)
+        return "number" if self._are_measurements() else "class"
 
-    if _might_list_numbered_labels(set(numbers)):
-        raise ambiguous(
-            "whether they are decimals or lists of labels with --kind number or --kind multilabel"
-        )
-    distinct = set(numbers.values())
-    if not all(number.is_integer() for number in distinct):
-        return "number"
-    if len(distinct) <= _MOST_NUMBERED_CLASSES or any(re.match(r"0\d", text) for text in numbers):
-        return "class"
-    if names.fold(column) in names.NUMBER or 2 * len(distinct) > counts.total():
-        return "number"
-    if names.fold(column) in names.CLASS:
-        return "class"
-    raise ambiguous("whether they name classes or measure something with --kind class or --kind number")
+    def _kind_of_lists(self) -> Kind:
+        if several := [value for value in self.counts if value.items and not value.single]:
+            self._refuse_exceptions(several, "several labels", "multilabel")
+            return "multilabel"
+        if numbers := self._numbers():
+            fractions = any(not number.is_integer() for number in numbers.values())
+            if fractions and all(value.single for value in self.counts):
+                return self._kind_of_numbers(numbers)
+        # With only one name, an empty list is the other answer.
+        answers = {value.single for value in self.counts}
+        return "multilabel" if len(answers) == 2 and None in answers else "class"
 
+    def _numbers(self) -> dict[Value, float]:
+        """Return the values that are numbers, if nearly all are."""
+        present = [
+            each for each in self.counts if each.single and each.single.casefold() not in missing.MARKS
+        ]
+        numbers = {each: number for each in present if (number := as_number(each.single or "")) is not None}
+        listed = [each for each in present if re.fullmatch(r"\d+(,\d{1,2}){2,}", each.text)]
+        enough = self._rows([*numbers, *listed]) >= _MOSTLY * self._rows(present)
+        return numbers | dict.fromkeys(listed, 0.0) if enough else {}
 
-def _are_measurements(texts: dict[str, int]) -> bool:
-    """`4.5 kg` or `12%`, nearly all different: better refused as numbers than learned as classes."""
-    with_units = sum(bool(_WITH_UNIT.fullmatch(text)) for text in texts)
-    return with_units > max(_MOST_NUMBERED_CLASSES, sum(texts.values()) / 2)
-
-
-def _combines_names(texts: set[str]) -> bool:
-    """`billing, refund` is two labels if its parts occur in other company, and else is one class's name."""
-    delimiter = find_delimiter(texts)
-    lists = [parts for text in texts if len(parts := split_labels(text, delimiter)) > 1]
-    first, later = {parts[0] for parts in lists}, {part for parts in lists for part in parts[1:]}
-    loose = texts | (first & later)
-    return bool(lists) and 2 * sum(not loose.isdisjoint(parts) for parts in lists) >= len(lists)
-
-
-def _might_list_numbered_labels(texts: set[str]) -> bool:
-    """`3,10` beside `3` and `10`. Halves alone are taken for ratings."""
-    pairs = [text.split(",") for text in texts if re.fullmatch(r"\d+,\d+", text)]
-    if all(second in ("0", "5") for _, second in pairs):
+    def _joins_numbers(self) -> bool:
+        """`1,2,3` is a list. `3,10` beside `3` and `10` may be one, but halves alone are ratings."""
+        texts = {value.text: value for value in self.counts}
+        lists = {value: text.split(",") for text, value in texts.items() if re.fullmatch(r"\d+(,\d+)+", text)}
+        if any(len(parts) > 2 and as_number(value.text) is None for value, parts in lists.items()):
+            self._refuse_exceptions(list(lists), "several labels", "multilabel", _LEAST_JOINED_SHARE)
+            return True
+        pairs = [parts for parts in lists.values() if len(parts) == 2]
+        apart = sum(first != second and texts.keys() >= {first, second} for first, second in pairs)
+        if 2 * apart > len(pairs) and any(second not in ("0", "5") for _, second in pairs):
+            raise self._unclear(lists, "lists of labels", "multilabel", "number")
         return False
-    return 2 * sum(first != second and texts >= {first, second} for first, second in pairs) > len(pairs)
+
+    def _joins_names(self) -> bool:
+        """`billing; refund` is two labels if its parts occur in other company, and else one class."""
+        delimiter = find_delimiter(self.counts)
+        parts = {value: split_labels(value.text, delimiter) for value in self.counts}
+        lists = {value: each for value, each in parts.items() if len(each) > 1}
+        first, later = (
+            {each[0] for each in lists.values()},
+            {part for each in lists.values() for part in each[1:]},
+        )
+        loose = {value.text for value in self.counts} | (first & later)
+        joined = [value for value, each in lists.items() if not loose.isdisjoint(each)]
+        if not joined or 2 * len(joined) < len(lists):
+            return False
+        if delimiter == ",":
+            # In `Fees, interest, or other charges` beside `Fees`, some part has no life of its own.
+            company = Counter(part for each in parts.values() for part in set(each))
+            free = [value for value in joined if all(company[part] > 1 for part in lists[value])]
+            if not free and all(self.counts[value] > 1 for value in joined):
+                return False
+            if 2 * self._rows(free) < self._rows(lists):
+                raise self._unclear(joined, "lists of labels", "multilabel", "class")
+        self._refuse_exceptions(list(lists), "several labels", "multilabel", _LEAST_JOINED_SHARE)
+        return True
+
+    def _kind_of_numbers(self, numbers: dict[Value, float]) -> Kind:
+        column, distinct = names.column_key(self.name), set(numbers.values())
+        few, mostly_differ = len(distinct) <= _MOST_NUMBERED_CLASSES, 2 * len(distinct) > self.counts.total()
+        fractions = [value for value, number in numbers.items() if not number.is_integer()]
+        if self._rows([value for value in numbers if re.match(r"0\d", value.single or "")]) > 1:
+            return "class"
+        if column.endswith((*names.CATEGORY, "code")):
+            if few or not mostly_differ:
+                return "class"
+        elif fractions:
+            if few:
+                self._refuse_exceptions(fractions, "a fraction among whole numbers", "number")
+            return "number"
+        elif few:
+            return "class"
+        elif column in names.NUMBER or mostly_differ:
+            return "number"
+        elif column in names.CLASS:
+            return "class"
+        raise self._unclear(numbers, "names of classes", "class", "number")
+
+    def _are_measurements(self) -> bool:
+        """`4.5 kg` or `12%`, nearly all different: better refused as numbers than learned as classes."""
+        with_units = sum(bool(_WITH_UNIT.fullmatch(value.text)) for value in self.counts)
+        return with_units > max(_MOST_NUMBERED_CLASSES, self.counts.total() / 2)
+
+    def _rows(self, values: Iterable[Value]) -> int:
+        return sum(self.counts[value] for value in values)
+
+    def _refuse_exceptions(self, odd: Sequence[Value], what: str, kind: Kind, least_share: float = 0) -> None:
+        """Refuse to let the `odd` values make the task one of `kind`, if they are too few."""
+        rows, total = self._rows(odd), self.counts.total()
+        if (rows == 1 and total >= _ROWS_FOR_A_RULE) or rows < least_share * total:
+            also = ", or --kind class to take each cell for one class" if odd[0].items is None else ""
+            raise UsageError(
+                "ambiguous_kind",
+                f"{self.place(odd[0])} has {what} ({odd[0].text[:80]!r}), which only {rows:,} of the "
+                f"{total:,} rows do. Correct it, or leave it out with {missing.skip_option(odd[0].text)}. "
+                f"If it is meant, give --kind {kind}{also}.",
+            )
+
+    def _unclear(self, values: Iterable[Value], what: str, kind: Kind, other: Kind) -> UsageError:
+        longest = sorted(values, key=lambda value: -len(value.text))[:3]
+        shown = ", ".join(repr(value.text[:80]) for value in longest)
+        return UsageError(
+            "ambiguous_kind",
+            f"{self.place(longest[0])}: {self.name!r} has values such as {shown}. If they are {what}, give "
+            f"--kind {kind}, and otherwise --kind {other}.",
+        )

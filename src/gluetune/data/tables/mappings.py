@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from gluetune.data.tables import limits
-from gluetune.data.tables.decoding import Text
-from gluetune.data.tables.table import Table, batches, column_names
+from gluetune.data.tables.table import Table, column_names, in_pieces
+from gluetune.data.tables.text import Text
 from gluetune.errors import UsageError
 
 _DECODER = json.JSONDecoder(strict=False)  # Lets a raw tab stand in a string.
@@ -18,7 +18,7 @@ _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 def read_mappings(name: str, records: Iterable[tuple[int, Any]], notes: list[str]) -> Iterator[Table]:
     """A key that first appears late adds a column to the pieces from there on."""
     keys: dict[Any, None] = {}
-    for batch in batches(records):
+    for batch in in_pieces((number, _named_cells(record)) for number, record in records):
         for number, record in batch:
             if not isinstance(record, Mapping):
                 raise UsageError(
@@ -31,6 +31,17 @@ def read_mappings(name: str, records: Iterable[tuple[int, Any]], notes: list[str
                 raise limits.too_many_columns(f"{name}, row {number}")
         rows = [tuple(map(record.get, keys)) for _, record in batch]
         yield Table(name, column_names(map(str, keys)), rows, [number for number, _ in batch], notes)
+
+
+def _named_cells(row: Any) -> Any:
+    """Name the cells of spaCy's pairs. Any other list in a file is refused, since it may be a header."""
+    if isinstance(row, list) and len(row) == 2 and isinstance(row[1], Mapping):
+        return by_position(row)
+    return dict(row) if isinstance(row, Mapping) else row
+
+
+def by_position(cells: Iterable[Any]) -> dict[str, Any]:
+    return {f"column {position}": cell for position, cell in enumerate(cells, 1)}
 
 
 def json_lines(text: Text) -> Iterator[tuple[int, Any]]:
@@ -50,6 +61,8 @@ def rows_in(document: Any) -> Iterable[Any]:
         return document if isinstance(document, list) else [document]
     if isinstance(document.get("columns"), list) and _is_list_of(list, document.get("data")):
         return (dict(zip(map(str, document["columns"]), row, strict=False)) for row in document["data"])
+    if isinstance(document.get("data"), Mapping) and document.keys() & {"annotations", "completions"}:
+        return [document]  # It is one of Label Studio's tasks, and not an object around the rows.
     parts = list(document.values())
     if len(lists := [part for part in parts if _is_list_of(dict, part)]) == 1:
         return lists[0]

@@ -8,6 +8,11 @@ def fold(name: str) -> str:
     return re.sub(r" \(\d+\)$|[\W_]+", "", name.casefold())
 
 
+def column_key(name: str) -> str:
+    """Fold a column's name without the `data.` that Label Studio's JSON has and its CSV lacks."""
+    return fold(name.removeprefix("data."))
+
+
 TEXT = frozenset(
     {"text", "texts", "sentence", "content", "body", "message", "review", "comment", "tweet", "document"}
     | {"query", "utterance", "description", "question", "input", "reviewtext", "commenttext"}
@@ -22,9 +27,9 @@ PAIRS = (
     ("premise", "hypothesis"),
     ("question", "sentence"),
 )
-CLASS = frozenset(
-    {"label", "labels", "goldlabel", "class", "classes", "category", "categories", "intent", "topic", "tags"}
-)
+#: Unlike `label`, these say that even numbers in the column are names.
+CATEGORY = frozenset({"class", "classes", "category", "categories", "intent", "topic", "tags"})
+CLASS = CATEGORY | {"label", "labels", "goldlabel"}
 NUMBER = frozenset({"score", "rating", "stars", "similarity"})
 LABEL = CLASS | NUMBER | {"target", "sentiment", "emotion"}
 ID = frozenset({"id", "idx", "index", "nr", "no", "row", "uid", "uuid", "unnamed0"})

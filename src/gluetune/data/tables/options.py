@@ -21,7 +21,7 @@ class TableOptions(TypedDict, total=False):
     #: Of two classes, the one that precision, recall and F1 are about.
     positive: str | int | None
     #: Labels that mean "no label". Their rows are left out.
-    skip_label: str | int | Sequence[str | int] | None
+    skip_label: str | int | float | Sequence[str | int] | None
     kind: Literal["class", "multilabel", "number"] | str | None
     #: A workbook's sheet, by name or by position from 1.
     sheet: str | int | None
@@ -35,6 +35,11 @@ def listed(columns: Column | Sequence[Column] | None) -> tuple[Column, ...]:
     if columns is None:
         return ()
     return (columns,) if isinstance(columns, str | int) else tuple(columns)
+
+
+def skipped_labels(options: TableOptions) -> tuple[str, ...]:
+    option = options.get("skip_label")
+    return (str(option),) if isinstance(option, float) else tuple(map(str, listed(option)))
 
 
 def given(options: TableOptions) -> list[str]:

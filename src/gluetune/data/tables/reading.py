@@ -11,13 +11,15 @@ from typing import Any
 
 from gluetune.data.tables import delimited, frames, limits, mappings, names, workbooks
 from gluetune.data.tables.cells import half_character, has_half_character
-from gluetune.data.tables.decoding import Text
+from gluetune.data.tables.formats import fasttext
 from gluetune.data.tables.grid import read_grid
 from gluetune.data.tables.options import TableOptions, listed
-from gluetune.data.tables.table import Table, batches, no_rows
+from gluetune.data.tables.table import Table, in_pieces, join, no_rows
+from gluetune.data.tables.text import Text
 from gluetune.errors import UsageError
+from gluetune.messages import log
 
-__all__ = ["STANDARD_INPUT", "SUFFIXES", "Table", "join", "read_pieces", "read_table"]
+__all__ = ["STANDARD_INPUT", "SUFFIXES", "Table", "checked", "read_pieces", "read_table"]
 
 STANDARD_INPUT = "-"
 _DELIMITED = (".csv", ".tsv", ".tab")
@@ -26,37 +28,59 @@ _WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
 SUFFIXES = (*_DELIMITED, ".txt", ".json", *_JSON_LINES, *_WORKBOOKS, ".parquet")
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
 
+#: Formats that would otherwise be misread as lines of text, or refused for their encoding.
+_UNSUPPORTED = {
+    "XML": (".xml",),
+    "HTML": (".html", ".htm"),
+    "YAML": (".yaml", ".yml"),
+    "ARFF": (".arff",),
+    "CoNLL": (".conll", ".conllu"),
+    "spaCy's binary format": (".spacy",),
+    "a pickle": (".pkl", ".pickle"),
+    "Arrow": (".arrow", ".feather"),
+    "a database": (".db", ".sqlite", ".sqlite3"),
+    "a document": (".pdf", ".doc", ".docx", ".odt", ".rtf"),
+}
+_UNSUPPORTED_STARTS = {
+    "XML": re.compile(r"\s*<\?xml\s"),
+    "ARFF": re.compile(r"(?:\s*+%.*+)*+\s*@relation\s", re.IGNORECASE),
+}
+_ARCHIVES = (".zip", ".gz", ".tgz", ".tar", ".bz2", ".xz", ".zst", ".7z")
+
 
 def read_table(source: Any, options: TableOptions | None = None, *, expect: Iterable[str] = ()) -> Table:
-    """All of a table. `expect` names columns that it probably has, which helps to find its header."""
-    return join(read_pieces(source, options, expect=expect))
-
-
-def join(pieces: Iterable[Table]) -> Table:
-    """One table from the pieces of `read_pieces`, of which the last has the most columns."""
-    table, *rest = pieces
-    for piece in rest:
-        table.rows += piece.rows
-        table.row_numbers += piece.row_numbers
-    if rest and len(rest[-1].columns) > len(table.columns):
-        table.columns = rest[-1].columns
-        table.rows = [row + (None,) * (len(table.columns) - len(row)) for row in table.rows]
+    """Read all of a table, and log any warnings about its file. `expect` is as in `read_pieces`."""
+    table = join(read_pieces(source, options, expect=expect))
+    for notice in table.notices:
+        log.warning("%s", notice.message)
     return table
 
 
 def read_pieces(
-    source: Any, options: TableOptions | None = None, *, expect: Iterable[str] = ()
+    source: Any,
+    options: TableOptions | None = None,
+    *,
+    expect: Iterable[str] = (),
+    expect_separator: str | None = None,
 ) -> Iterator[Table]:
-    """A table, a thousand rows at a time. Only workbooks and JSON documents are held whole."""
+    """Read a table in pieces of bounded size. Only workbooks and JSON documents are held whole.
+
+    Args:
+        expect: Columns that the table probably has, which help to find its header.
+        expect_separator: Splits a file of plain lines into columns, if every line has it.
+    """
     options = options or {}
-    if isinstance(source, str | PathLike):
-        asked = chain(expect, *map(listed, (options.get("text"), options.get("label"), options.get("id"))))
-        expected = {names.fold(name) for name in map(str, asked) if not name.isdecimal()} - {""}
-        name = "standard input" if str(source) == STANDARD_INPUT else str(source)
-        pieces = _read_file(name, Path(source), options, expected | names.KNOWN)
-    else:
+    if not isinstance(source, str | PathLike):
         name = f"the {type(source).__name__}"
-        pieces = _read_memory(name, source)
+        return checked(name, _read_memory(name, source))
+    asked = chain(expect, *map(listed, (options.get("text"), options.get("label"), options.get("id"))))
+    expected = {names.fold(name) for name in map(str, asked) if not name.isdecimal()} - {""}
+    name = "standard input" if str(source) == STANDARD_INPUT else str(source)
+    return checked(name, _read_file(name, Path(source), options, expected | names.KNOWN, expect_separator))
+
+
+def checked(name: str, pieces: Iterable[Table]) -> Iterator[Table]:
+    """Pass on a reader's pieces, refusing an unreadable file, an empty table and cells past the limits."""
     empty = True
     try:
         for piece in pieces:
@@ -67,7 +91,8 @@ def read_pieces(
             yield piece
     except OSError as error:
         raise UsageError(
-            "unreadable_file", f"{name} cannot be read: {error.strerror or error}. Check the path."
+            "unreadable_file",
+            f"{error.filename or name} cannot be read: {error.strerror or error}. Check the path.",
         ) from None
     if empty:
         raise no_rows(name)
@@ -82,8 +107,13 @@ def _check_cells(piece: Table) -> None:
                 raise half_character(piece.place(index))
 
 
-def _read_file(name: str, path: Path, options: TableOptions, expected: set[str]) -> Iterator[Table]:
+def _read_file(
+    name: str, path: Path, options: TableOptions, expected: set[str], expect_separator: str | None
+) -> Iterator[Table]:
     suffix = path.suffix.casefold()
+    if suffix in _ARCHIVES:
+        raise UsageError("unsupported_format", f"{name} is an archive. Unpack it, and give what is inside.")
+    _refuse_formats(name, [title for title, suffixes in _UNSUPPORTED.items() if suffix in suffixes])
     with nullcontext(sys.stdin.buffer) if str(path) == STANDARD_INPUT else path.open("rb") as stream:
         if suffix == ".parquet":
             yield from frames.read_parquet(path)
@@ -91,24 +121,43 @@ def _read_file(name: str, path: Path, options: TableOptions, expected: set[str])
             records, notes = workbooks.read_sheet(path, options.get("sheet"), expected)
             yield from read_grid(name, records, options.get("header"), expected, notes)
         else:
-            yield from _read_text(Text(name, stream, options.get("encoding")), suffix, options, expected)
+            text = Text(name, stream, options.get("encoding"))
+            _refuse_formats(
+                name, [title for title, at in _UNSUPPORTED_STARTS.items() if at.match(text.sample)]
+            )
+            for piece in _read_text(text, suffix, options, expected, expect_separator):
+                piece.notices, text.notices = text.notices + piece.notices, []
+                yield piece
 
 
-def _read_text(text: Text, suffix: str, options: TableOptions, expected: set[str]) -> Iterator[Table]:
+def _refuse_formats(name: str, titles: list[str]) -> None:
+    if titles:
+        raise UsageError(
+            "unsupported_format",
+            f"{name} is {titles[0]}, which gluetune does not read. Export its rows as CSV or JSON Lines.",
+        )
+
+
+def _read_text(
+    text: Text, suffix: str, options: TableOptions, expected: set[str], expect_separator: str | None
+) -> Iterator[Table]:
     if suffix in (".json", *_JSON_LINES) or (suffix not in _DELIMITED and _JSON_START.match(text.sample)):
         whole = suffix == ".json" or text.sample.lstrip().startswith("[")
         objects = mappings.json_document(text) if whole else mappings.json_lines(text)
         return mappings.read_mappings(text.name, objects, text.notes)
 
-    chosen = options.get("separator")
+    chosen, header = options.get("separator"), options.get("header")
+    if not chosen and header is None and fasttext.matches(text, may_have_header=suffix in _DELIMITED):
+        return fasttext.read(text)
     separator = delimited.parse_separator(chosen) if chosen else delimited.find_separator(text)
-    said_to_be_table = suffix in _DELIMITED or chosen or options.get("header") is not None
+    said_to_be_table = suffix in _DELIMITED or chosen or header is not None
     if not said_to_be_table and not _looks_like_table(text, separator, expected):
-        return _read_lines(text)
+        if not (expect_separator and delimited.splits_every_row(text, expect_separator)):
+            return _read_lines(text)
+        separator = expect_separator
     usual = chosen or separator in ("\t" if suffix == ".tsv" else ",", delimited.ONE_COLUMN)
     notes = text.notes + ([] if usual else [f"separator {separator!r}"])
-    records = delimited.read_records(text, separator)
-    return read_grid(text.name, records, options.get("header"), expected, notes)
+    return read_grid(text.name, delimited.read_records(text, separator), header, expected, notes, separator)
 
 
 def _looks_like_table(text: Text, separator: str, expected: set[str]) -> bool:
@@ -119,9 +168,10 @@ def _looks_like_table(text: Text, separator: str, expected: set[str]) -> bool:
 
 def _read_lines(text: Text) -> Iterator[Table]:
     notes = [*text.notes, "one text per line (--separator reads it as a table)"]
-    for batch in batches(enumerate(text.lines(), 1)):
-        rows = [(line.rstrip("\r\n"),) for _, line in batch]
-        yield Table(text.name, ("text",), rows, [number for number, _ in batch], notes)
+    for piece in in_pieces(enumerate(text.lines(), 1)):
+        rows = [(line.rstrip("\r\n"),) for _, line in piece]
+        numbers = [number for number, _ in piece]
+        yield Table(text.name, ("text",), rows, numbers, notes, separator=delimited.ONE_COLUMN)
 
 
 def _read_memory(name: str, source: Any) -> Iterator[Table]:
@@ -141,6 +191,4 @@ def _read_memory(name: str, source: Any) -> Iterator[Table]:
 def _named_cells(row: Any) -> Any:
     if isinstance(row, str):
         return {"text": row}
-    if isinstance(row, tuple | list):
-        return {f"column {position}": cell for position, cell in enumerate(row, 1)}
-    return row
+    return mappings.by_position(row) if isinstance(row, tuple | list) else row

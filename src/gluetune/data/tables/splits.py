@@ -1,27 +1,31 @@
 """One task from the tables of its splits."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
 from gluetune.data.dataset import Dataset, Split
 from gluetune.data.tables import layout
-from gluetune.data.tables.classes import lookalikes, with_positive
-from gluetune.data.tables.declaration import declare, text_fields
-from gluetune.data.tables.examples import count_rows, drop_incomplete, make_examples, usable_ids
-from gluetune.data.tables.labels import LabelCells, Scheme, chosen_kind, infer_scheme, scheme_like
+from gluetune.data.tables.classes import chosen_classes, with_positive
+from gluetune.data.tables.declaration import declare_table, text_fields
+from gluetune.data.tables.examples import drop_incomplete, has_text, make_examples, usable_ids
+from gluetune.data.tables.folders import ALL
+from gluetune.data.tables.formats.known import find_format
+from gluetune.data.tables.kinds import chosen_kind
+from gluetune.data.tables.label_cells import LabelCells
 from gluetune.data.tables.layout import Columns
-from gluetune.data.tables.options import TableOptions, listed
-from gluetune.data.tables.reading import join
-from gluetune.data.tables.table import Table
+from gluetune.data.tables.options import TableOptions, skipped_labels
+from gluetune.data.tables.schemes import infer_scheme, scheme_like
+from gluetune.data.tables.table import Table, join
+from gluetune.data.tables.values import label_key
 from gluetune.errors import UsageError, unknown
 from gluetune.messages import Notice, first_few, log
 from gluetune.tasks.task import Example, Task
 
-#: The name of a lone table's only split.
-ALL = "all"
+__all__ = ["ALL", "SplitTables"]
+
 _USUAL_SPLITS = ("train", "validation", "test")
 
 
@@ -53,19 +57,18 @@ class SplitTables:
                 "wrong_kind", f"The model's kind of answer is {self.like.kind}, so leave out --kind {kind}."
             )
 
-    def dataset(self, *, labels: bool, keep: Sequence[str]) -> Dataset:
+    def dataset(self, *, labels: bool, keep: Sequence[str], allow_unknown: bool = False) -> Dataset:
         """Without `like`, the usual splits are read at once, so that the task has all their classes."""
         lead = self._lead()
-        table = join(self.pieces[lead]())
+        table = self._in_its_format(join(self.pieces[lead]()))
         columns = self._lead_columns(table, labels=labels)
-        loaded = {lead: _Loaded(columns, self._label_cells(table, columns.get("label", ())))}
+        loaded = {lead: self._loaded(table, columns, columns.get("label", ()))}
         if self.like is None:
             others = [split for split in _USUAL_SPLITS if split in self.pieces and split != lead]
             loaded |= {split: self._load(split, columns) for split in others}
             cells = [each.labels for each in loaded.values()]
             scheme = infer_scheme(cells, self.options)
-            task = self._declare(scheme, cells, columns)
-            notices = _class_notices(task)
+            task, notices = declare_table(self.name, scheme, cells, columns, self.options)
         else:
             scheme, task, notices = None, self.like, []
         if labels:
@@ -74,41 +77,88 @@ class SplitTables:
 
         def read(split: str) -> Split:
             # Once the dataset has a split's examples, its rows can be freed.
-            rows = loaded.pop(split, None) or self._load(split, columns)
-            reading = scheme or scheme_like(task, rows.labels, self.options)
-            examples, skipped = _examples(rows, task, reading, keep, notices)
+            found, cells = loaded.pop(split) if split in loaded else self._load(split, columns)
+            notices.extend(cells.table.notices)
+            if not cells.labelled:
+                every = list(make_examples(cells.table, found, task.fields, keep=keep))
+                return Split(split, every, len(every))
+            reading = scheme or scheme_like(task, cells, self.options)
+            answers = reading.read(cells)
+            notices.extend(reading.check_known(cells, answers, allow=allow_unknown))
+            rows = make_examples(cells.table, found, task.fields, answers, keep=keep)
+            examples, skipped, left_out = drop_incomplete(cells, rows, answers)
+            notices.extend(left_out)
             return Split(split, examples, len(examples), skipped)
 
         scored = self._scored(columns if labels else self._label_hint(table))
         return Dataset(task, {split: partial(read, split) for split in self.pieces}, (scored,), notices)
 
-    def stream(self, split: str | None) -> Iterator[tuple[Example, dict[str, Any]]]:
-        """Every row of a split, unlabelled, with its own cells. Ids are judged by the first piece."""
+    def stream(
+        self, split: str | None, warn: Callable[[Notice], None]
+    ) -> Iterator[tuple[Example, dict[str, Any]]]:
+        """Yield every row of a split, unlabelled, with its own cells. The first piece decides the columns."""
         if split is None:
             several = len(self.pieces) > 1
-            split = self._scored(self._label_hint(next(self.pieces[self._lead()]())) if several else {})
+            split = self._scored(self._label_hint(self._head(self._lead())) if several else {})
         if split not in self.pieces:
             raise unknown("split", split, self.pieces)
         pieces = self.pieces[split]()
         first = next(pieces)
-        columns = self._lead_columns(first, labels=False)
-        _tell(first, columns, None)
-        return _streamed(
-            chain([first], pieces), columns, self.like.fields if self.like else text_fields(columns)
-        )
+        form = find_format(first)
+        head = form.applied(first) if form else first
+        columns = self._lead_columns(head, labels=False)
+        fields = self.like.fields if self.like else text_fields(columns)
+        _tell(head, columns, None)
+
+        def rows(pieces: Iterator[Table]) -> Iterator[tuple[Example, dict[str, Any]]]:
+            start = 0
+            for piece in pieces:
+                for notice in piece.notices:
+                    warn(notice)
+                examples = make_examples(form.read(piece) if form else piece, columns, fields, start=start)
+                for example, row in zip(examples, piece.rows, strict=True):
+                    yield example, dict(zip(piece.columns, row, strict=True))
+                start += len(piece)
+
+        return rows(chain([first], pieces))
 
     def _lead(self) -> str:
         """The split that the columns are inferred from. A trained model has no need of `train`."""
         preferred = ("validation", "train") if self.like else ("train", "validation")
         return next(split for split in (*preferred, *self.pieces) if split in self.pieces)
 
-    def _load(self, split: str, known: Columns) -> _Loaded:
-        table = join(self.pieces[split]())
-        label = layout.recall_label(table, self.options, known) if "label" in known else ()
-        return _Loaded(self._inputs(table, known), self._label_cells(table, label))
+    def _head(self, split: str) -> Table:
+        return self._in_its_format(next(self.pieces[split]()))
 
-    def _label_cells(self, table: Table, columns: tuple[str, ...]) -> LabelCells:
-        return LabelCells(table, columns, listed(self.options.get("skip_label")))
+    def _in_its_format(self, table: Table) -> Table:
+        if (form := find_format(table)) is None:
+            return table
+        learned = self.like.columns.get("label", ()) if self.like and self.like.predates_reading else ()
+        if not learned or not all(map(table.find, learned)):
+            return form.applied(table)
+        message = (
+            f"{table.name} is in a known format ({form.name}), but the run is from a version that read its "
+            f"{learned[0]!r} column as it stands, and so that is done here. Train again to read the format."
+        )
+        return replace(table, notices=[*table.notices, Notice("format_ignored", message)])
+
+    def _load(self, split: str, known: Columns) -> _Loaded:
+        table = self._in_its_format(join(self.pieces[split]()))
+        label = layout.recall_label(table, self.options, known) if "label" in known else ()
+        return self._loaded(table, self._inputs(table, known), label)
+
+    def _loaded(self, table: Table, columns: Columns, label: tuple[str, ...]) -> _Loaded:
+        fields = self.like.fields if self.like else text_fields(columns)
+        with_text = has_text(table, [column for field in fields for column in columns[field]])
+        return _Loaded(columns, replace(self._label_cells(table, label), has_text=with_text))
+
+    def _label_cells(self, table: Table, label: tuple[str, ...]) -> LabelCells:
+        classes = self.like.classes if self.like else chosen_classes(self.options)
+        return LabelCells(table, label, frozenset(map(label_key, self._skipped_labels())), classes)
+
+    def _skipped_labels(self) -> tuple[str, ...]:
+        remembered = self.like.reading.skipped_labels if self.like and self.like.reading else ()
+        return (*remembered, *skipped_labels(self.options))
 
     def _inputs(self, table: Table, known: Columns | None) -> dict[str, tuple[str, ...]]:
         fields = self.like.fields if self.like else text_fields(known) if known else None
@@ -135,63 +185,10 @@ class SplitTables:
         """The first of validation and test that has labels, else train."""
         if len(self.pieces) > 1:
             for split in (split for split in ("validation", "test") if split in self.pieces):
-                head = next(self.pieces[split]())
-                if LabelCells(head, layout.recall_label(head, self.options, known)).counts:
+                head = self._head(split)
+                if self._label_cells(head, layout.recall_label(head, self.options, known)).labelled:
                     return split
         return "train" if "train" in self.pieces else self._lead()
-
-    def _declare(self, scheme: Scheme, splits: list[LabelCells], columns: Columns) -> Task:
-        lead = splits[0]
-        if lead.columns and not lead.counts:
-            raise UsageError(
-                "missing_label",
-                f"{lead.table.name}: no row has a label in {lead.columns[0]!r}. "
-                "Name another column with --label.",
-            )
-        labels = chain.from_iterable(map(scheme.read, splits)) if scheme.kind == "number" else ()
-        values = [label for label in labels if isinstance(label, float)]
-        return declare(self.name, scheme.kind, scheme.classes, columns, values)
-
-
-def _class_notices(task: Task) -> list[Notice]:
-    if not (groups := lookalikes(task.classes)):
-        return []
-    listing = first_few((" and ".join(map(repr, group)) for group in groups), between="; ")
-    message = (
-        f"{task.name} has classes with nearly the same name: {listing}. "
-        "If they are one class, correct the labels; --classes merges those that differ only in letter case."
-    )
-    return [Notice("similar_labels", message)]
-
-
-def _examples(
-    rows: _Loaded, task: Task, scheme: Scheme, keep: Sequence[str], notices: list[Notice]
-) -> tuple[list[Example], frozenset[str]]:
-    """The usable rows, and the ids of the others."""
-    columns, cells = rows
-    table = cells.table
-    every = list(make_examples(table, columns, task.fields, scheme.read(cells), keep=keep))
-    if not cells.counts:
-        return every, frozenset()
-    examples, dropped = drop_incomplete(table, every)
-    notices += dropped
-    if task.kind == "multilabel":
-        blank = [number for number, value in zip(table.row_numbers, cells.values, strict=True) if value == ""]
-        if blank:
-            kept = count_rows(blank, "with a blank label")
-            notices.append(Notice("blank_label", f"{table.name}: kept {kept}, as having none of the labels."))
-    skipped = {row.id for row in every} - {row.id for row in examples} if dropped else ()
-    return examples, frozenset(skipped)
-
-
-def _streamed(
-    pieces: Iterator[Table], columns: Columns, fields: Sequence[str]
-) -> Iterator[tuple[Example, dict[str, Any]]]:
-    start = 0
-    for piece in pieces:
-        for example, row in zip(make_examples(piece, columns, fields, start=start), piece.rows, strict=True):
-            yield example, dict(zip(piece.columns, row, strict=True))
-        start += len(piece)
 
 
 def _tell(table: Table, columns: Columns, task: Task | None) -> None:
@@ -207,5 +204,8 @@ def _tell(table: Table, columns: Columns, task: Task | None) -> None:
         answer = f"a number from {task.bounds[0]:g} to {task.bounds[1]:g}"
     else:
         amount = "one" if task.kind == "class" else "any"
-        answer = f"{amount} of {len(task.classes):,} classes ({first_few(task.classes)})"
+        shown = first_few(repr(name) if "," in name else name for name in task.classes)
+        answer = f"{amount} of {len(task.classes):,} classes ({shown})"
     log.info(f"Each row's answer is {answer}: --kind {task.kind}.")
+    if task.positive_class is not None:
+        log.info(f"Precision, recall and F1 are those of {task.positive_class!r} (--positive).")

@@ -1,20 +1,32 @@
 """Rows under named columns, whatever they were read from."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any, TypeVar
 
-from gluetune.data.tables.names import fold
+from gluetune.data.tables.containers import nested_value
+from gluetune.data.tables.names import column_key, fold
 from gluetune.data.tables.options import Column
 from gluetune.errors import UsageError, unknown
+from gluetune.messages import Notice
 
-#: Readers yield a table in pieces of this many rows, and infer its form from the first.
+#: Readers yield a table in pieces, and infer its form from the first. A piece ends with the row that
+#: reaches either of these sizes.
 PIECE_ROWS = 1000
+PIECE_CHARACTERS = 2_000_000
 
 #: A row's number in its file, and its cells.
 NumberedRow = tuple[int, Sequence[Any]]
 T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class NoLabel:
+    """Stands in for the label of a row that is left out."""
+
+    #: Completes "left out 3 rows".
+    reason: str = "with no label"
 
 
 @dataclass
@@ -30,16 +42,29 @@ class Table:
     notes: list[str] = field(default_factory=list)
     #: The class names, in order, of each column that declares them.
     declared_classes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    #: Warnings about how the file was read. Each comes with one piece only.
+    notices: list[Notice] = field(default_factory=list)
+    #: What separated the columns, if the file was delimited text or plain lines.
+    separator: str | None = None
+    #: A known format says which columns may hold the text, and which the label. None means any.
+    text_columns: tuple[str, ...] | None = None
+    label_columns: tuple[str, ...] | None = None
+    #: A known format's way from one of its `label_columns` to each row's label, or `NoLabel`. It is given
+    #: the whole table, since several rows may be annotations of one text.
+    read_labels: Callable[["Table", str], list[Any]] | None = None
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def find(self, name: str) -> str | None:
-        """The column of this name, in whatever letter case and punctuation."""
-        if name in self.columns:
+        """Return the column of this name in whatever letter case and punctuation, or a nested field."""
+        if name in self.columns or any(cell is not None for cell in self._nested_cells(name) or ()):
             return name
-        folded = fold(name)
-        return next((column for column in self.columns if folded and fold(column) == folded), None)
+        for spelling in (fold, column_key):
+            wanted = spelling(name)
+            if found := next((each for each in self.columns if wanted and spelling(each) == wanted), None):
+                return found
+        return None
 
     def resolve(self, column: Column) -> str:
         """The name of the column that a user means by a name or a position."""
@@ -54,6 +79,9 @@ class Table:
         )
 
     def cells(self, column: Column) -> list[Any]:
+        """Return a column's cells. A nested field that these rows lack gives None, as in any other row."""
+        if column not in self.columns and (nested := self._nested_cells(str(column))) is not None:
+            return list(nested)
         position = self.columns.index(self.resolve(column))
         return [row[position] for row in self.rows]
 
@@ -61,11 +89,71 @@ class Table:
         """Where `rows[index]` is, for a message."""
         return f"{self.name}, row {self.row_numbers[index]}"
 
+    def with_columns(self, added: Mapping[str, Sequence[Any]]) -> "Table":
+        """Return a copy with further columns, whose names must be new."""
+        rows = [row + tuple(cells) for row, *cells in zip(self.rows, *added.values(), strict=True)]
+        return replace(self, columns=(*self.columns, *added), rows=rows)
+
+    def _nested_cells(self, name: str) -> Iterator[Any] | None:
+        """Return the cells of a dotted name such as `data.text`, or None if it starts with no column."""
+        owners = [column for column in self.columns if name.startswith(f"{column}.")]
+        if not owners:
+            return None
+        owner = max(owners, key=len)
+        position, keys = self.columns.index(owner), name[len(owner) + 1 :].split(".")
+        return (nested_value(row[position], keys) for row in self.rows)
+
 
 def batches(items: Iterable[T], size: int = PIECE_ROWS) -> Iterator[list[T]]:
     remaining = iter(items)
     while batch := list(islice(remaining, size)):
         yield batch
+
+
+def in_pieces(records: Iterable[tuple[int, T]]) -> Iterator[list[tuple[int, T]]]:
+    """Group numbered rows into lists that are bounded both in rows and in characters."""
+    piece, size = [], 0
+    for record in records:
+        piece.append(record)
+        size += _characters(record[1])
+        if len(piece) == PIECE_ROWS or size >= PIECE_CHARACTERS:
+            yield piece
+            piece, size = [], 0
+    if piece:
+        yield piece
+
+
+def _characters(row: Any) -> int:
+    try:  # Most rows hold only strings, and this is several times faster than the loop.
+        return len(
+            " ".join(row.values() if isinstance(row, dict) else [row] if isinstance(row, str) else row)
+        )
+    except TypeError:
+        size, cells = 0, [row]
+    for cell in cells:  # The list grows as nested cells are found.
+        if isinstance(cell, str | bytes):
+            size += len(cell)
+        elif isinstance(cell, list | tuple | dict):
+            cells += cell.values() if isinstance(cell, dict) else cell
+            if len(cells) > PIECE_CHARACTERS:  # That is enough, and a list in memory may contain itself.
+                break
+    return size + len(cells)
+
+
+def join(pieces: Iterable[Table]) -> Table:
+    """Make one table from pieces, of which later ones may have further columns."""
+    every = list(pieces)
+    columns = tuple(dict.fromkeys(column for piece in every for column in piece.columns))
+    table = replace(every[0], columns=columns, rows=[], row_numbers=[], notices=[])
+    for piece in every:
+        if piece.columns == columns:
+            table.rows += piece.rows
+        else:
+            named = (dict(zip(piece.columns, row, strict=True)) for row in piece.rows)
+            table.rows += [tuple(map(cells.get, columns)) for cells in named]
+        table.row_numbers += piece.row_numbers
+        table.notices += piece.notices
+    return table
 
 
 def column_names(titles: Iterable[str]) -> tuple[str, ...]:

@@ -1,0 +1,90 @@
+"""Prodigy's `db-out`. Its `answer` accepts or rejects a `label`, or the options chosen in `accept`."""
+
+from collections import Counter
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from gluetune.data.tables.cells import as_text
+from gluetune.data.tables.containers import as_container
+from gluetune.data.tables.formats.annotations import DISPUTED, Row, consensus, map_rows, merged
+from gluetune.data.tables.table import NoLabel, Table
+
+_TOOL = "Prodigy"
+_ANSWERS = {"accept", "reject", "ignore"}
+_NOT_ACCEPTED = NoLabel("whose answer in Prodigy was reject or ignore")
+
+
+class _Annotation(NamedTuple):
+    answer: str
+    #: The binary interface asks about one label, and the choice interface gives the chosen ones.
+    asked: str
+    chosen: list[Any] | None
+
+
+def matches(table: Table) -> bool:
+    present = set(table.columns)
+    if "answer" not in present or present.isdisjoint({"label", "accept", "_input_hash"}):
+        return False
+    answers = set(map(_answer, table.cells("answer"))) - {""}
+    return bool(answers) and (answers <= _ANSWERS or "_input_hash" in present)
+
+
+def read(table: Table) -> Table:
+    """The label's column is named only for messages: its values come from `answer` as well."""
+    columns = [column for column in ("accept", "label") if column in table.columns]
+    return replace(table, label_columns=tuple(columns[:1]), read_labels=_labels)
+
+
+def _labels(table: Table, _: str) -> list[Any]:
+    annotations = map_rows(table, _TOOL, _annotation)
+    asked = {each.asked for each in annotations if each.answer != "ignore" and each.asked}
+    yes_or_no = len(asked) == 1 and all(each.chosen is None for each in annotations)
+
+    def combine(about_one_text: list[_Annotation]) -> Any:
+        answered = [each for each in about_one_text if each.answer != "ignore"]
+        if not answered:
+            return _NOT_ACCEPTED
+        if yes_or_no:
+            return consensus(each.answer for each in answered)
+        if choices := [
+            each.chosen for each in answered if each.answer == "accept" and each.chosen is not None
+        ]:
+            return consensus(choices)
+        return _accepted_labels(answered, asked)
+
+    # Prodigy gives the annotations of one text, by any annotator and about any label, one input hash.
+    hashes = table.cells("_input_hash") if "_input_hash" in table.columns else [None] * len(table)
+    texts = table.cells("text") if "text" in table.columns else [None] * len(table)
+    keys = [
+        (as_text(key), as_text(text)) if as_text(key) or as_text(text) else index
+        for index, (key, text) in enumerate(zip(hashes, texts, strict=True))
+    ]
+    return merged(keys, annotations, combine)
+
+
+def _answer(cell: Any) -> str:
+    return as_text(cell).strip().casefold()
+
+
+def _annotation(row: Row) -> _Annotation:
+    answer = _answer(row["answer"]) or "ignore"
+    if answer not in _ANSWERS:
+        raise ValueError(answer)
+    label, accepted = as_text(row.get("label")), as_container(row.get("accept"))
+    if accepted is None or (label and not accepted and not row.get("options")):
+        return _Annotation(answer, label, None)
+    options = as_container(row.get("options")) or []
+    names = {each["id"]: each.get("text") for each in options if not isinstance(each["id"], str)}
+    return _Annotation(answer, "", [names.get(option) or option for option in accepted])
+
+
+def _accepted_labels(answered: list[_Annotation], every_label: set[str]) -> Any:
+    """Rejecting some labels does not say which one applies. Rejecting them all says that none does."""
+    votes = Counter[str]()
+    for each in answered:
+        if each.asked:
+            votes[each.asked] += 1 if each.answer == "accept" else -1
+    if 0 in votes.values():
+        return DISPUTED
+    accepted = [label for label, balance in votes.items() if balance > 0]
+    return accepted if accepted or (votes and votes.keys() == every_label) else _NOT_ACCEPTED

@@ -1,0 +1,113 @@
+"""The label cells of one table, and which of its rows have no label. Each distinct cell is read once."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import compress
+from typing import Any
+
+from gluetune.data.tables import missing
+from gluetune.data.tables.cells import FALSE, TRUE, as_text
+from gluetune.data.tables.table import NoLabel, Table
+from gluetune.data.tables.values import Value, is_bracketed_name, label_key, name_of, read_value
+from gluetune.errors import UsageError
+
+#: Unlike any other `NoLabel`, this means that no label applies if a row may have several.
+BLANK = NoLabel("with a blank label")
+
+
+def marked_with(label: str) -> NoLabel:
+    return NoLabel(f"labelled {label[:60]!r}")
+
+
+@dataclass(frozen=True)
+class LabelCells:
+    table: Table
+    #: An unlabelled table has none.
+    columns: tuple[str, ...]
+    #: The labels that `--skip-label` names, as `label_key` spells them.
+    skipped: frozenset[str] = frozenset()
+    #: Names that are known to be classes, even if they look like a mark for a missing label.
+    classes: Collection[str] = ()
+    #: Whether each row has any text. The labels of the others have no say in the task.
+    has_text: Sequence[bool] | None = None
+
+    @cached_property
+    def values(self) -> list[Value | NoLabel]:
+        if len(self.columns) != 1:
+            rows = zip(*map(self.table.cells, self.columns), strict=True)
+            return [self._flagged(index, row) for index, row in enumerate(rows)] or [BLANK] * len(self.table)
+        by_text = self._distinct_values({text for text in self._texts if isinstance(text, str)})
+        return [by_text[text] if isinstance(text, str) else text for text in self._texts]
+
+    @cached_property
+    def counts(self) -> Counter[Value]:
+        """How many rows with text have each value."""
+        values = self.values if self.has_text is None else compress(self.values, self.has_text)
+        return Counter(value for value in values if isinstance(value, Value))
+
+    @cached_property
+    def labelled(self) -> bool:
+        """Test sets hide their labels as blanks, as -1 or as empty lists."""
+        given = {value for value in self.values if isinstance(value, Value)}
+        return any(value.marked or (value.items != () and label_key(value.text) != "-1") for value in given)
+
+    @property
+    def declared_classes(self) -> tuple[str, ...]:
+        """The names that the file itself gives to the column's numbers, as a data set on the hub does."""
+        return self.table.declared_classes.get(self.columns[0], ()) if self.columns else ()
+
+    def place(self, value: Value) -> str:
+        return self.table.place(self.values.index(value))
+
+    def is_skipped(self, name: str) -> bool:
+        """Whether a name, perhaps one of several in a cell, is no label."""
+        return label_key(name) in self._not_labels
+
+    @property
+    def _blank(self) -> NoLabel:
+        return NoLabel() if "" in self.skipped else BLANK
+
+    @cached_property
+    def _texts(self) -> list[str | NoLabel]:
+        (column,) = self.columns
+        by_format = self.table.read_labels if column in (self.table.label_columns or ()) else None
+        cells = by_format(self.table, column) if by_format else self.table.cells(column)
+        return [cell if isinstance(cell, NoLabel) else as_text(cell) for cell in cells]
+
+    @cached_property
+    def _not_labels(self) -> frozenset[str]:
+        if len(self.columns) != 1:
+            return self.skipped
+        marks = missing.sure_marks(text.strip() for text in set(self._texts) if isinstance(text, str))
+        return self.skipped | (marks - set(map(label_key, [*self.classes, *self.declared_classes])))
+
+    def _distinct_values(self, texts: set[str]) -> dict[str, Value | NoLabel]:
+        found: dict[str, Value | NoLabel] = {}
+        for text in texts:
+            name = name_of(text)
+            if not name:
+                found[text] = self._blank
+            else:
+                found[text] = marked_with(name) if self.is_skipped(name) else read_value(name)
+        values = {text: value for text, value in found.items() if isinstance(value, Value)}
+        if any(value.items is None for value in values.values()):
+            found |= {text: Value(value.text) for text, value in values.items() if is_bracketed_name(value)}
+        return found
+
+    def _flagged(self, index: int, row: Sequence[Any]) -> Value | NoLabel:
+        marks = dict(zip(self.columns, (as_text(cell).strip().casefold() for cell in row), strict=True))
+        for column, mark in marks.items():
+            if mark in TRUE or mark in FALSE:
+                continue
+            if mark in missing.MARKS or self.is_skipped(mark):
+                return marked_with(mark)
+            raise UsageError(
+                "bad_label",
+                f"{self.table.place(index)}: {column!r} is {mark[:40]!r}, but with a column per label each "
+                f"must be 0 or 1. Correct it, leave out such rows with {missing.skip_option(mark)}, or name "
+                "one column with --label.",
+            )
+        names = tuple(column for column, mark in marks.items() if mark in TRUE)
+        return Value(";".join(names), names, self.columns) if any(marks.values()) else self._blank

@@ -1,0 +1,98 @@
+"""What a column looks like, judged by a sample of its cells."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+
+from gluetune.data.tables import names
+from gluetune.data.tables.cells import FALSE, TRUE, as_number, as_text
+from gluetune.data.tables.table import Table
+
+_SAMPLE_ROWS = 2000
+_DATE_OR_ADDRESS = re.compile(r"\d+[-/.]\d+[-/.]\d+[\d\sT:.+Z-]*([AP]M)?|\w+://\S+|\S+@\S+")
+# One word of letters and digits, such as `983XX`, `SKU-17` or a path, or a long number such as a ZIP code.
+_CODE = re.compile(r"(?=\S*\d)(?=\S*[A-Za-z])(?![\d.+-]+[eE][+-]?\d+$)[!-~]+|\d{5,}")
+
+
+@dataclass(frozen=True)
+class Profile:
+    name: str
+    #: The sampled cells that are not blank.
+    values: list[str]
+    rows: int
+    holds_lists: bool
+
+    @property
+    def folded(self) -> str:
+        return names.column_key(self.name)
+
+    @cached_property
+    def distinct(self) -> int:
+        return len(set(self.values))
+
+    @property
+    def mostly_filled(self) -> bool:
+        return 2 * len(self.values) >= self.rows
+
+    @property
+    def repeats(self) -> bool:
+        return 2 * self.distinct <= len(self.values)
+
+    @property
+    def constant(self) -> bool:
+        return self.distinct == 1 and len(self.values) > 1
+
+    @cached_property
+    def numbers(self) -> list[float]:
+        return [number for number in map(as_number, self.values) if number is not None]
+
+    @property
+    def numeric(self) -> bool:
+        return len(self.numbers) == len(self.values)
+
+    @property
+    def flags(self) -> bool:
+        return {value.casefold() for value in self.values} <= TRUE | FALSE
+
+    @cached_property
+    def codes(self) -> bool:
+        return 2 * sum(bool(_CODE.fullmatch(value)) for value in self.values) > len(self.values)
+
+    @property
+    def bookkeeping(self) -> bool:
+        """Ids, row numbers, dates and links are neither the text nor the label."""
+        if self.folded in names.ID or re.search(r"(?i:[\W_]id)$|[a-z]I[dD]$", self.name):
+            return True
+        return self.counts_up or all(map(_DATE_OR_ADDRESS.fullmatch, self.values))
+
+    @property
+    def counts_up(self) -> bool:
+        whole = [number for number in self.numbers if number.is_integer()]
+        return 2 < len(whole) == len(self.values) and all(a < b for a, b in pairwise(whole))
+
+    @property
+    def wordy(self) -> bool:
+        return bool(self.values) and not (self.holds_lists or self.numeric or self.bookkeeping)
+
+    @cached_property
+    def has_phrases(self) -> bool:
+        return sum(len(value.split(maxsplit=100)) for value in self.values) >= 3 * len(self.values)
+
+    @property
+    def length(self) -> float:
+        return sum(map(len, self.values)) / max(len(self.values), 1)
+
+
+def profile_columns(table: Table, taken: Iterable[str] = ()) -> list[Profile]:
+    """Describe each column that is not among `taken`."""
+    sample = table.rows[:: -(-len(table) // _SAMPLE_ROWS)]  # Spread out, since files come sorted by label.
+    excluded = set(taken)
+    profiles = []
+    for name, cells in zip(table.columns, zip(*sample, strict=True), strict=True):
+        if name not in excluded:
+            values = [text for cell in cells if (text := as_text(cell).strip())]
+            lists = any(isinstance(cell, list | tuple | dict) for cell in cells)
+            profiles.append(Profile(name, values, len(sample), lists))
+    return profiles

@@ -1,0 +1,159 @@
+"""Choosing the scheme that labels are read by: from the tables themselves, or from a trained model."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from gluetune.data.tables.cells import as_number
+from gluetune.data.tables.classes import chosen_classes, ordered
+from gluetune.data.tables.kinds import LabelColumn, chosen_kind
+from gluetune.data.tables.label_cells import LabelCells
+from gluetune.data.tables.labels import Scheme
+from gluetune.data.tables.options import TableOptions
+from gluetune.data.tables.values import Value, label_key, name_of, whole_number
+from gluetune.data.tables.vectors import vector_width
+from gluetune.errors import UsageError
+from gluetune.messages import first_few, log
+from gluetune.tasks.task import Kind, Task
+
+_INTEGER = re.compile(r"-?\d{1,18}")
+
+
+def infer_scheme(splits: Sequence[LabelCells], options: TableOptions) -> Scheme:
+    """Find one scheme for all the splits, of which the first is the one to learn from."""
+    lead, labelled = splits[0], [cells for cells in splits if cells.labelled]
+    counts = sum((cells.counts for cells in labelled), Counter[Value]())
+    declared = lead.declared_classes
+    chosen = chosen_classes(options)
+    kind = chosen_kind(options)
+    width = 0 if kind == "number" or declared else vector_width(counts, multilabel=kind == "multilabel")
+    kind = kind or _kind(labelled, counts, chosen or declared, vectors=bool(width))
+    if kind == "number":
+        if chosen:
+            raise UsageError(
+                "bad_classes",
+                f"The labels of {lead.table.name} are read as numbers. Drop --classes, or add --kind class.",
+            )
+        return Scheme(kind)
+    if width:
+        classes = chosen or tuple(map(str, range(width)))
+        return Scheme(kind, classes, _by_position(lead, classes, width, tell=bool(chosen)), width)
+
+    scheme = Scheme(kind, chosen or declared)
+    found = set().union(*map(scheme.written_names, labelled))
+    if chosen:
+        return replace(scheme, numbering=_numbering(lead, found, chosen))
+    if len(lead.columns) > 1:
+        return Scheme(kind, tuple(column for column in lead.columns if not lead.is_skipped(column)))
+    # Among codes such as 401.9, the zero of 250.0 is part of the code.
+    if not any((number := as_number(name)) is not None and not number.is_integer() for name in found):
+        found = set(map(whole_number, found))
+    kept = tuple(name for name in declared if not lead.is_skipped(name))
+    return Scheme(kind, kept + ordered(found - set(map(_spelling, declared))))
+
+
+def scheme_like(like: Task, cells: LabelCells, options: TableOptions) -> Scheme:
+    """Labels match a model's classes by name. Numbers mean what they did in training or `--classes` says."""
+    is_checkpoint = like.reading is not None and not like.columns  # Declared as a table's, but from none.
+    scheme = Scheme(like.kind, like.classes, origin="the checkpoint" if is_checkpoint else "the model")
+    if like.kind == "number" or not cells.labelled:
+        return scheme
+    chosen = chosen_classes(options)
+    remembered = like.reading.numbering if like.reading else {}
+    names = tuple(remembered[number] for number in sorted(remembered, key=int))
+
+    width = vector_width(cells.counts, multilabel=like.kind == "multilabel")
+    if width and not (like.predates_reading and _are_classes(scheme, cells)):
+        numbers_only = all(map(_INTEGER.fullmatch, like.classes))
+        classes = chosen or names or (like.classes if numbers_only else ())
+        return replace(scheme, numbering=_by_position(cells, classes, width), vector_width=width)
+
+    found = set(map(whole_number, scheme.written_names(cells)))
+    if any(map(scheme.find_class, found)):
+        return scheme
+    same_names = list(map(label_key, chosen)) == list(map(label_key, names))
+    if chosen and not (same_names and not _are_consecutive(found, len(chosen))):
+        # Benchmarks number their classes from 0, and so did the first version for any run.
+        from_zero = like.predates_reading or not like.columns
+        return replace(scheme, numbering=_numbering(cells, found, chosen, from_zero=from_zero))
+    return replace(scheme, numbering=_told(remembered) if found & remembered.keys() else {})
+
+
+def _kind(
+    splits: Sequence[LabelCells], counts: Counter[Value], classes: Sequence[str], *, vectors: bool
+) -> Kind:
+    if not counts:
+        return "class"
+    if len(splits[0].columns) > 1:
+        return "multilabel"
+    known = Scheme("class", tuple(classes))
+    if not vectors and all(known.find_class(value.text) for value in counts):
+        return "class"
+
+    def place(value: Value) -> str:
+        return next(cells for cells in splits if value in cells.counts).place(value)
+
+    return LabelColumn(splits[0].columns[0], counts, place).kind(vectors=vectors)
+
+
+def _spelling(name: str) -> str:
+    return whole_number(name_of(name))
+
+
+def _are_classes(scheme: Scheme, cells: LabelCells) -> bool:
+    """Whether the cells can be read without vectors, as a run that knew of none read them."""
+    return all(map(scheme.find_class, scheme.written_names(cells)))
+
+
+def _are_consecutive(found: set[str], count: int) -> bool:
+    numbers = {int(name) for name in found if _INTEGER.fullmatch(name)}
+    return len(numbers) == count and max(numbers) - min(numbers) == count - 1
+
+
+def _by_position(
+    cells: LabelCells, classes: Sequence[str], width: int, *, tell: bool = True
+) -> Mapping[str, str]:
+    if len(classes) != width:
+        known = f", and there are {len(classes):,} classes" if classes else ""
+        raise UsageError(
+            "bad_classes",
+            f"The labels of {cells.table.name} are vectors with {width:,} positions{known}. "
+            "Name the class at each position with --classes.",
+        )
+    numbering = {str(position): name for position, name in enumerate(classes)}
+    return _told(numbering) if tell else numbering
+
+
+def _numbering(
+    cells: LabelCells, found: set[str], classes: tuple[str, ...], *, from_zero: bool = False
+) -> Mapping[str, str]:
+    """Pair the numbers among `found` with `classes`, in ascending order.
+
+    Where some numbers are absent, `from_zero` settles whether they start at 0 or at 1.
+    """
+    numbers = sorted((name for name in set(map(whole_number, found)) if _INTEGER.fullmatch(name)), key=int)
+    if not numbers or not set(map(label_key, found)).isdisjoint(map(label_key, classes)):
+        return {}
+    if len(numbers) != len(classes):
+        lowest, highest = int(numbers[0]), int(numbers[-1])
+        if lowest <= 0 or (from_zero and highest < len(classes)):
+            start = 0
+        elif highest == len(classes) or (lowest == 1 and len(numbers) > len(classes)):
+            start = 1
+        else:
+            fewer = ", or give --classes one name for each of those numbers" if len(numbers) > 1 else ""
+            raise UsageError(
+                "ambiguous_numbering",
+                f"{cells.table.name} has the labels {first_few(numbers)}, and --classes has "
+                f"{len(classes):,} names, so it is unclear which number is which. Write the names in the "
+                f"table{fewer}.",
+            )
+        numbers = [str(start + position) for position in range(len(classes))]
+    return _told(dict(zip(numbers, classes, strict=True)))
+
+
+def _told(numbering: Mapping[str, str]) -> Mapping[str, str]:
+    shown = first_few(f"{number} as {name}" for number, name in numbering.items())
+    log.info(f"Reading label {shown.removesuffix('.')}.")
+    return numbering
