@@ -321,3 +321,10 @@ def test_a_prepared_study_needs_no_network(cli, study, write, pool, out, tmp_pat
         assert not out.exists()
         hub.stop()
         assert [run.error for run in study(arms, tasks=["rte"]).runs] == [None]
+
+
+def test_another_positive_class_is_another_run(study, out):
+    for positive in ("great", "terrible"):
+        study('[arms.a]\nmethod = "full"', train=f'steps = 1\nmetric = "f1"\npositive = "{positive}"')
+    tasks = [RunFolder(file.parent).read().task for file in out.rglob("run.json")]
+    assert {task.positive for task in tasks} == {"great", "terrible"}

@@ -65,7 +65,12 @@ def evaluate(
         folder.check_is_not(model)
     source = open_model(model, options, table, task, as_task)
     dataset = open_dataset(
-        task, data_dir=options.data_dir, like=source.table_task, keep=[by] if by else [], **table
+        task,
+        data_dir=options.data_dir,
+        like=source.table_task,
+        keep=[by] if by else [],
+        allow_unknown=True,
+        **table,
     )
     splits = dataset.labelled_splits(split)
     if limit is not None:

@@ -75,7 +75,8 @@ def predict(
         data_dir=options.data_dir,
     )
     source = open_model(model, options, table, task, as_task)
-    asked, inputs = _inputs(task, source.table_task, split, options.data_dir, table)
+    notices: list[Notice] = []
+    asked, inputs = _inputs(task, source.table_task, split, options.data_dir, table, notices)
     predictor = source.predictor(asked)
     result = Predicted(task=asked.name, n=0, out=str(target) if target else None, rows=[], warnings=[])
     with_probabilities = out is None or (target is not None and target.suffix.lower() in (".json", ".jsonl"))
@@ -94,6 +95,7 @@ def predict(
                     name: value for name, value in columns.items() if name != "id" or not ids_are_the_inputs
                 }
                 yield _row(example, own, _answer_columns(answer, asked, options.top_k, with_probabilities))
+        result.warnings += notices
         if blank:
             result.warnings.append(
                 Notice("blank_text", f"{blank:,} row(s) have no text, and got no prediction.")
@@ -108,7 +110,12 @@ def predict(
 
 
 def _inputs(
-    source: Any, like: Task | None, split: str | None, data_dir: Path | None, table: TableOptions
+    source: Any,
+    like: Task | None,
+    split: str | None,
+    data_dir: Path | None,
+    table: TableOptions,
+    notices: list[Notice],
 ) -> tuple[Task, Iterator[tuple[Example, Row]]]:
     if isinstance(source, str) and catalog.find(source):
         dataset = open_dataset(source, data_dir=data_dir, **table)
@@ -122,12 +129,14 @@ def _inputs(
         raise UsageError(
             "unnamed_labels", "This model has no classes of its own. Name them with --classes A,B,…"
         )
-    return like, stream_examples(source, like=like, split=split, **table)
+    return like, stream_examples(source, like=like, split=split, notices=notices, **table)
 
 
 def _characters(row: tuple[Example, Row]) -> int:
     """Count the columns that are only passed through too, since they are held as long as the text."""
-    return sum(len(cell) for cell in row[1].values() if isinstance(cell, str))
+    example, columns = row
+    cells = sum(len(cell) for cell in columns.values() if isinstance(cell, str))
+    return max(cells, sum(map(len, example.fields.values())))  # A text may come from a nested field.
 
 
 def _answer_columns(answer: Prediction, task: Task, top_k: int, with_probabilities: bool) -> Row:

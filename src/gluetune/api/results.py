@@ -21,6 +21,8 @@ class Evaluation(Result, Outcome):
     """A score with its interval."""
 
     task: str
+    #: Of two classes, the one that precision, recall and F1 are about.
+    positive: str | None = None
     #: The run's folder, if one was written.
     run: str | None
     #: How many rows were left out of the score, because the model had learned them.
@@ -34,6 +36,7 @@ class Evaluation(Result, Outcome):
         return cls(
             **dict(record.result or unscored),
             task=record.task.name,
+            positive=record.task.positive_class,
             run=run,
             leak=record.leak,
             warnings=record.warnings,

@@ -154,6 +154,7 @@ def _hide(
         kind=task.kind,
         metrics=task.metrics,
         classes=task.classes,
+        positive=task.positive_class_for(task.metrics),
         rows=len(rows),
         public_rows=sum(row.public for row in rows),
         test_files=[paths[name] for name in drawn],

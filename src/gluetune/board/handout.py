@@ -45,7 +45,8 @@ def train_options(task: Task, *, has_validation_rows: bool) -> str:
     if not task.columns:
         return "" if has_validation_rows else "--validation 0.1"
     texts = [word for field in task.fields for name in _headings(task, field) for word in (flag(field), name)]
-    return shlex.join([*texts, "--kind", task.kind, "--metric", task.metrics[0]])
+    positive = ["--positive", name] if (name := task.positive_class_for(task.metrics)) is not None else []
+    return shlex.join([*texts, "--kind", task.kind, "--metric", task.metrics[0], *positive])
 
 
 def _headings(task: Task, field: str) -> list[str]:

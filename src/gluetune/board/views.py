@@ -3,14 +3,14 @@
 import re
 import unicodedata
 from datetime import datetime
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BaseModel, Field
+from pydantic import AfterValidator, BaseModel, Field, model_validator
 
 from gluetune.errors import UsageError
 from gluetune.messages import Notice
-from gluetune.tasks.task import Kind
+from gluetune.tasks.task import OF_POSITIVE_CLASS, Kind
 
 Part = Literal["public", "private"]
 
@@ -65,6 +65,8 @@ class TaskSummary(BaseModel):
     kind: Kind
     metrics: tuple[str, ...]
     classes: tuple[str, ...]
+    #: The class that the metrics are about, if precision, recall or F1 is among them.
+    positive: str | None = None
     rows: int
     public_rows: int
     #: Where the download holds its test rows, and what a zip of predictions calls its files.
@@ -78,6 +80,17 @@ class TaskSummary(BaseModel):
     diagnostic: bool
     #: People's score on the benchmark's official test rows.
     human: float | None
+
+    @model_validator(mode="after")
+    def _name_the_positive_class(self) -> Self:
+        """A board that was stored without one scores the second class."""
+        if (
+            self.positive is None
+            and len(self.classes) == 2
+            and not OF_POSITIVE_CLASS.isdisjoint(self.metrics)
+        ):
+            self.positive = self.classes[1]
+        return self
 
 
 class Limits(BaseModel):

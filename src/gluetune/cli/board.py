@@ -10,7 +10,7 @@ from gluetune.errors import UsageError
 if TYPE_CHECKING:
     from pydantic import BaseModel
 
-    from gluetune.board.views import Marks, Rules
+    from gluetune.board.views import Marks, Rules, TaskSummary
 
 app = typer.Typer(help="Host or enter a leaderboard over hidden test labels.", no_args_is_help=True)
 
@@ -53,6 +53,10 @@ _CORRECT = {
 _READING = {name: flags.DATA[name] for name in ("sheet", "encoding", "separator", "header")}
 
 
+def _scored_by(task: "TaskSummary") -> str:
+    return ", ".join(task.metrics) + ("" if task.positive is None else f" (positive class {task.positive})")
+
+
 def _output(result: "BaseModel", *lines: str) -> Output:
     return Output(result.model_dump(mode="json"), "\n".join(lines))
 
@@ -80,9 +84,7 @@ def create(
     """Make a board, and hide its test labels."""
     made = board.create(folder, tasks, **given)
     printing.warn(made.warnings)
-    rows = [
-        [each.name, f"{each.rows:,}", f"{each.public_rows:,}", ", ".join(each.metrics)] for each in made.tasks
-    ]
+    rows = [[each.name, f"{each.rows:,}", f"{each.public_rows:,}", _scored_by(each)] for each in made.tasks]
     return _output(
         made,
         *printing.table([["task", "hidden rows", "public", "scored by"], *rows]),

@@ -34,5 +34,6 @@ def export(run: Annotated[str, typer.Argument(metavar="RUN", help="A trained run
     ]
     if result.metric:
         scores = map(printing.figure, (result.run_score, result.export_score))
-        lines.append("  {} on those rows: run {}, export {}".format(result.metric, *scores))
+        about = "" if result.positive is None else f" (positive class {printing.plain(result.positive)})"
+        lines.append("  {}{} on those rows: run {}, export {}".format(result.metric, about, *scores))
     return Output(result.to_json(), "\n".join(lines))

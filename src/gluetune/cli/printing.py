@@ -55,6 +55,8 @@ def evaluation(result: "Evaluation", *, among_others: bool = False) -> list[str]
         if result.majority is not None:
             others.append(f"majority baseline {figure(result.majority)}")
         lines += ["  " + ", ".join(others)] if others else []
+    if result.positive is not None:
+        lines.append(f"  The positive class, for precision, recall and f1, is {plain(result.positive)}.")
     slices = {"": result.splits} if len(result.splits) > 1 else {}
     for column, scores in (slices | result.by).items():
         lines += [f"By {plain(column)}:"] if column else []

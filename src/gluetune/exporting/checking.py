@@ -31,6 +31,8 @@ class Check(BaseModel):
     tolerance: float | None
     #: Where the rows have labels, the headline score of each on them.
     metric: str | None = None
+    #: The class that the metric is about, if it is precision, recall or F1.
+    positive: str | None = None
     run_score: float | None = None
     export_score: float | None = None
     warnings: list[Notice] = []
@@ -84,6 +86,7 @@ def compare(
         metric = metric if sample.task == task else None
         metrics = headline_metrics(sample.task, metric)
         check.metric = metrics[0].name if len(metrics) == 1 else f"mean({', '.join(m.name for m in metrics)})"
+        check.positive = sample.task.positive_class_for(each.name for each in metrics)
         check.run_score, check.export_score = (_score(task, sample, own, metric) for own in (run, export))
         lost = (check.run_score or 0) - (check.export_score or 0)
         if metrics[0].higher_is_better and lost > _MOST_POINTS_LOST:

@@ -8,7 +8,7 @@ from gluetune.api.running.rows import Division
 from gluetune.api.running.starting import Destination
 from gluetune.data.dataset import Dataset, Split
 from gluetune.data.sources import open_dataset
-from gluetune.data.tables.classes import parse_classes
+from gluetune.data.tables.classes import parse_classes, with_positive
 from gluetune.data.tables.kinds import chosen_kind
 from gluetune.data.tables.options import TableOptions
 from gluetune.errors import UsageError
@@ -31,6 +31,8 @@ def division(
         dataset.labelled_splits()  # Its mistakes should not have to wait for the sites.
     form = _earlier_form(destination) or _commonest_form(switchboard)
     task = _declared(form, table).task(name)
+    if not form.benchmark:
+        task = with_positive(task, table.get("positive"))
     if form.benchmark and request.validation != 0:
         source = given or form.benchmark
         dataset = open_dataset(source, data_dir=request.data_dir, like=task, **(table if given else {}))

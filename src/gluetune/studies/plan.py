@@ -162,6 +162,8 @@ class Plan:
             [own.task.kind, own.task.classes, own.task.columns.get("group"), own.fingerprints]
             for own in self.rows[cell]
         ]
+        if "positive" in settings:  # Only then, so that the keys of stored studies stay as they are.
+            rows.append([settings["positive"]])
         request = request_of(contents)[0]
         return json.dumps([cell.arm, request.identity(), request.plugin, rows], sort_keys=True)
 

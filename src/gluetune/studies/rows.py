@@ -72,5 +72,6 @@ def training_table(
     ]
     roles = [*rows.task.fields, "id", "label", *(["group"] if "group" in rows.task.columns else [])]
     reading = {role: role for role in roles} | {"kind": rows.task.kind, "classes": rows.task.classes or None}
+    reading["positive"] = rows.task.positive
     others = {key: value for key, value in settings.items() if key not in ROW_KEYS or key == "data_seed"}
     return [{role: row[role] for role in roles} for row in table], others | reading

@@ -1,6 +1,6 @@
 """A task, its examples and the answers to them. A benchmark and a user's table both become these."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, cast
 
@@ -9,6 +9,9 @@ Kind = Literal["class", "multilabel", "number", "choice", "entity"]
 # class, choice: a class's name. multilabel: the names that apply. number: the value.
 # entity: as a gold label, every accepted string; as a prediction, one string.
 Label = str | float | tuple[str, ...]
+
+#: The metrics that are about one of two classes.
+OF_POSITIVE_CLASS = frozenset({"precision", "recall", "f1", "f1a"})
 
 
 class Span(NamedTuple):
@@ -130,6 +133,10 @@ class Task:
         if self.kind != "class" or len(self.classes) != 2:
             return None
         return self.positive or self.classes[1]
+
+    def positive_class_for(self, metrics: Iterable[str]) -> str | None:
+        """Return the positive class if any of the named metrics is about it, so that it can be shown."""
+        return None if OF_POSITIVE_CLASS.isdisjoint(metrics) else self.positive_class
 
     def answers(self, example: Example) -> tuple[str, ...]:
         """The names of the answers open to `example`, in the order of a model's scores."""

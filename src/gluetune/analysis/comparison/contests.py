@@ -158,6 +158,7 @@ def _heading(entry: Entry, run: Resampled) -> Heading:
     return Heading(
         name=entry.task,
         metric=headline_name(_metrics(run)),
+        positive=splits[0].task.positive_class_for(metric.name for metric in _metrics(run)),
         higher_is_better=run.higher_is_better,
         split=entry.record.protocol.split,
         n=sum(map(len, splits)),

@@ -13,6 +13,8 @@ class Heading(BaseModel):
 
     name: str
     metric: str
+    #: The class that the metric is about, if it is precision, recall or F1.
+    positive: str | None = None
     higher_is_better: bool = True
     split: str | None
     n: int

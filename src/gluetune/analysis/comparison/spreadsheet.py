@@ -23,6 +23,7 @@ def sheet_rows(comparison: Comparison) -> Iterator[dict[str, Any]]:
             yield {
                 "task": label(heading),
                 "metric": heading.metric,
+                "positive": heading.positive,
                 "arm": each.name,
                 "runs": each.runs,
                 "score": each.score,

@@ -139,6 +139,8 @@ def _title(heading: Heading) -> str:
     if heading.mean_of:
         return f"{label(heading)}: the mean over {', '.join(heading.mean_of)}"
     title = f"{heading.name}, {heading.split} ({heading.n:,} rows): {heading.metric}"
+    if heading.positive is not None:
+        title += f", positive class {heading.positive}"
     if heading.majority is not None:
         return f"{title}, majority baseline {figure(heading.majority)}"
     return title if heading.higher_is_better else f"{title}, lower is better"

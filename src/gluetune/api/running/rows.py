@@ -220,7 +220,7 @@ def divide(
 def _divide_privately(
     source: Any, request: Request, table: TableOptions, *, takes_steps: bool, split_version: int
 ) -> Division:
-    """Keeps nothing that the training rows themselves revealed: no notice, no range of a number, no path."""
+    """Keeps nothing that the training rows themselves revealed: no notice, range, numbering or path."""
     if table.get("classes"):
         table = {**table, "kind": table.get("kind") or "class"}
     with silenced():  # What a reader says of a table, such as the labels that it found, comes from the rows.
@@ -229,7 +229,9 @@ def _divide_privately(
         return replace(rows, notices=[])
     if split_version > 1:
         private.check_label_range(rows.task, request)
-    return replace(rows, task=replace(rows.task, bounds=request.label_range), notices=[], address=None)
+    reading = rows.task.reading and replace(rows.task.reading, numbering={})
+    task = replace(rows.task, bounds=request.label_range, reading=reading)
+    return replace(rows, task=task, notices=[], address=None)
 
 
 def _address(source: Any) -> str | None:

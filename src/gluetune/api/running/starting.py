@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -100,6 +100,9 @@ def start(
             # The automatic choice has no checkpoint, so unless it has finished it starts again.
             if stored and (stored.status == "finished" or not request.automatic):
                 record = stored
+                # A run of the first release goes on with the second class as its positive one.
+                for rows, learned in zip(tasks, stored.learned, strict=True):
+                    rows.task = replace(rows.task, positive=learned.task.positive)
             if record.status == "finished":
                 log.info("%s is already finished.", folder.path)
             else:
@@ -152,6 +155,9 @@ def _difference(folder: RunFolder, record: Record, tasks: Sequence[Division]) ->
         if (value := earlier.request.get(key)) != record.request.get(key):
             name = "--set" if key == "options" else flag(key)
             return f"no {name}" if value is None else f"{name} {value}"
+    for before, wanted in zip(earlier.learned, record.learned, strict=False):
+        if before.task.positive not in (None, wanted.task.positive) and before.data == wanted.data:
+            return f"--positive {before.task.positive}"
     then, now = ([(own.data, own.task.classes) for own in each.learned] for each in (earlier, record))
     if then != now:
         return "other rows"
