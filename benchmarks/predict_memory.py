@@ -13,7 +13,7 @@ from pathlib import Path
 import gluetune
 
 #: Rows, and words in each. A word here is about five characters.
-SIZES = [(1_200, 2_000), (12_000, 2_000), (1, 1_000_000), (1, 10_000_000)]
+SIZES = [(1_200, 2_000), (12_000, 2_000), (1, 1_000_000), (10, 1_000_000)]
 WORDS = [
     "the",
     "my",
