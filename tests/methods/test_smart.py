@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from gluetune.core.passes import Clock
+from gluetune.core.passes import Clock, Site
 from gluetune.methods.robust.nudging import scores_at
 from tests.support.tiny import batch_of, build, separable
 
@@ -74,3 +74,55 @@ def test_the_authors_code_scales_each_token_to_one_and_has_no_anchor(tiny):
     model, smart, run = start(tiny("bert"), form="code")
     largest = smart.perturbation(model, run).abs().amax(-1)
     assert ((largest > 0.9) & (largest < 1)).all() and not smart.anchor
+
+
+def first_block_inputs(model, smart, run):
+    """Return δ, and the states that enter the first block in the clean pass and in the perturbed one."""
+    delta, seen = smart.perturbation(model, run), []
+
+    def watch(states, where):
+        if where.site == Site("depth", 0):
+            where.record(states)
+            seen.append(where.run)
+
+    model.backbone.watch_blocks(watch)
+    clean = model(run.batch, dropout=run.dropout)
+    smart.term(model, clean)
+    return delta, clean.recorded(Site("depth", 0)), seen[-1].recorded(Site("depth", 0))
+
+
+@pytest.mark.parametrize(
+    "family", ["bert", "distilbert", "modernbert", "electra", "deberta-v2", "mpnet", "big_bird", "bart"]
+)
+def test_the_authors_code_adds_its_perturbation_after_the_embedding_layer_norm(tiny, family):
+    model, smart, run = start(tiny(family), torch.float32, form="code")
+    delta, clean, perturbed = first_block_inputs(model, smart, model(run.batch, dropout=3))
+    torch.testing.assert_close(perturbed, clean + delta)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "t5"])
+def test_without_that_layer_norm_the_perturbation_follows_the_size_of_each_token(tiny, family):
+    delta, clean, perturbed = first_block_inputs(*start(tiny(family), torch.float32, form="code"))
+    torch.testing.assert_close(perturbed, clean + delta * clean.square().mean(-1, keepdim=True).sqrt())
+
+
+@pytest.mark.parametrize(
+    ("method", "form"),
+    [("smart", "scaled"), ("smart", "paper"), ("smart", "code"), ("r3f", "scaled"), ("r3f", "code")],
+)
+def test_no_perturbation_erases_word_embeddings_of_a_real_size(tiny, method, form):
+    model, _ = build(tiny("bert", initializer_range=0.02), TASK, method, options={method: {"form": form}})
+    seen = []
+    model.backbone.watch_blocks(lambda states, where: seen.append(states) if not where.site.layer else None)
+    model.loss(batch_of(model, EXAMPLES), dropout=None)
+    assert len(seen) > 1 and all(torch.cosine_similarity(seen[0], states).min() > 0.8 for states in seen)
+
+
+def test_the_authors_code_has_the_same_gradient_with_recomputed_activations(tiny):
+    def gradient(recompute):
+        options = {"smart": {"form": "code"}}
+        model, _ = build(tiny("bert"), TASK, "smart", options=options, recompute=recompute)
+        model.loss(batch_of(model, EXAMPLES), dropout=1).sum().backward()
+        return model.backbone.word_embeddings.weight.grad
+
+    torch.testing.assert_close(gradient(recompute=True), gradient(recompute=False))

@@ -19,6 +19,10 @@ from gluetune.core.batch import Indices, Tokens
 from gluetune.core.owners import owned_by
 from gluetune.core.passes import Edit, Layer, Pass, Site, Where
 
+#: The states that enter the first block, after any positions, LayerNorm and dropout. Only a pass's own
+#: `edits` apply there.
+EMBEDDING_OUTPUT = Site("embedding_output")
+
 
 class View(NamedTuple):
     """The rows of a layer's `[lines, length, ...]` input that matter."""
@@ -61,7 +65,7 @@ class Frame(NamedTuple):
 class Editor:
     """Stock layers take no extra arguments, so the call in progress reaches them through this object."""
 
-    def __init__(self, sites: Mapping[Site, Projection]) -> None:
+    def __init__(self, sites: Mapping[Site, Projection], first_block: nn.Module | None) -> None:
         self.edits: dict[Site, list[Edit]] = {site: [] for site in sites}
         self._frame: Frame | None = None
         self._ffn_input: Tensor | None = None
@@ -77,11 +81,18 @@ class Editor:
                 layer = partial(self._run_in_ffn, site, sites[site._replace(kind="ffn")].module, layer)
             module.forward = layer
         self._taken_over = list(sites_of)
+        self._input_hook = (
+            None
+            if first_block is None
+            else first_block.register_forward_pre_hook(self._edit_embedding_output)
+        )
 
     def release(self) -> None:
         """Give the layers their own `forward` back."""
         for module in self._taken_over:
             del module.forward
+        if self._input_hook:
+            self._input_hook.remove()
 
     def score_edit(self, attention: nn.Module) -> Layer | None:
         """What the call in progress makes of the scores in `attention`, if anything."""
@@ -125,6 +136,15 @@ class Editor:
                 block.train(current)
 
         return checkpoint(as_in_its_own_pass, *args, use_reentrant=False)
+
+    def _edit_embedding_output(self, _block: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        frame = self._frame
+        if frame is None or (edit := frame.run.edits.get(EMBEDDING_OUTPUT)) is None:
+            return None
+        states, *rest = args
+        view = frame.view(EMBEDDING_OUTPUT)
+        edited = edit(nn.Identity(), view.gather(states), frame.where(EMBEDDING_OUTPUT, view, states))
+        return view.scatter(edited), *rest
 
     def _edits_at(self, site: Site, run: Pass) -> list[Edit]:
         return self.edits[site] + ([run.edits[site]] if site in run.edits else [])

@@ -45,6 +45,8 @@ class Family:
     trunk: str = ""
     #: The model was pretrained to answer in words, so it is read that way unless told otherwise.
     text_to_text: bool = False
+    #: A LayerNorm follows the embeddings, so the states that enter the first block have a size near 1.
+    normalises_embeddings: bool = True
     hidden: Hidden = _BERT_HIDDEN
 
     #: Settings that replace the checkpoint's.
@@ -116,6 +118,7 @@ _LLAMA = Family(
         ffn_out="mlp.down_proj",
     ),
     packed=True,
+    normalises_embeddings=False,
     hidden=Hidden("act_fn"),
 )
 _T5 = Family(
@@ -125,6 +128,7 @@ _T5 = Family(
         "cross": ("decoder.block", _attention("layer.1.EncDecAttention", *"qkvo")),
     },
     text_to_text=True,
+    normalises_embeddings=False,
     hidden=Hidden(dropout="dropout.p"),
 )
 _BART_BLOCK = _attention("self_attn", *_PROJECTIONS, "out_proj") | {"ffn_in": "fc1", "ffn_out": "fc2"}
@@ -162,6 +166,7 @@ _FAMILIES = {
             ffn_out="mlp.c_proj",
         ),
         packed=True,
+        normalises_embeddings=False,
         hidden=Hidden(),
     ),
     "llama": _LLAMA,

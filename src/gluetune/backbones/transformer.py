@@ -55,7 +55,7 @@ class Transformer(Backbone):
         editable = dict(self._sites)
         if editable:
             editable[EMBEDDINGS] = Projection(self.word_embeddings)
-        self._editor = Editor(editable)
+        self._editor = Editor(editable, self.family.blocks(self.stock)[0] if editable else None)
 
     @property
     def depth(self) -> int:

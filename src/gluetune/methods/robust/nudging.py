@@ -3,9 +3,11 @@
 import torch
 from torch import Tensor
 
+from gluetune.backbones.editing import EMBEDDING_OUTPUT
 from gluetune.core.batch import on
 from gluetune.core.model import Model
 from gluetune.core.passes import EMBEDDINGS, Layer, Pass, Where
+from gluetune.methods.transformer import transformer_of
 
 
 @torch.no_grad()
@@ -25,9 +27,24 @@ def spread(embedded: Tensor, run: Pass) -> Tensor:
 
 
 def scores_at(delta: Tensor, model: Model, run: Pass) -> Tensor:
-    """With `delta` added to the source's embeddings, and the dropout masks of `run`."""
+    """Return the scores with `delta` added to the word embeddings, under the dropout masks of `run`."""
 
     def nudge(embed: Layer, ids: Tensor, where: Where) -> Tensor:
         return embed(ids) + delta[where.tokens]
 
     return model(run.batch, dropout=run.dropout, edits={EMBEDDINGS: nudge}).scores
+
+
+def scores_after_norm(delta: Tensor, model: Model, run: Pass) -> Tensor:
+    """Return the scores with `delta` added after the embedding LayerNorm, under the dropout masks of `run`.
+
+    In a family without that LayerNorm, `delta` is multiplied by each token's RMS, so that it keeps the
+    proportion to the states that it would have in BERT.
+    """
+    normalised = transformer_of(model).family.normalises_embeddings
+
+    def nudge(_identity: Layer, states: Tensor, where: Where) -> Tensor:
+        size = 1.0 if normalised else states.detach().square().mean(-1, keepdim=True).sqrt()
+        return states + size * delta[where.tokens]
+
+    return model(run.batch, dropout=run.dropout, edits={EMBEDDING_OUTPUT: nudge}).scores

@@ -8,7 +8,8 @@ from gluetune.core.model import Model
 from gluetune.core.passes import Clock, Pass
 from gluetune.core.seeds import generator
 from gluetune.methods.robust import SmartOptions
-from gluetune.methods.robust.nudging import embeddings, over_example, scores_at, spread
+from gluetune.methods.robust.nudging import embeddings, over_example, scores_after_norm, scores_at, spread
+from gluetune.methods.transformer import transformer_of
 
 _AUTHORS_RADIUS = 1e-5
 _ASCENT_PER_RADIUS = 100
@@ -25,7 +26,8 @@ class Smart(Part):
 
     The paper's radius, 1e-5, leaves D below fp32's resolution, so the default takes a share of each
     example's embedding RMS. The authors' code has no anchor and no ball, scales each token's δ to a
-    largest entry near 1, and holds the target side of each KL constant.
+    largest entry near 1, and holds the target side of each KL constant. It adds that δ after the embedding
+    LayerNorm. The word embeddings before it are so much smaller that δ would erase them.
     """
 
     options: SmartOptions
@@ -35,7 +37,7 @@ class Smart(Part):
         self.anchor = {name: weight.detach().clone() for name, weight in model.trained().items() if anchored}
 
     def term(self, model: Model, run: Pass) -> Tensor:
-        nudged = scores_at(self.perturbation(model, run), model, run)
+        nudged = self._scores_at(self.perturbation(model, run), model, run)
         total = self.options.smoothness * self._divergence(model, nudged, run.scores)
         if self.anchor:
             with torch.no_grad():
@@ -47,12 +49,14 @@ class Smart(Part):
     def perturbation(self, model: Model, run: Pass) -> Tensor:
         """δ, `[tokens, width]`."""
         embedded = embeddings(model, run)
+        if self.options.form == "code":  # ELECTRA's states are wider than its word embeddings.
+            embedded = embedded.new_empty(len(embedded), transformer_of(model).stock.config.hidden_size)
         radius: Tensor = embedded.new_tensor(_AUTHORS_RADIUS)
         if self.options.form == "scaled":
             radius = self.options.radius * spread(embedded, run)
         noise = torch.randn(embedded.shape, generator=generator("smart", run.dropout)).to(embedded)
         start = (radius * noise).requires_grad_()
-        gap = self._divergence(model, scores_at(start, model, run), run.scores.detach())
+        gap = self._divergence(model, self._scores_at(start, model, run), run.scores.detach())
         (slope,) = torch.autograd.grad(gap.sum(), start)
         if self.options.form == "code":
             moved = start.detach() + _CODE_ASCENT * slope
@@ -60,6 +64,9 @@ class Smart(Part):
         steepest = over_example(slope.abs().amax(-1), run, "amax")
         direction = torch.where(steepest > 0, slope / steepest, 0)
         return (start.detach() + _ASCENT_PER_RADIUS * radius * direction).clamp(-radius, radius)
+
+    def _scores_at(self, delta: Tensor, model: Model, run: Pass) -> Tensor:
+        return (scores_after_norm if self.options.form == "code" else scores_at)(delta, model, run)
 
     def _divergence(self, model: Model, scores: Tensor, others: Tensor) -> Tensor:
         answer = model.readout.answer
