@@ -17,6 +17,9 @@ from gluetune.core.batch import Tokens, on
 from gluetune.core.passes import widened
 
 PACKED_ATTENTION = "gluetune_packed"
+#: The devices whose fused attention has no dropout. Given any, the CPU falls back on a slow path, and MPS
+#: raises an error unless an input needs a gradient.
+WITHOUT_FUSED_DROPOUT = ("cpu", "mps")
 # Lines that continue a prefix attend to it in groups of about this many tokens.
 _GROUP_TOKENS = 128
 
@@ -179,7 +182,7 @@ def _for_every_head(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, 
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, dropout: float, scale: float) -> Tensor:
-    if dropout and query.device.type == "cpu":  # The fused CPU kernel has no dropout.
+    if dropout and query.device.type in WITHOUT_FUSED_DROPOUT:
         scores = torch.add(bias, query @ key.mT, alpha=scale)
         return drop(scores.softmax(-1), dropout) @ value
     return nn.functional.scaled_dot_product_attention(query, key, value, bias, dropout, scale=scale)

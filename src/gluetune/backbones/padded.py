@@ -70,6 +70,8 @@ class PaddedTransformer(Transformer):
         self._masks = "attention_mask" in inspect.signature(stock.forward).parameters
 
     def forward(self, run: Pass) -> Tensor:
+        if self.stock.training and self.device.type == "mps":
+            self._use_eager_attention()
         lengths = run.batch.source.lengths
         groups = (
             equal_lengths(lengths)
@@ -78,6 +80,12 @@ class PaddedTransformer(Transformer):
         )
         outputs, places = zip(*(self._run_lines(run, lines) for lines in groups), strict=True)
         return torch.cat(outputs).index_select(0, on(self.device, np.argsort(np.concatenate(places))))
+
+    def _use_eager_attention(self) -> None:
+        """On MPS, torch's fused attention refuses dropout whenever none of its inputs needs a gradient."""
+        for module in self.stock.modules():  # T5's stacks have their own copies of the config.
+            if isinstance(module, PreTrainedModel) and module.config._attn_implementation == "sdpa":
+                module.set_attn_implementation("eager")
 
     def _run_lines(self, run: Pass, lines: Indices) -> tuple[Tensor, Indices]:
         """The outputs for some of the batch's lines, and their places among all its outputs."""

@@ -10,6 +10,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import eager_mask
 from transformers.modeling_outputs import BaseModelOutput
 
+from gluetune.backbones.attention import WITHOUT_FUSED_DROPOUT
 from gluetune.backbones.dropout import dropout as drop
 from gluetune.backbones.editing import Frame, View
 from gluetune.backbones.lengths import similar_lengths
@@ -89,7 +90,7 @@ def _attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **given: Any
 ) -> tuple[Tensor, None]:
     """With dropout, torch's CPU attention widens everything to fp32 and draws a whole float per score."""
-    if not (given["dropout"] and query.is_cpu):
+    if not (given["dropout"] and query.device.type in WITHOUT_FUSED_DROPOUT):
         return sdpa_attention_forward(module, query, key, value, mask, **given)
     scores = torch.add(given["position_bias"], query @ key.mT, alpha=given["scaling"])
     weights = (scores if mask is None else scores.add_(mask)).softmax(-1).to(value.dtype)
