@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from gluetune.core.peak_memory import peak_memory_mb as peak_memory_mb
+from gluetune.core.peak_memory import reset_peak_memory as reset_peak_memory
 from gluetune.errors import UsageError
 
 #: `product(x, weight)` is `x Wᵀ`.
@@ -46,7 +48,8 @@ def find_device(name: str | None) -> torch.device:
 def bf16_is_fast(device: torch.device) -> bool:
     """Measured, since bf16 is several times faster than fp32 on some processors and far slower on others."""
     if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        with torch.cuda.device(device):  # torch answers for the current device, which may be another kind.
+            return torch.cuda.is_bf16_supported(including_emulation=False)
     try:
         return speedup(device, linear, torch.bfloat16) > _WORTHWHILE_SPEEDUP
     except (RuntimeError, TypeError):  # Older Apple systems lack the type.
@@ -84,23 +87,6 @@ def tokens_per_pass(device: torch.device, *, training: bool = True) -> int:
     if device.type == "cpu":
         return 2048 if training else 1024
     return 16384
-
-
-def reset_peak_memory(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-
-
-def peak_memory_mb(device: torch.device) -> float:
-    """Tensors on a CUDA device; anywhere else, the most that this process has ever held."""
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device) / 2**20
-    if platform.system() == "Windows":
-        return psutil.Process().memory_info().peak_wset / 2**20
-    import resource
-
-    unit = 1 if platform.system() == "Darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**20
 
 
 def describe_hardware(device: torch.device) -> dict[str, Any]:

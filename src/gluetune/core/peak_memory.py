@@ -1,0 +1,156 @@
+"""The peak memory of one run, in a process that may have made others before it or make others inside it."""
+
+import gc
+import re
+import sys
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+
+from gluetune.core.allocator import release_freed_memory
+
+_MB = 2**20
+_CLEAR_REFS, _STATUS = Path("/proc/self/clear_refs"), Path("/proc/self/status")
+#: Written to `clear_refs`, this makes Linux lower the peak resident set size (RSS) to the present one.
+_RESET_PEAK_RSS = "5"
+_SECONDS_BETWEEN_SAMPLES = 0.01
+#: A full garbage collection takes longer than a tiny run, so it waits until this much may be garbage.
+_WORTH_COLLECTING = 32 * _MB
+
+
+class _KernelPeak:
+    """The peak RSS since this object was made, as Linux counts it. Raises OSError on other systems."""
+
+    def __init__(self) -> None:
+        self.close()  # A sandbox may accept the reset and still keep no peak.
+        _CLEAR_REFS.write_text(_RESET_PEAK_RSS)
+
+    def close(self) -> int:
+        # `getrusage` would not do, because its figure includes the process that started this one.
+        if (found := re.search(rb"VmHWM:\s*(\d+) kB", _STATUS.read_bytes())) is None:
+            raise OSError(f"{_STATUS} has no VmHWM")
+        return int(found[1]) * 1024
+
+
+class _SampledPeak:
+    """The peak RSS since this object was made, where the system's own peak cannot be reset.
+
+    A run that raises the system's peak gets that exact figure. Any other gets the largest sample of a thread.
+    """
+
+    def __init__(self) -> None:
+        self._earlier_peak, self._largest_sample = _lifetime_peak(), _resident()
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._sample, name="peak memory", daemon=True)
+        self._thread.start()
+
+    def _sample(self) -> None:
+        while not self._closed.wait(_SECONDS_BETWEEN_SAMPLES) and _lifetime_peak() == self._earlier_peak:
+            self._largest_sample = max(self._largest_sample, _resident())
+
+    def close(self) -> int:
+        self._closed.set()
+        self._thread.join()
+        peak = _lifetime_peak()
+        return peak if peak > self._earlier_peak else max(self._largest_sample, _resident())
+
+
+@dataclass
+class _Measurement:
+    """The peaks of one run so far, in bytes. A run that was given a GPU may still work on the host."""
+
+    device: torch.device
+    host: int = 0
+    cuda: int = 0
+
+
+class _Meter:
+    """Shares the process's counters among nested runs, by crediting them all before a counter is reset."""
+
+    def __init__(self) -> None:
+        #: The outermost run comes first.
+        self._measurements: list[_Measurement] = []
+        self._host: _KernelPeak | _SampledPeak | None = None
+        #: The fewest bytes that were in use at the start of any run since the last garbage collection.
+        self._least_since_collection = 0
+
+    def begin(self, device: torch.device) -> None:
+        self._credit_measurements()
+        self._release_memory(device)
+        # Before CUDA is initialised there is no peak, and resetting that of a numbered device would raise.
+        if device.type == "cuda" and torch.cuda.is_initialized():
+            torch.cuda.reset_peak_memory_stats(device)
+        self._measurements.append(_Measurement(device))
+        self._host = _host_peak()
+
+    def end(self, device: torch.device) -> int:
+        if not self._measurements:
+            return torch.cuda.max_memory_allocated(device) if device.type == "cuda" else _lifetime_peak()
+        self._credit_measurements()
+        ended = self._measurements.pop()
+        if self._measurements:
+            self._host = _host_peak()
+        return ended.cuda if device.type == "cuda" else ended.host
+
+    def _credit_measurements(self) -> None:
+        host, self._host = self._host.close() if self._host else 0, None
+        for measurement in self._measurements:
+            measurement.host = max(measurement.host, host)
+            if measurement.device.type == "cuda":
+                measurement.cuda = max(measurement.cuda, torch.cuda.max_memory_allocated(measurement.device))
+
+    def _release_memory(self, device: torch.device) -> None:
+        """An earlier run's model has reference cycles, so it stays in memory until it is collected."""
+
+        def in_use() -> int:
+            release_freed_memory()
+            return _resident() + (torch.cuda.memory_allocated(device) if device.type == "cuda" else 0)
+
+        now = in_use()
+        if now > self._least_since_collection + _WORTH_COLLECTING:
+            gc.collect()
+            self._least_since_collection = in_use()
+        else:
+            self._least_since_collection = min(self._least_since_collection, now)
+
+
+_METER = _Meter()
+
+
+def reset_peak_memory(device: torch.device) -> None:
+    """Begin to measure a run on `device`, after giving back the memory that earlier runs have freed.
+
+    Each call is paired with one of `peak_memory_mb`, and pairs may nest. A stage then has its own figure, and
+    the run that started it has one that includes the stage.
+    """
+    _METER.begin(device)
+
+
+def peak_memory_mb(device: torch.device) -> float:
+    """End the innermost measurement and return its peak: of tensors on a CUDA device, and otherwise of RSS.
+
+    If nothing is being measured, the result is the peak of the whole process.
+    """
+    return _METER.end(device) / _MB
+
+
+def _host_peak() -> _KernelPeak | _SampledPeak:
+    try:
+        return _KernelPeak()
+    except OSError:
+        return _SampledPeak()
+
+
+def _resident() -> int:
+    return psutil.Process().memory_info().rss
+
+
+def _lifetime_peak() -> int:
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
