@@ -3,7 +3,8 @@
     python benchmarks/board_load.py [--database postgresql://... --kill-database postgresql://...]
 
 200 entrants each upload 10,000 rows, all at once, while the ranking is read ten times a second, as a page and
-as JSON in turn. Server, database and clients share the machine. Each PostgreSQL database must be empty.
+as JSON in turn. Server, database and clients share the machine. Each PostgreSQL database must be empty,
+with its password in PGPASSWORD or ~/.pgpass.
 """
 
 import argparse

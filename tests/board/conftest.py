@@ -22,16 +22,18 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(params=["sqlite", "postgres"])
-def database(request):
+def database(request, monkeypatch):
     """The `database` option of `create`. In PostgreSQL, each test has a schema of its own."""
     if request.param == "sqlite":
         yield None
         return
     url, schema = make_url(POSTGRES), f"test_{secrets.token_hex(8)}"
+    monkeypatch.setenv("PGPASSWORD", url.password or os.environ.get("PGPASSWORD", ""))
     engine = create_engine(url.set(drivername="postgresql+psycopg"), isolation_level="AUTOCOMMIT")
     with engine.connect() as connection:
         connection.exec_driver_sql(f"CREATE SCHEMA {schema}")
-        yield url.update_query_dict({"options": f"-csearch_path={schema}"}).render_as_string(False)
+        address = url.update_query_dict({"options": f"-csearch_path={schema}"})._replace(password=None)
+        yield address.render_as_string()
         connection.exec_driver_sql(f"DROP SCHEMA {schema} CASCADE")
     engine.dispose()
 

@@ -16,7 +16,7 @@ from sqlalchemy.orm import Session
 
 from gluetune.analysis.submitted import official_file
 from gluetune.analysis.submitted.archive import MAX_MEMBERS
-from gluetune.board import database
+from gluetune.board import database, passwords
 from gluetune.board.deadlines import parse_deadline
 from gluetune.board.exam import Exam, HiddenTask, as_benchmark
 from gluetune.board.handout import train_options, write_handout
@@ -105,7 +105,8 @@ def create(
             time_zone=deadline.zone if deadline else "UTC",
             exam=exam.pack(),
         )
-        (draft / MANIFEST).write_text(Manifest(id=state.id, database=database).model_dump_json(indent=2))
+        manifest = Manifest(id=state.id, database=passwords.without_password(database))
+        (draft / MANIFEST).write_text(manifest.model_dump_json(indent=2), encoding="utf-8")
         _fill_database(draft, database, state)
         _move(draft, target)
     return Created(
@@ -117,6 +118,7 @@ def create(
         warnings=[
             *(notice for source in sources for notice in source.notices),
             *_notices(sources, summaries),
+            *([] if manifest.database == database else [passwords.NOT_STORED]),
         ],
     )
 
@@ -126,6 +128,7 @@ def _check_free(folder: Path, address: str | None) -> None:
         raise UsageError("folder_exists", f"{folder} already exists and is not empty. Name a new folder.")
     if address is None:
         return
+    passwords.check_delimited(address)
     with database.transaction(database.database_url(address, folder)) as connection:
         tables = inspect(connection).get_table_names()
     if tables:

@@ -60,16 +60,17 @@ def explained(engine: Engine) -> Iterator[None]:
         yield
     except (exc.DBAPIError, exc.TimeoutError) as error:
         cause = str(getattr(error, "orig", error)).strip().partition("\n")[0]
+        remedy = "Check that it is running, that its address is right and that its disk has room."
+        if "password" in cause:
+            remedy = "Put its password in PGPASSWORD or ~/.pgpass."
         raise RunError(
-            "database_failed",
-            f"The database {engine.url.set(query={})} failed: {cause}. Check that it is running, that its "
-            "address is right and that its disk has room.",
+            "database_failed", f"The database {engine.url.set(query={})} failed: {cause}. {remedy}"
         ) from None
 
 
 @contextmanager
 def transaction(url: URL) -> Iterator[Connection]:
-    """On a database that holds no board yet."""
+    """Yield a connection of its own, for work that is done before a board is open."""
     engine = connect(url)
     try:
         with explained(engine), engine.begin() as connection:

@@ -1,8 +1,9 @@
 """An open board: a folder that never changes, and a database that holds all that does."""
 
 import os
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal, Self
 
@@ -10,11 +11,13 @@ from pydantic import BaseModel, ValidationError
 from sqlalchemy import select, update
 from sqlalchemy.orm import Session
 
-from gluetune.board import database, deadlines
+from gluetune.board import database, deadlines, passwords
 from gluetune.board.exam import Exam
 from gluetune.board.models import State
 from gluetune.board.views import Description, Rules
-from gluetune.errors import UsageError
+from gluetune.errors import RunError, UsageError
+from gluetune.files import replacing
+from gluetune.messages import log
 
 MANIFEST, DOWNLOAD = "board.json", "download.zip"
 
@@ -22,14 +25,14 @@ MANIFEST, DOWNLOAD = "board.json", "download.zip"
 class Manifest(BaseModel):
     format: Literal[1] = 1
     id: str
-    #: PostgreSQL's address, or null for SQLite beside this file.
+    #: PostgreSQL's address, or null for SQLite beside this file. Only an older board's has a password.
     database: str | None
 
 
 class Board:
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = Path(folder).expanduser()
-        manifest = _read_manifest(self.folder)
+        manifest = _drop_stored_password(_read_manifest(self.folder), self.folder)
         self.id = manifest.id
         url = database.database_url(manifest.database, self.folder)
         self._engine = database.connect(url)
@@ -98,6 +101,33 @@ class Board:
             f"The database {self._engine.url.set(query={})} does not hold the board in {self.folder}. "
             f"Restore it from a backup, or correct `database` in {self.folder / MANIFEST}.",
         )
+
+
+def _drop_stored_password(manifest: Manifest, folder: Path) -> Manifest:
+    """Take the password out of an older board's manifest, once the board is seen to open without it."""
+    address = passwords.without_password(manifest.database)
+    if address == manifest.database:
+        return manifest
+    path, cleaned = folder / MANIFEST, manifest.model_copy(update={"database": address})
+    with suppress(RunError, OSError):
+        if passwords.login_will_last(path):
+            with database.transaction(database.database_url(address, folder)) as connection:
+                connection.execute(select(State.id))
+            with replacing(path) as draft:
+                draft.write_text(cleaned.model_dump_json(indent=2), encoding="utf-8")
+                shutil.copymode(path, draft)
+            log.warning(
+                "The board opens without the password that %s held, so it has been removed from that file. "
+                "Backups and other copies of the file still hold it.",
+                path,
+            )
+            return cleaned
+    log.warning(
+        "%s holds the database's password in clear. Put the password in ~/.pgpass and unset PGPASSWORD, and "
+        "the next command removes it. Or delete it from `database` in that file, and set PGPASSWORD.",
+        path,
+    )
+    return manifest
 
 
 def _read_manifest(folder: Path) -> Manifest:
