@@ -1,3 +1,4 @@
+import json
 import math
 from dataclasses import replace
 
@@ -12,6 +13,7 @@ from gluetune.tasks.catalog import find
 from gluetune.tasks.task import Example
 from gluetune.training.assembly import make_step
 from gluetune.training.loop import fit
+from tests.support import runs
 from tests.support.tiny import SEPARABLE, batch_of, build, lesson_of, scores_of, separable
 
 TASK, EXAMPLES = separable()
@@ -114,6 +116,24 @@ def test_dualcl_swaps_its_logits_with_its_label_tokens(tiny):
     )
     torch.testing.assert_close(straight, swapped.flip(1), atol=1e-4, rtol=1e-5)
     assert not torch.allclose(straight, swapped, atol=1e-2)
+
+
+def test_dualcls_labels_share_a_position_that_no_other_token_has(tiny):
+    model, _ = build(tiny("bert"), TASK, "dualcl")
+    positions = batch_of(model, EXAMPLES[:1]).source.told_positions.tolist()
+    assert positions == [0, 1, 1, *range(2, len(positions) - 1)]
+
+
+def test_a_dualcl_run_from_before_label_position_keeps_its_labels_at_zero(train):
+    run = train(method="dualcl", options={"dualcl.label_position": 0})
+    record = runs.record(run)
+    del record["recipe"]["pieces"]["readout"]["dualcl"]["label_position"]
+    (run.path / "run.json").write_text(json.dumps(record))
+    rows = gluetune.predict(run.path, [row["text"] for row in SEPARABLE]).rows
+    answers = torch.tensor([list(row["probabilities"].values()) for row in rows])
+    torch.testing.assert_close(answers, runs.saved_probabilities(run), atol=1e-5, rtol=0)
+    continued = train(method=None, init_from=run.path, out="continued", steps=1)
+    assert runs.record(continued)["recipe"]["pieces"]["readout"]["dualcl"]["label_position"] == 0
 
 
 @pytest.mark.parametrize("options", [{}, {"dropout": True}])

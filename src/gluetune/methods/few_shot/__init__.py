@@ -38,6 +38,8 @@ class DualClOptions(Options):
     """τ, in the contrastive terms."""
     dropout: bool = False
     """The paper has it on. Its noise in the labels' states then drowns their difference in a short run."""
+    label_position: int = Field(1, ge=0, le=1)
+    """The position that the label words share. At the paper's 0, a sentence encoder takes them for [CLS]."""
 
 
 SPECS = (
@@ -84,6 +86,7 @@ SPECS = (
         options=DualClOptions,
         has={"mixes_examples"},
         needs={"encoder", "one_class"},
+        stored_defaults={"label_position": 0},
         paper="https://arxiv.org/abs/2201.08702",
     ),
 )

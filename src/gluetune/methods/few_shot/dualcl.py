@@ -18,7 +18,12 @@ from gluetune.tasks.templates import render
 
 
 class DualCl(TransformerReadout):
-    """A line is `[CLS] labels [SEP] text`, with the labels at [CLS]'s position. Class k scores `z·θ_k`."""
+    """A line is `[CLS] labels [SEP] text`, and class k scores `z·θ_k`.
+
+    z is the state of [CLS], and θ_k that of class k's label word. The labels share one position, so their
+    order does not matter. The paper gives them position 0, where some models turn any token into nearly the
+    state of [CLS], which leaves no difference between the classes to learn from.
+    """
 
     top = "states"
     compares_rows = True
@@ -51,12 +56,12 @@ class DualCl(TransformerReadout):
 
     def _with_labels(self, line: Line) -> Line:
         first, *rest = line.ids
-        lead = [first, *self.labels]
+        lead, shared = [first, *self.labels], self.options.label_position
         return Line(
             [*lead, rest[-1], *rest],
             [0] * len(lead) + list(line.types),
             read=range(len(lead)),
-            positions=[0] * len(lead) + list(range(1, len(rest) + 2)),
+            positions=[0, *[shared] * len(self.labels), *range(shared + 1, shared + len(rest) + 2)],
         )
 
     def _features(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
