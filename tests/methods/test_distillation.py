@@ -220,6 +220,37 @@ def test_tinybert_first_matches_raw_scores_and_states_and_never_reads_labels(tin
         assert torch.allclose(loss, shifted, atol=1e-5) == head_learns
 
 
+def test_tinybert_spares_a_student_that_is_its_teacher_with_the_heads_in_another_order(tiny, teacher):
+    def first_loss(**options):
+        model, _ = build(tiny("bert"), TASK, "tinybert", teacher=teacher(), options={"tinybert": options})
+        model.restore(runs.weights(teacher()))
+        before = scores_of(model, EXAMPLES)
+        for kind in ("query", "key", "value", "attention_out"):
+            for projection in model.backbone.sites(kind).values():
+                layer, rotates_inputs = projection.module, kind == "attention_out"
+                layer.weight.data = layer.weight.data.roll(8, int(rotates_inputs))
+                layer.bias.data = layer.bias.data.roll(0 if rotates_inputs else 8)
+        torch.testing.assert_close(scores_of(model, EXAMPLES), before)
+        teachers = Teachers(Request(teacher=teacher(), device="cpu"), [TASK])
+        model.parts["tinybert"].prepare(model, lesson_of(taught(EXAMPLES), teacher=teachers.model))
+        return loss_of(model, taught(EXAMPLES)).mean()
+
+    assert first_loss() < 0.01
+    assert first_loss(align=False) > 1
+
+
+def test_a_tinybert_run_from_before_align_resumes_without_it(train, teacher, tmp_path):
+    settings = {"method": "tinybert", "teacher": teacher(), "steps": 6, "checkpoint_every": 1}
+    unaligned = {"options": {"tinybert.align": False}}
+    whole = train(out="whole", **settings, **unaligned)
+    with runs.after_step(2, runs.crash), pytest.raises(runs.Crash):
+        train(**settings, **unaligned)
+    record = json.loads((file := tmp_path / "run" / "run.json").read_text())
+    del record["recipe"]["pieces"]["term"]["tinybert"]["align"]
+    file.write_text(json.dumps(record))
+    runs.assert_same_weights(train(**settings, **unaligned, resume=True), whole)
+
+
 def test_a_cut_student_starts_as_its_teachers_layers_and_leaves_the_teacher_alone(tiny, teacher):
     run = teacher(num_hidden_layers=4)
     model, recipe = student(tiny("bert", num_hidden_layers=4), "layer-cut", run)

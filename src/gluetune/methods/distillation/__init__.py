@@ -41,6 +41,8 @@ class TinyBertOptions(DistillOptions):
     """T, which divides both models' scores."""
     layers: float = Field(0.5, ge=0, lt=1)
     """The share of the steps, from the first, in which only the layers are matched."""
+    align: bool = True
+    """Fit linear maps from the student's heads and states to the teacher's, so that any student can learn."""
 
 
 class StateCosineOptions(Options):
@@ -87,6 +89,7 @@ SPECS = (
         options=TinyBertOptions,
         has=_TAUGHT,
         needs={"teacher", "gradients", "attention_scores", "head"},
+        stored_defaults={"align": False},
         bars=_EVERY_TOKEN,
         paper="https://arxiv.org/abs/1909.10351",
     ),
