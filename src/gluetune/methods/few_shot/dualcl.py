@@ -22,7 +22,7 @@ class DualCl(TransformerReadout):
 
     z is the state of [CLS], and θ_k that of class k's label word. The labels share one position, so their
     order does not matter. The paper gives them position 0, where some models turn any token into nearly the
-    state of [CLS], which leaves no difference between the classes to learn from.
+    state of [CLS], which leaves little difference between the classes to learn from.
     """
 
     top = "states"
