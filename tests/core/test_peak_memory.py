@@ -1,6 +1,7 @@
 """Which run a peak is counted for. The blocks are far larger than anything else that these runs allocate."""
 
 import gc
+import json
 import platform
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import psutil
 import pytest
 import torch
 
+import gluetune
 from gluetune.core import devices
 from gluetune.core.allocator import keep_freed_gradients
 from tests.support import runs
@@ -120,11 +122,15 @@ def test_an_earlier_model_that_awaits_the_garbage_collector_is_not_counted():
         gc.enable()
 
 
-def test_each_training_run_records_its_own_peak(train):
+def test_each_run_and_evaluation_records_its_own_peak(train, reviews, tmp_path):
     train(out="warm-up", steps=1)
     with runs.after_step(1, lambda _model: block()):
         large = train(out="large")
-    assert large.cost.peak_memory_mb - train(out="small").cost.peak_memory_mb > BLOCK_MB / 2
+    low = large.cost.peak_memory_mb - BLOCK_MB / 2
+    assert train(out="small").cost.peak_memory_mb < low
+    block()
+    gluetune.evaluate(large.path, reviews, out=tmp_path / "scored")
+    assert json.loads((tmp_path / "scored" / "run.json").read_text())["cost"]["peak_memory_mb"] < low
 
 
 @pytest.mark.skipif(not Path("/proc/self/clear_refs").exists(), reason="needs Linux")

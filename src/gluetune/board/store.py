@@ -1,7 +1,6 @@
 """An open board: a folder that never changes, and a database that holds all that does."""
 
 import os
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -115,7 +114,6 @@ def _drop_stored_password(manifest: Manifest, folder: Path) -> Manifest:
                 connection.execute(select(State.id))
             with replacing(path) as draft:
                 draft.write_text(cleaned.model_dump_json(indent=2), encoding="utf-8")
-                shutil.copymode(path, draft)
             log.warning(
                 "The board opens without the password that %s held, so it has been removed from that file. "
                 "Backups and other copies of the file still hold it.",
