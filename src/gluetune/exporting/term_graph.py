@@ -1,14 +1,15 @@
 """TF-IDF and its linear layer as an ONNX graph, from the hashes of each row's terms to `logits`."""
 
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 from onnx import ModelProto, helper, parser
 
 from gluetune.core.model import Model
 from gluetune.exporting.folding import calibrated_layer
 from gluetune.exporting.graphs import IR_VERSION, OPSET, add_constants
+from gluetune.exporting.quantisation import rows_in_int8
 from gluetune.methods.baselines.tfidf import Tfidf
 
 # A cell is a distinct pair of row and column, so no array is as wide as the vocabulary.
@@ -69,7 +70,8 @@ def term_graph(model: Model, *, int8: bool) -> ModelProto:
     backbone = cast(Tfidf, model.backbone)
     terms = backbone.terms.numpy()
     weight, bias = (tensor.numpy() for tensor in calibrated_layer(model))
-    stored, scale = _in_int8(weight) if int8 else (weight, np.ones_like(bias))
+    # The products stay in fp32, so nothing can overflow and the weights have all eight bits.
+    stored, scale = rows_in_int8(weight) if int8 else (weight, np.ones_like(bias))
     graph = parser.parse_model(_SOURCE)
     # Padding and unknown terms go to one more column, which weighs nothing.
     lookup = {"keys_int64s": terms.tolist(), "values_int64s": range(len(terms)), "default_int64": len(terms)}
@@ -84,9 +86,3 @@ def term_graph(model: Model, *, int8: bool) -> ModelProto:
     }
     add_constants(graph, constants)
     return graph
-
-
-def _in_int8(weight: NDArray[Any]) -> tuple[NDArray[np.int8], NDArray[Any]]:
-    """One scale per label. The products stay in fp32, so nothing can overflow and the range is whole."""
-    scale = abs(weight).max(axis=1).clip(min=1e-30) / 127
-    return (weight / scale[:, None]).round().astype(np.int8), scale

@@ -1,19 +1,17 @@
 """From a torch module that gives features, to an ONNX graph that gives the run's `logits`."""
 
 from collections.abc import Mapping
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import onnx
 import torch
 from onnx import ModelProto
-from onnxruntime.quantization import QuantType, quantize_dynamic
 from torch import Tensor, nn
 
 from gluetune.core.model import Model
 from gluetune.errors import UsageError
 from gluetune.exporting.folding import calibrated_layer
 from gluetune.exporting.graphs import OPSET, extend
+from gluetune.exporting.quantisation import quantise
 
 _LAST_LAYER = """
     last_layer (float[rows, width] features) => (float[rows, labels] logits) {
@@ -55,23 +53,8 @@ def _strip(graph: onnx.GraphProto) -> None:
 
 def ending_in_logits(graph: ModelProto, model: Model, *, int8: bool) -> ModelProto:
     """The last layer is not quantized: it is small, and its rounding would fall straight on the decision."""
-    graph = _quantized(graph) if int8 else graph
+    if int8:
+        quantise(graph)
     weight, bias = calibrated_layer(model)
     extend(graph, _LAST_LAYER, {"last_weight": weight.numpy(), "last_bias": bias.numpy()})
     return graph
-
-
-def _quantized(graph: ModelProto) -> ModelProto:
-    """Seven-bit weights, because sums of eight-bit products overflow on CPUs without VNNI."""
-    with TemporaryDirectory() as scratch:
-        # onnx refuses a name for the weights that is taken in the working directory.
-        file = Path(scratch, f"{Path(scratch).name}.onnx")
-        quantize_dynamic(
-            graph,
-            file,
-            per_channel=True,
-            reduce_range=True,
-            weight_type=QuantType.QInt8,
-            use_external_data_format=True,
-        )
-        return onnx.load(file)
