@@ -68,6 +68,12 @@ def export(
         source, task = _pick(source, task), None
     record = source.read_single("export")
     target.check_free()
+    if record.backbone and Path(record.backbone.id) == target.path.resolve():
+        raise UsageError(
+            "bad_output",
+            f"{source.path} was trained from the model in {target.path}, and cannot load without it. "
+            "Choose another --out.",
+        )
     catalog.load_plugins(options.plugin)
 
     from gluetune.exporting.exporter import Exporter
