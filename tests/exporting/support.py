@@ -47,7 +47,7 @@ def unsettle(run, *, offsets=True):
 
 
 def card_example(folder):
-    (source,) = re.findall(r"^```python\n(.*?)^```", (folder / "README.md").read_text(), re.S | re.M)
+    (source,) = re.findall(r"^```python\n(.*?)^```", (folder / "README.md").read_text("utf-8"), re.S | re.M)
     return source
 
 

@@ -101,5 +101,5 @@ def test_the_stock_heads_of_other_families(train, tmp_path, monkeypatch, family)
     run = unsettle(train(table("class"), family, steps=1, max_length=24))
     gluetune.export(run, format="onnx", out=tmp_path / "out", limit=8)
     predict = card_predict(tmp_path / "out", monkeypatch)
-    for rows in (TEXTS, TEXTS[-1:], [""]):
+    for rows in (TEXTS, TEXTS[-1:], ["\x00"]):
         assert_same(predict(rows), gluetune.load(run).predict(rows))

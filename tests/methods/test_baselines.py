@@ -9,9 +9,10 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 
 import gluetune
 from gluetune.analysis.terms import term_ids
+from gluetune.core.batch import Tokens
 from gluetune.core.passes import Clock
 from gluetune.methods.baselines.setfit import pairs
-from gluetune.methods.baselines.tfidf import Tfidf
+from gluetune.methods.baselines.tfidf import Tfidf, counted
 from gluetune.recipes.spec import Options
 from gluetune.tasks.task import Example
 from tests.support import runs
@@ -30,9 +31,11 @@ def rows_of(label, count=80):
 
 def test_each_half_of_tfidf_equals_scikit_learns():
     texts = ["A good, good film", "dull film", "a lovely trip!"]
-    rows, backbone = [np.array(term_ids([text])) for text in texts], Tfidf()
-    backbone.learn(rows, 10_000)
-    ours = backbone.matrix(np.concatenate(rows), list(map(len, rows))).toarray()
+    rows, backbone = [list(term_ids([text])) for text in texts], Tfidf()
+    lines = [counted(iter(row)) for row in rows]
+    backbone.learn(lines, 10_000)
+    joined = Tokens.join([[line] for line in lines])
+    ours = backbone.matrix(joined.ids, joined.types, joined.lengths).toarray()
     for half in (0, 1):
         own = [[term for term in row if term % 2 == half] for row in rows]
         theirs = TfidfVectorizer(analyzer=list, sublinear_tf=True).fit_transform(own).toarray()

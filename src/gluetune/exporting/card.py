@@ -1,16 +1,23 @@
 """The model card, and the example in it."""
 
 import inspect
-import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from gluetune.analysis.terms import term_ids
+from gluetune.analysis import terms
+from gluetune.backbones.pretrained import Pretrained
+from gluetune.exporting import provenance
 from gluetune.exporting.checking import Check
 from gluetune.exporting.folder import MANIFEST
 from gluetune.exporting.formats import Format
+from gluetune.exporting.markdown import as_code
+from gluetune.exporting.samples import Sample
+from gluetune.exporting.tokenizing import rigid_length
+from gluetune.methods.small.head import most_characters
+from gluetune.recipes.recipe import Recipe
 from gluetune.runs.record import Record
 
 # What a caller must do by hand, for each filter in the inputs of a benchmark that can be exported.
@@ -19,14 +26,12 @@ _PREPARATIONS = {
     "no_tags": "remove `<b>` and `</b>`, and turn `<br>` into a space",
     "marked": "write the first word in question as `* word *`, and a second in the same text as `# word #`",
 }
-
-
-def _as_code(text: object) -> str:
-    """Users' text as a code span on one line, where neither Markdown nor HTML is read."""
-    line = re.sub(r"[\s\x00-\x1f\x7f-\x9f]+", " ", str(text))
-    fence = "`" * (1 + max(map(len, re.findall("`+", line)), default=0))
-    return f"{fence} {line} {fence}" if "`" in line else f"`{line}`"
-
+_TERM_FUNCTIONS: tuple[Callable[..., object], ...] = (
+    terms.blocks,
+    terms.folded,
+    terms.marks_in,
+    terms.term_ids,
+)
 
 _TEMPLATES = Environment(
     loader=PackageLoader("gluetune.exporting"),
@@ -35,31 +40,37 @@ _TEMPLATES = Environment(
     lstrip_blocks=True,
     keep_trailing_newline=True,
 )
-_TEMPLATES.filters |= {"code": _as_code, "repr": repr}
+_TEMPLATES.filters |= {"code": as_code, "repr": repr, "last_part": provenance.last_part}
 
 
 @dataclass(frozen=True)
 class Card:
     record: Record
+    recipe: Recipe
+    pretrained: Pretrained | None
     format: Format
     quantize: str | None
     remote_code: bool
 
     def example(self, folder: Path = Path()) -> str:
         """Python that loads the export in `folder` and defines `predict(rows)`."""
+        recipe = self.recipe
         return _TEMPLATES.get_template("example.py.jinja").render(
             format=self.format,
             folder=str(folder),
             manifest=MANIFEST,
             kind=self.record.task.kind,
             paired=len(self.record.task.inputs) > 1,
-            term_ids=None
-            if self.record.recipe["model"]
-            else re.sub(" *# noqa.*", "", inspect.getsource(term_ids)),
+            tfidf=recipe.pieces["readout"].get("tfidf"),
+            invisible=ascii(terms.INVISIBLE),
+            term_functions="\n\n".join(inspect.getsource(function) for function in _TERM_FUNCTIONS),
+            most_characters=most_characters(recipe.max_length or 0) if "vectors" in recipe.pieces else None,
+            rigid_length=rigid_length(self.pretrained),
+            overrides=self.pretrained.family.overrides if self.pretrained else {},
             trust=", trust_remote_code=True" if self.remote_code else "",
         )
 
-    def text(self, check: Check) -> str:
+    def text(self, check: Check, sample: Sample) -> str:
         record = self.record
         inputs = "".join(record.task.inputs)
         return _TEMPLATES.get_template("card.md.jinja").render(
@@ -69,8 +80,13 @@ class Card:
             task=record.task,
             result=record.result,
             from_hub=record.backbone and not Path(record.backbone.id).is_absolute(),
+            training_rows=" ".join(provenance.training_rows(record)),
+            scored_rows=record.result and provenance.scored_rows(record),
+            guarantee=provenance.guarantee_of(record),
+            warnings=provenance.public_warnings(record),
             preparations={name: how for name, how in _PREPARATIONS.items() if f"|{name}}}" in inputs},
             check=check,
+            sample=sample,
             example=self.example(),
             manifest=MANIFEST,
         )

@@ -20,9 +20,10 @@ from gluetune.exporting.checking import Check, compare, run_example
 from gluetune.exporting.folder import ExportFolder, write_manifest
 from gluetune.exporting.folding import fold_parts, weight_obstacles
 from gluetune.exporting.formats import FORMATS, Format, check_fits, recipe_obstacles
+from gluetune.exporting.provenance import guarantee_of
 from gluetune.exporting.samples import Sample
 from gluetune.exporting.stock import PROBLEM_TYPES, output_names, write_classifier
-from gluetune.exporting.tokenizing import standalone_tokenizer
+from gluetune.exporting.tokenizing import rigid_length, standalone_tokenizer
 from gluetune.messages import log
 from gluetune.readouts.options import HeadOptions
 from gluetune.recipes.request import Runtime
@@ -55,13 +56,20 @@ class Exporter:
         self._check_weights()
         task = self.record.task
         examples = list(map(Match(task, sample.task).example, sample.examples))
-        card = Card(self.record, self.format, self.quantize, self.runtime.trust_remote_code)
+        card = Card(
+            self.record,
+            self._recipe,
+            self._pretrained,
+            self.format,
+            self.quantize,
+            self.runtime.trust_remote_code,
+        )
         with out.drafting() as draft, _libraries_silenced():
             expected = self._predict_and_write(examples, draft)
             log.info("Checking it on %s rows of %s.", f"{len(examples):,}", sample.origin)
             found = run_example(card.example(draft), task, examples)
             check = compare(task, sample, expected, found, metric=self._recipe.metric, quantize=self.quantize)
-            (draft / "README.md").write_text(card.text(check), encoding="utf-8")
+            (draft / "README.md").write_text(card.text(check, sample), encoding="utf-8")
         return check
 
     def _check_weights(self) -> None:
@@ -79,7 +87,11 @@ class Exporter:
         self._write(model, folder)
         task = self.record.task
         described = {"labels": output_names(task), "problem_type": PROBLEM_TYPES[task.kind]}
-        write_manifest(folder, {"export": self.format, "quantize": self.quantize, **described})
+        guarantee = guarantee_of(self.record)
+        privacy = guarantee._asdict() if guarantee else None
+        write_manifest(
+            folder, {"export": self.format, "quantize": self.quantize, **described, "privacy": privacy}
+        )
         return expected
 
     def _write(self, model: Model, folder: Path) -> None:
@@ -110,7 +122,7 @@ class Exporter:
             write_word_tokenizer(model, folder)
             graph = ending_in_logits(word_graph(model), model, int8=int8)
         else:
-            write_tokenizer(tokenizer := self._tokenizer(), folder)
+            write_tokenizer(tokenizer := self._tokenizer(), rigid_length(self._pretrained), folder)
             if already_integers := "q8bert" in model.parts:
                 use_integers(model)
             graph = ending_in_logits(
@@ -125,7 +137,11 @@ class Exporter:
     def _tokenizer(self) -> PreTrainedTokenizerBase:
         assert self._pretrained is not None and self._recipe.max_length is not None
         separator = self._recipe.pieces["readout"].get("head", {}).get("separator", HeadOptions().separator)
-        return standalone_tokenizer(self._pretrained.tokenizer, self._recipe.max_length, separator)
+        # XLNet's head reads the last position, whether or not that is padding.
+        pads_left = getattr(self._pretrained.config, "summary_type", None) == "last"
+        return standalone_tokenizer(
+            self._pretrained.tokenizer, self._recipe.max_length, separator, pads_left=pads_left
+        )
 
 
 @contextmanager

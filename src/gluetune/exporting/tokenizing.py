@@ -5,16 +5,25 @@ from copy import deepcopy
 from tokenizers.processors import TemplateProcessing
 from transformers import PreTrainedTokenizerBase
 
+from gluetune.backbones.pretrained import Pretrained
+
+
+def rigid_length(pretrained: Pretrained | None) -> int | None:
+    """For a model that reads its padding, return the one length to pad to, or 0 if it must get none."""
+    if pretrained is None or pretrained.family.rigid_length is None:
+        return None
+    return pretrained.family.rigid_length(pretrained.config)
+
 
 def standalone_tokenizer(
-    original: PreTrainedTokenizerBase, max_length: int, separator: str
+    original: PreTrainedTokenizerBase, max_length: int, separator: str, *, pads_left: bool = False
 ) -> PreTrainedTokenizerBase:
     tokenizer = deepcopy(original)
     if separator:
         _separate_pairs(tokenizer, separator)
     settings = {
         "model_max_length": max_length,
-        "padding_side": "right",
+        "padding_side": "left" if pads_left else "right",
         "truncation_side": "right",
         "split_special_tokens": True,
     }

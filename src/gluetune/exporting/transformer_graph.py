@@ -19,7 +19,7 @@ from gluetune.exporting.tracing import traced
 
 
 class _Features(nn.Module):
-    """What the run's linear layer reads, from lines that are padded on the right."""
+    """What the run's linear layer reads, from padded lines. A decoder's are padded on the right."""
 
     def __init__(self, backbone: Transformer, tokenizer: PreTrainedTokenizerBase) -> None:
         super().__init__()
@@ -75,7 +75,7 @@ def _sparing_unread_tokens(backbone: Transformer) -> Iterator[None]:
         yield
 
 
-def write_tokenizer(tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
+def write_tokenizer(tokenizer: PreTrainedTokenizerBase, padded_length: int | None, folder: Path) -> None:
     """One file, which pads and truncates by itself."""
     if not tokenizer.is_fast:
         raise UsageError(
@@ -85,5 +85,10 @@ def write_tokenizer(tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
         )
     backend: Any = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
     backend.enable_truncation(tokenizer.model_max_length)
-    backend.enable_padding(pad_id=tokenizer.pad_token_id, pad_token=tokenizer.pad_token)
+    backend.enable_padding(
+        direction=tokenizer.padding_side,
+        length=padded_length or None,
+        pad_id=tokenizer.pad_token_id,
+        pad_token=tokenizer.pad_token,
+    )
     backend.save(str(folder / "tokenizer.json"))

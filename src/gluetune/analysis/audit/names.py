@@ -4,11 +4,12 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
+from gluetune.analysis.terms import folded, marks_in
+
 # Real classes can be a letter apart (`hire`, `fire`), but a slip is much rarer than the name that was meant.
 _TIMES_RARER = 4
 # A letter of a short word, or a digit, is usually the point of the name: `type_a`, `level1`.
-_WORD = re.compile(r"[^\W\d_]{4,}")
-_JOINT = re.compile(r"(?<=[^\W\d_])[\s_-]+(?=[^\W\d_])")
+_SHORTEST_WORD = 4
 _LONGEST_NAME = 100
 
 
@@ -31,8 +32,10 @@ def likely_typos(counts: Mapping[str, int]) -> dict[str, str]:
 
 def _spellings(name: str) -> Iterator[str]:
     """The name without case or joints, and that less each letter in turn."""
-    name = name.casefold()
-    yield _JOINT.sub("", name)
-    for word in _WORD.finditer(name):
+    name = folded(name)
+    letter = "|".join([r"[^\W\d_]", *marks_in(name)])
+    joint = re.compile(rf"(?<={letter})[\s_-]+(?={letter})")
+    yield joint.sub("", name)
+    for word in re.finditer(rf"(?:{letter}){{{_SHORTEST_WORD},}}", name):
         for at in range(*word.span()):
-            yield _JOINT.sub("", name[:at] + name[at + 1 :])
+            yield joint.sub("", name[:at] + name[at + 1 :])

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 
 from gluetune.analysis.audit.findings import Finding, Row
+from gluetune.analysis.terms import folded
 from gluetune.data.dataset import Split
 from gluetune.data.tables.splits import ALL
 from gluetune.messages import Notice
@@ -52,11 +53,11 @@ def check_repeats(
 
 
 def rows_by_text(task: Task, splits: Sequence[Split]) -> list[list[Row]]:
-    """For each distinct text, its rows in order. Letter case and spacing make no difference."""
+    """For each distinct text, its rows in order. Case, spacing and Unicode form make no difference."""
     found: dict[Hashable, list[Row]] = {}
     for split in splits:
         for example in split.examples:
-            texts = (" ".join(example.fields[name].casefold().split()) for name in task.fields)
+            texts = (" ".join(folded(example.fields[name]).split()) for name in task.fields)
             found.setdefault((*texts, example.choices, example.spans), []).append(Row(split.name, example))
     return list(found.values())
 

@@ -5,6 +5,7 @@ labels and numbers alike, and needs no class to be large enough for folds. Its m
 time cubic in the rows, so callers give it a block at a time.
 """
 
+import unicodedata
 from collections.abc import Sequence
 
 import numpy as np
@@ -40,7 +41,9 @@ def leave_one_out(texts: Sequence[Sequence[str]], targets: Matrix) -> Matrix:
 
 def _features(texts: Sequence[Sequence[str]]) -> sparse.csc_array:
     """Words and characters get equal weight, though characters give far more terms."""
-    texts = [[text.lstrip()[:_CHARACTERS_READ] for text in row] for row in texts]
+    texts = [
+        [unicodedata.normalize("NFC", text.lstrip())[:_CHARACTERS_READ] for text in row] for row in texts
+    ]
     vectoriser = TfidfVectorizer(analyzer=term_ids, sublinear_tf=True, dtype=np.float32)
     terms = vectoriser.fit_transform(texts)
     of_characters = vectoriser.get_feature_names_out().astype(np.int64) % 2 == 1

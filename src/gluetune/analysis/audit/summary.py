@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from unicodedata import normalize
 
 import numpy as np
 from pydantic import BaseModel
@@ -40,7 +41,7 @@ def summarise(task: Task, split: Split) -> Summary:
         n=len(split),
         labelled=bool(split) and split.labelled,
         words=_spread([sum(len(text.split()) for text in row) for row in texts]),
-        characters=_spread([sum(map(len, row)) for row in texts]),
+        characters=_spread([sum(len(normalize("NFC", text)) for text in row) for row in texts]),
         fingerprint=split.fingerprint,
     )
     if not summary.labelled:

@@ -17,6 +17,8 @@ class ProbeOptions(Options):
 class TfidfOptions(Options):
     terms: int = Field(100_000, ge=1)
     """How many of the commonest terms to keep."""
+    combining_marks: bool = True
+    """Keep combining marks inside their words, and read composed and decomposed accents alike."""
 
 
 _QUICK_ROWS_PER_CLASS, _SMALLEST_SAMPLE = 32, 128
@@ -51,6 +53,7 @@ SPECS = (
         summary="A linear SVM on TF-IDF of words and character n-grams. It needs no pretrained model.",
         build="gluetune.methods.baselines.tfidf:TermHead",
         options=TfidfOptions,
+        stored_defaults={"combining_marks": False},
         has={"linear_head", "own_backbone", "solves"},
         needs={"shared_answers"},
         bars={"trains": "it has no backbone to train"},

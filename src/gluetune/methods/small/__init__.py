@@ -246,6 +246,7 @@ SPECS = (
         summary="Give the last layer a text's pooled word scores too, from VADER or your own list.",
         build=f"{_HERE}.lexicon:Lexicon",
         options=options.LexiconOptions,
+        stored_defaults={"combining_marks": False},
         has={"data_state"},
         needs={"updates", "shared_answers"},
         bars={"pairs": "a pair's score is no text's answer", "solves": "a solved head sees no word scores"},

@@ -21,6 +21,14 @@ from gluetune.tasks.templates import render_text
 _PAIR_UNITS = 300
 #: Turns a score from 0 to 1 into a logit.
 _SHARPNESS = 10.0
+# Tokenising takes over 100 bytes of memory for each character, so texts are cut first, and taken a few at a
+# time. The cut lies so far out that the token limit comes before it in any ordinary text.
+_CHARACTERS_PER_TOKEN, _FEWEST_CHARACTERS, _ROWS_AT_ONCE = 100, 50_000, 32
+
+
+def most_characters(max_length: int) -> int:
+    """Return how much of a text is tokenised for a model that reads `max_length` tokens."""
+    return max(_CHARACTERS_PER_TOKEN * max_length, _FEWEST_CHARACTERS)
 
 
 class WordHead(LinearReadout):
@@ -54,9 +62,17 @@ class WordHead(LinearReadout):
             self.layer.requires_grad_(False)
 
     def encode(self, examples: Sequence[Example]) -> list[Encoded]:
-        texts = [[render_text(template, row) for template in self.task.inputs] for row in examples]
-        made = self._backbone[0].lines(examples, texts, self.max_length)
-        return [Encoded(row, lines, cut=cut) for row, (lines, cut) in zip(examples, made, strict=True)]
+        most, encoded = most_characters(self.max_length), []
+        for start in range(0, len(examples), _ROWS_AT_ONCE):
+            rows = examples[start : start + _ROWS_AT_ONCE]
+            whole = [[render_text(template, row) for template in self.task.inputs] for row in rows]
+            shortened = [[text[:most] for text in texts] for texts in whole]
+            made = self._backbone[0].lines(rows, shortened, self.max_length)
+            encoded += [
+                Encoded(row, lines, cut=cut or max(map(len, texts)) > most)
+                for row, texts, (lines, cut) in zip(rows, whole, made, strict=True)
+            ]
+        return encoded
 
     def joined(self, first: Tensor, second: Tensor) -> Tensor:
         assert self.compare is not None

@@ -2,15 +2,16 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from importlib.resources import files
-from statistics import fmean
 from typing import cast
 from unicodedata import normalize
 
 from torch import Tensor, nn
 
+from gluetune.analysis.terms import INVISIBLE, blocks, marks_in
 from gluetune.core.axes import Lesson, Part
 from gluetune.core.model import Model
 from gluetune.core.passes import Pass
@@ -20,7 +21,6 @@ from gluetune.methods.small.options import LexiconOptions
 from gluetune.methods.small.stored import as_tensor, as_text
 
 _POOLS = 5
-_WORD = re.compile(r"\w+(?:['-]\w+)*")
 
 
 def _plain(text: str) -> str:
@@ -75,23 +75,29 @@ class Lexicon(Part):
 
     @cached_property
     def _scores(self) -> Mapping[str, float]:
-        return json.loads(as_text(self.stored))
+        scores = json.loads(as_text(self.stored))
+        return {self._visible(word): score for word, score in scores.items()}
 
-    def pooled(self, text: str) -> list[float]:
-        known = self._scores
-        # What stands between spaces is tried whole first, because lists also score the likes of ":(".
-        words = (
-            word for own in _plain(text).split() for word in ([own] if own in known else _WORD.findall(own))
-        )
-        scores = [known.get(word, 0.0) for word in words] or [0.0]
-        sums = (sum(score for score in scores if sign * score > 0) for sign in (1, -1))
-        return [*sums, max(scores), min(scores), fmean(scores)]
+    def _visible(self, text: str) -> str:
+        return re.sub(INVISIBLE, "", text) if self.options.combining_marks else text
+
+    def _words(self, text: str) -> Iterator[str]:
+        for block in map(_plain, map(self._visible, blocks(text))):
+            marks = marks_in(block) if self.options.combining_marks else ""
+            word = re.compile(rf"\w[\w{marks}]*(?:['-]\w[\w{marks}]*)*")
+            # What stands between spaces is tried whole first, because lists also score the likes of ":(".
+            for token in block.split():
+                yield from [token] if token in self._scores else word.findall(token)
+
+    def pooled(self, *texts: str) -> list[float]:
+        counts = Counter(self._scores.get(word, 0.0) for text in texts for word in self._words(text))
+        counts = counts or Counter([0.0])
+        sums = [sum(score * n for score, n in counts.items() if sign * score > 0) for sign in (1, -1)]
+        return [*sums, max(counts), min(counts), sum(sums) / counts.total()]
 
     def rescore(self, run: Pass) -> Tensor:
         # An earlier part runs the model as it prepares, while these layers are zero.
         if not len(self.stored):
             return run.scores
-        pooled = run.scores.new_tensor(
-            [self.pooled(" ".join(row.fields.values())) for row in run.batch.examples]
-        )
+        pooled = run.scores.new_tensor([self.pooled(*row.fields.values()) for row in run.batch.examples])
         return run.scores + self.layers[self._tasks.index(run.batch.task)](pooled)

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from unicodedata import normalize
 
 import torch
 from torch import Tensor
@@ -31,7 +32,8 @@ class LogicRules(Part):
     def ruled(self, model: Model, run: Pass) -> Tensor:
         """The scores of q."""
         field = model.readout.task.fields[0]
-        rule = re.compile(rf"\S\s+{re.escape(self.options.word)}\s+(\S.*)", re.I | re.S)
+        word = "|".join(re.escape(normalize(form, self.options.word)) for form in ("NFC", "NFD"))
+        rule = re.compile(rf"\S\s+(?:{word})\s+(\S.*)", re.I | re.S)
         clauses = {
             at: replace(row, fields={**row.fields, field: found[1]}, parse=None)
             for at, row in enumerate(run.batch.examples)

@@ -202,3 +202,5 @@ class ToweOptions(Options):
 class LexiconOptions(Options):
     file: str | None = None
     """A table of words, and then their scores. Unless given, VADER's, from the `lexicon` extra."""
+    combining_marks: bool = True
+    """Keep combining marks and joiners inside their words."""

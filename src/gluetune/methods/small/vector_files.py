@@ -1,6 +1,7 @@
 """Word vectors in the text format of GloVe, word2vec and fastText: a word and its numbers on each line."""
 
 import codecs
+import re
 from collections.abc import Collection, Iterator
 from itertools import chain
 from pathlib import Path
@@ -9,6 +10,7 @@ from unicodedata import normalize
 import numpy as np
 from numpy.typing import NDArray
 
+from gluetune.analysis.terms import INVISIBLE
 from gluetune.errors import UsageError
 
 _LONGEST_LINE = 2**20
@@ -21,7 +23,10 @@ def width_of(path: Path) -> int:
 
 
 def read_vectors(path: Path, wanted: Collection[str]) -> dict[str, NDArray[np.float32]]:
-    """Those of the `wanted` lower-case words. A word takes another case's vector only if it has none."""
+    """Return the vectors of the `wanted` words, which are in lower case and have no joiners.
+
+    A word takes the vector of another such spelling only if it has none.
+    """
     width, lines = _opened(path)
     found: dict[str, NDArray[np.float32]] = {}
     exact: set[str] = set()
@@ -31,7 +36,8 @@ def read_vectors(path: Path, wanted: Collection[str]) -> dict[str, NDArray[np.fl
         if not spelled or (len(spelled) > 1 and _is_number(spelled[-1])):
             raise _bad(path, f"line {number:,} has {len(fields) - 1} numbers, where the first has {width}")
         word = normalize("NFC", b" ".join(spelled).decode(errors="replace"))
-        if (key := word.lower()) in wanted and key not in exact and (word == key or key not in found):
+        key = re.sub(INVISIBLE, "", word).lower()
+        if key in wanted and key not in exact and (word == key or key not in found):
             if not all(map(_is_number, values)):
                 raise _bad(path, f"line {number:,} has a value that is not a finite number")
             found[key] = np.array(values, dtype=np.float32)

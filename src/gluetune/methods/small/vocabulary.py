@@ -11,6 +11,7 @@ import torch
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors
 from torch import Tensor
 
+from gluetune.analysis.terms import INVISIBLE
 from gluetune.backbones.pretrained import Pretrained
 from gluetune.errors import UsageError
 from gluetune.messages import log
@@ -23,8 +24,8 @@ SPREAD = 0.3
 _UNSEEN_BOUND = 0.25
 UNKNOWN = "[UNK]"
 _WORD = r"\w+(?=n't)|n't|'\w+|\w+(?:[-.]\w+)*|[^\w\s]"
-#: Scripts with no spaces between their words, which are read a character at a time.
-_UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
+#: Scripts with no spaces between their words, which are read a letter at a time, each with its marks.
+_UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]\p{M}*"
 _FILE_SUFFIXES = (".txt", ".vec", ".bin", ".gz", ".zip")
 
 
@@ -93,7 +94,10 @@ def _borrowed(lender: Pretrained, width: int) -> tuple[Tokenizer, Tensor]:
         raise UsageError("bad_vectors", f"The tokeniser of {lender.id} cannot stand alone.")
     table = lender.load_stock("mean")[0].get_input_embeddings().get_parameter("weight").detach()
     log.info("Word vectors: the %s input embeddings of %s.", f"{len(table):,}", lender.id)
-    return Tokenizer.from_str(tokenizer.backend_tokenizer.to_str()), _standardised(table, width)
+    borrowed = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+    # Cased and byte-level tokenisers would read a decomposed accent as other tokens than a composed one.
+    borrowed.normalizer = normalizers.Sequence([normalizers.NFC(), *filter(None, [borrowed.normalizer])])
+    return borrowed, _standardised(table, width)
 
 
 def _own_words(
@@ -101,7 +105,12 @@ def _own_words(
 ) -> tuple[Tokenizer, Tensor]:
     """The training rows' words and, where the file has vectors for them, those of the scored rows."""
     normalizer = normalizers.Sequence(
-        [normalizers.NFC(), normalizers.Replace("’", "'"), normalizers.Lowercase()]
+        [
+            normalizers.Replace(Regex(INVISIBLE), ""),
+            normalizers.NFC(),
+            normalizers.Replace("’", "'"),
+            normalizers.Lowercase(),
+        ]
     )
     splitter = pre_tokenizers.Sequence(
         [

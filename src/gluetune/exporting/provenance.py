@@ -1,0 +1,115 @@
+"""What a model card says of the run: the rows that it used, its privacy and its warnings.
+
+A card gets published, so nothing here quotes a row or names a local path.
+"""
+
+import re
+from collections.abc import Iterator
+from pathlib import PureWindowsPath
+from typing import NamedTuple
+
+from gluetune.data.tables.reading import SUFFIXES
+from gluetune.exporting.markdown import as_code, as_prose
+from gluetune.messages import Notice
+from gluetune.runs.record import Record
+
+# Warnings whose messages hold only figures and the names of options, splits and classes. A warning that is
+# not listed here is never quoted, so a new one cannot leak by default.
+_QUOTABLE = {
+    "balanced_trees", "estimated", "extra_rows", "few_rows", "graft", "leak", "loss_flat", "loss_rose",
+    "no_better_than_majority", "one_class", "partial", "sampled", "selected_on_validation", "similar_labels",
+    "tied_probes", "time_limit", "truncated", "unjudged", "unknown_words",
+}  # fmt: skip
+_SUMMARIES = {
+    "blank_label": "Some rows had no label.",
+    "blank_text": "Some rows had no text, and were left out.",
+    "leak": "Some scored rows were also learned by this run or by one that it builds on.",
+    "left_out": "Some clients' uploads were missing or left out.",
+    "malformed_rows": "Some rows could not be read, and were left out.",
+    "similar_labels": "Some classes have nearly the same name.",
+    "skipped_candidate": "The automatic choice could not try every model.",
+}
+_WITHHELD = "Its message may quote the rows or name a file, so it stays in the run's run.json."
+
+
+class Guarantee(NamedTuple):
+    """The differential privacy of each training row."""
+
+    epsilon: float
+    delta: float
+
+
+def guarantee_of(record: Record) -> Guarantee | None:
+    """Return what the card and the manifest state of a private run."""
+    return Guarantee(record.privacy.epsilon, record.privacy.delta) if record.privacy else None
+
+
+def last_part(path: str) -> str:
+    """Return the name of a file or folder without its place. Either kind of slash separates."""
+    return PureWindowsPath(path).name
+
+
+def public_warnings(record: Record) -> list[Notice]:
+    """Return each of the run's warnings in Markdown, in its own words where those are safe to publish."""
+    teachers = [*record.protocol.teachers, *map(str, record.request.get("teacher", ()))]
+    local_name = re.compile("|".join([r"[/\\]", *(rf"(?<!\S){re.escape(name)}(?!\w)" for name in teachers)]))
+    public = []
+    for warning in record.warnings:
+        quotable = warning.code in _QUOTABLE and not local_name.search(warning.message)
+        message = warning.message if quotable else _SUMMARIES.get(warning.code, _WITHHELD)
+        public.append(Notice(warning.code, as_prose(message)))
+    return list(dict.fromkeys(public))
+
+
+def training_rows(record: Record) -> Iterator[str]:
+    """Yield sentences that say which rows the model learned from."""
+    protocol, request = record.protocol, record.request
+    drawn = record.data["train"].n if "train" in record.data else 0
+    split = f"rows of the split {as_code(name)}" if (name := request.get("train_split")) else "rows"
+    of_all = f"of the {protocol.available_rows:,} {split} that were given for training"
+    if protocol.clients:
+        yield f"It learned from up to {protocol.trained_rows:,} rows, held by {protocol.clients:,} clients."
+    elif record.privacy:  # Which rows a private step drew, and how many, is secret.
+        yield f"Its batches were drawn at random from {drawn:,} {of_all}."
+    else:  # The count of a joint run covers all its tasks.
+        yield f"It learned from {'up to ' * bool(protocol.joint_with)}{protocol.trained_rows:,} {of_all}."
+    if _scored_rows_were_held_out(record) and record.result:
+        yield f"{record.result.n:,} were held out for the score."
+    if holdout := record.data.get("holdout"):
+        yield f"{holdout.n:,} were held out to choose the checkpoint or calibrate the answers."
+    if options := [f"`--{name} {request[name]}`" for name in ("shots", "limit") if request.get(name)]:
+        yield f"{drawn:,} were drawn at random by {' and '.join(options)}."
+    if protocol.trained_rows < drawn and not (record.privacy or protocol.clients):
+        timed = request.get("time_limit") or record.candidates
+        yield f"Training ended{' within its time limit,' if timed else ''} before it had read all {drawn:,}."
+    if protocol.joint_with:
+        yield f"It learned {' and '.join(map(as_code, protocol.joint_with))} in the same run."
+    if protocol.warm_starts:
+        yield f"It started from {', then '.join(map(as_code, protocol.warm_starts))}."
+    if protocol.sources:
+        yield "It first learned from other tasks or runs."
+    if protocol.teachers:
+        yield "It also learned from a teacher model."
+
+
+def scored_rows(record: Record) -> str:
+    """Return the words for the rows that gave the run's score."""
+    assert record.result
+    count, validation = f"{record.result.n:,}", record.request.get("validation")
+    if record.protocol.estimate != "direct":
+        return f"{count} of the training rows"
+    if isinstance(validation, str):
+        return f"{count} rows of {as_code(last_part(validation))}"
+    if _scored_rows_were_held_out(record):
+        return f"the {count} held-out rows"
+    return f"{count} rows of the split {as_code(record.result.split)}"
+
+
+def _scored_rows_were_held_out(record: Record) -> bool:
+    """Return whether the scored rows were cut from the training rows, and were no split of their own."""
+    validation = record.request.get("validation")
+    if record.result is None or record.protocol.estimate != "direct" or isinstance(validation, str):
+        return False
+    lone_file = PureWindowsPath(record.source or "").suffix.casefold() in SUFFIXES
+    adds_up = sum(rows.n for rows in record.data.values()) == record.protocol.available_rows
+    return bool(validation) or lone_file or (adds_up and not {"limit", "shots"} & record.request.keys())
