@@ -50,8 +50,11 @@ def test_the_runs_warnings_are_there_without_texts_or_paths(train, tmp_path):
 @pytest.mark.parametrize(
     ("options", "sentences"),
     [
-        ({}, ["from 48 of the 60 rows", "12 were held out for the score", "on the 12 held-out rows"]),
-        ({"limit": 20}, ["from 20 of the 60 rows", "20 were drawn at random by --limit 20", "12 held-out"]),
+        ({}, ["from {kept} of the 60 rows", "{held} were held out for the score", "on {held} held-out rows"]),
+        (
+            {"limit": 20},
+            ["from 20 of the 60 rows", "20 were drawn at random by --limit 20", "{held} held-out"],
+        ),
         ({"shots": 2}, ["from 6 of the 60 rows", "6 were drawn at random by --shots 2"]),
         ({"validation": "fresh.jsonl"}, ["from 60 of the 60 rows", "on 9 rows of fresh.jsonl"]),
     ],
@@ -61,6 +64,7 @@ def test_it_names_the_rows_that_were_learned_and_scored(train, tmp_path, options
     options = options | ({"validation": str(fresh)} if "validation" in options else {})
     run = train(saved(tmp_path / "rows.jsonl", ROWS), method="tfidf", **options)
     card = card_of(run, tmp_path / "out", limit=25)
+    sentences = [sentence.format(held=run.n, kept=60 - run.n) for sentence in sentences]
     assert [sentence for sentence in sentences if sentence not in card] == []
     assert "25 rows of rows (all), drawn at random from 60. The run's training rows came from there" in card
 
@@ -94,3 +98,11 @@ def test_a_private_run_states_its_guarantee_and_nothing_of_its_rows(train, tmp_p
     manifest = json.loads((tmp_path / "out" / "gluetune.json").read_text())
     assert manifest["privacy"] == {"epsilon": run.privacy.epsilon, "delta": 1e-4}
     assert not any(b"confidential" in each.read_bytes() for each in (tmp_path / "out").iterdir())
+
+    later = train(
+        file, out="later", method="lora", init_from=run, epsilon=3, delta=1e-4, classes="one,two,three"
+    )
+    assert later.privacy.model_epsilon > 3.1
+    assert f"ε = {later.privacy.model_epsilon:.2f} " in card_of(
+        later, tmp_path / "both", "transformers", limit=2
+    )

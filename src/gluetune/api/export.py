@@ -68,7 +68,8 @@ def export(
         source, task = _pick(source, task), None
     record = source.read_single("export")
     target.check_free()
-    if record.backbone and Path(record.backbone.id) == target.path.resolve():
+    bases = [record.backbone.id, *options.base_model] if record.backbone else []
+    if target.path.resolve() in {Path(base).resolve() for base in bases if Path(base).is_dir()}:
         raise UsageError(
             "bad_output",
             f"{source.path} was trained from the model in {target.path}, and cannot load without it. "

@@ -11,8 +11,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from gluetune.errors import UsageError, unwritable
-from gluetune.files import UNFINISHED_SUFFIX
+from gluetune.errors import UsageError, disk_full, unwritable
+from gluetune.files import UNFINISHED_SUFFIX, is_disk_full, raising_on_sigterm
 from gluetune.messages import first_few
 
 MANIFEST = "gluetune.json"
@@ -68,9 +68,10 @@ class ExportFolder:
         with self._writing():
             workspace = _Workspace(target)
         try:
-            yield workspace.draft
-            with self._writing():
-                workspace.swap()
+            with raising_on_sigterm():
+                yield workspace.draft
+                with self._writing():
+                    workspace.swap()
         finally:
             workspace.close()
             if is_new:
@@ -82,7 +83,7 @@ class ExportFolder:
         try:
             yield
         except OSError as error:
-            raise unwritable(self.path, error) from None
+            raise (disk_full if is_disk_full(error) else unwritable)(self.path, error) from None
 
 
 class _Workspace:

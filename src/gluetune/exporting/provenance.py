@@ -16,18 +16,24 @@ from gluetune.runs.record import Record
 # Warnings whose messages hold only figures and the names of options, splits and classes. A warning that is
 # not listed here is never quoted, so a new one cannot leak by default.
 _QUOTABLE = {
-    "balanced_trees", "estimated", "extra_rows", "few_rows", "graft", "leak", "loss_flat", "loss_rose",
-    "no_better_than_majority", "one_class", "partial", "sampled", "selected_on_validation", "similar_labels",
-    "tied_probes", "time_limit", "truncated", "unjudged", "unknown_words",
+    "balanced_trees", "estimated", "extra_rows", "few_rows", "graft", "leak", "leak_unchecked", "loss_flat",
+    "loss_rose", "no_better_than_majority", "one_class", "partial", "sampled", "selected_on_validation",
+    "similar_labels", "tied_probes", "time_limit", "truncated", "unjudged", "unknown_words",
 }  # fmt: skip
 _SUMMARIES = {
+    "assumed_encoding": "The table was not UTF-8, and its encoding was guessed.",
     "blank_label": "Some rows had no label.",
     "blank_text": "Some rows had no text, and were left out.",
+    "doubtful_label": "One of the classes may only be a mark for a missing label.",
     "leak": "Some scored rows were also learned by this run or by one that it builds on.",
     "left_out": "Some clients' uploads were missing or left out.",
     "malformed_rows": "Some rows could not be read, and were left out.",
     "similar_labels": "Some classes have nearly the same name.",
     "skipped_candidate": "The automatic choice could not try every model.",
+    "stray_quote": "A stray quote mark may have joined several rows of the table into one.",
+    "total_row": "A row of totals was left out.",
+    "unknown_label": "Some rows have a class that the model does not know.",
+    "unread_files": "Some files in the data's folder were not read.",
 }
 _WITHHELD = "Its message may quote the rows or name a file, so it stays in the run's run.json."
 
@@ -40,8 +46,9 @@ class Guarantee(NamedTuple):
 
 
 def guarantee_of(record: Record) -> Guarantee | None:
-    """Return what the card and the manifest state of a private run."""
-    return Guarantee(record.privacy.epsilon, record.privacy.delta) if record.privacy else None
+    """Return what the card and the manifest state of a private run, counting the private runs upstream."""
+    privacy = record.privacy
+    return Guarantee(privacy.model_epsilon or privacy.epsilon, privacy.delta) if privacy else None
 
 
 def last_part(path: str) -> str:
@@ -74,7 +81,7 @@ def training_rows(record: Record) -> Iterator[str]:
     else:  # The count of a joint run covers all its tasks.
         yield f"It learned from {'up to ' * bool(protocol.joint_with)}{protocol.trained_rows:,} {of_all}."
     if _scored_rows_were_held_out(record) and record.result:
-        yield f"{record.result.n:,} were held out for the score."
+        yield f"{record.result.n + record.leak:,} were held out for the score."
     if holdout := record.data.get("holdout"):
         yield f"{holdout.n:,} were held out to choose the checkpoint or calibrate the answers."
     if options := [f"`--{name} {request[name]}`" for name in ("shots", "limit") if request.get(name)]:
@@ -101,7 +108,7 @@ def scored_rows(record: Record) -> str:
     if isinstance(validation, str):
         return f"{count} rows of {as_code(last_part(validation))}"
     if _scored_rows_were_held_out(record):
-        return f"the {count} held-out rows"
+        return f"{count} held-out rows"
     return f"{count} rows of the split {as_code(record.result.split)}"
 
 
