@@ -7,6 +7,7 @@ from gluetune.recipes.spec import Options, Rate, Spec
 
 _HERE = "gluetune.methods.small"
 _FROZEN = {"vectors": {"trains": False}}
+_WAS_UNPADDED = {"padding": False}
 _KIM = "https://arxiv.org/abs/1408.5882"
 
 
@@ -36,6 +37,7 @@ SPECS = (
         _KIM,
         "Filters of a few widths, and the maximum of each.",
         includes=["max-norm"],
+        stored_defaults=_WAS_UNPADDED,
     ),
     _model(
         "cnn-multichannel",
@@ -45,6 +47,7 @@ SPECS = (
         _KIM,
         "cnn over a frozen and a trained copy of the vectors.",
         includes=["max-norm"],
+        stored_defaults=_WAS_UNPADDED,
         settings={"vectors": {"frozen_copy": True}},
     ),
     _model(
@@ -54,6 +57,7 @@ SPECS = (
         3e-3,
         "1808.09315",
         "A CNN whose filter is an LSTM.",
+        stored_defaults=_WAS_UNPADDED,
         settings=_FROZEN,
     ),
     _model(
@@ -147,6 +151,7 @@ SPECS = (
         3e-3,
         "1804.00538",
         "Three branches of capsules, routed to one capsule per class.",
+        stored_defaults=_WAS_UNPADDED,
         bars={"several_tasks": "its last capsules are one task's classes"},
     ),
     _model(

@@ -32,6 +32,18 @@ class Text(NamedTuple):
     mask: Tensor
     ids: Tensor
 
+    def zero_padded(self, count: int) -> "Text":
+        """Return the lines with `count` zero vectors before and after each, which count as its tokens.
+
+        A window then reads the first and last words in each of its positions. The zeros' id is -1.
+        """
+        pad = nn.functional.pad
+        return Text(
+            pad(self.vectors, (0, 0, count, count)),
+            pad(self.mask, (2 * count, 0), value=True),
+            pad(self.ids.masked_fill(~self.mask, -1), (count, count), value=-1),
+        )
+
 
 class Network(nn.Module):
     """Gives each line of a `Text` its features, whatever its padding."""

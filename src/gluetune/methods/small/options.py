@@ -31,7 +31,12 @@ class NetworkOptions(Options):
     """On the word vectors."""
 
 
-class CnnOptions(NetworkOptions):
+class ConvolutionOptions(NetworkOptions):
+    padding: bool = True
+    """Put zero vectors before and after a text, so that every word meets every position of a filter."""
+
+
+class CnnOptions(ConvolutionOptions):
     widths: Several[Size] = Field((3, 4, 5), min_length=1)
     """The words that a filter spans, for each set of filters."""
     filters: Size = 100
@@ -40,7 +45,7 @@ class CnnOptions(NetworkOptions):
     """The ReLU units before the last layer, if any."""
 
 
-class RnfOptions(NetworkOptions):
+class RnfOptions(ConvolutionOptions):
     window: Size = 6
     """The words that a filter spans."""
     units: Size = 300
@@ -138,7 +143,7 @@ class DrAggOptions(NetworkOptions):
     """The ReLU units before the last layer, if any."""
 
 
-class CapsuleOptions(NetworkOptions):
+class CapsuleOptions(ConvolutionOptions):
     dropout: Chance = 0.0
     """On the features that the last layer reads."""
     widths: Several[Size] = Field((3, 4, 5), min_length=1)

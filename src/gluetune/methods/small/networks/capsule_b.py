@@ -50,6 +50,8 @@ class CapsuleB(Network):
         self.shortest = max(options.widths) + _STRIDE * (_WINDOW - 1)
 
     def forward(self, text: Text) -> Tensor:
+        if self.options.padding:
+            text = text.zero_padded(max(self.options.widths) - 1)
         return length(torch.stack([branch(text) for branch in self.branches]).mean(0))
 
     def loss(self, features: Tensor, gold: Tensor) -> Tensor:

@@ -24,6 +24,8 @@ class Cnn(Network):
         self.shortest = max(options.widths)
 
     def forward(self, text: Text) -> Tensor:
+        if self.options.padding:
+            text = text.zero_padded(self.shortest - 1)
         # Dropout makes each occurrence of a word another vector.
         responses = self._by_window if self.training or torch.compiler.is_exporting() else self._by_word
         pooled = [maximum(own, whole_windows(text.mask, size)) for size, own in responses(text)]

@@ -22,4 +22,6 @@ class Rnf(Network):
         return states[:, -1].unflatten(0, inside.shape), inside
 
     def forward(self, text: Text) -> Tensor:
+        if self.options.padding:
+            text = text.zero_padded(self.shortest - 1)
         return maximum(*self.by_window(text))
