@@ -18,6 +18,8 @@ _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}(?P<mark>[.,])\d{3}((?P=mark)\d{3})*((?
 #: How files say yes and no, in lower case. A spreadsheet's column per label may have an `x` or nothing.
 TRUE = frozenset({"1", "1.0", "1,0", "true", "yes", "y", "x"})
 FALSE = frozenset({"0", "0.0", "0,0", "false", "no", "n", ""})
+#: `isinstance` is asked about every cell, and takes a ready tuple much faster than `list | tuple | dict`.
+CONTAINERS = (list, tuple, dict)
 
 
 def is_blank(cell: Any) -> bool:
@@ -28,9 +30,11 @@ def is_blank(cell: Any) -> bool:
 
 def has_half_character(cell: Any) -> bool:
     """A Python string can hold half of a UTF-16 pair, which no tokenizer or file takes."""
-    if isinstance(cell, list | tuple | dict):
+    if isinstance(cell, str):
+        return not cell.isascii() and bool(_SURROGATE.search(cell))
+    if isinstance(cell, CONTAINERS):
         return any(map(has_half_character, cell.values() if isinstance(cell, dict) else cell))
-    return isinstance(cell, str) and not cell.isascii() and bool(_SURROGATE.search(cell))
+    return False
 
 
 def half_character(place: str) -> UsageError:
@@ -43,13 +47,15 @@ def as_text(cell: Any) -> str:
     """The cell as its author saw it. A string comes back untouched."""
     if isinstance(cell, str):
         return cell
+    if isinstance(cell, int):
+        return str(cell)
     if is_blank(cell):
         return ""
     if isinstance(cell, float) and cell.is_integer():
         return str(int(cell))
     if isinstance(cell, date | time):
         return cell.isoformat()
-    if isinstance(cell, list | tuple | dict):
+    if isinstance(cell, CONTAINERS):
         return json.dumps(cell, ensure_ascii=False, default=as_text)
     return str(cell)
 

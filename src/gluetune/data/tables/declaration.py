@@ -66,10 +66,10 @@ def declare_table(
         skipped_labels=skipped_labels(options),
         separator=parse_separator(separator) if separator else None,
     )
-    given = [label for label in labels[0] if not isinstance(label, NoLabel)]
-    counts = Counter(
-        map(as_text, chain.from_iterable(each if isinstance(each, tuple) else [each] for each in given))
-    )
+    counts = Counter[str]()
+    for label, rows in Counter(labels[0]).items():
+        if not isinstance(label, NoLabel):
+            counts.update(dict.fromkeys(label if isinstance(label, tuple) else [as_text(label)], rows))
     positive = None
     if task.positive_class is not None:
         positive = (

@@ -63,7 +63,7 @@ def read_records(text: Text, separator: str) -> Iterator[NumberedRow]:
     """Yield each row's number and cells, and add a notice to `text` if quote marks seem to swallow rows."""
     first_lines: dict[int, int] = {}
     warned = False
-    for piece in in_pieces(_parse(text, separator, first_lines)):
+    for piece in in_pieces(_parse(text, separator, first_lines), only_strings=True):
         if first_lines and not warned and (stray := _stray_quote(piece, separator, first_lines)):
             line, count = stray
             text.notices.append(

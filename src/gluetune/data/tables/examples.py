@@ -23,11 +23,12 @@ def usable_ids(table: Table, columns: Columns, *, insist: bool) -> bool:
     """Whether the id column names each row once. If it does not and the user chose it, refuse."""
     if "id" not in columns:
         return False
+    ids = list(_trimmed(table, columns["id"][0]))
+    if not insist:
+        return len({"", *ids}) > len(ids)
     seen = {""}
-    for index, value in enumerate(_trimmed(table, columns["id"][0])):
+    for index, value in enumerate(ids):
         if value in seen:
-            if not insist:
-                return False
             raise UsageError(
                 "bad_id",
                 f"{table.place(index)}: the id {f'{value!r} was already used' if value else 'is blank'}. "
@@ -49,14 +50,14 @@ def make_examples(
     """One example for each row. Without an id column, rows are numbered from `start`."""
     ids = _trimmed(table, columns["id"][0]) if "id" in columns else map(str, range(start, start + len(table)))
     groups = _trimmed(table, columns["group"][0]) if "group" in columns else repeat("")
-    texts = zip(*(_joined(table, columns[field]) for field in fields), strict=True)
+    texts = zip(*(zip(repeat(field), _joined(table, columns[field])) for field in fields), strict=True)
     tags = (
         zip(*(_trimmed(table, table.resolve(column)) for column in keep), strict=True) if keep else repeat(())
     )
     for key, text, label, group, tag in zip(ids, texts, labels or repeat(None), groups, tags, strict=False):
         yield Example(
             key,
-            dict(zip(fields, text, strict=True)),
+            dict(text),
             None if isinstance(label, NoLabel) else label,
             group or None,
             tags=dict(zip(keep, tag, strict=True)) if keep else None,
@@ -64,7 +65,7 @@ def make_examples(
 
 
 def _trimmed(table: Table, column: str) -> Iterator[str]:
-    return (as_text(cell).strip() for cell in table.cells(column))
+    return map(str.strip, map(as_text, table.cells(column)))
 
 
 def _joined(table: Table, columns: Sequence[str]) -> Iterator[str]:
@@ -73,7 +74,8 @@ def _joined(table: Table, columns: Sequence[str]) -> Iterator[str]:
 
 
 def has_text(table: Table, columns: Sequence[str]) -> list[bool]:
-    return [not all(map(is_blank, cells)) for cells in zip(*map(table.cells, columns), strict=True)]
+    blanks = (map(is_blank, table.cells(column)) for column in columns)
+    return [not all(row) for row in zip(*blanks, strict=True)]
 
 
 def drop_incomplete(

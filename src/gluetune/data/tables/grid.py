@@ -34,9 +34,9 @@ def read_grid(
     separator: str | None = None,
 ) -> Iterator[Table]:
     """`expected` holds folded names that a header is likely to have."""
-    pieces = in_pieces(_narrow(name, records))
+    records = _narrow(name, records)
     head: list[NumberedRow] = []
-    for piece in pieces:
+    for piece in in_pieces(records):  # It reads no further than the piece that it yields.
         head = head + piece if _filled(head) else piece
         if _filled(head) and len(head) >= _LEAST_HEAD_ROWS:
             break
@@ -54,10 +54,10 @@ def read_grid(
     width = len(titles) or max(multimode(len(cells) for _, cells in filled[start:]))
     used = min(width, max(_used_width(cells) for _, cells in filled[start:]))
     columns = column_names([*titles, *[""] * width][:used])
-    body = chain((row for row in head if row[0] >= first_number + titled), chain.from_iterable(pieces))
+    body = chain((row for row in head if row[0] >= first_number + titled), records)
     notices: list[Notice] = []
     rows = _without_total(name, _rows(name, body, width, used, first_cells if titled else None), notices)
-    for batch in in_pieces(rows):
+    for batch in in_pieces(rows, only_strings=separator is not None):
         cells, numbers = [row for _, row in batch], [number for number, _ in batch]
         yield Table(name, columns, cells, numbers, notes, notices=notices.copy(), separator=separator)
         notices.clear()

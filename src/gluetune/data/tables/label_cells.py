@@ -45,12 +45,12 @@ class LabelCells:
     def counts(self) -> Counter[Value]:
         """How many rows with text have each value."""
         values = self.values if self.has_text is None else compress(self.values, self.has_text)
-        return Counter(value for value in values if isinstance(value, Value))
+        return Counter({value: rows for value, rows in Counter(values).items() if isinstance(value, Value)})
 
     @cached_property
     def labelled(self) -> bool:
         """Test sets hide their labels as blanks, as -1 or as empty lists."""
-        given = {value for value in self.values if isinstance(value, Value)}
+        given = {value for value in set(self.values) if isinstance(value, Value)}
         return any(value.marked or (value.items != () and label_key(value.text) != "-1") for value in given)
 
     @property

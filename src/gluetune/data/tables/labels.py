@@ -44,9 +44,9 @@ class Scheme:
             interpret = partial(self._label, cells, find_delimiter(cells.counts))
         labels: dict[Value | NoLabel, Label | NoLabel] = {value: interpret(value) for value in cells.counts}
         labels[BLANK] = () if self.kind == "multilabel" else NoLabel()
-        return [
-            labels.get(value, value if isinstance(value, NoLabel) else NoLabel()) for value in cells.values
-        ]
+        for value in set(cells.values) - labels.keys():
+            labels[value] = value if isinstance(value, NoLabel) else NoLabel()
+        return [labels[value] for value in cells.values]
 
     def written_names(self, cells: LabelCells) -> set[str]:
         """Return the names or numbers that the cells use, including those that an object marks as false."""
@@ -58,7 +58,9 @@ class Scheme:
 
     def check_known(self, cells: LabelCells, labels: list[Label | NoLabel], *, allow: bool) -> list[Notice]:
         """Refuse labels that are none of the classes. With `allow`, only warn, unless most rows have one."""
-        given = Counter(label for label in labels if not isinstance(label, NoLabel | float))
+        given = Counter(
+            {label: rows for label, rows in Counter(labels).items() if isinstance(label, str | tuple)}
+        )
         strange = {label: names for label in given if (names := self._unknown_names(label))}
         if not strange:
             return []

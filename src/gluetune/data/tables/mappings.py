@@ -11,22 +11,22 @@ from gluetune.data.tables.text import Text
 from gluetune.errors import UsageError
 
 _DECODER = json.JSONDecoder(strict=False)  # Lets a raw tab stand in a string.
-_SPACE = re.compile(r"\s*")
+_NOT_SPACE = re.compile(r"\S")
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
 def read_mappings(name: str, records: Iterable[tuple[int, Any]], notes: list[str]) -> Iterator[Table]:
     """A key that first appears late adds a column to the pieces from there on."""
-    keys: dict[Any, None] = {}
+    keys: dict[Any, Any] = {}  # The values are not used.
     for batch in in_pieces((number, _named_cells(record)) for number, record in records):
         for number, record in batch:
-            if not isinstance(record, Mapping):
+            if not isinstance(record, dict):
                 raise UsageError(
                     "bad_row",
                     f"{name}, row {number} is {record!r:.40}, not an object with named cells. "
                     'Write each row as {"text": ..., "label": ...}.',
                 )
-            keys.update(dict.fromkeys(record))
+            keys.update(record)
             if len(keys) > limits.COLUMNS:
                 raise limits.too_many_columns(f"{name}, row {number}")
         rows = [tuple(map(record.get, keys)) for _, record in batch]
@@ -35,6 +35,8 @@ def read_mappings(name: str, records: Iterable[tuple[int, Any]], notes: list[str
 
 def _named_cells(row: Any) -> Any:
     """Name the cells of spaCy's pairs. Any other list in a file is refused, since it may be a header."""
+    if isinstance(row, dict):
+        return dict(row)  # A generator may fill the same dict again for its next row.
     if isinstance(row, list) and len(row) == 2 and isinstance(row[1], Mapping):
         return by_position(row)
     return dict(row) if isinstance(row, Mapping) else row
@@ -87,8 +89,9 @@ def _values(source: str, name: str, first_line: int) -> Iterator[Any]:
         return f"{name}, line {line}"
 
     may_be_deep = source.count("[") + source.count("{") > limits.JSON_DEPTH
-    start = _skip_space(source, 0)
-    while start < len(source):
+    end, last = 0, len(source.rstrip())
+    while end < last and (first := _NOT_SPACE.search(source, end)):
+        start = first.start()
         try:
             value, end = _DECODER.raw_decode(source, start)
             if may_be_deep and _is_too_deep(value):
@@ -107,11 +110,6 @@ def _values(source: str, name: str, first_line: int) -> Iterator[Any]:
                 "bad_json", f"{where} is not valid JSON ({why}). Correct or delete it."
             ) from None
         yield value
-        start = _skip_space(source, end)
-
-
-def _skip_space(source: str, start: int) -> int:
-    return space.end() if (space := _SPACE.match(source, start)) else start
 
 
 def _is_too_deep(value: Any) -> bool:

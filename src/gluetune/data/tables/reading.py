@@ -101,8 +101,11 @@ def checked(name: str, pieces: Iterable[Table]) -> Iterator[Table]:
 def _check_cells(piece: Table) -> None:
     for index, row in enumerate(piece.rows):
         for cell in row:
-            if isinstance(cell, str) and len(cell) > limits.CELL_CHARACTERS:
-                raise limits.cell_too_long(piece.place(index))
+            if isinstance(cell, str):
+                if len(cell) > limits.CELL_CHARACTERS:
+                    raise limits.cell_too_long(piece.place(index))
+                if cell.isascii():
+                    continue
             if has_half_character(cell):
                 raise half_character(piece.place(index))
 

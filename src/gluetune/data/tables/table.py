@@ -3,8 +3,10 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
+from operator import itemgetter
 from typing import Any, TypeVar
 
+from gluetune.data.tables.cells import CONTAINERS
 from gluetune.data.tables.containers import nested_value
 from gluetune.data.tables.names import column_key, fold
 from gluetune.data.tables.options import Column
@@ -83,7 +85,7 @@ class Table:
         if column not in self.columns and (nested := self._nested_cells(str(column))) is not None:
             return list(nested)
         position = self.columns.index(self.resolve(column))
-        return [row[position] for row in self.rows]
+        return list(map(itemgetter(position), self.rows))
 
     def place(self, index: int) -> str:
         """Where `rows[index]` is, for a message."""
@@ -110,12 +112,17 @@ def batches(items: Iterable[T], size: int = PIECE_ROWS) -> Iterator[list[T]]:
         yield batch
 
 
-def in_pieces(records: Iterable[tuple[int, T]]) -> Iterator[list[tuple[int, T]]]:
-    """Group numbered rows into lists that are bounded both in rows and in characters."""
+def in_pieces(
+    records: Iterable[tuple[int, Any]], *, only_strings: bool = False
+) -> Iterator[list[tuple[int, Any]]]:
+    """Group numbered rows into lists that are bounded both in rows and in characters.
+
+    Rows whose cells are `only_strings` are measured several times faster.
+    """
     piece, size = [], 0
     for record in records:
         piece.append(record)
-        size += _characters(record[1])
+        size += len(" ".join(record[1])) if only_strings else _characters(record[1])
         if len(piece) == PIECE_ROWS or size >= PIECE_CHARACTERS:
             yield piece
             piece, size = [], 0
@@ -124,16 +131,12 @@ def in_pieces(records: Iterable[tuple[int, T]]) -> Iterator[list[tuple[int, T]]]
 
 
 def _characters(row: Any) -> int:
-    try:  # Most rows hold only strings, and this is several times faster than the loop.
-        return len(
-            " ".join(row.values() if isinstance(row, dict) else [row] if isinstance(row, str) else row)
-        )
-    except TypeError:
-        size, cells = 0, [row]
+    size = 0
+    cells = [*row.values()] if isinstance(row, dict) else [*row] if isinstance(row, CONTAINERS) else [row]
     for cell in cells:  # The list grows as nested cells are found.
-        if isinstance(cell, str | bytes):
+        if isinstance(cell, (str, bytes)):
             size += len(cell)
-        elif isinstance(cell, list | tuple | dict):
+        elif isinstance(cell, CONTAINERS):
             cells += cell.values() if isinstance(cell, dict) else cell
             if len(cells) > PIECE_CHARACTERS:  # That is enough, and a list in memory may contain itself.
                 break
