@@ -155,3 +155,29 @@ def test_a_split_that_holds_its_own_labels(folder, files):
 def test_other_folders_of_folders_are_refused(folder, files):
     with pytest.raises(UsageError, match="no folder of text files for each class"):
         open_dataset(folder(files))
+
+
+def test_a_header_in_plain_parallel_files_is_no_row(folder):
+    assert read(folder({"reviews.txt": ["review", *TEXTS], "labels.txt": ["Label", *LABELS]}))[1] == ROWS
+
+
+def test_parallel_files_whose_columns_pandas_numbered(tmp_path):
+    pd.Series(TEXTS).to_csv(tmp_path / "X_train.csv", index=False)
+    pd.Series([0, 1]).to_csv(tmp_path / "y_train.csv", index=False)
+    with pytest.raises(UsageError, match="--header 1"):
+        read(tmp_path)
+    assert read(tmp_path, header=1)[1] == list(zip(TEXTS, "01", strict=True))
+
+
+def test_parallel_files_must_agree_on_ids_of_different_names(folder):
+    texts = {"texts.csv": ["tweet_id,text", "7,so dull", "9,so warm"]}
+    assert read(folder(texts | {"labels.csv": ["id,label", "7.0,neg", "9.0,pos"]}))[1][1] == (
+        "so warm",
+        "pos",
+    )
+    with pytest.raises(UsageError, match="different orders"):
+        read(folder(texts | {"labels.csv": ["id,label", "9,pos", "7,neg"]}))
+
+
+def test_mail_whose_names_end_in_a_checksum(folder):
+    assert read(folder({f"{label}/00001.{'7c5f' * 8}": text for text, label in ROWS}))[1] == ROWS

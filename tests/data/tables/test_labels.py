@@ -38,6 +38,7 @@ def once(odd, usual):
         lambda bits: str(list(np.array(bits))),
         *(lambda bits, mark=mark: mark.join(map(str, bits)) for mark in [" ", ",", ", ", ";", "|"]),
         lambda bits: "{" + ",".join(map(str, bits)) + "}",
+        lambda bits: "{" + ",".join("ft"[bit] for bit in bits) + "}",
     ],
 )
 def test_vectors_in_any_spelling(spell):
@@ -168,6 +169,10 @@ def test_the_labels_of_rows_without_text_are_not_classes():
         (once("1,2,3", "123"), "label", {}, [("class", 59), ("multilabel", 60), ("class", 60)]),
         (once(["a", "b"], [["a"], ["b"]]), "label", {}, [("class", 59), ("multilabel", 60)]),
         (once("a, c", "ab"), "label", {}, [("multilabel", 60), ("class", 60)]),
+        (once([0, 0], [[0, 1], [1, 0]]), "label", {}, [("class", 59), ("multilabel", 60)]),
+        (once({"a": 1, "b": 1}, [{"a": 1}, {"b": 1}]), "label", {}, [("class", 59), ("multilabel", 60)]),
+        (["a", "b", "c", "a b", "b c"], "label", {}, [("multilabel", 60), ("class", 60)]),
+        ([["O", "O", "PER"], ["O", "LOC", "O", "O"]], "labels", {}, [("multilabel", 60)]),
         (["010", "101"], "label", {}, [("multilabel", 60), ("class", 60)]),
         (["0,1", "1,1"], "label", {}, [("multilabel", 60), ("number", 60)]),
         (["3,10", "3", "10"], "label", {}, [("multilabel", 60), ("number", 60)]),
@@ -189,9 +194,22 @@ def test_each_remedy_of_a_refusal_works(cells, name, options, outcomes):
 
 def test_numbers_that_could_start_at_0_or_at_1():
     assert column([0, 2], classes="a,b,c")[1][:2] == column([1, 3], classes="a,b,c")[1][:2] == ["a", "c"]
-    with pytest.raises(UsageError, match="one name for each of those numbers"):
+    with pytest.raises(UsageError, match="--classes 0=a,1=b,2=c or --classes 1=a,2=b,3=c"):
         column([1, 2], classes="a,b,c")
-    assert column([1, 2], classes="b,c")[1][:2] == ["b", "c"]
+    assert column([1, 2], classes="b,c")[1][:2] == column([1, 2], classes="0=a,1=b,2=c")[1][:2] == ["b", "c"]
+    assert column([1, 2], classes="1=a,2=b,3=c")[1][:2] == ["a", "b"]
+
+
+def test_classes_may_spell_out_their_numbers(tmp_path):
+    mapping = write_lines(tmp_path / "mapping.txt", ["4\tgood", "-1\tbad", "2\tfair"])
+    for classes in ("4=good, -1 = bad,2=fair", mapping, {4: "good", -1: "bad", 2: "fair"}):
+        task, labels, _ = column([-1, 4.0, "Fair", "4=good"], classes=classes)
+        assert (task.classes, labels[:4]) == (("bad", "fair", "good"), ["bad", "good", "fair", "good"])
+    assert column([2], like=task)[1][0] == "fair"
+    assert column([2], like=task, classes="2=good,3=bad")[1][0] == "good"
+    assert column(["1=x", "y"], classes="1=x,y")[0].classes == ("1=x", "y")
+    with pytest.raises(UsageError, match="a different whole number"):
+        column([1], classes="1=a,1=b")
 
 
 def test_new_rows_may_be_numbered_otherwise_by_saying_so():
@@ -299,3 +317,52 @@ def test_a_task_of_the_first_release_reads_tables_as_it_did(tmp_path):
 def test_a_data_frame_with_arrays():
     frame = pd.DataFrame({"text": TEXTS[:2], "label": list(np.array([[1, 1, 0], [0, 0, 1]]))})
     assert [label for _, label in read(frame)[1]] == [("0", "1"), ("2",)]
+
+
+def test_spaces_join_labels_only_where_the_words_are_labels():
+    task, labels, _ = column(["3", "7", "9", "3 7", "7 9"], kind="multilabel")
+    assert (task.classes, labels[3]) == (("3", "7", "9"), ("3", "7"))
+    assert column(["3 9"], like=task)[1][0] == ("3", "9")
+    for names in (["Fiction", "Science", "Science Fiction"], ["bad", "good", "very bad", "very good"]):
+        assert column(names)[1][: len(names)] == names
+
+
+def test_a_dash_beside_only_a_tick_is_the_other_class():
+    assert column(["x", "-"])[1][:2] == ["x", "-"]
+
+
+def test_class_numbers_that_numpy_saved():
+    assert column([f"{number:.18e}" for number in (0, 1, 12)], classes="a,b,c")[1][:3] == ["a", "b", "c"]
+
+
+def test_a_total_and_an_average_below_numbered_rows(tmp_path):
+    rows = [f"{n},{text},{n % 5 + 0.5}" for n, text in enumerate(TEXTS)]
+    path = write_lines(tmp_path / "t.csv", ["id,text,score", *rows, "60,Total,150", ",Average,2.5"])
+    assert [text for text, _ in read(path)[1]] == TEXTS
+
+
+@pytest.mark.parametrize("lines", [["id,text", "1,mean", "2,total"], ["label,text", "Total,3 items to pay"]])
+def test_a_last_row_that_only_resembles_a_total_is_kept(tmp_path, lines):
+    rows = stream_examples(write_lines(tmp_path / "t.csv", lines), like=column("ab")[0])
+    assert [row.fields["text"] for row, _ in rows] == [line.split(",")[1] for line in lines[1:]]
+
+
+def test_a_column_per_label_as_the_command_line_spells_it():
+    assert read(table(text=TEXTS, a=[0, 1], b=[1, 1, 0], c="xy"), label=["a,b"])[0].classes == ("a", "b")
+
+
+def test_a_constant_column_of_ones_is_no_label():
+    assert read(table(text=TEXTS, project=[1], spam=[0, 1]))[0].columns["label"] == ("spam",)
+    assert read(table(text=TEXTS, project=[1], a=[0, 1], b=[0]))[0].classes == ("a", "b")
+    with pytest.raises(UsageError, match="--label"):
+        read(table(text=TEXTS, drafts=[0], cancelled=[0]))
+
+
+def test_a_few_long_remarks_are_no_rival_to_the_text():
+    remarks = [f"{TEXTS[n]}, which spilled into the next cell" if n < 3 else "" for n in range(60)]
+    assert read(table(v1="ab", v2=TEXTS, v3=remarks))[0].columns["text"] == ("v2",)
+
+
+def test_a_refusal_lists_a_column_of_links_as_a_possible_text():
+    with pytest.raises(UsageError, match="'url', 'type' is the text"):
+        read(table(url=[f"https://example.org/{n}" for n in range(60)], type=["safe", "phishing"]))

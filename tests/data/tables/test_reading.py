@@ -1,4 +1,5 @@
 import csv
+import gc
 import io
 import json
 import re
@@ -293,3 +294,10 @@ def test_numbers_as_people_write_them():
 def test_quote_marks_that_swallow_rows_are_told_from_cells_of_several_lines(read, lines, line):
     found = [re.search(r"on line (\d+)", notice.message)[1] for notice in read("\n".join(lines)).notices]
     assert found == ([str(line)] if line else [])
+
+
+def test_standard_input_stays_open(monkeypatch):
+    monkeypatch.setattr("sys.stdin", stream := io.TextIOWrapper(io.BytesIO(b"text,label\nso good,a\n")))
+    assert read_table("-").rows == [("so good", "a")]
+    gc.collect()
+    assert not stream.closed

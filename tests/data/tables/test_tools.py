@@ -25,6 +25,10 @@ def control(name, **value):
     return {"from_name": name, "value": value}
 
 
+def chat(*contents, roles=("user", "assistant")):
+    return [{"role": roles[n % 2], "content": content} for n, content in enumerate(contents)]
+
+
 def test_label_studio_settles_several_annotations():
     a, b = annotation("a"), annotation("b")
     export = tasks(
@@ -244,12 +248,7 @@ def test_chats_with_earlier_examples_and_without_an_answer(column, turn, roles):
 
 def test_chats_whose_answers_are_not_bare_labels():
     def chats(answers):
-        return table(
-            messages=[
-                [{"role": "user", "content": "hi"}, {"role": "assistant", "content": each}]
-                for each in answers
-            ]
-        )
+        return table(messages=[chat(text, each) for text, each in zip(TEXTS, answers, strict=False)])
 
     with pytest.raises(UsageError, match="free text"):
         open_dataset(chats(TEXTS))
@@ -276,3 +275,67 @@ def test_dotted_names_reach_nested_fields(tmp_path):
     ] * 1500
     with pytest.raises(UsageError, match=r"Unknown column 'post\.title'"):
         open_dataset(rows, **options | {"text": "post.title"})
+
+
+def test_chats_in_other_spellings(tmp_path):
+    rows = table(
+        conversation=[chat(text, "ab"[n % 2], roles=("User", "Chatbot")) for n, text in enumerate(TEXTS)]
+    )
+    expected = [(text, "ab"[n % 2]) for n, text in enumerate(TEXTS)]
+    assert read(rows)[1] == read(write_csv(tmp_path / "printed.csv", rows))[1] == expected
+
+
+def test_an_object_in_a_code_fence_is_no_class():
+    rows = table(
+        messages=[chat(TEXTS[n], f'```json\n{{"intent": "{name}"}}\n```') for n, name in enumerate("ab")]
+    )
+    with pytest.raises(UsageError, match=r"label\.intent"):
+        open_dataset(rows)
+    assert labels(rows, label="label.intent")[:2] == ["a", "b"]
+
+
+def test_a_closing_question_that_every_chat_asks_is_not_the_text():
+    rows = [{"messages": chat(text, "Read.", "Which team?", "ab"[n % 2])} for n, text in enumerate(TEXTS)]
+    with pytest.raises(UsageError, match=r"in every row.*such as 'messages\.0\.content'\."):
+        open_dataset(rows)
+    assert read(rows, text="messages.0.content")[1][:2] == [(TEXTS[0], "a"), (TEXTS[1], "b")]
+
+
+def test_label_studio_tasks_that_went_through_pandas(tmp_path):
+    export = [
+        task | {"project": 1, "total_annotations": 1} for task in tasks([annotation("a")], [annotation("b")])
+    ]
+    expected = [(TEXTS[0], "a"), (TEXTS[1], "b")]
+    assert read(pd.json_normalize(export))[1] == read(write_csv(tmp_path / "t.csv", export))[1] == expected
+
+
+def test_label_studios_choices_without_its_other_columns():
+    assert labels(table(text=TEXTS, topic=["a", '{"choices": ["a", "b"]}']))[:2] == [("a",), ("a", "b")]
+
+
+def test_the_addresses_of_uploaded_files_are_not_texts():
+    export = [
+        {"data": {"text": f"/data/upload/1/{n}-note.txt"}, "annotations": [annotation("ab"[n % 2])]}
+        for n in range(4)
+    ]
+    with pytest.raises(UsageError, match=r"names files.*--text data\.text"):
+        open_dataset(export)
+    assert len(labels(export, text="data.text")) == 4
+
+
+def test_hash_marks_join_labels_only_where_the_parts_are_labels():
+    assert labels(table(id=range(60), text=TEXTS, label=["a", "b", "a#b"]))[:3] == [
+        ("a",),
+        ("b",),
+        ("a", "b"),
+    ]
+    for names in (["FOOD#PRICE", "FOOD#TASTE", "WINE#PRICE"], ["C", "C#", "F#"]):
+        assert labels(table(id=range(60), data=TEXTS, label=names))[:3] == names
+
+
+@pytest.mark.parametrize("asked", [{}, {"label": ["RUDE", " RUDE ", "RUDE"]}])
+def test_prodigys_yes_or_no(asked):
+    rows = table(text=TEXTS, _input_hash=range(60), answer=["accept", "reject", "ignore"], **asked)
+    _, found, warnings = read(rows)
+    assert [label for _, label in found] == ["accept", "reject"] * 20
+    assert "20 rows whose answer in Prodigy was ignore" in warnings

@@ -3,32 +3,28 @@
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from unicodedata import normalize
 
 from gluetune.data.tables.cells import as_number
-from gluetune.data.tables.options import TableOptions
+from gluetune.data.tables.options import Classes, TableOptions
 from gluetune.data.tables.text import Text
 from gluetune.data.tables.values import label_key
 from gluetune.errors import UsageError, unknown
 from gluetune.messages import Notice, first_few
 from gluetune.tasks.task import Task
 
+#: A class with its number, as in `1=billing` or, with a tab, in TweetEval's `mapping.txt`.
+NUMBERED = re.compile(r"(-?\d{1,18}) *[=\t]\s*(.+)", re.DOTALL)
 _NEGATIVE = re.compile(r"(no|not|non)([\W_].*)?|n|f|false|neg|negative|ham|bad|normal|none|other|nein")
 _POSITIVE = re.compile(r"yes|y|true|pos|positive|spam|good|ja")
 
 
-def parse_classes(option: str | os.PathLike[str] | Sequence[str]) -> tuple[str, ...]:
-    """The names in `--classes`: `A,B,C`, or a file with one on each line."""
-    if isinstance(option, str | os.PathLike):
-        spelled = os.fspath(option)
-        if os.path.isfile(spelled):  # noqa: PTH113 - pathlib raises if a list is too long for a file name.
-            with Path(spelled).open("rb") as stream:
-                spelled = Text(spelled, stream, None).read().strip()
-        option = spelled.splitlines() if re.search(r"[\r\n]", spelled) else spelled.split(",")
-    classes = tuple(name for item in option if (name := str(item).strip()))
+def parse_classes(option: Classes) -> tuple[str, ...]:
+    """Return the names in `--classes`: `A,B,C`, `1=A,2=B`, or a file with one on each line."""
+    classes = tuple(name for _, name in _entries(option))
     if len(classes) < 2:
         raise UsageError(
             "bad_classes",
@@ -42,6 +38,36 @@ def parse_classes(option: str | os.PathLike[str] | Sequence[str]) -> tuple[str, 
 
 def chosen_classes(options: TableOptions) -> tuple[str, ...]:
     return parse_classes(option) if (option := options.get("classes")) else ()
+
+
+def chosen_numbering(options: TableOptions) -> dict[str, str]:
+    """Return the class that each number stands for, if `--classes` spells that out."""
+    entries = _entries(options.get("classes") or ())
+    return {str(number): name for number, name in entries if number is not None}
+
+
+def _entries(option: Classes) -> Sequence[tuple[int | None, str]]:
+    """Return each class's number, if all have one, and its name. A Python list holds only names."""
+    if isinstance(option, Mapping):
+        items = [f"{number}={name}" for number, name in option.items()]
+    elif isinstance(option, str | os.PathLike):
+        spelled = os.fspath(option)
+        if os.path.isfile(spelled):  # noqa: PTH113 - pathlib raises if a list is too long for a file name.
+            with Path(spelled).open("rb") as stream:
+                spelled = Text(spelled, stream, None).read().strip()
+        items = spelled.splitlines() if re.search(r"[\r\n]", spelled) else spelled.split(",")
+    else:
+        return [(None, name) for item in option if (name := str(item).strip())]
+    names = [name for item in items if (name := item.strip())]
+    numbered = sorted((int(found[1]), found[2]) for name in names if (found := NUMBERED.fullmatch(name)))
+    if len(numbered) < len(names) and not isinstance(option, Mapping):
+        return [(None, name) for name in names]
+    if len(dict(numbered)) < len(names):
+        raise UsageError(
+            "bad_classes",
+            "--classes must give each class a different whole number, as in 1=A,2=B.",
+        )
+    return numbered
 
 
 def ordered(found: Iterable[str]) -> tuple[str, ...]:

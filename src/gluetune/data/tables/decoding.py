@@ -1,7 +1,7 @@
 """Decoding a stream of bytes, in the encoding that the user names or that charset-normalizer finds."""
 
 import io
-from typing import IO, Any
+from typing import IO, Any, cast
 
 from gluetune.errors import UsageError
 
@@ -19,19 +19,22 @@ _CHOICE: dict[str, Any] = {
 
 
 def decode(name: str, stream: IO[bytes], encoding: str | None) -> io.TextIOWrapper:
-    """Return `stream` as text, with its line ends untouched. `name` is what messages call it."""
+    """Return `stream` as text, with its line ends untouched. `name` is what messages call it.
+
+    The library sees only a sample, so that a file of any size can be streamed.
+    """
     from charset_normalizer import from_bytes
 
-    sample = stream.read(_SAMPLE_BYTES)
-    stream = io.BufferedReader(_Rewound(sample, stream))
+    buffered = io.BufferedReader(cast(io.RawIOBase, stream), _SAMPLE_BYTES)
     if encoding is None:
+        sample = buffered.peek()
         if len(sample) == _SAMPLE_BYTES and (end := max(map(sample.rfind, b'\n "'))) > 0:
             sample = sample[: end + end % 2]  # The library must not be given half of a character.
         if (match := from_bytes(sample, **_CHOICE).best()) is None:
             raise undecodable(name, "UTF-8, UTF-16 or Windows-1252")
         encoding = match.encoding.replace("_", "-")
     try:
-        return io.TextIOWrapper(stream, encoding, newline="")
+        return io.TextIOWrapper(buffered, encoding, newline="")
     except LookupError:
         raise UsageError(
             "unknown_encoding", f"Unknown --encoding {encoding!r}. Use a name such as utf-8 or cp1252."
@@ -44,18 +47,3 @@ def undecodable(place: str, encoding: str) -> UsageError:
         f"{place} is not {encoding} text. Correct the damaged character, save the file as UTF-8, or name "
         "its encoding with --encoding (such as latin-1, shift_jis or utf-16-le).",
     )
-
-
-class _Rewound(io.RawIOBase):
-    """A stream with its first bytes put back, since standard input cannot seek."""
-
-    def __init__(self, start: bytes, rest: IO[bytes]) -> None:
-        self._start, self._rest = io.BytesIO(start), rest
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        chunk = self._start.read(len(buffer)) or self._rest.read(len(buffer))
-        buffer[: len(chunk)] = chunk
-        return len(chunk)

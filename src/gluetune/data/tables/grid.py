@@ -18,9 +18,11 @@ _MOST_WORDS_IN_A_NAME = 3
 #: A header is judged by at least this many rows, however long they are.
 _LEAST_HEAD_ROWS = 3
 _TOTAL = re.compile(
-    r"((grand|sub)[ -]?)?(totals?|totale|totaal|sum|summe|gesamt(summe|ergebnis)?)[\s:(]*(\d.{0,20})?",
+    r"((grand|sub)[ -]?)?(totals?|totale|totaal|sum|summe|gesamt(summe|ergebnis)?|average|mean)"
+    r"[\s:(]*(\d.{0,20})?",
     re.IGNORECASE,
 )
+_FIGURE = re.compile(r"[-+$€£(]?\d[\d\s.,:%$€£)]*([^\W\d]+\.?)?")
 #: A sum is looked for in this many rows at the end, since a footnote may follow it.
 _FOOT_ROWS = 3
 
@@ -107,22 +109,24 @@ def _without_total(
             yield foot.popleft()
     for number, cells in reversed(foot.copy()):
         filled = [as_text(cell).strip() for cell in cells if not is_blank(cell)]
-        if len(cells) > 1 and _is_total(filled):
+        if len(cells) > 1 and (word := _total_word(filled)):
             foot.remove((number, cells))
-            notices.append(
-                Notice("total_row", f"{name}: left out row {number}, which is a {filled[0]!r} row.")
-            )
+            message = f"{name}: left out row {number}, which sums up the table ({word!r})."
+            notices.append(Notice("total_row", message))
         elif len(filled) > 1:
             break
     yield from foot
 
 
-def _is_total(filled: list[str]) -> bool:
-    """A row such as `Total, 60` has the word first, a number, and nothing but numbers after the word."""
-    if not filled or not _TOTAL.fullmatch(filled[0]):
-        return False
-    figures = all(re.match(r"[-+$€£(]?\d", cell) for cell in filled[1:])
-    return figures and any(character.isdigit() for character in "".join(filled))
+def _total_word(filled: list[str]) -> str | None:
+    """Return the word of a row such as `Total, 60`, which otherwise has only figures.
+
+    One figure must follow the word, since `61, total` is an id and a text.
+    """
+    words = [cell for cell in filled if not _FIGURE.fullmatch(cell)]
+    if len(words) != 1 or not _TOTAL.fullmatch(words[0]):
+        return None
+    return words[0] if re.search(r"\d", "".join(filled[filled.index(words[0]) :])) else None
 
 
 def _given_header(name: str, filled: list[NumberedRow], header: int | str) -> tuple[int, bool]:

@@ -9,7 +9,7 @@ import shlex
 from collections.abc import Collection, Iterable
 
 from gluetune.data.tables import names
-from gluetune.data.tables.cells import as_text
+from gluetune.data.tables.cells import as_text, is_blank
 from gluetune.data.tables.containers import nested_names
 from gluetune.data.tables.profiles import Profile, profile_columns
 from gluetune.data.tables.table import Table
@@ -18,6 +18,11 @@ from gluetune.messages import first_few
 
 #: In a table this short the labels need not repeat, and this many codes may still be classes (`P1`, `P2`).
 _FEW = 20
+#: A column that is filled in a smaller share of the rows holds remarks, and is no rival to full sentences.
+_LEAST_TEXT_SHARE = 0.1
+_ITEMS_SHOWN = 3
+#: Label Studio exports the address of an uploaded file, and not its contents.
+_TEXT_FILE = re.compile(r"\S*/\S+\.txt")
 
 
 def guess_text(table: Table, profiles: list[Profile]) -> str:
@@ -41,13 +46,40 @@ def guess_text(table: Table, profiles: list[Profile]) -> str:
     )
     if len(candidates) == 1:
         return candidates[0].name
-    shown = [each.name for each in candidates or wordy or profiles]
+    shown = [*(each.name for each in candidates or profiles), *_nested(table, profiles)] or table.columns
+    cause = (
+        f"cannot tell which of {listing(shown)} is the text"
+        if len(shown) > 1
+        else f"only {listing(shown)} could be the text, and it does not look like prose"
+    )
     raise UsageError(
         "ambiguous_text",
-        f"{table.name}: cannot tell which of "
-        f"{listing([*shown, *_nested(table, profiles)] or table.columns)} is the text. Name it with --text; "
-        "repeat --text to join columns, or add --text-pair for a second text.",
+        f"{table.name}: {cause}. Name it with --text; repeat --text to join columns, or add --text-pair "
+        "for a second text.",
     )
+
+
+def check_text(table: Table, column: str) -> None:
+    """Refuse to learn from a column that was chosen for its name, if the texts are evidently elsewhere."""
+    cells = [cell for cell in table.cells(column) if not is_blank(cell)]
+    if len(cells) < 2:
+        return
+    if all(_TEXT_FILE.fullmatch(as_text(cell)) for cell in cells):
+        raise UsageError(
+            "ambiguous_text",
+            f"{table.name}: {column!r} names files, such as {cells[0][:60]!r}. Put their texts in the table. "
+            f"To learn from the names themselves, give --text {shlex.quote(column)}.",
+        )
+    if all(cell == cells[0] for cell in cells):
+        fields = _nested(table, profile_columns(table))
+        opened = table.with_columns({name: table.cells(name) for name in fields if name not in table.columns})
+        prose = [each for each in profile_columns(opened) if each.wordy and each.has_phrases]
+        if varied := [each.name for each in prose if not each.repeats]:
+            raise UsageError(
+                "ambiguous_text",
+                f"{table.name}: {column!r} is {as_text(cells[0])[:60]!r} in every row. Name the text with "
+                f"--text, such as {listing(varied)}.",
+            )
 
 
 def _prose(varied: list[Profile], words: list[Profile]) -> list[Profile]:
@@ -57,6 +89,8 @@ def _prose(varied: list[Profile], words: list[Profile]) -> list[Profile]:
     chosen = [each for each in varied if 2 * each.length > longest or each.has_phrases]
     only_names = not any(each.has_phrases for each in chosen)
     longer = [each for each in words if each not in chosen and each.length > longest]
+    if not only_names:
+        longer = [each for each in longer if len(each.values) >= _LEAST_TEXT_SHARE * each.rows]
     rivals = [each for each in longer if not each.repeats or (only_names and each.has_phrases)]
     return chosen and chosen + rivals
 
@@ -81,8 +115,9 @@ def guess_label(table: Table, taken: Collection[str]) -> tuple[str, ...]:
         return (_only(table, named),)
     if named:  # Partly labelled rows look like this, but so does an optional `Tags` column.
         return (_only(table, [each for each in profiles if each in named or each in repeating]),)
-    flags = [each.name for each in usable if each.flags]
-    if len(flags) > 1 and all(each.flags for each in repeating if each.mostly_filled):
+    flags = [each.name for each in usable if each.flags and not each.always_true]
+    some_vary = any(each.flags and not each.uniform for each in usable)
+    if len(flags) > 1 and some_vary and all(each.flags for each in repeating if each.mostly_filled):
         return tuple(flags)
     short = [each for each in usable if each.repeats or each.holds_lists or not each.has_phrases]
     if not (candidates := repeating or short):
@@ -165,9 +200,14 @@ def _separator_beside_labels(table: Table) -> str | None:
 
 
 def _nested(table: Table, profiles: list[Profile]) -> list[str]:
-    """Return the dotted names of the fields in the first row's objects."""
+    """Return the dotted names of the fields in the first row's objects, and in its lists of objects."""
     first = dict(zip(table.columns, table.rows[0], strict=True))
-    return [name for each in profiles for name in nested_names(each.name, first[each.name])]
+    found: list[str] = []
+    for name, cell in ((each.name, first[each.name]) for each in profiles):
+        items = enumerate(cell[:_ITEMS_SHOWN]) if isinstance(cell, list) else ()
+        found += nested_names(name, cell)
+        found += [field for position, item in items for field in nested_names(f"{name}.{position}", item)]
+    return found
 
 
 def listing(columns: Iterable[str]) -> str:

@@ -18,6 +18,9 @@ from gluetune.tasks.task import Kind
 
 KINDS: tuple[Kind, ...] = ("class", "multilabel", "number")
 _DELIMITERS = ";|,"
+#: doccano joins labels by the first of these, and many data sets by the second. Names hold them too,
+#: so they count only where most of the parts are also labels on their own.
+_INSIDE_NAMES = "# "
 _MOST_NUMBERED_CLASSES = 20
 _MOSTLY = 0.9
 #: From this many rows on, a single one is an exception.
@@ -40,10 +43,17 @@ def split_labels(text: str, delimiter: str) -> tuple[str, ...]:
     return tuple(name for part in text.split(delimiter) if (name := part.strip()))
 
 
-def find_delimiter(values: Iterable[Value]) -> str:
+def find_delimiter(values: Iterable[Value], classes: Iterable[str] = ()) -> str:
+    """Return the mark that joins several labels in a cell. `classes` are names that are already known."""
     texts = [value.text for value in values if value.items is None]
     # A comma may be part of a label's name, so it counts only where there is no other mark.
     counts = {mark: sum(mark in text for text in texts) for mark in _DELIMITERS}
+    if not any(counts.values()):
+        alone = {*texts, *classes}
+        for mark in _INSIDE_NAMES:
+            joined = [parts for text in texts if len(parts := split_labels(text, mark)) > 1]
+            if 2 * sum(map(alone.issuperset, joined)) > len(joined):
+                return mark
     return max(_DELIMITERS, key=lambda mark: (counts[mark] > 0, mark != ",", counts[mark]))
 
 
@@ -57,10 +67,9 @@ class LabelColumn:
 
     def kind(self, *, vectors: bool) -> Kind:
         if vectors:
-            return "class" if all(sum(positions(value) or []) == 1 for value in self.counts) else "multilabel"
+            return self._kind_of_marks([value for value in self.counts if sum(positions(value) or []) != 1])
         if any(value.marked for value in self.counts):
-            exclusive = all(value.single and len(value.marked) > 1 for value in self.counts)
-            return "class" if exclusive else "multilabel"
+            return self._kind_of_marks([value for value in self.counts if not value.single])
         if might_be_vectors(self.counts):
             other: Kind = "number" if "," in next(iter(self.counts)).text else "class"
             raise self._unclear(self.counts, "vectors of 0 and 1", "multilabel", other)
@@ -73,8 +82,22 @@ class LabelColumn:
             return self._kind_of_numbers(numbers)
         return "number" if self._are_measurements() else "class"
 
+    def _kind_of_marks(self, odd: list[Value]) -> Kind:
+        """`odd` holds the vectors or objects that do not mark exactly one class."""
+        if odd:
+            self._refuse_exceptions(odd, "no class or several", "multilabel")
+        return "multilabel" if odd else "class"
+
     def _kind_of_lists(self) -> Kind:
         if several := [value for value in self.counts if value.items and not value.single]:
+            repeating = [value for value in several if len(set(value.items or ())) < len(value.items or ())]
+            if 2 * self._rows(repeating) > self._rows(several) > 1:
+                raise UsageError(
+                    "ambiguous_kind",
+                    f"{self.place(repeating[0])}: {repeating[0].text[:80]!r} repeats a name, as a tag for "
+                    "each word or a vote from each annotator does. Name the column of the whole text's label "
+                    "with --label. If every name in the list applies, give --kind multilabel.",
+                )
             self._refuse_exceptions(several, "several labels", "multilabel")
             return "multilabel"
         if numbers := self._numbers():
@@ -121,6 +144,10 @@ class LabelColumn:
         joined = [value for value, each in lists.items() if not loose.isdisjoint(each)]
         if not joined or 2 * len(joined) < len(lists):
             return False
+        if delimiter == " ":
+            if len(joined) == 1:  # `Science Fiction` is a class beside `Science` and `Fiction`.
+                return False
+            raise self._unclear(joined, "lists of labels", "multilabel", "class")
         if delimiter == ",":
             # In `Fees, interest, or other charges` beside `Fees`, some part has no life of its own.
             company = Counter(part for each in parts.values() for part in set(each))

@@ -80,7 +80,8 @@ class LabelCells:
     def _not_labels(self) -> frozenset[str]:
         if len(self.columns) != 1:
             return self.skipped
-        marks = missing.sure_marks(text.strip() for text in set(self._texts) if isinstance(text, str))
+        written = {text.strip() for text in set(self._texts) if isinstance(text, str)} - {""}
+        marks = missing.sure_marks(written)
         return self.skipped | (marks - set(map(label_key, [*self.classes, *self.declared_classes])))
 
     def _distinct_values(self, texts: set[str]) -> dict[str, Value | NoLabel]:

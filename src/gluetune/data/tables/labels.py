@@ -9,6 +9,7 @@ from typing import Literal
 
 from gluetune.data.tables import missing
 from gluetune.data.tables.cells import as_number
+from gluetune.data.tables.classes import NUMBERED
 from gluetune.data.tables.containers import nested_names
 from gluetune.data.tables.formats import fasttext
 from gluetune.data.tables.kinds import find_delimiter, split_labels
@@ -41,7 +42,7 @@ class Scheme:
             _refuse_thousands(cells)
             interpret = partial(_number, cells)
         else:
-            interpret = partial(self._label, cells, find_delimiter(cells.counts))
+            interpret = partial(self._label, cells, find_delimiter(cells.counts, self._spellings))
         labels: dict[Value | NoLabel, Label | NoLabel] = {value: interpret(value) for value in cells.counts}
         labels[BLANK] = () if self.kind == "multilabel" else NoLabel()
         for value in set(cells.values) - labels.keys():
@@ -50,7 +51,7 @@ class Scheme:
 
     def written_names(self, cells: LabelCells) -> set[str]:
         """Return the names or numbers that the cells use, including those that an object marks as false."""
-        delimiter = find_delimiter(cells.counts)
+        delimiter = find_delimiter(cells.counts, self._spellings)
         found = {
             name for value in cells.counts for name in (*self._names(cells, delimiter, value), *value.marked)
         }
@@ -77,7 +78,9 @@ class Scheme:
             )
             return [Notice("unknown_label", message)]
         remedy = f"Correct the label, or leave out its rows with {missing.skip_option(name)}."
-        if self.origin == "--classes":
+        if self.origin == "--classes" and self.numbering and re.fullmatch(r"-?\d+", name):
+            remedy += " If it is a class, give every class its number in --classes, as in 1=A,2=B."
+        elif self.origin == "--classes":
             remedy += " If it is a class, add a name for it to --classes."
         elif re.fullmatch(r"\d+", name):
             # For a checkpoint, --classes renames the outputs and leaves the table's numbers as they are.
@@ -92,8 +95,14 @@ class Scheme:
 
     def find_class(self, name: str) -> str | None:
         """Return the class that a name or a number stands for, in any letter case."""
+        if (spelled_out := NUMBERED.fullmatch(name)) and self.numbering.get(spelled_out[1]) == spelled_out[2]:
+            name = name if name in self._positions else spelled_out[1]  # Surveys label rows `1 = poor`.
         name = self.numbering.get(whole_number(name), name)
         return name if name in self._positions else self._by_key.get(label_key(name))
+
+    @property
+    def _spellings(self) -> tuple[str, ...]:
+        return (*self.classes, *self.numbering)
 
     @cached_property
     def _positions(self) -> dict[str, int]:

@@ -93,9 +93,9 @@ def _unnamed_texts(profiles: list[Profile]) -> list[tuple[str, ...]]:
 
 
 def _label_option(table: Table, options: TableOptions, *, required: bool) -> tuple[str, ...]:
-    option = options.get("label")
-    if isinstance(option, str) and table.find(option) is None:
-        option = option.split(",")
+    option = listed(options.get("label"))
+    if len(option) == 1 and isinstance(option[0], str) and table.find(option[0]) is None:
+        option = tuple(option[0].split(","))
     try:
         return _resolved(table, option)
     except UsageError:

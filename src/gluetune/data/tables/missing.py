@@ -3,7 +3,7 @@
 import re
 import shlex
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
 from gluetune.data.tables.cells import as_number
 from gluetune.messages import Notice
@@ -13,6 +13,7 @@ _SURE = frozenset(
     {"-", "--", "–", "—", "?", "nan", "<na>", "null", "\\n", "{}"}
     | {"#n/a", "#null!", "#value!", "#ref!", "#name?", "#div/0!", "#num!"}
 )
+_DASHES = frozenset({"-", "--", "–", "—"})
 #: These may well be classes: North America, "not applicable", or none of the others.
 _DOUBTFUL = frozenset({"na", "n/a", "n.a.", "none", "nil", "missing", "unlabeled", "unlabelled"})
 #: Where labels are numbers, every mark is sure.
@@ -21,8 +22,13 @@ MARKS = _SURE | _DOUBTFUL
 _FEW_NEGATIVES = 0.15
 
 
-def sure_marks(names: Iterable[str]) -> frozenset[str]:
-    """Return the marks that mean no label among `names`. Beside `+` or `!`, `-` and `?` are classes."""
+def sure_marks(names: set[str]) -> frozenset[str]:
+    """Return the marks that mean no label among `names`.
+
+    Beside `+` or `!`, `-` and `?` are classes. Beside nothing but a tick such as `x`, a dash says no.
+    """
+    if len(others := names - _DASHES) == 1 and others.pop().casefold() in ("x", "✓", "✔"):
+        return _SURE - _DASHES
     signs = any(name not in _SURE and re.fullmatch(r"[-+−±!?.,;:=~*/<>]{1,3}", name) for name in names)
     return _SURE - {"-", "--", "?"} if signs else _SURE
 

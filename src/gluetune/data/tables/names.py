@@ -13,6 +13,10 @@ def column_key(name: str) -> str:
     return fold(name.removeprefix("data."))
 
 
+def is_id(name: str) -> bool:
+    return column_key(name) in ID or bool(re.search(r"(?i:[\W_]id)$|[a-z]I[dD]$", name))
+
+
 TEXT = frozenset(
     {"text", "texts", "sentence", "content", "body", "message", "review", "comment", "tweet", "document"}
     | {"query", "utterance", "description", "question", "input", "reviewtext", "commenttext"}

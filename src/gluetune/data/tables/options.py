@@ -1,11 +1,13 @@
 """The options of every command that reads a table. Whatever is left out, or None, is inferred."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from os import PathLike
 from typing import Literal, TypedDict
 
 #: A column's name, or its position from 1.
 Column = str | int
+#: `A,B,C`, `1=A,2=B`, a file with one of those on each line, the names, or the name of each number.
+Classes = str | PathLike[str] | Sequence[str] | Mapping[int, str]
 
 
 class TableOptions(TypedDict, total=False):
@@ -16,8 +18,7 @@ class TableOptions(TypedDict, total=False):
     label: Column | Sequence[Column] | None
     id: Column | None
     group: Column | None
-    #: `A,B,C`, a file with one name per line, or the names.
-    classes: str | PathLike[str] | Sequence[str] | None
+    classes: Classes | None
     #: Of two classes, the one that precision, recall and F1 are about.
     positive: str | int | None
     #: Labels that mean "no label". Their rows are left out.

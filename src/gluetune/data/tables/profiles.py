@@ -56,6 +56,15 @@ class Profile:
     def flags(self) -> bool:
         return {value.casefold() for value in self.values} <= TRUE | FALSE
 
+    @property
+    def uniform(self) -> bool:
+        """Every row has the same value. A column of ticks and blanks is constant, and not uniform."""
+        return self.constant and len(self.values) == self.rows
+
+    @property
+    def always_true(self) -> bool:
+        return self.uniform and self.values[0].casefold() in TRUE
+
     @cached_property
     def codes(self) -> bool:
         return 2 * sum(bool(_CODE.fullmatch(value)) for value in self.values) > len(self.values)
@@ -63,7 +72,7 @@ class Profile:
     @property
     def bookkeeping(self) -> bool:
         """Ids, row numbers, dates and links are neither the text nor the label."""
-        if self.folded in names.ID or re.search(r"(?i:[\W_]id)$|[a-z]I[dD]$", self.name):
+        if names.is_id(self.name):
             return True
         return self.counts_up or all(map(_DATE_OR_ADDRESS.fullmatch, self.values))
 

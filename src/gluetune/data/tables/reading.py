@@ -125,12 +125,12 @@ def _read_file(
             yield from read_grid(name, records, options.get("header"), expected, notes)
         else:
             text = Text(name, stream, options.get("encoding"))
-            _refuse_formats(
-                name, [title for title, at in _UNSUPPORTED_STARTS.items() if at.match(text.sample)]
-            )
-            for piece in _read_text(text, suffix, options, expected, expect_separator):
-                piece.notices, text.notices = text.notices + piece.notices, []
-                yield piece
+            try:
+                for piece in _read_text(text, suffix, options, expected, expect_separator):
+                    piece.notices, text.notices = text.notices + piece.notices, []
+                    yield piece
+            finally:
+                text.detach()  # Standard input must stay open.
 
 
 def _refuse_formats(name: str, titles: list[str]) -> None:
@@ -144,6 +144,7 @@ def _refuse_formats(name: str, titles: list[str]) -> None:
 def _read_text(
     text: Text, suffix: str, options: TableOptions, expected: set[str], expect_separator: str | None
 ) -> Iterator[Table]:
+    _refuse_formats(text.name, [title for title, at in _UNSUPPORTED_STARTS.items() if at.match(text.sample)])
     if suffix in (".json", *_JSON_LINES) or (suffix not in _DELIMITED and _JSON_START.match(text.sample)):
         whole = suffix == ".json" or text.sample.lstrip().startswith("[")
         objects = mappings.json_document(text) if whole else mappings.json_lines(text)

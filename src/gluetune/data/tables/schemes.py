@@ -1,12 +1,13 @@
 """Choosing the scheme that labels are read by: from the tables themselves, or from a trained model."""
 
 import re
+import shlex
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from gluetune.data.tables.cells import as_number
-from gluetune.data.tables.classes import chosen_classes, ordered
+from gluetune.data.tables.classes import chosen_classes, chosen_numbering, ordered
 from gluetune.data.tables.kinds import LabelColumn, chosen_kind
 from gluetune.data.tables.label_cells import LabelCells
 from gluetune.data.tables.labels import Scheme
@@ -18,6 +19,7 @@ from gluetune.messages import first_few, log
 from gluetune.tasks.task import Kind, Task
 
 _INTEGER = re.compile(r"-?\d{1,18}")
+_MOST_CLASSES_SHOWN = 12
 
 
 def infer_scheme(splits: Sequence[LabelCells], options: TableOptions) -> Scheme:
@@ -40,6 +42,8 @@ def infer_scheme(splits: Sequence[LabelCells], options: TableOptions) -> Scheme:
         classes = chosen or tuple(map(str, range(width)))
         return Scheme(kind, classes, _by_position(lead, classes, width, tell=bool(chosen)), width)
 
+    if numbering := chosen_numbering(options):
+        return Scheme(kind, chosen, _told(numbering))
     scheme = Scheme(kind, chosen or declared)
     found = set().union(*map(scheme.written_names, labelled))
     if chosen:
@@ -69,6 +73,8 @@ def scheme_like(like: Task, cells: LabelCells, options: TableOptions) -> Scheme:
         classes = chosen or names or (like.classes if numbers_only else ())
         return replace(scheme, numbering=_by_position(cells, classes, width), vector_width=width)
 
+    if numbering := chosen_numbering(options):
+        return replace(scheme, numbering=_told(numbering))
     found = set(map(whole_number, scheme.written_names(cells)))
     if any(map(scheme.find_class, found)):
         return scheme
@@ -142,15 +148,21 @@ def _numbering(
         elif highest == len(classes) or (lowest == 1 and len(numbers) > len(classes)):
             start = 1
         else:
-            fewer = ", or give --classes one name for each of those numbers" if len(numbers) > 1 else ""
             raise UsageError(
                 "ambiguous_numbering",
                 f"{cells.table.name} has the labels {first_few(numbers)}, and --classes has "
-                f"{len(classes):,} names, so it is unclear which number is which. Write the names in the "
-                f"table{fewer}.",
+                f"{len(classes):,} names, so it is unclear which number is which. Give each name its "
+                f"number, as in {_numbered_from(0, classes)} or {_numbered_from(1, classes)}.",
             )
         numbers = [str(start + position) for position in range(len(classes))]
     return _told(dict(zip(numbers, classes, strict=True)))
+
+
+def _numbered_from(start: int, classes: Sequence[str]) -> str:
+    """Spell the `--classes` that gives these names consecutive numbers, ready for a shell."""
+    entries = [f"{number}={name}" for number, name in enumerate(classes, start)]
+    shown = entries if len(entries) <= _MOST_CLASSES_SHOWN else [*entries[:2], "..."]
+    return f"--classes {shlex.quote(','.join(shown))}"
 
 
 def _told(numbering: Mapping[str, str]) -> Mapping[str, str]:

@@ -13,10 +13,11 @@ from gluetune.data.tables.declaration import declare_table, text_fields
 from gluetune.data.tables.examples import drop_incomplete, has_text, make_examples, usable_ids
 from gluetune.data.tables.folders import ALL
 from gluetune.data.tables.formats.known import find_format
+from gluetune.data.tables.guessing import check_text
 from gluetune.data.tables.kinds import chosen_kind
 from gluetune.data.tables.label_cells import LabelCells
 from gluetune.data.tables.layout import Columns
-from gluetune.data.tables.options import TableOptions, skipped_labels
+from gluetune.data.tables.options import TableOptions, listed, skipped_labels
 from gluetune.data.tables.schemes import infer_scheme, scheme_like
 from gluetune.data.tables.table import Table, join
 from gluetune.data.tables.values import label_key
@@ -64,6 +65,8 @@ class SplitTables:
         columns = self._lead_columns(table, labels=labels)
         loaded = {lead: self._loaded(table, columns, columns.get("label", ()))}
         if self.like is None:
+            if labels and "text_pair" not in columns and not listed(self.options.get("text")):
+                check_text(table, columns["text"][0])
             others = [split for split in _USUAL_SPLITS if split in self.pieces and split != lead]
             loaded |= {split: self._load(split, columns) for split in others}
             cells = [each.labels for each in loaded.values()]

@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Iterator
+from io import BufferedReader
 from itertools import chain
-from typing import IO
+from typing import IO, cast
 
 from gluetune.data.tables import limits
 from gluetune.data.tables.decoding import ONE_BYTE, decode, undecodable
@@ -51,6 +52,10 @@ class Text:
 
     def read(self) -> str:
         return "".join(chain(self._head, self._rest))
+
+    def detach(self) -> None:
+        """Let go of the stream, which is otherwise closed with this object."""
+        cast(BufferedReader, self._stream.detach()).detach()
 
     def _read_lines(self) -> Iterator[str]:
         """Yield the lines, cutting any that is past the limit so that it cannot fill the memory."""

@@ -9,6 +9,7 @@ from gluetune.data.tables.cells import FALSE, TRUE, as_number, as_text
 from gluetune.data.tables.containers import as_container
 
 _WHOLE_NUMBER = re.compile(r"([+-]?\d+)[.,]0{1,2}")
+_SAVED_BY_NUMPY = re.compile(r"-?\d\.\d{18}e\+0\d")
 
 
 class Value(NamedTuple):
@@ -32,6 +33,9 @@ class Value(NamedTuple):
 def read_value(text: str) -> Value:
     """Interpret a cell that `name_of` has trimmed."""
     container = as_container(text)
+    if isinstance(container, Mapping) and list(container) == ["choices"]:
+        # Label Studio writes this among bare names, in an export that may have lost its other columns.
+        container = container["choices"] if isinstance(container["choices"], list) else container
     if container is None:
         return Value(text)
     members = container.values() if isinstance(container, Mapping) else container
@@ -58,7 +62,9 @@ def name_of(cell: Any) -> str:
 
 
 def whole_number(name: str) -> str:
-    """pandas writes the class 1 as `1.0` once its column has a blank."""
+    """pandas writes the class 1 as `1.0` once its column has a blank, and NumPy with 18 decimals."""
+    if _SAVED_BY_NUMPY.fullmatch(name) and float(name).is_integer():
+        return str(int(float(name)))
     return whole[1] if (whole := _WHOLE_NUMBER.fullmatch(name)) else name
 
 

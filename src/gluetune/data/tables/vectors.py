@@ -6,7 +6,7 @@ from collections import Counter
 from gluetune.data.tables.cells import as_number
 from gluetune.data.tables.values import Value
 
-_TRUTH = {"true": 1.0, "false": 0.0}
+_TRUTH = {"true": 1.0, "t": 1.0, "yes": 1.0, "false": 0.0, "f": 0.0, "no": 0.0}
 #: `0,1` may be a decimal and `010` a class's code, so these are vectors only if the user says so.
 _UNCLEAR = re.compile(r"[01],[01]|[01]{2,}")
 

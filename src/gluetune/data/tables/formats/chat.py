@@ -1,19 +1,22 @@
 """Conversations for fine-tuning a chat model, in which the assistant's last message is the label."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
 from gluetune.data.tables import names
+from gluetune.data.tables.containers import as_container
 from gluetune.data.tables.formats.annotations import blank_is_unlabelled, first_filled, map_rows
 from gluetune.data.tables.table import Table
 from gluetune.errors import UsageError
 
-#: As OpenAI, ShareGPT and Gemini spell them.
-_COLUMNS = ("messages", "conversations", "contents")
-_USER, _ASSISTANT = ("user", "human"), ("assistant", "gpt", "model")
+#: As OpenAI, ShareGPT, Gemini and Cohere spell them.
+_COLUMNS = ("messages", "conversations", "conversation", "contents")
+_USER, _ASSISTANT = ("user", "human"), ("assistant", "gpt", "model", "chatbot")
 _MOST_WORDS_IN_A_LABEL = 5
+_CODE_FENCE = re.compile(r"\s*```\w*\n(.*)```\s*", re.DOTALL)
 
 
 def matches(table: Table) -> bool:
@@ -32,16 +35,20 @@ def read(table: Table) -> Table:
 
 def _column(table: Table) -> str | None:
     for column in _COLUMNS:
-        turns = first_filled(table, column)
-        if isinstance(turns, list) and isinstance(turns[0], Mapping) and turns[0].keys() & {"role", "from"}:
+        turns = as_container(first_filled(table, column))
+        first = turns[0] if isinstance(turns, list) and turns else None
+        if isinstance(first, Mapping) and first.keys() & {"role", "from"}:
             return column
     return None
 
 
-def _exchange(turns: list[Mapping[str, Any]]) -> tuple[str, str | None]:
+def _exchange(cell: Any) -> tuple[str, str | None]:
     """Return what the user said since the assistant last spoke, and the closing answer if there is one."""
-    said = [(turn.get("role") or turn["from"], _content(turn)) for turn in turns]
+    turns = cell if (parsed := as_container(cell)) is None else parsed
+    said = [((turn.get("role") or turn["from"]).strip().casefold(), _content(turn)) for turn in turns]
     answer = said.pop()[1] if said and said[-1][0] in _ASSISTANT else None
+    if fenced := _CODE_FENCE.fullmatch(answer or ""):
+        answer = fenced[1]
     latest = list(takewhile(lambda turn: turn[0] not in _ASSISTANT, reversed(said)))
     return "\n".join(content for role, content in reversed(latest) if role in _USER), answer
 

@@ -1,5 +1,6 @@
 """A folder per class, with a text file per row, as IMDB and 20 Newsgroups come."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -85,5 +86,6 @@ def visible(folder: Path) -> list[Path]:
 
 
 def _is_document(path: Path) -> bool:
-    """Collections of mail and news end their files' names in a number, or in nothing."""
-    return (path.suffix.casefold() in _TEXT_SUFFIXES or path.suffix[1:].isdecimal()) and path.is_file()
+    """Collections of mail and news end their files' names in a number, a checksum or nothing."""
+    numbered = re.fullmatch(r"\.(\d+|[0-9a-f]{32})", path.suffix)
+    return (path.suffix.casefold() in _TEXT_SUFFIXES or bool(numbered)) and path.is_file()

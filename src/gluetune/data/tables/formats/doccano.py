@@ -62,7 +62,10 @@ def _labels(table: Table, column: str) -> list[Any]:
         documents = list(zip(ids, texts, strict=True))
         if len(set(documents)) < len(documents):
             return merged(documents, list(zip(users, cells, strict=True)), _agreed)
-    if any(isinstance(cell, str) and _JOINT.search(cell) for cell in cells):
+    written = {cell for cell in cells if isinstance(cell, str)}
+    parts = {part for cell in written if _JOINT.search(cell) for part in _JOINT.split(cell)}
+    # Other tables have the columns `id,data,label` too, and classes such as `FOOD#QUALITY`.
+    if parts and (table.columns[:3] != _WITH_DATA or parts & written):
         cells = [_JOINT.split(cell) if isinstance(cell, str) and cell else cell for cell in cells]
     if len({as_text(cell) for cell in cells if not is_blank(cell) and cell != []}) == 1:
         return cells  # In a project with one label, its absence is the other answer.

@@ -29,13 +29,28 @@ _CANCELLED = NoLabel("whose annotations were all skipped or rejected")
 
 def matches_tasks(table: Table) -> bool:
     """Tasks that are yet to be imported have nothing but `data`."""
-    is_task = bool(_TASK_KEYS & set(table.columns)) or set(table.columns) <= {"id", "data", "meta"}
-    return is_task and isinstance(first_filled(table, "data"), Mapping)
+    annotated = bool(_TASK_KEYS & set(table.columns))
+    if annotated and _flattened_fields(table):
+        return True
+    is_task = annotated or set(table.columns) <= {"id", "data", "meta"}
+    return is_task and isinstance(_parsed(first_filled(table, "data")), Mapping)
+
+
+def _flattened_fields(table: Table) -> tuple[str, ...]:
+    """pandas' `json_normalize` leaves a column for each field, in place of `data`."""
+    fields = tuple(column for column in table.columns if column.startswith("data."))
+    return () if "data" in table.columns else fields
+
+
+def _parsed(cell: Any) -> Any:
+    """Return the list or object that pandas printed into a cell, or else the cell."""
+    return cell if (container := as_container(cell)) is None else container
 
 
 def read_tasks(table: Table) -> Table:
     """Add a column for each field of `data`, and one for each control under the name that it has."""
-    data = map_rows(table, _TOOL, lambda task: dict(task["data"].items()))
+    flattened = _flattened_fields(table)
+    data = map_rows(table, _TOOL, lambda task: {} if flattened else dict(_parsed(task["data"]).items()))
     annotations = map_rows(table, _TOOL, _annotations)
     fields = dict.fromkeys(key for each in data for key in each)
     controls = dict.fromkeys(name for task in annotations for each in task or () for name in each)
@@ -53,7 +68,7 @@ def read_tasks(table: Table) -> Table:
     cells += [[_shown(label) for label in labels(table, column)] for column in control_of]
     return replace(
         table.with_columns(dict(zip(added, cells, strict=True))),
-        text_columns=added[: len(fields)],
+        text_columns=flattened or added[: len(fields)],
         label_columns=tuple(control_of),
         read_labels=labels,
     )
@@ -61,7 +76,7 @@ def read_tasks(table: Table) -> Table:
 
 def _annotations(task: Row) -> list[dict[str, Any]] | None:
     """Return each counted annotation's answers by control, or None if every annotation was withdrawn."""
-    every = task.get("annotations") or task.get("completions") or []
+    every = _parsed(task.get("annotations") or task.get("completions") or [])
     kept = [
         each
         for each in every

@@ -3,20 +3,23 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any, Self
 
-from gluetune.data.tables.cells import as_text, is_blank
+from gluetune.data.tables import names
+from gluetune.data.tables.cells import is_blank
 from gluetune.data.tables.options import TableOptions
 from gluetune.data.tables.reading import SUFFIXES, read_pieces
 from gluetune.data.tables.table import Table, in_pieces
 from gluetune.data.tables.text import Text
+from gluetune.data.tables.values import label_key
 from gluetune.errors import UsageError
 from gluetune.messages import Notice
 
 LABEL_WORDS = frozenset({"label", "labels", "y", "target", "targets", "gold"})
-TEXT_WORDS = frozenset({"text", "texts", "x", "sentences", "data", "docs", "in"})
+TEXT_WORDS = frozenset({"text", "texts", "x", "sentences", "reviews", "tweets", "data", "docs", "in"})
 
 #: A row's number in its file, and its cells by column.
 _Row = tuple[int, dict[str, Any]]
@@ -70,17 +73,30 @@ class ParallelFiles:
                 raise UsageError(
                     "unequal_files",
                     f"{shorter} has {count:,} rows, and {longer} has more, so texts and labels cannot be "
-                    "paired. Give them one row each for every example.",
+                    "paired. Give them one row each for every example, or say whether they start with a "
+                    "header by --header 1 or --header none. If one of them is a whole table, give its path.",
                 )
-            # pandas writes its index into both files.
-            for column in text[1].keys() & label[1].keys():
-                if as_text(text[1][column]) != as_text(label[1][column]):
+            for column, other in _keys(tuple(text[1]), tuple(label[1])):
+                if label_key(text[1][column]) != label_key(label[1][other]):
                     raise UsageError(
                         "unequal_files",
                         f"{self.texts} and {self.labels} differ in the column {column!r} of row {text[0]}, "
-                        "so their rows may be in different orders. Join them into one table.",
+                        "so their rows may be in different orders. Join them into one table, and give that.",
                     )
             yield text[0], text[1] | label[1]
+
+
+@lru_cache(maxsize=1)
+def _keys(text_columns: tuple[str, ...], label_columns: tuple[str, ...]) -> list[tuple[str, str]]:
+    """Pair the columns that must agree: the shared ones, such as pandas' index, and the files' ids."""
+    shared = [(column, column) for column in text_columns if column in label_columns]
+    ids = [
+        [column for column in columns[:-1] if names.is_id(column)]
+        for columns in (text_columns, label_columns)
+    ]
+    if not any(names.is_id(column) for column, _ in shared) and len(ids[0]) == len(ids[1]) == 1:
+        return [*shared, (ids[0][0], ids[1][0])]
+    return shared
 
 
 def _read(path: Path, column: str, options: TableOptions, notices: list[Notice]) -> Iterator[_Row]:
@@ -88,12 +104,18 @@ def _read(path: Path, column: str, options: TableOptions, notices: list[Notice])
         with path.open("rb") as stream:
             text = Text(str(path), stream, options.get("encoding"))
             notices += text.notices
-            yield from enumerate(({column: line.rstrip("\r\n")} for line in text.lines()), 1)
+            header = str(options.get("header") or "").strip()
+            familiar = names.TEXT if column == "text" else names.LABEL
+            for number, line in enumerate(text.lines(), 1):
+                if number > 1 or not (header == "1" if header else names.fold(line) in familiar):
+                    yield number, {column: line.rstrip("\r\n")}
         return
     for piece in read_pieces(path, options):
         notices += piece.notices
         *index, last = piece.columns
-        names = (*index, column if last == f"column {len(piece.columns)}" else last)
+        # pandas calls a column without a name `0`.
+        unnamed = last == f"column {len(piece.columns)}" or last == "0"
+        titles = (*index, column if unnamed else last)
         yield from zip(
-            piece.row_numbers, (dict(zip(names, row, strict=True)) for row in piece.rows), strict=True
+            piece.row_numbers, (dict(zip(titles, row, strict=True)) for row in piece.rows), strict=True
         )

@@ -12,6 +12,7 @@ from gluetune.data.tables.table import NoLabel, Table
 _TOOL = "Prodigy"
 _ANSWERS = {"accept", "reject", "ignore"}
 _NOT_ACCEPTED = NoLabel("whose answer in Prodigy was reject or ignore")
+_IGNORED = NoLabel("whose answer in Prodigy was ignore")
 
 
 class _Annotation(NamedTuple):
@@ -31,19 +32,21 @@ def matches(table: Table) -> bool:
 
 def read(table: Table) -> Table:
     """The label's column is named only for messages: its values come from `answer` as well."""
-    columns = [column for column in ("accept", "label") if column in table.columns]
+    columns: list[str] = [column for column in ("accept", "label") if column in table.columns]
+    if not {"spans", "tokens", "relations"} & set(table.columns):
+        columns.append("answer")  # Without a label to ask about, the text itself was accepted or rejected.
     return replace(table, label_columns=tuple(columns[:1]), read_labels=_labels)
 
 
 def _labels(table: Table, _: str) -> list[Any]:
     annotations = map_rows(table, _TOOL, _annotation)
     asked = {each.asked for each in annotations if each.answer != "ignore" and each.asked}
-    yes_or_no = len(asked) == 1 and all(each.chosen is None for each in annotations)
+    yes_or_no = len(asked) <= 1 and all(each.chosen is None for each in annotations)
 
     def combine(about_one_text: list[_Annotation]) -> Any:
         answered = [each for each in about_one_text if each.answer != "ignore"]
         if not answered:
-            return _NOT_ACCEPTED
+            return _IGNORED if yes_or_no else _NOT_ACCEPTED
         if yes_or_no:
             return consensus(each.answer for each in answered)
         if choices := [
@@ -70,7 +73,7 @@ def _annotation(row: Row) -> _Annotation:
     answer = _answer(row["answer"]) or "ignore"
     if answer not in _ANSWERS:
         raise ValueError(answer)
-    label, accepted = as_text(row.get("label")), as_container(row.get("accept"))
+    label, accepted = as_text(row.get("label")).strip(), as_container(row.get("accept"))
     if accepted is None or (label and not accepted and not row.get("options")):
         return _Annotation(answer, label, None)
     options = as_container(row.get("options")) or []
