@@ -35,6 +35,7 @@ def row(name: str, options: argparse.Namespace) -> str:
     given["options"] = given.get("options", {}) | dict(own.split("=") for own in options.set)
     if name not in TREES and not name.endswith("in full"):
         given = {"epochs": options.epochs, "limit": options.limit} | given
+    given |= {"seed": options.seed, "data_seed": options.seed}
     began = time.process_time()
     run = gluetune.train(
         task, lr=options.lr, validation=options.held_out, out=options.out / name, overwrite=True, **given
@@ -55,6 +56,7 @@ def main() -> None:
     parser.add_argument("--epochs", type=float, default=1)
     parser.add_argument("--limit", type=int, default=32_000)
     parser.add_argument("--lr", type=float)
+    parser.add_argument("--seed", type=int, default=0, help="for the weights and for the held-out rows")
     parser.add_argument("--set", action="append", default=[], metavar="PIECE.KEY=VALUE")
     parser.add_argument("--held-out", type=float, help="score this share of the training sentences instead")
     parser.add_argument("--out", type=Path, default=Path("runs/small-models"))

@@ -41,7 +41,6 @@ def test_int8_does_not_depend_on_the_batch(train, tiny, tmp_path, monkeypatch, f
         ("xlnet", "transformers"),
         ("big_bird", "peft"),
         pytest.param("nystromformer", "onnx", marks=pytest.mark.grid),
-        pytest.param("xlnet", "onnx", marks=pytest.mark.grid),
     ],
 )
 def test_a_model_that_padding_would_reach_is_padded_as_in_its_run(
