@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import chain
 
 from gluetune.data.tables.cells import as_text
 from gluetune.data.tables.classes import chosen_classes, lookalike_notices, usual_positive
@@ -56,8 +55,8 @@ def declare_table(
             f"{lead.table.name}: no row has a label in {lead.columns[0]!r}. Name another column with "
             "--label, or use `gluetune predict` for rows without labels.",
         )
-    labels = [scheme.read(cells) if cells.labelled else [] for cells in splits]
-    values = [label for label in chain(*labels) if isinstance(label, float)]
+    labels = [scheme.by_value(cells) if cells.labelled else {} for cells in splits]
+    values = [label for each in labels for label in each.values() if isinstance(label, float)]
     task = declare(name, scheme.kind, scheme.classes, columns, values)
 
     chosen, declared, separator = chosen_classes(options), lead.declared_classes, options.get("separator")
@@ -67,9 +66,10 @@ def declare_table(
         separator=parse_separator(separator) if separator else None,
     )
     counts = Counter[str]()
-    for label, rows in Counter(labels[0]).items():
+    for value, label in labels[0].items():
         if not isinstance(label, NoLabel):
-            counts.update(dict.fromkeys(label if isinstance(label, tuple) else [as_text(label)], rows))
+            names = label if isinstance(label, tuple) else [as_text(label)]
+            counts.update(dict.fromkeys(names, lead.counts[value]))
     positive = None
     if task.positive_class is not None:
         positive = (

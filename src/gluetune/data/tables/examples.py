@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import repeat
 
-from gluetune.data.tables.cells import as_text, is_blank
 from gluetune.data.tables.label_cells import BLANK, LabelCells
 from gluetune.data.tables.layout import Columns
 from gluetune.data.tables.missing import skip_option
@@ -65,17 +64,16 @@ def make_examples(
 
 
 def _trimmed(table: Table, column: str) -> Iterator[str]:
-    return map(str.strip, map(as_text, table.cells(column)))
+    return map(str.strip, table.texts(column))
 
 
 def _joined(table: Table, columns: Sequence[str]) -> Iterator[str]:
-    parts = [map(as_text, table.cells(column)) for column in columns]
+    parts = [iter(table.texts(column)) for column in columns]
     return parts[0] if len(parts) == 1 else (" ".join(filter(None, row)) for row in zip(*parts, strict=True))
 
 
 def has_text(table: Table, columns: Sequence[str]) -> list[bool]:
-    blanks = (map(is_blank, table.cells(column)) for column in columns)
-    return [not all(row) for row in zip(*blanks, strict=True)]
+    return list(map(any, zip(*(_trimmed(table, column) for column in columns), strict=True)))
 
 
 def drop_incomplete(

@@ -85,7 +85,8 @@ def _rows(
 ) -> Iterator[tuple[int, tuple[Any, ...]]]:
     for number, cells in records:
         # With one column, an empty cell is a row whose text is empty, and still gets a prediction.
-        if all(map(is_blank, cells)) and not len(cells) == width == 1:
+        empty = not cells or (is_blank(cells[-1]) and all(map(is_blank, cells)))
+        if empty and not len(cells) == width == 1:
             continue
         if cells == header and width > 1:
             continue  # Exports repeat their header on each page.

@@ -9,7 +9,7 @@ import shlex
 from collections.abc import Collection, Iterable
 
 from gluetune.data.tables import names
-from gluetune.data.tables.cells import as_text, is_blank
+from gluetune.data.tables.cells import as_text
 from gluetune.data.tables.containers import nested_names
 from gluetune.data.tables.profiles import Profile, profile_columns
 from gluetune.data.tables.table import Table
@@ -61,10 +61,10 @@ def guess_text(table: Table, profiles: list[Profile]) -> str:
 
 def check_text(table: Table, column: str) -> None:
     """Refuse to learn from a column that was chosen for its name, if the texts are evidently elsewhere."""
-    cells = [cell for cell in table.cells(column) if not is_blank(cell)]
+    cells = list(filter(str.strip, table.texts(column)))
     if len(cells) < 2:
         return
-    if all(_TEXT_FILE.fullmatch(as_text(cell)) for cell in cells):
+    if all(map(_TEXT_FILE.fullmatch, cells)):
         raise UsageError(
             "ambiguous_text",
             f"{table.name}: {column!r} names files, such as {cells[0][:60]!r}. Put their texts in the table. "
@@ -77,7 +77,7 @@ def check_text(table: Table, column: str) -> None:
         if varied := [each.name for each in prose if not each.repeats]:
             raise UsageError(
                 "ambiguous_text",
-                f"{table.name}: {column!r} is {as_text(cells[0])[:60]!r} in every row. Name the text with "
+                f"{table.name}: {column!r} is {cells[0][:60]!r} in every row. Name the text with "
                 f"--text, such as {listing(varied)}.",
             )
 

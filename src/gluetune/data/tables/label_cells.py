@@ -38,7 +38,7 @@ class LabelCells:
         if len(self.columns) != 1:
             rows = zip(*map(self.table.cells, self.columns), strict=True)
             return [self._flagged(index, row) for index, row in enumerate(rows)] or [BLANK] * len(self.table)
-        by_text = self._distinct_values({text for text in self._texts if isinstance(text, str)})
+        by_text = self._distinct_values({text for text in set(self._texts) if isinstance(text, str)})
         return [by_text[text] if isinstance(text, str) else text for text in self._texts]
 
     @cached_property
@@ -73,8 +73,11 @@ class LabelCells:
     def _texts(self) -> list[str | NoLabel]:
         (column,) = self.columns
         by_format = self.table.read_labels if column in (self.table.label_columns or ()) else None
-        cells = by_format(self.table, column) if by_format else self.table.cells(column)
-        return [cell if isinstance(cell, NoLabel) else as_text(cell) for cell in cells]
+        if by_format is None:
+            return [*self.table.texts(column)]
+        return [
+            cell if isinstance(cell, NoLabel) else as_text(cell) for cell in by_format(self.table, column)
+        ]
 
     @cached_property
     def _not_labels(self) -> frozenset[str]:

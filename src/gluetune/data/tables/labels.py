@@ -37,17 +37,23 @@ class Scheme:
 
     def read(self, cells: LabelCells) -> list[Label | NoLabel]:
         """Return a label for each row. A name that is none of the classes comes back as it was written."""
+        labels: dict[Value | NoLabel, Label | NoLabel] = {
+            BLANK: () if self.kind == "multilabel" else NoLabel()
+        }
+        labels.update(self.by_value(cells).items())
+        for value in set(cells.values) - labels.keys():
+            labels[value] = value if isinstance(value, NoLabel) else NoLabel()
+        return [labels[value] for value in cells.values]
+
+    def by_value(self, cells: LabelCells) -> dict[Value, Label | NoLabel]:
+        """Return the label of each distinct value among the rows that have text."""
         interpret: Callable[[Value], Label | NoLabel]
         if self.kind == "number":
             _refuse_thousands(cells)
             interpret = partial(_number, cells)
         else:
             interpret = partial(self._label, cells, find_delimiter(cells.counts, self._spellings))
-        labels: dict[Value | NoLabel, Label | NoLabel] = {value: interpret(value) for value in cells.counts}
-        labels[BLANK] = () if self.kind == "multilabel" else NoLabel()
-        for value in set(cells.values) - labels.keys():
-            labels[value] = value if isinstance(value, NoLabel) else NoLabel()
-        return [labels[value] for value in cells.values]
+        return {value: interpret(value) for value in cells.counts}
 
     def written_names(self, cells: LabelCells) -> set[str]:
         """Return the names or numbers that the cells use, including those that an object marks as false."""

@@ -6,7 +6,7 @@ from itertools import islice
 from operator import itemgetter
 from typing import Any, TypeVar
 
-from gluetune.data.tables.cells import CONTAINERS
+from gluetune.data.tables.cells import CONTAINERS, as_text
 from gluetune.data.tables.containers import nested_value
 from gluetune.data.tables.names import column_key, fold
 from gluetune.data.tables.options import Column
@@ -86,6 +86,10 @@ class Table:
             return list(nested)
         position = self.columns.index(self.resolve(column))
         return list(map(itemgetter(position), self.rows))
+
+    def texts(self, column: Column) -> list[str]:
+        """Return a column's cells as text."""
+        return [cell if isinstance(cell, str) else as_text(cell) for cell in self.cells(column)]
 
     def place(self, index: int) -> str:
         """Where `rows[index]` is, for a message."""

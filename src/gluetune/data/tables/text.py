@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from functools import partial
 from io import BufferedReader
 from itertools import chain
 from typing import IO, cast
@@ -61,7 +62,7 @@ class Text:
         """Yield the lines, cutting any that is past the limit so that it cannot fill the memory."""
         number = 1
         try:
-            while line := self._stream.readline(limits.LINE_CHARACTERS + 2):
+            for line in iter(partial(self._stream.readline, limits.LINE_CHARACTERS + 2), ""):
                 number += line[-1] in "\r\n"
                 # A byte-order mark starts a file, and so each part of files that were joined end to end.
                 yield line.removeprefix("\ufeff")
