@@ -6,8 +6,11 @@ import pytest
 
 import gluetune
 from gluetune import board
+from gluetune.api.running.rows import divide_all
 from gluetune.cli import run as command
 from gluetune.errors import UsageError
+from gluetune.recipes.request import Request
+from gluetune.sites.holding import Holding, Terms
 from tests.support.forms import CASES, TEXTS, table, write_csv, write_lines
 
 FRAUD = CASES / "fraud.csv"
@@ -90,8 +93,29 @@ def test_an_unknown_class_counts_as_wrong(numbered, tmp_path):
 
 
 def test_a_private_run_keeps_no_numbering(train, tmp_path):
-    train(table(text=TEXTS, label=[17, 4242]), classes="a,b", epsilon=8, steps=1)
+    train(table(text=TEXTS, label=[17, 4242]), classes="17=a,4242=b", epsilon=8, steps=1)
     assert json.loads((tmp_path / "run" / "run.json").read_text())["task"]["reading"]["numbering"] == {}
+
+
+def private_labels(rows, classes):
+    request = Request(epsilon=8)
+    (division,) = divide_all([rows], request, {"classes": classes}, takes_steps=True)
+    return [row.label for row in division.training.examples]
+
+
+def site_labels(rows, classes):
+    return [row.label for row in Holding.read(rows, Terms(), {"classes": classes}).examples]
+
+
+@pytest.mark.parametrize("labels", [private_labels, site_labels])
+def test_the_labels_that_occur_do_not_decide_what_a_private_number_means(labels):
+    for numbers in ([1], [1, 2], [1, 0], [1, 0, 2]):
+        assert labels(table(text=TEXTS, label=numbers), "a,b,c")[0] == "b"
+        assert labels(table(text=TEXTS, label=[n + 1 for n in numbers]), "1=a,2=b,3=c")[0] == "b"
+    assert labels(table(text=TEXTS, label=[1, 2]), "1,2,3")[0] == "1"
+    for numbers in ([1, 2, 3], [0, 2, 4], [0, 1, -1]):
+        with pytest.raises(UsageError, match="give every class its number"):
+            labels(table(text=TEXTS, label=numbers), "a,b,c")
 
 
 def test_predict_reports_an_assumed_encoding(numbered):

@@ -11,6 +11,7 @@ from pydantic import Field
 
 from gluetune.data import sampling
 from gluetune.data.sources import open_dataset
+from gluetune.data.tables.classes import fixed_by_options
 from gluetune.data.tables.options import TableOptions
 from gluetune.data.tables.splits import ALL
 from gluetune.errors import UsageError
@@ -41,10 +42,8 @@ class Terms(Keywords):
 
 
 def with_kind(source: Any, table: TableOptions) -> TableOptions:
-    """Where the classes are declared, the rows have no say in the kind of answer either."""
-    if not table.get("classes") or (isinstance(source, str) and find_benchmark(source)):
-        return table
-    return {**table, "kind": table.get("kind") or "class"}
+    """Where the classes are declared, the rows have no say in the kind of answer or the numbering."""
+    return table if isinstance(source, str) and find_benchmark(source) else fixed_by_options(table)
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from gluetune.api.running import private
 from gluetune.data import sampling
 from gluetune.data.dataset import Dataset, Split
 from gluetune.data.sources import EXAMPLES, open_dataset
+from gluetune.data.tables.classes import fixed_by_options
 from gluetune.data.tables.options import TableOptions
 from gluetune.errors import UsageError
 from gluetune.messages import Notice, log, silenced
@@ -221,8 +222,7 @@ def _divide_privately(
     source: Any, request: Request, table: TableOptions, *, takes_steps: bool, split_version: int
 ) -> Division:
     """Keeps nothing that the training rows themselves revealed: no notice, range, numbering or path."""
-    if table.get("classes"):
-        table = {**table, "kind": table.get("kind") or "class"}
+    table = fixed_by_options(table)
     with silenced():  # What a reader says of a table, such as the labels that it found, comes from the rows.
         rows = divide(source, request, table, takes_steps=takes_steps, split_version=split_version)
     if not rows.task.columns:

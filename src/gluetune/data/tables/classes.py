@@ -13,7 +13,7 @@ from gluetune.data.tables.options import Classes, TableOptions
 from gluetune.data.tables.text import Text
 from gluetune.data.tables.values import label_key
 from gluetune.errors import UsageError, unknown
-from gluetune.messages import Notice, first_few
+from gluetune.messages import Notice, first_few, log
 from gluetune.tasks.task import Task
 
 #: A class with its number, as in `1=billing` or, with a tab, in TweetEval's `mapping.txt`.
@@ -44,6 +44,20 @@ def chosen_numbering(options: TableOptions) -> dict[str, str]:
     """Return the class that each number stands for, if `--classes` spells that out."""
     entries = _entries(options.get("classes") or ())
     return {str(number): name for number, name in entries if number is not None}
+
+
+def fixed_by_options(options: TableOptions) -> TableOptions:
+    """Return options under which the rows have no say in the kind of answer or in what a number means.
+
+    Otherwise one private row could renumber all the others, and two sites could number the classes apart.
+    """
+    if not (classes := chosen_classes(options)):
+        return options
+    fixed: TableOptions = {**options, "kind": options.get("kind") or "class"}
+    if not chosen_numbering(options) and all(as_number(name) is None for name in classes):
+        fixed["classes"] = dict(enumerate(classes))
+        log.info(f"Any labels that are numbers count from 0, which is {classes[0]!r} (--classes).")
+    return fixed
 
 
 def _entries(option: Classes) -> Sequence[tuple[int | None, str]]:

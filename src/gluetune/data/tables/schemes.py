@@ -42,10 +42,10 @@ def infer_scheme(splits: Sequence[LabelCells], options: TableOptions) -> Scheme:
         classes = chosen or tuple(map(str, range(width)))
         return Scheme(kind, classes, _by_position(lead, classes, width, tell=bool(chosen)), width)
 
-    if numbering := chosen_numbering(options):
-        return Scheme(kind, chosen, _told(numbering))
-    scheme = Scheme(kind, chosen or declared)
+    scheme = Scheme(kind, chosen or declared, chosen_numbering(options))
     found = set().union(*map(scheme.written_names, labelled))
+    if scheme.numbering:
+        return _as_spelled_out(scheme, found)
     if chosen:
         return replace(scheme, numbering=_numbering(lead, found, chosen))
     if len(lead.columns) > 1:
@@ -74,7 +74,8 @@ def scheme_like(like: Task, cells: LabelCells, options: TableOptions) -> Scheme:
         return replace(scheme, numbering=_by_position(cells, classes, width), vector_width=width)
 
     if numbering := chosen_numbering(options):
-        return replace(scheme, numbering=_told(numbering))
+        scheme = replace(scheme, numbering=numbering)
+        return _as_spelled_out(scheme, scheme.written_names(cells))
     found = set(map(whole_number, scheme.written_names(cells)))
     if any(map(scheme.find_class, found)):
         return scheme
@@ -84,6 +85,13 @@ def scheme_like(like: Task, cells: LabelCells, options: TableOptions) -> Scheme:
         from_zero = like.predates_reading or not like.columns
         return replace(scheme, numbering=_numbering(cells, found, chosen, from_zero=from_zero))
     return replace(scheme, numbering=_told(remembered) if found & remembered.keys() else {})
+
+
+def _as_spelled_out(scheme: Scheme, found: set[str]) -> Scheme:
+    """Return a scheme whose numbering `--classes` gave, and show that if the table has any of its numbers."""
+    if not scheme.numbering.keys().isdisjoint(map(whole_number, found)):
+        _told(scheme.numbering)
+    return scheme
 
 
 def _kind(
