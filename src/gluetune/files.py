@@ -14,6 +14,8 @@ from gluetune.errors import Interrupted
 
 UNFINISHED_SUFFIX = ".unfinished"
 
+# SIGHUP comes when a terminal or an SSH connection closes. Windows lacks it.
+_ENDINGS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 # A draft's name must fit the file system's limit of 255 bytes, whatever the script.
 _LONGEST_DRAFT_STEM = 50
@@ -35,23 +37,23 @@ def is_disk_full(error: BaseException) -> bool:
 
 @contextmanager
 def raising_on_sigterm() -> Iterator[None]:
-    """Turn SIGTERM into `Interrupted`, so that drafts are removed as they are after Ctrl-C.
+    """Turn SIGTERM and SIGHUP into `Interrupted`, so that drafts are removed as they are after Ctrl-C.
 
-    A program that has its own handler for the signal keeps it.
+    A program that handles or ignores a signal, as one under `nohup` does, goes on doing so.
     """
     in_main_thread = threading.current_thread() is threading.main_thread()
-    if not in_main_thread or signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL:
-        yield
-        return
+    taken = [number for number in _ENDINGS if in_main_thread and signal.getsignal(number) is signal.SIG_DFL]
 
     def stop(number: int, _frame: object) -> None:
         raise Interrupted("Stopped.", number)
 
-    signal.signal(signal.SIGTERM, stop)
+    for number in taken:
+        signal.signal(number, stop)
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        for number in taken:
+            signal.signal(number, signal.SIG_DFL)
 
 
 @contextmanager

@@ -84,10 +84,13 @@ def test_a_benchmarks_split_is_scored_whole(train, made_up_data):
     run = train("glue/rte", data_dir=made_up_data)
     scored = gluetune.evaluate(run, "glue/rte", split="train", data_dir=made_up_data)
     assert (scored.n, scored.leak) == (runs.record(run)["data"]["train"]["n"], 0)
+    assert "leak" in codes(scored)
 
 
 @pytest.mark.parametrize("as_folder", [True, False])
-@pytest.mark.parametrize("retyped", [str.upper, "  {}\n".format, "{} (ticket INC-7A31)".format])
+@pytest.mark.parametrize(
+    "retyped", [str.upper, "  {}\n".format, "\ufeff{}\u200b".format, "{} (ticket INC-7A31)".format]
+)
 def test_validation_rows_that_repeat_training_rows_are_not_scored(tfidf, tmp_path, as_folder, retyped):
     training = [
         row | {"text": row["text"] + " (ticket 1)" * ("ticket" in retyped(""))} for row in messages(60)
@@ -156,8 +159,28 @@ def test_a_run_of_format_1_is_checked_while_its_table_is_there(tfidf, tmp_path):
     table = write_csv(tmp_path / "rows.csv", messages(100))
     run = tfidf(table)
     (run.path / "text-hashes.safetensors").unlink()
-    (run.path / "run.json").write_text(json.dumps(runs.record(run) | {"format": 1, "provenance": None}))
+    as_format_1(run.path)
     write_csv(table, messages(130))
     assert gluetune.evaluate(run.path, table).n == run.n + 30
     unchecked = gluetune.evaluate(run.path, table.rename(tmp_path / "moved.csv"))
     assert unchecked.n == 130 and "leak_unchecked" in codes(unchecked)
+
+
+def as_format_1(folder):
+    record = json.loads((folder / "run.json").read_text("utf-8"))
+    (folder / "run.json").write_text(json.dumps(record | {"format": 1, "provenance": None}))
+    return folder
+
+
+def test_a_student_of_format_1_cannot_vouch_for_its_teachers_rows(train, tfidf, tmp_path):
+    table = write_csv(tmp_path / "rows.csv", messages(30, start=100))
+    student = train(table, method="distill", teacher=tfidf(messages(30), out="teacher"))
+    assert "leak_unchecked" in codes(gluetune.evaluate(as_format_1(student.path), messages(30)))
+
+
+def test_compare_says_which_scores_were_not_checked(tfidf, tmp_path):
+    for name in "ab":
+        gluetune.evaluate(tfidf(messages(30), out=name), messages(60), out=tmp_path / "scores" / name)
+    assert "leak_unchecked" not in codes(gluetune.compare(tmp_path / "scores"))
+    as_format_1(tmp_path / "scores" / "a")
+    assert "leak_unchecked" in codes(gluetune.compare(tmp_path / "scores"))

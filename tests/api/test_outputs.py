@@ -56,8 +56,23 @@ def test_an_input_or_a_training_file_is_never_a_target(cli, run, table, new, tmp
         elif link:
             continue  # Replacing another hard link to a run's file leaves the run's own as it is.
         before = protected.read_bytes()
-        status, answer = cli("predict", run.path, new, "--out", target, "--overwrite")
-        assert (status, answer["error"]["code"], protected.read_bytes()) == (2, "bad_output", before)
+        for more in ([], ["--overwrite"]):
+            status, answer = cli("predict", run.path, new, "--out", target, *more)
+            assert (status, protected.read_bytes()) == (2, before)
+            assert answer["error"]["code"] == "bad_output"
+
+
+def test_the_tables_of_an_ensembles_members_are_never_a_target(cli, run, new, tmp_path):
+    table = write_csv(tmp_path / "later" / "tickets.csv", messages(60, start=200))
+    other = gluetune.train(table, method="tfidf", out=tmp_path / "other")
+    both = gluetune.ensemble(run, other, out=tmp_path / "both")
+    assert cli("predict", both.path, new, "--out", table, "--overwrite")[1]["error"]["code"] == "bad_output"
+
+
+def test_a_table_that_a_methods_option_named_is_never_a_target(cli, train, run, table, new, tmp_path):
+    more = write_csv(tmp_path / "more.csv", messages(6, start=200))
+    student = train(table, method="distill", teacher=run, options={"distill.unlabelled": str(more)})
+    assert cli("predict", student.path, new, "--out", more, "--overwrite")[1]["error"]["code"] == "bad_output"
 
 
 def test_a_split_of_a_folder_is_an_input_but_its_neighbour_is_not(cli, run, tmp_path):
@@ -147,11 +162,12 @@ def test_a_replacement_that_dies_while_it_is_moved_in_is_finished_by_resume(trai
     runs.assert_same_weights(train(seed=1, resume=True), unbroken)
 
 
-def test_sigterm_leaves_no_draft(tmp_path):
+@pytest.mark.parametrize("ending", ["SIGTERM", "SIGHUP"])
+def test_being_stopped_leaves_no_draft(tmp_path, ending):
     script = (
-        "import os, pathlib, signal\n"
+        f"import os, pathlib, signal\nending = signal.{ending}\nsignal.signal(ending, signal.SIG_DFL)\n"
         "from gluetune.data.tables.writing import write_table\n"
-        "rows = ({'a': row == 9000 and os.kill(os.getpid(), signal.SIGTERM)} for row in range(20_000))\n"
+        "rows = ({'a': row == 9000 and os.kill(os.getpid(), ending)} for row in range(20_000))\n"
         "write_table(pathlib.Path('out.csv'), rows)"
     )
     ended = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True)

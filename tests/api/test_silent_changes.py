@@ -35,6 +35,14 @@ def test_a_changed_base_folder_is_refused_by_the_files_name(train, base, file, c
         gluetune.load(run.path).predict(TEXTS)
 
 
+def test_runs_on_a_base_folder_that_changed_in_between_are_two_arms(train, base, tmp_path):
+    for seed in range(3):
+        if seed == 2:
+            edit_json(base / "config.json", hidden_act="relu")
+        train(model=base, method="lora", seed=seed, out=f"runs/{seed}")
+    assert sorted(arm.runs for arm in gluetune.compare(tmp_path / "runs").arms) == [1, 2]
+
+
 def test_notes_and_reformatted_settings_are_no_change(train, base):
     run = train(model=base, method="lora")
     answers = run.predict(TEXTS)
@@ -101,6 +109,18 @@ def test_an_edited_plugin_is_noticed_everywhere(train, reviews, tmp_path):
     assert len(gluetune.compare(tmp_path / "runs").arms) == 2
 
 
+def test_an_edited_module_that_a_plugin_imports_is_noticed(train, reviews, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (module := tmp_path / "scaled_settings.py").write_text("FACTOR = 1")
+    plugin = tmp_path / "scaled.py"
+    plugin.write_text("from scaled_settings import FACTOR" + SCALED.format(factor="FACTOR"))
+    run = train(method="full+scaled", plugin=plugin)
+    assert gluetune.evaluate(run.path, reviews, plugin=run.path / "plugins" / "scaled.py").score == run.score
+    module.write_text("FACTOR = -1")
+    with pytest.raises(gluetune.UsageError, match="has changed"):
+        gluetune.evaluate(run.path, reviews, plugin=plugin)
+
+
 STEP = """
 import torch
 from gluetune.extend import Spec, Step, register
@@ -136,6 +156,8 @@ def test_a_warm_start_does_not_drop_classes_unasked(train):
     this_month = [row for row in messages(30, start=100) if row["label"] != "login"]
     with pytest.raises(gluetune.UsageError, match=r"no training rows for 1 of them \(login\)"):
         train(this_month, init_from=first)
+    with pytest.raises(gluetune.UsageError, match="would forget"):  # Naming a class does not keep it.
+        train(this_month, init_from=first, classes="billing,delivery,login")
     assert train(this_month, init_from=first, classes="billing,delivery").n
     other_task = [row | {"label": "xy"[number % 2]} for number, row in enumerate(this_month)]
     assert train(other_task, init_from=first, out="other").n
@@ -173,6 +195,11 @@ ENGLISH = "I have been waiting for the parcel since Monday and it has still not 
     [
         ([CHINESE] * 8 + [ENGLISH] * 2, False),
         ([GERMAN, ENGLISH] * 1000, False),
+        (["no me ha llegado el pedido a casa y quiero saber donde esta"] * 3 + [ENGLISH] * 7, False),
+        (["mijn bestelling is nog niet in huis en ik was er al over aan het bellen"] * 10, False),
+        (["Wo bleibt mein Paket?", "Où est mon colis ?", ENGLISH, ENGLISH], False),
+        (["iPhone 15 Pro Max Apple Store 订单没到", ENGLISH, ENGLISH], False),
+        ([ENGLISH, "what is the weather in los angeles", "book me a table at la tour for two"], True),
         ([ENGLISH] * 99 + [CHINESE], True),
         ([ENGLISH, "refund please", "café was naïve about it", "🙂"] * 5, True),
     ],

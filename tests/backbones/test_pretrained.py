@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 
 from gluetune import UsageError
 from gluetune.backbones.pretrained import Pretrained
+from gluetune.recipes.request import Runtime
 from tests.support.hub_server import serving_hub
 from tests.support.tiny import SEPARABLE
 
@@ -154,3 +155,15 @@ def test_a_tokenizer_may_come_only_as_a_sentencepiece_model(tmp_path):
     )
     tokenizer, text = Pretrained.find(str(tmp_path)).tokenizer, SEPARABLE[0]["text"]
     assert tokenizer.decode(tokenizer(text)["input_ids"], skip_special_tokens=True) == text
+
+
+def test_a_copy_of_a_hub_model_may_not_bring_tokenizer_settings_of_its_own(hub, folder, tmp_path):
+    publish(hub, folder)
+    from_hub = Pretrained.find(NAME)
+    from_hub.load("classifier")
+    copy = shutil.copytree(folder, tmp_path / "copy")
+    runtime = Runtime(base_model=[copy])
+    assert Pretrained.of_run(from_hub.pinned(), runtime).id == str(copy.resolve())
+    (copy / "added_tokens.json").write_text('{"refund": 5}')
+    with pytest.raises(UsageError, match=r"a new added_tokens\.json"):
+        Pretrained.of_run(from_hub.pinned(), runtime)

@@ -103,6 +103,23 @@ def test_reruns_add_up_and_clients_of_one_division_do_not():
     assert ledger.total(DELTA, planned=[Event(2.0, 0.1, 8)]) == epsilon(Event(2.0, 0.1, 50))
 
 
+def test_a_row_has_spent_what_all_the_ledgers_that_hold_it_say():
+    rows = [Example("", {"text": f"row {number}"}) for number in range(9)]
+    for held, steps in ((rows[:3], 10), (rows[2:5], 5), (rows[6:8], 12)):
+        Ledger.of(held).charge("run", Holder(), Event(2.0, 0.1, steps))
+    retyped = [Example("", {"text": row.fields["text"].upper()}) for row in rows]
+    assert Ledger.of(retyped).total(DELTA, planned=[Event(2.0, 0.1, 1)]) == epsilon(Event(2.0, 0.1, 16))
+    assert Ledger.of(rows[3:]).total(DELTA) == epsilon(Event(2.0, 0.1, 12))
+    assert Ledger.of(rows[8:]).total(DELTA) == 0
+
+
+def test_too_many_overlapping_ledgers_count_as_if_they_all_held_one_row():
+    rows = [Example("", {"text": f"row {number}"}) for number in range(10)]
+    for row in rows:
+        Ledger.of([row]).charge("run", Holder(), Event(2.0, 0.1, 1))
+    assert Ledger.of(rows).total(DELTA) == epsilon(Event(2.0, 0.1, 10))
+
+
 def test_many_unlike_clients_get_a_total_that_covers_each():
     ledger = Ledger.of(ROWS)
     events = [Event(2.0, 0.05 + client / 1000, 3) for client in range(6)]

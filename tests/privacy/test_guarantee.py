@@ -7,8 +7,9 @@ import pytest
 
 import gluetune
 from gluetune.backbones.pretrained import Pretrained
+from gluetune.cli import run as run_command
 from tests.support import runs
-from tests.support.tables import messages, with_random_labels, write_csv
+from tests.support.tables import codes, messages, with_random_labels, write_csv
 
 CLASSES = "billing,delivery,login"
 
@@ -141,3 +142,73 @@ def test_a_private_run_on_a_table_takes_a_multilingual_model(private, tiny, monk
     monkeypatch.setattr(Pretrained, "find", lambda name, *_, **__: asked.append(name) or stand_in)
     private(messages(30), model=None)
     assert asked == ["FacebookAI/xlm-roberta-base"]
+
+
+def numbered(rows, start):
+    return [row | {"text": f"#{number} {row['text']}"} for number, row in enumerate(rows, start)]
+
+
+def test_near_copies_count_as_the_same_private_rows(train, private, tmp_path):
+    rows = numbered(messages(30), 1000)
+    start = train(numbered(messages(30), 5000), validation=0)
+    validation = write_csv(tmp_path / "v.csv", numbered(messages(9), 7000))
+    assert refusal(private, rows, init_from=start).code == "not_private"
+    assert refusal(private, rows, validation=validation).code == "not_private"
+
+
+def test_a_private_split_keeps_near_copies_on_one_side(private):
+    wordings = [row for row in messages(60) if len(row["text"]) > 30]
+    run = private(numbered(wordings * 4, 1000), validation=0.3)
+    held = [int(line["id"]) for line in runs.lines(run.path / "predictions" / "validation.jsonl")]
+    assert len(held) == 4 * len({row % len(wordings) for row in held})
+
+
+def test_a_classifier_that_another_tool_trained_must_be_declared_public(private, tiny):
+    theirs = tiny("bert", labels=tuple(CLASSES.split(",")))
+    assert "--public-start" in refusal(private, messages(30), model=theirs).message
+    assert private(messages(30), model=theirs, public_start=True).privacy
+
+
+def test_the_total_remembers_the_runs_before_a_row_was_appended(private):
+    first, second = (private(messages(count), out=str(count)).privacy for count in (30, 31))
+    assert second.total_epsilon > first.total_epsilon + 0.3
+    unrelated = private(messages(30, start=100)).privacy
+    assert unrelated.total_epsilon == pytest.approx(unrelated.epsilon)
+
+
+def test_an_ensemble_states_what_its_members_spent_together(train, private, tmp_path, capsys):
+    validation = write_csv(tmp_path / "v.csv", with_random_labels(messages(20, start=100)))
+    members = [private(messages(30), validation=validation, out=name) for name in "ab"]
+    assert (
+        run_command(["ensemble", *(str(run.path) for run in members), "--out", str(tmp_path / "both")]) == 0
+    )
+    both = gluetune.load(tmp_path / "both")
+    assert f"ε = {both.privacy.model_epsilon:.2f}" in capsys.readouterr().out
+    assert both.privacy.model_epsilon == pytest.approx(members[1].privacy.total_epsilon)
+    scores = tmp_path / "scores"
+    gluetune.evaluate(both, validation, out=scores)
+    assert gluetune.compare(scores).arms[0].cost.epsilon == both.privacy.model_epsilon
+    assert not any(line.get("fields") for line in runs.lines(scores / "predictions" / "all.jsonl"))
+    mixed = gluetune.ensemble(members[0], train(messages(30), validation=validation), out=tmp_path / "mixed")
+    assert mixed.privacy is None and "not_private" in codes(mixed)
+
+
+def test_a_private_runs_score_on_a_table_is_marked_as_unchecked(private):
+    scored = gluetune.evaluate(private(messages(30)), messages(30))
+    assert scored.leak == 0 and "leak_unchecked" in codes(scored)  # A count would tell who was in the table.
+
+
+def test_a_report_quotes_no_text_that_an_older_private_run_kept(private, tmp_path):
+    validation = write_csv(tmp_path / "v.csv", with_random_labels(messages(20, start=100)))
+    run = private(messages(30), validation=validation)
+    predictions = run.path / "predictions" / "validation.jsonl"
+    lines = [json.dumps(line | {"fields": {"text": "a diagnosis"}}) for line in runs.lines(predictions)]
+    predictions.write_text("\n".join(lines) + "\n")
+    assert run.score < 100 and "a diagnosis" not in gluetune.report(run).read_text("utf-8")
+
+
+def test_a_range_in_another_unit_is_refused(private):
+    rows = [row | {"label": 2000.5 + 100 * number} for number, row in enumerate(messages(30))]
+    options = {"classes": None, "kind": "number"}
+    assert "Most labels lie outside" in refusal(private, rows, label_range="2,10", **options).message
+    assert private(rows, label_range="2500,4500", **options).privacy

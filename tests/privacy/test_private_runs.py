@@ -51,7 +51,7 @@ def test_it_learns_when_the_rows_are_many(train, reviews):
     assert train(SEPARABLE * 100, **PRIVATE | {"epsilon": 50} | options).score >= 75
 
 
-def test_nothing_of_the_rows_is_logged_or_stored(train, tmp_path, capsys):
+def test_nothing_of_the_rows_is_logged_or_stored(train, tmp_path, capsys, monkeypatch):
     """Two tables of one size give the same folder, but for the weights and the time that it took."""
     odd = [
         {"text": "Ein sehr langer Satz " * 200, "label": "Great"},
@@ -60,6 +60,7 @@ def test_nothing_of_the_rows_is_logged_or_stored(train, tmp_path, capsys):
     ]
     seen = []
     for rows in (SEPARABLE, [{**row, "label": row["label"].lower()} for row in odd]):
+        monkeypatch.setenv("GLUETUNE_HOME", str(tmp_path / f"home-{len(seen)}"))  # The tables share a row.
         (table := tmp_path / "secret.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
         run = train(table, overwrite=True, **PRIVATE)
         assert run.score is None and not (run.path / "predictions").exists()

@@ -2,10 +2,13 @@
 
 import pytest
 
+import gluetune
+from gluetune.api.models import Predictor
 from gluetune.backbones.pretrained import Pretrained
 from gluetune.readouts.lines import LineMaker
 from gluetune.tasks.task import Example
 from gluetune.tasks.templates import Piece
+from tests.support.tables import write_csv
 from tests.support.tiny import build, separable
 
 
@@ -46,3 +49,18 @@ def test_a_huge_text_is_cut_before_it_is_tokenized_with_the_same_result(tiny, wo
     ids = tokenizer(word * 300, add_special_tokens=False)["input_ids"]
     assert [line.ids[1:-1] for line in made.lines] == [ids[30 * at :][:30] for at in range(windows)]
     assert made.cut and max(tokenized) < 5000
+
+
+def test_predict_holds_only_a_window_of_long_documents(train, tmp_path, monkeypatch):
+    run, held, answer = train(), [], Predictor.__call__
+
+    def counting(predictor, examples):
+        held.append(sum(len(example.fields["text"]) for example in examples))
+        return answer(predictor, examples)
+
+    monkeypatch.setattr(Predictor, "__call__", counting)
+    table = write_csv(
+        tmp_path / "long.csv", [{"text": f"{row} " + "a lovely film " * 7000} for row in range(50)]
+    )
+    assert gluetune.predict(run, table, max_length=16, out=tmp_path / "out.csv").n == 50
+    assert max(held) < 2_500_000 < sum(held) - max(held)

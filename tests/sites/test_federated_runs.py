@@ -17,12 +17,13 @@ from tests.support.tiny import UNSEEN
 
 
 @pytest.fixture
-def joined(tiny):
+def joined(tiny, home, monkeypatch):
     """`joined(**terms)` connects all three sites, and returns their answering functions by name."""
     with connected({}) as answering:
 
         def join(held=None, **terms):
             for name, rows in (held or dealt()).items():
+                monkeypatch.setenv("GLUETUNE_HOME", str(home / name))  # Each has its own machine.
                 answering[name] = make_site(rows, tiny("bert"), number="ABC".index(name), **terms).answer
             return answering
 
@@ -101,7 +102,11 @@ def test_sites_may_hold_a_benchmark(joined, run, made_up_data):
 
 
 def test_a_private_run_reports_what_the_sites_spent_and_a_second_is_refused(joined, run, tmp_path):
-    joined(dict(zip("ABC", (ROWS[::2], ROWS[1::2], ROWS[8:24]), strict=True)), max_epsilon=3)
+    joined(
+        dict(zip("ABC", (ROWS[::2], ROWS[1::2], ROWS[8:24]), strict=True)),
+        max_epsilon=3,
+        table={"classes": CLASSES},
+    )
     result = run(epsilon=3, rounds=2)
     assert 2.9 < result.privacy.epsilon <= result.privacy.total_epsilon <= 3
     assert (result.privacy.steps, result.privacy.sample_rate) == (4, 4 / 16)
@@ -114,7 +119,7 @@ def test_a_private_run_reports_what_the_sites_spent_and_a_second_is_refused(join
 
 def test_a_site_that_refuses_is_left_out_unless_the_quorum_needs_it(joined, run):
     joined()
-    joined({"B": dealt()["B"]}, max_epsilon=1)
+    joined({"B": dealt()["B"]}, max_epsilon=1, table={"classes": CLASSES})
     with pytest.raises(UsageError, match="B: it has a --max-epsilon"):
         run(options={"federation.quorum": 1})
     assert failures(run()) == [0, 3, 0]

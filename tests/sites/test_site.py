@@ -16,9 +16,10 @@ from gluetune.recipes.spec import Options, Spec
 from gluetune.runs.record import PinnedModel
 from gluetune.sites import letters, vetting
 from gluetune.sites.letters import Declared, Order, Plan, Refusal, Reply
-from tests.support.sites import OPTIONS, ROWS, make_site
+from tests.support.sites import CLASSES, OPTIONS, ROWS, make_site
 from tests.support.tiny import build
 
+DECLARED = {"classes": CLASSES}
 PRIVATE = {"epsilon": 2.0}
 
 
@@ -52,7 +53,7 @@ def model(tiny):
 
 @pytest.fixture
 def limited(model):
-    return make_site(ROWS, model, max_epsilon=2.0)
+    return make_site(ROWS, model, table=DECLARED, max_epsilon=2.0)
 
 
 def charged(site):
@@ -78,8 +79,17 @@ def test_a_site_stops_at_its_limit_however_often_it_is_asked_or_restarted(model,
     assert [reply.refusal for reply in replies] == [None, None, None, "budget"]
     assert replies[2].loss is None
     assert 1.9 < replies[2].spending.total_epsilon <= 2
-    assert coordinator.ask(make_site(ROWS[::-1], model, max_epsilon=2.0), 1).refusal == "budget"
+    assert (
+        coordinator.ask(make_site(ROWS[::-1], model, table=DECLARED, max_epsilon=2.0), 1).refusal == "budget"
+    )
     assert charged(limited) == 4
+    grown = [*ROWS, ROWS[0] | {"text": "a row of this week"}]
+    assert coordinator.ask(make_site(grown, model, table=DECLARED, max_epsilon=2.0), 1).refusal == "budget"
+
+
+def test_a_site_with_a_limit_must_declare_its_classes():
+    with pytest.raises(UsageError, match="Declare them with --classes"):
+        make_site(ROWS, max_epsilon=2.0)
 
 
 def test_a_site_sets_its_own_noise_for_its_own_rate(model, limited):
@@ -237,5 +247,5 @@ def test_a_row_that_overflows_leaves_the_other_rows_alone(model):
 )
 def test_a_limit_that_means_nothing_is_refused(terms, code):
     with pytest.raises(UsageError) as caught:
-        make_site(ROWS, **terms)
+        make_site(ROWS, table=DECLARED, **terms)
     assert caught.value.code == code

@@ -1,5 +1,6 @@
 """Whole studies, trained in this process. `test_elsewhere.py` has the real workers."""
 
+import errno
 import json
 import shutil
 import socket
@@ -18,6 +19,7 @@ from gluetune.studies.rows import Rows, division
 from gluetune.tasks.catalog import BENCHMARKS
 from tests.support.hub_server import serving_hub
 from tests.support.runs import lines
+from tests.support.tables import messages, write_csv
 
 LORA = '[arms.lora]\nmethod = "lora"\n'
 FULL = '[arms.full]\nmethod = "full"\n'
@@ -216,6 +218,25 @@ def test_a_private_arm_spends_nothing_on_the_estimate(study, pool, tmp_path, mon
     assert result.estimated_seconds is None
     privacy = record(result.runs[0]).privacy
     assert privacy.total_epsilon == pytest.approx(privacy.epsilon)
+
+
+def test_a_private_run_is_not_reused_once_its_rows_have_changed(study, pool, tmp_path):
+    arms = LORA + 'epsilon = 4\nclasses = ["billing", "delivery", "login"]\n'
+    write_csv(tmp_path / "notes" / "validation.csv", messages(9, start=100))
+    write_csv(tmp_path / "notes" / "train.csv", messages(20))
+    tasks = [str(tmp_path / "notes")]
+    study(arms, tasks=tasks)
+    assert study(arms, tasks=tasks).runs[0].reused
+    write_csv(tmp_path / "notes" / "train.csv", messages(20, start=1))
+    with pytest.raises(gluetune.UsageError, match="private rows of notes have changed"):
+        study(arms, tasks=tasks)
+
+
+def test_a_full_disk_names_no_flag_that_a_study_lacks(study, monkeypatch):
+    full = Mock(side_effect=OSError(errno.ENOSPC, "No space left on device"))
+    monkeypatch.setattr("gluetune.api.running.completion.write_tensors", full)
+    (failed,) = study(LORA).failed
+    assert failed.error.code == "disk_full" and "--resume" not in failed.error.message
 
 
 def test_a_failed_run_stops_no_other_and_is_tried_again(cli, study, write, pool, out):

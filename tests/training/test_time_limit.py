@@ -73,3 +73,27 @@ def test_the_automatic_choice_refuses_a_benchmark_that_it_could_not_score(
         )
 
     refused_with_a_limit_that_is_then_kept(run, clock, 20, within=25)
+
+
+def test_the_automatic_choice_refuses_a_limit_that_leaves_only_a_step_or_two(
+    tiny, made_up_data, clock, monkeypatch, tmp_path
+):
+    stand_in = Pretrained.find(tiny("bert"))
+    monkeypatch.setattr(Pretrained, "find", lambda *_, **__: stand_in)
+
+    def run(limit):
+        return gluetune.train("superglue/copa", data_dir=made_up_data, time_limit=limit, out=tmp_path / "run")
+
+    refused_with_a_limit_that_is_then_kept(run, clock, 100, within=100)
+
+
+def test_the_automatic_choice_refuses_documents_that_it_could_not_even_read_in_time(clock, tmp_path):
+    rows = [row | {"text": row["text"] * 8000} for row in messages(30)]
+    with pytest.raises(gluetune.UsageError, match=r"Give --time-limit \d+s"):
+        gluetune.train(rows, time_limit=2, out=tmp_path / "run")
+
+
+def test_a_federation_that_could_not_be_scored_in_time_is_refused_at_once(train, clock, tmp_path):
+    validation = write_csv(tmp_path / "validation.csv", messages(600, start=100))
+    with pytest.raises(gluetune.UsageError, match="time limit"):
+        train(messages(30), method="lora", simulate_clients=2, validation=validation, time_limit=20)

@@ -10,6 +10,7 @@ from gluetune.analysis.comparison.entries import as_paths
 from gluetune.api.leaks import seen_by
 from gluetune.api.results import Answered, finish, keep_predictions, record_scores
 from gluetune.api.run import Run
+from gluetune.api.running.private import composed
 from gluetune.data.dataset import Split
 from gluetune.errors import UsageError
 from gluetune.files import replacing
@@ -17,7 +18,7 @@ from gluetune.messages import Notice
 from gluetune.recipes.request import PathLike, Runtime
 from gluetune.runs.folder import RunFolder
 from gluetune.runs.predictions import read_predictions
-from gluetune.runs.record import Cost, Protocol, Record, Rows
+from gluetune.runs.record import Cost, Privacy, Protocol, Provenance, Record, Rows
 from gluetune.runs.seen_rows import SeenRows
 from gluetune.runs.versions import versions
 from gluetune.tasks.task import Example, Task
@@ -42,6 +43,9 @@ def ensemble(
     seen = SeenRows.union(seen_by(member.path) for member in members)
     has_private_member = any(member.read().privacy for member in members)
     record.provenance = seen.provenance
+    record.privacy = _joint_privacy([member.read() for member in members], seen.provenance)
+    if record.privacy:
+        record.recipe["privacy"] = {"epsilon": record.privacy.model_epsilon, "delta": record.privacy.delta}
     with folder.claimed():
         folder.check_free(overwrite=overwrite)
         with folder.rewritten() as new:
@@ -114,6 +118,14 @@ def _described(members: Sequence[Record]) -> Record:
     )
 
 
+def _joint_privacy(members: Sequence[Record], provenance: Provenance) -> Privacy | None:
+    """Return what the members have spent together, if all are private. Their rows count as the same."""
+    spent = [member.privacy for member in members if member.privacy]
+    if len(spent) < len(members):
+        return None
+    return composed(max(spent, key=lambda privacy: privacy.total_epsilon), provenance.private_runs)
+
+
 def _unseeded(request: dict[str, object]) -> str:
     """So that ensembles of other seeds are one arm."""
     return ", ".join(f"{key} {value}" for key, value in sorted(request.items()) if key != "seed")
@@ -144,8 +156,8 @@ def _inherited_warnings(members: Sequence[Record]) -> list[Notice]:
         for own in member.warnings
         if own.code in ("leak", "leak_unchecked", "selected_on_validation")
     }
-    if any(member.privacy for member in members):
-        message = "The members' privacy budgets add up, so none of them holds for the ensemble."
+    if len({member.privacy is None for member in members}) > 1:
+        message = "Some members were trained without privacy, so the ensemble has no guarantee."
         kept["not_private"] = Notice("not_private", message)
     return list(kept.values())
 

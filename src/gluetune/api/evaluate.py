@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from gluetune.analysis.slices import slicing_columns
-from gluetune.api.leaks import leak_warnings, seen_by, without_learned_rows
+from gluetune.api.leaks import benchmark_warnings, leak_warnings, seen_by, without_learned_rows
 from gluetune.api.models import open_model
 from gluetune.api.results import Evaluation, describe_rows, record_scores, store, truncation
 from gluetune.data import sampling
@@ -80,9 +80,11 @@ def evaluate(
     headline_metrics(dataset.task, metric)
     slicing_columns(dataset.task, [example for each in splits for example in each.examples], by)
 
-    data, leaked, leak_notices = describe_rows(splits), 0, []
-    if not (isinstance(task, str) and find_benchmark(task)):  # A benchmark's split is scored whole.
-        seen, given_rows = seen_by(model), sum(map(len, splits))
+    data, seen, leaked = describe_rows(splits), seen_by(model), 0
+    if isinstance(task, str) and find_benchmark(task):
+        leak_notices = benchmark_warnings(splits, seen)
+    else:
+        given_rows = sum(map(len, splits))
         splits = list(filter(len, (without_learned_rows(each, seen) for each in splits)))
         if not splits:
             raise UsageError(
@@ -109,6 +111,7 @@ def evaluate(
         recipe=predictor.recipe.model_dump(mode="json"),
         backbone=source.backbone,
         plugin_hashes=source.plugin_hashes,
+        privacy=source.privacy,
         data=data,
         leak=leaked,
         protocol=source.protocol.model_copy(),

@@ -1,7 +1,7 @@
 """Finding the rows that a model has already learned, and leaving them out of its score."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import compress
@@ -18,6 +18,8 @@ from gluetune.runs.predictions import read_predictions
 from gluetune.runs.record import Provenance, Record
 from gluetune.runs.seen_rows import SeenRows
 from gluetune.tasks.catalog import BENCHMARKS
+
+_USUAL_OVERLAP = 0.05
 
 
 def upstream_models(request: Request) -> list[str]:
@@ -57,13 +59,14 @@ def without_learned_rows(split: Split, seen: SeenRows) -> Split:
 def leak_warnings(leaked: int, left: int, seen: SeenRows) -> list[Notice]:
     warnings = []
     if leaked:
-        outcome = f"The score is of the other {left:,}." if left else "No row is left to score."
+        outcome = f"It is of the other {left:,}." if left else "No row is left to score."
         message = (
-            f"{leaked:,} rows were left out of the score, because the model or one that it learned from was "
+            f"The score leaves out {leaked:,} of the rows, because the model or one that it learned from was "
             f"trained on them or on near-copies of them. {outcome}"
         )
         warnings.append(Notice("leak", message if left else f"{message} Give rows that are new to it."))
-    if tables := unknown_tables(seen):
+    private_tables = [name for name in seen.provenance.private_tasks if name not in BENCHMARKS]
+    if tables := dict.fromkeys([*unknown_tables(seen), *private_tables]):
         message = (
             f"The model learned from {', '.join(tables)}, but has no record of those rows. If any of them "
             "are scored here, the score is too high."
@@ -72,17 +75,32 @@ def leak_warnings(leaked: int, left: int, seen: SeenRows) -> list[Notice]:
     return warnings
 
 
+def benchmark_warnings(splits: Sequence[Split], seen: SeenRows) -> list[Notice]:
+    """A benchmark's split is scored whole. Official ones repeat a few training rows, so only many count."""
+    learned = sum(int(seen.has_learned(split.examples).sum()) for split in splits)
+    if learned <= _USUAL_OVERLAP * (rows := sum(map(len, splits))):
+        return []
+    message = (
+        f"The model was trained on {learned:,} of these {rows:,} rows. A benchmark's split is always scored "
+        "whole, so the score is too high."
+    )
+    return [Notice("leak", message)]
+
+
 def _seen_by_format_1(folder: RunFolder, record: Record) -> Iterator[SeenRows]:
     """Such a run has no hashes. They can still be made if its table is where it was, with the same rows."""
     protocol = record.protocol
     upstream = [name for start in protocol.warm_starts for name in start.partition(" on ")[2].split(" and ")]
     upstream += [name for source in protocol.sources for name in source.split(" + ")]
-    # A teacher that was a run is named "METHOD on MODEL", and had learned the same task.
-    upstream += [record.task.name for teacher in protocol.teachers if " on " in teacher]
+    # A teacher that was a run is named by its method and not as it was given, and had learned the same task.
+    given = record.request.get("teacher", ())
+    upstream += [record.task.name for teacher in protocol.teachers if teacher not in given]
     yield SeenRows(provenance=Provenance(unhashed_tasks=upstream))
+    models = [*protocol.teachers, *([record.backbone.id] if record.backbone else [])]
+    yield from (seen_by(model) for model in models if Path(model, MANIFEST).is_file())
     if spent := record.privacy:
         event = (spent.noise_multiplier, spent.sample_rate, spent.steps)
-        yield SeenRows(provenance=Provenance(private_runs=[event]))
+        yield SeenRows(provenance=Provenance(private_tasks=[record.task.name], private_runs=[event]))
         return
     for task_folder in folder.by_task():
         if not (learned := task_folder.read()).protocol.trained_rows:

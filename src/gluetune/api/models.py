@@ -16,10 +16,10 @@ from gluetune.data.tables.options import TableOptions
 from gluetune.errors import UsageError
 from gluetune.messages import Notice
 from gluetune.methods import catalog
-from gluetune.recipes.recipe import Recipe
+from gluetune.recipes.recipe import Budget, Recipe
 from gluetune.recipes.request import PathLike, Runtime
 from gluetune.runs.folder import RunFolder
-from gluetune.runs.record import PinnedModel, Protocol, Record
+from gluetune.runs.record import PinnedModel, Privacy, Protocol, Record
 from gluetune.tasks.catalog import find as find_benchmark
 from gluetune.tasks.matching import Match
 from gluetune.tasks.task import NO_ANSWER, Example, Kind, Task
@@ -81,6 +81,7 @@ class OpenModel:
     protocol: Protocol = field(default_factory=Protocol)
     metric: str | None = None
     plugin_hashes: dict[str, str] = field(default_factory=dict)
+    privacy: Privacy | None = None
 
 
 def open_model(
@@ -147,7 +148,9 @@ def open_run(folder: RunFolder, record: Record, runtime: Runtime, *, among_other
         loaded = (load_run(member, each, among_several(each, runtime)) for member, each in records.items())
         models, recipes = zip(*loaded, strict=True)
         named = {key: record.recipe[key] for key in ("method", "model", "seed")}
-        named |= {"pieces": {}, "privacy": None}  # The first member's budget does not hold for them all.
+        # The first member's budget does not hold for them all.
+        budget = record.recipe.get("privacy")
+        named |= {"pieces": {}, "privacy": budget and Budget.model_validate(budget)}
         return models, recipes[0].model_copy(update=named), Average.of(members)
 
     def predictor(task: Task) -> Predictor:
@@ -162,6 +165,7 @@ def open_run(folder: RunFolder, record: Record, runtime: Runtime, *, among_other
         record.protocol,
         record.recipe.get("metric"),
         record.plugin_hashes,
+        record.privacy,
     )
 
 

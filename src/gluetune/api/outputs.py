@@ -97,7 +97,13 @@ def _files_at(path: Path, data_dir: Path | None) -> Iterator[Path | int]:
         yield from (file for file in path.iterdir() if file.suffix.casefold() in (".json", ".md"))
     elif (run := RunFolder(path)).exists():
         record = run.read()
-        sources = [learned.source for learned in record.learned] + [record.request.get("validation")]
+        sources: list[Any] = [learned.source for learned in record.learned] + [
+            record.request.get("validation")
+        ]
+        sources += [member.path for member in run.members()]
+        sources += [
+            value for options in record.request.get("options", {}).values() for value in options.values()
+        ]
         yield from _files_read([*sources, record.backbone and record.backbone.id], data_dir)
     else:
         yield from (file for files in split_files(path).values() for file in files)

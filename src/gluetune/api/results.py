@@ -92,7 +92,7 @@ def store(folder: RunFolder, record: Record, answered: Answered, *, overwrite: b
         folder.check_free(overwrite=overwrite)
         with folder.rewritten() as new:
             new.begin(record)
-            keep_predictions(new, answered, private=bool(record.recipe.get("privacy")))
+            keep_predictions(new, answered, private=record.is_private)
             finish(new, record)
 
 

@@ -87,8 +87,7 @@ def train_request(
     destination.check(request)
     split_version = split_version or destination.split_version(request)
     tasks = divide_all(sources, request, table, takes_steps=takes_steps, split_version=split_version)
-    if not table.get("classes"):
-        check_no_class_is_dropped(request, tasks)
+    check_no_class_is_dropped(request, tasks, declared=bool(table.get("classes")))
     run = partial(start, request, tasks, destination, started, split_version=split_version)
     if not _under_torchrun():
         return run()

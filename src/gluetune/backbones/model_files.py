@@ -41,6 +41,7 @@ _WELL_KNOWN = (
 )
 _WEIGHTS, _SHARD_INDEX = "model.safetensors", "model.safetensors.index.json"
 _TOKENIZER, _TOKENIZER_SETTINGS = "tokenizer.json", "tokenizer_config.json"
+TOKENIZER_FILES = (_TOKENIZER, _TOKENIZER_SETTINGS, "added_tokens.json")
 _TOKENIZER_EXTRAS = ("special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
 _SETTINGS = (
     "config.json",

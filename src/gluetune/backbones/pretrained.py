@@ -14,6 +14,7 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 
 from gluetune.backbones.families import Family, family_of
 from gluetune.backbones.model_files import (
+    TOKENIZER_FILES,
     fetch_safe_weights,
     fetch_tokenizer,
     has_adapter,
@@ -123,7 +124,8 @@ class Pretrained:
             return "other weights"
         else:
             wanted = wanted or self._hub_files(pinned)
-            names = sorted(wanted)
+            # The hub may have other files that were never fetched, but these are fetched if it has them.
+            names = sorted(wanted.keys() | (found.keys() & set(TOKENIZER_FILES)))
             found |= {
                 name: hash_weight_file(folder / name)
                 for name in wanted.keys() - found

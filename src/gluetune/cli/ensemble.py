@@ -5,6 +5,7 @@ import typer
 import gluetune
 from gluetune.cli import flags, printing
 from gluetune.cli.flags import Flag, Output, command
+from gluetune.cli.summary import sharing
 
 _FLAGS = {
     "out": Flag(str, "RUN", "The ensemble's folder.", required=True),
@@ -20,4 +21,6 @@ def ensemble(
 ) -> Output:
     """Join runs into one that averages their probabilities."""
     run = gluetune.ensemble(*runs, **given)
-    return Output(run.to_json(), "\n".join([*printing.evaluation(run), f"Saved in {run.run}."]))
+    return Output(
+        run.to_json(), "\n".join([*printing.evaluation(run), *sharing(run), f"Saved in {run.run}."])
+    )

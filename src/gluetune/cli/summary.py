@@ -13,11 +13,11 @@ def summary(run: "Run") -> Output:
     tasks = [run, *run.further_tasks]
     scores = [line for own in tasks for line in printing.evaluation(own, among_others=len(tasks) > 1)]
     return Output(
-        run.to_json(), "\n".join([*scores, *_candidates(run), *_samples(run), *_sharing(run), _closing(run)])
+        run.to_json(), "\n".join([*scores, *_candidates(run), *_samples(run), *sharing(run), _closing(run)])
     )
 
 
-def _sharing(run: "Run") -> list[str]:
+def sharing(run: "Run") -> list[str]:
     """What left the holders of the rows."""
     from gluetune.api.running.private import in_words
 

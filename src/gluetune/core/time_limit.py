@@ -24,13 +24,16 @@ class TimeLimit(NamedTuple):
     def elapsed(self) -> float:
         return time.monotonic() - self.started
 
-    def require(self, seconds: float, work: str, *, enough: float) -> None:
+    def require(
+        self, seconds: float, work: str, *, enough: float, remedy: str = "a smaller --model or --max-length"
+    ) -> None:
         """Refuse the run unless `work`, which takes `seconds` more, ends within the limit.
 
         Args:
             seconds: The least that the work can take.
             work: What it is, as the subject of the refusal.
             enough: The seconds from now in which the run could do something useful.
+            remedy: What would help besides more time.
         """
         left = max(0.0, self.seconds - self.elapsed)
         if seconds > left + _GRACE_SECONDS + _GRACE_SHARE * self.seconds:
@@ -38,8 +41,7 @@ class TimeLimit(NamedTuple):
                 "no_time",
                 f"{work} would take about {_spelled(seconds)} on this machine, and the time limit of "
                 f"{_spelled(self.seconds)} does not leave that much. Give --time-limit "
-                f"{_spelled(_SUGGESTION_MARGIN * (self.elapsed + enough))}, or a smaller --model or "
-                "--max-length.",
+                f"{_spelled(_SUGGESTION_MARGIN * (self.elapsed + enough))}, or {remedy}.",
             )
 
 

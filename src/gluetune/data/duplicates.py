@@ -21,6 +21,8 @@ Hashes = NDArray[np.uint64]
 _FIELD_BREAK = "\0"
 # A whole word that has a digit in it, or else punctuation. The lookbehind keeps the search linear.
 _NUMBERS_AND_PUNCTUATION = re.compile(r"(?<![a-z\d_-])[a-z_-]*+\d[a-z\d_-]*+|[!-/:-@\[-`{-~]")
+# Soft hyphens, zero-width characters, direction marks and byte-order marks come along when text is pasted.
+_INVISIBLE = re.compile("[\u00ad\u200b-\u200f\u202a-\u202e\u2060-\u2069\ufeff]")
 # Below about five words, two texts that differ by a number are more often two texts than one.
 _SHORTEST_TEMPLATE_BYTES = 24
 # A template's numbers count as the signal once this many of its rows, and this share, have another label.
@@ -45,6 +47,14 @@ def text_hashes(examples: Sequence[Example]) -> Hashes:
 
 def row_hashes(examples: Sequence[Example]) -> RowHashes:
     """Return each row's hashes. Whether numbers are the signal is judged from these rows' labels."""
+    hashes = independent_hashes(examples)
+    decisive = np.isin(hashes.template, _templates_with_signal(hashes))
+    hashes.template[decisive] = hashes.labelled_template[decisive] = hashes.text[decisive]
+    return hashes
+
+
+def independent_hashes(examples: Sequence[Example]) -> RowHashes:
+    """Return hashes that each depend on their row alone, and so never take numbers for the signal."""
     texts, templates, labelled = [], [], []
     for example in examples:
         texts.append(_hash(text := _normalized(example)))
@@ -52,10 +62,7 @@ def row_hashes(examples: Sequence[Example]) -> RowHashes:
         is_long = len(template.encode(errors="replace")) >= _SHORTEST_TEMPLATE_BYTES
         templates.append(_hash(f"template {template}") if is_long else texts[-1])
         labelled.append(_hash(f"{templates[-1]} {_spelled(example.label)}") if is_long else texts[-1])
-    hashes = RowHashes(*(np.array(column, np.uint64) for column in (texts, templates, labelled)))
-    decisive = np.isin(hashes.template, _templates_with_signal(hashes))
-    hashes.template[decisive] = hashes.labelled_template[decisive] = hashes.text[decisive]
-    return hashes
+    return RowHashes(*(np.array(column, np.uint64) for column in (texts, templates, labelled)))
 
 
 def _templates_with_signal(hashes: RowHashes) -> Hashes:
@@ -74,7 +81,7 @@ def _templates_with_signal(hashes: RowHashes) -> Hashes:
 
 def normalized(text: str) -> str:
     """Return a text without its differences in letter case, spacing and Unicode spelling."""
-    return " ".join(normalize("NFKC", text).casefold().split())
+    return " ".join(normalize("NFKC", _INVISIBLE.sub("", text)).casefold().split())
 
 
 def _normalized(example: Example) -> str:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from gluetune.data import units
 from gluetune.data.dataset import Split
-from gluetune.data.duplicates import Hashes, row_hashes, text_hashes
+from gluetune.data.duplicates import Hashes, independent_hashes, row_hashes
 from gluetune.data.phrases import sentences_and_phrases
 from gluetune.data.units import Unit
 from gluetune.errors import UsageError
@@ -145,8 +145,9 @@ def hold_out_privately(task: Task, split: Split, fraction: float, seed: int) -> 
     """Return training and validation rows, where no row has a say in another row's side.
 
     Differential privacy needs that: adding one row to the table must change at most one training row.
+    Rows that differ only by their numbers go to one side, whatever their labels.
     """
-    keys = zip(split.examples, text_hashes(split.examples).tolist(), strict=True)
+    keys = zip(split.examples, independent_hashes(split.examples).template.tolist(), strict=True)
     held = [
         row for row, (example, text) in enumerate(keys) if _uniform(seed, example.group or text) < fraction
     ]

@@ -73,7 +73,7 @@ class Simulation(Cohort):
         recipe = self._recipe
         if recipe.privacy is None or self.ledger is None:
             return [None] * len(hands)
-        self.ledger.charges()  # One that cannot be opened should say so now.
+        self.ledger.check()
         rates = [sample_rate(recipe.batch_size, len(hand)) for hand in hands]
         if len(set(rates)) > _MOST_RATES:
             rates = [

@@ -67,10 +67,7 @@ def register(spec: Spec) -> None:
     if spec.slot == "term":  # Without steps it would be in the method's name, and do nothing.
         spec = replace(spec, needs={*spec.needs, "updates"})
     _added[spec.name] = spec
-    caller = sys._getframe(1).f_globals
-    # A main script changes for many reasons besides the method that it defines.
-    file = None if caller.get("__name__") == "__main__" else caller.get("__file__")
-    plugins.remember(spec, Path(file) if file else None)
+    plugins.remember(spec, sys._getframe(1).f_globals)
 
 
 def load_plugins(paths: Iterable[str]) -> None:

@@ -1,32 +1,40 @@
 """The code behind each plug-in method, so that a run can tell when that code has been edited."""
 
+import ast
 import hashlib
 import inspect
+import sys
+import sysconfig
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gluetune.recipes.spec import Spec
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+_INSTALL_FOLDERS = {"site-packages", "dist-packages"}
 
 
 class Source(NamedTuple):
     #: The file that registered the method, as it was then.
     code: bytes
-    #: A hash of that file and, if the method's class is defined in another one, of that too.
+    #: A hash of that file, of the one that defines the method's class, and of the user's own that it imports.
     digest: str
 
 
 _sources: dict[str, Source] = {}
 
 
-def remember(spec: Spec, registering_file: Path | None) -> None:
-    """Record the code of a method that is being registered. One typed into a notebook has no file."""
+def remember(spec: Spec, namespace: Mapping[str, Any]) -> None:
+    """Record the code of a method that the module with this global `namespace` is registering."""
     _sources.pop(spec.name, None)
-    if registering_file is None or not registering_file.is_file():
+    file = Path(namespace.get("__file__") or "")
+    # A notebook has no file, and a main script changes for many reasons besides the method that it defines.
+    if namespace.get("__name__") == "__main__" or not file.is_file():
         return
-    files = dict.fromkeys([registering_file.resolve(), *_defining_file(spec)])
+    files = dict.fromkeys([file.resolve(), *_defining_file(spec), *_imported_files(file)])
     # A checkout on Windows changes the line ends, and nothing else.
     contents = [file.read_bytes().replace(b"\r\n", b"\n") for file in files]
     _sources[spec.name] = Source(contents[0], hashlib.sha256(b"".join(contents)).hexdigest()[:16])
@@ -50,6 +58,24 @@ def _defining_file(spec: Spec) -> list[Path]:
             file = module.origin if module else None
         elif spec.build is not None:
             file = inspect.getsourcefile(spec.build)
-    package = Path(__file__).resolve().parents[1]
     found = [Path(file).resolve()] if file else []
-    return [path for path in found if path.is_file() and not path.is_relative_to(package)]
+    return [path for path in found if path.is_file() and not path.is_relative_to(_PACKAGE)]
+
+
+def _imported_files(file: Path) -> list[Path]:
+    """Return the files of the modules that `file` imports at its top, apart from installed libraries."""
+    names = set()
+    for node in ast.parse(file.read_bytes()).body:
+        if isinstance(node, ast.Import):
+            names |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            names |= {node.module, *(f"{node.module}.{alias.name}" for alias in node.names)}
+    origins = (getattr(sys.modules.get(name), "__file__", None) for name in sorted(names))
+    libraries = [_PACKAGE, Path(sysconfig.get_path("stdlib")).resolve()]
+    return [
+        path
+        for path in (Path(origin).resolve() for origin in origins if origin)
+        if path.is_file()
+        and _INSTALL_FOLDERS.isdisjoint(path.parts)
+        and not any(map(path.is_relative_to, libraries))
+    ]

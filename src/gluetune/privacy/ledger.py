@@ -1,4 +1,7 @@
-"""Every private step that was ever taken on a data set from this machine. Nothing is taken back."""
+"""Every private step that was ever taken on a data set from this machine. Nothing is taken back.
+
+Each version of a data set has a ledger of its own, and a row has spent what all the ledgers that hold it say.
+"""
 
 import hashlib
 import json
@@ -6,14 +9,17 @@ import math
 import sqlite3
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
-from dataclasses import dataclass
-from itertools import chain, product
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, field
+from itertools import chain, compress, product
 from pathlib import Path
 from typing import NamedTuple, Self
 
 import numpy as np
+from filelock import FileLock
+from numpy.typing import NDArray
 
+from gluetune.data.duplicates import Hashes, text_hashes
 from gluetune.errors import UsageError
 from gluetune.home import ledger_folder
 from gluetune.privacy import accountant
@@ -30,7 +36,11 @@ CREATE TABLE IF NOT EXISTS charges (
 PRAGMA user_version = {FORMAT};
 COMMIT;
 """
+# Readers of `charges` need not know of these tables, so they do not raise the format.
+_FURTHER_TABLES = ("runs (key TEXT PRIMARY KEY)", "texts (id INTEGER PRIMARY KEY, hashes BLOB)")
+_STORED_HASH = np.dtype("<u8")
 _MOST_EXACT_TOTALS = 32
+_MOST_GROUPS = 8
 _LOCK_SECONDS = 60
 
 History = tuple[Event, ...]
@@ -46,14 +56,22 @@ class Holder(NamedTuple):
 @dataclass(frozen=True)
 class Ledger:
     path: Path
+    #: The hashes of the data set's distinct texts, unless the ledger was only found on the disk.
+    texts: Hashes | None = field(default=None, compare=False, repr=False)
 
     @classmethod
-    def of(cls, examples: Iterable[Example]) -> Self:
+    def of(cls, examples: Sequence[Example]) -> Self:
         """A data set is known by its texts, whatever their order, ids, labels and file."""
         rows = sorted(
             hashlib.sha256(json.dumps(list(row.fields.values())).encode()).digest() for row in examples
         )
-        return cls(ledger_folder() / f"{hashlib.sha256(b''.join(rows)).hexdigest()[:32]}.sqlite")
+        name = hashlib.sha256(b"".join(rows)).hexdigest()[:32]
+        return cls(ledger_folder() / f"{name}.sqlite", np.unique(text_hashes(examples)))
+
+    def check(self) -> None:
+        """Open every ledger that the total needs, so that a damaged one is reported before any step."""
+        self.charges()
+        self._related()
 
     def charge(self, attempt: str, holder: Holder, event: Event) -> None:
         """On disk by the time that this returns."""
@@ -78,22 +96,47 @@ class Ledger:
             rows = database.execute("SELECT * FROM charges ORDER BY rowid").fetchall()
         return [(row[0], Holder(*row[1:3]), Event(*row[3:])) for row in rows]
 
-    def total(self, delta: float, planned: Sequence[Event] = ()) -> float:
-        """ε for the most exposed row, if the `planned` steps on all rows were taken too.
+    def neighbours(self) -> list["Ledger"]:
+        """Return the other ledgers of this machine."""
+        return [Ledger(path) for path in sorted(self.path.parent.glob("*.sqlite")) if path != self.path]
 
-        Clients of one division hold different rows, so they do not add up. Across divisions, a row
-        may have been with any client of each.
-        """
-        divisions: dict[str, dict[str, list[Event]]] = defaultdict(lambda: defaultdict(list))
-        divisions[""][""] += planned
-        for _, holder, event in self.charges():
-            divisions[holder.division][holder.client].append(event)
-        candidates = [_most_exposed(map(_merged, clients.values())) for clients in divisions.values()]
-        if math.prod(map(len, candidates)) <= _MOST_EXACT_TOTALS:
-            histories = (_merged(chain(*each)) for each in product(*candidates))
-            return max(accountant.spent(history, delta).epsilon for history in histories)
-        worst = [np.max([accountant.renyi(history) for history in own], axis=0) for own in candidates]
-        return accountant.renyi_epsilon(np.sum(worst, axis=0), delta)
+    def total(self, delta: float, planned: Sequence[Event] = ()) -> float:
+        """Return ε for the most exposed row, if the `planned` steps on all rows were taken too."""
+        return max(_composed([self, *others], delta, planned) for others in self._groups())
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep out any other process that wants to lock a ledger of some of the same rows."""
+        with ExitStack() as locks:
+            for path in sorted(ledger.path for ledger in (self, *self._related())):  # One order, no deadlock.
+                locks.enter_context(FileLock(path.with_suffix(".lock")))
+            yield
+
+    def _related(self) -> dict["Ledger", NDArray[np.bool_]]:
+        """Return each other ledger that shares a text with this one, and which of the texts it has."""
+        if self.texts is None:
+            return {}
+        shared = {other: np.isin(self.texts, other._stored_texts()) for other in self.neighbours()}
+        return {other: rows for other, rows in shared.items() if rows.any()}
+
+    def _groups(self) -> list[list["Ledger"]]:
+        """Return the largest groups of other ledgers that all hold some one row of this one."""
+        if not (related := self._related()):
+            return [[]]
+        by_row = np.unique(np.stack(list(related.values()), axis=1), axis=0)
+        largest: list[NDArray[np.bool_]] = []
+        for group in sorted(by_row, key=np.count_nonzero, reverse=True):
+            if not any((group <= other).all() for other in largest):
+                largest.append(group)
+            if len(largest) > _MOST_GROUPS:  # Each costs seconds, and all together are an upper bound.
+                return [list(related)]
+        return [list(compress(related, group)) for group in largest]
+
+    def _stored_texts(self) -> Hashes:
+        """A ledger of the first release has none, until its data set is used again."""
+        with self._opened() as database:
+            stored = database.execute("SELECT hashes FROM texts").fetchone()
+        return np.frombuffer(stored[0] if stored else b"", _STORED_HASH)
 
     @contextmanager
     def _opened(self) -> Iterator[sqlite3.Connection]:
@@ -110,8 +153,11 @@ class Ledger:
                 if not found:
                     database.executescript(_SCHEMA)
                 with database:
-                    # Readers of `charges` need not know of this table, so it does not raise the format.
-                    database.execute("CREATE TABLE IF NOT EXISTS runs (key TEXT PRIMARY KEY)")
+                    for table in _FURTHER_TABLES:
+                        database.execute(f"CREATE TABLE IF NOT EXISTS {table}")
+                    if self.texts is not None and not database.execute("SELECT id FROM texts").fetchone():
+                        hashes = self.texts.astype(_STORED_HASH).tobytes()
+                        database.execute("INSERT OR IGNORE INTO texts VALUES (1, ?)", (hashes,))
                     yield database
         except (OSError, sqlite3.Error) as error:
             raise UsageError(
@@ -119,6 +165,24 @@ class Ledger:
                 f"The privacy ledger {self.path} cannot be used: {error}. Nothing private trains without it. "
                 "Restore it from a copy, or check GLUETUNE_HOME.",
             ) from error
+
+
+def _composed(ledgers: Sequence[Ledger], delta: float, planned: Sequence[Event]) -> float:
+    """Return ε for a row that all of `ledgers` hold.
+
+    Clients of one division hold different rows, so they do not add up. Across divisions, a row
+    may have been with any client of each.
+    """
+    divisions: dict[str, dict[str, list[Event]]] = defaultdict(lambda: defaultdict(list))
+    divisions[""][""] += planned
+    for _, holder, event in chain.from_iterable(ledger.charges() for ledger in ledgers):
+        divisions[holder.division][holder.client].append(event)
+    candidates = [_most_exposed(map(_merged, clients.values())) for clients in divisions.values()]
+    if math.prod(map(len, candidates)) <= _MOST_EXACT_TOTALS:
+        histories = (_merged(chain(*each)) for each in product(*candidates))
+        return max(accountant.spent(history, delta).epsilon for history in histories)
+    worst = [np.max([accountant.renyi(history) for history in each], axis=0) for each in candidates]
+    return accountant.renyi_epsilon(np.sum(worst, axis=0), delta)
 
 
 def _merged(events: Iterable[Event]) -> History:

@@ -113,7 +113,7 @@ class Privacy(BaseModel):
     noise_multiplier: float
     sample_rate: float
     steps: int
-    #: Of every run that this machine's ledger knows on the same rows, this one included.
+    #: Over every run that this machine's ledgers know, this one included, for the row that has spent most.
     total_epsilon: float
     accountant: Literal["prv", "rdp"] = "prv"
     #: The ε of this run together with the private runs that it learned from, if there are any.
@@ -127,6 +127,8 @@ class Provenance(BaseModel):
     hashed_tasks: list[str] = []
     #: The tasks that were learned without noise, and whose rows' hashes it lacks.
     unhashed_tasks: list[str] = []
+    #: The tasks that were learned with noise, whose rows nothing may be able to recognise.
+    private_tasks: list[str] = []
     #: The noise multiplier, sampling rate and steps of each private run.
     private_runs: list[tuple[float, float, int]] = []
 
@@ -193,6 +195,11 @@ class Record(Learned):
     error: Notice | None = None
     versions: dict[str, str] = {}
     hardware: Json = {}
+
+    @property
+    def is_private(self) -> bool:
+        """Whether the run trained a model with differential privacy, or scored such a model."""
+        return bool(self.privacy or self.recipe.get("privacy"))
 
     @property
     def learned(self) -> list[Learned]:

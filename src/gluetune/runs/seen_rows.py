@@ -52,6 +52,7 @@ class SeenRows:
             Provenance(
                 hashed_tasks=sorted({name for origin in origins for name in origin.hashed_tasks}),
                 unhashed_tasks=sorted({name for origin in origins for name in origin.unhashed_tasks}),
+                private_tasks=sorted({name for origin in origins for name in origin.private_tasks}),
                 private_runs=list(chain.from_iterable(origin.private_runs for origin in origins)),
             ),
         )
@@ -60,7 +61,7 @@ class SeenRows:
         """Return what a private run or an export may say of these rows: the names of their tasks."""
         names = sorted({*self.provenance.hashed_tasks, *self.provenance.unhashed_tasks})
         return SeenRows(
-            provenance=Provenance(unhashed_tasks=names, private_runs=self.provenance.private_runs)
+            provenance=self.provenance.model_copy(update={"hashed_tasks": [], "unhashed_tasks": names})
         )
 
     def has_learned(self, examples: Sequence[Example]) -> NDArray[np.bool_]:
@@ -71,8 +72,8 @@ class SeenRows:
         return np.isin(hashes.text, self.learned) | np.isin(hashes.labelled_template, self.learned)
 
     def has_read(self, examples: Sequence[Example]) -> NDArray[np.bool_]:
-        """Return for each row whether its text had any part in making the model."""
-        return np.isin(text_hashes(examples), np.concatenate([self.learned, self.read]))
+        """Return for each row whether it was learned, or its text had any other part in making the model."""
+        return self.has_learned(examples) | np.isin(text_hashes(examples), self.read)
 
     def save(self, folder: RunFolder) -> None:
         """Write the hashes, if there are any. The provenance goes in the run's record."""
@@ -88,7 +89,6 @@ class SeenRows:
             stored = safetensors.numpy.load(folder.text_hashes.read_bytes())
             return cls(stored["learned"], stored["read"], provenance)
         except FileNotFoundError:  # Its owner may have deleted the file before sharing the run.
-            names = [*provenance.hashed_tasks, *provenance.unhashed_tasks]
-            return cls(provenance=Provenance(unhashed_tasks=names, private_runs=provenance.private_runs))
+            return cls(provenance=cls(provenance=provenance).without_hashes().provenance)
         except (OSError, SafetensorError, KeyError) as error:
             raise damaged(folder.text_hashes, "it cannot be read") from error

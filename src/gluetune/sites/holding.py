@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Self, cast
 
-from filelock import FileLock
 from pydantic import Field
 
+from gluetune.api.running.private import check_classes_are_declared
 from gluetune.data import sampling
 from gluetune.data.sources import open_dataset
 from gluetune.data.tables.classes import fixed_by_options
@@ -59,7 +59,8 @@ class Holding:
     def read(cls, source: Any, terms: Terms, table: TableOptions) -> Self:
         if terms.delta is not None and terms.max_epsilon is None:
             raise UsageError("bad_option", "--delta belongs to a privacy limit. Give --max-epsilon too.")
-        declared = table.get("classes")
+        if terms.max_epsilon:
+            check_classes_are_declared(source, table, "--max-epsilon")
         dataset = open_dataset(source, data_dir=terms.data_dir, **with_kind(source, table))
         (whole,) = dataset.labelled_splits(ALL if ALL in dataset.readers else "train")
         for notice in dataset.notices:
@@ -68,12 +69,7 @@ class Holding:
         delta = settle_delta(terms.delta, len(rows))
         held = cls(dataset.task, rows.examples, Ledger.of(whole.examples), terms.max_epsilon, delta)
         if terms.max_epsilon:
-            held.ledger.charges()  # One that cannot be opened should say so now.
-            if dataset.task.columns and dataset.task.classes and not declared:
-                log.warning(
-                    "The coordinator can find out which label names occur here. If one row's label could "
-                    "give that row away, declare all the possible names with --classes."
-                )
+            held.ledger.check()
         return held
 
     def labelled_as(self, wanted: Declared) -> Sequence[Example]:
@@ -113,7 +109,7 @@ class Holding:
             yield
             return
         assert account is not None
-        with FileLock(self.ledger.path.with_suffix(".lock")):
+        with self.ledger.locked():
             self._check(self.ledger.total(self.delta, [account.event(steps)]))
             yield
 

@@ -15,6 +15,7 @@ from gluetune.studies.rows import training_table
 from gluetune.studies.settings import Settings, request_of
 
 _BUSY_SECONDS = 120
+_DISK_FULL = "The disk is full. Free some space, and repeat the command to go on from the last checkpoint."
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,9 @@ def perform(order: Order) -> Outcome:
     try:
         _train(order)
     except GluetuneError as error:
-        notice, mistake = Notice(error.code, error.message), isinstance(error, UsageError)
+        # A run's own remedy names flags of `train`, which a study does not have.
+        message = _DISK_FULL if error.code == "disk_full" else error.message
+        notice, mistake = Notice(error.code, message), isinstance(error, UsageError)
     except Exception as error:
         traceback.print_exception(error)
         notice, mistake = Notice("internal_error", f"{type(error).__name__}: {error}"), False

@@ -9,6 +9,8 @@ from pathlib import Path
 from statistics import mean
 from typing import NamedTuple
 
+from gluetune.api.running.private import had_other_rows
+from gluetune.errors import UsageError
 from gluetune.methods import catalog
 from gluetune.studies.cells import Cell
 from gluetune.studies.design import Design, folder_name
@@ -107,6 +109,17 @@ class Plan:
         return record.status == "finished" or (
             job.trial and record.error is not None and record.error.code == "non_finite"
         )
+
+    def check_private_rows(self) -> None:
+        """Refuse to reuse a private run whose rows have changed, which its key may not show."""
+        for job in self.jobs():
+            record, rows = self.folder.record(job.key), self.rows[job.cell][0]
+            if record and rows.private and had_other_rows(record, *rows.private):
+                raise UsageError(
+                    "other_run",
+                    f"The private rows of {rows.task.name} have changed since this study trained {job}. "
+                    "Training again spends more privacy, so restore them, or give a new --out.",
+                )
 
     def winner(self, trials: list[Job]) -> Job | None:
         """Of equals, the first."""

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from gluetune.api.running.rows import Division, divide_all
+from gluetune.privacy.ledger import Ledger
 from gluetune.runs.record import SPLIT_VERSION
 from gluetune.studies.settings import ROW_KEYS, Settings, request_of
 from gluetune.tasks.catalog import BENCHMARKS
@@ -24,6 +25,8 @@ class Rows:
     answers: int
     #: The scored rows were cut from the training split, so a second cut from it would take some of them.
     carved: bool
+    #: Of private training rows, their ledger and their fingerprint, which must not be stored.
+    private: tuple[Ledger, str] | None = None
 
     @classmethod
     def of(cls, task: str | Path, settings: Settings, split_version: int = SPLIT_VERSION) -> "Rows":
@@ -35,7 +38,9 @@ class Rows:
         given = rows.scored_with_leaks or rows.scored
         fingerprints = (training, *(split.fingerprint for split in given))
         answers = hash(frozenset((row.id, row.label) for split in given for row in split.examples))
-        return cls(rows.task, len(rows.training), sum(map(len, rows.scored)), fingerprints, answers, carved)
+        private = (rows.ledger, rows.training.fingerprint) if rows.ledger else None
+        scored = sum(map(len, rows.scored))
+        return cls(rows.task, len(rows.training), scored, fingerprints, answers, carved, private)
 
     @property
     def held_share(self) -> float:

@@ -91,6 +91,7 @@ def study(
     rows = read_rows(design, split_version)
     with StudyFolder.claimed(out) as folder:
         plan = Plan(design, rows, folder, split_version)
+        plan.check_private_rows()
         with somewhere as pool:
             seconds = estimate(plan, pool)
             errors = _do_missing(plan, pool)

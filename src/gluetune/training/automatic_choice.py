@@ -35,6 +35,7 @@ from gluetune.training.courses import Central
 from gluetune.training.pacing import (
     PLANNED_SHARE,
     TIMED_STEPS,
+    Pace,
     estimate_pace,
     mean_tokens,
     measure_pace,
@@ -46,6 +47,8 @@ from gluetune.training.trainer import Trainer
 # At first TF-IDF learns this many rows and characters for each second of the limit, or fewer past this many
 # classes. If it wins on a sample, it is solved again on what fits in a share of the time left.
 _TFIDF_ROWS, _TFIDF_CHARACTERS, _TFIDF_CLASSES = 100, 8000, 50
+# A fast core turns no more characters than this into terms in a second, and a busy one several times fewer.
+_FASTEST_TFIDF_CHARACTERS, _USUAL_TFIDF_SLOWNESS = 400_000, 3
 _SECOND_TFIDF_SHARE, _WORTH_SOLVING_AGAIN = 0.6, 1.1
 _SOLVING_SHARE = 0.15
 # The shares of the remaining time that embedding may take: for the first encoder, and for a larger one.
@@ -111,9 +114,8 @@ class AutomaticChoice:
         encoders = default_models.SENTENCE_ENCODERS[english]
         if self.has_one_candidate:
             winner = self._entry("full", next(iter(encoders)))
-            tokens_scored = mean_tokens(winner.model, self.rest) * (self.scored + len(self.first_fold))
-            pace = estimate_pace(winner.model, winner.recipe, self.rest)
-            require_time(self.time_limit, pace, tokens_scored, TIMED_STEPS + 1)
+            # One real step may take minutes, so a hopeless limit is refused on a cheap estimate first.
+            self._require_steps(winner, estimate_pace(winner.model, winner.recipe, self.rest), TIMED_STEPS)
             self._fine_tune(winner, must=True)
             self._learn_held_rows(winner)
         else:
@@ -129,6 +131,13 @@ class AutomaticChoice:
 
     def _best_of_all(self, encoders: dict[str, float]) -> Entry:
         characters = np.mean([sum(map(len, example.fields.values())) for example in self.rest[:1000]])
+        seconds_per_row = float(characters) / _FASTEST_TFIDF_CHARACTERS
+        self.time_limit.require(
+            seconds_per_row * (2 * len(self.first_fold) + self.scored),
+            "Even the quickest model",
+            enough=_USUAL_TFIDF_SLOWNESS * seconds_per_row * (len(self.rows) + self.scored),
+            remedy="fewer or shorter rows",
+        )
         rows_per_second = min(_TFIDF_ROWS, _TFIDF_CHARACTERS / (characters + 1))
         tfidf = self._try_tfidf(
             self.limit * rows_per_second / max(1, len(self.task.classes) / _TFIDF_CLASSES)
@@ -241,7 +250,10 @@ class AutomaticChoice:
         if not must and least_step * min(_FEWEST_STEPS, recipe.steps) > self._left:  # Spare the timed steps.
             log.info("There is no time left to fine-tune.")
             return None
-        per_step = measure_pace(model, recipe, self.rest, self._left).seconds_per_step
+        pace = measure_pace(model, recipe, self.rest, self._left)
+        if must:
+            self._require_steps(entry, pace)
+        per_step = pace.seconds_per_step
         afterwards = per_step * self._last_pass_steps(recipe) + entry.pace * self.scored
         spare = self._left - entry.pace * len(held) - max(afterwards, reserve)
         if spare < per_step * min(_FEWEST_STEPS, recipe.steps) and not must:
@@ -260,6 +272,12 @@ class AutomaticChoice:
         if scores is not None:
             calibrate(model.readout.answer, scores, held, recipe.metric)
         return self._enter(entry, scores, began)
+
+    def _require_steps(self, entry: Entry, pace: Pace, further_steps: int = 0) -> None:
+        """Refuse a limit in which the only candidate would get too few steps to learn anything."""
+        tokens_scored = mean_tokens(entry.model, self.rest) * (self.scored + len(self.first_fold))
+        steps = min(_FEWEST_STEPS, entry.recipe.steps) + further_steps
+        require_time(self.time_limit, pace, tokens_scored, steps)
 
     def _last_pass_steps(self, recipe: Recipe) -> int:
         return math.ceil(2 * len(self.first_fold) / recipe.batch_size)

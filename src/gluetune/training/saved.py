@@ -62,7 +62,8 @@ def load_run(folder: RunFolder, record: Record, runtime: Runtime) -> tuple[Model
         raise UsageError(
             "changed_plugin",
             f"The code of {name} has changed since {folder.path} was trained, so its answers could change "
-            f"too. The run keeps a copy of the file that it used: give --plugin {folder.plugin_copy(name)}.",
+            "too. Restore any module of yours that it imports. The run keeps a copy of the file that it "
+            f"used: give --plugin {folder.plugin_copy(name)}.",
         )
     pretrained = pretrained_of(record, runtime)
     device = find_device(runtime.device)

@@ -22,7 +22,7 @@ def test_a_private_run_states_its_guarantee_and_has_no_losses(tmp_path, answered
     assert "learning" not in page
     for words in ["ε = 2.50 at δ = 1e-05", "had spent ε = 4.00", "Noise multiplier 0.800", "Steps 1,200"]:
         assert words in page["privacy"]
-    assert ("may quote them" in page["privacy"]) == bool(answered)
+    assert not any("text 1" in section for section in page.values())
 
 
 @pytest.mark.parametrize("privacy", [None, PRIVACY])

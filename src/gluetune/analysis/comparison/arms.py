@@ -1,6 +1,7 @@
 """Sorting runs into arms, which differ only in seed and task, and naming them by what differs."""
 
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from hashlib import sha256
 from itertools import chain, count
 from pathlib import PurePath
 
@@ -13,6 +14,7 @@ Settings = dict[str, str]
 
 #: These may name a file or a run for each task or seed. `_found` and `_source` keep apart what they must.
 _NOT_AN_ARM = ("seed", "validation", "init_from")
+_OF_A_HUB_MODEL = ("config.json", ".safetensors", ".bin")
 _OF_THE_MACHINE = ("seed", "precision", "micro_batch_size", "recompute", "plugins")
 
 
@@ -47,7 +49,7 @@ def check_arms(entries: Sequence[Entry]) -> Iterator[Notice]:
     """Set aside copies of a run, and say where an arm's runs are not just other seeds of one recipe."""
     usable = (entry for entry in entries if not entry.trouble)
     for (arm, task), runs in grouped(usable, lambda entry: (entry.arm, entry.task)).items():
-        if differing := _differing(map(_asked, runs)):
+        if differing := [*_differing(map(_asked, runs)), *_differing(_base_models(runs).values())]:
             message = f"The runs of {arm} on {task} count as seeds, but differ in {', '.join(differing)}."
             yield Notice("mixed_arm", message)
         for seed, same in grouped(runs, lambda entry: entry.seed).items():
@@ -87,6 +89,10 @@ def _recipes(entries: Sequence[Entry]) -> dict[Entry, Settings]:
         for run in runs:
             recipes[run] |= {key: value for key, value in _found(run).items() if key in differing}
     for runs in alike():
+        if _differing((models := _base_models(runs)).values()):
+            for run, model in models.items():
+                recipes[run] |= model
+    for runs in alike():
         if any(_differing(map(_source, same)) for same in grouped(runs, lambda run: run.seed).values()):
             for run in runs:
                 recipes[run] |= _source(run)
@@ -120,6 +126,24 @@ def _found(entry: Entry) -> Settings:
         found |= settings(recipe | pieces | {"available_rows": record.protocol.available_rows})
     elif _asked(entry).get("method") != "automatic":
         found |= settings({"model": record.recipe.get("model")})
+    return found
+
+
+def _base_models(runs: Sequence[Entry]) -> dict[Entry, Settings]:
+    """Return a hash of each run's base model, whose files may have changed under the same name.
+
+    A run of format 1 did not record them. Of a hub model, only the files that are always fetched count.
+    """
+    found = {}
+    for run in runs:
+        if (base := run.record.backbone) and base.files:
+            if PurePath(base.id).is_absolute():
+                files = base.files | {"weights": base.revision or ""}
+            else:
+                files = {
+                    name: digest for name, digest in base.files.items() if name.endswith(_OF_A_HUB_MODEL)
+                }
+            found[run] = {"model_files": sha256(repr(sorted(files.items())).encode()).hexdigest()[:6]}
     return found
 
 

@@ -13,7 +13,7 @@ from gluetune.analysis.comparison.results import Comparison, Skipped
 from gluetune.analysis.comparison.verdicts import judge
 from gluetune.analysis.grouping import grouped
 from gluetune.errors import UsageError, unknown
-from gluetune.messages import Notice
+from gluetune.messages import Notice, first_few
 from gluetune.tasks.catalog import BENCHMARKS
 from gluetune.tasks.catalog import find as find_benchmark
 from gluetune.tasks.metrics import headline_metrics
@@ -147,7 +147,13 @@ def _remarks(tasks: Mapping[str, Sequence[Entry]], baseline: str | None) -> Iter
                 f"{leaked:,} rows of {task} were training rows of at least one run, so the comparison uses "
                 "only the rows that no run saw.",
             )
-        if len({str(entry.record.hardware) for entry in runs if entry.record.cost}) > 1:
+        if unchecked := [str(entry.folder) for entry in runs if _may_have_leaked(entry)]:
+            yield Notice(
+                "leak_unchecked",
+                f"The rows of {task} were not checked against the training rows of {first_few(unchecked)}. "
+                "If they overlap, those scores are too high. `gluetune evaluate --out` checks what it can.",
+            )
+        if len({str(entry.record.hardware) for entry in runs if entry.record.hardware}) > 1:
             yield Notice(
                 "hardware_differs",
                 f"The runs on {task} had different hardware, which affects time and memory.",
@@ -155,3 +161,11 @@ def _remarks(tasks: Mapping[str, Sequence[Entry]], baseline: str | None) -> Iter
         few = (warning for entry in runs for warning in entry.record.warnings if warning.code == "few_rows")
         if warning := next(few, None):
             yield Notice(warning.code, f"{task}: {warning.message}")
+
+
+def _may_have_leaked(entry: Entry) -> bool:
+    """An evaluation of format 1 scored a table without looking for the model's training rows in it."""
+    record = entry.record
+    if record.format == 1 and record.command == "evaluate" and record.task.columns:
+        return record.protocol.trained_rows > 0
+    return any(warning.code == "leak_unchecked" for warning in record.warnings)

@@ -106,7 +106,7 @@ def scored_rows(record: Record) -> str:
 
 
 def epsilon_of(record: Record) -> float | None:
-    """What the model's training spent or, where the run only scored that model, what it was allowed."""
+    """What the model's training spent or, in an evaluation of format 1, what it was allowed."""
     if record.privacy:
         return record.privacy.model_epsilon or record.privacy.epsilon
     budget = _budget(record)

@@ -1,7 +1,7 @@
 """A run's scored rows, each marked right or wrong."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gluetune.runs.folder import RunFolder, damaged
 from gluetune.runs.predictions import confidence_of, read_predictions, worst_errors
@@ -25,7 +25,10 @@ class Row:
 def read_rows(folder: RunFolder, record: Record) -> list[Row]:
     """The rows of all the scored splits."""
     splits = record.result.splits if record.result else {}
-    return [row for split in splits for row in _read_split(folder, record.task, split)]
+    rows = [row for split in splits for row in _read_split(folder, record.task, split)]
+    if record.is_private:  # A private run of format 1 kept the text of its worst errors.
+        return [replace(row, example=replace(row.example, fields={})) for row in rows]
+    return rows
 
 
 def worst_rows(rows: Sequence[Row]) -> list[Row]:

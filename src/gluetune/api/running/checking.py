@@ -50,12 +50,13 @@ def _refuse_step_options(request: Request) -> None:
         raise UsageError("bad_option", f"{request.method} takes no steps, so leave out {' and '.join(idle)}.")
 
 
-def check_no_class_is_dropped(request: Request, tasks: Sequence[Division]) -> None:
+def check_no_class_is_dropped(request: Request, tasks: Sequence[Division], *, declared: bool) -> None:
     """Refuse to continue a classifier on a table that lacks some of its classes, which it would forget.
 
     A table most of whose classes are new to the earlier run is another task, and is free to have its own.
+    Where the classes are `declared`, those that are left out of the list are dropped on purpose.
     """
-    if request.init_from is None:
+    if request.init_from is None or request.epsilon:  # A private run may not say which classes occur.
         return
     earlier = RunFolder(Path(request.init_from)).read_single("--init-from")
     known_tasks = {learned.task.name: learned.task for learned in earlier.learned}
@@ -64,11 +65,13 @@ def check_no_class_is_dropped(request: Request, tasks: Sequence[Division]) -> No
         present = {name.casefold() for row in rows.learned for name in classes_of(task, row)}
         dropped = [name for name in known.classes if name.casefold() not in present]
         kept = len(known.classes) - len(dropped)
+        if declared:
+            dropped = [name for name in dropped if name.casefold() in map(str.casefold, task.classes)]
         if task.columns and known.columns and dropped and kept and 2 * kept >= len(present):
             raise UsageError(
                 "missing_classes",
                 f"{request.init_from} knows {len(known.classes):,} classes, and {task.name} has no training "
                 f"rows for {len(dropped):,} of them ({first_few(dropped)}), so the model would forget those. "
-                "Train on the old and the new rows together or, to drop classes on purpose, name the ones "
-                "to keep with --classes.",
+                "Train on the old and the new rows together or, to drop classes on purpose, give --classes "
+                "without them.",
             )

@@ -1,7 +1,6 @@
 """Training one recipe into a run's folder, from its start or from a checkpoint."""
 
 import math
-import secrets
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -37,7 +36,7 @@ from gluetune.privacy.accounts import Account, sample_rate
 from gluetune.recipes.recipe import Recipe
 from gluetune.recipes.request import Request
 from gluetune.runs.folder import RunFolder
-from gluetune.runs.record import Client, Record
+from gluetune.runs.record import Client, Provenance, Record
 from gluetune.runs.seen_rows import SeenRows
 from gluetune.runs.versions import versions
 from gluetune.tasks.task import Label
@@ -99,8 +98,7 @@ class Job:
         seen = self._seen_rows(stages)
         record.provenance = seen.provenance
         if ledger := self.tasks[0].ledger:
-            record.ledger_salt = secrets.token_hex(16)
-            ledger.register_run(private.ledger_key(record.ledger_salt, self.tasks[0].training))
+            record.ledger_salt = private.register_run(ledger, self.tasks[0].training)
         self.folder.begin(record)
         self.folder.log.touch()
         seen.save(self.folder)
@@ -113,7 +111,8 @@ class Job:
         earlier = dict.fromkeys(path.resolve() for path in (*named, *(stage.path for stage in stages)))
         parts = list(map(seen_by, earlier))
         if self.request.epsilon:
-            return SeenRows.union(parts).without_hashes()
+            names = Provenance(private_tasks=[self.tasks[0].task.name])
+            return SeenRows.union([*parts, SeenRows(provenance=names)]).without_hashes()
         # Rows that a method added, such as a teacher's unlabelled ones, come after the tasks' own.
         added = self.training.examples[sum(len(rows.training) for rows in self.tasks) :]
         for rows in self.tasks if plan.reads_training_rows(self.request) else ():
@@ -227,7 +226,7 @@ class Fitting(Job):
             rate = sample_rate(recipe.batch_size, len(self.training))
             self._account = Account.calibrated(ledger, recipe.privacy, rate, recipe.steps)
             recipe.privacy = self._account.budget
-            ledger.charges()  # One that cannot be opened should say so now.
+            ledger.check()
 
     def _assemble(self, recipe: Recipe, pretrained: Pretrained | None) -> Model:
         task, *further = (own.task for own in self.tasks)
@@ -263,9 +262,12 @@ class Fitting(Job):
 
     def _steps_in_time(self, model: Model, recipe: Recipe, limit: TimeLimit) -> int:
         tokens = tokens_predicted(model, recipe, self.tasks)
-        if self.cohort:
-            return recipe.steps  # The rounds stop when the time is up.
         examples = self.training.examples
+        if self.cohort:
+            # Real sites keep their rows, so the scored ones stand in for them.
+            if sample := examples or self.tasks[0].validation_rows:
+                require_time(limit, estimate_pace(model, recipe, sample), tokens, 0)
+            return recipe.steps  # The rounds stop when the time is up.
         measuring = MEASURING_STEPS if self.request.lr is None and not recipe.lr else 0
         # One real step may take minutes, so a hopeless limit is refused on a cheap estimate first.
         require_time(limit, estimate_pace(model, recipe, examples), tokens, TIMED_STEPS + measuring + 1)

@@ -1,18 +1,18 @@
 """What `--epsilon` asks of a request, and what it keeps out of a run."""
 
 import hashlib
+import json
+import secrets
 from collections.abc import Sequence
 from itertools import compress
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from gluetune.api.leaks import seen_by, unknown_tables, upstream_models
 from gluetune.data.dataset import Split
-from gluetune.data.duplicates import text_hashes
 from gluetune.data.tables.options import TableOptions
 from gluetune.errors import UsageError
+from gluetune.exporting.folder import MANIFEST
 from gluetune.messages import first_few
 from gluetune.methods import plan
 from gluetune.privacy import accountant
@@ -21,6 +21,7 @@ from gluetune.recipes.request import Request
 from gluetune.recipes.spec import Spec
 from gluetune.runs.folder import RunFolder
 from gluetune.runs.record import Privacy, Provenance, Record
+from gluetune.runs.seen_rows import SeenRows
 from gluetune.tasks.catalog import BENCHMARKS
 from gluetune.tasks.catalog import find as find_benchmark
 from gluetune.tasks.task import Example, Task
@@ -49,11 +50,16 @@ def check_request(request: Request, named: Sequence[Spec], task: Any, table: Tab
     for option, reason in reasons.items():
         if reason:
             raise UsageError("not_private", f"{option} cannot go with --epsilon: {reason}.")
+    check_classes_are_declared(task, table, "--epsilon")
+
+
+def check_classes_are_declared(task: Any, table: TableOptions, option: str) -> None:
+    """Refuse to take a table's classes from rows that `option` is meant to protect."""
     is_benchmark = isinstance(task, str) and find_benchmark(task)
     if not (is_benchmark or table.get("classes") or table.get("kind") == "number"):
         raise UsageError(
             "needs_classes",
-            "With --epsilon the label names cannot be read from the rows, since one row could reveal a name. "
+            f"With {option} the label names cannot be read from the rows, since one row could reveal a name. "
             "Declare them with --classes A,B,C, or give --kind number.",
         )
 
@@ -81,15 +87,16 @@ def check_label_range(task: Task, request: Request) -> None:
         )
 
 
-def check_validation(training: Split, scored: Sequence[Split]) -> None:
-    """Refuse validation rows that are also private training rows, since validation rows count as public."""
-    private_texts = text_hashes(training.examples)
+def check_validation(task: Task, training: Split, scored: Sequence[Split]) -> None:
+    """Refuse validation rows that repeat private training rows, since validation rows count as public."""
+    private_rows = SeenRows.of(task, training.examples)
     for split in scored:
-        if shared := list(compress(split.examples, np.isin(text_hashes(split.examples), private_texts))):
+        if shared := list(compress(split.examples, private_rows.has_learned(split.examples))):
             raise UsageError(
                 "not_private",
-                f"{len(shared):,} validation rows are also training rows ({_ids(shared)}), and --epsilon "
-                "does not protect validation rows. Remove them from one of the two, or give --validation 0.",
+                f"The validation split has copies or near-copies of training rows ({_ids(shared)}; "
+                f"{len(shared):,} in all), and --epsilon does not protect validation rows. Remove them from "
+                "one of the two, or give --validation 0.",
             )
 
 
@@ -101,17 +108,28 @@ def check_upstream(request: Request, task: Task, training: Split) -> None:
     for model in upstream_models(request):
         seen = seen_by(model) if len(training) else seen_by(model).without_hashes()
         if shared := list(compress(training.examples, seen.has_read(training.examples))):
-            raise _exposed(model, f"{len(shared):,} of these rows ({_ids(shared)})")
+            raise _exposed(model, f"{len(shared):,} of these rows ({_ids(shared)}) or near-copies of them")
         same_benchmark = task.name in BENCHMARKS and task.name in seen.provenance.unhashed_tasks
         if same_benchmark or training.fingerprint in _fingerprints(model):
             raise _exposed(model, "these same rows")
-        if (tables := unknown_tables(seen)) and not request.public_start:
+        tables = unknown_tables(seen) or (["a table"] if _is_another_tools_classifier(model) else [])
+        if tables and not request.public_start:
             raise UsageError(
                 "not_private",
                 f"{model} learned from {', '.join(tables)} without privacy, and those rows cannot be "
                 "compared with the private ones. If they were public and include none of the private rows, "
                 "declare that with --public-start.",
             )
+
+
+def _is_another_tools_classifier(model: str) -> bool:
+    """Return whether a folder holds a model that was fine-tuned on labels, with no record of which."""
+    folder = Path(model).expanduser()
+    try:
+        kinds = json.loads((folder / "config.json").read_bytes())["architectures"]
+        return any("ForSequenceClassification" in kind for kind in kinds) and not (folder / MANIFEST).exists()
+    except (OSError, ValueError, LookupError, TypeError):
+        return False
 
 
 def _fingerprints(model: str) -> set[str]:
@@ -133,15 +151,29 @@ def _ids(rows: Sequence[Example]) -> str:
     return f"ids {first_few((row.id for row in rows), 5)}"
 
 
-def ledger_key(salt: str, training: Split) -> str:
-    """Return the name under which the ledger knows that a run was started on exactly these rows."""
-    return hashlib.sha256(f"{salt} {training.fingerprint}".encode()).hexdigest()
+def register_run(ledger: Ledger, training: Split) -> str:
+    """Tell the ledger that a run starts on exactly these rows, and return the salt that the run must keep."""
+    salt = secrets.token_hex(16)
+    ledger.register_run(salt)
+    ledger.register_run(_ledger_key(salt, training.fingerprint))
+    return salt
+
+
+def _ledger_key(salt: str, fingerprint: str) -> str:
+    return hashlib.sha256(f"{salt} {fingerprint}".encode()).hexdigest()
+
+
+def had_other_rows(earlier: Record, ledger: Ledger, fingerprint: str) -> bool:
+    """Return whether this machine's ledgers show that a run was started on rows with another fingerprint."""
+    if not (salt := earlier.ledger_salt) or ledger.knows_run(_ledger_key(salt, fingerprint)):
+        return False
+    return any(each.knows_run(salt) for each in (ledger, *ledger.neighbours()))
 
 
 def has_same_rows(earlier: Record, folder: RunFolder, ledger: Ledger, training: Split) -> bool:
     """Return whether a private run was started on these rows, of which only the ledger keeps a hash."""
     if earlier.ledger_salt:
-        return ledger.knows_run(ledger_key(earlier.ledger_salt, training))
+        return ledger.knows_run(_ledger_key(earlier.ledger_salt, training.fingerprint))
     # A run of format 1 did not register. Its steps must at least be in the ledger of these texts.
     untrained = earlier.status != "finished" and not folder.checkpoint.exists()
     noise = earlier.recipe["privacy"]["noise_multiplier"]
@@ -152,8 +184,13 @@ def with_upstream(privacy: Privacy, upstream: Provenance) -> Privacy:
     """Add the private runs that a model learned from. Their rows are unknown, so they count as the same."""
     if not upstream.private_runs:
         return privacy
-    events = [*upstream.private_runs, (privacy.noise_multiplier, privacy.sample_rate, privacy.steps)]
-    epsilon = accountant.spent(tuple(accountant.Event(*event) for event in events), privacy.delta).epsilon
+    this_run = (privacy.noise_multiplier, privacy.sample_rate, privacy.steps)
+    return composed(privacy, [*upstream.private_runs, this_run])
+
+
+def composed(privacy: Privacy, runs: Sequence[tuple[float, float, int]]) -> Privacy:
+    """Return `privacy` for a model that owes something to each of `runs`, as `Provenance` lists them."""
+    epsilon = accountant.spent(tuple(accountant.Event(*run) for run in runs), privacy.delta).epsilon
     total = max(privacy.total_epsilon, epsilon)
     return privacy.model_copy(update={"model_epsilon": epsilon, "total_epsilon": total})
 

@@ -138,6 +138,19 @@ def with_label_range(task: Task, request: Request) -> Task:
     return replace(task, bounds=request.label_range)
 
 
+def _check_labels_are_in_range(training: Split, request: Request) -> None:
+    """A few outliers may lie outside the range. If most labels do, it is on another scale than they are."""
+    if request.label_range is None:
+        return
+    low, high = request.label_range
+    inside = sum(isinstance(row.label, int | float) and low <= row.label <= high for row in training.examples)
+    if 2 * inside < len(training):
+        raise UsageError(
+            "bad_option",
+            f"Most labels lie outside --label-range {low:g},{high:g}. Give the range in the labels' unit.",
+        )
+
+
 def _with_prefix(task: Task) -> Task:
     """T5 has one output layer for all tasks, so only a prefix tells it which table a text is from."""
     if not task.columns or (prompt := task.prompts.get("seq2seq")) is None:
@@ -177,7 +190,8 @@ def divide(
     task, seed = with_label_range(dataset.task, request), request.data_seed
     training, scored = _training_and_scored(dataset, request, table, split_version)
     if request.epsilon and (task.columns or isinstance(request.validation, str)):
-        private.check_validation(training, scored)
+        private.check_validation(task, training, scored)
+    _check_labels_are_in_range(training, request)
     if request.select_on in ("half", "validation") and not scored:
         raise UsageError(
             "bad_option", f"--select-on {request.select_on} needs validation rows. Give --validation."
