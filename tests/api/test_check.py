@@ -11,6 +11,7 @@ from gluetune import cli
 from gluetune.analysis.audit import suspects
 from gluetune.data.tables.writing import write_table
 from tests.support.benchmark_files import write_benchmarks
+from tests.support.tables import messages, write_csv
 
 TOPICS = {
     "billing": ["invoice", "refund", "charge", "payment", "receipt", "price"],
@@ -222,3 +223,9 @@ def test_the_command_keeps_text_as_text_and_needs_no_torch(tmp_path):
     assert "\x1b" not in shown
     (line,) = csv.DictReader((tmp_path / "review.csv").read_text().splitlines())
     assert (line["text"], line["problem"]) == (f"'{rows[0]['text']}", "wrong_label")
+
+
+def test_a_copy_with_another_ticket_number_is_a_leak(tmp_path):
+    for split, rows, number in (("train", messages(30), 17), ("validation", messages(12, start=28), 4021)):
+        write_csv(tmp_path / f"{split}.csv", [row | {"text": f"{row['text']} #{number}"} for row in rows])
+    assert gluetune.check(tmp_path).problems["leak"] == 2

@@ -175,7 +175,7 @@ def test_a_warm_start_keeps_the_head_of_the_known_classes_when_one_is_added(trai
 @pytest.mark.parametrize("method", ["tfidf", "full"])
 def test_a_blank_text_gets_no_answer(train, cli, tmp_path, method):
     run = train(messages(30), method=method)
-    answers = run.predict(["", " \u00a0\n", None, "the fee"])
+    answers = run.predict(["", " \u00a0\u200b\n", None, "the fee"])
     assert [(answer.prediction, answer.confidence) for answer in answers[:3]] == [(None, None)] * 3
     assert answers[3] == run.predict(["the fee"])[0]
     table = write_csv(tmp_path / "new.csv", [{"n": 1, "text": " "}, {"n": 2, "text": "the fee"}])

@@ -191,3 +191,14 @@ def test_a_file_that_swells_in_memory_ends_only_its_own_worker(served, tmp_path,
     response = made.send((tmp_path / "a.parquet").read_bytes(), filename="a.parquet")
     assert (response.status_code, "of memory" in response.text) == (413, True)
     assert made.send(made.file()).json()["remaining"] == 4
+
+
+def test_a_token_does_not_leave_the_machine_unencrypted_unasked(cli, monkeypatch, tmp_path):
+    sent = []
+    monkeypatch.setenv("GLUETUNE_TOKEN", "made_up")
+    monkeypatch.setattr(
+        httpx.Client, "send", lambda _, request, **__: sent.append(request) or httpx.Response(404)
+    )
+    command = ["board", "download", "http://board.invalid", "--out", tmp_path]
+    assert cli(*command)[1]["error"]["code"] == "not_https" and not sent
+    assert cli(*command, "--allow-http")[1]["error"]["code"] != "not_https" and sent

@@ -65,7 +65,7 @@ def test_a_model_that_padding_would_reach_is_padded_as_in_its_run(
 )
 def test_a_blank_row_gets_no_answer(train, tmp_path, monkeypatch, format, training, kind, paired):
     run = train(table(kind, paired=paired), kind=kind, **training)
-    blanks = [("", ""), (" \t", "\xa0\n"), (None, "")] if paired else ["", " \t\xa0\n", None]
+    blanks = [("", ""), (" \t", "\xa0\n"), (None, "")] if paired else ["", " \t\xa0\u200b\n", None]
     filled = ("", "good film") if paired else "good film"
     rows = [blanks[0], filled, *blanks[1:]]
     fields = ("text", "text_pair")

@@ -33,12 +33,14 @@ class Downloaded(Rules):
     files: list[str]
 
 
-def download(url: str, *, out: PathLike, token: str | None = None, overwrite: bool = False) -> Downloaded:
+def download(
+    url: str, *, out: PathLike, token: str | None = None, overwrite: bool = False, allow_http: bool = False
+) -> Downloaded:
     """Write a board's training rows and unlabelled test rows into the folder `out`."""
     target = Path(out).expanduser()
     if target.exists() and not target.is_dir():
         raise UsageError("bad_output", f"--out {target} is a file. Name a folder.")
-    board = _Remote(url, token)
+    board = _Remote(url, token, allow_http=allow_http)
     rules = board.read(Rules, "GET", "api/board")
     try:
         archive = ZipFile(io.BytesIO(board.fetch("GET", "api/download")))
@@ -67,10 +69,11 @@ def submit(
     code: str = "",
     extra_data: bool = False,
     token: str | None = None,
+    allow_http: bool = False,
 ) -> Receipt:
     """Send a table of predictions, or a zip or folder of them. A broken connection is tried again."""
     details = validated(Details, {"method": method, "paper": paper, "code": code, "extra_data": extra_data})
-    board = _Remote(url, token)
+    board = _Remote(url, token, allow_http=allow_http)
     name, content = _upload(Path(file).expanduser())
     limit = board.read(Rules, "GET", "api/board").limits.upload_bytes
     if len(content) > limit:
@@ -105,7 +108,7 @@ def _upload(path: Path) -> tuple[str, bytes]:
 
 
 class _Remote:
-    def __init__(self, url: str, token: str | None) -> None:
+    def __init__(self, url: str, token: str | None, *, allow_http: bool) -> None:
         self._url = url.strip().rstrip("/")
         try:
             address = httpx.URL(self._url)
@@ -122,8 +125,16 @@ class _Remote:
             raise UsageError(
                 "bad_token", f"{TOKEN_VARIABLE} {problem}. Set it to the one from the organiser."
             )
-        if address.scheme == "http" and address.host not in ("localhost", "127.0.0.1", "::1"):
-            log.warning("%s is not https, so your token travels unencrypted.", self._url)
+        if (
+            address.scheme == "http"
+            and address.host not in ("localhost", "127.0.0.1", "::1")
+            and not allow_http
+        ):
+            raise UsageError(
+                "not_https",
+                f"{self._url} is not https, so your token would travel unencrypted. Use the board's https "
+                "address or, on a network that you trust, pass --allow-http.",
+            )
 
     def read(self, schema: type[_Body], method: str, route: str, **form: Any) -> _Body:
         try:

@@ -45,6 +45,7 @@ _DETAILS = {
     "code": Flag(str, "URL", "A link to the code."),
     "extra_data": Flag(bool, None, "Data beyond the training rows was used."),
 }
+_ALLOW_HTTP = {"allow_http": Flag(bool, None, "Send your token unencrypted to another machine.")}
 _CORRECT = {
     "task": Flag(str, "NAME", "The task, if the board has several."),
     "split": Flag(str, "NAME", "For MNLI, test_matched or test_mismatched."),
@@ -163,6 +164,7 @@ def results(folder: _FOLDER, **given: Any) -> Output:
     {
         "out": Flag(str, "FOLDER", "Where to.", required=True),
         "overwrite": Flag(bool, None, "Replace files in --out that differ from the board's."),
+        **_ALLOW_HTTP,
     }
 )
 def download(url: _URL, *, out: str, **given: Any) -> Output:
@@ -176,7 +178,7 @@ def download(url: _URL, *, out: str, **given: Any) -> Output:
 
 
 @app.command()
-@command(_DETAILS)
+@command(_DETAILS | _ALLOW_HTTP)
 def submit(url: _URL, file: _FILE, **given: Any) -> Output:
     """Send predictions for the test rows."""
     receipt = board.submit(url, file, **given)

@@ -19,6 +19,7 @@ from gluetune.exporting.tokenizing import rigid_length
 from gluetune.methods.small.head import most_characters
 from gluetune.recipes.recipe import Recipe
 from gluetune.runs.record import Record
+from gluetune.tasks.task import VISIBLE_CHARACTER
 
 # What a caller must do by hand, for each filter in the inputs of a benchmark that can be exported.
 _PREPARATIONS = {
@@ -40,6 +41,7 @@ _TEMPLATES = Environment(
     lstrip_blocks=True,
     keep_trailing_newline=True,
 )
+_TEMPLATES.globals["visible_character"] = VISIBLE_CHARACTER.pattern
 _TEMPLATES.filters |= {"code": as_code, "repr": repr, "last_part": provenance.last_part}
 
 

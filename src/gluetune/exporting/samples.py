@@ -102,8 +102,7 @@ def _with_text(task: Task, split: Split) -> Split:
     kept = [
         row
         for row in split.examples
-        if any(text.strip() for text in row.fields.values())
-        and any(render_text(template, row) for template in task.inputs)
+        if not row.is_blank and any(render_text(template, row) for template in task.inputs)
     ]
     return replace(split, examples=kept)
 

@@ -1,5 +1,6 @@
 """A task, its examples and the answers to them. A benchmark and a user's table both become these."""
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, cast
@@ -12,6 +13,9 @@ Label = str | float | tuple[str, ...]
 
 #: The metrics that are about one of two classes.
 OF_POSITIVE_CLASS = frozenset({"precision", "recall", "f1", "f1a"})
+
+#: Anything but white space, zero-width characters, direction marks and soft hyphens.
+VISIBLE_CHARACTER = re.compile(r"[^\s\u00ad\u200b-\u200f\u202a-\u202e\u2060\ufeff]")
 
 
 class Span(NamedTuple):
@@ -44,7 +48,7 @@ class Example:
 
     @property
     def is_blank(self) -> bool:
-        return not any(text.strip() for text in self.fields.values())
+        return not any(map(VISIBLE_CHARACTER.search, self.fields.values()))
 
     def noting(self, **notes: Any) -> "Example":
         return replace(self, notes={**(self.notes or {}), **notes})

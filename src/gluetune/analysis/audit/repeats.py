@@ -1,11 +1,12 @@
 """Rows that share a text: duplicates, conflicting labels, and leaks between splits."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Container, Hashable, Iterator, Sequence
 
 from gluetune.analysis.audit.findings import Finding, Row
 from gluetune.analysis.terms import folded
 from gluetune.data.dataset import Split
+from gluetune.data.duplicates import row_hashes
 from gluetune.data.tables.splits import ALL
 from gluetune.messages import Notice
 from gluetune.tasks.task import Label, Task
@@ -36,6 +37,10 @@ def check_repeats(
     task: Task, splits: Sequence[Split], by_text: Sequence[Sequence[Row]]
 ) -> tuple[list[Finding], list[Notice]]:
     findings = [finding for rows in by_text if len(rows) > 1 for finding in _repeats(rows)]
+    if task.columns:
+        findings += _near_copies(
+            splits, {id(each.row.example) for each in findings if each.problem == "leak"}
+        )
     # Benchmarks number their groups afresh in each split, so only a table's can be compared.
     if "group" in task.columns:
         findings += _shared_groups(splits)
@@ -78,6 +83,17 @@ def _repeats(rows: Sequence[Row]) -> Iterator[Finding]:
             if row.example.label is not None:
                 other = next(other for label, other in first_with.items() if label != row.example.label)
                 yield Finding(row, "conflict", other)
+
+
+def _near_copies(splits: Sequence[Split], known_leaks: Container[int]) -> Iterator[Finding]:
+    """Yield the rows that `train` would leave out of its score as near-copies of an earlier split's."""
+    rows = [Row(split.name, example) for split in splits for example in split.examples] if splits[1:] else []
+    first_of: dict[int, Row] = {}
+    for row, key in zip(
+        rows, row_hashes([row.example for row in rows]).labelled_template.tolist(), strict=True
+    ):
+        if (first := first_of.setdefault(key, row)).split != row.split and id(row.example) not in known_leaks:
+            yield Finding(row, "leak", first)
 
 
 def _shared_groups(splits: Sequence[Split]) -> Iterator[Finding]:
