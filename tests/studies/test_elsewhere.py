@@ -33,6 +33,9 @@ def is_pilot():
 class Held(Part):
     calls = 0
 
+    def state(self):
+        return {{}}  # The count changes no weight, so a checkpoint is right without it.
+
     def term(self, model, run):
         self.calls += 1
         hold = pathlib.Path({hold!r})

@@ -11,7 +11,7 @@ from gluetune.data.tables.table import NoLabel, Table
 from gluetune.data.tables.values import Value
 from gluetune.errors import UsageError
 from gluetune.messages import Notice, first_few
-from gluetune.tasks.task import Example, Label
+from gluetune.tasks.task import VISIBLE_CHARACTER, Example, Label
 
 _NO_TEXT = NoLabel("with no text")
 _EMPTY_LIST = Value("[]", ())
@@ -73,7 +73,8 @@ def _joined(table: Table, columns: Sequence[str]) -> Iterator[str]:
 
 
 def has_text(table: Table, columns: Sequence[str]) -> list[bool]:
-    return list(map(any, zip(*(_trimmed(table, column) for column in columns), strict=True)))
+    visible = (map(VISIBLE_CHARACTER.search, table.texts(column)) for column in columns)
+    return list(map(any, zip(*visible, strict=True)))
 
 
 def drop_incomplete(
