@@ -7,13 +7,13 @@ from pathlib import Path
 import torch
 import transformers
 
-from gluetune.api.models import open_model
 from gluetune.backbones.pretrained import Pretrained
 from gluetune.core.devices import bf16_is_fast, find_device
-from gluetune.core.passes import Clock
-from gluetune.recipes.request import Request, Runtime
+from gluetune.core.forward import Clock
+from gluetune.pipeline.predictor import open_model
+from gluetune.recipes.arguments import Runtime, TrainArguments
 from gluetune.tasks.task import Example, Task
-from gluetune.training.assembly import assemble, make_step, place
+from gluetune.training.build import assemble, make_step, place
 from gluetune.training.defaults import make_recipe
 from gluetune.training.loop import fit
 
@@ -33,10 +33,10 @@ class Setting:
 def gluetune_training(setting: Setting, *, private: bool = False, precision: str = "auto") -> Turn:
     device, pretrained = find_device(setting.device), Pretrained.find(setting.model)
     budget = {"epsilon": 3} if private else {}
-    request = Request(
+    args = TrainArguments(
         method=setting.method, batch_size=setting.batch_size, lr=_RATE, precision=precision, **budget
     )
-    recipe = make_recipe(request, setting.task, setting.batch_size, pretrained, device)
+    recipe = make_recipe(args, setting.task, setting.batch_size, pretrained, device)
     if recipe.privacy:
         recipe.privacy.noise_multiplier = 1.0
     model = place(assemble(recipe, setting.task, pretrained), device)

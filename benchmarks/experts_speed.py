@@ -18,13 +18,13 @@ from speed import race
 
 from gluetune.backbones.pretrained import Pretrained
 from gluetune.core import devices
+from gluetune.core.forward import Clock
 from gluetune.core.model import Model
-from gluetune.core.passes import Clock
 from gluetune.data.sources import open_dataset
+from gluetune.recipes.arguments import TrainArguments
 from gluetune.recipes.recipe import Recipe
-from gluetune.recipes.request import Request
 from gluetune.tasks.task import Example
-from gluetune.training.assembly import assemble, make_step, place
+from gluetune.training.build import assemble, make_step, place
 from gluetune.training.defaults import make_recipe
 from gluetune.training.loop import fit
 
@@ -38,8 +38,8 @@ _BATCH_SIZE, _FORWARD_ROWS, _FORWARD_TURNS = 32, 400, 7
 
 def build(precision: str, method: str, options: Mapping[str, int], setting: Setting) -> tuple[Model, Recipe]:
     device, pretrained = devices.find_device(setting.device), Pretrained.find(setting.model)
-    request = Request(method=method, options={method: options}, precision=precision)
-    recipe = make_recipe(request, setting.task, _BATCH_SIZE, pretrained, device)
+    args = TrainArguments(method=method, options={method: options}, precision=precision)
+    recipe = make_recipe(args, setting.task, _BATCH_SIZE, pretrained, device)
     return place(assemble(recipe, setting.task, pretrained), device), recipe
 
 

@@ -12,9 +12,9 @@ from gluetune.core.model import Model
 from gluetune.data.dataset import Split
 from gluetune.data.sampling import hold_out
 from gluetune.data.sources import open_dataset
+from gluetune.recipes.arguments import TrainArguments
 from gluetune.recipes.recipe import Recipe
-from gluetune.recipes.request import Request
-from gluetune.training.assembly import assemble, clocks, make_feed, make_step, place
+from gluetune.training.build import assemble, clocks, make_sampler, make_step, place
 from gluetune.training.defaults import make_recipe
 from gluetune.training.loop import fit
 from gluetune.training.rates import measure_rate
@@ -27,7 +27,9 @@ def loss_on(model: Model, rows: Split) -> str:
 
 def loss_after_training(model: Model, recipe: Recipe, training: Split, held: Split) -> str:
     try:
-        for _ in fit(model, make_feed(recipe, training.examples), make_step(model, recipe), clocks(recipe)):
+        for _ in fit(
+            model, make_sampler(recipe, training.examples), make_step(model, recipe), clocks(recipe)
+        ):
             pass
         return loss_on(model, held)
     except RunError:
@@ -57,8 +59,8 @@ def main() -> None:
     print("| Method | Default rate |", *(f"× {factor:g} |" for factor in options.factors))
     print("|---" + "|--:" * (1 + len(options.factors)) + "|")
     for method in options.methods:
-        request = Request(method=method, steps=steps_of(method, options.steps), batch_size=16)
-        recipe = make_recipe(request, task, len(training), pretrained, device)
+        args = TrainArguments(method=method, steps=steps_of(method, options.steps), batch_size=16)
+        recipe = make_recipe(args, task, len(training), pretrained, device)
         rate = measure_rate(untrained(recipe), recipe, training.examples)
         recipes = (recipe.model_copy(update={"lr": factor * rate}) for factor in options.factors)
         losses = [loss_after_training(untrained(own), own, training, held) for own in recipes]

@@ -20,10 +20,10 @@ from gluetune.backbones.pretrained import Pretrained
 from gluetune.core import devices
 from gluetune.core.allocator import keep_freed_memory
 from gluetune.data.sources import open_dataset
-from gluetune.methods.forward_only.probed_loss import ProbedLoss
-from gluetune.recipes.request import Request
+from gluetune.methods.zeroth_order.probed_loss import ProbedLoss
+from gluetune.recipes.arguments import TrainArguments
 from gluetune.tasks.task import Example
-from gluetune.training.assembly import assemble, place
+from gluetune.training.build import assemble, place
 from gluetune.training.defaults import make_recipe
 from gluetune.training.loop import encoded, micro_batches
 
@@ -61,7 +61,7 @@ def published_step(setting: Setting) -> Turn:
 
 def two_passes(setting: Setting) -> Turn:
     device, pretrained = devices.find_device(setting.device), Pretrained.find(setting.model)
-    recipe = make_recipe(Request(method="mezo"), setting.task, setting.batch_size, pretrained, device)
+    recipe = make_recipe(TrainArguments(method="mezo"), setting.task, setting.batch_size, pretrained, device)
     model = place(assemble(recipe, setting.task, pretrained), device)
     keep_freed_memory()
 

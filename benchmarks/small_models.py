@@ -10,11 +10,11 @@ from pathlib import Path
 
 import gluetune
 from gluetune.data.sources import open_dataset
-from gluetune.methods import catalog
+from gluetune.methods import registry
 
 TEACHER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 FEW = {"model": "cnn", "limit": 4000, "epochs": None}
-MODELS = [name for name, spec in catalog.BUILT_IN.items() if spec.slot == "backbone"]
+MODELS = [name for name, spec in registry.BUILT_IN.items() if spec.slot == "backbone"]
 ARMS = {name: {"model": name} for name in MODELS} | {
     **{f"{name}, in full": {"model": name} for name in ("cnn", "bilstm")},
     "dr-agg, reverse": {"model": "dr-agg", "options": {"dr-agg.routing": "reverse"}},

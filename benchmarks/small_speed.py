@@ -12,9 +12,9 @@ from contenders import Setting, Turn
 from speed import race
 
 import gluetune
-from gluetune.api.models import open_model
 from gluetune.data.sources import open_dataset
-from gluetune.recipes.request import Runtime
+from gluetune.pipeline.predictor import open_model
+from gluetune.recipes.arguments import Runtime
 
 
 def prediction(run: Path, setting: Setting) -> Turn:

@@ -17,12 +17,12 @@ from speed import race
 
 from gluetune.backbones.pretrained import Pretrained
 from gluetune.core import devices
-from gluetune.core.passes import Clock
+from gluetune.core.forward import Clock
 from gluetune.data.sources import open_dataset
-from gluetune.recipes.request import Request
+from gluetune.recipes.arguments import TrainArguments
 from gluetune.tasks.task import Example, Task
 from gluetune.tasks.templates import render_text
-from gluetune.training.assembly import assemble, make_step, place
+from gluetune.training.build import assemble, make_step, place
 from gluetune.training.defaults import make_recipe
 from gluetune.training.loop import fit
 
@@ -62,8 +62,8 @@ def stock(setting: Setting) -> Turn:
 
 def gluetune_training(setting: Setting, precision: str) -> Turn:
     device, pretrained = devices.find_device(setting.device), Pretrained.find(setting.model)
-    request = Request(method=setting.method, batch_size=setting.batch_size, precision=precision)
-    recipe = make_recipe(request, setting.task, 1, pretrained, device)
+    args = TrainArguments(method=setting.method, batch_size=setting.batch_size, precision=precision)
+    recipe = make_recipe(args, setting.task, 1, pretrained, device)
     model = place(assemble(recipe, setting.task, pretrained), device)
     step = make_step(model, recipe)
     return lambda rows: next(fit(model, lambda _: rows, step, [Clock(0, 1)]))

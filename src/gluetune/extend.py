@@ -1,13 +1,13 @@
 """What a plug-in needs. A file given to `--plugin` defines a `Part`, `Step` or `Router`, and registers it."""
 
-from gluetune.core.axes import Findings, Lesson, Loss, Part, Projection, Step
 from gluetune.core.batch import Batch
+from gluetune.core.forward import Clock, Pass, Site, Where
+from gluetune.core.interfaces import Findings, Lesson, Loss, Part, Projection, Step
 from gluetune.core.model import Model
-from gluetune.core.passes import Clock, Pass, Site, Where
-from gluetune.methods.catalog import register
 from gluetune.methods.experts import router_spec
 from gluetune.methods.experts.options import ExpertOptions, TopKOptions
 from gluetune.methods.experts.router import Changes, Router, Routing, Totals, top_k
+from gluetune.methods.registry import register
 from gluetune.recipes.spec import Options, Rate, Spec
 
 __all__ = [

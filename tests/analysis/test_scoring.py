@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 
 from gluetune.analysis.intervals import clopper_pearson
-from gluetune.analysis.scoring import MAX_SLICES, goodness, headline, score_result, suite_score
+from gluetune.analysis.scoring import MAX_SLICES, headline, score_result, selection_score, suite_score
 from gluetune.data.benchmarks import open_benchmark
 from gluetune.errors import UsageError
 from gluetune.tasks.catalog import BENCHMARKS, SUITES
@@ -102,7 +102,7 @@ def test_a_constant_number_has_no_score():
     result, notices = score_result(task, scored)
     assert (result.score, result.interval, result.majority) == (None, None, None)
     assert codes(notices) == ["one_class"]
-    assert goodness(task, scored) == -math.inf
+    assert selection_score(task, scored) == -math.inf
 
 
 @pytest.mark.parametrize(("n", "expected"), [(299, ["few_rows"]), (300, [])])
@@ -114,8 +114,8 @@ def test_correlations_warn_of_few_rows(n, expected):
 
 def test_goodness_turns_errors_round():
     task, scored = own_task("number"), [(split_of([1.0, 2.0]), [2.0, 5.0])]
-    assert (headline(task, scored, "mae"), goodness(task, scored, "mae")) == (2, -2)
-    assert goodness(task, scored) == 100
+    assert (headline(task, scored, "mae"), selection_score(task, scored, "mae")) == (2, -2)
+    assert selection_score(task, scored) == 100
 
 
 def test_the_majority_of_several_labels_ignores_their_order():

@@ -4,8 +4,9 @@ import pytest
 
 import gluetune
 from gluetune.analysis.language import is_english
+from gluetune.pipeline.automl import search
 from gluetune.tasks.task import Example
-from gluetune.training import automatic_choice, default_models
+from gluetune.training import default_models
 from tests.support import runs
 from tests.support.tiny import BAD, GOOD
 
@@ -25,7 +26,7 @@ def choose(train, tiny, monkeypatch):
 
 def prefer(monkeypatch, method):
     monkeypatch.setattr(
-        automatic_choice.AutomaticChoice, "_merit", lambda _, entry, rows=None: entry.recipe.method == method
+        search.AutomaticChoice, "_merit", lambda _, entry, rows=None: entry.recipe.method == method
     )
 
 
@@ -53,10 +54,10 @@ def test_a_lone_table_is_learned_whole_and_its_score_says_how_it_was_estimated(
 
 def test_a_fine_tuned_winner_meets_the_held_out_rows_only_after_they_scored_it(choose, monkeypatch):
     prefer(monkeypatch, "full+probe")
-    trained, trainer = [], automatic_choice.Central
+    trained, trainer = [], search.SingleProcess
     monkeypatch.setattr(
-        automatic_choice,
-        "Central",
+        search,
+        "SingleProcess",
         lambda *given: trained.append({row.id for row in given[2]}) or trainer(*given),
     )
     held = {line["id"] for line in runs.lines(choose().path / "predictions" / "validation.jsonl")}
@@ -75,13 +76,13 @@ def test_with_no_time_or_no_hub_there_is_still_a_classifier(choose, monkeypatch)
     def unreachable(*_, **__):
         raise gluetune.UsageError("hub_unreachable", "")
 
-    monkeypatch.setattr(automatic_choice.Pretrained, "find", unreachable)
+    monkeypatch.setattr(search.Pretrained, "find", unreachable)
     assert "skipped_candidate" in [warning.code for warning in choose().warnings]
 
 
 def test_without_time_for_a_full_pass_it_fine_tunes_by_quick(choose, monkeypatch):
     prefer(monkeypatch, "quick")
-    monkeypatch.setattr(automatic_choice, "_TRAINING_COST", 1e9)
+    monkeypatch.setattr(search, "_TRAINING_COST", 1e9)
     run = choose([*ROWS, *({**row, "text": row["text"] + " too"} for row in ROWS)])
     assert run.method == "quick" and run.score > 90
     assert gluetune.load(run).predict(["it was a very superb one"])[0].prediction == "great"
@@ -125,7 +126,7 @@ def test_three_groups_are_enough_to_judge_by(choose):
 
 def test_a_winner_that_learned_a_sample_learns_the_rest_if_there_is_time(choose, monkeypatch):
     prefer(monkeypatch, "tfidf")
-    monkeypatch.setattr(automatic_choice, "_TFIDF_ROWS", 0.05)
+    monkeypatch.setattr(search, "_TFIDF_ROWS", 0.05)
     run = choose()
     assert [own.chosen for own in run.candidates if own.method == "tfidf"] == [False, True]
     assert run.protocol.trained_rows == 60

@@ -6,10 +6,10 @@ import pytest
 
 import gluetune
 from gluetune import board
-from gluetune.api.running.rows import divide_all
 from gluetune.cli import run as command
 from gluetune.errors import UsageError
-from gluetune.recipes.request import Request
+from gluetune.pipeline.splits import split_tasks
+from gluetune.recipes.arguments import TrainArguments
 from gluetune.sites.holding import Holding, Terms
 from tests.support.forms import CASES, TEXTS, table, write_csv, write_lines
 
@@ -98,8 +98,8 @@ def test_a_private_run_keeps_no_numbering(train, tmp_path):
 
 
 def private_labels(rows, classes):
-    request = Request(epsilon=8)
-    (division,) = divide_all([rows], request, {"classes": classes}, takes_steps=True)
+    args = TrainArguments(epsilon=8)
+    (division,) = split_tasks([rows], args, {"classes": classes}, takes_steps=True)
     return [row.label for row in division.training.examples]
 
 

@@ -10,11 +10,11 @@ import pytest
 from torch.testing import assert_close
 
 import gluetune
-from gluetune.api.stages import planned, shelf
-from gluetune.api.stages.memos import remembered
 from gluetune.cli import run as run_command
 from gluetune.errors import Interrupted
 from gluetune.messages import log
+from gluetune.pipeline.stages import plans, stage_cache
+from gluetune.pipeline.stages.cached_results import remembered
 from gluetune.runs.folder import RunFolder
 from gluetune.studies.design import read_design
 from tests.support import runs
@@ -49,13 +49,13 @@ def staged(train, meals):
 @pytest.fixture
 def started(monkeypatch):
     """The names of the stages' folders, as each is started or resumed."""
-    names, start = [], planned.start
+    names, start = [], plans.start
 
     def counted(request, tasks, destination, began):
         names.append(destination.out.name.rpartition("-")[0])
         return start(request, tasks, destination, began)
 
-    monkeypatch.setattr(planned, "start", counted)
+    monkeypatch.setattr(plans, "start", counted)
     return names
 
 
@@ -89,7 +89,7 @@ def test_whatever_a_stage_learns_from_is_in_its_key(staged, started, meals, tiny
 def test_a_plug_ins_stage_is_trained_again_when_its_code_changes(
     train, meals, started, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("gluetune.methods.catalog._added", {})
+    monkeypatch.setattr("gluetune.methods.registry._added", {})
     plugin = tmp_path / "mine.py"
     code = """
 from gluetune.extend import Spec, register
@@ -153,7 +153,7 @@ def test_a_stage_that_another_process_is_training_is_awaited(staged, started, tm
     holding, waiting = threading.Event(), threading.Event()
 
     def finish_it():
-        with shelf.locked(folder):
+        with stage_cache.locked(folder):
             holding.set()
             waiting.wait(60)
             (tmp_path / "aside").rename(folder.path)
@@ -328,7 +328,7 @@ def test_clearing_spares_ledgers_and_a_stage_in_training(staged, cli, home, caps
         "prompt-tuning+head",
     ]
     busy, _ = cached()
-    with shelf.locked(busy):
+    with stage_cache.locked(busy):
         assert [own["removed"] for own in cli("cache", "--clear")[1]["stages"]] == [False, True]
     for command, text in (
         (["cache"], "finished"),

@@ -195,19 +195,19 @@ def test_a_holdout_comes_out_of_the_training_rows(train):
 
 
 def test_a_time_limit_fixes_the_step_count_and_its_trial_leaves_no_trace(train, monkeypatch):
-    from gluetune.api.running import fitting
+    from gluetune.pipeline import run
 
-    measure = fitting.measure_pace
-    monkeypatch.setattr(fitting, "measure_pace", lambda *arguments: measure(*arguments) and Pace(1000.0, 0.0))
+    measure = run.measure_pace
+    monkeypatch.setattr(run, "measure_pace", lambda *arguments: measure(*arguments) and Pace(1000.0, 0.0))
     limited = train(time_limit="2h", method="smart")
     assert runs.record(limited)["recipe"]["steps"] == 6
     runs.assert_same_weights(limited, train(out="counted", steps=6, method="smart"))
 
 
 def test_running_out_of_time_still_gives_a_run_and_says_so(train, monkeypatch):
-    from gluetune.api.running import fitting
+    from gluetune.pipeline import run
 
-    monkeypatch.setattr(fitting.Fitting, "_steps_in_time", lambda *arguments: 50)
+    monkeypatch.setattr(run.Fitting, "_steps_in_time", lambda *arguments: 50)
     assert "time_limit" in codes(train(time_limit=1e-3))
 
 
@@ -262,7 +262,7 @@ def test_a_plugged_term_is_refused_where_it_would_do_nothing(train, tmp_path):
 
 
 def test_a_run_never_executes_its_plugin_unasked(train, tmp_path, monkeypatch):
-    from gluetune.methods import catalog
+    from gluetune.methods import registry
 
     plugin = tmp_path / "biases.py"
     plugin.write_text(
@@ -273,9 +273,9 @@ def test_a_run_never_executes_its_plugin_unasked(train, tmp_path, monkeypatch):
         "            weight.requires_grad |= weight.ndim == 1\n"
         "register(Spec(name='biases', slot='part', build=Biases, has={'trains'}))"
     )
-    monkeypatch.setattr(catalog, "_added", {})
+    monkeypatch.setattr(registry, "_added", {})
     run = train(method="biases", plugin=plugin)
-    catalog._added.clear()
+    registry._added.clear()
     with pytest.raises(UsageError, match="--plugin"):
         gluetune.load(run).predict(TEXTS)
     assert len(gluetune.load(run, plugin=plugin).predict(TEXTS)) == 8
@@ -304,10 +304,10 @@ def test_damaged_and_newer_runs_are_refused(train, file, damage, code):
 
 
 def test_stopping_while_scoring_loses_no_training(train, monkeypatch):
-    from gluetune.api.running import completion
+    from gluetune.pipeline import scoring
 
     with monkeypatch.context() as patch, pytest.raises(runs.Crash):
-        patch.setattr(completion, "score_table", lambda *_: runs.crash(None))
+        patch.setattr(scoring, "score_table", lambda *_: runs.crash(None))
         train(select_on="holdout")
     resumed = train(select_on="holdout", resume=True)
     assert resumed.resumed_from_step == 4

@@ -6,13 +6,13 @@ import pytest
 import torch
 import transformers
 
-from gluetune.backbones import products
+from gluetune.backbones import matmul
 from gluetune.backbones.dropout import dropout
+from gluetune.backbones.matmul import linear
 from gluetune.backbones.pretrained import Pretrained
-from gluetune.backbones.products import linear
-from gluetune.core.passes import EMBEDDINGS, Site
+from gluetune.core.forward import EMBEDDINGS, Site
 from gluetune.core.substitution import Substitution
-from gluetune.recipes.request import Runtime
+from gluetune.recipes.arguments import Runtime
 from gluetune.tasks.catalog import find
 from gluetune.tasks.task import Example
 from gluetune.training.saved import load_stock
@@ -48,7 +48,7 @@ def test_classifier_logits_and_gradients_equal_those_of_separate_rows(tiny, fami
     scores.square().sum().backward()
     expected.square().sum().backward()
     gradients = {name: parameter.grad for name, parameter in theirs.named_parameters()}
-    for name, parameter in ours.backbone.stock.named_parameters():
+    for name, parameter in ours.backbone.hf_model.named_parameters():
         torch.testing.assert_close(parameter.grad, gradients[name], atol=1e-4, rtol=1e-3, msg=name)
 
 
@@ -123,7 +123,7 @@ def test_text_that_spells_an_end_token_is_ordinary_text(tiny, family):
 def test_packed_attention_refuses_to_run_without_the_lines(tiny):
     model, _ = build(tiny("bert"), find("sst2").task)
     with pytest.raises(TypeError, match="packing"):
-        model.backbone.stock(torch.tensor([[0, 5, 2]]))
+        model.backbone.hf_model(torch.tensor([[0, 5, 2]]))
 
 
 def test_cheap_dropout_drops_at_the_rate_and_keeps_the_mean():
@@ -137,7 +137,7 @@ def test_cheap_dropout_drops_at_the_rate_and_keeps_the_mean():
 
 
 def test_large_products_agree_with_and_without_gradients_and_take_substitutes(monkeypatch):
-    monkeypatch.setattr(products, "_onednn_is_faster", lambda: products._AVAILABLE)
+    monkeypatch.setattr(matmul, "_onednn_is_faster", lambda: matmul._AVAILABLE)
     torch.manual_seed(0)
     layer, x = torch.nn.Linear(128, 64), torch.randn(1, 300, 128)
     with torch.no_grad():

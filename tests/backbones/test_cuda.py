@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from gluetune.backbones import flash
-from gluetune.core.passes import Clock
-from gluetune.training.assembly import make_step, place
+from gluetune.core.forward import Clock
+from gluetune.training.build import make_step, place
 from tests.support.tiny import batch_of, build, separable
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")

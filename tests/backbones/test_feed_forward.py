@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from gluetune.core.passes import Site
+from gluetune.core.forward import Site
 from tests.support.tiny import FAMILIES, UNLISTED, batch_of, build, separable
 
 TASK, EXAMPLES = separable()

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 from gluetune import UsageError
 from gluetune.backbones.pretrained import Pretrained
-from gluetune.recipes.request import Runtime
+from gluetune.recipes.arguments import Runtime
 from tests.support.hub_server import serving_hub
 from tests.support.tiny import SEPARABLE
 

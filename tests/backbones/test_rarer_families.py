@@ -7,7 +7,7 @@ import transformers
 import gluetune
 from gluetune.backbones.packed import PackedTransformer
 from gluetune.backbones.pretrained import Pretrained
-from gluetune.recipes.request import Runtime
+from gluetune.recipes.arguments import Runtime
 from gluetune.training.saved import load_stock
 from tests.support import runs
 from tests.support.tiny import RARER, SEPARABLE, scores_of, separable

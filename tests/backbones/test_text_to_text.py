@@ -2,7 +2,7 @@ import pytest
 import torch
 import transformers
 
-from gluetune.core.passes import Site
+from gluetune.core.forward import Site
 from gluetune.tasks.task import Example
 from tests.support.parts import t5_scores
 from tests.support.tiny import batch_of, build, separable
@@ -38,7 +38,7 @@ def test_each_token_is_encoded_once_and_the_lm_head_sees_only_scored_positions(t
         calls[where.site].append(len(x))
         return inner(x)
 
-    model.backbone.stock.lm_head.register_forward_hook(lambda *call: scored.append(len(call[-1])))
+    model.backbone.hf_model.lm_head.register_forward_hook(lambda *call: scored.append(len(call[-1])))
     model(batch, edits=dict.fromkeys(calls, count))
     encoder, cross, decoder = calls.values()
     assert sum(encoder) == sum(cross) == len(batch.source.ids)

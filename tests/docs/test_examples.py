@@ -13,7 +13,7 @@ from fastapi.testclient import TestClient
 from gluetune.board.server.app import application
 from gluetune.board.store import Board
 from gluetune.cli import run
-from gluetune.methods import catalog
+from gluetune.methods import registry
 from gluetune.studies.orders import Outcome, perform
 from gluetune.studies.worker import Worker
 from gluetune.tasks.benchmark import Benchmark
@@ -64,7 +64,7 @@ def desk(furnished, tmp_path, monkeypatch):
     monkeypatch.setenv("GLUETUNE_DATA", str(furnished / "benchmarks"))
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-    monkeypatch.setattr(catalog, "_added", {})
+    monkeypatch.setattr(registry, "_added", {})
     steps = defaults._steps
     monkeypatch.setattr(defaults, "_steps", lambda *given, **named: min(steps(*given, **named), MOST_STEPS))
     # A study's runs stay in this process, and are not timed first.

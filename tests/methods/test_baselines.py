@@ -10,7 +10,7 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 import gluetune
 from gluetune.analysis.terms import term_ids
 from gluetune.core.batch import Tokens
-from gluetune.core.passes import Clock
+from gluetune.core.forward import Clock
 from gluetune.methods.baselines.setfit import pairs
 from gluetune.methods.baselines.tfidf import Tfidf, counted
 from gluetune.recipes.spec import Options

@@ -8,7 +8,7 @@ import transformers
 
 import gluetune
 from gluetune.methods.peft.bridge_options import REFUSED, TYPES
-from gluetune.training.assembly import place
+from gluetune.training.build import place
 from tests.support import runs
 from tests.support.parts import randomised
 from tests.support.tiny import UNSEEN, batch_of, build, scores_of, separable

@@ -13,7 +13,7 @@ import torch
 
 import gluetune
 from gluetune.backbones.families import family_of
-from gluetune.methods import catalog, plan
+from gluetune.methods import compose, registry
 from tests.methods.rows import ALWAYS, METHODS
 from tests.support import runs
 from tests.support.tiny import FAMILIES, SEPARABLE, SMALL, UNSEEN
@@ -44,7 +44,7 @@ def train(train, tiny, reviews, remarks, teacher):
 
 
 def _refused(method, family):
-    specs = plan.completed(catalog.parse(method))
+    specs = compose.completed(registry.parse(method))
     if family in SMALL:
         return False
     needs = {trait for spec in specs for trait in spec.needs}
@@ -58,7 +58,7 @@ def _refused(method, family):
 
 
 def _trains(method):
-    return plan.step_of(plan.completed(catalog.parse(method))).steps != 0
+    return compose.step_of(compose.completed(registry.parse(method))).steps != 0
 
 
 def cases(keep=lambda method, family: not _refused(method, family)):
@@ -68,7 +68,7 @@ def cases(keep=lambda method, family: not _refused(method, family)):
 
 
 def test_every_method_has_a_row():
-    tested = {spec.name for method in METHODS for spec in catalog.parse(method)}
+    tested = {spec.name for method in METHODS for spec in registry.parse(method)}
     came_along = {"adamw", "entailment", "no-steps", "pairs", "shuffled"}
     switched_on = {"dp-lora", "dp-sgd", "poisson", "federation", "mixture"}  # These have tests of their own.
     came_along |= {
@@ -80,7 +80,7 @@ def test_every_method_has_a_row():
         "state-cosine",
     }
     came_along |= {"vectors", "word-head", "max-norm"}
-    assert set(catalog.BUILT_IN) - tested - SMALL.keys() == came_along | switched_on
+    assert set(registry.BUILT_IN) - tested - SMALL.keys() == came_along | switched_on
 
 
 @cases(_refused)
@@ -142,7 +142,7 @@ def test_only_trained_weights_move(train, method, family):
         run = train(family=family, method=method, lr=1e-3)
     (before, trained), (after, _) = snapshots[-2:]  # Any earlier ones are of a method's sources.
     moved = {name for name in before if not torch.equal(before[name], after[name])}
-    specs = plan.completed(catalog.parse(method))
+    specs = compose.completed(registry.parse(method))
     if family in SMALL or any("data_state" in spec.has for spec in specs):
         moved -= buffers
     terms = tuple(f"{spec.name}." for spec in specs if spec.slot == "term")

@@ -6,15 +6,15 @@ import pytest
 import torch
 
 import gluetune
-from gluetune.api.stages.memos import memo_files
-from gluetune.api.stages.teachers import Teacher, Teachers
-from gluetune.core.passes import Clock, Site
+from gluetune.core.forward import Clock, Site
 from gluetune.methods.distillation import kept_blocks
 from gluetune.methods.distillation.augmentation import altered_copies
 from gluetune.methods.distillation.tinybert import matched_depths
-from gluetune.recipes.request import Request
+from gluetune.pipeline.stages.cached_results import memo_files
+from gluetune.pipeline.stages.teachers import Teacher, Teachers
+from gluetune.recipes.arguments import TrainArguments
 from gluetune.tasks.task import Prediction
-from gluetune.training import courses
+from gluetune.training import strategies
 from tests.support import runs
 from tests.support.parts import moved_by_a_step
 from tests.support.tables import messages
@@ -32,7 +32,9 @@ def taught(rows, chances=(0.9, 0.1)):
 def student(folder, method, teacher="any", **options):
     model, recipe = build(folder, TASK, method, teacher=teacher, options=options, lr=1e-2)
     if teacher != "any":
-        lesson = lesson_of(EXAMPLES, teacher=Teachers(Request(teacher=teacher, device="cpu"), [TASK]).model)
+        lesson = lesson_of(
+            EXAMPLES, teacher=Teachers(TrainArguments(teacher=teacher, device="cpu"), [TASK]).model
+        )
         for part in model.parts.values():
             part.prepare(model, lesson)
     return model, recipe
@@ -44,13 +46,13 @@ def loss_of(model, rows, **given):
 
 @pytest.fixture
 def rows_trained_on():
-    seen, through = [], courses.Central.through
+    seen, through = [], strategies.SingleProcess.through
 
     def watched(course, clocks):
         seen[:] = course.examples
         return through(course, clocks)
 
-    with patch.object(courses.Central, "through", watched):
+    with patch.object(strategies.SingleProcess, "through", watched):
         yield seen
 
 
@@ -115,7 +117,7 @@ def test_unlabelled_rows_without_the_tasks_choices_are_refused(train, made_up_da
 
 def test_teachers_with_the_same_weights_do_not_share_their_answers(train, tiny, tmp_path):
     def chances(teacher):
-        answers = Teachers(Request(teacher=teacher, precision="fp32"), [TASK]).answers(EXAMPLES)
+        answers = Teachers(TrainArguments(teacher=teacher, precision="fp32"), [TASK]).answers(EXAMPLES)
         return torch.tensor([own.probabilities["great"] for own in answers])
 
     prompted = [
@@ -231,7 +233,7 @@ def test_tinybert_spares_a_student_that_is_its_teacher_with_the_heads_in_another
                 layer.weight.data = layer.weight.data.roll(8, int(rotates_inputs))
                 layer.bias.data = layer.bias.data.roll(0 if rotates_inputs else 8)
         torch.testing.assert_close(scores_of(model, EXAMPLES), before)
-        teachers = Teachers(Request(teacher=teacher(), device="cpu"), [TASK])
+        teachers = Teachers(TrainArguments(teacher=teacher(), device="cpu"), [TASK])
         model.parts["tinybert"].prepare(model, lesson_of(taught(EXAMPLES), teacher=teachers.model))
         return loss_of(model, taught(EXAMPLES)).mean()
 

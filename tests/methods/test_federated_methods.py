@@ -5,13 +5,13 @@ import pytest
 import torch
 import transformers
 
-from gluetune.core.passes import Clock
-from gluetune.federated.clients import snapshot, uploaded_names
+from gluetune.core.forward import Clock
 from gluetune.methods.federated import TensorTrainOptions
 from gluetune.methods.federated.alternating import smoothed
 from gluetune.methods.federated.tensor_train import FedTTPlus, TensorTrain, TensorTrainAdapter, modes_of
 from gluetune.recipes.recipe import Recipe
-from gluetune.training.assembly import make_step
+from gluetune.training.build import make_step
+from gluetune.training.fedavg.clients import snapshot, uploaded_names
 from gluetune.training.loop import fit
 from tests.support.tiny import build, separable
 from tests.support.weightless import weightless
@@ -99,7 +99,7 @@ def test_la_lora_smooths_along_the_features_and_leaves_the_head_alone(tiny):
     for parameter in trained:
         parameter.grad = torch.zeros_like(parameter)
         parameter.grad[0, 0] = 16
-    model.parts["la-lora"].filter(model)
+    model.parts["la-lora"].transform_gradients(model)
     a, b, head = (parameter.grad for parameter in trained)
     assert a[0, :3].tolist() == b[:3, 0].tolist() == [10, 5, 1]
     assert [own.count_nonzero() for own in (a, b, head)] == [3, 3, 1]

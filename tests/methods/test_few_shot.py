@@ -7,11 +7,11 @@ import torch
 import transformers
 
 import gluetune
-from gluetune.core.passes import Clock
+from gluetune.core.forward import Clock
 from gluetune.methods.few_shot.contrast import contrast
 from gluetune.tasks.catalog import find
 from gluetune.tasks.task import Example
-from gluetune.training.assembly import make_step
+from gluetune.training.build import make_step
 from gluetune.training.loop import fit
 from tests.support import runs
 from tests.support.tiny import SEPARABLE, batch_of, build, lesson_of, scores_of, separable
@@ -120,7 +120,7 @@ def test_dualcl_swaps_its_logits_with_its_label_tokens(tiny):
 
 def test_dualcls_labels_share_a_position_that_no_other_token_has(tiny):
     model, _ = build(tiny("bert"), TASK, "dualcl")
-    positions = batch_of(model, EXAMPLES[:1]).source.told_positions.tolist()
+    positions = batch_of(model, EXAMPLES[:1]).source.position_ids.tolist()
     assert positions == [0, 1, 1, *range(2, len(positions) - 1)]
 
 

@@ -7,12 +7,12 @@ import torch
 from scipy import stats
 from torch.testing import assert_close
 
-from gluetune.core.axes import Part
-from gluetune.core.passes import Clock, Site
-from gluetune.methods.forward_only.directions import LowRank
-from gluetune.methods.forward_only.noise import Noise, gaussian_pairs
+from gluetune.core.forward import Clock, Site
+from gluetune.core.interfaces import Part
+from gluetune.methods.zeroth_order.directions import LowRank
+from gluetune.methods.zeroth_order.noise import Noise, gaussian_pairs
 from gluetune.studies.design import read_design
-from gluetune.training.assembly import make_step
+from gluetune.training.build import make_step
 from gluetune.training.rates import measure_rate
 from tests.support import runs
 from tests.support.tiny import batch_of, build, separable
@@ -75,7 +75,7 @@ def test_two_values_that_share_a_code_are_independent():
 )
 def test_a_probe_is_the_plain_model_at_the_shifted_weights(tiny, family, method, monkeypatch):
     """This fails if dropout is on, or if any use of a weight, tied or read from afar, escapes the probe."""
-    monkeypatch.setattr("gluetune.methods.forward_only.directions._BLOCK_VALUES", 1500)
+    monkeypatch.setattr("gluetune.methods.zeroth_order.directions._BLOCK_VALUES", 1500)
     model, step = started(tiny(family), method)
     model.double().train()
     probe = step.probe(model.loss, [batch_of(model, EXAMPLES[:3]), batch_of(model, EXAMPLES[3:])])
@@ -91,7 +91,7 @@ def test_a_probe_is_the_plain_model_at_the_shifted_weights(tiny, family, method,
 
 def test_a_tied_weight_moves_once(tiny):
     model, step = started(tiny("gpt2"), "mezo")
-    tied, batches = model.backbone.stock.lm_head.weight, [batch_of(model, EXAMPLES)]
+    tied, batches = model.backbone.hf_model.lm_head.weight, [batch_of(model, EXAMPLES)]
     before, direction = tied.detach().clone(), step.gaussian(CLOCK.step)
     with torch.no_grad():
         slope, _ = step.central_slope(step.probe(model.loss, batches), direction)

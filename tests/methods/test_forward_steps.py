@@ -8,8 +8,8 @@ from torch.nn.functional import linear
 from torch.testing import assert_close
 
 from gluetune import RunError
-from gluetune.core.axes import Findings
-from gluetune.core.passes import Clock
+from gluetune.core.forward import Clock
+from gluetune.core.interfaces import Findings
 from tests.support.forward import Toy, drawn
 
 A, B = torch.tensor([[2.0, 1], [1, 3]]).double(), torch.tensor([1.0, -1]).double()
@@ -74,8 +74,8 @@ def test_a_parameter_that_sits_a_step_out_is_neither_probed_nor_moved(method):
 
 @pytest.mark.parametrize("method", PASSES)
 def test_keeping_the_noise_changes_nothing(method, monkeypatch):
-    monkeypatch.setattr("gluetune.methods.forward_only.base._KEPT_VALUES", 0)
-    monkeypatch.setattr("gluetune.methods.forward_only.directions._BLOCK_VALUES", 20)
+    monkeypatch.setattr("gluetune.methods.zeroth_order.base._KEPT_VALUES", 0)
+    monkeypatch.setattr("gluetune.methods.zeroth_order.directions._BLOCK_VALUES", 20)
     redrawn = path(method)
     monkeypatch.undo()
     assert_close(redrawn, path(method, keep_noise=True))

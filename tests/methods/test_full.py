@@ -1,6 +1,6 @@
 import pytest
 
-from gluetune.recipes.request import Runtime
+from gluetune.recipes.arguments import Runtime
 from gluetune.runs.folder import RunFolder
 from gluetune.training.saved import load_run
 from tests.support.parts import moved_by_a_step
@@ -21,6 +21,6 @@ def test_a_step_reaches_the_embeddings_and_the_first_query(tiny):
 def test_tied_weights_count_once_and_stay_tied(train, family):
     run = train(family=family, method="full+prompted", steps=1, lr=1e-2)
     folder = RunFolder(run.path)
-    stock = load_run(folder, folder.read(), Runtime(device="cpu"))[0].backbone.stock
+    stock = load_run(folder, folder.read(), Runtime(device="cpu"))[0].backbone.hf_model
     assert stock.get_output_embeddings().weight is stock.get_input_embeddings().weight
     assert run.cost.trained_values == stock.num_parameters()

@@ -4,8 +4,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from gluetune.core.passes import Clock, Site
-from gluetune.training.assembly import make_step
+from gluetune.core.forward import Clock, Site
+from gluetune.training.build import make_step
 from gluetune.training.loop import fit
 from gluetune.training.pacing import measure_pace
 from tests.support import runs

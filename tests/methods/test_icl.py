@@ -5,9 +5,9 @@ import torch
 from torch.testing import assert_close
 
 import gluetune
-from gluetune.backbones.attention import Remembering
-from gluetune.core.axes import Lesson
+from gluetune.backbones.attention import Prefill
 from gluetune.core.inference import score_table
+from gluetune.core.interfaces import Lesson
 from gluetune.data.dataset import Split
 from gluetune.data.sources import open_dataset
 from tests.support import runs
@@ -55,9 +55,9 @@ def test_a_demonstration_is_the_prompt_with_its_right_answer(tiny, family):
 @pytest.mark.parametrize("name", ["glue/sst2", "superglue/copa"])
 def test_a_shared_prefix_is_read_once_and_changes_no_score(tiny, made_up_data, family, name, monkeypatch):
     dataset = open_dataset(name, data_dir=made_up_data)
-    examples, passes, remember = dataset.split("train").examples[:8], [], Remembering.__init__
+    examples, passes, remember = dataset.split("train").examples[:8], [], Prefill.__init__
     model = shown(tiny(family), 2, dataset.task, examples)
-    monkeypatch.setattr(Remembering, "__init__", lambda *given: passes.append(remember(*given)))
+    monkeypatch.setattr(Prefill, "__init__", lambda *given: passes.append(remember(*given)))
     monkeypatch.setattr("gluetune.backbones.attention._GROUP_TOKENS", 40)
     shared, cut = score_table(model, examples, batch_size=5)
     rows = model.readout.encode(examples)

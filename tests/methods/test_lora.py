@@ -4,7 +4,7 @@ import torch
 import transformers
 
 from gluetune.backbones.families import family_of
-from gluetune.core.passes import Site
+from gluetune.core.forward import Site
 from gluetune.methods.peft.sites import site_name
 from tests.support.parts import t5_scores
 from tests.support.tiny import batch_of, build, scores_of, separable
@@ -36,7 +36,7 @@ def test_folding_adds_the_scaled_product_and_keeps_the_scores(tiny, family):
     query, key = (model.backbone.sites(kind)[Site(kind, 0)] for kind in ("query", "key"))
     update = model.parts["lora"].updates["main_0_query"]
     scores, query_before, key_before = scores_of(model, EXAMPLES), query.weight.clone(), key.weight.clone()
-    assert model.parts["lora"].fold(model)
+    assert model.parts["lora"].merge(model)
     torch.testing.assert_close(query.weight - query_before, 3 * update.b @ update.a)
     assert torch.equal(key.weight, key_before)
     torch.testing.assert_close(scores_of(model, EXAMPLES), scores, atol=1e-4, rtol=1e-4)
@@ -82,6 +82,6 @@ def test_a_folded_update_has_its_rank_and_can_be_taken_out_again(tiny):
     model = with_random_updates(tiny("bert"))
     update = model.parts["lora"].updates["main_0_query"]
     before = update.projection.weight.clone()
-    model.parts["lora"].fold(model)
+    model.parts["lora"].merge(model)
     assert torch.linalg.matrix_rank(update.projection.weight - before, atol=1e-5) == 2
     torch.testing.assert_close(update.projection.weight - update.scale * update.b @ update.a, before)

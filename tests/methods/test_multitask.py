@@ -8,9 +8,9 @@ import torch
 
 import gluetune
 from gluetune.backbones.pretrained import Pretrained
-from gluetune.core.passes import Clock
-from gluetune.recipes.request import Request
-from gluetune.training.assembly import assemble, equip_for_training, make_feed, make_step
+from gluetune.core.forward import Clock
+from gluetune.recipes.arguments import TrainArguments
+from gluetune.training.build import assemble, equip_for_training, make_sampler, make_step
 from gluetune.training.defaults import make_recipe
 from gluetune.training.loop import fit
 from tests.support import runs
@@ -29,11 +29,11 @@ def rows_of(task, copies=1):
 
 
 def joint(folder, method):
-    pretrained, request = (
+    pretrained, args = (
         Pretrained.find(folder),
-        Request(method=method, precision="fp32", batch_size=4, lr=0.01),
+        TrainArguments(method=method, precision="fp32", batch_size=4, lr=0.01),
     )
-    recipe = make_recipe(request, TASKS[0], 8, pretrained, torch.device("cpu"), further=TASKS[1:])
+    recipe = make_recipe(args, TASKS[0], 8, pretrained, torch.device("cpu"), further=TASKS[1:])
     return equip_for_training(assemble(recipe, TASKS[0], pretrained, TASKS[1:]), recipe), recipe
 
 
@@ -55,7 +55,7 @@ def test_an_mt_dnn_step_leaves_the_other_heads_alone_despite_momentum(tiny):
 
 def test_an_mt_dnn_epoch_takes_every_batch_once_and_interleaves_them(tiny):
     rows = rows_of(TASKS[0], 6) + rows_of(TASKS[1], 2)
-    feed = make_feed(joint(tiny("bert"), "mt-dnn")[1], rows)
+    feed = make_sampler(joint(tiny("bert"), "mt-dnn")[1], rows)
     batches = [feed(Clock(step, 16)) for step in range(16)]
     assert Counter(row.id for batch in batches for row in batch) == Counter(row.id for row in rows)
     assert all(len({row.task for row in batch}) == 1 for batch in batches)
@@ -85,7 +85,7 @@ def test_muppet_makes_an_even_guess_cost_one(tiny, task):
 
 def test_one_muppet_step_moves_every_head(tiny):
     model, recipe = joint(tiny("bert"), "muppet")
-    feed = make_feed(
+    feed = make_sampler(
         recipe.model_copy(update={"batch_size": 24}), [row for task in TASKS for row in rows_of(task)]
     )
     before = heads(model)

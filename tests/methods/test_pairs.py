@@ -13,14 +13,14 @@ import pytest
 import gluetune
 from gluetune.backbones.pretrained import Pretrained
 from gluetune.core.model import Model
-from gluetune.methods import catalog, plan
+from gluetune.methods import compose, registry
 from gluetune.recipes.resolve import traits
 from gluetune.recipes.stages import StagedOptions
 from tests.methods.rows import METHODS
 from tests.support import runs
 from tests.support.staged import write_task
 
-PAIRS = list(combinations([name for name, spec in catalog.BUILT_IN.items() if spec.slot != "backbone"], 2))
+PAIRS = list(combinations([name for name, spec in registry.BUILT_IN.items() if spec.slot != "backbone"], 2))
 SAMPLE = {*random.Random(0).sample(PAIRS, 40), ("layer-cut", "quick"), ("quick", "lexicon")}
 
 
@@ -36,7 +36,7 @@ def source(tmp_path_factory):
 @pytest.fixture
 def arguments(pair, tiny, reviews, remarks, source, teacher):
     """All that either method asks for, so that a refusal is a clash and not something left out."""
-    specs = plan.with_included(map(catalog.find, pair))
+    specs = compose.with_included(map(registry.find, pair))
     needs = {trait for spec in specs for trait in spec.needs}
     options = {spec.name: dict(_row(spec.name).get("options", {}).get(spec.name, {})) for spec in specs}
     for own in options.values():
@@ -54,7 +54,7 @@ def arguments(pair, tiny, reviews, remarks, source, teacher):
         given["source"] = source
     checkpoint = {"labels": _row("efl")["labels"]} if "nli" in needs else {}
     if "words" in needs:
-        given["family"] = next(filter(catalog.small_model, (spec.model for spec in specs)), "cnn")
+        given["family"] = next(filter(registry.small_model, (spec.model for spec in specs)), "cnn")
     elif "own_backbone" in traits(specs):
         given["model"] = None
     else:
@@ -73,7 +73,7 @@ def arguments(pair, tiny, reviews, remarks, source, teacher):
 
 def _takes_steps(pair):
     try:
-        return plan.step_of(plan.completed([*map(catalog.find, pair)])).steps != 0
+        return compose.step_of(compose.completed([*map(registry.find, pair)])).steps != 0
     except gluetune.UsageError:
         return True
 

@@ -2,13 +2,12 @@ import numpy as np
 import pytest
 import torch
 
-from gluetune.core.owners import owned_by
-from gluetune.core.passes import Clock
-from gluetune.methods.private.dp_sgd import poisson
-from gluetune.methods.private.per_example import together
+from gluetune.core.forward import Clock, tracking_examples
+from gluetune.methods.dp_sgd.dp_sgd import poisson
+from gluetune.methods.dp_sgd.per_example import together
 from gluetune.tasks.catalog import find
 from gluetune.tasks.task import Example
-from gluetune.training.assembly import make_step
+from gluetune.training.build import make_step
 from tests.support.tiny import batch_of, build, separable
 
 TASK, EXAMPLES = separable()
@@ -69,7 +68,7 @@ def assert_one_pass_tells_examples_apart(model, examples):
     ],
 )
 def test_per_example_gradients_are_those_of_separate_passes(tiny, monkeypatch, family, method):
-    monkeypatch.setattr("gluetune.methods.private.per_example._THIN", 8)  # A tiny model has no wide side.
+    monkeypatch.setattr("gluetune.methods.dp_sgd.per_example._THIN", 8)  # A tiny model has no wide side.
     assert_one_pass_tells_examples_apart(private(tiny(family), method)[0], EXAMPLES[2:6])
 
 
@@ -116,7 +115,7 @@ def test_one_norm_spans_the_tensors_and_an_overflowing_row_is_left_out(tiny, ove
     rows = torch.tensor([[3.0, 4.0], [0.0, -0.5], *[[torch.inf, 1.0]] * overflow])
 
     def loss(batch, **_):
-        with owned_by(np.arange(len(rows))):
+        with tracking_examples(np.arange(len(rows))):
             return (
                 torch.nn.functional.linear(rows[:, :1], first)
                 + torch.nn.functional.linear(rows[:, 1:], second)

@@ -4,8 +4,8 @@ import torch
 import transformers
 
 import gluetune
-from gluetune.core.batch import Line
-from gluetune.methods import catalog, plan
+from gluetune.core.batch import TokenSequence
+from gluetune.methods import compose, registry
 from gluetune.methods.peft.prompt import SoftPrompt
 from gluetune.tasks.task import Example
 from tests.support.parts import moved_by_a_step, randomised, t5_scores
@@ -26,7 +26,9 @@ def test_a_prompt_of_embeddings_is_those_tokens_in_front(tiny, family):
     model.parts["prompt-tuning"].prompt.data = model.backbone.embed(torch.tensor(IDS))
     plain, _ = build(tiny(family), TASK, "full+prompted")
     rows = [
-        row._replace(source=[Line([*IDS, *own.ids], read=[at + 3 for at in own.read]) for own in row.source])
+        row._replace(
+            source=[TokenSequence([*IDS, *own.ids], read=[at + 3 for at in own.read]) for own in row.source]
+        )
         for row in plain.readout.encode([*EXAMPLES, LONG])
     ]
     torch.testing.assert_close(scores_of(model, [*EXAMPLES, LONG]), plain(plain.batch(rows)).scores)
@@ -93,16 +95,16 @@ def test_where_a_prompt_starts(tiny):
 def test_a_new_head_learns_more_slowly_unless_another_part_sets_the_rate(tiny):
     model, _ = tuned(tiny("roberta"))
     part = model.parts["prompt-tuning"]
-    shares = part.shares_of_rate(model)
+    shares = part.lr_multipliers(model)
     assert set(model.trained().values()) - shares.keys() == {part.prompt} and max(shares.values()) < 1
     model, _ = tuned(tiny("roberta"), "prompt-tuning+lora")
-    assert not model.parts["prompt-tuning"].shares_of_rate(model)
+    assert not model.parts["prompt-tuning"].lr_multipliers(model)
 
 
 def test_a_layer_on_a_pretrained_pooler_keeps_the_whole_rate(tiny):
     with_pooler, without = (tuned(tiny("bert", **own))[0] for own in ({"labels": TASK.classes}, {}))
-    assert not with_pooler.parts["prompt-tuning"].shares_of_rate(with_pooler)
-    assert without.parts["prompt-tuning"].shares_of_rate(without)
+    assert not with_pooler.parts["prompt-tuning"].lr_multipliers(with_pooler)
+    assert without.parts["prompt-tuning"].lr_multipliers(without)
 
 
 class MeanOfText(SoftPrompt):
@@ -149,7 +151,7 @@ def test_a_prompt_that_leaves_no_room_is_refused_by_name(train, tmp_path, family
 @pytest.mark.parametrize("method", ["prompt-tuning", "spot", "attempt", "mpt", "mpt-source"])
 def test_a_prompt_is_shorter_under_a_head_unless_its_length_is_given(method):
     def length(readout, **options):
-        specs = plan.completed(catalog.parse(f"{method}+{readout}"))
-        return plan.configured(specs, {method: options})["part"][method]["length"]
+        specs = compose.completed(registry.parse(f"{method}+{readout}"))
+        return compose.configured(specs, {method: options})["part"][method]["length"]
 
     assert (length("prompted"), length("head"), length("head", length=100)) == (100, 20, 100)

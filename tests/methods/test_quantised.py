@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import gluetune
-from gluetune.core.passes import Site
+from gluetune.core.forward import Site
 from gluetune.methods.quantised.psq import per_sample
 from gluetune.methods.quantised.q_bert import top_eigenvalue
 from gluetune.methods.quantised.rounding import affine, symmetric

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from gluetune.core.passes import Clock, Site
+from gluetune.core.forward import Clock, Site
 from gluetune.methods.robust.nudging import scores_at
 from tests.support.tiny import batch_of, build, separable
 
@@ -35,7 +35,7 @@ def test_the_perturbation_stays_in_its_ball_and_beats_noise(tiny):
 def test_the_radius_follows_the_size_of_the_embeddings(tiny):
     model, smart, run = start(tiny("bert"))
     before = smart.perturbation(model, run).abs().max()
-    model.backbone.stock.get_input_embeddings().weight.data *= 10
+    model.backbone.hf_model.get_input_embeddings().weight.data *= 10
     assert (smart.perturbation(model, model(run.batch)).abs().max() / before).item() == pytest.approx(10)
 
 

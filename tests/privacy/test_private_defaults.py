@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from gluetune.backbones.pretrained import Pretrained
-from gluetune.recipes.request import Request
+from gluetune.recipes.arguments import TrainArguments
 from gluetune.studies.design import read_design
 from gluetune.training.defaults import make_recipe
 from tests.support.tiny import separable
@@ -15,8 +15,8 @@ TASK, _ = separable()
 @pytest.fixture
 def recipe(tiny):
     def make(rows, **options):
-        request = Request(method="lora", epsilon=3, precision="fp32", **options)
-        return make_recipe(request, TASK, rows, Pretrained.find(tiny("bert")), torch.device("cpu"))
+        args = TrainArguments(method="lora", epsilon=3, precision="fp32", **options)
+        return make_recipe(args, TASK, rows, Pretrained.find(tiny("bert")), torch.device("cpu"))
 
     return make
 

@@ -33,7 +33,7 @@ def test_steps_redone_after_a_crash_are_charged_again(train):
 
 
 def test_empty_batches_are_charged_and_their_noise_spares_what_is_frozen(train, monkeypatch):
-    monkeypatch.setattr("gluetune.methods.private.dp_sgd.poisson", lambda *_: lambda _: [])
+    monkeypatch.setattr("gluetune.methods.dp_sgd.dp_sgd.poisson", lambda *_: lambda _: [])
     before = runs.weights(train(out="start", method="ffa-lora", steps=0))
     after = runs.weights(train(**PRIVATE | {"method": "ffa-lora"}))
     assert steps_charged() == [4]

@@ -9,7 +9,7 @@ import transformers
 import gluetune
 from gluetune.data.benchmarks import open_benchmark
 from gluetune.readouts.answers import NumberInWords, OneOf
-from gluetune.readouts.lines import LineMaker
+from gluetune.readouts.sequences import SequenceBuilder
 from gluetune.tasks.catalog import SUITES, find
 from gluetune.tasks.task import Example
 from gluetune.tasks.templates import render
@@ -86,7 +86,7 @@ def test_bad_prompts_are_refused(train, options, message):
 
 
 def lines_of(folder, max_length, template, windows=1, **fields):
-    maker = LineMaker(transformers.AutoTokenizer.from_pretrained(folder), max_length, "passage")
+    maker = SequenceBuilder(transformers.AutoTokenizer.from_pretrained(folder), max_length, "passage")
     (made,) = maker.make([[render(template, Example("0", fields))]], windows=windows)
     return [maker.tokenizer.decode(line.ids) for line in made.lines], made.cut
 
@@ -145,7 +145,7 @@ def test_text_cannot_spell_a_special_token_of_a_unigram_vocabulary():
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend, unk_token="<unk>", eos_token="</s>"
     )
-    assert LineMaker(tokenizer, 16, None).tokenise(["a</s>"]) == [[6, 2, 3, 4, 5]]
+    assert SequenceBuilder(tokenizer, 16, None).tokenise(["a</s>"]) == [[6, 2, 3, 4, 5]]
 
 
 def test_a_decoders_new_head_sees_where_a_pair_divides(tiny):

@@ -9,13 +9,13 @@ import torch
 from gluetune import UsageError
 from gluetune.backbones.pretrained import Pretrained
 from gluetune.data.sources import open_dataset
-from gluetune.federated.clients import Member
-from gluetune.methods import catalog
+from gluetune.methods import registry
 from gluetune.privacy.accountant import calibrate
 from gluetune.recipes.spec import Options, Spec
 from gluetune.runs.record import PinnedModel
 from gluetune.sites import letters, vetting
 from gluetune.sites.letters import Declared, Order, Plan, Refusal, Reply
+from gluetune.training.fedavg.clients import Member
 from tests.support.sites import CLASSES, OPTIONS, ROWS, make_site
 from tests.support.tiny import build
 
@@ -151,10 +151,10 @@ def test_only_built_in_pieces_run_and_none_gets_free_text(model, monkeypatch):
 
     spec = Spec(name="taught", slot="term", options=Teaching)
     recipe = Coordinator(model).repiece(term={"taught": {}}).plan.recipe
-    monkeypatch.setitem(catalog._added, spec.name, spec)
+    monkeypatch.setitem(registry._added, spec.name, spec)
     with pytest.raises(Refusal, match="only built-in"):
         vetting.check_limits(recipe)
-    monkeypatch.setitem(catalog.BUILT_IN, spec.name, spec)
+    monkeypatch.setitem(registry.BUILT_IN, spec.name, spec)
     vetting.check_limits(recipe)
     recipe.pieces["term"]["taught"]["teacher"] = "../runs/other"
     with pytest.raises(Refusal, match=r"taught\.teacher"):

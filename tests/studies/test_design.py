@@ -7,7 +7,7 @@ import pytest
 
 import gluetune
 from gluetune import UsageError
-from gluetune.recipes.request import Request
+from gluetune.recipes.arguments import TrainArguments
 from gluetune.studies.design import read_design
 from gluetune.studies.devices import parse_devices
 from gluetune.studies.inputs import needed
@@ -92,7 +92,7 @@ def test_a_suite_is_its_tasks_and_a_list_is_one_run(write):
 
 
 def test_every_option_of_train_is_a_key(write):
-    keys = [key for key in Request.model_fields if key != "options"]
+    keys = [key for key in TrainArguments.model_fields if key != "options"]
     message = refusal(write("[arms.a]\n" + "\n".join(f"{key} = 1979-05-27" for key in keys)))
     assert "Unknown key" not in message
     assert all(f"arms.a.{key}" in message for key in keys)
@@ -203,7 +203,7 @@ def test_a_shared_teacher_passes_by_the_baseline_and_its_members_models_are_foun
     (plain,), (taught,) = (cell.candidates for cell in cells_of(file).values())
     assert "teacher" not in plain and Path(tiny("roberta")) in needed([], taught)
     assert tiny("roberta") in gluetune.study(file, prepare=True).prepared
-    assert not Request(teacher="both").automatic
+    assert not TrainArguments(teacher="both").automatic
 
 
 def test_preparing_fetches_the_paraphraser(write, tiny):

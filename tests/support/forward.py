@@ -4,9 +4,9 @@ from types import SimpleNamespace
 
 import torch
 
-from gluetune.core.passes import Clock
-from gluetune.methods import catalog
-from gluetune.methods.forward_only.directions import Dense
+from gluetune.core.forward import Clock
+from gluetune.methods import registry
+from gluetune.methods.zeroth_order.directions import Dense
 
 
 class Rows(list):
@@ -19,7 +19,7 @@ class Toy:
     rows = Rows([None])
 
     def __init__(self, method, function, *starts, rate=0.1, total=1000, **options):
-        spec = catalog.find(method)
+        spec = registry.find(method)
         self.function, self.total, self.steps, self.seen = function, total, 0, []
         self.tensors = [
             torch.nn.Parameter(torch.as_tensor(own, dtype=torch.float64).clone()) for own in starts

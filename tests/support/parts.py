@@ -2,8 +2,8 @@
 
 import torch
 
-from gluetune.core.passes import Clock
-from gluetune.training.assembly import make_step
+from gluetune.core.forward import Clock
+from gluetune.training.build import make_step
 from gluetune.training.loop import fit
 
 

@@ -7,7 +7,7 @@ from unittest.mock import patch
 import torch
 from safetensors.torch import load_file
 
-from gluetune.training import courses
+from gluetune.training import strategies
 
 # Some CUDA kernels add in whichever order their threads finish.
 _TOLERANCE = 1e-4 if torch.cuda.is_available() else 0
@@ -22,7 +22,7 @@ class Crash(BaseException):
 @contextmanager
 def after_step(step, action):
     """Call `action` once `step` steps are done, before the trainer hears of the last."""
-    fit = courses.fit
+    fit = strategies.fit
 
     def watched(*arguments):
         for stepped in fit(*arguments):
@@ -30,7 +30,7 @@ def after_step(step, action):
                 action(arguments[0])
             yield stepped
 
-    with patch.object(courses, "fit", watched):
+    with patch.object(strategies, "fit", watched):
         yield
 
 

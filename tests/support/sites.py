@@ -5,12 +5,12 @@ from contextlib import contextmanager
 from unittest.mock import patch
 
 from gluetune.data.sources import open_dataset
-from gluetune.federated.shards import deal
 from gluetune.methods.federated import FederationOptions
 from gluetune.sites import post
 from gluetune.sites.calling import Switchboard
 from gluetune.sites.holding import Holding, Terms
 from gluetune.sites.site import Site
+from gluetune.training.fedavg.shards import deal
 from tests.support.tiny import BAD, GOOD
 
 CLASSES = "great,terrible"

@@ -4,7 +4,7 @@ import json
 
 import torch
 
-from gluetune.core.axes import Lesson
+from gluetune.core.interfaces import Lesson
 from gluetune.data.dataset import Split
 from gluetune.runs.folder import RunFolder
 from gluetune.runs.record import Protocol

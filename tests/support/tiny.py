@@ -7,14 +7,14 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from gluetune.backbones.pretrained import Pretrained
-from gluetune.core.axes import Lesson
+from gluetune.core.interfaces import Lesson
 from gluetune.core.seeds import seeded
 from gluetune.data.dataset import Split
 from gluetune.data.sources import open_dataset
-from gluetune.recipes.request import Request
+from gluetune.recipes.arguments import TrainArguments
 from gluetune.runs.record import Protocol
 from gluetune.training import defaults
-from gluetune.training.assembly import assemble, equip_for_training
+from gluetune.training.build import assemble, equip_for_training
 
 _WORDS = """great terrible correct incorrect Yes No Maybe A B It was This is good bad fine awful lovely poor
 superb dull film meal trip book the a very positive negative"""
@@ -150,9 +150,12 @@ def save_model(folder, family, *, labels=None, dtype=torch.float32, **settings):
     return str(folder)
 
 
-def build(folder, task, method="full", clients=0, **request):
+def build(folder, task, method="full", clients=0, **args):
     """A model in fp32 on the CPU, as training would start it, and its recipe."""
-    pretrained, asked = Pretrained.find(folder), Request(**{"precision": "fp32", "method": method} | request)
+    pretrained, asked = (
+        Pretrained.find(folder),
+        TrainArguments(**{"precision": "fp32", "method": method} | args),
+    )
     recipe = defaults.make_recipe(asked, task, 8, pretrained, torch.device("cpu"), clients=clients)
     model = assemble(recipe, task, pretrained)
     equip_for_training(model, recipe)
@@ -167,7 +170,9 @@ def small_options(model, **options):
 
 def build_small(name, task, examples, method="full", **options):
     """A small model with the words of `examples`, and its recipe."""
-    asked = Request(precision="fp32", model=name, method=method, options=small_options(name, **options))
+    asked = TrainArguments(
+        precision="fp32", model=name, method=method, options=small_options(name, **options)
+    )
     recipe = defaults.make_recipe(asked, task, 8, None, torch.device("cpu"))
     model, lesson = assemble(recipe, task, None), lesson_of(examples)
     with seeded(0):

@@ -6,7 +6,7 @@ import torch
 
 from gluetune.backbones.pretrained import backbone_of
 from gluetune.core.model import Model
-from gluetune.methods import catalog
+from gluetune.methods import registry
 from gluetune.readouts.head import Head
 from gluetune.readouts.options import HeadOptions, PromptedOptions
 from gluetune.readouts.prompted import prompted
@@ -19,7 +19,7 @@ def weightless(config, part, *, head="all", **options):
     top = "seq2seq" if config.is_encoder_decoder else "classifier"
     tokenizer = _tokenizer(config.model_type)
     pretrained = SimpleNamespace(tokenizer=tokenizer, labels=(), language_model=top)
-    spec = catalog.find(part)
+    spec = registry.find(part)
     with torch.device("meta"):
         stock = AUTO_CLASSES[top].from_config(config)
         new = {name for name, _ in stock.named_parameters() if name.startswith("classifier.")}

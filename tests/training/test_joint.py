@@ -7,7 +7,7 @@ import torch
 
 import gluetune
 from gluetune.cli import run as run_command
-from gluetune.core.passes import Clock
+from gluetune.core.forward import Clock
 from gluetune.methods.basic import MixtureOptions
 from gluetune.methods.basic.mixture import mixture
 from gluetune.runs.folder import RunFolder

@@ -26,8 +26,8 @@ def room(tiny, monkeypatch):
     monkeypatch.setattr(memory, "_WORKSPACE", 0)
 
     def leave(free, most=None):
-        left = memory.Room(CPU, 0, int(free * weights), int((most or free) * weights))
-        monkeypatch.setattr(memory.Room, "on", lambda device: left)
+        left = memory.DeviceMemory(CPU, 0, int(free * weights), int((most or free) * weights))
+        monkeypatch.setattr(memory.DeviceMemory, "on", lambda device: left)
 
     return leave
 
@@ -53,7 +53,7 @@ def test_the_advice_holds_for_the_methods_that_it_names(tiny, room, caplog, priv
     """hizoo would copy all the weights, however few lora trains, and no forward-only step is private."""
     model, recipe = build(tiny("bert"), TASK, "lora", batch_size=8, **{"epsilon": 3} if private else {})
     room(1.9)
-    memory.announce(model, recipe, EXAMPLES, memory.Room.on(CPU))
+    memory.announce(model, recipe, EXAMPLES, memory.DeviceMemory.on(CPU))
     assert "--micro-batch-size" in caplog.text and "hizoo" not in caplog.text
     assert ("mezo" in caplog.text) != private
 

@@ -8,7 +8,7 @@ import pytest
 import gluetune
 from gluetune.backbones.pretrained import Pretrained
 from gluetune.core.model import Model
-from gluetune.recipes.request import as_seconds
+from gluetune.recipes.arguments import as_seconds
 from tests.support.tables import messages, write_csv
 
 SECONDS_PER_TOKEN = 0.01

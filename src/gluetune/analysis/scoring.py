@@ -31,7 +31,7 @@ def headline(task: Task, scored: Scored, metric: str | None = None) -> float | N
     return _mean_score(headline_metrics(task, metric), _answers(task, scored))
 
 
-def goodness(task: Task, scored: Scored, metric: str | None = None) -> float:
+def selection_score(task: Task, scored: Scored, metric: str | None = None) -> float:
     """The headline turned so that higher is always better, and an undefined score is the worst."""
     score = headline(task, scored, metric)
     if score is None:

@@ -4,9 +4,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from gluetune.api.stages.memos import memo_files
-from gluetune.api.stages.shelf import discard_unless_busy, is_finished, shelf
 from gluetune.errors import UsageError
+from gluetune.pipeline.stages.cached_results import memo_files
+from gluetune.pipeline.stages.stage_cache import discard_unless_busy, is_finished, shelf
 from gluetune.runs.folder import RunFolder
 
 

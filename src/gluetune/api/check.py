@@ -20,7 +20,7 @@ from gluetune.data.tables.options import TableOptions
 from gluetune.data.tables.writing import check_writable, write_table
 from gluetune.errors import UsageError
 from gluetune.messages import Notice
-from gluetune.recipes.request import Count, Keywords, PathLike, Seed, parse
+from gluetune.recipes.arguments import Count, Keywords, PathLike, Seed, parse
 from gluetune.tasks.task import Kind
 
 

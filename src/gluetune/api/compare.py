@@ -15,7 +15,7 @@ from gluetune.analysis.comparison.spreadsheet import sheet_rows
 from gluetune.api.outputs import PAGE_SUFFIXES, check_output, write_text
 from gluetune.data.tables.writing import write_table
 from gluetune.errors import UsageError
-from gluetune.recipes.request import PathLike
+from gluetune.recipes.arguments import PathLike
 
 __all__ = ["Comparison", "compare"]
 

@@ -7,15 +7,15 @@ from pathlib import Path
 
 from gluetune.analysis.averaging import Average
 from gluetune.analysis.comparison.entries import as_paths
-from gluetune.api.leaks import seen_by
 from gluetune.api.results import Answered, finish, keep_predictions, record_scores
 from gluetune.api.run import Run
-from gluetune.api.running.private import composed
 from gluetune.data.dataset import Split
 from gluetune.errors import UsageError
 from gluetune.files import replacing
 from gluetune.messages import Notice
-from gluetune.recipes.request import PathLike, Runtime
+from gluetune.pipeline.leaks import seen_by
+from gluetune.pipeline.privacy import composed
+from gluetune.recipes.arguments import PathLike, Runtime
 from gluetune.runs.folder import RunFolder
 from gluetune.runs.predictions import read_predictions
 from gluetune.runs.record import Cost, Privacy, Protocol, Provenance, Record, Rows

@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from gluetune.analysis.slices import slicing_columns
-from gluetune.api.leaks import benchmark_warnings, leak_warnings, seen_by, without_learned_rows
-from gluetune.api.models import open_model
 from gluetune.api.results import Evaluation, describe_rows, record_scores, store, truncation
 from gluetune.data import sampling
 from gluetune.data.sources import open_dataset
 from gluetune.data.tables.options import TableOptions
 from gluetune.errors import UsageError
-from gluetune.recipes.request import PathLike, Runtime, Seed, parse
+from gluetune.pipeline.leaks import benchmark_warnings, leak_warnings, seen_by, without_learned_rows
+from gluetune.pipeline.predictor import open_model
+from gluetune.recipes.arguments import PathLike, Runtime, Seed, parse
 from gluetune.runs.folder import RunFolder
 from gluetune.runs.record import Cost, Record
 from gluetune.runs.versions import versions

@@ -12,8 +12,8 @@ from gluetune.exporting.checking import Check
 from gluetune.exporting.folder import ExportFolder
 from gluetune.exporting.formats import Format, require_extra
 from gluetune.exporting.samples import find_sample
-from gluetune.methods import catalog
-from gluetune.recipes.request import Count, PathLike, Runtime, Seed, parse
+from gluetune.methods import registry
+from gluetune.recipes.arguments import Count, PathLike, Runtime, Seed, parse
 from gluetune.runs.folder import RunFolder
 
 
@@ -75,7 +75,7 @@ def export(
             f"{source.path} was trained from the model in {target.path}, and cannot load without it. "
             "Choose another --out.",
         )
-    catalog.load_plugins(options.plugin)
+    registry.load_plugins(options.plugin)
 
     from gluetune.exporting.exporter import Exporter
 

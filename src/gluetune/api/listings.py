@@ -5,8 +5,8 @@ from typing import Any, Literal, get_args, get_origin
 
 from gluetune.data.sources import EXAMPLES, open_dataset
 from gluetune.errors import unknown
-from gluetune.methods import catalog as methods
-from gluetune.recipes.request import PathLike, Runtime, parse
+from gluetune.methods import registry as methods
+from gluetune.recipes.arguments import PathLike, Runtime, parse
 from gluetune.recipes.spec import TRAITS, Spec
 from gluetune.tasks import catalog as benchmarks
 from gluetune.tasks.benchmark import Benchmark

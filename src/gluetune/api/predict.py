@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Unpack
 
-from gluetune.api.models import open_model
 from gluetune.api.outputs import Outcome, check_output
 from gluetune.api.results import truncation
 from gluetune.data.sources import open_dataset, stream_examples
@@ -13,7 +12,8 @@ from gluetune.data.tables.writing import check_writable, write_table
 from gluetune.data.windows import bounded_batches
 from gluetune.errors import UsageError
 from gluetune.messages import Notice
-from gluetune.recipes.request import Count, PathLike, Runtime, parse
+from gluetune.pipeline.predictor import open_model
+from gluetune.recipes.arguments import Count, PathLike, Runtime, parse
 from gluetune.tasks import catalog
 from gluetune.tasks.task import Example, Prediction, Task
 

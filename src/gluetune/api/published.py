@@ -10,7 +10,7 @@ from gluetune.api.outputs import PAGE_SUFFIXES, Outcome, check_output, write_tex
 from gluetune.data.tables.writing import check_writable, write_table
 from gluetune.errors import UsageError, unknown
 from gluetune.messages import Notice
-from gluetune.recipes.request import PathLike
+from gluetune.recipes.arguments import PathLike
 from gluetune.tasks import catalog
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from gluetune.analysis.report import render
 from gluetune.api.outputs import PAGE_SUFFIXES, check_output, write_text
 from gluetune.errors import UsageError
-from gluetune.recipes.request import PathLike
+from gluetune.recipes.arguments import PathLike
 from gluetune.runs.folder import RunFolder
 
 

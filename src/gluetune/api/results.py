@@ -10,7 +10,7 @@ from gluetune.data.dataset import Split
 from gluetune.messages import Notice
 from gluetune.runs.folder import RunFolder
 from gluetune.runs.predictions import write_predictions
-from gluetune.runs.record import Learned, Record, Result, Rows
+from gluetune.runs.record import Record, Result, Rows, TaskRecord
 from gluetune.tasks.task import Prediction
 
 #: Splits, each with its predictions in row order.
@@ -30,7 +30,7 @@ class Evaluation(Result, Outcome):
     warnings: list[Notice]
 
     @classmethod
-    def of(cls, record: Learned, folder: RunFolder | None, **more: Any) -> Self:
+    def of(cls, record: TaskRecord, folder: RunFolder | None, **more: Any) -> Self:
         unscored = Result(split=None, n=0, metric=None, score=None, interval=None, metrics={}, splits={})
         run = str(folder.path) if folder else None
         return cls(
@@ -51,7 +51,9 @@ def describe_rows(splits: Iterable[Split]) -> dict[str, Rows]:
     }
 
 
-def record_scores(record: Learned, answered: Answered, *, metric: str | None, by: str | None = None) -> None:
+def record_scores(
+    record: TaskRecord, answered: Answered, *, metric: str | None, by: str | None = None
+) -> None:
     if not answered:
         return
     labels = [(split, [each.prediction for each in predictions]) for split, predictions in answered]

@@ -7,12 +7,12 @@ from typing import Any, Self
 
 from pydantic import PrivateAttr
 
-from gluetune.api.models import OpenModel, open_run
 from gluetune.api.results import Evaluation
 from gluetune.data.sources import stream_examples
 from gluetune.data.tables.cells import half_character, has_half_character, is_blank
-from gluetune.methods import catalog
-from gluetune.recipes.request import PathLike, Runtime, parse
+from gluetune.methods import registry
+from gluetune.pipeline.predictor import OpenModel, open_run
+from gluetune.recipes.arguments import PathLike, Runtime, parse
 from gluetune.runs.folder import RunFolder
 from gluetune.runs.record import Candidate, Cost, Federation, Privacy, Protocol, Record
 from gluetune.tasks.task import Example, Prediction, Task
@@ -106,6 +106,6 @@ def load(
     """
     given = {name: value for name, value in locals().items() if name in Runtime.model_fields}
     runtime, _ = parse(Runtime, given)
-    catalog.load_plugins(runtime.plugin)
+    registry.load_plugins(runtime.plugin)
     folder = RunFolder(Path(run)).facing(task)
     return Run.opened(folder, folder.read_trained(), runtime)

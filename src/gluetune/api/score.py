@@ -12,7 +12,7 @@ from gluetune.data.sources import open_dataset
 from gluetune.data.tables.options import TableOptions
 from gluetune.errors import UsageError
 from gluetune.messages import Notice
-from gluetune.recipes.request import Keywords, PathLike, parse
+from gluetune.recipes.arguments import Keywords, PathLike, parse
 from gluetune.runs.folder import RunFolder
 from gluetune.runs.record import Record, Score
 from gluetune.runs.versions import versions

@@ -12,7 +12,6 @@ from gluetune.analysis.comparison.choosing import Choice, choose_runs, finished_
 from gluetune.analysis.comparison.entries import as_paths
 from gluetune.analysis.submitted import Submission, official_file
 from gluetune.analysis.submitted.official import as_submitted, departures, majority_labels, official_text
-from gluetune.api.models import OpenModel, open_run
 from gluetune.api.outputs import Outcome, check_output
 from gluetune.api.results import truncation
 from gluetune.data.benchmarks import open_benchmark
@@ -20,8 +19,9 @@ from gluetune.data.dataset import Split
 from gluetune.errors import RunError, UsageError, unknown, unwritable
 from gluetune.files import replacing
 from gluetune.messages import Notice, log
-from gluetune.methods.catalog import load_plugins
-from gluetune.recipes.request import PathLike, Runtime, parse
+from gluetune.methods.registry import load_plugins
+from gluetune.pipeline.predictor import OpenModel, open_run
+from gluetune.recipes.arguments import PathLike, Runtime, parse
 from gluetune.tasks.benchmark import Benchmark, Suite
 from gluetune.tasks.catalog import SUITES
 from gluetune.tasks.task import Label

@@ -7,12 +7,12 @@ from functools import partial
 from typing import Any, Unpack
 
 from gluetune.api.run import Run
-from gluetune.api.running.checking import check_no_class_is_dropped, check_request
-from gluetune.api.running.rows import divide_all
-from gluetune.api.running.starting import Destination, start
 from gluetune.data.tables.options import TableOptions
+from gluetune.pipeline.destination import Destination, start
+from gluetune.pipeline.splits import split_tasks
+from gluetune.pipeline.validate import check_no_class_is_dropped, validate_arguments
+from gluetune.recipes.arguments import PathLike, TrainArguments, parse
 from gluetune.recipes.config import with_config
-from gluetune.recipes.request import PathLike, Request, parse
 
 
 def train(
@@ -68,33 +68,33 @@ def train(
     to `config` or to its default. `options` is `--set`, as in `{"lora.rank": 4}`. A `time_limit` that is
     a number counts seconds.
     """
-    given = {name: value for name, value in locals().items() if name in Request.model_fields}
+    given = {name: value for name, value in locals().items() if name in TrainArguments.model_fields}
     started = time.monotonic()
-    request, table = parse(Request, with_config(given | dict(table), config))
-    return train_request((task, *further_tasks), request, table, Destination(out, resume, overwrite), started)
+    args, table = parse(TrainArguments, with_config(given | dict(table), config))
+    return train_request((task, *further_tasks), args, table, Destination(out, resume, overwrite), started)
 
 
 def train_request(
     sources: Sequence[Any],
-    request: Request,
+    args: TrainArguments,
     table: TableOptions,
     destination: Destination,
     started: float,
     split_version: int | None = None,
 ) -> Run:
     """Train a parsed request. A study gives `split_version`, so that all its runs hold out the same rows."""
-    takes_steps = check_request(request, sources, table)
-    destination.check(request)
-    split_version = split_version or destination.split_version(request)
-    tasks = divide_all(sources, request, table, takes_steps=takes_steps, split_version=split_version)
-    check_no_class_is_dropped(request, tasks, declared=bool(table.get("classes")))
-    run = partial(start, request, tasks, destination, started, split_version=split_version)
+    takes_steps = validate_arguments(args, sources, table)
+    destination.check(args)
+    split_version = split_version or destination.split_version(args)
+    tasks = split_tasks(sources, args, table, takes_steps=takes_steps, split_version=split_version)
+    check_no_class_is_dropped(args, tasks, declared=bool(table.get("classes")))
+    run = partial(start, args, tasks, destination, started, split_version=split_version)
     if not _under_torchrun():
         return run()
 
-    from gluetune.api.running.torchrun import train_together
+    from gluetune.pipeline.torchrun import train_together
 
-    return train_together(request, tasks, partial(run, leads=True))
+    return train_together(args, tasks, partial(run, leads=True))
 
 
 def _under_torchrun() -> bool:

@@ -14,7 +14,7 @@ from gluetune.backbones import flash
 from gluetune.backbones.dropout import dropout as drop
 from gluetune.backbones.lengths import grid, similar_lengths
 from gluetune.core.batch import Tokens, on
-from gluetune.core.passes import widened
+from gluetune.core.forward import widened
 
 PACKED_ATTENTION = "gluetune_packed"
 #: The devices whose fused attention has no dropout. Given any, the CPU falls back on a slow path, and MPS
@@ -24,7 +24,7 @@ WITHOUT_FUSED_DROPOUT = ("cpu", "mps")
 _GROUP_TOKENS = 128
 
 #: By attention layer, the keys and values of a prefix.
-Past = dict[nn.Module, tuple[Tensor, Tensor]]
+KVCache = dict[nn.Module, tuple[Tensor, Tensor]]
 #: Changes the scores of all real pairs of tokens, `[pairs, heads]`.
 ScoreEdit = Callable[[Tensor], Tensor]
 
@@ -118,12 +118,12 @@ class Packing:
         return self._biases[key]
 
 
-class Remembering(Packing):
+class Prefill(Packing):
     """The pass over a prefix, which keeps what later tokens need of it."""
 
     def __init__(self, tokens: Tokens, device: torch.device) -> None:
         super().__init__(tokens, device)
-        self.past: Past = {}
+        self.past: KVCache = {}
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         self.past[layer.module] = key, value
@@ -133,7 +133,7 @@ class Remembering(Packing):
 class Continuing:
     """Each token attends to a remembered prefix and to its own line so far. No line gets its own copy."""
 
-    def __init__(self, tokens: Tokens, device: torch.device, past: Past) -> None:
+    def __init__(self, tokens: Tokens, device: torch.device, past: KVCache) -> None:
         self._past = past
         _, firsts = np.unique(tokens.starts // _GROUP_TOKENS, return_index=True)
         self._groups = [slice(*ends) for ends in pairwise([*tokens.starts[firsts], len(tokens.ids)])]

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from gluetune.backbones.feed_forward import LAYERS, FeedForward
-from gluetune.core.axes import Projection
-from gluetune.core.passes import Site
+from gluetune.core.forward import Site
+from gluetune.core.interfaces import Projection
 
 _ATTENTION = ("query", "key", "value", "attention_out")
 _FUSED = "query+key+value"

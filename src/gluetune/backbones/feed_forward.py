@@ -7,7 +7,7 @@ from typing import Self
 from torch import Tensor, nn
 
 from gluetune.backbones.dropout import dropout
-from gluetune.backbones.products import linear
+from gluetune.backbones.matmul import linear
 
 LAYERS = ("ffn_in", "ffn_gate", "ffn_out")
 

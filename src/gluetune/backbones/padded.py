@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from gluetune.backbones.editing import Frame, View
+from gluetune.backbones.hooks import Frame, View
 from gluetune.backbones.lengths import TIGHT, equal_lengths, grid, similar_lengths
 from gluetune.backbones.transformer import Top, Transformer
 from gluetune.core.batch import Indices, Tokens, on
-from gluetune.core.passes import Pass
+from gluetune.core.forward import Pass
 
 
 class Block:
@@ -57,20 +57,20 @@ class PaddedTransformer(Transformer):
     shortest_share = TIGHT
 
     def __init__(
-        self, stock: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, top: Top, missing: set[str]
+        self, hf_model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, top: Top, missing: set[str]
     ) -> None:
-        super().__init__(stock, tokenizer, top, missing)
-        config = stock.config
+        super().__init__(hf_model, tokenizer, top, missing)
+        config = hf_model.config
         self._padding = getattr(config, "pad_token_id", None) or 0
-        takes_types = "token_type_ids" in inspect.signature(stock.forward).parameters
+        takes_types = "token_type_ids" in inspect.signature(hf_model.forward).parameters
         typed = "token_type_ids" in tokenizer.model_input_names
         self._has_types = typed and takes_types and getattr(config, "type_vocab_size", 2) > 1
         self._pads_left = top == "classifier" and getattr(config, "summary_type", None) == "last"
         self._rigid = self.family.rigid_length(config) if self.family.rigid_length else None
-        self._masks = "attention_mask" in inspect.signature(stock.forward).parameters
+        self._masks = "attention_mask" in inspect.signature(hf_model.forward).parameters
 
     def forward(self, run: Pass) -> Tensor:
-        if self.stock.training and self.device.type == "mps":
+        if self.hf_model.training and self.device.type == "mps":
             self._use_eager_attention()
         lengths = run.batch.source.lengths
         groups = (
@@ -83,7 +83,7 @@ class PaddedTransformer(Transformer):
 
     def _use_eager_attention(self) -> None:
         """On MPS, torch's fused attention refuses dropout whenever none of its inputs needs a gradient."""
-        for module in self.stock.modules():  # T5's stacks have their own copies of the config.
+        for module in self.hf_model.modules():  # T5's stacks have their own copies of the config.
             if isinstance(module, PreTrainedModel) and module.config._attn_implementation == "sdpa":
                 module.set_attn_implementation("eager")
 
@@ -104,12 +104,16 @@ class PaddedTransformer(Transformer):
             read = tokens.read
         elif self.reads_last:
             read = tokens.starts + tokens.lengths - 1
-        elif tokens.slots and not self._pads_left and not self.stock.config.is_encoder_decoder:
-            read = tokens.starts + tokens.slots  # The stock head would read the prompt's first row.
+        elif (
+            tokens.num_virtual_tokens and not self._pads_left and not self.hf_model.config.is_encoder_decoder
+        ):
+            read = (
+                tokens.starts + tokens.num_virtual_tokens
+            )  # The stock head would read the prompt's first row.
         else:
             return self._call(frame, None, **inputs), lines
         places, cells = source.find(read)
-        frame = frame._replace(read_owners=run.batch.output_owners[places])
+        frame = frame._replace(read_owners=run.batch.output_example_index[places])
         return self._call(frame, self._take(cells), **inputs), places
 
     def _sources(self, tokens: Tokens, lines: Indices) -> Block:

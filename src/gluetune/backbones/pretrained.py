@@ -29,7 +29,7 @@ from gluetune.backbones.padded import PaddedTransformer
 from gluetune.backbones.text_to_text import TextToTextTransformer
 from gluetune.backbones.transformer import Top, Transformer
 from gluetune.errors import UsageError
-from gluetune.recipes.request import Runtime
+from gluetune.recipes.arguments import Runtime
 from gluetune.runs.record import PinnedModel
 
 _CLASSES = {
@@ -200,11 +200,11 @@ class Pretrained:
 
     def load(self, top: Top, *, new_head: bool = False) -> Transformer:
         """With `new_head`, even a language model's head may be new, because the caller will train it."""
-        stock, missing = self.load_stock(top, new_head=new_head)
-        for module in stock.modules():
+        hf_model, missing = self.load_stock(top, new_head=new_head)
+        for module in hf_model.modules():
             if isinstance(module, PreTrainedModel):  # T5's stacks have their own copies of the config.
                 module.config.use_cache = False
-        return backbone_of(stock, self.tokenizer, top, missing)
+        return backbone_of(hf_model, self.tokenizer, top, missing)
 
     def load_stock(self, top: Top, *, new_head: bool = False) -> tuple[PreTrainedModel, set[str]]:
         """The model in fp32, and the names of its new weights, which come from the global generator."""
@@ -216,7 +216,7 @@ class Pretrained:
             )
         safe = self._has_safe_weights()
         with self._loading():
-            stock, report = getattr(transformers, _CLASSES[top]).from_pretrained(
+            hf_model, report = getattr(transformers, _CLASSES[top]).from_pretrained(
                 self.id,
                 dtype=torch.float32,
                 use_safetensors=safe,
@@ -226,22 +226,22 @@ class Pretrained:
                 **self._source,
             )
         missing = set(report["missing_keys"])
-        self._check_complete(stock, top, missing, [name for name, *_ in report["mismatched_keys"]])
+        self._check_complete(hf_model, top, missing, [name for name, *_ in report["mismatched_keys"]])
         if missing and top == self.language_model and not new_head:
             raise UsageError(
                 "no_lm_head",
                 f"{self.id} was saved without its language-model head, so it cannot answer a prompt. "
                 "Use a pretrained language model, or add +head to the method.",
             )
-        return stock, missing
+        return hf_model, missing
 
     def _check_complete(
-        self, stock: PreTrainedModel, top: Top, missing: set[str], misshapen: list[str]
+        self, hf_model: PreTrainedModel, top: Top, missing: set[str], misshapen: list[str]
     ) -> None:
         """Only a new head may start at random. transformers would fill any other gap with noise too."""
-        base = set(map(id, stock.base_model.parameters()))
+        base = set(map(id, hf_model.base_model.parameters()))
         in_base = [
-            name for name, weight in stock.named_parameters() if name in missing and id(weight) in base
+            name for name, weight in hf_model.named_parameters() if name in missing and id(weight) in base
         ]
         claimed = missing if top == "classifier" and self.labels else ()
         if lacking := [*misshapen, *claimed, *(name for name in in_base if "pooler" not in name)]:
@@ -295,9 +295,9 @@ class Pretrained:
 
 
 def backbone_of(
-    stock: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, top: Top, missing: set[str]
+    hf_model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, top: Top, missing: set[str]
 ) -> Transformer:
     if top == "seq2seq":
-        return TextToTextTransformer(stock, tokenizer, top, missing)
-    kind = PackedTransformer if family_of(stock.config.model_type).packed else PaddedTransformer
-    return kind(stock, tokenizer, top, missing)
+        return TextToTextTransformer(hf_model, tokenizer, top, missing)
+    kind = PackedTransformer if family_of(hf_model.config.model_type).packed else PaddedTransformer
+    return kind(hf_model, tokenizer, top, missing)

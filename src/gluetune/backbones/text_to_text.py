@@ -12,13 +12,12 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from gluetune.backbones.attention import WITHOUT_FUSED_DROPOUT
 from gluetune.backbones.dropout import dropout as drop
-from gluetune.backbones.editing import Frame, View
+from gluetune.backbones.hooks import Frame, View
 from gluetune.backbones.lengths import similar_lengths
 from gluetune.backbones.padded import Block, PaddedTransformer
 from gluetune.backbones.transformer import Top
 from gluetune.core.batch import Indices, Tokens
-from gluetune.core.owners import owned_by
-from gluetune.core.passes import Pass, Site
+from gluetune.core.forward import Pass, Site, tracking_examples
 
 _ATTENTION = "gluetune_text_to_text"
 
@@ -30,10 +29,10 @@ class TextToTextTransformer(PaddedTransformer):
     shortest_share = 0.25
 
     def __init__(
-        self, stock: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, top: Top, missing: set[str]
+        self, hf_model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, top: Top, missing: set[str]
     ) -> None:
-        super().__init__(stock, tokenizer, top, missing)
-        for stack in (stock.get_encoder(), stock.get_decoder()):
+        super().__init__(hf_model, tokenizer, top, missing)
+        for stack in (hf_model.get_encoder(), hf_model.get_decoder()):
             stack.set_attn_implementation(_ATTENTION)
 
     def _run_lines(self, run: Pass, lines: Indices) -> tuple[Tensor, Indices]:
@@ -47,7 +46,7 @@ class TextToTextTransformer(PaddedTransformer):
 
         places, cells = target.find(answers.read)
         logits = self._call(
-            Frame(run, view, tokens.example[lines, None], run.batch.output_owners[places]),
+            Frame(run, view, tokens.example[lines, None], run.batch.output_example_index[places]),
             self._take(cells),
             encoder_outputs=BaseModelOutput(self._encoded(run, lines)),
             attention_mask=source.mask,
@@ -64,9 +63,12 @@ class TextToTextTransformer(PaddedTransformer):
 
     def _encode(self, run: Pass, lines: Indices) -> Tensor:
         tokens = run.batch.source
-        block, owners = self._sources(tokens, lines), tokens.example[lines, None]
-        with self._editor.during(Frame(run, lambda _: block.view, owners, owners)), owned_by(owners):
-            encoder = self.stock.get_encoder()
+        block, example_index = self._sources(tokens, lines), tokens.example[lines, None]
+        with (
+            self._editor.during(Frame(run, lambda _: block.view, example_index, example_index)),
+            tracking_examples(example_index),
+        ):
+            encoder = self.hf_model.get_encoder()
             return encoder(block.fill(tokens.ids, self._padding), block.mask).last_hidden_state
 
     def _targets(self, target: Tokens, examples: Indices) -> Block:
@@ -82,7 +84,7 @@ class TextToTextTransformer(PaddedTransformer):
     def _within_lines(self, block: Block) -> Tensor:
         line = block.fill(block.tokens.line, -1)
         allowed = (line[:, :, None] == line[:, None, :]).tril()[:, None]
-        dtype = self.stock.dtype
+        dtype = self.hf_model.dtype
         return torch.zeros_like(allowed, dtype=dtype).masked_fill_(~allowed, torch.finfo(dtype).min / 2)
 
 

@@ -10,12 +10,20 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from gluetune.backbones.dropout import use_cheap_dropout
-from gluetune.backbones.editing import Editor, Frame
 from gluetune.backbones.families import family_of
-from gluetune.core.axes import Backbone, Projection
+from gluetune.backbones.hooks import Editor, Frame
 from gluetune.core.batch import Indices, on
-from gluetune.core.owners import hand_over, owned_by
-from gluetune.core.passes import EMBEDDINGS, Edit, Layer, Site, Where, widened
+from gluetune.core.forward import (
+    EMBEDDINGS,
+    Edit,
+    Layer,
+    Site,
+    Where,
+    set_example_index,
+    tracking_examples,
+    widened,
+)
+from gluetune.core.interfaces import Backbone, Projection
 from gluetune.errors import UsageError
 
 #: What the model puts out. `classifier`: the features under its stock head's last layer, per line.
@@ -34,37 +42,37 @@ class Transformer(Backbone):
     reads_first = False
 
     def __init__(
-        self, stock: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, top: Top, missing: set[str]
+        self, hf_model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, top: Top, missing: set[str]
     ) -> None:
         """`missing` names the weights that the checkpoint lacked."""
         super().__init__()
-        self.stock = stock.requires_grad_(False)
+        self.hf_model = hf_model.requires_grad_(False)
         self.tokenizer = tokenizer
         self.top = top
-        self.family = family_of(stock.config.model_type)
+        self.family = family_of(hf_model.config.model_type)
         # A decoder's stock head finds a line's end by token id, which text can imitate. So it is bypassed.
-        self.reads_last = top == "classifier" and hasattr(stock, "score")
-        self._last_layer = [_detach_last_layer(stock)] if top == "classifier" else []
+        self.reads_last = top == "classifier" and hasattr(hf_model, "score")
+        self._last_layer = [_detach_last_layer(hf_model)] if top == "classifier" else []
         self.altered = {self._name(path) for path in missing} & self.weights().keys()
         self._drops = True
         self._find_sites()
-        use_cheap_dropout(stock)
+        use_cheap_dropout(hf_model)
 
     def _find_sites(self) -> None:
-        self._sites = self.family.locate(self.stock)
+        self._sites = self.family.locate(self.hf_model)
         editable = dict(self._sites)
         if editable:
             editable[EMBEDDINGS] = Projection(self.word_embeddings)
-        self._editor = Editor(editable, self.family.blocks(self.stock)[0] if editable else None)
+        self._editor = Editor(editable, self.family.blocks(self.hf_model)[0] if editable else None)
 
     @property
     def depth(self) -> int:
-        return self.stock.config.num_hidden_layers
+        return self.hf_model.config.num_hidden_layers
 
     def keep_blocks(self, kept: Sequence[int]) -> None:
         """Drop the other blocks. It must come before any edit."""
         self._editor.release()
-        blocks, config = self.family.blocks(self.stock), self.stock.config
+        blocks, config = self.family.blocks(self.hf_model), self.hf_model.config
         for layer in reversed(range(len(blocks))):
             if layer not in kept:
                 del blocks[layer]
@@ -80,16 +88,16 @@ class Transformer(Backbone):
 
     @property
     def device(self) -> torch.device:
-        return self.stock.device
+        return self.hf_model.device
 
     @property
     def word_embeddings(self) -> nn.Embedding:
-        encoder = self.stock.get_encoder() if self.stock.config.is_encoder_decoder else self.stock
+        encoder = self.hf_model.get_encoder() if self.hf_model.config.is_encoder_decoder else self.hf_model
         return cast(nn.Embedding, encoder.get_input_embeddings())
 
     def norms(self) -> list[nn.Module]:
         return [
-            module for module in self.stock.base_model.modules() if type(module).__name__.endswith("Norm")
+            module for module in self.hf_model.base_model.modules() if type(module).__name__.endswith("Norm")
         ]
 
     def tokenise(self, text: str) -> list[int]:
@@ -99,14 +107,14 @@ class Transformer(Backbone):
         return self.word_embeddings(ids)
 
     def _name(self, path: str) -> str:
-        return path.removeprefix(f"{self.stock.base_model_prefix}.")
+        return path.removeprefix(f"{self.hf_model.base_model_prefix}.")
 
     def weights(self) -> dict[str, nn.Parameter]:
-        return {self._name(path): parameter for path, parameter in self.stock.named_parameters()}
+        return {self._name(path): parameter for path, parameter in self.hf_model.named_parameters()}
 
     def head_weights(self) -> dict[str, nn.Parameter]:
         """The weights that lie on top of the base model, or that its checkpoint lacked."""
-        base = {id(parameter) for parameter in self.stock.base_model.parameters()}
+        base = {id(parameter) for parameter in self.hf_model.base_model.parameters()}
         return {
             name: parameter
             for name, parameter in self.weights().items()
@@ -121,11 +129,11 @@ class Transformer(Backbone):
 
     def watch_states(self, watch: Callable[[Tensor, Where], None]) -> None:
         """In every pass from now on, show `watch` the last layer's states of each stack."""
-        stock = self.stock
-        if stock.config.is_encoder_decoder:
-            stacks = {"main": stock.get_encoder(), "decoder": stock.get_decoder()}
+        hf_model = self.hf_model
+        if hf_model.config.is_encoder_decoder:
+            stacks = {"main": hf_model.get_encoder(), "decoder": hf_model.get_decoder()}
         else:
-            stacks = {"main": stock.base_model.get_submodule(self.family.trunk)}
+            stacks = {"main": hf_model.base_model.get_submodule(self.family.trunk)}
 
         def show(site: Site, _module: nn.Module, _args: Any, output: Any) -> None:
             self._editor.show(site, output.last_hidden_state, watch)
@@ -139,7 +147,7 @@ class Transformer(Backbone):
         def show(depth: int, states: Tensor | tuple[Tensor, ...]) -> None:
             self._editor.show(Site("depth", depth), states[0] if isinstance(states, tuple) else states, watch)
 
-        blocks = self.family.blocks(self.stock)
+        blocks = self.family.blocks(self.hf_model)
         blocks[0].register_forward_pre_hook(
             lambda _, given, named: show(0, given or named["hidden_states"]), with_kwargs=True
         )
@@ -148,19 +156,21 @@ class Transformer(Backbone):
 
     def turn_off_dropout(self) -> None:
         self._drops = False
-        self.stock.eval()
+        self.hf_model.eval()
 
     def train(self, mode: bool = True) -> Self:
         self.training = mode
-        self.stock.train(mode and self._drops)
+        self.hf_model.train(mode and self._drops)
         return self
 
     def recompute_activations(self) -> None:
-        blocks = [module for module in self.stock.modules() if isinstance(module, GradientCheckpointingLayer)]
+        blocks = [
+            module for module in self.hf_model.modules() if isinstance(module, GradientCheckpointingLayer)
+        ]
         if not blocks:
             raise UsageError(
                 "unsupported",
-                f"--recompute finds no blocks in a {self.stock.config.model_type} model. "
+                f"--recompute finds no blocks in a {self.hf_model.config.model_type} model. "
                 "Lower --micro-batch-size instead.",
             )
         self.recomputes = True
@@ -177,14 +187,14 @@ class Transformer(Backbone):
 
     def _call(self, frame: Frame, reduce: Reduce | None, **inputs: Any) -> Tensor:
         """Run the stock model once. Without `reduce`, its own classification head does the pooling."""
-        if self.stock.config.is_encoder_decoder and self.top != "seq2seq" and reduce:
-            base = self.stock.get_encoder()
+        if self.hf_model.config.is_encoder_decoder and self.top != "seq2seq" and reduce:
+            base = self.hf_model.get_encoder()
         else:
-            base = self.stock.base_model
-        with self._editor.during(frame), owned_by(frame.owners):
+            base = self.hf_model.base_model
+        with self._editor.during(frame), tracking_examples(frame.example_index):
             if reduce is None:
-                with base.register_forward_hook(lambda *_: hand_over(frame.read_owners)):
-                    return self.stock(**inputs).logits
+                with base.register_forward_hook(lambda *_: set_example_index(frame.read_owners)):
+                    return self.hf_model(**inputs).logits
             if self.top == "depths":
                 depths = base(**inputs, output_hidden_states=True).hidden_states
                 return reduce(torch.cat(depths, -1).flatten(0, 1))
@@ -193,12 +203,12 @@ class Transformer(Backbone):
 
             def as_lines_of_one_token(_module: nn.Module, _args: Any, output: Any) -> None:
                 output.last_hidden_state = reduce(output.last_hidden_state.flatten(0, 1))[:, None]
-                hand_over(frame.read_owners)
+                set_example_index(frame.read_owners)
 
             decoding = self.top in ("causal", "seq2seq")
-            trunk = self.stock.get_decoder() if decoding else base.get_submodule(self.family.trunk)
+            trunk = self.hf_model.get_decoder() if decoding else base.get_submodule(self.family.trunk)
             with trunk.register_forward_hook(as_lines_of_one_token):
-                return self.stock(**inputs).logits.squeeze(1)
+                return self.hf_model(**inputs).logits.squeeze(1)
 
     def _take(self, cells: Indices) -> Reduce:
         index = on(self.device, cells)
@@ -216,14 +226,14 @@ class Transformer(Backbone):
         return mean
 
 
-def _detach_last_layer(stock: PreTrainedModel) -> nn.Linear:
-    base = set(stock.base_model.modules())
+def _detach_last_layer(hf_model: PreTrainedModel) -> nn.Linear:
+    base = set(hf_model.base_model.modules())
     path, layer = [
         (path, module)
-        for path, module in stock.named_modules()
+        for path, module in hf_model.named_modules()
         if isinstance(module, nn.Linear)
         and module not in base
-        and module.out_features == stock.config.num_labels
+        and module.out_features == hf_model.config.num_labels
     ][-1]
-    stock.set_submodule(path, nn.Identity())
+    hf_model.set_submodule(path, nn.Identity())
     return layer

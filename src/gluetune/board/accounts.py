@@ -21,7 +21,7 @@ from gluetune.data.tables.reading import read_table
 from gluetune.data.tables.writing import check_writable, unescape_cell, write_table
 from gluetune.errors import UsageError, unknown
 from gluetune.messages import Notice
-from gluetune.recipes.request import Keywords, PathLike, parse
+from gluetune.recipes.arguments import Keywords, PathLike, parse
 
 
 class Invited(BaseModel):

@@ -18,7 +18,7 @@ from gluetune.data.tables.reading import SUFFIXES
 from gluetune.errors import GluetuneError, RunError, UsageError
 from gluetune.files import replacing
 from gluetune.messages import log
-from gluetune.recipes.request import PathLike, validated
+from gluetune.recipes.arguments import PathLike, validated
 
 TOKEN_VARIABLE = "GLUETUNE_TOKEN"
 #: An upload may queue behind many others.

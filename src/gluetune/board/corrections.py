@@ -14,7 +14,7 @@ from gluetune.board.store import Board
 from gluetune.data.tables.names import fold
 from gluetune.data.tables.writing import LIST_SEPARATOR
 from gluetune.errors import RunError, UsageError, unknown
-from gluetune.recipes.request import PathLike
+from gluetune.recipes.arguments import PathLike
 from gluetune.tasks.task import Label, Task
 
 

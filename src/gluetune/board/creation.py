@@ -28,7 +28,7 @@ from gluetune.board.views import Description, Limits, Name, Rules, TaskSummary
 from gluetune.data.tables.options import TableOptions
 from gluetune.errors import UsageError
 from gluetune.messages import Notice
-from gluetune.recipes.request import Count, Keywords, PathLike, parse
+from gluetune.recipes.arguments import Count, Keywords, PathLike, parse
 
 REJECTIONS_PER_HOUR = 30
 _FEW_PUBLIC_ROWS = 300

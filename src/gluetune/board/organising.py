@@ -17,7 +17,7 @@ from gluetune.board.uploads import read_upload
 from gluetune.board.views import Details, Marks, Part, Ranking, Row, Rules
 from gluetune.data.tables.writing import check_writable, write_table
 from gluetune.errors import UsageError
-from gluetune.recipes.request import PathLike, validated
+from gluetune.recipes.arguments import PathLike, validated
 
 
 class Visibility(BaseModel):

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from gluetune.api.leaks import without_learned_rows
 from gluetune.board.exam import as_benchmark
 from gluetune.board.handout import joined_columns
 from gluetune.data.dataset import Dataset, Split
@@ -16,6 +15,7 @@ from gluetune.data.tables.names import fold
 from gluetune.data.tables.options import TableOptions
 from gluetune.errors import UsageError
 from gluetune.messages import Notice
+from gluetune.pipeline.leaks import without_learned_rows
 from gluetune.runs.seen_rows import SeenRows
 from gluetune.tasks.benchmark import Suite
 from gluetune.tasks.catalog import SUITES

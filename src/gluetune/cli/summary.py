@@ -19,7 +19,7 @@ def summary(run: "Run") -> Output:
 
 def sharing(run: "Run") -> list[str]:
     """What left the holders of the rows."""
-    from gluetune.api.running.private import in_words
+    from gluetune.pipeline.privacy import in_words
 
     lines = []
     if tally := run.federation:

@@ -16,7 +16,7 @@ from gluetune.tasks.task import Example
 Indices = NDArray[np.int64]
 
 
-class Line(NamedTuple):
+class TokenSequence(NamedTuple):
     """One sequence of tokens."""
 
     ids: Sequence[int]
@@ -28,11 +28,13 @@ class Line(NamedTuple):
     #: The positions that the model is told, where they are not 0, 1, 2… Only a packed model takes them.
     positions: Sequence[int] = ()
 
-    def spelled_out(self) -> "Line":
+    def spelled_out(self) -> "TokenSequence":
         if not self.prefix:
             return self
         types = [*[0] * len(self.prefix), *self.types] if self.types else ()
-        return Line([*self.prefix, *self.ids], types, [len(self.prefix) + place for place in self.read])
+        return TokenSequence(
+            [*self.prefix, *self.ids], types, [len(self.prefix) + place for place in self.read]
+        )
 
 
 class Pick(NamedTuple):
@@ -48,8 +50,8 @@ class Encoded(NamedTuple):
     """One example, ready to join any batch. The rows of `picks` count from its own first output."""
 
     example: Example
-    source: Sequence[Line]
-    target: Sequence[Line] = ()
+    source: Sequence[TokenSequence]
+    target: Sequence[TokenSequence] = ()
     picks: Sequence[Pick] = ()
     cut: bool = False
 
@@ -76,14 +78,16 @@ class Tokens:
     lengths: Indices  # [S]
     example: Indices  # [S], the example that each line belongs to
     read: Indices  # into T
-    told_positions: Indices  # [T]
+    position_ids: Indices  # [T]
     #: How many of each line's first tokens are placeholders for a soft prompt.
-    slots: int = 0
+    num_virtual_tokens: int = 0
     #: What every line continues. It is no part of the T tokens.
     prefix: tuple[int, ...] = ()
 
     @classmethod
-    def join(cls, lines_by_example: Sequence[Sequence[Line]], slots: int = 0) -> "Tokens":
+    def join(
+        cls, lines_by_example: Sequence[Sequence[TokenSequence]], num_virtual_tokens: int = 0
+    ) -> "Tokens":
         ids: list[int] = []
         types: list[int] = []
         read: list[int] = []
@@ -92,14 +96,14 @@ class Tokens:
         if len({line.prefix for line in lines}) > 1:
             lines = [line.spelled_out() for line in lines]
         for line in lines:
-            ids += [0] * slots
-            types += [0] * slots
+            ids += [0] * num_virtual_tokens
+            types += [0] * num_virtual_tokens
             read += [len(ids) + position for position in line.read]
             ids += line.ids
-            told += range(slots + len(line.ids) * (not line.positions))
-            told += [slots + position for position in line.positions]
+            told += range(num_virtual_tokens + len(line.ids) * (not line.positions))
+            told += [num_virtual_tokens + position for position in line.positions]
             types += line.types or [0] * len(line.ids)
-        lengths = [slots + len(line.ids) for line in lines]
+        lengths = [num_virtual_tokens + len(line.ids) for line in lines]
         example = [index for index, own in enumerate(lines_by_example) for _ in own]
         columns = {
             "ids": ids,
@@ -107,10 +111,10 @@ class Tokens:
             "lengths": lengths,
             "example": example,
             "read": read,
-            "told_positions": told,
+            "position_ids": told,
         }
         arrays = {name: np.array(own, dtype=np.int64) for name, own in columns.items()}
-        return cls(**arrays, slots=slots, prefix=lines[0].prefix if lines else ())
+        return cls(**arrays, num_virtual_tokens=num_virtual_tokens, prefix=lines[0].prefix if lines else ())
 
     @cached_property
     def starts(self) -> Indices:
@@ -123,12 +127,12 @@ class Tokens:
         return np.repeat(np.arange(len(self.lengths)), self.lengths)
 
     @cached_property
-    def owners(self) -> Indices:
+    def example_index(self) -> Indices:
         """[T], the example that each token belongs to."""
         return self.example[self.line]
 
     @cached_property
-    def pair_owners(self) -> Indices:
+    def pair_example_index(self) -> Indices:
         """The example of each pair of tokens that share a line."""
         return np.repeat(self.example, self.lengths**2)
 
@@ -148,16 +152,16 @@ class Batch:
     #: The decoder's lines, in an encoder-decoder.
     target: Tokens | None
     #: The example that each row of the backbone's outputs belongs to.
-    output_owners: Indices
+    output_example_index: Indices
     #: What the readout wants beside the tokens, on the model's device.
     columns: Mapping[str, Tensor]
 
     def __len__(self) -> int:
         return len(self.examples)
 
-    def by_example(self, values: Tensor, owners: Indices, reduction: str = "mean") -> Tensor:
-        """[E], from one value for each of `owners`."""
-        index = on(values.device, owners)
+    def by_example(self, values: Tensor, example_index: Indices, reduction: str = "mean") -> Tensor:
+        """[E], from one value for each of `example_index`."""
+        index = on(values.device, example_index)
         return values.new_zeros(len(self)).scatter_reduce(0, index, values, reduction, include_self=False)
 
     @property
@@ -166,12 +170,12 @@ class Batch:
 
 
 def chunks(
-    rows: Sequence[Encoded], most_rows: int | None, most_tokens: float, slots: int = 0
+    rows: Sequence[Encoded], most_rows: int | None, most_tokens: float, num_virtual_tokens: int = 0
 ) -> Iterator[Sequence[Encoded]]:
     """Consecutive runs of kindred `rows` within both limits. A row past the token limit goes alone."""
     start = tokens = 0
     for index, row in enumerate(rows):
-        size = row.tokens + slots * len(row.source)
+        size = row.tokens + num_virtual_tokens * len(row.source)
         full = index - start == most_rows or tokens + size > most_tokens
         if index > start and (full or row.kinship != rows[start].kinship):
             yield rows[start:index]

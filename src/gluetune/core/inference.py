@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from gluetune.core import time_limit
 from gluetune.core.allocator import keep_freed_memory
-from gluetune.core.axes import ABSENT
 from gluetune.core.batch import chunks
 from gluetune.core.devices import tokens_per_pass
+from gluetune.core.interfaces import ABSENT
 from gluetune.core.model import Model
 from gluetune.data.windows import windows
 from gluetune.errors import RunError
@@ -50,7 +50,7 @@ def score_table(
             places += [done + index for index in order]
             tokens_encoded += sum(row.tokens for row in rows)
             for chunk in chunks(
-                [rows[index] for index in order], batch_size, most_tokens, model.prompt_slots
+                [rows[index] for index in order], batch_size, most_tokens, model.num_virtual_tokens
             ):
                 blocks.append(model(model.batch(chunk)).scores)
                 done += len(chunk)

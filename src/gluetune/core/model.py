@@ -10,10 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gluetune.core.axes import Backbone, Part, Readout
 from gluetune.core.batch import Batch, Encoded, Tokens, on
-from gluetune.core.owners import owned_by
-from gluetune.core.passes import Clock, Edit, Pass, Site, Weights, widened
+from gluetune.core.forward import Clock, Edit, Pass, Site, Weights, tracking_examples, widened
+from gluetune.core.interfaces import Backbone, Part, Readout
 from gluetune.core.seeds import seeded
 from gluetune.core.substitution import Substitution
 
@@ -36,7 +35,7 @@ class Model(nn.Module):
         self._faced = readouts[0].task.name
         self.bf16 = bf16
         self.parts: dict[str, Part] = {}
-        self.prompt_slots = 0
+        self.num_virtual_tokens = 0
         #: That of the step in progress, or of the last.
         self.clock = Clock(0, 1)
         self.eval()
@@ -64,7 +63,7 @@ class Model(nn.Module):
 
     def reserve_prompt(self, slots: int, option: str) -> None:
         """Begin each source line with `slots` placeholders, for an edit of the embeddings to fill."""
-        self.prompt_slots += slots
+        self.num_virtual_tokens += slots
         for readout in self.readouts.values():
             readout.leave_room(slots, option)
 
@@ -84,7 +83,7 @@ class Model(nn.Module):
         }
         if labelled:
             columns["gold"] = on(self.device, self.readout.answer.gold(examples).numpy())
-        source = Tokens.join([row.source for row in rows], self.prompt_slots)
+        source = Tokens.join([row.source for row in rows], self.num_virtual_tokens)
         target = Tokens.join([row.target for row in rows]) if rows[0].target else None
         return Batch(self._faced, examples, source, target, np.repeat(np.arange(len(rows)), outputs), columns)
 
@@ -110,11 +109,11 @@ class Model(nn.Module):
             # Entered per pass, because autocast keeps its casts of the weights until it is left.
             with torch.autocast(device.type, torch.bfloat16, enabled=self.bf16):
                 outputs = self.backbone(run)
-            with owned_by(batch.output_owners):
+            with tracking_examples(batch.output_example_index):
                 run.outputs = widened(outputs)
                 run.scores = self.readouts[batch.task](run.outputs, batch)
             for part in self.parts.values():
-                run.scores = part.rescore(run)
+                run.scores = part.adjust_logits(run)
         return run
 
     def loss(
@@ -157,7 +156,12 @@ class Model(nn.Module):
     def at(self, clock: Clock) -> Iterator[None]:
         """Inside, the parameters that sit this step out count as frozen."""
         self.clock = clock
-        idle = [own for part in self.parts.values() for own in part.idle(self, clock) if own.requires_grad]
+        idle = [
+            own
+            for part in self.parts.values()
+            for own in part.inactive_parameters(self, clock)
+            if own.requires_grad
+        ]
         for parameter in idle:
             parameter.requires_grad_(False)
         try:

@@ -63,8 +63,8 @@ def _joined(updates: Sequence[LowRankUpdate]) -> tuple[Tensor, Tensor]:
 def _head_modules(backbone: Transformer) -> list[str]:
     """The modules above the base model, and those inside it that are new, such as BERT's pooler."""
     head = {id(weight) for weight in backbone.head_weights().values()}
-    inside = f"{backbone.stock.base_model_prefix}."
-    paths = [path for path, weight in backbone.stock.named_parameters() if id(weight) in head]
+    inside = f"{backbone.hf_model.base_model_prefix}."
+    paths = [path for path, weight in backbone.hf_model.named_parameters() if id(weight) in head]
     return sorted(
         {path.rpartition(".")[0] if path.startswith(inside) else path.split(".")[0] for path in paths}
     )

@@ -26,7 +26,7 @@ from gluetune.exporting.stock import PROBLEM_TYPES, output_names, write_classifi
 from gluetune.exporting.tokenizing import rigid_length, standalone_tokenizer
 from gluetune.messages import log
 from gluetune.readouts.options import HeadOptions
-from gluetune.recipes.request import Runtime
+from gluetune.recipes.arguments import Runtime
 from gluetune.runs.folder import RunFolder
 from gluetune.runs.record import Record
 from gluetune.tasks.matching import Match

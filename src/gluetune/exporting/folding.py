@@ -30,7 +30,7 @@ def weight_obstacles(model: Model) -> Obstacles:
 def fold_parts(model: Model, *, keeps_lora: bool = False) -> Obstacles:
     """Fold every part that can be. One that cannot rules out every format. q8bert has its own graph."""
     for name, part in model.parts.items():
-        if name != "q8bert" and not (keeps_lora and name == "lora") and not part.fold(model):
+        if name != "q8bert" and not (keeps_lora and name == "lora") and not part.merge(model):
             return dict.fromkeys(FORMATS, f"what {name} adds to this model cannot be folded into its weights")
     return {}
 

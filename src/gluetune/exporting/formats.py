@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from typing import Literal, get_args
 
 from gluetune.errors import UsageError, missing_extra
-from gluetune.methods import catalog
+from gluetune.methods import registry
 from gluetune.recipes.recipe import Recipe
 from gluetune.tasks.task import Task
 
@@ -30,7 +30,7 @@ def recipe_obstacles(recipe: Recipe, task: Task, *, encoder_decoder: bool) -> Ob
     ((readout, options),) = recipe.pieces["readout"].items()
     if reason := _beyond_one_pass(readout, options.get("chunks", 1), task):
         return dict.fromkeys(FORMATS, reason)
-    for name, spec in catalog.every_spec().items():
+    for name, spec in registry.every_spec().items():
         if "experts" in spec.has and name in recipe.pieces.get("part", {}):
             return dict.fromkeys(FORMATS, "it routes each token among experts, and no stock model does")
     if recipe.model in _UNTRACEABLE:

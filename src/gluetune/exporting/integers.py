@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from gluetune.backbones.transformer import Transformer
-from gluetune.core.axes import Projection
+from gluetune.core.interfaces import Projection
 from gluetune.core.model import Model
 from gluetune.errors import UsageError
 from gluetune.methods.quantised.q8bert import Q8Bert, largest
@@ -72,6 +72,6 @@ def use_integers(model: Model) -> None:
     }
     for (_, reach), projection in zip(part.ranges.bounds, part.sites.values(), strict=True):
         cast(Fused, replaced.setdefault(projection.module, Fused())).append(IntegerLinear(projection, reach))
-    for path, module in list(backbone.stock.named_modules()):
+    for path, module in list(backbone.hf_model.named_modules()):
         if module in replaced:
-            backbone.stock.set_submodule(path, replaced[module])
+            backbone.hf_model.set_submodule(path, replaced[module])

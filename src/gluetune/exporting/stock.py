@@ -36,7 +36,7 @@ def write_classifier(model: Model, tokenizer: PreTrainedTokenizerBase, folder: P
 def with_last_layer(model: Model) -> PreTrainedModel:
     """The backbone's stock model, with the run's layer in the gap that its own was taken from."""
     backbone = cast(Transformer, model.backbone)
-    stock, layer = backbone.stock, backbone.last_layer
+    stock, layer = backbone.hf_model, backbone.last_layer
     weight, bias = deciding_layer(model)
     layer.weight = nn.Parameter(weight.contiguous())
     if layer.bias is not None:

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
 from gluetune.backbones.transformer import Transformer
+from gluetune.core.forward import Site
 from gluetune.core.model import Model
-from gluetune.core.passes import Site
 from gluetune.errors import UsageError
 from gluetune.exporting.tracing import traced
 
@@ -23,8 +23,8 @@ class _Features(nn.Module):
 
     def __init__(self, backbone: Transformer, tokenizer: PreTrainedTokenizerBase) -> None:
         super().__init__()
-        self.stock = backbone.stock
-        self.stock.set_attn_implementation("eager")
+        self.hf_model = backbone.hf_model
+        self.hf_model.set_attn_implementation("eager")
         self.averages, self.reads_last = backbone.top == "mean", backbone.reads_last
         #: The token that stands for an empty text, where the tokenizer makes nothing of one.
         self.filler = None if tokenizer("")["input_ids"] else tokenizer.eos_token_id or 0
@@ -38,8 +38,12 @@ class _Features(nn.Module):
         if token_type_ids is not None:
             inputs["token_type_ids"] = token_type_ids
         if not (self.averages or self.reads_last):
-            return self.stock(**inputs).logits
-        base = self.stock.get_encoder() if self.stock.config.is_encoder_decoder else self.stock.base_model
+            return self.hf_model(**inputs).logits
+        base = (
+            self.hf_model.get_encoder()
+            if self.hf_model.config.is_encoder_decoder
+            else self.hf_model.base_model
+        )
         states = base(**inputs).last_hidden_state
         lengths = attention_mask.sum(1, keepdim=True)
         if self.averages:
@@ -55,7 +59,7 @@ def _never_empty(ids: Tensor, mask: Tensor, filler: int) -> tuple[Tensor, Tensor
 
 def transformer_graph(model: Model, tokenizer: PreTrainedTokenizerBase) -> ModelProto:
     backbone = cast(Transformer, model.backbone)
-    config = backbone.stock.config
+    config = backbone.hf_model.config
     names = ["input_ids", "attention_mask"]
     if "token_type_ids" in tokenizer.model_input_names and getattr(config, "type_vocab_size", 0) > 1:
         names.append("token_type_ids")

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from gluetune.core.batch import chunks
 from gluetune.core.devices import tokens_per_pass
+from gluetune.core.forward import Pass
 from gluetune.core.model import Model
-from gluetune.core.passes import Pass
 from gluetune.tasks.task import Example
 
 _MOST_ROWS = 128
@@ -15,6 +15,6 @@ _MOST_ROWS = 128
 def survey(model: Model, examples: Sequence[Example]) -> Iterator[Pass]:
     sample = examples[:: math.ceil(len(examples) / _MOST_ROWS) or 1]
     rows = [row for example in sample for row in model.facing(example.task).readout.encode([example])]
-    for chunk in chunks(rows, None, tokens_per_pass(model.device, training=False), model.prompt_slots):
+    for chunk in chunks(rows, None, tokens_per_pass(model.device, training=False), model.num_virtual_tokens):
         facing = model.facing(chunk[0].example.task)
         yield facing(facing.batch(chunk))

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gluetune.core.axes import ABSENT, Answer
+from gluetune.core.interfaces import ABSENT, Answer
 from gluetune.tasks.task import Example, Prediction, Task
 
 # A probability that has been rounded to 0 or 1 would stand for an infinite score.

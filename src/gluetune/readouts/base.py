@@ -4,10 +4,10 @@ from torch import Tensor
 
 from gluetune.backbones.pretrained import Pretrained
 from gluetune.backbones.transformer import Top, Transformer
-from gluetune.core.axes import ABSENT, Readout
 from gluetune.core.batch import Batch
+from gluetune.core.interfaces import ABSENT, Readout
 from gluetune.readouts.answers import answer_for
-from gluetune.readouts.lines import LineMaker
+from gluetune.readouts.sequences import SequenceBuilder
 from gluetune.tasks.task import Task
 
 
@@ -34,10 +34,10 @@ class TransformerReadout(TaskReadout):
         open_ended: bool = False,
         separator: str = "",
     ) -> None:
-        """The keywords are those of `LineMaker`."""
+        """The keywords are those of `SequenceBuilder`."""
         super().__init__(task)
         self._pretrained = pretrained
-        self._lines = LineMaker(
+        self._lines = SequenceBuilder(
             pretrained.tokenizer, max_length, task.cuttable, open_ended=open_ended, separator=separator
         )
 

@@ -8,8 +8,8 @@ import torch
 from scipy.optimize import minimize
 from torch import Tensor, nn
 
-from gluetune.analysis.scoring import goodness
-from gluetune.core.axes import ABSENT, Answer
+from gluetune.analysis.scoring import selection_score
+from gluetune.core.interfaces import ABSENT, Answer
 from gluetune.data.dataset import Split
 from gluetune.readouts.answers import AnyOf, Decision
 from gluetune.tasks.task import Example, Prediction
@@ -53,7 +53,7 @@ def calibrate(answer: Answer, scores: Tensor, examples: Sequence[Example], metri
     def merit(offsets: Tensor) -> float:
         answer.offsets.copy_(offsets)
         labels = [each.prediction for each in answer.predictions(scores, examples)]
-        return goodness(answer.task, [(rows, labels)], metric)
+        return selection_score(answer.task, [(rows, labels)], metric)
 
     if isinstance(answer, AnyOf):
         best = _thresholds(answer.calibrated(scores), gold, merit)

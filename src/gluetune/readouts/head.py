@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from gluetune.backbones.pretrained import Pretrained
-from gluetune.core.batch import Batch, Encoded, Line, Pick
+from gluetune.core.batch import Batch, Encoded, Pick, TokenSequence
 from gluetune.core.inference import score_table
 from gluetune.core.model import Model
 from gluetune.readouts.answers import Number
@@ -100,7 +100,7 @@ class Head(TransformerReadout, LinearReadout):
         made = iter(self._lines.make(texts, windows=self.options.chunks))
         encoded = []
         for example, own in zip(examples, choices, strict=True):
-            source: list[Line] = []
+            source: list[TokenSequence] = []
             picks: list[Pick] = []
             any_cut = False
             for choice, (windows, cut) in enumerate(islice(made, len(own))):
@@ -110,7 +110,7 @@ class Head(TransformerReadout, LinearReadout):
             encoded.append(Encoded(example, source, picks=picks, cut=any_cut))
         return encoded
 
-    def line_of(self, segments: Sequence[Sequence[int]]) -> Line:
+    def line_of(self, segments: Sequence[Sequence[int]]) -> TokenSequence:
         """From tokens that were made elsewhere."""
         return self._lines.fitted(segments)
 

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from gluetune.backbones.pretrained import Pretrained
 from gluetune.backbones.transformer import Transformer
-from gluetune.core.axes import Backbone
-from gluetune.core.batch import Batch, Encoded, Line, Pick
+from gluetune.core.batch import Batch, Encoded, Pick, TokenSequence
+from gluetune.core.interfaces import Backbone
 from gluetune.core.seeds import derive
 from gluetune.errors import UsageError
 from gluetune.readouts.answers import Number
@@ -65,12 +65,14 @@ class LanguageModel(TransformerReadout):
     def forward(self, outputs: Tensor, batch: Batch) -> Tensor:
         return picked_scores(outputs.log_softmax(-1), batch, 1)
 
-    def _words(self, line: Line) -> list[int]:
+    def _words(self, line: TokenSequence) -> list[int]:
         """The positions that hold text."""
         return [at for at, token in enumerate(line.ids) if token not in self._special] or [0]
 
     @abstractmethod
-    def _hide(self, line: Line, draws: np.random.Generator) -> tuple[Line, list[Line], Sequence[int]]:
+    def _hide(
+        self, line: TokenSequence, draws: np.random.Generator
+    ) -> tuple[TokenSequence, list[TokenSequence], Sequence[int]]:
         """The source line, any decoder's line, and the token that is wanted at each position read."""
 
 
@@ -79,7 +81,9 @@ class HiddenTokens(LanguageModel):
 
     top = "masked"
 
-    def _hide(self, line: Line, draws: np.random.Generator) -> tuple[Line, list[Line], Sequence[int]]:
+    def _hide(
+        self, line: TokenSequence, draws: np.random.Generator
+    ) -> tuple[TokenSequence, list[TokenSequence], Sequence[int]]:
         tokenizer, words, ids = self._lines.tokenizer, self._words(line), list(line.ids)
         hidden = sorted(draws.choice(words, _how_many(len(words)), replace=False).tolist())
         for at, chance in zip(hidden, draws.random(len(hidden)), strict=True):
@@ -93,9 +97,11 @@ class HiddenTokens(LanguageModel):
 class NextTokens(LanguageModel):
     top = "causal"
 
-    def _hide(self, line: Line, draws: np.random.Generator) -> tuple[Line, list[Line], Sequence[int]]:
+    def _hide(
+        self, line: TokenSequence, draws: np.random.Generator
+    ) -> tuple[TokenSequence, list[TokenSequence], Sequence[int]]:
         ids = line.ids if len(line.ids) > 1 else [*line.ids, self._lines.tokenizer.eos_token_id or 0]
-        return Line(ids[:-1], read=range(len(ids) - 1)), [], ids[1:]
+        return TokenSequence(ids[:-1], read=range(len(ids) - 1)), [], ids[1:]
 
 
 class HiddenSpans(LanguageModel):
@@ -110,7 +116,9 @@ class HiddenSpans(LanguageModel):
         names = (f"<extra_id_{number}>" for number in range(_SENTINELS))
         self._sentinels = [known.get(name, known.get(f"▁{name}", stand_in)) for name in names]
 
-    def _hide(self, line: Line, draws: np.random.Generator) -> tuple[Line, list[Line], Sequence[int]]:
+    def _hide(
+        self, line: TokenSequence, draws: np.random.Generator
+    ) -> tuple[TokenSequence, list[TokenSequence], Sequence[int]]:
         words = self._words(line)[-1] + 1
         hidden = _how_many(words)
         spans = min(max(1, round(hidden / _SPAN)), _SENTINELS)
@@ -127,7 +135,7 @@ class HiddenSpans(LanguageModel):
             wanted += [sentinel, *line.ids[start:end]]
         wanted += line.ids[words:]
         fed = [self._pretrained.config.decoder_start_token_id, *wanted[:-1]]
-        return Line([*source, *line.ids[end:]]), [Line(fed, read=range(len(fed)))], wanted
+        return TokenSequence([*source, *line.ids[end:]]), [TokenSequence(fed, read=range(len(fed)))], wanted
 
 
 def _how_many(words: int) -> int:

@@ -10,8 +10,8 @@ from itertools import accumulate, chain
 from torch import Tensor
 
 from gluetune.backbones.pretrained import Pretrained
-from gluetune.core.batch import Batch, Encoded, Line, Pick
-from gluetune.core.passes import Pass
+from gluetune.core.batch import Batch, Encoded, Pick, TokenSequence
+from gluetune.core.forward import Pass
 from gluetune.errors import UsageError
 from gluetune.readouts.answers import NumberInWords, OneOf
 from gluetune.readouts.base import TransformerReadout, picked_scores
@@ -104,9 +104,11 @@ class Prompted(TransformerReadout):
         def last(count: int) -> tuple[int, ...]:
             return tuple(chain.from_iterable(shown[len(shown) - count :]))
 
-        def after(count: int, line: Line) -> Line:
+        def after(count: int, line: TokenSequence) -> TokenSequence:
             read = [place - opening for place in line.read]
-            moved = Line(line.ids[opening:], line.types[opening:], read, (*line.ids[:opening], *last(count)))
+            moved = TokenSequence(
+                line.ids[opening:], line.types[opening:], read, (*line.ids[:opening], *last(count))
+            )
             return moved if shares and min(read) >= 0 else moved.spelled_out()
 
         def with_room_filled(row: Encoded) -> Encoded:
@@ -144,7 +146,7 @@ class Prompted(TransformerReadout):
         return 0
 
     @abstractmethod
-    def _encode(self, example: Example, prompt: Line, candidates: Candidates) -> Encoded: ...
+    def _encode(self, example: Example, prompt: TokenSequence, candidates: Candidates) -> Encoded: ...
 
 
 class Cloze(Prompted):
@@ -158,7 +160,7 @@ class Cloze(Prompted):
             if len(tokens) > 1:
                 raise _bad_word(word, f"is {len(tokens)} tokens, and a masked language model fills in one")
 
-    def _encode(self, example: Example, prompt: Line, candidates: Candidates) -> Encoded:
+    def _encode(self, example: Example, prompt: TokenSequence, candidates: Candidates) -> Encoded:
         blank = prompt.ids.index(self._lines.tokenizer.mask_token_id)
         picks = [Pick(answer, 0, token) for answer, (token,) in enumerate(candidates)]
         return Encoded(example, [prompt._replace(read=[blank])], picks=picks)
@@ -172,7 +174,7 @@ class Continuation(Prompted):
     def _room_for(self, candidates: Candidates) -> int:
         return max(map(len, candidates)) - 1
 
-    def _encode(self, example: Example, prompt: Line, candidates: Candidates) -> Encoded:
+    def _encode(self, example: Example, prompt: TokenSequence, candidates: Candidates) -> Encoded:
         # An answer's last token is only predicted, never read in. So one-token answers share a line.
         first_row: dict[tuple[int, ...], int] = {}
         lines, picks, rows = [], [], 0
@@ -182,7 +184,7 @@ class Continuation(Prompted):
                 first_row[lead] = rows
                 rows += len(lead) + 1
                 ids = [*prompt.ids, *lead]
-                lines.append(Line(ids, read=range(len(prompt.ids) - 1, len(ids))))
+                lines.append(TokenSequence(ids, read=range(len(prompt.ids) - 1, len(ids))))
             picks += [
                 Pick(answer, first_row[lead] + at, token, 1 / len(tokens)) for at, token in enumerate(tokens)
             ]
@@ -197,9 +199,9 @@ class TextToText(Prompted):
     def _tokenise_answers(self, answers: Sequence[str]) -> Candidates:
         return [list(self._lines.framed([ids]).ids) for ids in self._lines.tokenise(answers)]
 
-    def _encode(self, example: Example, prompt: Line, candidates: Candidates) -> Encoded:
+    def _encode(self, example: Example, prompt: TokenSequence, candidates: Candidates) -> Encoded:
         start = self._pretrained.config.decoder_start_token_id
-        target = [Line([start, *tokens[:-1]], read=range(len(tokens))) for tokens in candidates]
+        target = [TokenSequence([start, *tokens[:-1]], read=range(len(tokens))) for tokens in candidates]
         steps = [(answer, token) for answer, tokens in enumerate(candidates) for token in tokens]
         return Encoded(
             example, [prompt], target, [Pick(answer, row, token) for row, (answer, token) in enumerate(steps)]

@@ -7,7 +7,7 @@ from typing import Any
 
 from gluetune.data.tables.options import flag
 from gluetune.errors import UsageError
-from gluetune.recipes.request import PathLike
+from gluetune.recipes.arguments import PathLike
 
 #: The ways to give a run's length, of which one holds.
 LENGTHS = ("epochs", "steps", "rounds", "time_limit")

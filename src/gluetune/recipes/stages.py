@@ -1,6 +1,7 @@
 """What a method may ask for before it trains.
 
-`Spec.stages` is a function from its options and a `Lab` to a `Start`, and `Spec.rows` one to the rows.
+`Spec.stages` is a function from its options and a `StageRunner` to a `Start`.
+`Spec.rows` is one from the same arguments to the training rows.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -75,7 +76,7 @@ class Start:
     options: Mapping[str, Any] = field(default_factory=dict)
 
 
-class Lab(Protocol):
+class StageRunner(Protocol):
     #: The final run's.
     recipe: Recipe
     #: Its own tasks, and their rows.

@@ -151,7 +151,7 @@ class Federation(BaseModel):
     clients: list[Client]
 
 
-class Learned(BaseModel):
+class TaskRecord(BaseModel):
     """What a run holds once per task."""
 
     task: Task
@@ -165,13 +165,13 @@ class Learned(BaseModel):
     warnings: list[Notice] = []
 
 
-class Record(Learned):
-    """The fields of `Learned` are those of the run's first task."""
+class Record(TaskRecord):
+    """The fields of `TaskRecord` are those of the run's first task."""
 
     format: int = FORMAT
     command: Literal["train", "evaluate", "score", "ensemble"]
     status: Literal["running", "finished", "failed"]
-    further_tasks: list[Learned] = []
+    further_tasks: list[TaskRecord] = []
     #: The options as given, which `--resume` must be given again.
     request: Json = {}
     #: The options with every default and measurement filled in.
@@ -202,5 +202,5 @@ class Record(Learned):
         return bool(self.privacy or self.recipe.get("privacy"))
 
     @property
-    def learned(self) -> list[Learned]:
+    def learned(self) -> list[TaskRecord]:
         return [self, *self.further_tasks]

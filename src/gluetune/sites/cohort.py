@@ -7,8 +7,6 @@ from pathlib import Path
 from gluetune.backbones.pretrained import Pretrained
 from gluetune.core.model import Model
 from gluetune.errors import RunError, UsageError
-from gluetune.federated.clients import Upload
-from gluetune.federated.rounds import Cohort, most_steps, options_of
 from gluetune.messages import log
 from gluetune.privacy import accountant
 from gluetune.privacy.accountant import Event
@@ -20,10 +18,12 @@ from gluetune.sites.calling import Switchboard, listed, present
 from gluetune.sites.letters import REFUSALS, Declared, Order, Plan, Refusal, Spending
 from gluetune.tasks.task import Task
 from gluetune.training.checkpoints import Tensors
+from gluetune.training.fedavg.clients import Upload
+from gluetune.training.fedavg.rounds import Clients, most_steps, options_of
 
 
 @dataclass
-class Sites(Cohort):
+class Sites(Clients):
     switchboard: Switchboard
     task: Task
     _plan: Plan = field(init=False)

@@ -4,15 +4,15 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
-from gluetune.api.running.rows import Division
-from gluetune.api.running.starting import Destination
 from gluetune.data.dataset import Dataset, Split
 from gluetune.data.sources import open_dataset
 from gluetune.data.tables.classes import parse_classes, with_positive
 from gluetune.data.tables.kinds import chosen_kind
 from gluetune.data.tables.options import TableOptions
 from gluetune.errors import UsageError
-from gluetune.recipes.request import Request
+from gluetune.pipeline.destination import Destination
+from gluetune.pipeline.splits import TaskSplits
+from gluetune.recipes.arguments import TrainArguments
 from gluetune.runs.folder import RunFolder
 from gluetune.sites.calling import Switchboard, present
 from gluetune.sites.holding import with_kind
@@ -21,30 +21,30 @@ from gluetune.tasks.task import Task
 
 
 def division(
-    name: str, request: Request, table: TableOptions, switchboard: Switchboard, destination: Destination
-) -> Division:
+    name: str, args: TrainArguments, table: TableOptions, switchboard: Switchboard, destination: Destination
+) -> TaskSplits:
     """It has no training rows."""
-    given = request.validation if isinstance(request.validation, str) else None
+    given = args.validation if isinstance(args.validation, str) else None
     dataset = None
     if given and (table.get("classes") or table.get("kind") == "number"):
-        dataset = open_dataset(given, data_dir=request.data_dir, **with_kind(given, table))
+        dataset = open_dataset(given, data_dir=args.data_dir, **with_kind(given, table))
         dataset.labelled_splits()  # Its mistakes should not have to wait for the sites.
     form = _earlier_form(destination) or _commonest_form(switchboard)
     task = _declared(form, table).task(name)
     if not form.benchmark:
         task = with_positive(task, table.get("positive"))
-    if form.benchmark and request.validation != 0:
+    if form.benchmark and args.validation != 0:
         source = given or form.benchmark
-        dataset = open_dataset(source, data_dir=request.data_dir, like=task, **(table if given else {}))
+        dataset = open_dataset(source, data_dir=args.data_dir, like=task, **(table if given else {}))
     if dataset is None:
-        return Division(task, Split("train", [], 0), None, [], [], [])
+        return TaskSplits(task, Split("train", [], 0), None, [], [], [])
     if (found := Form.of(dataset.task)) != form:
         raise UsageError("other_task", f"--validation {given} has {found}, and the sites have {form}.")
     if not form.benchmark:
         task = replace(dataset.task, name=name)
     scored = _scored(dataset, task, given)
-    selection = scored if request.select_on == "validation" else []
-    return Division(task, Split("train", [], 0), None, selection, scored, dataset.notices, form.benchmark)
+    selection = scored if args.select_on == "validation" else []
+    return TaskSplits(task, Split("train", [], 0), None, selection, scored, dataset.notices, form.benchmark)
 
 
 def _scored(dataset: Dataset, task: Task, given: str | None) -> list[Split]:

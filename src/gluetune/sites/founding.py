@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 from pydantic import BaseModel
 
 from gluetune.errors import UsageError
-from gluetune.recipes.request import PathLike, validated
+from gluetune.recipes.arguments import PathLike, validated
 from gluetune.sites import folders, keys
 from gluetune.sites.folders import Address, Invitation, Roster
 

@@ -8,7 +8,6 @@ from typing import Annotated, Any, Self, cast
 
 from pydantic import Field
 
-from gluetune.api.running.private import check_classes_are_declared
 from gluetune.data import sampling
 from gluetune.data.sources import open_dataset
 from gluetune.data.tables.classes import fixed_by_options
@@ -16,11 +15,12 @@ from gluetune.data.tables.options import TableOptions
 from gluetune.data.tables.splits import ALL
 from gluetune.errors import UsageError
 from gluetune.messages import log
+from gluetune.pipeline.privacy import check_classes_are_declared
 from gluetune.privacy import accountant
 from gluetune.privacy.accountant import Event
 from gluetune.privacy.accounts import Account, settle_delta
 from gluetune.privacy.ledger import Ledger
-from gluetune.recipes.request import Count, Keywords, PathText, Seed
+from gluetune.recipes.arguments import Count, Keywords, PathText, Seed
 from gluetune.sites.letters import Declared, Form, Refusal
 from gluetune.sites.post import printable
 from gluetune.tasks.catalog import find as find_benchmark

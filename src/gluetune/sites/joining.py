@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from gluetune.data.tables.options import TableOptions
 from gluetune.errors import RunError
 from gluetune.messages import log
-from gluetune.recipes.request import PathLike, parse
+from gluetune.recipes.arguments import PathLike, parse
 from gluetune.sites import flower, post
 from gluetune.sites.holding import Holding, Terms
 from gluetune.sites.node import Node

@@ -8,16 +8,16 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 
 from gluetune.api.run import Run
-from gluetune.api.running import private
-from gluetune.api.running.checking import check_request
-from gluetune.api.running.rows import with_label_range, without_leaks
-from gluetune.api.running.starting import Destination, start
 from gluetune.data.tables.classes import parse_classes
 from gluetune.data.tables.kinds import chosen_kind
 from gluetune.data.tables.options import TableOptions, flag
 from gluetune.errors import UsageError
+from gluetune.pipeline import privacy
+from gluetune.pipeline.destination import Destination, start
+from gluetune.pipeline.splits import with_label_range, without_leaks
+from gluetune.pipeline.validate import validate_arguments
+from gluetune.recipes.arguments import Keywords, PathLike, TrainArguments, as_seconds, parse, validated
 from gluetune.recipes.config import with_config
-from gluetune.recipes.request import Keywords, PathLike, Request, as_seconds, parse, validated
 from gluetune.sites import folders
 from gluetune.sites.calling import Switchboard
 from gluetune.sites.division import division
@@ -62,35 +62,35 @@ def run(
     started, path = time.monotonic(), Path(folder).expanduser()
     if isinstance(source := options.get("init_from"), Run):
         options["init_from"] = source.path
-    request, table = parse(Request, with_config(options, config))
+    args, table = parse(TrainArguments, with_config(options, config))
     patience = validated(_Patience, {"wait": wait, "round_timeout": round_timeout})
-    _check(request, table)
+    _check(args, table)
     destination = Destination(out, resume, overwrite)
-    destination.check(request)
+    destination.check(args)
     switchboard = Switchboard(path, list(Roster.read(path).sites), patience.wait, patience.round_timeout)
     with folders.alone(path, "run"):
-        rows = division(path.resolve().name, request, table, switchboard, destination)
-        headline_metrics(rows.task, request.metric)
-        if destination.split_version(request) > 1 and (request.epsilon or not rows.scored):
-            private.check_label_range(rows.task, request)
-        if request.epsilon:
-            private.check_upstream(request, rows.task, rows.training)
-        rows = replace(rows, task=with_label_range(rows.task, request))
-        rows = without_leaks(rows, [], request)
-        if request.select_on != "none" and not rows.scored:
+        rows = division(path.resolve().name, args, table, switchboard, destination)
+        headline_metrics(rows.task, args.metric)
+        if destination.split_version(args) > 1 and (args.epsilon or not rows.scored):
+            privacy.check_label_range(rows.task, args)
+        if args.epsilon:
+            privacy.check_upstream(args, rows.task, rows.training)
+        rows = replace(rows, task=with_label_range(rows.task, args))
+        rows = without_leaks(rows, [], args)
+        if args.select_on != "none" and not rows.scored:
             raise UsageError("bad_option", "--select-on validation needs validation rows. Give --validation.")
 
         from gluetune.sites.cohort import Sites
 
-        return start(request, [rows], destination, started, cohort=Sites(switchboard, rows.task))
+        return start(args, [rows], destination, started, cohort=Sites(switchboard, rows.task))
 
 
-def _check(request: Request, table: TableOptions) -> None:
+def _check(args: TrainArguments, table: TableOptions) -> None:
     for name, reason in _NOT_HERE.items():
-        if getattr(request, name):
+        if getattr(args, name):
             raise UsageError("not_for_sites", f"{flag(name)} cannot go with `federate run`: {reason}.")
-    if request.select_on not in ("none", "validation") or (
-        isinstance(request.validation, float) and request.validation
+    if args.select_on not in ("none", "validation") or (
+        isinstance(args.validation, float) and args.validation
     ):
         raise UsageError(
             "not_for_sites",
@@ -98,8 +98,8 @@ def _check(request: Request, table: TableOptions) -> None:
             "to choose a checkpoint by it.",
         )
     # Whether classes must be declared is known only once the sites have said what they hold.
-    if not check_request(request, [None], {"kind": "number"}, federated=True):
-        raise UsageError("not_for_sites", f"{request.method} takes no steps, so sites have nothing to do.")
+    if not validate_arguments(args, [None], {"kind": "number"}, federated=True):
+        raise UsageError("not_for_sites", f"{args.method} takes no steps, so sites have nothing to do.")
     chosen_kind(table)
     if classes := table.get("classes"):
         parse_classes(classes)

@@ -13,7 +13,7 @@ import uvicorn
 
 from gluetune.errors import RunError, UsageError
 from gluetune.messages import log
-from gluetune.recipes.request import PathLike
+from gluetune.recipes.arguments import PathLike
 from gluetune.sites import flower, folders, shim
 from gluetune.sites.folders import Roster, Serving
 from gluetune.sites.gate import gate

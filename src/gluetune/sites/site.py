@@ -12,8 +12,6 @@ from gluetune.backbones.pretrained import Pretrained
 from gluetune.core.devices import find_device
 from gluetune.core.model import Model
 from gluetune.errors import UsageError
-from gluetune.federated.clients import Member, Upload, fault_in
-from gluetune.federated.rounds import most_steps
 from gluetune.messages import log
 from gluetune.privacy.accounts import Account, sample_rate
 from gluetune.recipes.recipe import Recipe
@@ -23,7 +21,9 @@ from gluetune.sites.letters import REFUSALS, Form, Order, Plan, Refusal, Reply, 
 from gluetune.sites.post import printable
 from gluetune.sites.shelf import Shelf
 from gluetune.tasks.task import Example, Task
-from gluetune.training.assembly import assemble, equip_for_training, place
+from gluetune.training.build import assemble, equip_for_training, place
+from gluetune.training.fedavg.clients import Member, Upload, fault_in
+from gluetune.training.fedavg.rounds import most_steps
 
 
 @dataclass

@@ -9,12 +9,12 @@ from typing import Any, Literal, get_args, get_origin
 
 import torch
 
-from gluetune.api.running.checking import check_request
 from gluetune.backbones.pretrained import Pretrained
 from gluetune.errors import UsageError
-from gluetune.methods.catalog import BUILT_IN
+from gluetune.methods.registry import BUILT_IN
+from gluetune.pipeline.validate import validate_arguments
+from gluetune.recipes.arguments import TrainArguments, validated
 from gluetune.recipes.recipe import Recipe
-from gluetune.recipes.request import Request, validated
 from gluetune.recipes.spec import Spec
 from gluetune.sites.letters import Refusal
 from gluetune.tasks.task import Task
@@ -90,9 +90,9 @@ def rebuilt(
     if sent.privacy:
         given |= {"epsilon": sent.privacy.epsilon, "delta": sent.privacy.delta}
     try:
-        request = validated(Request, given)
-        check_request(request, [task.name], {"classes": task.classes, "kind": task.kind}, federated=True)
-        recipe = make_recipe(request, task, rows, pretrained, device, clients=sites)
+        args = validated(TrainArguments, given)
+        validate_arguments(args, [task.name], {"classes": task.classes, "kind": task.kind}, federated=True)
+        recipe = make_recipe(args, task, rows, pretrained, device, clients=sites)
     except UsageError as error:
         raise Refusal("budget" if error.code == "bad_delta" else "recipe", error) from error
     if (recipe.pieces, recipe.steps, recipe.local_steps) != (sent.pieces, sent.steps, sent.local_steps):

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 
-from gluetune.api.running.checking import check_request
 from gluetune.data.benchmarks import DATA_VARIABLE
 from gluetune.errors import UsageError
-from gluetune.methods import catalog, plan
+from gluetune.methods import compose, registry
+from gluetune.pipeline.validate import validate_arguments
 from gluetune.recipes.config import LENGTHS
 from gluetune.recipes.resolve import traits
 from gluetune.recipes.spec import Spec
@@ -88,7 +88,7 @@ def is_private(settings: Settings) -> bool:
 
 
 def takes_steps(settings: Settings) -> bool:
-    return plan.step_of(_pieces(settings)).steps != 0
+    return compose.step_of(_pieces(settings)).steps != 0
 
 
 def has_stages(settings: Settings) -> bool:
@@ -97,8 +97,8 @@ def has_stages(settings: Settings) -> bool:
 
 def _pieces(settings: Settings, tasks: int = 1) -> list[Spec]:
     request = request_of(settings)[0]
-    request.model = request.model or plan.implied_model(request)
-    return plan.completed(plan.requested(request, tasks=tasks))
+    request.model = request.model or compose.implied_model(request)
+    return compose.completed(compose.requested(request, tasks=tasks))
 
 
 def _fitted(settings: Settings, shared: set[str], entry: Entry) -> Settings:
@@ -119,7 +119,9 @@ def _fitted(settings: Settings, shared: set[str], entry: Entry) -> Settings:
 def _idle(settings: Settings, tasks: int) -> set[str]:
     pieces = _pieces(settings, tasks)
     # Which readout, shortcuts and preferred pieces a run has is known only once its model is.
-    absent = {name for name, spec in catalog.every_spec().items() if spec.slot not in ("readout", "shortcut")}
+    absent = {
+        name for name, spec in registry.every_spec().items() if spec.slot not in ("readout", "shortcut")
+    }
     absent -= {name for spec in pieces for name in (spec.name, *spec.prefers)}
     idle = {key for key in settings if key.rpartition(".")[0] in absent}
     if not takes_steps(settings):
@@ -135,6 +137,6 @@ def _idle(settings: Settings, tasks: int) -> set[str]:
 
 def _check(settings: Settings, entry: Entry) -> None:
     request, table = request_of(settings)
-    check_request(request, entry.tasks, table)
+    validate_arguments(request, entry.tasks, table)
     for name in entry.benchmarks:
         headline_metrics(BENCHMARKS[name].task, request.metric)

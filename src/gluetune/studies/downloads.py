@@ -5,7 +5,7 @@ from pathlib import Path
 from gluetune.analysis.language import is_english
 from gluetune.backbones.pretrained import Pretrained
 from gluetune.messages import log
-from gluetune.methods import catalog, plan
+from gluetune.methods import compose, registry
 from gluetune.methods.few_shot import LmCppfOptions
 from gluetune.methods.small.options import VectorOptions
 from gluetune.methods.small.vocabulary import lender_of
@@ -47,15 +47,15 @@ def _models(cell: Cell, settings: Settings) -> list[Pretrained | None]:
     for name in filter(None, (request.init_from, *request.teacher, request.model)):
         if (run := RunFolder(Path(name))).exists():
             models += [saved.pretrained_of(own.read(), request) for own in run.members() or [run]]
-        elif not catalog.small_model(name):
+        elif not registry.small_model(name):
             models.append(Pretrained.find(name, **request.permissions))
-    if catalog.find("lm-cppf") in plan.requested(request):
+    if registry.find("lm-cppf") in compose.requested(request):
         cppf = LmCppfOptions(**request.options.get("lm-cppf", {}))
         models.append(None if cppf.column else Pretrained.find(cppf.paraphraser))
-    request.model = request.model or plan.implied_model(request)
-    if catalog.small_model(request.model) and not (request.init_from or cell.source):
-        pieces = plan.configured(
-            plan.completed(plan.requested(request)), {"vectors": request.options.get("vectors", {})}
+    request.model = request.model or compose.implied_model(request)
+    if registry.small_model(request.model) and not (request.init_from or cell.source):
+        pieces = compose.configured(
+            compose.completed(compose.requested(request)), {"vectors": request.options.get("vectors", {})}
         )
         models.append(lender_of(VectorOptions(**pieces["vectors"]["vectors"])))
     if request.model or request.init_from or cell.source:

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from gluetune.api.running.starting import Destination
 from gluetune.api.train import train_request
 from gluetune.errors import GluetuneError, UsageError
 from gluetune.messages import Notice
+from gluetune.pipeline.destination import Destination
 from gluetune.runs.record import SPLIT_VERSION
 from gluetune.studies.rows import training_table
 from gluetune.studies.settings import Settings, request_of

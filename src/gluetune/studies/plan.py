@@ -9,9 +9,9 @@ from pathlib import Path
 from statistics import mean
 from typing import NamedTuple
 
-from gluetune.api.running.private import had_other_rows
 from gluetune.errors import UsageError
-from gluetune.methods import catalog
+from gluetune.methods import registry
+from gluetune.pipeline.privacy import had_other_rows
 from gluetune.studies.cells import Cell
 from gluetune.studies.design import Design, folder_name
 from gluetune.studies.folder import Place, StudyFolder
@@ -25,7 +25,7 @@ from gluetune.tasks.metrics import headline_metrics
 class _Score(NamedTuple):
     value: float | None
     #: Turned so that higher is better.
-    goodness: float
+    selection_score: float
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,8 +123,10 @@ class Plan:
 
     def winner(self, trials: list[Job]) -> Job | None:
         """Of equals, the first."""
-        goodness = {trial: score.goodness for trial in trials if (score := self._finished_score(trial))}
-        return max(goodness, key=goodness.__getitem__) if goodness else None
+        selection_score = {
+            trial: score.selection_score for trial in trials if (score := self._finished_score(trial))
+        }
+        return max(selection_score, key=selection_score.__getitem__) if selection_score else None
 
     def score(self, job: Job) -> float | None:
         return score.value if (score := self._finished_score(job)) else None
@@ -164,8 +166,8 @@ class Plan:
     def _identify(self, cell: Cell, candidate: int) -> str:
         """Files count by their contents, so a study may move, and an edited file is noticed."""
         settings = cell.candidates[candidate]
-        pieces = catalog.parse(settings.get("method"))
-        plugged = any(spec.name not in catalog.BUILT_IN for spec in pieces)
+        pieces = registry.parse(settings.get("method"))
+        plugged = any(spec.name not in registry.BUILT_IN for spec in pieces)
         # The rows' fingerprints stand for the files that they came from.
         left_out = {*TABLE_KEYS, "data_dir", "validation", *(() if plugged else ["plugin"])}
         contents = with_paths(

@@ -9,8 +9,8 @@ from pydantic import BaseModel, ValidationError, create_model
 
 from gluetune.data.tables.options import TableOptions
 from gluetune.errors import UsageError, unknown
-from gluetune.methods import catalog
-from gluetune.recipes.request import Request
+from gluetune.methods import registry
+from gluetune.recipes.arguments import TrainArguments
 from gluetune.studies.mistakes import Mistakes
 from gluetune.studies.settings import KEYS, ROW_KEYS, TABLE_KEYS, Choices, Settings
 
@@ -73,8 +73,8 @@ def _choices(key: str, values: Any, folder: Path) -> Any:
 def _value(key: str, value: Any, folder: Path) -> Any:
     piece, _, own = key.rpartition(".")
     if piece:
-        if (spec := catalog.every_spec().get(piece)) is None:
-            raise unknown("piece", piece, catalog.every_spec())
+        if (spec := registry.every_spec().get(piece)) is None:
+            raise unknown("piece", piece, registry.every_spec())
         if own not in spec.options.model_fields:
             raise unknown("option", own, spec.options.model_fields)
         _check(spec.options, own, value)
@@ -85,12 +85,12 @@ def _value(key: str, value: Any, folder: Path) -> Any:
     elif key not in KEYS:
         raise unknown("key", key, KEYS)
     else:
-        _check(_Table if key in TABLE_KEYS else Request, key, value)
+        _check(_Table if key in TABLE_KEYS else TrainArguments, key, value)
     value = _located(key, value, folder)
     if key == "plugin":
-        catalog.load_plugins(map(str, value if isinstance(value, list) else [value]))
+        registry.load_plugins(map(str, value if isinstance(value, list) else [value]))
     elif key == "method":
-        catalog.parse(value)
+        registry.parse(value)
     return value
 
 

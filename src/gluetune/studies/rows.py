@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gluetune.api.running.rows import Division, divide_all
+from gluetune.pipeline.splits import TaskSplits, split_tasks
 from gluetune.privacy.ledger import Ledger
 from gluetune.runs.record import SPLIT_VERSION
 from gluetune.studies.settings import ROW_KEYS, Settings, request_of
@@ -53,10 +53,10 @@ def row_settings(settings: Settings) -> Settings:
     }
 
 
-def division(task: str | Path, settings: Settings, split_version: int = SPLIT_VERSION) -> Division:
+def division(task: str | Path, settings: Settings, split_version: int = SPLIT_VERSION) -> TaskSplits:
     """All the training rows and the reported ones."""
     request, table = request_of(row_settings(settings) | {"method": "full"})
-    return divide_all(
+    return split_tasks(
         [task], request, {} if task in BENCHMARKS else table, takes_steps=False, split_version=split_version
     )[0]
 

@@ -3,8 +3,8 @@
 from typing import Any
 
 from gluetune.data.tables.options import TableOptions
+from gluetune.recipes.arguments import TrainArguments, parse
 from gluetune.recipes.config import with_config
-from gluetune.recipes.request import Request, parse
 
 #: Keywords of `train`, and pieces' options as `lora.rank`. A file on this machine is a `Path`.
 Settings = dict[str, Any]
@@ -12,7 +12,7 @@ Settings = dict[str, Any]
 TABLE_KEYS = frozenset(TableOptions.__annotations__)
 #: These decide which rows are learned, held out and scored.
 ROW_KEYS = TABLE_KEYS | {"train_split", "validation", "data_seed", "data_dir"}
-KEYS = sorted({*Request.model_fields, *TABLE_KEYS})
+KEYS = sorted({*TrainArguments.model_fields, *TABLE_KEYS})
 
 
 class Choices(tuple[Any, ...]):
@@ -25,8 +25,8 @@ def keywords(settings: Settings) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if key not in options} | {"options": options}
 
 
-def request_of(settings: Settings) -> tuple[Request, TableOptions]:
-    return parse(Request, with_config(keywords(settings), None))
+def request_of(settings: Settings) -> tuple[TrainArguments, TableOptions]:
+    return parse(TrainArguments, with_config(keywords(settings), None))
 
 
 def sources(settings: Settings) -> list[str]:

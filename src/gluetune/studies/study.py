@@ -10,7 +10,7 @@ import gluetune
 from gluetune.analysis.formats import duration
 from gluetune.errors import UsageError
 from gluetune.messages import Notice, log
-from gluetune.recipes.request import PathLike
+from gluetune.recipes.arguments import PathLike
 from gluetune.runs.folder import RUNS
 from gluetune.runs.record import SPLIT_VERSION
 from gluetune.studies.cells import is_private

@@ -116,7 +116,7 @@ def _load_for_forking() -> bool:
         return False
     for module in (
         "gluetune.api.train",
-        "gluetune.api.running.completion",
+        "gluetune.pipeline.scoring",
         "transformers.models.auto.modeling_auto",
     ):
         import_module(module)

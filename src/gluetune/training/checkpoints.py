@@ -15,14 +15,14 @@ from torch import Tensor
 
 from gluetune.files import replacing
 from gluetune.runs.folder import damaged
-from gluetune.training.assembly import read_tensors
+from gluetune.training.build import read_tensors
 
 Tensors = dict[str, Tensor]
 _Model = TypeVar("_Model", bound=BaseModel)
 _POSITION = "position"
 
 
-class Position(BaseModel):
+class TrainerState(BaseModel):
     """How far training has come."""
 
     step: int = 0
@@ -68,14 +68,14 @@ def sectioned(flat: Tensors) -> dict[str, Tensors]:
     return sections
 
 
-def write_checkpoint(path: Path, position: Position, sections: Mapping[str, Tensors]) -> None:
+def write_checkpoint(path: Path, position: TrainerState, sections: Mapping[str, Tensors]) -> None:
     write_tensors(path, flattened(sections) | {_POSITION: as_tensor(position)})
 
 
-def read_checkpoint(path: Path) -> tuple[Position, dict[str, Tensors]]:
+def read_checkpoint(path: Path) -> tuple[TrainerState, dict[str, Tensors]]:
     flat = read_tensors(path)
     try:
-        position = from_tensor(Position, flat.pop(_POSITION))
+        position = from_tensor(TrainerState, flat.pop(_POSITION))
     except (KeyError, ValidationError) as error:
         raise damaged(path, "it does not say which step it is from") from error
     return position, sectioned(flat)

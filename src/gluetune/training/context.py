@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from gluetune.backbones.pretrained import Pretrained
-from gluetune.recipes.request import Request
+from gluetune.recipes.arguments import TrainArguments
 from gluetune.recipes.spec import Spec
 from gluetune.tasks.task import Task
 
@@ -20,11 +20,11 @@ def task_spec(tasks: Sequence[Task]) -> Spec:
     return Spec(name=" and ".join(task.name for task in tasks), slot="task", has=shared | several)
 
 
-def switch_specs(request: Request, clients: int) -> list[Spec]:
+def switch_specs(args: TrainArguments, clients: int) -> list[Spec]:
     on = {
-        ("--epsilon", "budget"): request.epsilon,
+        ("--epsilon", "budget"): args.epsilon,
         ("the clients", "clients"): clients,
-        ("--teacher", "teacher"): request.teacher,
+        ("--teacher", "teacher"): args.teacher,
     }
     return [Spec(name=name, slot="task", has={trait}) for (name, trait), value in on.items() if value]
 

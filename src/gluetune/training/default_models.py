@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from gluetune.analysis.language import is_english
 from gluetune.backbones.pretrained import Pretrained
 from gluetune.errors import UsageError
-from gluetune.methods import catalog, plan
-from gluetune.recipes.request import Request
+from gluetune.methods import compose, registry
+from gluetune.recipes.arguments import TrainArguments
 from gluetune.recipes.resolve import needs, traits
 from gluetune.tasks.task import Example, Task
 from gluetune.training.context import task_spec
@@ -24,29 +24,29 @@ SENTENCE_ENCODERS = {
 }
 
 
-def find_pretrained(request: Request, task: Task, examples: Sequence[Example]) -> Pretrained | None:
+def find_pretrained(args: TrainArguments, task: Task, examples: Sequence[Example]) -> Pretrained | None:
     """Return the model that was named, or else one that suits the method and the language of `examples`.
 
     A run that may not look at its rows gives no `examples`, and on a table gets a multilingual model.
     """
-    named = catalog.parse(request.method)
-    if catalog.small_model(request.model):
+    named = registry.parse(args.method)
+    if registry.small_model(args.model):
         return None
-    specs = plan.completed(named, [task_spec([task])])
+    specs = compose.completed(named, [task_spec([task])])
     names = {spec.name for spec in specs}
     if "own_backbone" in traits(named):
-        if request.model:
-            raise UsageError("bad_combination", f"{request.method} uses no pretrained model. Drop --model.")
+        if args.model:
+            raise UsageError("bad_combination", f"{args.method} uses no pretrained model. Drop --model.")
         return None
-    if request.model:
-        model = request.model
+    if args.model:
+        model = args.model
     elif "probe" in names:
         model = next(iter(SENTENCE_ENCODERS[_suits_english(task, examples)]))
-    elif "nli" in needs(specs) or (plan.spelled(named) == "zero-shot" and task.columns):
+    elif "nli" in needs(specs) or (compose.spelled(named) == "zero-shot" and task.columns):
         model = _INFERENCE_MODEL  # A table's class names are rarely the single words that a cloze needs.
     else:
         model = _LANGUAGE_MODEL if _suits_english(task, examples) else _MULTILINGUAL_LANGUAGE_MODEL
-    return Pretrained.find(model, **request.permissions)
+    return Pretrained.find(model, **args.permissions)
 
 
 def _suits_english(task: Task, examples: Sequence[Example]) -> bool:

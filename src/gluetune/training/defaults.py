@@ -9,11 +9,11 @@ from gluetune.backbones.families import Family
 from gluetune.backbones.pretrained import Pretrained
 from gluetune.core.devices import bf16_is_fast
 from gluetune.errors import UsageError
-from gluetune.methods import catalog, plan
+from gluetune.methods import compose, registry
 from gluetune.methods.basic import BF16, LAST_BLOCK
 from gluetune.privacy.accounts import settle_delta
+from gluetune.recipes.arguments import TrainArguments
 from gluetune.recipes.recipe import Budget, Recipe
-from gluetune.recipes.request import Request
 from gluetune.recipes.resolve import needs, resolve, traits
 from gluetune.recipes.spec import Spec, imported
 from gluetune.tasks.task import Task
@@ -31,7 +31,7 @@ _LARGEST_PRIVATE_BOOST = 2.0
 
 
 def make_recipe(
-    request: Request,
+    args: TrainArguments,
     task: Task,
     rows: int,
     pretrained: Pretrained | None,
@@ -41,12 +41,12 @@ def make_recipe(
     clients: int = 0,
 ) -> Recipe:
     """`rows` are those of all the tasks, or of all the `clients`."""
-    named, tasks = catalog.parse(request.method), [task, *further]
-    small = catalog.small_model(request.model)
+    named, tasks = registry.parse(args.method), [task, *further]
+    small = registry.small_model(args.model)
     width, family = (pretrained.width, pretrained.family) if pretrained else (1, Family())
     context = [
         task_spec(tasks),
-        *switch_specs(request, clients),
+        *switch_specs(args, clients),
         *([backbone_spec(pretrained)] if pretrained else []),
     ]
     in_words = (
@@ -55,64 +55,62 @@ def make_recipe(
         and "linear_head" not in needs(named)
     )
     large = width > _WIDEST_TRAINED_FULLY and not named
-    sparing = large or request.epsilon or clients  # Noise and uploads both grow with the trained values.
-    chosen = plan.completed(
-        plan.requested(request, tasks=len(tasks), federated=bool(clients)),
+    sparing = large or args.epsilon or clients  # Noise and uploads both grow with the trained values.
+    chosen = compose.completed(
+        compose.requested(args, tasks=len(tasks), federated=bool(clients)),
         context,
         readout="prompted" if in_words else "head",
         part="lora" if sparing and family.stacks else "full",
     )
-    demanded = [BF16] if request.precision == "bf16" else []
-    offered = [BF16] if request.precision == "auto" and pretrained and bf16_is_fast(device) else []
+    demanded = [BF16] if args.precision == "bf16" else []
+    offered = [BF16] if args.precision == "auto" and pretrained and bf16_is_fast(device) else []
     specs = resolve([*context, *chosen, *demanded], [LAST_BLOCK, *offered])
-    pieces = plan.configured([spec for spec in specs if spec not in (*context, BF16)], request.options)
+    pieces = compose.configured([spec for spec in specs if spec not in (*context, BF16)], args.options)
     for spec in specs:
         if spec.check and pretrained:
             spec.check(spec.options(**pieces[spec.slot][spec.name]), pretrained.config)
         if spec.settle:
             own = pieces[spec.slot][spec.name]
             own |= imported(spec.settle)(spec.options(**own))
-    longest = request.max_length
+    longest = args.max_length
     if small:
         own_limit = pieces["backbone"][small.name].get("length", longest or _MAX_LENGTH)
         longest = min(longest or own_limit, own_limit)
     held = rows / max(1, clients)
-    batch_size = request.batch_size or _batch_size(request, held, specs)
-    if request.epsilon:
+    batch_size = args.batch_size or _batch_size(args, held, specs)
+    if args.epsilon:
         batch_size = min(batch_size, rows)
     # A client that is drawn for a share of the rounds needs that many more of them to see its rows once.
     per_epoch = math.ceil(held / batch_size / pieces.get("course", {}).get("federation", {}).get("share", 1))
-    local_steps = request.local_steps or _LOCAL_STEPS
-    steps = _steps(request, specs, per_epoch, local_steps, held, len(task.classes))
+    local_steps = args.local_steps or _LOCAL_STEPS
+    steps = _steps(args, specs, per_epoch, local_steps, held, len(task.classes))
     if clients and steps % local_steps:
         local_steps = min(local_steps, steps)
         steps = math.ceil(steps / local_steps) * local_steps
-    rate = request.lr
+    rate = args.lr
     if rate is None:
-        rate = plan.default_rate(specs, width, text_to_text=family.text_to_text)
-        if request.epsilon and steps:
+        rate = compose.default_rate(specs, width, text_to_text=family.text_to_text)
+        if args.epsilon and steps:
             rate = _private_rate(rate, steps)
     return Recipe(
         model=pretrained.id if pretrained else small and small.name,
-        method=plan.spelled(named or [spec for spec in specs if spec.slot == "part"]),
+        method=compose.spelled(named or [spec for spec in specs if spec.slot == "part"]),
         pieces=pieces,
-        seed=request.seed,
-        data_seed=request.data_seed,
+        seed=args.seed,
+        data_seed=args.data_seed,
         steps=steps,
         steps_per_epoch=per_epoch,
         local_steps=local_steps,
         lr=rate,
         batch_size=batch_size,
-        micro_batch_size=request.micro_batch_size,
+        micro_batch_size=args.micro_batch_size,
         max_length=max_length(longest, pretrained),
         precision="bf16" if BF16 in specs else "fp32",
-        recompute=request.recompute,
-        select_on=request.select_on,
-        privacy=Budget(epsilon=request.epsilon, delta=settle_delta(request.delta, rows))
-        if request.epsilon
-        else None,
-        metric=request.metric,
-        plugins=request.plugin,
+        recompute=args.recompute,
+        select_on=args.select_on,
+        privacy=Budget(epsilon=args.epsilon, delta=settle_delta(args.delta, rows)) if args.epsilon else None,
+        metric=args.metric,
+        plugins=args.plugin,
     )
 
 
@@ -127,9 +125,9 @@ def max_length(asked: int | None, pretrained: Pretrained | None) -> int | None:
     return asked or min(longest or _MAX_LENGTH, _MAX_LENGTH)
 
 
-def _batch_size(request: Request, rows: float, specs: Sequence[Spec]) -> int:
-    if request.epsilon:  # Noise is added once per step, so a run takes few steps on large batches.
-        wanted = rows * (request.epochs or _PRIVATE_EPOCHS) / _PRIVATE_STEPS
+def _batch_size(args: TrainArguments, rows: float, specs: Sequence[Spec]) -> int:
+    if args.epsilon:  # Noise is added once per step, so a run takes few steps on large batches.
+        wanted = rows * (args.epochs or _PRIVATE_EPOCHS) / _PRIVATE_STEPS
         return min(max(2 ** round(math.log2(wanted)), _LARGE_BATCH), _LARGEST_PRIVATE_BATCH)
     usual = _LARGE_BATCH if rows >= _ROWS_FOR_LARGE_BATCH else _SMALL_BATCH
     return usual * (_WORD_BATCH_FACTOR if "words" in traits(specs) else 1)
@@ -141,17 +139,22 @@ def _private_rate(usual: float, steps: int) -> float:
 
 
 def _steps(
-    request: Request, specs: Sequence[Spec], steps_per_epoch: int, local_steps: int, rows: float, classes: int
+    args: TrainArguments,
+    specs: Sequence[Spec],
+    steps_per_epoch: int,
+    local_steps: int,
+    rows: float,
+    classes: int,
 ) -> int:
-    step = plan.step_of(specs)
+    step = compose.step_of(specs)
     if step.steps == 0:
         return 0
-    if request.steps is not None:
-        return request.steps
-    if request.rounds is not None:
-        return request.rounds * local_steps
-    if request.epochs is not None:
-        return math.ceil(request.epochs * steps_per_epoch)
+    if args.steps is not None:
+        return args.steps
+    if args.rounds is not None:
+        return args.rounds * local_steps
+    if args.epochs is not None:
+        return math.ceil(args.epochs * steps_per_epoch)
     if step.steps is not None:
         return step.steps
     if epochs := [spec.epochs(rows, classes) for spec in specs if spec.epochs]:

@@ -16,7 +16,7 @@ from gluetune.core.devices import tokens_per_pass
 from gluetune.core.model import Model
 from gluetune.errors import UsageError
 from gluetune.messages import log
-from gluetune.methods import catalog
+from gluetune.methods import registry
 from gluetune.recipes.recipe import Recipe
 from gluetune.tasks.task import Example
 from gluetune.training.loop import encoded
@@ -31,7 +31,7 @@ _ATTENTION_VALUES = 3
 _WORKSPACE = 200 * 2**20
 
 
-class Room(NamedTuple):
+class DeviceMemory(NamedTuple):
     """A device's bytes before the model is loaded."""
 
     device: torch.device
@@ -41,7 +41,7 @@ class Room(NamedTuple):
     most: int
 
     @classmethod
-    def on(cls, device: torch.device) -> "Room":
+    def on(cls, device: torch.device) -> "DeviceMemory":
         if device.type == "cuda":
             idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
             free = torch.cuda.mem_get_info(device)[0] + idle
@@ -53,7 +53,7 @@ class Room(NamedTuple):
         return cls(device, used, min(host.available, limit - used), limit - used)
 
 
-class Need(NamedTuple):
+class MemoryEstimate(NamedTuple):
     """In bytes."""
 
     #: The weights and the step's copies of them. No smaller batch would save any of it.
@@ -79,15 +79,15 @@ class Sizes(NamedTuple):
     between: int
     blocks: int
 
-    def backward(self, *, recompute: bool) -> Need:
+    def backward(self, *, recompute: bool) -> MemoryEstimate:
         kept = 2 * self.block + self.blocks * self.between if recompute else self.blocks * self.block
-        return Need(self.weights - self.narrowed + _BACKPROPAGATION_COPIES * self.trained, kept)
+        return MemoryEstimate(self.weights - self.narrowed + _BACKPROPAGATION_COPIES * self.trained, kept)
 
-    def forward(self, copies: int = 0) -> Need:
-        return Need(self.weights + copies * self.trained, self.block // 2)
+    def forward(self, copies: int = 0) -> MemoryEstimate:
+        return MemoryEstimate(self.weights + copies * self.trained, self.block // 2)
 
 
-def announce(model: Model, recipe: Recipe, examples: Sequence[Example], room: Room) -> None:
+def announce(model: Model, recipe: Recipe, examples: Sequence[Example], room: DeviceMemory) -> None:
     """Log the estimate. Refuse a run that cannot fit, and warn of one that may not."""
     if not isinstance(model.backbone, Transformer):
         return
@@ -105,9 +105,9 @@ def announce(model: Model, recipe: Recipe, examples: Sequence[Example], room: Ro
     log.warning(message)
 
 
-def estimate(sizes: Sizes, recipe: Recipe, device: torch.device) -> Need:
+def estimate(sizes: Sizes, recipe: Recipe, device: torch.device) -> MemoryEstimate:
     ((name, options),) = recipe.pieces["step"].items()
-    step = catalog.find(name)
+    step = registry.find(name)
     if "gradients" in step.has:
         need = sizes.backward(recompute=recipe.recompute)
     else:
@@ -121,13 +121,13 @@ def measure(
     model: Model, backbone: Transformer, recipe: Recipe, examples: Sequence[Example], device: torch.device
 ) -> Sizes:
     """With no `examples`, every row counts as the longest allowed."""
-    config = backbone.stock.config.get_text_config()
+    config = backbone.hf_model.config.get_text_config()
     rows = min(recipe.batch_size, recipe.micro_batch_size or recipe.batch_size)
     sample = encoded(model, examples[:: max(1, len(examples) // _SAMPLE)])
-    lengths = heapq.nlargest(rows, [row.tokens + model.prompt_slots for row in sample])
+    lengths = heapq.nlargest(rows, [row.tokens + model.num_virtual_tokens for row in sample])
     lengths = lengths or [recipe.max_length or 0] * rows
     tokens = min(sum(lengths), max(tokens_per_pass(device), lengths[0]))
-    head = backbone.stock.get_output_embeddings()
+    head = backbone.hf_model.get_output_embeddings()
     layers = [own for own in backbone.modules() if isinstance(own, nn.Linear | Conv1D) and own is not head]
     blocks = getattr(config, "num_hidden_layers", 1)
     # Backpropagation keeps about each linear layer's inputs and outputs.
@@ -147,7 +147,7 @@ def measure(
     )
 
 
-def _remedies(sizes: Sizes, recipe: Recipe, need: Need, free: int) -> str:
+def _remedies(sizes: Sizes, recipe: Recipe, need: MemoryEstimate, free: int) -> str:
     lora = sizes._replace(trained=0, narrowed=sizes.narrowable)  # Its own values are too few to count.
     choices = {
         "--recompute": sizes.backward(recompute=True),

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import NamedTuple
 
+from gluetune.core.forward import Clock
 from gluetune.core.inference import infer
 from gluetune.core.model import Model
-from gluetune.core.passes import Clock
 from gluetune.core.time_limit import TimeLimit
 from gluetune.data.windows import windows
 from gluetune.recipes.recipe import Recipe
 from gluetune.tasks.task import Example
-from gluetune.training.assembly import make_feed, make_step
+from gluetune.training.build import make_sampler, make_step
 from gluetune.training.loop import encoded, fit
 
 #: How much of a time limit to plan for. A pace measured on a few steps is rough, and saving takes time too.
@@ -77,7 +77,7 @@ def require_time(limit: TimeLimit, pace: Pace, tokens_scored: float, steps: int)
 def measure_pace(model: Model, recipe: Recipe, examples: Sequence[Example], seconds: float) -> Pace:
     """Time a few steps at rate 0, in a small share of `seconds`. They leave the model as it was."""
     step = make_step(model, recipe.model_copy(update={"lr": 0.0}))
-    feed = make_feed(recipe, examples)
+    feed = make_sampler(recipe, examples)
     clocks = [Clock(index, recipe.steps + _MOST_TRIALS, _SAMPLE) for index in range(_MOST_TRIALS)]
     kept = [tensor for part in model.parts.values() for tensor in (*part.state().values(), *part.buffers())]
     state = [(tensor, tensor.clone()) for tensor in kept]

@@ -7,7 +7,7 @@ from gluetune.core.model import Model
 from gluetune.errors import UsageError
 from gluetune.recipes.recipe import Recipe
 from gluetune.tasks.task import Example
-from gluetune.training.assembly import make_step
+from gluetune.training.build import make_step
 from gluetune.training.loop import encoded, micro_batches
 
 #: Measuring takes at most about as long as this many steps.

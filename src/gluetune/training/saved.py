@@ -7,16 +7,16 @@ from gluetune.backbones.pretrained import Pretrained
 from gluetune.core.devices import bf16_is_fast, find_device
 from gluetune.core.model import Model
 from gluetune.errors import UsageError
-from gluetune.methods import catalog, plan, plugins
+from gluetune.methods import compose, plugins, registry
 from gluetune.methods.basic import LAST_BLOCK
 from gluetune.readouts.head import Head
+from gluetune.recipes.arguments import Runtime
 from gluetune.recipes.recipe import Recipe
-from gluetune.recipes.request import Runtime
 from gluetune.runs.folder import RunFolder, damaged
 from gluetune.runs.record import Record
 from gluetune.tasks.task import Task
 from gluetune.training import defaults
-from gluetune.training.assembly import assemble, load_weights, place
+from gluetune.training.build import assemble, load_weights, place
 
 
 def recipe_of(folder: RunFolder, record: Record) -> Recipe:
@@ -25,7 +25,7 @@ def recipe_of(folder: RunFolder, record: Record) -> Recipe:
         recipe = Recipe.model_validate(record.recipe)
     except ValidationError as error:
         raise damaged(folder.record_file, "its recipe is incomplete") from error
-    specs = catalog.every_spec()
+    specs = registry.every_spec()
     for pieces in recipe.pieces.values():
         for name in pieces.keys() & specs.keys():
             pieces[name] = {**specs[name].stored_defaults, **pieces[name]}
@@ -52,7 +52,7 @@ def among_several(record: Record, runtime: Runtime) -> Runtime:
 
 def load_run(folder: RunFolder, record: Record, runtime: Runtime) -> tuple[Model, Recipe]:
     recipe = recipe_of(folder, record)
-    for name in recipe.pieces.get("part", {}).keys() - catalog.every_spec().keys():
+    for name in recipe.pieces.get("part", {}).keys() - registry.every_spec().keys():
         raise UsageError(
             "needs_plugin",
             f"{folder.path} was trained with {name}, from {' or '.join(recipe.plugins) or 'a plug-in'}. "
@@ -85,11 +85,11 @@ def load_run(folder: RunFolder, record: Record, runtime: Runtime) -> tuple[Model
 def load_stock(pretrained: Pretrained, task: Task, runtime: Runtime) -> tuple[Model, Recipe]:
     """A checkpoint with a head of its own, whose outputs `task.classes` names in order, or else a T5."""
     device = find_device(runtime.device)
-    readout = catalog.find("head" if pretrained.labels else "prompted")
+    readout = registry.find("head" if pretrained.labels else "prompted")
     recipe = Recipe(
         model=pretrained.id,
         method="as-published",
-        pieces=plan.configured(
+        pieces=compose.configured(
             [readout, LAST_BLOCK], {"head": {"separator": ""}} if pretrained.labels else {}
         ),
         max_length=defaults.max_length(runtime.max_length, pretrained),

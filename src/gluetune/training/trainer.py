@@ -15,10 +15,10 @@ from gluetune.progress import progress
 from gluetune.recipes.recipe import Recipe
 from gluetune.runs.folder import RunFolder, damaged
 from gluetune.runs.record import Json
-from gluetune.training.checkpoints import Position, Tensors, read_checkpoint, write_checkpoint
-from gluetune.training.courses import Course, Stalled
-from gluetune.training.loop import Stepped
+from gluetune.training.checkpoints import Tensors, TrainerState, read_checkpoint, write_checkpoint
+from gluetune.training.loop import StepResult
 from gluetune.training.signals import deferred_stop
+from gluetune.training.strategies import Stalled, Strategy
 
 _SECONDS_BETWEEN_CHECKPOINTS = 180
 _FEWEST_SELECTIONS, _MOST_SELECTIONS = 4, 10
@@ -38,7 +38,7 @@ def selection_steps(recipe: Recipe) -> set[int]:
 class Trainer:
     model: Model
     recipe: Recipe
-    course: Course
+    course: Strategy
     folder: RunFolder
     #: Scores the model on the rows that choose a checkpoint. Higher is better.
     judge: Callable[[], float]
@@ -47,7 +47,7 @@ class Trainer:
     checkpoint_every: int | None = None
     #: How long after `started` to stop, even if steps remain.
     most_seconds: float = math.inf
-    position: Position = field(default_factory=Position)
+    position: TrainerState = field(default_factory=TrainerState)
     resumed_from_step: int = 0
     _best: Tensors = field(default_factory=dict)
     _mean_loss: float | None = None
@@ -100,7 +100,7 @@ class Trainer:
                     )
                 resumed_at = time.monotonic()
 
-    def _count(self, stepped: Stepped, seconds: float) -> Json:
+    def _count(self, stepped: StepResult, seconds: float) -> Json:
         """Returns the step's line in the log."""
         position = self.position
         position.step = stepped.clock.step + 1
@@ -113,7 +113,7 @@ class Trainer:
         if not math.isfinite(stepped.loss):
             raise self._diverged(f"The loss became {stepped.loss}")
         for part in self.model.parts.values():
-            entry |= part.observations()
+            entry |= part.log_metrics()
         return entry | {"loss": stepped.loss, "seconds": round(position.train_seconds, 3)}
 
     def _status(self, loss: float | None) -> str:

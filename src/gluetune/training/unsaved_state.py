@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gluetune.core.axes import Part, Step
+from gluetune.core.interfaces import Part, Step
 from gluetune.core.model import Model
 
 _DEEPEST = 6

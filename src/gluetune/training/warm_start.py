@@ -3,12 +3,12 @@
 from gluetune.core.model import Model, readout_prefix
 from gluetune.errors import UsageError
 from gluetune.readouts.head import Head
+from gluetune.recipes.arguments import Runtime
 from gluetune.recipes.recipe import Recipe
-from gluetune.recipes.request import Runtime
 from gluetune.runs.folder import RunFolder
 from gluetune.runs.record import Record
 from gluetune.tasks.task import Task
-from gluetune.training.assembly import backbone_only, read_tensors
+from gluetune.training.build import backbone_only, read_tensors
 from gluetune.training.saved import load_run, recipe_of
 
 
@@ -27,7 +27,7 @@ def warm_start(model: Model, recipe: Recipe, folder: RunFolder, record: Record, 
         on_host = runtime.model_copy(update={"device": "cpu", "precision": "fp32"})
         folded, _ = load_run(folder, record, on_host)
         for name, part in folded.parts.items():
-            if not part.fold(folded):
+            if not part.merge(folded):
                 raise UsageError(
                     "bad_warm_start", f"{name} cannot be folded away. Keep it, with the same options."
                 )

@@ -7,7 +7,7 @@ import gluetune
 from gluetune.errors import UsageError
 from gluetune.messages import Notice
 from gluetune.runs.folder import RunFolder
-from gluetune.runs.record import Learned, Rows
+from gluetune.runs.record import Rows, TaskRecord
 from tests.analysis.comparison.made_up_arms import rewrite, write_arm, write_run
 from tests.analysis.made_up import benchmark_split, own_task
 
@@ -141,7 +141,7 @@ def test_a_run_counts_once(tmp_path):
 def test_a_run_of_several_tasks_is_an_arm_of_its_own_and_is_paid_for_once(tmp_path):
     joint = RunFolder(write_run(tmp_path / "joint", right=0.5))
     second = RunFolder(write_run(tmp_path / ".second", task="glue/wnli", right=0.5))
-    rewrite(joint.path, further_tasks=[Learned.model_validate(second.read().model_dump())])
+    rewrite(joint.path, further_tasks=[TaskRecord.model_validate(second.read().model_dump())])
     shutil.copytree(second.path / "predictions", joint.facing("wnli").predictions("validation").parent)
     for name in ("rte", "wnli"):
         write_run(tmp_path / name, task=f"glue/{name}")

@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from gluetune.core.passes import Clock, Site
-from gluetune.training.assembly import make_step
+from gluetune.core.forward import Clock, Site
+from gluetune.training.build import make_step
 from gluetune.training.loop import fit
 from tests.support.tiny import FAMILIES, UNLISTED, batch_of, build, scores_of, separable
 
@@ -116,7 +116,7 @@ def test_padding_and_the_number_of_calls_change_nothing(tiny, method, monkeypatc
         part, batch = model.parts[method], batch_of(model, EXAMPLES)
         run = model(batch, dropout=0, commit=True)
         part.after(model, Clock(0, 1), lambda _: None)
-        assert part.observations()["experts"]["0"]["tokens"] == len(batch.source.ids)
+        assert part.log_metrics()["experts"]["0"]["tokens"] == len(batch.source.ids)
         make_distinct(layer)
         scores = scores_of(model, EXAMPLES)
         results.append([scores, part.term(model, run), dict(layer.router.named_buffers())])
@@ -167,7 +167,7 @@ def test_an_added_expert_starts_afresh_and_learns_while_the_others_keep_their_mo
     weights, moments = copy.deepcopy(layer.experts[0].state_dict()), step.state().keys()
     advance(Clock(3, 9, 4))
     assert (
-        model.parts["dynmoe"].observations()["experts"]["0"].items() >= {"added": [0], "removed": [0]}.items()
+        model.parts["dynmoe"].log_metrics()["experts"]["0"].items() >= {"added": [0], "removed": [0]}.items()
     )
     assert_close(layer.experts[0].state_dict(), weights, atol=0, rtol=0)
     slot = ("experts.0.", "vectors.0/", "thresholds.0/")

@@ -18,7 +18,7 @@ def test_two_processes_keep_the_routers_state_of_one(
     train, tiny, reviews, tmp_path, monkeypatch, router, settings
 ):
     """Batches of 7 and then 1 leave the second process no rows in every other step, where DynMoE adapts."""
-    monkeypatch.setattr("gluetune.methods.catalog._added", {})
+    monkeypatch.setattr("gluetune.methods.registry._added", {})
     request = {
         "model": tiny("bert", **NO_DROPOUT),
         "method": f"{router}+witness",

@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import normalize
 from torch.testing import assert_close
 
-from gluetune.core.passes import Clock
+from gluetune.core.forward import Clock
 from gluetune.methods.experts.cosine import CosineRouter, squared_variation
 from gluetune.methods.experts.dynmoe import DynMoeRouter
 from gluetune.methods.experts.options import CosineOptions, DynMoeOptions, StarOptions

@@ -128,7 +128,7 @@ def test_experts_combine_with_other_ways_of_training(train, method, request_):
 
 
 def test_a_plug_in_supplies_a_router(train, monkeypatch):
-    monkeypatch.setattr("gluetune.methods.catalog._added", {})
+    monkeypatch.setattr("gluetune.methods.registry._added", {})
     run = train(method="switch", plugin=EXAMPLES / "switch_router.py", options={"switch.experts": 3})
     step = runs.lines(run.path / "log.jsonl")[0]["experts"]["0"]
     assert (len(step["load"]), sum(step["load"])) == (3, step["tokens"])

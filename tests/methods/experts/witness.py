@@ -2,7 +2,7 @@
 
 from safetensors.torch import save_file
 
-from gluetune.core import team
+from gluetune.core import distributed
 from gluetune.extend import Options, Part, Spec, register
 
 
@@ -13,7 +13,9 @@ class WitnessOptions(Options):
 class Witness(Part):
     def after(self, model, clock, forget):
         buffers = {name: own for name, own in model.named_buffers() if ".router." in name}
-        save_file(buffers, f"{self.options.folder}/{clock.step}-{team.rank()}-of-{team.size()}")
+        save_file(
+            buffers, f"{self.options.folder}/{clock.step}-{distributed.rank()}-of-{distributed.world_size()}"
+        )
 
 
 register(Spec(name="witness", slot="term", build=Witness, options=WitnessOptions))

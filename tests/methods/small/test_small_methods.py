@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import gluetune
-from gluetune.core.passes import Clock
+from gluetune.core.forward import Clock
 from gluetune.methods.small import lexicon, towe
 from gluetune.tasks.task import Example
 from tests.support import runs

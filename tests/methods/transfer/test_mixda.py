@@ -6,10 +6,10 @@ from torch.testing import assert_close
 
 import gluetune
 from gluetune.backbones.pretrained import Pretrained
-from gluetune.core.passes import Clock, Site
+from gluetune.core.forward import Clock, Site
 from gluetune.readouts.language_model import language_model
 from gluetune.tasks.task import Example, Task
-from gluetune.training.assembly import make_feed
+from gluetune.training.build import make_sampler
 from tests.support import runs
 from tests.support.parts import moved_by_a_step
 from tests.support.staged import EXAMPLES, TASK, fill_at_random, seen_at, with_part
@@ -154,6 +154,6 @@ def test_hidden_spans_and_their_answer_make_up_the_text(tiny):
 
 def test_other_tokens_are_hidden_each_time_that_a_text_comes_up(tiny):
     model, _, recipe = first_stage(tiny("bert"))
-    feed = make_feed(recipe, TEXTS[2:])
+    feed = make_sampler(recipe, TEXTS[2:])
     hidden = [model.readout.encode(feed(Clock(step, 2)))[0].source[0].read for step in (0, 1, 0)]
     assert hidden[0] == hidden[2] != hidden[1]

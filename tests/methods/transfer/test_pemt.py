@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from gluetune.core.passes import EMBEDDINGS, Site
+from gluetune.core.forward import EMBEDDINGS, Site
 from gluetune.methods.transfer.pemt import sparsity_loss
 from gluetune.methods.transfer.stages import describe
 from gluetune.tasks.catalog import BENCHMARKS

@@ -20,9 +20,9 @@ def test_prompts(model, method, count):
 
 def test_pemt():
     source = weightless(CONFIGS["t5-base"], "pemt-source")
-    assert source.trained_values() == 5_898_240 + 768 * source.prompt_slots
+    assert source.trained_values() == 5_898_240 + 768 * source.num_virtual_tokens
     model = weightless(CONFIGS["t5-base"], "pemt", **SIX)
-    assert model.trained_values() == 2_113_152 + 768 * model.prompt_slots
+    assert model.trained_values() == 2_113_152 + 768 * model.num_virtual_tokens
     assert sum(own.numel() for own in model.parts["pemt"].mixtures.buffers()) == 6 * 5_898_240
 
 

@@ -8,9 +8,9 @@ import torch
 from torch.testing import assert_close
 
 import gluetune
-from gluetune.core.passes import EMBEDDINGS
+from gluetune.core.forward import EMBEDDINGS
 from gluetune.methods.transfer.retrieval import shares, similarity
-from gluetune.recipes.request import Runtime
+from gluetune.recipes.arguments import Runtime
 from gluetune.runs.folder import RunFolder
 from gluetune.training import saved
 from tests.support import runs
@@ -39,7 +39,7 @@ def prompt_in(run, name="prompt-tuning.prompt"):
 def prompts_fed(model, examples):
     """[E, length, width], as the first block is given them."""
     ((_, embedded, where),), _ = seen_at(model, EMBEDDINGS, batch_of(model, examples))
-    return embedded[where.lines.positions < where.lines.slots].unflatten(0, (len(examples), -1))
+    return embedded[where.lines.positions < where.lines.num_virtual_tokens].unflatten(0, (len(examples), -1))
 
 
 def test_spot_starts_at_its_source_and_leaves_it_alone(train, sources):

@@ -9,7 +9,7 @@ from gluetune.analysis.comparison.answer_sheets import AnswerSheet, read_answer_
 from gluetune.analysis.comparison.results import Skipped
 from gluetune.analysis.grouping import grouped
 from gluetune.errors import UsageError
-from gluetune.recipes.request import PathLike
+from gluetune.recipes.arguments import PathLike
 from gluetune.runs.folder import RunFolder
 from gluetune.runs.record import Record
 from gluetune.tasks.catalog import BENCHMARKS

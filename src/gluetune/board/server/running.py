@@ -14,7 +14,7 @@ from gluetune.board.server.app import application
 from gluetune.board.server.site import log
 from gluetune.board.store import Board
 from gluetune.errors import RunError, UsageError
-from gluetune.recipes.request import Keywords, PathLike, validated
+from gluetune.recipes.arguments import Keywords, PathLike, validated
 
 _LOGGING: dict[str, Any] = {
     "version": 1,

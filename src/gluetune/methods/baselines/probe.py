@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gluetune.core.axes import Lesson, Part
 from gluetune.core.batch import Indices
+from gluetune.core.interfaces import Lesson, Part
 from gluetune.core.model import Model
 from gluetune.data import sampling
 from gluetune.data.dataset import Split

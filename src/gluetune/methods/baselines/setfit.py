@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from gluetune.backbones.pretrained import Pretrained
-from gluetune.core.axes import Feed
 from gluetune.core.batch import Batch, Encoded
-from gluetune.core.passes import Clock, Pass
+from gluetune.core.forward import Clock, Pass
+from gluetune.core.interfaces import BatchSampler
 from gluetune.core.seeds import derive
 from gluetune.methods.basic.shuffled import shuffled
 from gluetune.readouts.head import Head
@@ -28,7 +28,7 @@ class Pair(Example):
     partner: Example
 
 
-def pairs(options: Options, examples: Sequence[Example], batch_size: int, seed: int) -> Feed:
+def pairs(options: Options, examples: Sequence[Example], batch_size: int, seed: int) -> BatchSampler:
     anchors = shuffled(options, examples, batch_size, seed)
     by_class = sorted(examples, key=lambda example: str(example.label))
     spans, start = {}, 0

@@ -10,10 +10,10 @@ from scipy import sparse
 from torch import Tensor, nn
 
 from gluetune.analysis.terms import term_ids
-from gluetune.core.axes import Backbone
-from gluetune.core.batch import Batch, Encoded, Indices, Line
+from gluetune.core.batch import Batch, Encoded, Indices, TokenSequence
+from gluetune.core.forward import Pass
+from gluetune.core.interfaces import Backbone
 from gluetune.core.model import Model
-from gluetune.core.passes import Pass
 from gluetune.errors import UsageError
 from gluetune.methods.baselines import TfidfOptions
 from gluetune.readouts.head import LinearReadout
@@ -24,10 +24,10 @@ from gluetune.tasks.templates import render_text
 _HUGE_ROW = 100_000
 
 
-def counted(ids: Iterator[int]) -> Line:
+def counted(ids: Iterator[int]) -> TokenSequence:
     """Return a line of the distinct terms, with how often each occurs as its `types`."""
     counts = Counter(ids)
-    return Line(array("q", counts), array("i", counts.values()))
+    return TokenSequence(array("q", counts), array("i", counts.values()))
 
 
 class Tfidf(Backbone):
@@ -44,7 +44,7 @@ class Tfidf(Backbone):
     def weights(self) -> dict[str, nn.Parameter]:
         return dict(self.named_parameters())
 
-    def learn(self, rows: Sequence[Line], most: int) -> None:
+    def learn(self, rows: Sequence[TokenSequence], most: int) -> None:
         terms, frequencies = np.unique(np.concatenate([row.ids for row in rows]), return_counts=True)
         if not len(terms):
             raise UsageError("no_text", "The training rows have no text. Name its column with --text.")

@@ -7,11 +7,11 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor, nn
 
-from gluetune.core import team
+from gluetune.core import distributed
 from gluetune.core.allocator import keep_freed_gradients
-from gluetune.core.axes import Loss, Step
 from gluetune.core.batch import Batch
-from gluetune.core.passes import Clock
+from gluetune.core.forward import Clock
+from gluetune.core.interfaces import Loss, Step
 from gluetune.core.seeds import derive
 from gluetune.methods.basic import AdamWOptions
 from gluetune.methods.basic.sparse import update_rows
@@ -32,7 +32,7 @@ class AdamW(Step):
         keep_freed_gradients()
         mean_loss = self.differentiate(loss, batches, clock)
         for part in self.model.parts.values():
-            part.filter(self.model)
+            part.transform_gradients(self.model)
         for group in self._optimiser.param_groups:
             group["lr"] = self.rate * group["share"] * self._share_of_rate(clock)
             for table in (own for own in group["params"] if own.grad is not None and own.grad.is_sparse):
@@ -43,20 +43,20 @@ class AdamW(Step):
 
     def differentiate(self, loss: Loss, batches: Sequence[Batch], clock: Clock) -> Tensor | None:
         """Leave the gradient in each `.grad`, and return the mean loss."""
-        rows = int(team.total(torch.tensor(sum(map(len, batches)))))
+        rows = int(distributed.all_reduce(torch.tensor(sum(map(len, batches)))))
         mean_loss = torch.zeros((), device=self.model.device)
         for index, batch in enumerate(batches):
             share = loss(batch, dropout=self.dropout_seed(clock, index), commit=True).sum() / rows
             share.backward()
             mean_loss += share.detach()
-        by_rows = self.options.optimiser == "adamw" and team.size() == 1
+        by_rows = self.options.optimiser == "adamw" and distributed.world_size() == 1
         for table in self.parameters.values():
             if table.grad is not None and table.grad.is_sparse:
                 table.grad = table.grad.coalesce() if by_rows else table.grad.to_dense()
-        team.total_gradients(self.parameters.values())
+        distributed.all_reduce_gradients(self.parameters.values())
         if self.options.clip:
             self._clip()
-        return team.total(mean_loss)
+        return distributed.all_reduce(mean_loss)
 
     def _clip(self) -> None:
         found = (own.grad for own in self.parameters.values() if own.grad is not None)
@@ -65,13 +65,15 @@ class AdamW(Step):
             torch._foreach_mul_(gradients, (self.options.clip / (norm + 1e-6)).clamp(max=1))
 
     def dropout_seed(self, clock: Clock, micro_batch: int) -> int:
-        return derive(self.seed, "dropout", clock.step, micro_batch * team.size() + team.rank())
+        return derive(
+            self.seed, "dropout", clock.step, micro_batch * distributed.world_size() + distributed.rank()
+        )
 
     @cached_property
     def _optimiser(self) -> torch.optim.Optimizer:
         shares: dict[nn.Parameter, float] = {}
         for part in self.model.parts.values():
-            shares |= part.shares_of_rate(self.model)
+            shares |= part.lr_multipliers(self.model)
         alike = defaultdict(list)
         for parameter in self.parameters.values():
             alike[self.options.weight_decay * (parameter.ndim > 1), shares.get(parameter, 1.0)].append(

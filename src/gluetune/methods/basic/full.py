@@ -1,4 +1,4 @@
-from gluetune.core.axes import Part
+from gluetune.core.interfaces import Part
 from gluetune.core.model import Model
 
 

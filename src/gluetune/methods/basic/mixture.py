@@ -6,15 +6,15 @@ from functools import cache, lru_cache
 
 import numpy as np
 
-from gluetune.core.axes import Feed
 from gluetune.core.batch import Indices
-from gluetune.core.passes import Clock
+from gluetune.core.forward import Clock
+from gluetune.core.interfaces import BatchSampler
 from gluetune.core.seeds import derive
 from gluetune.methods.basic import MixtureOptions
 from gluetune.tasks.task import Example
 
 
-def mixture(options: MixtureOptions, examples: Sequence[Example], batch_size: int, seed: int) -> Feed:
+def mixture(options: MixtureOptions, examples: Sequence[Example], batch_size: int, seed: int) -> BatchSampler:
     """Each task is an endless stream of its shuffled rows, and each step draws which streams it reads."""
     by_task = defaultdict(list)
     for example in examples:

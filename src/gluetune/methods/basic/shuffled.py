@@ -6,15 +6,15 @@ from functools import lru_cache
 
 import numpy as np
 
-from gluetune.core.axes import Feed
 from gluetune.core.batch import Indices
-from gluetune.core.passes import Clock
+from gluetune.core.forward import Clock
+from gluetune.core.interfaces import BatchSampler
 from gluetune.core.seeds import derive
 from gluetune.recipes.spec import Options
 from gluetune.tasks.task import Example
 
 
-def shuffled(_: Options, examples: Sequence[Example], batch_size: int, seed: int) -> Feed:
+def shuffled(_: Options, examples: Sequence[Example], batch_size: int, seed: int) -> BatchSampler:
     """Every row once per epoch, in a new order each time."""
     steps_per_epoch = math.ceil(len(examples) / batch_size)
 

@@ -5,16 +5,16 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from gluetune.core.axes import Part
+from gluetune.core.forward import Pass
+from gluetune.core.interfaces import Part
 from gluetune.core.model import Model
-from gluetune.core.passes import Pass
 from gluetune.methods.distillation import DistillOptions
 from gluetune.methods.distillation.augmentation import altered_copies
-from gluetune.recipes.stages import Lab
+from gluetune.recipes.stages import StageRunner
 from gluetune.tasks.task import Example, Prediction
 
 
-def taught_rows(options: DistillOptions, lab: Lab) -> list[Example]:
+def taught_rows(options: DistillOptions, lab: StageRunner) -> list[Example]:
     """Each row with its teacher's answer. A row that has no label of its own takes the teacher's."""
     further = altered_copies(lab.rows, options.copies, lab.recipe.data_seed)
     further += lab.unlabelled(options.unlabelled) if options.unlabelled else []

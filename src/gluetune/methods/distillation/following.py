@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from gluetune.backbones.packed import PackedTransformer
-from gluetune.core.axes import Lesson
+from gluetune.core.forward import Pass, Where
+from gluetune.core.interfaces import Lesson
 from gluetune.core.model import Model
-from gluetune.core.passes import Pass, Where
 from gluetune.errors import UsageError
 from gluetune.methods.transformer import transformer_of
 from gluetune.readouts.head import Head
@@ -20,7 +20,7 @@ def teacher_of(student: Model, lesson: Lesson, method: str) -> Model:
     backbone = teacher.backbone
     if not (isinstance(backbone, PackedTransformer) and backbone.sites("scores")):
         raise refusal(method, "is not of a family whose blocks gluetune can look into")
-    if not isinstance(teacher.readout, Head) or teacher.prompt_slots:
+    if not isinstance(teacher.readout, Head) or teacher.num_virtual_tokens:
         raise refusal(method, "answers through a prompt")
     if backbone.tokenizer.get_vocab() != transformer_of(student).tokenizer.get_vocab():
         raise refusal(method, "has another vocabulary than the student")

@@ -5,9 +5,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from gluetune.core.axes import Lesson, Part
+from gluetune.core.forward import Pass, Site, widened
+from gluetune.core.interfaces import Lesson, Part
 from gluetune.core.model import Model
-from gluetune.core.passes import Pass, Site, widened
 from gluetune.methods.distillation import LayerCutOptions, StateCosineOptions, kept_blocks
 from gluetune.methods.distillation.following import (
     record_in_training,
@@ -35,7 +35,7 @@ class LayerCut(Part):
     @torch.no_grad()
     def prepare(self, model: Model, lesson: Lesson) -> None:
         teacher = teacher_of(model, lesson, "layer-cut")
-        if not all(part.fold(teacher) for part in teacher.parts.values()):
+        if not all(part.merge(teacher) for part in teacher.parts.values()):
             raise refusal("layer-cut", "has parts that cannot be folded into its weights")
         ours, theirs = transformer_of(model), transformer_of(teacher)
         if ours.top != theirs.top:
@@ -64,7 +64,7 @@ class StateCosine(Part):
     def prepare(self, model: Model, lesson: Lesson) -> None:
         teacher = teacher_of(model, lesson, "state-cosine")
         backbones = [transformer_of(own) for own in (model, teacher)]
-        if len({own.stock.config.hidden_size for own in backbones}) > 1:
+        if len({own.hf_model.config.hidden_size for own in backbones}) > 1:
             raise refusal("state-cosine", "has another width than the student")
         for backbone in backbones:
             backbone.watch_states(record_in_training)
@@ -75,4 +75,4 @@ class StateCosine(Part):
             widened(own.recorded(_LAST_STATES)) for own in (run, same_pass(self._teacher[0], run))
         )
         apart = 1 - torch.cosine_similarity(ours, theirs)
-        return self.options.weight * run.batch.by_example(apart, run.batch.source.owners)
+        return self.options.weight * run.batch.by_example(apart, run.batch.source.example_index)

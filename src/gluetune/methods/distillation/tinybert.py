@@ -7,10 +7,10 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor, nn
 
-from gluetune.core.axes import Lesson
 from gluetune.core.batch import Indices, chunks
+from gluetune.core.forward import Layer, Pass, Site, Where, widened
+from gluetune.core.interfaces import Lesson
 from gluetune.core.model import Model
-from gluetune.core.passes import Layer, Pass, Site, Where, widened
 from gluetune.methods.distillation import TinyBertOptions
 from gluetune.methods.distillation.distill import Distill
 from gluetune.methods.distillation.following import (
@@ -35,7 +35,7 @@ class _Match(NamedTuple):
     student: Tensor
     teacher: Tensor
     #: The example that each row of the values belongs to.
-    owners: Indices
+    example_index: Indices
 
 
 def matched_depths(student: int, teacher: int) -> list[int]:
@@ -67,7 +67,7 @@ class TinyBert(Distill):
     def prepare(self, model: Model, lesson: Lesson) -> None:
         teacher = teacher_of(model, lesson, "tinybert")
         ours, theirs = (transformer_of(own) for own in (model, teacher))
-        if ours.stock.config.num_attention_heads != theirs.stock.config.num_attention_heads:
+        if ours.hf_model.config.num_attention_heads != theirs.hf_model.config.num_attention_heads:
             raise refusal("tinybert", "has another number of attention heads than the student")
         if theirs.depth < ours.depth:
             raise refusal("tinybert", "has fewer blocks than the student")
@@ -75,9 +75,9 @@ class TinyBert(Distill):
             backbone.watch_blocks(record_in_training)
             for site in backbone.sites("scores"):
                 backbone.edit(site, _note_scores)
-        widths = (own.stock.config.hidden_size for own in (ours, theirs))
+        widths = (own.hf_model.config.hidden_size for own in (ours, theirs))
         self.projection = nn.Linear(*widths).to(model.device)
-        heads = ours.stock.config.num_attention_heads
+        heads = ours.hf_model.config.num_attention_heads
         self.head_maps = nn.ModuleList(
             nn.Linear(heads, heads) if self.options.align else nn.Identity() for _ in range(ours.depth)
         ).to(model.device)
@@ -99,20 +99,22 @@ class TinyBert(Distill):
         total: Tensor | float = 0.0
         for match in self._matches(run):
             gap = match.mapping(match.student) - match.teacher
-            total = total + run.batch.by_example(gap.square().mean(-1), match.owners)
+            total = total + run.batch.by_example(gap.square().mean(-1), match.example_index)
         return total
 
     def _matches(self, run: Pass) -> Iterator[_Match]:
         tokens, taught = run.batch.source, same_pass(self._teacher[0], run)
         for ours, theirs in enumerate(self._depths):
             states = widened(run.recorded(Site("depth", ours)))
-            yield _Match(self.projection, states, taught.recorded(Site("depth", theirs)), tokens.owners)
+            yield _Match(
+                self.projection, states, taught.recorded(Site("depth", theirs)), tokens.example_index
+            )
             if ours:
                 (scores,), (target,) = (
                     run.notes[Site("scores", ours - 1)],
                     taught.notes[Site("scores", theirs - 1)],
                 )
-                yield _Match(self.head_maps[ours - 1], scores, target, tokens.pair_owners)
+                yield _Match(self.head_maps[ours - 1], scores, target, tokens.pair_example_index)
 
     @torch.no_grad()
     def _align(self, model: Model, rows: Sequence[Example]) -> None:

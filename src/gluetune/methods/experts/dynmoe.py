@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
-from gluetune.core.passes import Clock
+from gluetune.core.forward import Clock
 from gluetune.methods.experts.options import DynMoeOptions
 from gluetune.methods.experts.router import Changes, Router, Routing, Totals
 

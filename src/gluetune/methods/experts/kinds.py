@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from gluetune.backbones.feed_forward import FeedForward
-from gluetune.core.axes import Projection
-from gluetune.core.passes import Where
+from gluetune.core.forward import Where
+from gluetune.core.interfaces import Projection
 from gluetune.methods.peft import LoraOptions
 from gluetune.methods.peft.lora import LowRankUpdate
 

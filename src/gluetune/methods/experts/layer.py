@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 from torch import Tensor, nn
 
-from gluetune.core import team
-from gluetune.core.axes import Projection
-from gluetune.core.passes import Clock, Layer, Pass, Where, widened
+from gluetune.core import distributed
+from gluetune.core.forward import Clock, Layer, Pass, Where, widened
+from gluetune.core.interfaces import Projection
 from gluetune.methods.experts.router import Changes, Router, Routing, Totals
 from gluetune.runs.record import Json
 
@@ -55,7 +55,7 @@ class ExpertLayer(nn.Module):
         if own is None:
             weight = self._dense_out.weight
             own = self._route(weight.new_zeros(0, len(weight)), training=True).totals
-        totals = {name: team.total(own[name]) for name in sorted(own)}
+        totals = {name: distributed.all_reduce(own[name]) for name in sorted(own)}
         changes = self.router.after(totals, clock, forget) or Changes()
         for slot in changes.added:
             for parameter in self.experts[slot].parameters():

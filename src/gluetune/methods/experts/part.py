@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from gluetune.backbones.feed_forward import FeedForward
-from gluetune.core.axes import Findings, Lesson, Part, Projection
+from gluetune.core.forward import Clock, Pass, Site
+from gluetune.core.interfaces import Findings, Lesson, Part, Projection
 from gluetune.core.model import Model
-from gluetune.core.passes import Clock, Pass, Site
 from gluetune.messages import Notice
 from gluetune.methods.experts.kinds import Copy, LowRank
 from gluetune.methods.experts.layer import ExpertLayer
@@ -61,7 +61,9 @@ class Experts(Part):
         if not isinstance(lora := model.parts.get("lora"), Lora):
             return [LowRank(dense, dropout, LoraOptions()) for _ in slots]
         experts = [LowRank(dense, dropout, lora.options) for _ in slots]
-        lora.hand_over([*dense.layers.values()], (own for each in experts for own in each.updates.values()))
+        lora.set_example_index(
+            [*dense.layers.values()], (own for each in experts for own in each.updates.values())
+        )
         return experts
 
     @torch.no_grad()
@@ -84,7 +86,7 @@ class Experts(Part):
     def after(self, model: Model, clock: Clock, forget: Callable[[nn.Parameter], None]) -> None:
         self._last_step = {name: layer.after(clock, forget) for name, layer in self.layers.items()}
 
-    def observations(self) -> Json:
+    def log_metrics(self) -> Json:
         return {"experts": self._last_step} if self._last_step else {}
 
     @contextmanager

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from gluetune.core.passes import Clock
+from gluetune.core.forward import Clock
 
 #: Sums over tokens, by name. Beside a router's own there are always `tokens`, their count, and per expert
 #: `load`, the tokens sent to it, and `weight`, the sum of their weights.

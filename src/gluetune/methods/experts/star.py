@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, normalize
 
-from gluetune.core.passes import Clock
+from gluetune.core.forward import Clock
 from gluetune.methods.experts.options import StarOptions
 from gluetune.methods.experts.router import Router, Routing, Totals, top_k
 

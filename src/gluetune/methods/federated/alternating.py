@@ -6,9 +6,9 @@ from typing import Literal, cast
 import torch
 from torch import Tensor, nn
 
-from gluetune.core.axes import Part
+from gluetune.core.forward import Clock
+from gluetune.core.interfaces import Part
 from gluetune.core.model import Model
-from gluetune.core.passes import Clock
 from gluetune.methods.federated import LaLoraOptions
 from gluetune.methods.peft.lora import Lora
 
@@ -35,7 +35,7 @@ class FfaLora(Part):
 class RoLora(Part):
     """RoLoRA (Chen et al. 2025). The turn is the server's round, so a client that missed one agrees."""
 
-    def idle(self, model: Model, clock: Clock) -> list[nn.Parameter]:
+    def inactive_parameters(self, model: Model, clock: Clock) -> list[nn.Parameter]:
         return _resting(model, clock.round)
 
 
@@ -47,10 +47,10 @@ class LaLora(Part):
 
     options: LaLoraOptions
 
-    def idle(self, model: Model, clock: Clock) -> list[nn.Parameter]:
+    def inactive_parameters(self, model: Model, clock: Clock) -> list[nn.Parameter]:
         return _resting(model, clock.local_step)
 
-    def filter(self, model: Model) -> None:
+    def transform_gradients(self, model: Model) -> None:
         for factors, axis in ((_factors(model, "a"), 1), (_factors(model, "b"), 0)):
             for factor in factors:
                 if self.options.smooth and factor.grad is not None:

@@ -7,9 +7,9 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from gluetune.core.axes import Part
+from gluetune.core.forward import Clock
+from gluetune.core.interfaces import Part
 from gluetune.core.model import Model
-from gluetune.core.passes import Clock
 from gluetune.methods.federated import TensorTrainOptions
 from gluetune.methods.peft.bottleneck import adapt_sublayers
 
@@ -126,7 +126,7 @@ class FedTTPlus(Part):
         for train in cast(FedTT, model.parts["fedtt"]).trains():
             train.bias.requires_grad_(False)
 
-    def idle(self, model: Model, clock: Clock) -> Iterator[nn.Parameter]:
+    def inactive_parameters(self, model: Model, clock: Clock) -> Iterator[nn.Parameter]:
         for train in cast(FedTT, model.parts["fedtt"]).trains():
             inner = list(train.cores)[1:-1]
             yield from (core for place, core in enumerate(inner) if place != clock.round % len(inner))

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from gluetune.core.axes import ABSENT
+from gluetune.core.interfaces import ABSENT
 
 
 def contrast(anchors: Tensor, candidates: Tensor, labels: Tensor, temperature: float) -> Tensor:

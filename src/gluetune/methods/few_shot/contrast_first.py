@@ -6,9 +6,9 @@ from typing import cast
 
 from torch import Tensor, nn
 
-from gluetune.core.axes import Loss
 from gluetune.core.batch import Batch
-from gluetune.core.passes import Clock
+from gluetune.core.forward import Clock
+from gluetune.core.interfaces import Loss
 from gluetune.core.seeds import derive
 from gluetune.methods.basic.adamw import AdamW
 from gluetune.methods.few_shot.lm_cppf import LmCppf

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from gluetune.backbones.pretrained import Pretrained
-from gluetune.core.axes import Backbone
-from gluetune.core.batch import Batch, Encoded, Line
-from gluetune.core.passes import Pass
+from gluetune.core.batch import Batch, Encoded, TokenSequence
+from gluetune.core.forward import Pass
+from gluetune.core.interfaces import Backbone
 from gluetune.errors import UsageError
 from gluetune.methods.few_shot import DualClOptions
 from gluetune.methods.few_shot.contrast import contrast
@@ -54,10 +54,10 @@ class DualCl(TransformerReadout):
             for example, (lines, cut) in zip(examples, made, strict=True)
         ]
 
-    def _with_labels(self, line: Line) -> Line:
+    def _with_labels(self, line: TokenSequence) -> TokenSequence:
         first, *rest = line.ids
         lead, shared = [first, *self.labels], self.options.label_position
-        return Line(
+        return TokenSequence(
             [*lead, rest[-1], *rest],
             [0] * len(lead) + list(line.types),
             read=range(len(lead)),

@@ -6,7 +6,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 from gluetune.backbones.pretrained import Pretrained
 from gluetune.core.batch import Batch
-from gluetune.core.passes import Pass
+from gluetune.core.forward import Pass
 from gluetune.methods.few_shot import EflOptions
 from gluetune.methods.few_shot.words import label_words
 from gluetune.readouts.entailment import Entailment

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from gluetune.backbones.pretrained import Pretrained
-from gluetune.core.axes import Lesson
-from gluetune.core.batch import Batch, Encoded, Line, on
+from gluetune.core.batch import Batch, Encoded, TokenSequence, on
+from gluetune.core.forward import Site, Where, widened
+from gluetune.core.interfaces import Lesson
 from gluetune.core.model import Model
-from gluetune.core.passes import Site, Where, widened
 from gluetune.core.seeds import derive
 from gluetune.methods.few_shot import LmCppfOptions
 from gluetune.methods.few_shot.contrast import contrast
@@ -88,7 +88,7 @@ class LmCppf(Cloze):
             encoded.append(row._replace(source=lines, picks=picks))
         return encoded
 
-    def _followed(self, row: Encoded, draws: random.Random) -> Line:
+    def _followed(self, row: Encoded, draws: random.Random) -> TokenSequence:
         (line,), example = row.source, row.example
         own = example.note("solved") or [self._solved(row, at) for at in range(len(row.picks))]
         ids = list(line.ids)
@@ -96,7 +96,7 @@ class LmCppf(Cloze):
             others = [solved for solved in pool if solved not in own]  # A row must not show its own answer.
             if others and len(ids) + len(solved := draws.choice(others)) <= self._lines.room:
                 ids += solved
-        return Line(ids, read=line.read)
+        return TokenSequence(ids, read=line.read)
 
     def views(self, examples: Sequence[Example], draw: object) -> list[Encoded]:
         """Each row and then each paraphrase, which must not be shown its original either."""

@@ -11,7 +11,7 @@ from gluetune.errors import UsageError
 from gluetune.messages import log
 from gluetune.methods.few_shot import LmCppfOptions
 from gluetune.progress import progress
-from gluetune.recipes.stages import Lab
+from gluetune.recipes.stages import StageRunner
 from gluetune.tasks.task import Example
 
 _AT_ONCE, _LONGEST = 16, 256
@@ -19,7 +19,7 @@ _AT_ONCE, _LONGEST = 16, 256
 _SAMPLING = {"do_sample": True, "top_p": 0.9, "temperature": 0.8}
 
 
-def paraphrased_rows(options: LmCppfOptions, lab: Lab) -> list[Example]:
+def paraphrased_rows(options: LmCppfOptions, lab: StageRunner) -> list[Example]:
     """Of a pair, the first text is paraphrased."""
     field, column = lab.tasks[0].fields[0], options.column
     if column and not lab.tasks[0].columns:

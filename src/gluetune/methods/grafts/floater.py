@@ -6,10 +6,10 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from gluetune.core.axes import Findings, Part
 from gluetune.core.batch import on
+from gluetune.core.forward import EMBEDDINGS, Layer, Where
+from gluetune.core.interfaces import Findings, Part
 from gluetune.core.model import Model
-from gluetune.core.passes import EMBEDDINGS, Layer, Where
 from gluetune.methods.grafts import FloaterOptions, graft_notice
 
 TIME_PER_POSITION = 0.01
@@ -71,14 +71,14 @@ class Floater(Part):
 
     def _solve_for_pass(self, inner: Layer, ids: Tensor, where: Where) -> Tensor:
         if self not in where.run.notes:
-            where.run.notes[self] = list(self.solve(int(where.lines.told_positions.max()) + 1).unbind(1))
+            where.run.notes[self] = list(self.solve(int(where.lines.position_ids.max()) + 1).unbind(1))
         return inner(ids)
 
     def _shift(self, inner: Layer, x: Tensor, where: Where) -> Tensor:
         y = inner(x)
         if not len(where.places):
             return y
-        positions = on(y.device, where.lines.told_positions[where.places])
+        positions = on(y.device, where.lines.position_ids[where.places])
         return y + where.run.notes[self][self._row[where.site]][positions, : y.shape[1]].to(y.dtype)
 
     @contextmanager

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from gluetune.core.axes import Findings, Part
+from gluetune.core.forward import Clock, Layer, Where
+from gluetune.core.interfaces import Findings, Part
 from gluetune.core.model import Model
-from gluetune.core.passes import Clock, Layer, Where
 from gluetune.methods.grafts import RealFormerOptions, graft_notice
 
 # At the usual rate of `full` this is 1e-3, which lets α get somewhere in one fine-tuning.
@@ -33,7 +33,7 @@ class RealFormer(Part):
         where.note(self, total)
         return total
 
-    def shares_of_rate(self, model: Model) -> Mapping[nn.Parameter, float]:
+    def lr_multipliers(self, model: Model) -> Mapping[nn.Parameter, float]:
         return dict.fromkeys(self.parameters(), _SHARE_OF_RATE)
 
     def after(self, model: Model, clock: Clock, forget: object) -> None:

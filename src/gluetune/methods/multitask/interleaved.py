@@ -7,14 +7,14 @@ from functools import lru_cache
 
 import numpy as np
 
-from gluetune.core.axes import Feed
-from gluetune.core.passes import Clock
+from gluetune.core.forward import Clock
+from gluetune.core.interfaces import BatchSampler
 from gluetune.core.seeds import derive
 from gluetune.recipes.spec import Options
 from gluetune.tasks.task import Example
 
 
-def interleaved(_: Options, examples: Sequence[Example], batch_size: int, seed: int) -> Feed:
+def interleaved(_: Options, examples: Sequence[Example], batch_size: int, seed: int) -> BatchSampler:
     by_task = defaultdict(list)
     for example in examples:
         by_task[example.task].append(example)

@@ -7,9 +7,9 @@ from typing import cast
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from gluetune.core.axes import Part
+from gluetune.core.forward import Pass
+from gluetune.core.interfaces import Part
 from gluetune.core.model import Model
-from gluetune.core.passes import Pass
 from gluetune.methods.multitask import MetalOptions
 
 

@@ -4,9 +4,9 @@ import math
 
 from torch import Tensor
 
-from gluetune.core.axes import Part
+from gluetune.core.forward import Pass
+from gluetune.core.interfaces import Part
 from gluetune.core.model import Model
-from gluetune.core.passes import Pass
 
 
 class Muppet(Part):

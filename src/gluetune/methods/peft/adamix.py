@@ -4,9 +4,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import gelu, linear
 
-from gluetune.core.axes import Part
+from gluetune.core.forward import Layer, Pass, Where
+from gluetune.core.interfaces import Part
 from gluetune.core.model import Model
-from gluetune.core.passes import Layer, Pass, Where
 from gluetune.core.seeds import derive
 from gluetune.methods.peft import AdaMixOptions
 from gluetune.methods.peft.bottleneck import linear_layer

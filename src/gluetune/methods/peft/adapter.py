@@ -1,6 +1,6 @@
 """Adapter tuning (Houlsby et al. 2019)."""
 
-from gluetune.core.axes import Part
+from gluetune.core.interfaces import Part
 from gluetune.core.model import Model
 from gluetune.methods.peft import AdapterOptions
 from gluetune.methods.peft.bottleneck import Bottleneck, adapt_sublayers

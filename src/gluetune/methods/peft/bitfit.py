@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from gluetune.backbones.transformer import Transformer
-from gluetune.core.axes import Part
+from gluetune.core.forward import Layer, Where
+from gluetune.core.interfaces import Part
 from gluetune.core.model import Model
-from gluetune.core.passes import Layer, Where
 from gluetune.methods.peft import BitFitOptions
 from gluetune.methods.peft.site_names import LinearSite
 from gluetune.methods.peft.sites import site_name
@@ -47,7 +47,7 @@ class BitFit(Part):
                 # A fused layer's own bias would also move its keys and values.
                 if (reduced and projection.shares > 1) or not _train_bias(projection.module):
                     backbone.edit(site, self._add(site_name(site), len(projection.weight)).edit)
-        base = backbone.stock.base_model
+        base = backbone.hf_model.base_model
         for path, module in base.named_modules():
             if not reduced or path.startswith("pooler"):
                 _train_bias(module)
@@ -56,7 +56,7 @@ class BitFit(Part):
         for place, norm in enumerate(_norms_in_blocks(backbone)):
             if not _train_bias(norm):
                 norm.register_forward_hook(self._add(f"norm_{place}", len(norm.get_parameter("weight"))).hook)
-        head: Any = backbone.stock.get_output_embeddings()
+        head: Any = backbone.hf_model.get_output_embeddings()
         if head is not None and not _train_bias(head) and self.added:
             head.register_forward_hook(self._add("vocabulary", head.out_features).hook)
 

@@ -6,8 +6,8 @@ from typing import Literal
 
 from torch import Tensor, nn
 
+from gluetune.core.forward import Layer, Where
 from gluetune.core.model import Model
-from gluetune.core.passes import Layer, Where
 from gluetune.methods.peft import Activation
 from gluetune.methods.peft.sites import site_name
 

@@ -15,9 +15,9 @@ import torch
 from pydantic import Field, TypeAdapter, ValidationError
 from torch import Tensor, nn
 
-from gluetune.core.axes import Part, Projection
+from gluetune.core.forward import Layer, Site, Where
+from gluetune.core.interfaces import Part, Projection
 from gluetune.core.model import Model
-from gluetune.core.passes import Layer, Site, Where
 from gluetune.core.seeds import generator
 from gluetune.errors import UsageError, needing_extra, unknown
 from gluetune.messages import log
@@ -103,7 +103,7 @@ class Bridge(Part):
             del stand_in.weight, stand_in.bias, stand_in.forward
 
     @torch.no_grad()
-    def fold(self, model: Model) -> bool:
+    def merge(self, model: Model) -> bool:
         """An adapted layer that is still affine is known by what it makes of zero and of each unit vector."""
         if self._folded:
             return True

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from gluetune.backbones.dropout import Dropout
-from gluetune.core.axes import Part, Projection
+from gluetune.core.forward import Layer, Where
+from gluetune.core.interfaces import Part, Projection
 from gluetune.core.model import Model
-from gluetune.core.passes import Layer, Where
 from gluetune.methods.peft import LoraOptions
 from gluetune.methods.peft.sites import chosen_sites, site_name
 
@@ -52,7 +52,7 @@ class Lora(Part):
             self.updates[site_name(site)] = update = LowRankUpdate(projection, self.options)
             model.backbone.edit(site, update)
 
-    def hand_over(self, layers: Collection[nn.Module], successors: Iterable[nn.Module]) -> None:
+    def set_example_index(self, layers: Collection[nn.Module], successors: Iterable[nn.Module]) -> None:
         """Leave `layers` to another part's updates, which then follow any schedule that these do."""
         for name, update in list(self.updates.items()):
             if isinstance(update, LowRankUpdate) and update.projection.module in layers:
@@ -63,7 +63,7 @@ class Lora(Part):
         return [update.get_parameter(name) for update in (*self.updates.values(), *self._elsewhere)]
 
     @torch.no_grad()
-    def fold(self, model: Model) -> bool:
+    def merge(self, model: Model) -> bool:
         for update in self.modules():
             if isinstance(update, LowRankUpdate) and not update.folded:
                 update.projection.weight.add_(update.b @ update.a, alpha=update.scale)

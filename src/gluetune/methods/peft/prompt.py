@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from gluetune.backbones.transformer import Transformer
-from gluetune.core.axes import Part, Readout
 from gluetune.core.batch import Indices, on
+from gluetune.core.forward import EMBEDDINGS, Layer, Where
+from gluetune.core.interfaces import Part, Readout
 from gluetune.core.model import Model
-from gluetune.core.passes import EMBEDDINGS, Layer, Where
 from gluetune.methods.peft import PromptInit, PromptOptions
 from gluetune.methods.transformer import transformer_of
 from gluetune.readouts.prompted import Prompted, fixed_answers
@@ -45,7 +45,7 @@ class SoftPrompt(Part):
         """The prompt: `[length, width]` for every line, or `[S, length, width]`."""
         raise NotImplementedError
 
-    def shares_of_rate(self, model: Model) -> Mapping[nn.Parameter, float]:
+    def lr_multipliers(self, model: Model) -> Mapping[nn.Parameter, float]:
         """A prompt's rate would wreck a new head. Beside another trained part, the run has that part's."""
         backbone = transformer_of(model)
         head = {own for readout in model.readouts.values() for own in readout.parameters()}
@@ -60,15 +60,15 @@ class SoftPrompt(Part):
     def _fill(self, embed: Layer, ids: Tensor, where: Where) -> Tensor:
         tokens, device = where.lines, where.device
         embedded, positions = embed(ids), tokens.positions[where.places]
-        is_slot, line = positions < tokens.slots, np.cumsum(positions == 0) - 1
+        is_slot, line = positions < tokens.num_virtual_tokens, np.cumsum(positions == 0) - 1
         # A decoder is fed its answer, token by token, from the first position that is read.
         answers = tokens.read[1:][np.diff(tokens.read) == 1]
         own = np.flatnonzero(~is_slot & ~np.isin(where.places, answers))
-        examples = tokens.owners[where.places[positions == 0]]
+        examples = tokens.example_index[where.places[positions == 0]]
         rows = self.rows(Text(embedded[on(device, own)], on(device, line[own]), examples), where)
-        slot = np.minimum(positions, tokens.slots - 1)
+        slot = np.minimum(positions, tokens.num_virtual_tokens - 1)
         if rows.ndim == 3:
-            rows, slot = rows.flatten(0, 1), slot + line * tokens.slots
+            rows, slot = rows.flatten(0, 1), slot + line * tokens.num_virtual_tokens
         # A look-up for every token, because private training can tell a look-up's gradient by example.
         prompt = nn.functional.embedding(on(device, slot), rows)
         return torch.where(on(device, is_slot)[:, None], prompt, embedded)
@@ -101,7 +101,9 @@ def initial_prompt(model: Model, length: int, init: PromptInit) -> Tensor:
 
 
 def _reads_frozen_pooler(backbone: Transformer) -> bool:
-    pooled = backbone.top == "classifier" and getattr(backbone.stock.base_model, "pooler", None) is not None
+    pooled = (
+        backbone.top == "classifier" and getattr(backbone.hf_model.base_model, "pooler", None) is not None
+    )
     return pooled and not any(own.requires_grad for own in backbone.head_weights().values())
 
 

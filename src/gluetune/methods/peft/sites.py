@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
-from gluetune.core.axes import Projection
+from gluetune.core.forward import Site
+from gluetune.core.interfaces import Projection
 from gluetune.core.model import Model
-from gluetune.core.passes import Site
 from gluetune.errors import UsageError
 
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from gluetune.core.axes import Part, Projection
+from gluetune.core.forward import Layer, Site, Where, widened
+from gluetune.core.interfaces import Part, Projection
 from gluetune.core.model import Model
-from gluetune.core.passes import Layer, Site, Where, widened
 from gluetune.methods.peft.site_names import LinearSite
 from gluetune.methods.quantised.rounding import Ranges, affine
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gluetune.core.batch import on
-from gluetune.core.passes import Where, widened
+from gluetune.core.forward import Where, widened
 from gluetune.core.seeds import derive
 from gluetune.methods.quantised import PsqOptions
 from gluetune.methods.quantised.base import AffineQuantiser
@@ -34,7 +34,7 @@ class Psq(AffineQuantiser):
     def product(self, x: Tensor, weight: Tensor, bias: Tensor | None, where: Where) -> Tensor:
         y = super().product(x, weight, bias, where)
         if y.requires_grad and len(where.places):
-            example = on(y.device, np.unique(where.lines.owners[where.places], return_inverse=True)[1])
+            example = on(y.device, np.unique(where.lines.example_index[where.places], return_inverse=True)[1])
             seed = derive(where.run.dropout, where.site, int(where.places[0]))
             y.register_hook(partial(per_sample, example=example, bits=self.options.gradient_bits, seed=seed))
         return y

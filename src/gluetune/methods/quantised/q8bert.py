@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from gluetune.core.forward import EMBEDDINGS, Layer, Where
 from gluetune.core.model import Model
-from gluetune.core.passes import EMBEDDINGS, Layer, Where
 from gluetune.methods.quantised.base import Quantiser
 from gluetune.methods.quantised.rounding import Ranges, straight_through, symmetric, symmetric_step
 from gluetune.methods.transformer import transformer_of

@@ -10,22 +10,22 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from gluetune.core.axes import Findings, Lesson
 from gluetune.core.batch import Batch
+from gluetune.core.forward import Site, Where
+from gluetune.core.interfaces import Findings, Lesson
 from gluetune.core.model import Model
-from gluetune.core.passes import Site, Where
 from gluetune.errors import UsageError
 from gluetune.methods.quantised import QBertOptions
 from gluetune.methods.quantised.base import AffineQuantiser
 from gluetune.methods.quantised.rounding import affine
 from gluetune.progress import progress
-from gluetune.recipes.stages import Lab, Stage, Start
+from gluetune.recipes.stages import Stage, StageRunner, Start
 from gluetune.runs.record import Record
 
 _BATCH, _MOST_BATCHES, _MOST_ITERATIONS, _SETTLED = 16, 10, 10, 0.05
 
 
-def fine_tuned(options: QBertOptions, lab: Lab) -> Start:
+def fine_tuned(options: QBertOptions, lab: StageRunner) -> Start:
     """What is measured and then quantised: a run on the same rows, or the one that --source names."""
     if len(lab.given) > 1 or not all(own.run and _is_plain_twin(own.run.read(), lab) for own in lab.given):
         raise UsageError(
@@ -36,7 +36,7 @@ def fine_tuned(options: QBertOptions, lab: Lab) -> Start:
     return Start(lab.train(lab.given or [Stage("full", lab.targets)]), [own.name for own in lab.given])
 
 
-def _is_plain_twin(source: Record, lab: Lab) -> bool:
+def _is_plain_twin(source: Record, lab: StageRunner) -> bool:
     """Its weights are taken over by name, so each must mean there what it means here."""
     pieces = source.recipe["pieces"]
     ours, theirs = (

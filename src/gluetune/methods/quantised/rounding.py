@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from gluetune.core.passes import Where
+from gluetune.core.forward import Where
 
 LARGEST_INT8 = 127
 _NARROWEST = 1e-12

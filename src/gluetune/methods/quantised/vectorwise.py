@@ -3,7 +3,7 @@
 from torch import Tensor
 from torch.nn.functional import linear
 
-from gluetune.core.passes import Where
+from gluetune.core.forward import Where
 from gluetune.methods.quantised import VectorwiseOptions
 from gluetune.methods.quantised.base import Quantiser
 from gluetune.methods.quantised.rounding import symmetric

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from gluetune.core.axes import Part
+from gluetune.core.forward import Edit, Layer, Pass, Site, Where, widened
+from gluetune.core.interfaces import Part
 from gluetune.core.model import Model
-from gluetune.core.passes import Edit, Layer, Pass, Site, Where, widened
 from gluetune.methods.robust import AsaOptions
 
 _CUT = -1e4
@@ -45,7 +45,7 @@ class Asa(Part):
     def term(self, model: Model, run: Pass) -> Tensor:
         masked = self.masked_pass(model, run)
         links = run.batch.by_example(
-            torch.stack(masked.notes[self]).sum(0), run.batch.source.pair_owners, "sum"
+            torch.stack(masked.notes[self]).sum(0), run.batch.source.pair_example_index, "sum"
         )
         # Thousands of links would drown the logged loss, and only their gradient matters.
         kept = self.options.tau**2 * (links - links.detach())

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from gluetune.backbones.editing import EMBEDDING_OUTPUT
+from gluetune.backbones.hooks import EMBEDDING_OUTPUT
 from gluetune.core.batch import on
+from gluetune.core.forward import EMBEDDINGS, Layer, Pass, Where
 from gluetune.core.model import Model
-from gluetune.core.passes import EMBEDDINGS, Layer, Pass, Where
 from gluetune.methods.transformer import transformer_of
 
 
@@ -17,8 +17,8 @@ def embeddings(model: Model, run: Pass) -> Tensor:
 
 def over_example(values: Tensor, run: Pass, reduction: str) -> Tensor:
     """[T, 1], for each token the reduction of `values` over its example."""
-    owners = run.batch.source.owners
-    return run.batch.by_example(values, owners, reduction)[on(values.device, owners), None]
+    example_index = run.batch.source.example_index
+    return run.batch.by_example(values, example_index, reduction)[on(values.device, example_index), None]
 
 
 def spread(embedded: Tensor, run: Pass) -> Tensor:

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from gluetune.core.axes import Part
+from gluetune.core.forward import Pass
+from gluetune.core.interfaces import Part
 from gluetune.core.model import Model
-from gluetune.core.passes import Pass
 from gluetune.core.seeds import generator
 from gluetune.methods.robust import R3fOptions
 from gluetune.methods.robust.nudging import embeddings, scores_at, spread

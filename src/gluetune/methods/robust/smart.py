@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from gluetune.core.axes import Part
+from gluetune.core.forward import Clock, Pass
+from gluetune.core.interfaces import Part
 from gluetune.core.model import Model
-from gluetune.core.passes import Clock, Pass
 from gluetune.core.seeds import generator
 from gluetune.methods.robust import SmartOptions
 from gluetune.methods.robust.nudging import embeddings, over_example, scores_after_norm, scores_at, spread
@@ -50,7 +50,7 @@ class Smart(Part):
         """δ, `[tokens, width]`."""
         embedded = embeddings(model, run)
         if self.options.form == "code":  # ELECTRA's states are wider than its word embeddings.
-            embedded = embedded.new_empty(len(embedded), transformer_of(model).stock.config.hidden_size)
+            embedded = embedded.new_empty(len(embedded), transformer_of(model).hf_model.config.hidden_size)
         radius: Tensor = embedded.new_tensor(_AUTHORS_RADIUS)
         if self.options.form == "scaled":
             radius = self.options.radius * spread(embedded, run)

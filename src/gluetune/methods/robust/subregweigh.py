@@ -11,18 +11,18 @@ from sklearn.cluster import KMeans
 from sklearn.preprocessing import normalize
 from torch import Tensor
 
-from gluetune.core.axes import Part
 from gluetune.core.batch import Encoded, Pick, chunks
 from gluetune.core.devices import tokens_per_pass
+from gluetune.core.forward import Pass
+from gluetune.core.interfaces import Part
 from gluetune.core.model import Model
-from gluetune.core.passes import Pass
 from gluetune.core.seeds import derive
 from gluetune.methods.robust import SubRegWeighOptions
 from gluetune.methods.robust.subwords import Ids, Sampler
 from gluetune.methods.transformer import transformer_of
 from gluetune.progress import progress
 from gluetune.readouts.head import Head
-from gluetune.recipes.stages import Lab, Stage
+from gluetune.recipes.stages import Stage, StageRunner
 from gluetune.tasks.task import Example
 from gluetune.tasks.templates import render_text
 
@@ -37,7 +37,7 @@ class SubRegWeigh(Part):
         return run.scores.new_tensor([row.note("weight", 1.0) for row in run.batch.examples])
 
 
-def weighed_rows(options: SubRegWeighOptions, lab: Lab) -> list[Example]:
+def weighed_rows(options: SubRegWeighOptions, lab: StageRunner) -> list[Example]:
     """The scout is an ordinary run on the same rows, which trains what the final run does."""
     trained = next((name for name in ("lora", "adapter") if name in lab.recipe.pieces["part"]), "full")
     (run,) = lab.train([Stage(trained, lab.targets)])

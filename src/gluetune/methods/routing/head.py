@@ -10,7 +10,7 @@ from torch import Tensor
 from gluetune.backbones.lengths import grid, similar_lengths
 from gluetune.backbones.pretrained import Pretrained
 from gluetune.core.batch import Batch, Encoded, Indices, on
-from gluetune.core.passes import Pass
+from gluetune.core.forward import Pass
 from gluetune.methods.routing import RoutingOptions
 from gluetune.readouts.base import TransformerReadout
 from gluetune.tasks.task import Example, Task
@@ -62,7 +62,7 @@ class RoutingHead(TransformerReadout):
 
     def _blended(self, outputs: Tensor, batch: Batch, partners: Indices, shares: np.ndarray) -> Tensor:
         """The scores of each row's states, blended place by place with its partner's."""
-        device, lengths = outputs.device, np.bincount(batch.output_owners)
+        device, lengths = outputs.device, np.bincount(batch.output_example_index)
         starts, longer = np.cumsum(lengths) - lengths, np.maximum(lengths, lengths[partners])
 
         def padded(rows: Indices, share: np.ndarray, width: int) -> tuple[Tensor, Tensor]:

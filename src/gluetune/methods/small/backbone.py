@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from gluetune.backbones.dropout import Dropout
 from gluetune.backbones.lengths import grid, similar_lengths
-from gluetune.core.axes import Backbone, Findings, Lesson
-from gluetune.core.batch import Line, Tokens, on
+from gluetune.core.batch import Tokens, TokenSequence, on
+from gluetune.core.forward import Pass
+from gluetune.core.interfaces import Backbone, Findings, Lesson
 from gluetune.core.model import Model
-from gluetune.core.passes import Pass
 from gluetune.messages import Notice
 from gluetune.methods.small.options import VectorOptions
 from gluetune.methods.small.vectors import Vectors
@@ -106,7 +106,7 @@ class WordBackbone(Backbone):
 
     def lines(
         self, examples: Sequence[Example], texts: Sequence[Sequence[str]], most: int
-    ) -> list[tuple[list[Line], bool]]:
+    ) -> list[tuple[list[TokenSequence], bool]]:
         """For each example, a line for each of its one or two `texts`, and whether `most` tokens cut them."""
         flat, end = [text for own in texts for text in own], self.vectors.end
         encoded = iter(self.vectors.tokenizer.encode_batch_fast(flat, add_special_tokens=False))
@@ -115,7 +115,7 @@ class WordBackbone(Backbone):
             whole = [next(encoded).ids for _ in own]
             lengths = list(map(len, whole))
             kept = kept_lengths(lengths, most - len(own))
-            lines = [Line([*ids[:count], end]) for ids, count in zip(whole, kept, strict=True)]
+            lines = [TokenSequence([*ids[:count], end]) for ids, count in zip(whole, kept, strict=True)]
             made.append((lines, kept != lengths))
         return made
 

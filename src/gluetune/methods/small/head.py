@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from gluetune.backbones.dropout import Dropout
-from gluetune.core.axes import Backbone
 from gluetune.core.batch import Batch, Encoded
-from gluetune.core.passes import Pass, widened
+from gluetune.core.forward import Pass, widened
+from gluetune.core.interfaces import Backbone
 from gluetune.errors import UsageError
 from gluetune.methods.small.backbone import WordBackbone
 from gluetune.methods.small.trees import PHRASES, TreeBackbone

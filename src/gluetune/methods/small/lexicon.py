@@ -12,9 +12,9 @@ from unicodedata import normalize
 from torch import Tensor, nn
 
 from gluetune.analysis.terms import INVISIBLE, blocks, marks_in
-from gluetune.core.axes import Lesson, Part
+from gluetune.core.forward import Pass
+from gluetune.core.interfaces import Lesson, Part
 from gluetune.core.model import Model
-from gluetune.core.passes import Pass
 from gluetune.data.sources import open_dataset
 from gluetune.errors import UsageError, needing_extra
 from gluetune.methods.small.options import LexiconOptions
@@ -95,7 +95,7 @@ class Lexicon(Part):
         sums = [sum(score * n for score, n in counts.items() if sign * score > 0) for sign in (1, -1)]
         return [*sums, max(counts), min(counts), sum(sums) / counts.total()]
 
-    def rescore(self, run: Pass) -> Tensor:
+    def adjust_logits(self, run: Pass) -> Tensor:
         # An earlier part runs the model as it prepares, while these layers are zero.
         if not len(self.stored):
             return run.scores

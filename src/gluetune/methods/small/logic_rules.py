@@ -7,9 +7,9 @@ from unicodedata import normalize
 import torch
 from torch import Tensor
 
-from gluetune.core.axes import Part
+from gluetune.core.forward import Pass
+from gluetune.core.interfaces import Part
 from gluetune.core.model import Model
-from gluetune.core.passes import Pass
 from gluetune.methods.small.options import LogicOptions
 
 

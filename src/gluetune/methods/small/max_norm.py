@@ -4,9 +4,9 @@ from typing import cast
 
 import torch
 
-from gluetune.core.axes import Part
+from gluetune.core.forward import Clock
+from gluetune.core.interfaces import Part
 from gluetune.core.model import Model
-from gluetune.core.passes import Clock
 from gluetune.methods.small.head import WordHead
 from gluetune.methods.small.options import MaxNormOptions
 

@@ -5,7 +5,7 @@ from typing import cast
 import torch
 from torch import nn
 
-from gluetune.core.axes import Lesson, Part
+from gluetune.core.interfaces import Lesson, Part
 from gluetune.core.model import Model
 from gluetune.methods.small.backbone import vectors_of
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import embedding, embedding_bag, logsigmoid
 
-from gluetune.core.axes import Lesson, Part
+from gluetune.core.interfaces import Lesson, Part
 from gluetune.core.model import Model
 from gluetune.data.phrases import sentences_and_phrases
 from gluetune.methods.small.backbone import vectors_of

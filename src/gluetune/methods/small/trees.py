@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from gluetune.backbones.dropout import Dropout
-from gluetune.core.axes import Findings, Lesson
-from gluetune.core.batch import Indices, Line, Tokens, on
-from gluetune.core.passes import Pass
+from gluetune.core.batch import Indices, Tokens, TokenSequence, on
+from gluetune.core.forward import Pass
+from gluetune.core.interfaces import Findings, Lesson
 from gluetune.messages import Notice
 from gluetune.methods.small.backbone import Network, WordBackbone, kept_lengths
 from gluetune.methods.small.options import VectorOptions
@@ -82,19 +82,20 @@ class TreeBackbone(WordBackbone):
 
     def lines(
         self, examples: Sequence[Example], texts: Sequence[Sequence[str]], most: int
-    ) -> list[tuple[list[Line], bool]]:
+    ) -> list[tuple[list[TokenSequence], bool]]:
         made = []
         for example, own in zip(examples, texts, strict=True):
             whole = [self._line(text, example.parse) for text in own]
             lengths = [len(line.ids) for line in whole]
             kept = kept_lengths(lengths, most)
             lines = [
-                Line(line.ids[:count], line.types[:count]) for line, count in zip(whole, kept, strict=True)
+                TokenSequence(line.ids[:count], line.types[:count])
+                for line, count in zip(whole, kept, strict=True)
             ]
             made.append((lines, kept != lengths))
         return made
 
-    def _line(self, text: str, parse: str | None) -> Line:
+    def _line(self, text: str, parse: str | None) -> TokenSequence:
         words = parsed(parse).words if parse else text.split()
         tokens = self.vectors.tokenizer.encode(" ".join(words), add_special_tokens=False)
         ends = list(accumulate(len(word) + 1 for word in words))
@@ -104,7 +105,7 @@ class TreeBackbone(WordBackbone):
             types = [
                 places.setdefault(word, len(places)) for word in zip(types, tokens.word_ids, strict=True)
             ]
-        return Line(tokens.ids or [self.vectors.end], types or [0])
+        return TokenSequence(tokens.ids or [self.vectors.end], types or [0])
 
     def forward(self, run: Pass) -> Tensor:
         tokens, network, device = run.batch.source, self.network, self.vectors.table.device

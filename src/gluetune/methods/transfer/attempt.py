@@ -6,9 +6,9 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from gluetune.core.axes import Lesson
+from gluetune.core.forward import Where
+from gluetune.core.interfaces import Lesson
 from gluetune.core.model import Model
-from gluetune.core.passes import Where
 from gluetune.methods.peft.prompt import SoftPrompt, Text, initial_prompt
 from gluetune.methods.transfer.options import AttemptOptions
 from gluetune.methods.transfer.sources import arrays, prompt_of
@@ -73,6 +73,6 @@ class Attempt(SoftPrompt, Weighing):
         )
         return (self.attention(pooled) @ prompts.amax(1).T / self._temperature).softmax(-1)
 
-    def shares_of_rate(self, model: Model) -> Mapping[nn.Parameter, float]:
+    def lr_multipliers(self, model: Model) -> Mapping[nn.Parameter, float]:
         own = dict.fromkeys(self.attention.parameters(), self.options.attention_rate)
-        return {**super().shares_of_rate(model), **own}
+        return {**super().lr_multipliers(model), **own}

@@ -7,9 +7,9 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from gluetune.core.axes import Feed, Lesson, Part, Projection
+from gluetune.core.forward import Layer, Pass, Site, Where
+from gluetune.core.interfaces import BatchSampler, Lesson, Part, Projection
 from gluetune.core.model import Model
-from gluetune.core.passes import Layer, Pass, Site, Where
 from gluetune.core.seeds import derive
 from gluetune.errors import UsageError
 from gluetune.methods.basic.shuffled import shuffled
@@ -29,7 +29,7 @@ _CODE_GATE_WIDTH, _CODE_GATE_DROPOUT = 768, 0.2
 _HEAD_START = 2.0
 
 
-def redrawn(options: Options, examples: Sequence[Example], batch_size: int, seed: int) -> Feed:
+def redrawn(options: Options, examples: Sequence[Example], batch_size: int, seed: int) -> BatchSampler:
     feed = shuffled(options, examples, batch_size, seed)
     return lambda clock: [replace(row, tags={DRAW: str(derive(seed, clock.step))}) for row in feed(clock)]
 

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gluetune.core.axes import Findings, Lesson
+from gluetune.core.forward import Pass, Where
+from gluetune.core.interfaces import Findings, Lesson
 from gluetune.core.model import BACKBONE, Model, readout_prefix
-from gluetune.core.passes import Pass, Where
 from gluetune.errors import UsageError
 from gluetune.methods.peft.prompt import SoftPrompt, Text, initial_prompt
 from gluetune.methods.transfer.options import MptOptions
@@ -41,12 +41,12 @@ class Decomposed(SoftPrompt):
     def rows(self, text: Text, where: Where) -> Tensor:
         return self.prompt(self._tasks.index(where.run.batch.task))
 
-    def shares_of_rate(self, model: Model) -> Mapping[nn.Parameter, float]:
+    def lr_multipliers(self, model: Model) -> Mapping[nn.Parameter, float]:
         share = self.options.vector_rate
         if share is None:
             on_t5 = transformer_of(model).family.text_to_text
             share = _VECTOR_SHARE_ON_T5 if on_t5 else _VECTOR_SHARE
-        return {**super().shares_of_rate(model), **dict.fromkeys([*self.u, *self.v], share)}
+        return {**super().lr_multipliers(model), **dict.fromkeys([*self.u, *self.v], share)}
 
 
 class Mpt(Decomposed):

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field
 
 from gluetune.methods.peft import PromptOptions
-from gluetune.recipes.request import PathText
+from gluetune.recipes.arguments import PathText
 from gluetune.recipes.spec import Options, Several
 from gluetune.recipes.stages import StagedOptions
 

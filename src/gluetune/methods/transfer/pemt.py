@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gluetune.core.axes import Lesson
 from gluetune.core.batch import on
+from gluetune.core.forward import Layer, Pass, Where
+from gluetune.core.interfaces import Lesson
 from gluetune.core.model import Model
-from gluetune.core.passes import Layer, Pass, Where
 from gluetune.methods.peft import LoraOptions
 from gluetune.methods.peft.bottleneck import Bottleneck
 from gluetune.methods.peft.lora import LowRankUpdate
@@ -42,7 +42,7 @@ class Described(SoftPrompt):
     def rows(self, text: Text, where: Where) -> Tensor:
         return self.prompt
 
-    def shares_of_rate(self, model: Model) -> Mapping[nn.Parameter, float]:
+    def lr_multipliers(self, model: Model) -> Mapping[nn.Parameter, float]:
         """The rate is an adapter's, which suits a head as it is."""
         return {}
 
@@ -79,7 +79,7 @@ class Mixture(nn.Module):
 
     def gates(self, x: Tensor, where: Where) -> Tensor:
         """[S, K], from the mean of `x` over each line's prompt."""
-        slots = where.lines.slots
+        slots = where.lines.num_virtual_tokens
         prompts = x[on(where.device, np.flatnonzero(where.lines.positions[where.places] < slots))]
         return nn.functional.linear(prompts.unflatten(0, (-1, slots)).mean(1), self.gate).float().softmax(-1)
 
@@ -150,7 +150,7 @@ class Pemt(Described, Weighing):
         decodes = where.site.stack == "decoder"
         (gates,) = where.run.notes.pop(mixture) if decodes else [mixture.gates(a, where)]
         # All of an example's candidate answers follow its one source line.
-        line = (tokens.line if tokens is batch.source else tokens.owners)[where.places]
+        line = (tokens.line if tokens is batch.source else tokens.example_index)[where.places]
         place = np.cumsum(np.diff(line, prepend=line[0]) != 0)
         output, experts = mixture(inner(a), a, gates[on(where.device, place)])
         self.weighed(gates, where)

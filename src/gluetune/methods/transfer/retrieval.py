@@ -10,13 +10,13 @@ from gluetune.messages import log
 from gluetune.methods.basic import MixtureOptions
 from gluetune.methods.transfer.options import SpotOptions
 from gluetune.methods.transfer.sources import Array, chosen, names, prompt_from, prompt_of, prompt_options
-from gluetune.recipes.stages import Lab, Source, Stage, Start
+from gluetune.recipes.stages import Source, Stage, StageRunner, Start
 from gluetune.runs.folder import RunFolder
 
 _TOP, _TOP_OF_MIXTURE = 3, 12
 
 
-def spot(options: SpotOptions, lab: Lab) -> Start:
+def spot(options: SpotOptions, lab: StageRunner) -> Start:
     sources = chosen(lab, most=1 if options.retrieval == "none" else None)
     prompts = {source: prompt_from(source, options) for source in sources}
     if options.retrieval == "none":
@@ -56,7 +56,7 @@ def shares(similarities: Sequence[float]) -> list[float]:
     return (kept / kept.sum()).tolist() if kept.any() else [1 / len(kept)] * len(kept)
 
 
-def _most_alike(sources: Sequence[Source], options: SpotOptions, lab: Lab) -> dict[Source, float]:
+def _most_alike(sources: Sequence[Source], options: SpotOptions, lab: StageRunner) -> dict[Source, float]:
     """Every early prompt starts from the same draw, so they differ only by what their tasks taught."""
     own = prompt_options(options)
     early = [
@@ -70,7 +70,7 @@ def _most_alike(sources: Sequence[Source], options: SpotOptions, lab: Lab) -> di
     return dict(ranked[: options.top or (_TOP_OF_MIXTURE if options.retrieval == "mixture" else _TOP)])
 
 
-def _from_mixture(sources: Sequence[Source], options: SpotOptions, lab: Lab) -> Start:
+def _from_mixture(sources: Sequence[Source], options: SpotOptions, lab: StageRunner) -> Start:
     (run,) = lab.train([Stage("prompt-tuning", sources, prompt_options(options))])
     sizes = [min(own.data["train"].n, MixtureOptions().cap) for own in run.read().learned]
     return _start([run], sources, shares(sizes))

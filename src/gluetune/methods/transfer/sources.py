@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 
 from gluetune.errors import UsageError
 from gluetune.methods.peft import PromptOptions
-from gluetune.recipes.stages import Lab, Source, Stage
+from gluetune.recipes.stages import Source, Stage, StageRunner
 from gluetune.runs.folder import RunFolder, damaged
 
 Array = NDArray[np.float32]
@@ -20,7 +20,7 @@ _USUAL = ("glue/mnli", "glue/qnli", "glue/qqp", "glue/sst2", "superglue/record")
 _WITH_PROMPTS = ("prompt-tuning", "spot", "mpt")
 
 
-def chosen(lab: Lab, most: int | None = None) -> Sequence[Source]:
+def chosen(lab: StageRunner, most: int | None = None) -> Sequence[Source]:
     """What --source names, or else the papers' sources. A default is never the task itself."""
     targets = {target.name for target in lab.targets}
     return lab.given or [lab.source(name) for name in _USUAL if name not in targets][:most] or lab.targets

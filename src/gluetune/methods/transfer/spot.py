@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from gluetune.core.axes import Findings, Lesson
+from gluetune.core.interfaces import Findings, Lesson
 from gluetune.core.model import Model
 from gluetune.methods.peft.prompt import PromptTuning, initial_prompt
 from gluetune.methods.transfer.options import SpotOptions

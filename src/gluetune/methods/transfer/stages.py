@@ -12,7 +12,7 @@ from gluetune.methods.transfer.options import (
     PemtSourceOptions,
 )
 from gluetune.methods.transfer.sources import check_run, chosen, names, part_of, prompt_from
-from gluetune.recipes.stages import Lab, Source, Stage, StagedOptions, Start
+from gluetune.recipes.stages import Source, Stage, StagedOptions, StageRunner, Start
 from gluetune.tasks import catalog
 from gluetune.tasks.task import Task
 
@@ -20,7 +20,7 @@ _OF_THE_STAGES = set(StagedOptions.model_fields)
 _CLASSES_NAMED = 6
 
 
-def attempt(options: AttemptOptions, lab: Lab) -> Start:
+def attempt(options: AttemptOptions, lab: StageRunner) -> Start:
     """A prompt per source and, last, any run that trained the attention."""
     sources = chosen(lab)
     needs = [prompt_from(source, options) for source in sources]
@@ -30,7 +30,7 @@ def attempt(options: AttemptOptions, lab: Lab) -> Start:
     return Start(lab.train(needs), names(sources))
 
 
-def mpt(options: MptOptions, lab: Lab) -> Start:
+def mpt(options: MptOptions, lab: StageRunner) -> Start:
     sources = chosen(lab)
     if len(sources) == 1 and (run := sources[0].run) and part_of(run)[0] == "mpt-source":
         check_run(run, ["mpt-source"], length=options.length)
@@ -40,7 +40,7 @@ def mpt(options: MptOptions, lab: Lab) -> Start:
     return Start(lab.train([shared]), names(sources))
 
 
-def mpt_source(options: MptOptions, lab: Lab) -> Start:
+def mpt_source(options: MptOptions, lab: StageRunner) -> Start:
     """A teacher for each of the run's tasks, in their order."""
     sources = lab.given or lab.targets
     if len(sources) != len(lab.targets):
@@ -52,7 +52,7 @@ def mpt_source(options: MptOptions, lab: Lab) -> Start:
     return Start(lab.train(_teachers(sources, options, lab)), names(sources))
 
 
-def _teachers(sources: Sequence[Source], options: MptOptions, lab: Lab) -> list[Stage | Source]:
+def _teachers(sources: Sequence[Source], options: MptOptions, lab: StageRunner) -> list[Stage | Source]:
     for run in filter(None, (source.run for source in sources)):
         check_run(run, ["prompt-tuning", "spot"])
         ((readout, own),) = run.read().recipe["pieces"]["readout"].items()
@@ -66,7 +66,7 @@ def _teachers(sources: Sequence[Source], options: MptOptions, lab: Lab) -> list[
     return [prompt_from(source, options) for source in sources]
 
 
-def pemt(options: PemtOptions, lab: Lab) -> Start:
+def pemt(options: PemtOptions, lab: StageRunner) -> Start:
     sources = chosen(lab)
     descriptions = options.source_descriptions or (None,) * len(sources)
     if len(descriptions) != len(sources):
@@ -84,13 +84,13 @@ def pemt(options: PemtOptions, lab: Lab) -> Start:
     return Start(lab.train(needs), names(sources), _described(options, lab))
 
 
-def pemt_source(options: PemtSourceOptions, lab: Lab) -> Start:
+def pemt_source(options: PemtSourceOptions, lab: StageRunner) -> Start:
     if lab.given:
         raise UsageError("unused_option", "pemt-source learns from no sources. Drop --source, or use pemt.")
     return Start((), (), _described(options, lab))
 
 
-def _described(options: PemtSourceOptions, lab: Lab) -> dict[str, str]:
+def _described(options: PemtSourceOptions, lab: StageRunner) -> dict[str, str]:
     """The run keeps the sentence, because its prompt is as long."""
     return {"description": options.description or describe(lab.tasks[0])}
 
@@ -105,7 +105,7 @@ def describe(task: Task) -> str:
     return f"Given {' and '.join(task.fields).replace('_', ' ')}, the task is to {goal}"
 
 
-def mixda(options: MixdaOptions, lab: Lab) -> Start:
+def mixda(options: MixdaOptions, lab: StageRunner) -> Start:
     """An adapter per domain, which unless told is the text of the task's own training rows."""
     domains = lab.given or lab.targets
     general = lab.source(options.general) if options.general else None

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from gluetune.core.axes import Findings, Lesson, Part
+from gluetune.core.forward import Where
+from gluetune.core.interfaces import Findings, Lesson, Part
 from gluetune.core.model import Model
-from gluetune.core.passes import Where
 from gluetune.methods.survey import survey
 from gluetune.tasks.task import Example
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from gluetune.core.axes import ABSENT
+from gluetune.core.interfaces import ABSENT
 from gluetune.methods.small.backbone import Network, Text
 from gluetune.methods.small.networks.layers import BothWays, attended, hidden_layer, maximum, mean
 from gluetune.methods.small.options import BcnOptions

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
-from gluetune.core.axes import ABSENT
+from gluetune.core.interfaces import ABSENT
 
 State = tuple[Tensor, ...]
 

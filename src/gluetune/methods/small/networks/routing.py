@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from gluetune.core.axes import ABSENT
+from gluetune.core.interfaces import ABSENT
 
 _ITERATIONS, _TINY = 3, 1e-8
 

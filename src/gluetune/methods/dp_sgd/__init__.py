@@ -1,0 +1,47 @@
+"""Differential privacy, which `--epsilon` switches on."""
+
+from pydantic import Field
+
+from gluetune.methods.basic import AdamWOptions
+from gluetune.recipes.spec import Spec
+
+
+class DpSgdOptions(AdamWOptions):
+    clip: float = Field(1.0, gt=0)
+    """C, the largest norm of one row's gradient, over all trained values together."""
+
+
+SPECS = (
+    Spec(
+        name="dp-sgd",
+        slot="step",
+        summary="Clip each row's gradient and add noise, before AdamW. --epsilon turns it on.",
+        build="gluetune.methods.dp_sgd.dp_sgd:DpSgd",
+        options=DpSgdOptions,
+        has={"gradients", "updates"},
+        needs={"trains", "budget"},
+        bars={
+            "mixes_examples": "one row's gradient could not be clipped apart from the others'",
+            "data_state": "what it learns from the rows outside the gradient would get no noise",
+            "several_tasks": "a privacy budget is kept for one data set",
+        },
+        includes=("poisson",),
+        rate_factor=6.0,
+        paper="https://arxiv.org/abs/1607.00133",
+    ),
+    Spec(
+        name="poisson",
+        slot="feed",
+        summary="Each row joins each batch by chance, from the system's entropy. The feed of dp-sgd.",
+        build="gluetune.methods.dp_sgd.dp_sgd:poisson",
+        needs={"budget"},
+    ),
+    Spec(
+        name="dp-lora",
+        slot="bundle",
+        summary="lora under a privacy budget.",
+        needs={"budget"},
+        includes=("lora",),
+        paper="https://arxiv.org/abs/2110.06500",
+    ),
+)

@@ -1,0 +1,1 @@
+"""The automatic choice of a model and a method."""

@@ -1,0 +1,125 @@
+"""Finding the rows that a model has already learned, and leaving them out of its score."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import compress
+from pathlib import Path
+
+from gluetune.data.dataset import Split
+from gluetune.data.sources import open_dataset
+from gluetune.errors import UsageError
+from gluetune.exporting.folder import MANIFEST
+from gluetune.messages import Notice, silenced
+from gluetune.recipes.arguments import PathLike, TrainArguments
+from gluetune.runs.folder import RunFolder
+from gluetune.runs.predictions import read_predictions
+from gluetune.runs.record import Provenance, Record
+from gluetune.runs.seen_rows import SeenRows
+from gluetune.tasks.catalog import BENCHMARKS
+
+_USUAL_OVERLAP = 0.05
+
+
+def upstream_models(args: TrainArguments) -> list[str]:
+    """Return each model, run or task that a request learns from besides its own rows."""
+    named = [args.model, args.init_from, *args.teacher, *args.source]
+    return list(dict.fromkeys(filter(None, named)))
+
+
+def seen_by(model: PathLike) -> SeenRows:
+    """Return the rows that a run or an export has seen. Nothing is known of any other model."""
+    path = Path(model).expanduser()
+    if (folder := RunFolder(path)).is_run():
+        record = folder.read()
+        if record.provenance:
+            return SeenRows.load(folder, record.provenance)
+        if record.command == "ensemble":
+            return SeenRows.union(seen_by(member.path) for member in folder.members())
+        return SeenRows.union(_seen_by_format_1(folder, record))
+    try:
+        manifest = json.loads((path / MANIFEST).read_bytes())
+        return SeenRows(provenance=Provenance(**manifest.get("provenance", {"unhashed_tasks": ["a table"]})))
+    except (OSError, ValueError, TypeError, AttributeError):
+        return SeenRows()
+
+
+def unknown_tables(seen: SeenRows) -> list[str]:
+    """Return the users' tables that were learned without noise, and whose rows cannot be recognised."""
+    return [name for name in seen.provenance.unhashed_tasks if name not in BENCHMARKS]
+
+
+def without_learned_rows(split: Split, seen: SeenRows) -> Split:
+    """Return the rows of `split` that the model has not learned. Leaving the rest out makes it no sample."""
+    unseen = list(compress(split.examples, ~seen.has_learned(split.examples)))
+    return replace(split, examples=unseen, full_size=split.full_size - (len(split) - len(unseen)))
+
+
+def leak_warnings(leaked: int, left: int, seen: SeenRows) -> list[Notice]:
+    warnings = []
+    if leaked:
+        outcome = f"It is of the other {left:,}." if left else "No row is left to score."
+        message = (
+            f"The score leaves out {leaked:,} of the rows, because the model or one that it learned from was "
+            f"trained on them or on near-copies of them. {outcome}"
+        )
+        warnings.append(Notice("leak", message if left else f"{message} Give rows that are new to it."))
+    private_tables = [name for name in seen.provenance.private_tasks if name not in BENCHMARKS]
+    if tables := dict.fromkeys([*unknown_tables(seen), *private_tables]):
+        message = (
+            f"The model learned from {', '.join(tables)}, but has no record of those rows. If any of them "
+            "are scored here, the score is too high."
+        )
+        warnings.append(Notice("leak_unchecked", message))
+    return warnings
+
+
+def benchmark_warnings(splits: Sequence[Split], seen: SeenRows) -> list[Notice]:
+    """A benchmark's split is scored whole. Official ones repeat a few training rows, so only many count."""
+    learned = sum(int(seen.has_learned(split.examples).sum()) for split in splits)
+    if learned <= _USUAL_OVERLAP * (rows := sum(map(len, splits))):
+        return []
+    message = (
+        f"The model was trained on {learned:,} of these {rows:,} rows. A benchmark's split is always scored "
+        "whole, so the score is too high."
+    )
+    return [Notice("leak", message)]
+
+
+def _seen_by_format_1(folder: RunFolder, record: Record) -> Iterator[SeenRows]:
+    """Such a run has no hashes. They can still be made if its table is where it was, with the same rows."""
+    protocol = record.protocol
+    upstream = [name for start in protocol.warm_starts for name in start.partition(" on ")[2].split(" and ")]
+    upstream += [name for source in protocol.sources for name in source.split(" + ")]
+    # A teacher that was a run is named by its method and not as it was given, and had learned the same task.
+    given = record.request.get("teacher", ())
+    upstream += [record.task.name for teacher in protocol.teachers if teacher not in given]
+    yield SeenRows(provenance=Provenance(unhashed_tasks=upstream))
+    models = [*protocol.teachers, *([record.backbone.id] if record.backbone else [])]
+    yield from (seen_by(model) for model in models if Path(model, MANIFEST).is_file())
+    if spent := record.privacy:
+        event = (spent.noise_multiplier, spent.sample_rate, spent.steps)
+        yield SeenRows(provenance=Provenance(private_tasks=[record.task.name], private_runs=[event]))
+        return
+    for task_folder in folder.by_task():
+        if not (learned := task_folder.read()).protocol.trained_rows:
+            continue
+        found = SeenRows(provenance=Provenance(unhashed_tasks=[learned.task.name]))
+        with suppress(UsageError), silenced():
+            found = _recovered(task_folder, learned) or found
+        yield found
+
+
+def _recovered(folder: RunFolder, record: Record) -> SeenRows | None:
+    if not (record.task.columns and record.source and Path(record.source).exists()):
+        return None
+    training = record.data["train"]
+    rows = open_dataset(record.source, like=record.task).corpus().examples[: training.full_size]
+    if Split("", rows, 0).fingerprint == training.fingerprint:
+        return SeenRows.of(record.task, rows)
+    held_ids = {example.id for example in read_predictions(folder.predictions("validation"))[0]}
+    held = [row for row in rows if row.id in held_ids]
+    if Split("", held, 0).fingerprint != record.data["validation"].fingerprint:
+        return None
+    return SeenRows.of(record.task, [row for row in rows if row.id not in held_ids], held)

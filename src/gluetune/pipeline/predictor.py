@@ -1,0 +1,221 @@
+"""A MODEL argument: a run, a hub id or a model folder. Its weights load only when it must predict."""
+
+import os
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from gluetune.analysis.averaging import Average
+from gluetune.data.tables.classes import parse_classes
+from gluetune.data.tables.declaration import declare
+from gluetune.data.tables.options import TableOptions
+from gluetune.errors import UsageError
+from gluetune.messages import Notice
+from gluetune.methods import registry
+from gluetune.recipes.arguments import PathLike, Runtime
+from gluetune.recipes.recipe import Budget, Recipe
+from gluetune.runs.folder import RunFolder
+from gluetune.runs.record import PinnedModel, Privacy, Protocol, Record
+from gluetune.tasks.catalog import find as find_benchmark
+from gluetune.tasks.matching import Match
+from gluetune.tasks.task import NO_ANSWER, Example, Kind, Task
+
+if TYPE_CHECKING:
+    import torch
+
+    from gluetune.backbones.pretrained import Pretrained
+    from gluetune.core.inference import Inferred
+    from gluetune.core.model import Model
+
+
+@dataclass(frozen=True)
+class Predictor:
+    #: One, or an ensemble's.
+    models: Sequence["Model"]
+    recipe: Recipe
+    match: Match
+    batch_size: int | None
+    average: Average | None = None
+
+    @property
+    def device(self) -> "torch.device":
+        return self.models[0].device
+
+    def notices(self) -> list[Notice]:
+        """What the backbones have to say of the rows that they have answered."""
+        from gluetune.core.interfaces import Findings
+
+        findings = Findings()
+        for model in self.models:
+            model.backbone.report(findings)
+        return list(dict.fromkeys(findings.warnings))
+
+    def unless_blank(self, examples: Sequence[Example]) -> "Inferred":
+        """Predict as a call does, but give no answer for a row that has no text."""
+        answered = self([example for example in examples if not example.is_blank])
+        answers = iter(answered.predictions)
+        return answered._replace(
+            predictions=[NO_ANSWER if row.is_blank else next(answers) for row in examples]
+        )
+
+    def __call__(self, examples: Sequence[Example]) -> "Inferred":
+        from gluetune.core.inference import Inferred, infer
+
+        rows = [self.match.example(example) for example in examples]
+        each, cuts = zip(*(infer(model, rows, self.batch_size) for model in self.models), strict=True)
+        predictions = self.average(each) if self.average else each[0]
+        return Inferred(list(map(self.match.prediction, predictions)), max(cuts))
+
+
+@dataclass(frozen=True)
+class OpenModel:
+    #: The task that a user's table is read as. None lets the table say.
+    table_task: Task | None
+    #: Loads the model, ready for rows of the given task.
+    predictor: Callable[[Task], Predictor]
+    backbone: PinnedModel | None
+    protocol: Protocol = field(default_factory=Protocol)
+    metric: str | None = None
+    plugin_hashes: dict[str, str] = field(default_factory=dict)
+    privacy: Privacy | None = None
+
+
+def open_model(
+    model: PathLike,
+    runtime: Runtime,
+    table: TableOptions,
+    rows: Any = None,
+    as_task: str | None = None,
+    *,
+    among_others: bool = False,
+) -> OpenModel:
+    """`--classes` names a checkpoint's outputs, so it is taken out of `table` where it does.
+
+    A joint run answers `as_task`, or else as the task that `rows` belong to.
+    """
+    registry.load_plugins(runtime.plugin)
+    folder = RunFolder(Path(model))
+    if folder.is_run():
+        folder = folder.facing(as_task) if as_task else _facing_rows(folder, rows)
+        return open_run(folder, folder.read_trained(), runtime, among_others=among_others)
+    if runtime.base_model and not among_others:
+        raise UsageError(
+            "bad_option",
+            f"--base-model says where a run's model is, and {os.fspath(model)} is no run. Drop it.",
+        )
+    if as_task:
+        raise UsageError(
+            "bad_option", f"--as-task picks one of a run's tasks, and {os.fspath(model)} is no run. Drop it."
+        )
+    from gluetune.backbones.pretrained import Pretrained
+
+    return _open_checkpoint(Pretrained.find(os.fspath(model), **runtime.permissions), runtime, table)
+
+
+def _facing_rows(folder: RunFolder, rows: Any) -> RunFolder:
+    learned = [own.task for own in folder.read_trained().learned]
+    if len(learned) == 1:
+        return folder
+    if isinstance(rows, str | os.PathLike):
+        with suppress(UsageError):
+            return folder.facing(os.fspath(rows))
+    tables = [task for task in learned if task.columns]
+    if len(tables) == 1 and not (isinstance(rows, str) and find_benchmark(rows)):
+        return folder.facing(tables[0].name)
+    names = ", ".join(task.name for task in learned)
+    raise UsageError(
+        "which_task", f"{folder.path} learned {names}. Say which one answers with --as-task NAME."
+    )
+
+
+def open_run(folder: RunFolder, record: Record, runtime: Runtime, *, among_others: bool = False) -> OpenModel:
+    """With `among_others`, the command loads more runs, and `--base-model` may be meant for one of those."""
+
+    @cache
+    def load() -> tuple[Sequence["Model"], Recipe, Average | None]:
+        from gluetune.training.saved import among_several, load_run
+
+        if not (members := folder.members()):
+            model, recipe = load_run(
+                folder, record, among_several(record, runtime) if among_others else runtime
+            )
+            return [model], recipe, None
+        records = {member: member.read_trained() for member in members}
+        loaded = (load_run(member, each, among_several(each, runtime)) for member, each in records.items())
+        models, recipes = zip(*loaded, strict=True)
+        named = {key: record.recipe[key] for key in ("method", "model", "seed")}
+        # The first member's budget does not hold for them all.
+        budget = record.recipe.get("privacy")
+        named |= {"pieces": {}, "privacy": budget and Budget.model_validate(budget)}
+        return models, recipes[0].model_copy(update=named), Average.of(members)
+
+    def predictor(task: Task) -> Predictor:
+        match = Match(record.task, task)
+        models, recipe, average = load()
+        return Predictor(models, recipe, match, runtime.batch_size, average)
+
+    return OpenModel(
+        record.task,
+        predictor,
+        record.backbone,
+        record.protocol,
+        record.recipe.get("metric"),
+        record.plugin_hashes,
+        record.privacy,
+    )
+
+
+def _open_checkpoint(pretrained: "Pretrained", runtime: Runtime, table: TableOptions) -> OpenModel:
+    from gluetune.training.saved import load_stock
+
+    if not pretrained.labels and not pretrained.family.text_to_text:
+        raise UsageError(
+            "not_a_classifier",
+            f"{pretrained.id} has no classification head. Train it, or score its answers to a prompt with "
+            f"`gluetune train TASK --model {pretrained.id} --method zero-shot`.",
+        )
+    given = table.pop("classes", None)
+    classes = _name_outputs(pretrained, parse_classes(given) if given else ())
+    kind: Kind = "number" if len(pretrained.labels) == 1 else "class"
+    if pretrained.config.problem_type == "multi_label_classification":
+        kind = "multilabel"
+
+    def predictor(task: Task) -> Predictor:
+        learned = replace(task, kind=kind, classes=classes) if pretrained.labels else task
+        match = Match(learned, task)
+        model, recipe = load_stock(pretrained, learned, runtime)
+        return Predictor([model], recipe, match, runtime.batch_size)
+
+    table_task = None
+    if pretrained.labels or classes:
+        paired = table.get("text_pair") or "entailment" in map(str.casefold, classes)
+        columns = dict.fromkeys(["text", "text_pair"] if paired else ["text"], ())
+        table_task = replace(declare("table", kind, classes, columns), columns={})
+    return OpenModel(
+        table_task,
+        predictor,
+        pretrained.pinned()
+        if pretrained.is_folder
+        else PinnedModel(id=pretrained.id, revision=pretrained.revision),
+    )
+
+
+def _name_outputs(pretrained: "Pretrained", given: tuple[str, ...]) -> tuple[str, ...]:
+    own = pretrained.labels
+    if len(own) == 1:
+        return ()
+    if given and own and len(given) != len(own):
+        raise UsageError(
+            "bad_classes", f"--classes has {len(given)} names, and {pretrained.id} has {len(own)} outputs."
+        )
+    if not given and own and all(re.fullmatch(r"LABEL_\d+", name) for name in own):
+        raise UsageError(
+            "unnamed_labels",
+            f"{pretrained.id} calls its outputs only {', '.join(own)}, and a guess could invert them. "
+            "Name them in that order with --classes A,B,…",
+        )
+    return given or own

@@ -1,0 +1,206 @@
+"""What `--epsilon` asks of a request, and what it keeps out of a run."""
+
+import hashlib
+import json
+import secrets
+from collections.abc import Sequence
+from itertools import compress
+from pathlib import Path
+from typing import Any
+
+from gluetune.data.dataset import Split
+from gluetune.data.tables.options import TableOptions
+from gluetune.errors import UsageError
+from gluetune.exporting.folder import MANIFEST
+from gluetune.messages import first_few
+from gluetune.methods import compose
+from gluetune.pipeline.leaks import seen_by, unknown_tables, upstream_models
+from gluetune.privacy import accountant
+from gluetune.privacy.ledger import Ledger
+from gluetune.recipes.arguments import TrainArguments
+from gluetune.recipes.spec import Spec
+from gluetune.runs.folder import RunFolder
+from gluetune.runs.record import Privacy, Provenance, Record
+from gluetune.runs.seen_rows import SeenRows
+from gluetune.tasks.catalog import BENCHMARKS
+from gluetune.tasks.catalog import find as find_benchmark
+from gluetune.tasks.task import Example, Task
+
+#: In place of the training rows' hash, against which anyone could test a guess at a row.
+NO_FINGERPRINT = "private"
+
+
+def validate_arguments(args: TrainArguments, named: Sequence[Spec], task: Any, table: TableOptions) -> None:
+    """Refuse whatever would look at the private rows outside the mechanism."""
+    if args.epsilon is None:
+        if args.delta is not None:
+            raise UsageError("bad_option", "--delta belongs to a privacy budget. Give --epsilon too.")
+        if args.public_start:
+            raise UsageError(
+                "bad_option", "--public-start matters only to a private run. Give --epsilon too."
+            )
+        return
+    _check_step(args, named)
+    reasons = {
+        "--shots": args.shots and "it picks rows by their private labels. Use --limit",
+        "--time-limit": args.time_limit and "the noise is set for a known number of steps. Use --epochs",
+        "--select-on holdout": args.select_on == "holdout"
+        and "private rows must not choose a checkpoint. Give public ones with --validation",
+    }
+    for option, reason in reasons.items():
+        if reason:
+            raise UsageError("not_private", f"{option} cannot go with --epsilon: {reason}.")
+    check_classes_are_declared(task, table, "--epsilon")
+
+
+def check_classes_are_declared(task: Any, table: TableOptions, option: str) -> None:
+    """Refuse to take a table's classes from rows that `option` is meant to protect."""
+    is_benchmark = isinstance(task, str) and find_benchmark(task)
+    if not (is_benchmark or table.get("classes") or table.get("kind") == "number"):
+        raise UsageError(
+            "needs_classes",
+            f"With {option} the label names cannot be read from the rows, since one row could reveal a name. "
+            "Declare them with --classes A,B,C, or give --kind number.",
+        )
+
+
+def _check_step(args: TrainArguments, named: Sequence[Spec]) -> None:
+    if compose.step_of(compose.completed(named)).name not in ("adamw", "dp-sgd"):
+        raise UsageError(
+            "bad_combination",
+            f"--epsilon adds its noise to backpropagated gradients, so it cannot use {args.method}. "
+            "Choose a method that has them, such as lora.",
+        )
+    if "adamw" in (*args.options, *(spec.name for spec in named)):
+        raise UsageError(
+            "bad_option", "With --epsilon the step is dp-sgd, which has adamw's options. Write that instead."
+        )
+
+
+def check_label_range(task: Task, args: TrainArguments) -> None:
+    """Refuse to predict a table's numbers without their range, when the rows themselves may not tell it."""
+    if task.kind == "number" and task.columns and args.label_range is None:
+        raise UsageError(
+            "needs_label_range",
+            "The model must know the scale of the numbers to predict, and may not read it from these "
+            "training rows. Declare it with --label-range LOW,HIGH.",
+        )
+
+
+def check_validation(task: Task, training: Split, scored: Sequence[Split]) -> None:
+    """Refuse validation rows that repeat private training rows, since validation rows count as public."""
+    private_rows = SeenRows.of(task, training.examples)
+    for split in scored:
+        if shared := list(compress(split.examples, private_rows.has_learned(split.examples))):
+            raise UsageError(
+                "not_private",
+                f"The validation split has copies or near-copies of training rows ({_ids(shared)}; "
+                f"{len(shared):,} in all), and --epsilon does not protect validation rows. Remove them from "
+                "one of the two, or give --validation 0.",
+            )
+
+
+def check_upstream(args: TrainArguments, task: Task, training: Split) -> None:
+    """Refuse to learn from a model that saw, or may have seen, any of the private rows without noise.
+
+    Where `training` is empty, the rows are at the sites of a federation, and cannot be compared.
+    """
+    for model in upstream_models(args):
+        seen = seen_by(model) if len(training) else seen_by(model).without_hashes()
+        if shared := list(compress(training.examples, seen.has_read(training.examples))):
+            raise _exposed(model, f"{len(shared):,} of these rows ({_ids(shared)}) or near-copies of them")
+        same_benchmark = task.name in BENCHMARKS and task.name in seen.provenance.unhashed_tasks
+        if same_benchmark or training.fingerprint in _fingerprints(model):
+            raise _exposed(model, "these same rows")
+        tables = unknown_tables(seen) or (["a table"] if _is_another_tools_classifier(model) else [])
+        if tables and not args.public_start:
+            raise UsageError(
+                "not_private",
+                f"{model} learned from {', '.join(tables)} without privacy, and those rows cannot be "
+                "compared with the private ones. If they were public and include none of the private rows, "
+                "declare that with --public-start.",
+            )
+
+
+def _is_another_tools_classifier(model: str) -> bool:
+    """Return whether a folder holds a model that was fine-tuned on labels, with no record of which."""
+    folder = Path(model).expanduser()
+    try:
+        kinds = json.loads((folder / "config.json").read_bytes())["architectures"]
+        return any("ForSequenceClassification" in kind for kind in kinds) and not (folder / MANIFEST).exists()
+    except (OSError, ValueError, LookupError, TypeError):
+        return False
+
+
+def _fingerprints(model: str) -> set[str]:
+    """Return those of the splits that a run read without noise. A run of format 1 has nothing finer."""
+    if not (folder := RunFolder(Path(model))).is_run():
+        return set()
+    return {rows.fingerprint for task in folder.read().learned for rows in task.data.values() if rows.n}
+
+
+def _exposed(model: str, rows: str) -> UsageError:
+    return UsageError(
+        "not_private",
+        f"{model}, or a model that it learned from, saw {rows} without privacy, so --epsilon would not "
+        "protect them. Start from a model that saw only public rows, or remove those rows.",
+    )
+
+
+def _ids(rows: Sequence[Example]) -> str:
+    return f"ids {first_few((row.id for row in rows), 5)}"
+
+
+def register_run(ledger: Ledger, training: Split) -> str:
+    """Tell the ledger that a run starts on exactly these rows, and return the salt that the run must keep."""
+    salt = secrets.token_hex(16)
+    ledger.register_run(salt)
+    ledger.register_run(_ledger_key(salt, training.fingerprint))
+    return salt
+
+
+def _ledger_key(salt: str, fingerprint: str) -> str:
+    return hashlib.sha256(f"{salt} {fingerprint}".encode()).hexdigest()
+
+
+def had_other_rows(earlier: Record, ledger: Ledger, fingerprint: str) -> bool:
+    """Return whether this machine's ledgers show that a run was started on rows with another fingerprint."""
+    if not (salt := earlier.ledger_salt) or ledger.knows_run(_ledger_key(salt, fingerprint)):
+        return False
+    return any(each.knows_run(salt) for each in (ledger, *ledger.neighbours()))
+
+
+def has_same_rows(earlier: Record, folder: RunFolder, ledger: Ledger, training: Split) -> bool:
+    """Return whether a private run was started on these rows, of which only the ledger keeps a hash."""
+    if earlier.ledger_salt:
+        return ledger.knows_run(_ledger_key(earlier.ledger_salt, training.fingerprint))
+    # A run of format 1 did not register. Its steps must at least be in the ledger of these texts.
+    untrained = earlier.status != "finished" and not folder.checkpoint.exists()
+    noise = earlier.recipe["privacy"]["noise_multiplier"]
+    return untrained or any(noise in (None, event.noise_multiplier) for *_, event in ledger.charges())
+
+
+def with_upstream(privacy: Privacy, upstream: Provenance) -> Privacy:
+    """Add the private runs that a model learned from. Their rows are unknown, so they count as the same."""
+    if not upstream.private_runs:
+        return privacy
+    this_run = (privacy.noise_multiplier, privacy.sample_rate, privacy.steps)
+    return composed(privacy, [*upstream.private_runs, this_run])
+
+
+def composed(privacy: Privacy, runs: Sequence[tuple[float, float, int]]) -> Privacy:
+    """Return `privacy` for a model that owes something to each of `runs`, as `Provenance` lists them."""
+    epsilon = accountant.spent(tuple(accountant.Event(*run) for run in runs), privacy.delta).epsilon
+    total = max(privacy.total_epsilon, epsilon)
+    return privacy.model_copy(update={"model_epsilon": epsilon, "total_epsilon": total})
+
+
+def in_words(privacy: Privacy, *, federated: bool) -> str:
+    seen = "any client's uploads" if federated else "this run"
+    if privacy.model_epsilon:
+        seen += ", with the private runs that it learned from,"
+    return (
+        f"Adding or removing any one training row changes the odds of what {seen} can show only within "
+        f"ε = {privacy.model_epsilon or privacy.epsilon:.2f} at δ = {privacy.delta:g}; validation rows are "
+        "not protected."
+    )

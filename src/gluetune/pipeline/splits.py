@@ -1,0 +1,312 @@
+"""Which rows a run trains on, selects on and is scored on."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from gluetune.data import sampling
+from gluetune.data.dataset import Dataset, Split
+from gluetune.data.sources import EXAMPLES, open_dataset
+from gluetune.data.tables.classes import fixed_by_options
+from gluetune.data.tables.options import TableOptions
+from gluetune.errors import UsageError
+from gluetune.messages import Notice, log, silenced
+from gluetune.methods import compose, registry
+from gluetune.pipeline import privacy
+from gluetune.pipeline.leaks import leak_warnings, seen_by, upstream_models, without_learned_rows
+from gluetune.privacy.ledger import Ledger
+from gluetune.recipes.arguments import TrainArguments
+from gluetune.runs.folder import slug
+from gluetune.runs.record import SPLIT_VERSION
+from gluetune.runs.seen_rows import SeenRows
+from gluetune.tasks.catalog import find as find_benchmark
+from gluetune.tasks.metrics import headline_metrics
+from gluetune.tasks.task import Example, Task
+from gluetune.tasks.templates import literal
+
+_VALIDATION_SHARE, _MOST_VALIDATION_ROWS = 0.2, 5000
+_HOLDOUT_SHARE, _MOST_HOLDOUT_ROWS = 0.1, 1000
+
+
+@dataclass
+class TaskSplits:
+    task: Task
+    training: Split
+    #: Cut from the training rows, to choose a checkpoint, class weights or thresholds.
+    holdout: Split | None
+    #: The rows that choose a checkpoint, if any do.
+    selection: list[Split]
+    scored: list[Split]
+    notices: list[Notice]
+    #: Where the rows came from, if they can be read again.
+    address: str | None = None
+    #: That of the training rows, if they are private.
+    ledger: Ledger | None = None
+    #: The scored splits as they were read, if leaked rows have since been left out of `scored`.
+    scored_with_leaks: list[Split] | None = None
+
+    @property
+    def splits(self) -> list[Split]:
+        """Every split as it was read."""
+        return [self.training, *filter(None, [self.holdout]), *(self.scored_with_leaks or self.scored)]
+
+    @property
+    def leak(self) -> int:
+        """How many rows were left out of the score, because the model learns them."""
+        return sum(map(len, self.scored_with_leaks or self.scored)) - sum(map(len, self.scored))
+
+    @property
+    def validation_rows(self) -> list[Example]:
+        """The rows that are scored or choose a checkpoint. They may also set the confidences."""
+        return [row for split in (*self.scored, *self.selection) for row in split.examples]
+
+    @property
+    def learned(self) -> list[Example]:
+        """The rows whose labels the model is fitted to."""
+        return [*self.training.examples, *(self.holdout.examples if self.holdout else ())]
+
+
+def split_tasks(
+    sources: Sequence[Any],
+    args: TrainArguments,
+    table: TableOptions,
+    *,
+    takes_steps: bool,
+    split_version: int = SPLIT_VERSION,
+) -> list[TaskSplits]:
+    """Among several tasks, the options for tables apply to each table and to no benchmark."""
+    several = len(sources) > 1
+    if several and isinstance(args.validation, str):
+        raise UsageError(
+            "bad_option", "--validation FILE fits one task. Give each task as a folder of splits."
+        )
+    tasks: list[TaskSplits] = []
+    for source in sources:
+        own_table: TableOptions = (
+            {} if several and isinstance(source, str) and find_benchmark(source) else table
+        )
+        dividing = _divide_privately if args.epsilon else divide
+        rows = dividing(source, args, own_table, takes_steps=takes_steps, split_version=split_version)
+        headline_metrics(rows.task, args.metric)
+        if slug(rows.task.name) in (slug(own.task.name) for own in tasks):
+            raise UsageError(
+                "same_task", f"Two of the tasks are called {rows.task.name}. Rename or drop one."
+            )
+        tasks.append(replace(rows, task=_with_prefix(rows.task)) if several else rows)
+    return [without_leaks(rows, tasks, args) for rows in tasks]
+
+
+def without_leaks(rows: TaskSplits, tasks: Sequence[TaskSplits], args: TrainArguments) -> TaskSplits:
+    """Leave out of a task's score the rows that the run or any upstream run learns.
+
+    A benchmark's own rows are scored whole, as everyone else scores them.
+    """
+    if not rows.scored or not (rows.task.columns or isinstance(args.validation, str)):
+        return rows
+    trained = tasks if compose.reads_training_rows(args) and not args.epsilon else ()
+    seen = SeenRows.union(
+        [*map(seen_by, upstream_models(args)), *(SeenRows.of(task.task, task.learned) for task in trained)]
+    )
+    scored, selection = (
+        list(filter(len, (without_learned_rows(split, seen) for split in splits)))
+        for splits in (rows.scored, rows.selection)
+    )
+    if args.select_on == "holdout":
+        selection = rows.selection
+    if rows.selection and not selection:
+        raise UsageError(
+            "leak",
+            f"Every validation row of {rows.task.name} is also a training row, so --select-on has no rows to "
+            "choose by. Give other rows with --validation.",
+        )
+    kept = replace(rows, scored=scored, selection=selection, scored_with_leaks=rows.scored)
+    return replace(kept, notices=rows.notices + leak_warnings(kept.leak, sum(map(len, scored)), seen))
+
+
+def with_label_range(task: Task, args: TrainArguments) -> Task:
+    """Return `task` with the range that `--label-range` declares in place of the one that its rows have."""
+    if args.label_range is None:
+        return task
+    if task.kind != "number" or not task.columns:
+        raise UsageError(
+            "bad_option",
+            f"--label-range is for a table whose labels are numbers to predict, which {task.name} is not. "
+            "Drop it, or give --kind number.",
+        )
+    return replace(task, bounds=args.label_range)
+
+
+def _check_labels_are_in_range(training: Split, args: TrainArguments) -> None:
+    """A few outliers may lie outside the range. If most labels do, it is on another scale than they are."""
+    if args.label_range is None:
+        return
+    low, high = args.label_range
+    inside = sum(isinstance(row.label, int | float) and low <= row.label <= high for row in training.examples)
+    if 2 * inside < len(training):
+        raise UsageError(
+            "bad_option",
+            f"Most labels lie outside --label-range {low:g},{high:g}. Give the range in the labels' unit.",
+        )
+
+
+def _with_prefix(task: Task) -> Task:
+    """T5 has one output layer for all tasks, so only a prefix tells it which table a text is from."""
+    if not task.columns or (prompt := task.prompts.get("seq2seq")) is None:
+        return task
+    named = replace(prompt, template=f"{literal(task.name)} {prompt.template}")
+    return replace(task, prompts={**task.prompts, "seq2seq": named})
+
+
+def joined(tasks: Sequence[TaskSplits]) -> Split:
+    """All the training rows. Among several tasks, each row says which it is from."""
+    if len(tasks) == 1:
+        return tasks[0].training
+    examples = [
+        replace(row, id=f"{own.task.name} {row.id}", task=own.task.name)
+        for own in tasks
+        for row in own.training.examples
+    ]
+    return Split("train", examples, sum(own.training.full_size for own in tasks))
+
+
+def divide(
+    source: Any,
+    args: TrainArguments,
+    table: TableOptions,
+    *,
+    takes_steps: bool,
+    split_version: int = SPLIT_VERSION,
+) -> TaskSplits:
+    """The automatic choice and the methods that take no steps hold out rows for themselves."""
+    try:
+        dataset = open_dataset(source, data_dir=args.data_dir, keep=args.columns, **table)
+    except UsageError as error:
+        needs_no_labels = registry.mentions(args.method, "zero-shot") and table.get("classes")
+        if not (error.code == "missing_label" and needs_no_labels):
+            raise
+        return _unlabelled(open_dataset(source, labels=False, **table))
+    task, seed = with_label_range(dataset.task, args), args.data_seed
+    training, scored = _training_and_scored(dataset, args, table, split_version)
+    if args.epsilon and (task.columns or isinstance(args.validation, str)):
+        privacy.check_validation(task, training, scored)
+    _check_labels_are_in_range(training, args)
+    if args.select_on in ("half", "validation") and not scored:
+        raise UsageError(
+            "bad_option", f"--select-on {args.select_on} needs validation rows. Give --validation."
+        )
+    if task.columns and args.columns:  # They are for training, and predictions would keep their text.
+        scored = [replace(own, examples=[replace(row, tags=None) for row in own.examples]) for own in scored]
+    holdout = None
+    wanted = args.select_on == "holdout" or (task.has_decisions_to_fit(args.metric) and not args.epsilon)
+    if wanted and takes_steps and not args.automatic:
+        training, holdout = sampling.hold_out(
+            task,
+            training,
+            _HOLDOUT_SHARE,
+            seed,
+            name="holdout",
+            at_most=_MOST_HOLDOUT_ROWS,
+            join_near_copies=split_version > 1,
+        )
+    if args.shots:
+        training = sampling.shots(task, training, args.shots, seed)
+    if args.limit:
+        training = sampling.limit(training, args.limit, seed)
+        if split_version > 1 and not compose.reads_training_rows(args):  # Scoring is all that it does.
+            scored = [sampling.limit(split, args.limit, seed, whole_groups=True) for split in scored]
+    if args.select_on == "half":
+        selection, scored = map(list, zip(*(sampling.halves(split, seed) for split in scored), strict=True))
+    else:
+        choosing = {"none": [], "holdout": [holdout] if holdout else [], "validation": scored}
+        selection = choosing[args.select_on]
+    rows = TaskSplits(
+        task, replace(training, name="train"), holdout, selection, scored, dataset.notices, _address(source)
+    )
+    if args.epsilon:
+        privacy.check_upstream(args, task, rows.training)
+        rows.ledger = Ledger.of(dataset.split(_training_name(dataset, args)).examples)
+    return rows
+
+
+def _divide_privately(
+    source: Any, args: TrainArguments, table: TableOptions, *, takes_steps: bool, split_version: int
+) -> TaskSplits:
+    """Keeps nothing that the training rows themselves revealed: no notice, range, numbering or path."""
+    table = fixed_by_options(table)
+    with silenced():  # What a reader says of a table, such as the labels that it found, comes from the rows.
+        rows = divide(source, args, table, takes_steps=takes_steps, split_version=split_version)
+    if not rows.task.columns:
+        return replace(rows, notices=[])
+    if split_version > 1:
+        privacy.check_label_range(rows.task, args)
+    reading = rows.task.reading and replace(rows.task.reading, numbering={})
+    task = replace(rows.task, bounds=args.label_range, reading=reading)
+    return replace(rows, task=task, notices=[], address=None)
+
+
+def _address(source: Any) -> str | None:
+    if not isinstance(source, str | os.PathLike) or source == "-":
+        return None
+    packaged = isinstance(source, str) and (source in EXAMPLES or find_benchmark(source))
+    return str(Path(source).resolve()) if not packaged and Path(source).exists() else str(source)
+
+
+def _unlabelled(dataset: Dataset) -> TaskSplits:
+    """Class names are all that `zero-shot` needs, so its table may have no labels."""
+    return TaskSplits(dataset.task, replace(dataset.splits()[0], name="train"), None, [], [], dataset.notices)
+
+
+def _training_name(dataset: Dataset, args: TrainArguments) -> str:
+    if args.train_split in (*dataset.scored, *["test"] * (not dataset.task.columns)):
+        raise UsageError(
+            "bad_option", f"--train-split {args.train_split} names the scored rows. Choose another."
+        )
+    if args.train_split:
+        return args.train_split
+    name = next((name for name in ("train", "all") if name in dataset.readers), None)
+    if name is None:
+        raise UsageError(
+            "no_training_rows",
+            f"{dataset.task.name} has no training split. Train on another task, then `evaluate` on this.",
+        )
+    return name
+
+
+def _training_and_scored(
+    dataset: Dataset, args: TrainArguments, table: TableOptions, split_version: int
+) -> tuple[Split, list[Split]]:
+    task, name = dataset.task, _training_name(dataset, args)
+    dataset.split(name)  # One split, where `labelled_splits` would take a family of them.
+    (training,) = dataset.labelled_splits(name)
+    if task.kind == "class" and len(task.classes) < 2:
+        raise UsageError(
+            "one_class", f"Every row of {task.name} has the same label, so there is nothing to learn."
+        )
+    # Rows of the user's choosing must never pass for a benchmark's official split.
+    own_name = "validation" if task.columns else "unofficial"
+    if isinstance(args.validation, str):
+        given = open_dataset(args.validation, data_dir=args.data_dir, like=task, **table)
+        if given.task != task:
+            raise UsageError("bad_option", f"--validation {args.validation} is another task. Give a file.")
+        splits = given.labelled_splits()
+        dataset.notices += given.notices
+        return training, [replace(split, name=own_name) for split in splits] if len(splits) == 1 else splits
+    if args.validation is None and dataset.scored != (name,):
+        return training, dataset.labelled_splits()
+    if args.validation == 0 or (args.validation is None and (args.automatic or args.epsilon)):
+        return training, []
+    at_most = None if args.validation else _MOST_VALIDATION_ROWS
+    share = args.validation or _VALIDATION_SHARE
+    seed = args.data_seed
+    if not task.columns or split_version == 1:
+        training, held = sampling.hold_out(
+            task, training, share, seed, name=own_name, at_most=at_most, join_near_copies=False
+        )
+    elif args.epsilon:
+        training, held = sampling.hold_out_privately(task, training, share, seed)
+    else:
+        training, held = sampling.hold_out_by_hash(task, training, share, seed, at_most=at_most)
+    log.info("Holding out %s rows for validation.", f"{len(held):,}")
+    return training, [held]

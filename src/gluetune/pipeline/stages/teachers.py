@@ -1,0 +1,155 @@
+"""The models that --teacher names, and which of a run's tasks each one teaches."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from gluetune.core.model import Model
+from gluetune.data.dataset import Split
+from gluetune.errors import UsageError
+from gluetune.files import digest
+from gluetune.messages import log
+from gluetune.pipeline.predictor import OpenModel, Predictor, open_model
+from gluetune.pipeline.stages.cached_results import remembered
+from gluetune.recipes.arguments import Runtime, TrainArguments
+from gluetune.runs.folder import RunFolder
+from gluetune.tasks.matching import Match
+from gluetune.tasks.task import Example, Prediction, Task
+
+_SHARED_WITH_THE_STUDENT = {
+    "device",
+    "precision",
+    "plugin",
+    "base_model",
+    "trust_remote_code",
+    "allow_pickle",
+}
+_RENAME = "If those are other names for the task's classes, rename them under id2label in its config.json."
+
+
+@dataclass
+class Teacher:
+    spelled: str
+    task: Task
+    runtime: Runtime
+
+    @cached_property
+    def run(self) -> RunFolder | None:
+        """A joint run teaches as the task of the same name."""
+        folder = RunFolder(Path(self.spelled))
+        if not folder.exists():
+            return None
+        with self._named():
+            return folder.facing(self.task.name) if folder.read_trained().further_tasks else folder
+
+    @property
+    def models(self) -> list[RunFolder]:
+        """An ensemble's members, or the run itself."""
+        return self.run.members() or [self.run] if self.run else []
+
+    @cached_property
+    def opened(self) -> OpenModel:
+        learned = self.run.read().task if self.run else None
+        with self._named():
+            if learned:
+                Match(learned, self.task)
+            return open_model(
+                self.spelled, self.runtime, {}, as_task=learned.name if learned else None, among_others=True
+            )
+
+    @property
+    def name(self) -> str:
+        if self.run is None:
+            return self.spelled
+        recipe = self.run.read().recipe
+        return " on ".join(filter(None, (recipe["method"], recipe["model"])))
+
+    def predictor(self) -> Predictor:
+        opened = self.opened
+        with self._named():
+            return opened.predictor(self.task)
+
+    def answers(self, examples: Sequence[Example]) -> list[Prediction]:
+        def ask() -> list[object]:
+            predictor = self.predictor()
+            log.info("Asking the teacher about %s rows.", f"{len(examples):,}")
+            return list(map(asdict, predictor(examples).predictions))
+
+        # Weights alone are too little: a prompt or the order of the label names also decides the answers.
+        backbone = self.opened.backbone
+        key = [
+            backbone and [backbone.revision, backbone.files],
+            *(digest(file) for own in self.models for file in (own.record_file, own.weights)),
+            repr((self.opened.table_task, self.task)),
+            self.runtime.precision,
+            Split("", examples, 0).fingerprint,
+        ]
+        return [_prediction(**own) for own in remembered("the teacher's answers", key, ask)]
+
+    @contextmanager
+    def _named(self) -> Iterator[None]:
+        try:
+            yield
+        except UsageError as error:
+            reason = error.message
+            # Their remedy, --classes, is the task's here.
+            if error.code in ("unnamed_labels", "wrong_labels"):
+                reason = f"{reason.rpartition('. ')[0]}. {'Give another teacher.' if self.run else _RENAME}"
+            raise UsageError(
+                error.code, f"--teacher {self.spelled} cannot teach {self.task.name}. {reason}"
+            ) from None
+
+
+class Teachers:
+    def __init__(self, args: TrainArguments, tasks: Sequence[Task]) -> None:
+        runtime = Runtime(**args.model_dump(include=_SHARED_WITH_THE_STUDENT))
+        self._first = tasks[0].name
+        self._by_task: dict[str, Teacher] = {}
+        for spelled in args.teacher:
+            for task in _taught_by(spelled, tasks):
+                if task.name in self._by_task:
+                    raise UsageError(
+                        "bad_teacher",
+                        f"{task.name} has two teachers. Join them with `gluetune ensemble` first.",
+                    )
+                self._by_task[task.name] = Teacher(spelled, task, runtime)
+
+    def teach(self, task: Task) -> bool:
+        return task.name in self._by_task
+
+    def names(self) -> list[str]:
+        return list(dict.fromkeys(teacher.name for teacher in self._by_task.values()))
+
+    def answers(self, examples: Sequence[Example]) -> list[Prediction | None]:
+        found: dict[int, Prediction] = {}
+        for name, teacher in self._by_task.items():
+            own = {at: row for at, row in enumerate(examples) if (row.task or self._first) == name}
+            found |= zip(own, teacher.answers(list(own.values())) if own else (), strict=True)
+        return list(map(found.get, range(len(examples))))
+
+    def model(self, task: Task) -> Model:
+        """A new copy, which the caller may change."""
+        teacher = replace(self._by_task[task.name])
+        if teacher.run:
+            teacher.run.read_single("a method that reads its teacher's layers")
+        return teacher.predictor().models[0]
+
+
+def _taught_by(spelled: str, tasks: Sequence[Task]) -> Sequence[Task]:
+    if len(tasks) == 1:
+        return tasks
+    folder = RunFolder(Path(spelled))
+    learned = {own.task.name for own in folder.read_trained().learned} if folder.exists() else set()
+    if not (taught := [task for task in tasks if task.name in learned]):
+        raise UsageError(
+            "bad_teacher",
+            f"--teacher {spelled} is no run on any of these tasks, so it is unclear which it teaches.",
+        )
+    return taught
+
+
+def _prediction(prediction: str | float | list[str], **rest: object) -> Prediction:
+    label = tuple(prediction) if isinstance(prediction, list) else prediction
+    return Prediction(label, **rest)  # type: ignore[arg-type]

@@ -1,0 +1,77 @@
+"""What is wrong with a request whatever its rows and its model are."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from gluetune.data.tables.options import TableOptions, flag
+from gluetune.data.units import classes_of
+from gluetune.errors import UsageError
+from gluetune.messages import first_few
+from gluetune.methods import compose, registry
+from gluetune.pipeline import privacy
+from gluetune.pipeline.splits import TaskSplits
+from gluetune.recipes.arguments import TrainArguments
+from gluetune.recipes.resolve import traits
+from gluetune.runs.folder import RunFolder
+
+
+def validate_arguments(
+    args: TrainArguments, sources: Sequence[Any], table: TableOptions, *, federated: bool = False
+) -> bool:
+    """Also settles the spelling of `args.method`. Returns whether the method takes steps."""
+    registry.load_plugins(args.plugin)
+    if args.teacher and not args.method:
+        args.method = "distill"
+    if args.automatic and (len(sources) > 1 or federated):
+        args.method = "lora" if federated else "full"
+    named = registry.parse(args.method)
+    privacy.validate_arguments(args, named, sources[0], table)
+    specs = compose.completed(compose.requested(args, tasks=len(sources), federated=federated))
+    if args.teacher and "learns_from_teacher" not in traits(specs):
+        raise UsageError(
+            "unused_option", f"{args.method} has no use for --teacher. Add +distill, or drop it."
+        )
+    takes_steps = compose.step_of(specs).steps != 0
+    args.method = compose.spelled(named) or None
+    if not takes_steps:
+        _refuse_step_options(args)
+    if args.automatic and args.select_on not in ("none", "holdout"):
+        raise UsageError("bad_option", "The automatic choice selects on held-out rows. Drop --select-on.")
+    compose.check_options(args.options)
+    return takes_steps
+
+
+def _refuse_step_options(args: TrainArguments) -> None:
+    given = args.model_dump(
+        include={"epochs", "steps", "rounds", "time_limit", "lr", "select_on"}, exclude_defaults=True
+    )
+    if idle := [flag(name) for name, value in given.items() if value]:
+        raise UsageError("bad_option", f"{args.method} takes no steps, so leave out {' and '.join(idle)}.")
+
+
+def check_no_class_is_dropped(args: TrainArguments, tasks: Sequence[TaskSplits], *, declared: bool) -> None:
+    """Refuse to continue a classifier on a table that lacks some of its classes, which it would forget.
+
+    A table most of whose classes are new to the earlier run is another task, and is free to have its own.
+    Where the classes are `declared`, those that are left out of the list are dropped on purpose.
+    """
+    if args.init_from is None or args.epsilon:  # A private run may not say which classes occur.
+        return
+    earlier = RunFolder(Path(args.init_from)).read_single("--init-from")
+    known_tasks = {learned.task.name: learned.task for learned in earlier.learned}
+    for rows in tasks:
+        task, known = rows.task, known_tasks.get(rows.task.name, earlier.task)
+        present = {name.casefold() for row in rows.learned for name in classes_of(task, row)}
+        dropped = [name for name in known.classes if name.casefold() not in present]
+        kept = len(known.classes) - len(dropped)
+        if declared:
+            dropped = [name for name in dropped if name.casefold() in map(str.casefold, task.classes)]
+        if task.columns and known.columns and dropped and kept and 2 * kept >= len(present):
+            raise UsageError(
+                "missing_classes",
+                f"{args.init_from} knows {len(known.classes):,} classes, and {task.name} has no training "
+                f"rows for {len(dropped):,} of them ({first_few(dropped)}), so the model would forget those. "
+                "Train on the old and the new rows together or, to drop classes on purpose, give --classes "
+                "without them.",
+            )

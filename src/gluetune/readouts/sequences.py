@@ -1,0 +1,300 @@
+"""Rendered templates to lines of tokens, within a length limit."""
+
+import re
+from collections.abc import Sequence
+from functools import cache, cached_property
+from itertools import chain, groupby, pairwise
+from typing import Any, NamedTuple
+
+from transformers import PreTrainedTokenizerBase
+
+from gluetune.core.batch import TokenSequence
+from gluetune.data.windows import bounded_batches
+from gluetune.errors import UsageError
+from gluetune.tasks.templates import BLANK, Piece
+
+#: One or two segments of rendered text.
+Text = Sequence[Sequence[Piece]]
+
+# The cuttable field keeps this share of the room, so that it is never lost altogether.
+_KEPT_SHARE = 1 / 8
+# A long field is cut to this many characters for each token of room, or to more if that leaves too few
+# tokens.
+_CHARACTERS_PER_TOKEN = (8, 32, 128)
+# The last tokens before a cut may differ from those of the whole text.
+_UNSURE_TOKENS = 32
+
+
+class _Frame(NamedTuple):
+    """The special tokens around a text's segments. Entry i of `specials` comes before segment i."""
+
+    specials: list[list[int]]
+    special_types: list[list[int]]
+    segment_types: list[int]
+
+
+class Lines(NamedTuple):
+    lines: list[TokenSequence]
+    cut: bool
+
+
+class SequenceBuilder:
+    """Tokenizes rendered templates. A row that spells a special token, such as `[SEP]`, stays plain text."""
+
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        max_length: int,
+        cuttable: str | None,
+        *,
+        open_ended: bool = False,
+        separator: str = "",
+    ) -> None:
+        """An `open_ended` line is one that the model will continue, so nothing closes it.
+
+        The `separator` goes between a pair's texts if the tokeniser, like GPT-2's, puts nothing there.
+        """
+        self.tokenizer = tokenizer
+        self.max_length = max_length
+        #: How many of a line's tokens a soft prompt takes, and the option that says so.
+        self._reserved, self._reserved_by = 0, ""
+        self._cuttable = cuttable
+        self._split_at_special_tokens = cache(self._find_special_tokens)
+        self._frames = {count: self._learn_frame(count) for count in (1, 2)}
+        # In a Unigram vocabulary the special tokens are ordinary pieces too, so text can still yield them.
+        self._spellings = {
+            token: list(chain.from_iterable(self._tokenise([name[:1], name[1:]])))
+            for name, token in zip(tokenizer.all_special_tokens, tokenizer.all_special_ids, strict=True)
+            if token != tokenizer.unk_token_id
+        }
+        pair = self._frames[2]
+        if separator and not pair.specials[1]:
+            (pair.specials[1],) = self.tokenise([separator])
+            pair.special_types[1] = [pair.segment_types[0]] * len(pair.specials[1])
+        if open_ended:
+            self._frames[1].specials[-1] = self._frames[1].special_types[-1] = []
+
+    def reserve(self, tokens: int, option: str) -> None:
+        self._reserved, self._reserved_by = self._reserved + tokens, option
+        if self._reserved >= self.max_length:
+            raise self._no_room()
+
+    @property
+    def room(self) -> int:
+        return self.max_length - self._reserved
+
+    def _no_room(self) -> UsageError:
+        limit = f"--max-length {self.max_length}"
+        return UsageError(
+            "no_room",
+            f"A soft prompt of {self._reserved:,} vectors leaves no room for the text within {limit}. "
+            f"Shorten {self._reserved_by}, or raise --max-length."
+            if self._reserved
+            else f"{limit} leaves no room for the text beside the prompt. Raise it.",
+        )
+
+    def tokenise(self, texts: Sequence[str]) -> list[list[int]]:
+        if not texts:
+            return []
+        return [self._respelled(ids) for ids in self._tokenise(texts)]
+
+    @cached_property
+    def _special_ids(self) -> dict[str, int]:
+        """By spelling, longest first. The mask is left out, since a template has one blank."""
+        tokenizer = self.tokenizer
+        added = {token.content: id for id, token in tokenizer.added_tokens_decoder.items() if token.special}
+        named = dict(zip(tokenizer.all_special_tokens, tokenizer.all_special_ids, strict=True))
+        by_length = sorted((added | named).items(), key=lambda item: -len(item[0]))
+        return {spelling: id for spelling, id in by_length if spelling and id != tokenizer.mask_token_id}
+
+    def with_special_tokens(self, pieces: Sequence[Piece]) -> list[Piece]:
+        """Mark the special tokens that the template's own pieces spell. The fields' pieces are left alone."""
+        marked = []
+        for piece in pieces:
+            if piece.field or piece == BLANK:
+                marked.append(piece)
+            else:
+                marked += self._split_at_special_tokens(piece.text)
+        return marked
+
+    def _find_special_tokens(self, text: str) -> list[Piece]:
+        spellings = "|".join(map(re.escape, self._special_ids))
+        parts = re.split(f"({spellings})", text) if spellings else [text]
+        return [Piece(part, token=self._special_ids.get(part)) for part in parts if part]
+
+    def _respelled(self, ids: list[int]) -> list[int]:
+        if self._spellings.keys().isdisjoint(ids):
+            return ids
+        return [piece for token in ids for piece in self._spellings.get(token, [token])]
+
+    def _tokenise(self, texts: Sequence[str]) -> list[list[int]]:
+        return self.tokenizer(
+            list(texts),
+            add_special_tokens=False,
+            split_special_tokens=True,
+            return_attention_mask=False,
+            return_token_type_ids=False,
+            verbose=False,
+        )["input_ids"]
+
+    def continuations(self, texts: Sequence[str]) -> list[list[int]]:
+        """Each text's tokens in mid-line. At a line's start, some tokenisers would add a space."""
+        leads = ["a" if text.startswith(" ") else "\n" for text in texts]
+        joined = self.tokenise([lead + text for lead, text in zip(leads, texts, strict=True)])
+        return [
+            ids[len(lead) :] if ids[: len(lead)] == lead else self.tokenise([text])[0]
+            for text, lead, ids in zip(texts, self.tokenise(leads), joined, strict=True)
+        ]
+
+    def closed(self, texts: Sequence[Sequence[Piece]]) -> list[list[int]]:
+        """Each text's tokens when a word follows it. At the very end, white space is tokenised otherwise."""
+        (word,) = self.continuations(["a"])
+        tokenised = self._tokenise_pieces([_merged([*pieces, Piece("a")]) for pieces in texts])
+        return [list(chain.from_iterable(ids))[: -len(word)] for ids in tokenised]
+
+    @property
+    def opening(self) -> int:
+        """How many special tokens begin a line of one segment."""
+        return len(self._frames[1].specials[0])
+
+    def framed(self, segments: Sequence[Sequence[int]]) -> TokenSequence:
+        frame = self._frames[len(segments)]
+        ids, types = list(frame.specials[0]), list(frame.special_types[0])
+        for index, segment in enumerate(segments):
+            ids += [*segment, *frame.specials[index + 1]]
+            types += [frame.segment_types[index]] * len(segment) + frame.special_types[index + 1]
+        # A tokeniser with no special tokens makes nothing of empty text, and a model needs a position.
+        return TokenSequence(ids, types) if ids else TokenSequence([self.tokenizer.eos_token_id or 0])
+
+    def fitted(self, segments: Sequence[Sequence[int]]) -> TokenSequence:
+        """`framed`, with each segment cut to an equal share of the room if they are too long together."""
+        room = self.room - sum(map(len, self._frames[len(segments)].specials))
+        most = room if sum(map(len, segments)) <= room else room // len(segments)
+        return self.framed([segment[:most] for segment in segments])
+
+    def make(
+        self, texts: Sequence[Text], *, spare: Sequence[int] | None = None, windows: int = 1
+    ) -> list[Lines]:
+        """Each text as a line with room for `spare` more tokens or, if too long, as up to `windows`."""
+        made: list[Lines] = []
+        shortened = (self._shortened(text, self.room * windows) for text in texts)
+        for batch in bounded_batches(shortened, lambda item: _length(item[0])):
+            whole = iter(self._tokenise_pieces([_merged(segment) for text, _ in batch for segment in text]))
+            for text, was_cut in batch:
+                segments = [list(chain.from_iterable(next(whole))) for _ in text]
+                frame_size = sum(map(len, self._frames[len(text)].specials))
+                room = self.room - frame_size - (spare[len(made)] if spare else 0)
+                if sum(map(len, segments)) <= room:
+                    made.append(Lines([self.framed(segments)], was_cut))
+                else:
+                    lines, cut = self._cut(text, room, windows)
+                    made.append(Lines(lines, cut or was_cut))
+        return made
+
+    def _shortened(self, text: Text, tokens: int) -> tuple[Text, bool]:
+        """Drop what lies far past the first `tokens` of each field, since tokenizing it would take gigabytes.
+
+        Returns:
+            The text, and whether anything was dropped.
+        """
+        tokens += _UNSURE_TOKENS
+        if (length := _length(text)) <= tokens * _CHARACTERS_PER_TOKEN[0]:
+            return text, False
+
+        def start_of(field_text: str) -> str:
+            for characters in _CHARACTERS_PER_TOKEN:
+                start = field_text[: tokens * characters]
+                if len(start) == len(field_text) or len(self._tokenise([start])[0]) >= tokens:
+                    break
+            return start
+
+        short = [
+            [piece._replace(text=start_of(piece.text)) if piece.field else piece for piece in segment]
+            for segment in text
+        ]
+        return short, _length(short) < length
+
+    def _cut(self, text: Text, room: int, windows: int) -> Lines:
+        text = [_spaces_moved_forward(segment) for segment in text]
+        pieces = list(chain.from_iterable(text))
+        ids = list(chain.from_iterable(self._tokenise_pieces(text)))
+        sizes = self._sizes_that_fit(pieces, [len(own) for own in ids], room)
+        losses = [len(own) - size for own, size in zip(ids, sizes, strict=True)]
+        sliding = losses.index(max(losses))
+        width = sizes[sliding] or 1
+        starts = range(0, len(ids[sliding]) or 1, width)[:windows]
+        lines = []
+        for start in starts:
+            kept = (own[start if index == sliding else 0 :][: sizes[index]] for index, own in enumerate(ids))
+            lines.append(self.framed([[token for _ in segment for token in next(kept)] for segment in text]))
+        return Lines(lines, cut=sum(losses) > (len(starts) - 1) * width)
+
+    def _sizes_that_fit(self, pieces: Sequence[Piece], sizes: list[int], room: int) -> list[int]:
+        """Shorten the cuttable field first, and then whichever field is longest."""
+        fields = [index for index, piece in enumerate(pieces) if piece.field and sizes[index]]
+        if sum(sizes) - sum(sizes[index] - 1 for index in fields) > room:
+            raise self._no_room()
+        for index in fields:
+            if pieces[index].field == self._cuttable:
+                floor = min(sizes[index], max(1, int(room * _KEPT_SHARE)))
+                sizes[index] = max(floor, sizes[index] - max(0, sum(sizes) - room))
+        sizes = [min(size, room) for size in sizes]
+        for _ in range(sum(sizes) - room):
+            sizes[max(fields, key=sizes.__getitem__)] -= 1
+        return sizes
+
+    def _tokenise_pieces(self, segments: Sequence[Sequence[Piece]]) -> list[list[list[int]]]:
+        plain = [piece.text for segment in segments for piece in segment if not _is_token(piece)]
+        ids, mask = iter(self.tokenise(plain)), self.tokenizer.mask_token_id
+        tokenised: list[list[Any]] = [
+            [
+                [mask if piece == BLANK else piece.token] if _is_token(piece) else next(ids)
+                for piece in segment
+            ]
+            for segment in segments
+        ]
+        for segment, pieces_ids in zip(segments, tokenised, strict=True):
+            for index, (before, piece) in enumerate(pairwise(segment), 1):
+                if before.token is not None and not _is_token(piece):  # This text does not start a line.
+                    (pieces_ids[index],) = self.continuations([piece.text])
+        return tokenised
+
+    def _learn_frame(self, segments: int) -> _Frame:
+        probe = self.tokenizer(*["a"] * segments, return_special_tokens_mask=True)
+        ids = probe["input_ids"]
+        types = probe.get("token_type_ids", [0] * len(ids))
+        plain = [index for index, special in enumerate(probe["special_tokens_mask"]) if not special]
+        size = len(plain) // segments
+        starts, ends = plain[::size], [index + 1 for index in plain[size - 1 :: size]]
+        gaps = [slice(start, end) for start, end in zip([0, *ends], [*starts, None], strict=True)]
+        return _Frame([ids[gap] for gap in gaps], [types[gap] for gap in gaps], [types[at] for at in starts])
+
+
+def _length(text: Text) -> int:
+    return sum([len(piece.text) for segment in text for piece in segment])
+
+
+def _is_token(piece: Piece) -> bool:
+    return piece.token is not None or piece == BLANK
+
+
+def _merged(segment: Sequence[Piece]) -> list[Piece]:
+    """Join the text between blanks and special tokens, so that it is tokenised as the model knows it."""
+    merged = []
+    for are_tokens, run in groupby(segment, _is_token):
+        pieces = list(run)
+        merged += pieces if are_tokens else [Piece("".join(piece.text for piece in pieces), "text")]
+    return [
+        piece._replace(text=piece.text.rstrip(" ")) if following == BLANK else piece
+        for piece, following in zip(merged, [*merged[1:], None], strict=False)
+    ]
+
+
+def _spaces_moved_forward(segment: Sequence[Piece]) -> list[Piece]:
+    """Tokenisers join a space to the word after it, so pieces that are tokenised apart must too."""
+    moved, space = [], ""
+    for piece in segment:
+        text = piece.text if _is_token(piece) else space + piece.text
+        space = " " if text.endswith(" ") else ""
+        moved.append(piece._replace(text=text.removesuffix(" ")))
+    return moved
