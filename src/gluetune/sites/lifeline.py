@@ -6,15 +6,15 @@ That happens even when the parent is killed outright, which Flower alone would n
 import os
 import signal
 import sys
-import threading
 import time
 from importlib.metadata import distribution
+
+from gluetune.processes import end_with_parent
 
 _GRACE_SECONDS = 10
 
 
-def _stop_with_parent() -> None:
-    os.read(0, 1)
+def _stop_process_group() -> None:
     os.killpg(os.getpid(), signal.SIGTERM)
     time.sleep(_GRACE_SECONDS)
     os.killpg(os.getpid(), signal.SIGKILL)
@@ -22,5 +22,5 @@ def _stop_with_parent() -> None:
 
 if __name__ == "__main__":
     del sys.argv[0]
-    threading.Thread(target=_stop_with_parent, daemon=True).start()
+    end_with_parent(_stop_process_group)
     distribution("flwr").entry_points[sys.argv[0]].load()()

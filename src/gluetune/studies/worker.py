@@ -24,6 +24,7 @@ from queue import SimpleQueue
 from typing import IO, Any
 
 from gluetune.messages import Notice, log
+from gluetune.processes import end_with_parent
 from gluetune.runs.folder import RunFolder
 from gluetune.studies.orders import Order, Outcome, perform
 
@@ -150,16 +151,10 @@ def _supervise(child: BaseProcess, order: Order, ended: threading.Event) -> Outc
 
 
 def _perform(order: Order, log_level: int, sender: Connection) -> None:
-    threading.Thread(target=_die_with_parent, daemon=True).start()
+    end_with_parent()
     log.setLevel(log_level)
     with suppress(KeyboardInterrupt):
         sender.send(perform(order))
-
-
-def _die_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
 
 
 if __name__ == "__main__":
