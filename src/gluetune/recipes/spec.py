@@ -62,6 +62,9 @@ TRAITS = {
     "part_state": "state that a part keeps beside the weights",
     "experts": "a mixture of experts",
     "edits_ffn": "an edit of the feed-forward layers",
+    "lora_updates": "LoRA's low-rank updates",
+    "mean_pooling": "a head that reads the mean of the tokens",
+    "dynamic_graph": "a network whose computation graph differs from text to text",
     "soft_prompt": "a soft prompt",
     "reduced_precision": "reduced precision",
     "skips_tokens": "skipping unread tokens in the last block",
@@ -119,6 +122,8 @@ class Spec:
     includes: Sequence[str] = ()
     #: Pieces that come with this one, each unless it would clash or lack what it needs.
     prefers: Sequence[str] = ()
+    #: A trait of the run, such as `budget`, that adds this piece although `--method` does not name it.
+    switched_on_by: str | None = None
     #: By piece, the options that this one changes the defaults of.
     settings: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     #: By trait, the defaults that this one's own options take where the run has it.

@@ -73,6 +73,7 @@ SPECS = (
         summary="Draws among the tasks of a joint run. The default there.",
         build="gluetune.methods.basic.mixture:mixture",
         options=MixtureOptions,
+        switched_on_by="several_tasks",
     ),
     Spec(
         name="full",

@@ -15,6 +15,7 @@ SPECS = (
     Spec(
         name="dp-sgd",
         slot="step",
+        switched_on_by="budget",
         summary="Clip each row's gradient and add noise, before AdamW. --epsilon turns it on.",
         build="gluetune.methods.dp_sgd.dp_sgd:DpSgd",
         options=DpSgdOptions,

@@ -38,6 +38,7 @@ SPECS = (
         slot="course",
         summary="Clients train for a round, and their weights are averaged. --simulate-clients turns it on.",
         options=FederationOptions,
+        switched_on_by="clients",
         needs={"clients", "updates"},
         bars={
             "data_state": "only weights are averaged, and it learns more than those from the rows",

@@ -69,7 +69,7 @@ SPECS = (
         summary="Train a low-rank update beside the frozen query and value projections.",
         build="gluetune.methods.peft.lora:Lora",
         options=LoraOptions,
-        has={"trains", "frozen_backbone"},
+        has={"trains", "frozen_backbone", "lora_updates"},
         needs={"layers", "updates"},
         rates={"adamw": Rate(5e-4, power=1, text_to_text=1e-3)},
         paper="https://arxiv.org/abs/2106.09685",

@@ -161,7 +161,7 @@ SPECS = (
         3e-3,
         "1908.06267",
         "Message passing over the graph of a text's words.",
-        has={"mixes_examples"},
+        has={"mixes_examples", "dynamic_graph"},
         settings=_FROZEN,
     ),
     _model(
@@ -171,6 +171,7 @@ SPECS = (
         3e-3,
         "1503.00075",
         "An LSTM over the text's parse, which learns from every labelled phrase.",
+        has={"dynamic_graph"},
     ),
     _model(
         "mv-rnn",
@@ -179,6 +180,7 @@ SPECS = (
         3e-3,
         "https://aclanthology.org/D13-1170",
         "A vector and a matrix for each phrase of the text's parse.",
+        has={"dynamic_graph"},
     ),
     Spec(
         name="vectors",
