@@ -47,7 +47,7 @@ class Contest:
         with (folder / "tokens.csv").open() as file:
             self.bearers = [{"Authorization": f"Bearer {row['token']}"} for row in csv.DictReader(file)]
         with Board(folder) as opened:
-            gold = np.array([row.label == "yes" for row in opened.exam()[1].tasks[0].rows["test"]])
+            gold = np.array([row.label == "yes" for row in opened.hidden_test()[1].tasks[0].rows["test"]])
         self.folder = folder
         self.files = []
         for error_rate in generator.uniform(0.05, 0.4, ENTRANTS + 1):
@@ -113,8 +113,8 @@ def cpu_seconds(server: subprocess.Popen) -> float:
 
 async def rush(contest: Contest) -> bool:
     with contest.serving() as (http, server):
-        reader, its_end = multiprocessing.Pipe()
-        arguments = str(http.base_url), its_end
+        reader, child_end = multiprocessing.Pipe()
+        arguments = str(http.base_url), child_end
         multiprocessing.get_context("spawn").Process(target=read_ranking, args=arguments).start()
         reader.recv()
         start, idle = time.perf_counter(), cpu_seconds(server)
@@ -168,9 +168,9 @@ def main() -> None:
     options = parser.parse_args()
     log.setLevel(logging.ERROR)
     with tempfile.TemporaryDirectory() as scratch:
-        held = asyncio.run(rush(Contest(Path(scratch, "rush"), options.database, options.metric)))
-        held &= asyncio.run(crash(Contest(Path(scratch, "crash"), options.kill_database, options.metric)))
-    raise SystemExit(int(not held))
+        passed = asyncio.run(rush(Contest(Path(scratch, "rush"), options.database, options.metric)))
+        passed &= asyncio.run(crash(Contest(Path(scratch, "crash"), options.kill_database, options.metric)))
+    raise SystemExit(int(not passed))
 
 
 if __name__ == "__main__":

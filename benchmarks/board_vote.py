@@ -18,9 +18,9 @@ from scipy.stats import norm
 from gluetune import board
 from gluetune.board import deadlines, submissions
 from gluetune.board.accounts import authenticate
+from gluetune.board.schemas import Details
 from gluetune.board.store import Board
 from gluetune.board.uploads import read_upload
-from gluetune.board.views import Details
 from gluetune.messages import log
 
 ROWS, PUBLIC, PROBES, MOST_GAIN = 3000, 900, 49, 4
@@ -55,13 +55,13 @@ def trial(seed: int, folder: Path) -> list[float]:
             path = folder / "answers.csv"
             lines = (f"{row},{label}\n" for row, label in enumerate(CLASSES[answers.astype(int)]))
             path.write_text("id,prediction\n" + "".join(lines))
-            envelope = submissions.Envelope(entrant, deadlines.now(), Details())
-            receipt = submissions.record(opened, envelope, read_upload(opened, path, path.name))
+            upload = submissions.Upload(entrant, deadlines.now(), Details())
+            receipt = submissions.record(opened, upload, read_upload(opened, path, path.name))
             return receipt.score - 50, receipt.stands
 
         shown = np.array([gain if stands else likely_gain(gain) for gain, stands in map(submit, files)])
         public_gain, _ = submit(vote(files, shown))
-        hidden = opened.exam()[1].tasks[0].rows["test"]
+        hidden = opened.hidden_test()[1].tasks[0].rows["test"]
     board.close(folder)
 
     gold, public = np.array([(row.label == "yes", row.public) for row in hidden]).T

@@ -7,7 +7,7 @@ import pytest
 from fastapi.testclient import TestClient
 from sqlalchemy import create_engine, make_url
 
-from gluetune.board.server import site
+from gluetune.board.server import state
 from gluetune.board.server.app import application
 from gluetune.board.store import Board
 from tests.support.boards import Contest, write_messages
@@ -54,7 +54,7 @@ def contest(tmp_path, messages):
 @pytest.fixture
 def connect(database, monkeypatch):
     """Starts one more server in this process, and returns its client."""
-    monkeypatch.setattr(site, "_SECONDS_BETWEEN_LOOKS", 0.05)
+    monkeypatch.setattr(state, "_POLL_SECONDS", 0.05)
     with ExitStack() as servers:
         yield lambda folder, workers=0: servers.enter_context(
             TestClient(

@@ -109,7 +109,7 @@ print(json.dumps([sorted(client), sorted(sys.modules)]))
 
 
 def test_a_missing_extra_is_named(cli, monkeypatch, tmp_path):
-    monkeypatch.delitem(sys.modules, "gluetune.board.server.running", raising=False)
+    monkeypatch.delitem(sys.modules, "gluetune.board.server.app", raising=False)
     monkeypatch.setitem(sys.modules, "uvicorn", None)
     status, output = cli("board", "serve", tmp_path)
     assert (status, 'pip install "gluetune[board]"' in output["error"]["message"]) == (2, True)
@@ -144,7 +144,7 @@ def test_an_entrant_downloads_and_submits_and_a_killed_server_loses_nothing(
             return response
 
         monkeypatch.setattr(httpx, "request", losing_a_reply)
-        monkeypatch.setattr(client, "_PAUSES", [0])
+        monkeypatch.setattr(client, "_RETRY_SECONDS", [0])
         receipt = cli(
             "board", "submit", f"{url}/", tmp_path / "mine.csv", "--method", "Zoë's", "--extra-data"
         )[1]

@@ -11,9 +11,9 @@ from sqlalchemy import text
 
 import gluetune
 from gluetune import UsageError, board
-from gluetune.board.deadlines import parse_deadline, spelled
+from gluetune.board.client import next_steps
+from gluetune.board.deadlines import format_time, parse_deadline
 from gluetune.board.models import Base
-from gluetune.board.steps import next_steps
 from gluetune.board.store import Board
 from gluetune.data.sources import open_dataset
 from gluetune.tasks.catalog import SUITES
@@ -34,7 +34,7 @@ def test_a_lone_file_is_wholly_hidden_and_its_order_and_ids_tell_nothing(contest
     assert list(rows[0]) == ["id", "text"]
     assert [row["id"] for row in rows] == [str(number) for number in range(333)]
     assert [row["text"] for row in rows] == [
-        f"message number {row.own_id.split('-')[1]}" for row in made.rows
+        f"message number {row.source_id.split('-')[1]}" for row in made.rows
     ]
     assert 60 < sum(row.label == "ham" for row in made.rows[:166]) < 106
     assert len(made.public) == 100
@@ -45,8 +45,8 @@ def test_a_lone_file_is_wholly_hidden_and_its_order_and_ids_tell_nothing(contest
 
 def test_without_a_seed_each_board_draws_afresh(contest):
     first, second = contest(seed=None), contest(seed=None)
-    assert {row.own_id for row in first.public} != {row.own_id for row in second.public}
-    assert [row.own_id for row in first.rows] != [row.own_id for row in second.rows]
+    assert {row.source_id for row in first.public} != {row.source_id for row in second.public}
+    assert [row.source_id for row in first.rows] != [row.source_id for row in second.rows]
 
 
 @pytest.mark.parametrize(
@@ -117,7 +117,7 @@ def test_groups_and_repeated_texts_stay_on_one_side_and_other_columns_stay_behin
     rows = [(f"=subject {n % 50}", f"body {n % 50}", f"c{n % 50 // 2}", "hint", n % 2) for n in range(100)]
     path = write_csv(tmp_path / "t.csv", ("subject", "body", "customer", "note", "label"), rows)
     made = contest(path, text=["subject", "body"], group="customer")
-    sides = {(int(row.own_id) % 50 // 2, row.public) for row in made.rows}
+    sides = {(int(row.source_id) % 50 // 2, row.public) for row in made.rows}
     assert len(sides) == 25
     shown = read_csv(unpacked(made) / "test.csv")
     assert list(shown[0]) == ["id", "subject", "body"]
@@ -128,20 +128,20 @@ def test_groups_and_repeated_texts_stay_on_one_side_and_other_columns_stay_behin
 def test_a_suite_is_handed_out_in_its_official_layout(contest, made_up_data, suite):
     made = contest(suite.name, data_dir=made_up_data)
     download = unpacked(made)
-    assert [each.task.name for each in made.exam.tasks if each.diagnostic] == [
+    assert [each.task.name for each in made.hidden_test.tasks if each.diagnostic] == [
         d.name for d in suite.diagnostics
     ]
     assert not [
         path for path in download.rglob("*") if path.name.startswith(("dev", "val", "diagnostic-full"))
     ]
-    for hidden in made.exam.tasks:
+    for hidden in made.hidden_test.tasks:
         ours, theirs = (open_dataset(hidden.task.name, data_dir=each) for each in (made_up_data, download))
         if not hidden.diagnostic:
             assert theirs.split("train").examples == ours.split("train").examples
         for source, (name, rows) in zip(ours.splits(), hidden.rows.items(), strict=True):
             originals = {example.id: example for example in source.examples}
             for row, shown in zip(rows, theirs.split(name).examples, strict=True):
-                original = originals.pop(row.own_id)
+                original = originals.pop(row.source_id)
                 assert (shown.id, shown.group, shown.label) == (row.id, row.group, None)
                 assert shown.tags == row.example().tags
                 assert (shown.fields, shown.choices, shown.spans) == (
@@ -235,7 +235,7 @@ def test_a_lost_database_is_named_and_not_made_afresh(contest):
 def test_a_deadline_keeps_its_zone(given, hour, shown):
     deadline = parse_deadline(given)
     assert deadline.moment == datetime(2999, 7, 1, hour, tzinfo=UTC)
-    assert spelled(*deadline) == shown
+    assert format_time(*deadline) == shown
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import pytest
 from fastapi import Request
 
 from gluetune import UsageError, board
-from gluetune.board.server.guards import read_form
+from gluetune.board.server.security import read_form
 
 MARKUP = '<img src=x onerror="alert(1)">'
 
@@ -45,10 +45,10 @@ def test_forms_from_other_sites_do_nothing(served):
             assert made.http.post(route, data=data, files=files, headers=headers).status_code == 403
     assert made.http.post("/api/submissions", files=file).status_code == 401
     assert made.account()["remaining"] == 5
-    own = made.http.post(
+    accepted = made.http.post(
         "/submit", data={"secret": secret}, files=file, headers={"origin": "http://testserver"}
     )
-    assert "Submission 1 stands" in own.text
+    assert "Submission 1 stands" in accepted.text
 
 
 def test_revoking_a_token_signs_its_holder_out(served):

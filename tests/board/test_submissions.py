@@ -8,7 +8,7 @@ import pytest
 
 from gluetune import board
 from gluetune.analysis.submitted.official import official_text
-from gluetune.board import creation, deadlines, grading
+from gluetune.board import creation, deadlines, scoring
 from gluetune.data.dataset import Split
 from gluetune.data.tables.writing import write_table
 from gluetune.tasks.catalog import BENCHMARKS
@@ -96,14 +96,14 @@ def test_a_bad_file_is_told_its_row_and_costs_no_quota(served):
 def test_predictions_for_the_unshuffled_rows_are_not_scored_as_chance(served, tmp_path):
     rows = [(number, f"=note {number}", ("ham", "spam")[number % 2]) for number in range(60)]
     rows[0] = (0, "ham", "ham")
-    made = served(write_csv(tmp_path / "own.csv", ("id", "text", "label"), rows))
+    made = served(write_csv(tmp_path / "original.csv", ("id", "text", "label"), rows))
 
     def send(rows):
         path = write_csv(tmp_path / "mine.csv", ("id", "text", "prediction"), rows)
         return made.send(path.read_bytes()).json()
 
     assert send(rows)["error"]["code"] == "other_ids"
-    assert send([(row.id, f"'{rows[int(row.own_id)][1]}", row.label) for row in made.rows])["score"] == 100
+    assert send([(row.id, f"'{rows[int(row.source_id)][1]}", row.label) for row in made.rows])["score"] == 100
     assert send([(row.id, "left out", "ham") for row in made.rows])["number"] == 2
 
 
@@ -165,21 +165,21 @@ def test_of_twenty_at_once_through_two_servers_exactly_the_quota_is_scored(serve
 
 def test_a_score_that_rests_on_an_old_standing_is_decided_again(served, monkeypatch):
     made = served()
-    mark = grading.mark
+    score_part = scoring.score_part
 
     def overtaken(*arguments):
-        monkeypatch.setattr(grading, "mark", mark)
+        monkeypatch.setattr(scoring, "score_part", score_part)
         assert made.send(made.file(10)).json()["number"] == 1
-        return mark(*arguments)
+        return score_part(*arguments)
 
-    monkeypatch.setattr(grading, "mark", overtaken)
+    monkeypatch.setattr(scoring, "score_part", overtaken)
     receipt = made.send(made.file(30)).json()
     assert (receipt["number"], receipt["stands"], receipt["score"]) == (2, False, 90)
 
 
 def test_a_crash_in_scoring_costs_nothing_and_tells_nothing(served, monkeypatch):
     made = served()
-    monkeypatch.setattr(grading, "mark", lambda *_: {}["the label of row 7 is spam"])
+    monkeypatch.setattr(scoring, "score_part", lambda *_: {}["the label of row 7 is spam"])
     response = made.send(made.file())
     assert (response.status_code, "spam" in response.text) == (500, False)
     assert response.headers["content-security-policy"].startswith("default-src 'none'")
@@ -219,7 +219,7 @@ def test_before_closing_no_response_depends_on_a_private_label_and_no_error_on_a
 def test_several_tasks_take_a_zip_and_are_ranked_by_their_mean(served, tmp_path, messages):
     ratings = write_csv(tmp_path / "ratings.csv", ("text", "score"), [(f"a b {n}", n / 7) for n in range(40)])
     made = served([messages, ratings])
-    perfect = as_csv({row.id: row.label for row in made.exam.tasks[1].rows["test"]})
+    perfect = as_csv({row.id: row.label for row in made.hidden_test.tasks[1].rows["test"]})
     assert "zip of messages.csv, ratings.csv" in made.send(made.file()).text
     assert "lacks ratings.csv" in made.send(as_zip({"messages.csv": made.file()}), filename="a.zip").text
     broken = as_zip({"messages.csv": made.file(), "ratings.csv": b"id,prediction\n0,nan\n"})
@@ -237,7 +237,7 @@ def test_several_tasks_take_a_zip_and_are_ranked_by_their_mean(served, tmp_path,
 def test_a_suite_shows_its_mean_its_diagnostics_and_the_human_baseline(served, made_up_data, suite, human):
     made = served(suite, data_dir=made_up_data, private=0)
     files = {}
-    for summary, hidden in zip(made.created.tasks, made.exam.tasks, strict=True):
+    for summary, hidden in zip(made.created.tasks, made.hidden_test.tasks, strict=True):
         for name, rows in zip(summary.answer_files, hidden.rows.values(), strict=True):
             labels = [row.label[0] if isinstance(row.label, tuple) else row.label for row in rows]
             split = Split("test", [row.example() for row in rows], len(rows))

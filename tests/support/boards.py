@@ -60,8 +60,8 @@ class Contest:
         gluetune.board.invite(folder, [{"name": name} for name in names], out=tokens)
         self.tokens = {row["name"]: row["token"] for row in read_csv(tokens)}
         with Board(folder) as board:
-            _, self.exam = board.exam()
-        self.rows = next(iter(self.exam.tasks[0].rows.values()))
+            _, self.hidden_test = board.hidden_test()
+        self.rows = next(iter(self.hidden_test.tasks[0].rows.values()))
         self.public = [row for row in self.rows if row.public]
         self.private = [row for row in self.rows if not row.public]
 

@@ -1,6 +1,8 @@
-"""A leaderboard over labels that entrants never see. Each function mirrors the command of its name.
+"""Host or enter a leaderboard whose test labels entrants never see.
 
-Entrants' `download` and `submit` need no extra. The organiser's functions need the `board` extra.
+Each function does what the `gluetune board` command of its name does. `download` and `submit` are for
+entrants, and need no extra. The organiser's functions need the `board` extra, so all are imported on first
+use.
 """
 
 from importlib import import_module
@@ -10,11 +12,11 @@ from gluetune.errors import needing_extra
 
 if TYPE_CHECKING:
     from gluetune.board.accounts import invite, reissue, revoke
+    from gluetune.board.admin import baseline, close, deadline, hide, results
     from gluetune.board.client import download, submit
     from gluetune.board.corrections import correct
     from gluetune.board.creation import create
-    from gluetune.board.organising import baseline, close, deadline, hide, results
-    from gluetune.board.server.running import serve
+    from gluetune.board.server.app import serve
 
 __all__ = [
     "baseline",
@@ -32,21 +34,21 @@ __all__ = [
     "submit",
 ]
 
-_HOMES = {
+_MODULES = {
     **dict.fromkeys(("invite", "reissue", "revoke"), "accounts"),
     **dict.fromkeys(("download", "submit"), "client"),
-    **dict.fromkeys(("baseline", "close", "deadline", "hide", "results"), "organising"),
+    **dict.fromkeys(("baseline", "close", "deadline", "hide", "results"), "admin"),
     "correct": "corrections",
     "create": "creation",
-    "serve": "server.running",
+    "serve": "server.app",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'gluetune.board' has no attribute {name!r}")
     with needing_extra("board", "Hosting a board"):
-        return getattr(import_module(f"gluetune.board.{_HOMES[name]}"), name)
+        return getattr(import_module(f"gluetune.board.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

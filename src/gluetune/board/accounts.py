@@ -1,4 +1,4 @@
-"""Entrants and their tokens: `board invite`, `revoke` and `reissue`."""
+"""Manage entrants and their tokens, for `board invite`, `revoke` and `reissue`."""
 
 import hashlib
 import secrets
@@ -13,8 +13,8 @@ from sqlalchemy.orm import Session
 from gluetune.analysis.submitted.cells import quoted
 from gluetune.api.outputs import check_output
 from gluetune.board.models import Entrant
+from gluetune.board.schemas import clean_name
 from gluetune.board.store import MANIFEST, Board
-from gluetune.board.views import one_line
 from gluetune.data.tables.cells import as_text
 from gluetune.data.tables.options import TableOptions
 from gluetune.data.tables.reading import read_table
@@ -25,12 +25,16 @@ from gluetune.recipes.arguments import Keywords, PathLike, parse
 
 
 class Invited(BaseModel):
+    """The names that `invite` added, and the file that holds their tokens."""
+
     names: list[str]
     out: str
     warnings: list[Notice]
 
 
 class Access(BaseModel):
+    """An entrant's name and their new token, which is None once it is revoked."""
+
     name: str
     token: str | None
 
@@ -38,7 +42,18 @@ class Access(BaseModel):
 def invite(
     folder: PathLike, roster: Any, *, out: PathLike, overwrite: bool = False, **table: Unpack[TableOptions]
 ) -> Invited:
-    """Give each new name in the `name` column of `roster` a token. `out` is the only copy of the tokens."""
+    """Add the roster's new names as entrants, and write their tokens to a file.
+
+    Args:
+        folder: The board's folder.
+        roster: A table, as a path or in memory, with a `name` column.
+        out: The file for the names and tokens. It is the only copy, because the board stores hashes.
+        overwrite: Replace `out` if it exists.
+        **table: Options for reading the roster, such as `sheet`.
+
+    Returns:
+        The names that were added. Those invited before keep their tokens.
+    """
     _, table = parse(Keywords, table)
     target = Path(out)
     check_writable(target)
@@ -46,21 +61,21 @@ def invite(
     names = _read_roster(roster, table)
     with Board(folder) as board, board.writing() as (session, _):
         known = set(session.scalars(select(Entrant.folded_name)))
-        tokens = {name: _new_token() for name in names if folded(name) not in known}
+        tokens = {name: _new_token() for name in names if fold_name(name) not in known}
         if not tokens:
             raise UsageError(
                 "already_invited",
                 "Everyone on the roster is already invited. For a lost token, use `gluetune board reissue`.",
             )
         session.add_all(
-            Entrant(name=name, folded_name=folded(name), token_hash=_hashed(token))
+            Entrant(name=name, folded_name=fold_name(name), token_hash=_hashed(token))
             for name, token in tokens.items()
         )
         session.flush()
-        # Before the commit, so that no account exists whose token was never written down.
+        # The tokens are written before the commit, so that no account exists whose token is lost.
         target.parent.mkdir(parents=True, exist_ok=True)
         target.touch(0o600)
-        target.chmod(0o600)  # The table takes this mode, so no other user can ever read it.
+        target.chmod(0o600)  # write_table keeps this mode, so no other user can ever read the file.
         write_table(target, ({"name": name, "token": token} for name, token in tokens.items()))
     message = f"{len(names) - len(tokens):,} of the names were invited before, and keep their tokens."
     warnings = [Notice("already_invited", message)] if len(tokens) < len(names) else []
@@ -68,16 +83,17 @@ def invite(
 
 
 def revoke(folder: PathLike, name: str) -> Access:
-    """End an entrant's access. Their submissions stay."""
+    """End the access of the entrant `name` to the board in `folder`. Their submissions stay."""
     return _set_token(folder, name, None)
 
 
 def reissue(folder: PathLike, name: str) -> Access:
-    """Replace an entrant's token. Their submissions and spent quota stay."""
+    """Replace the token of the entrant `name`, and return the new one. Submissions and spent quota stay."""
     return _set_token(folder, name, _new_token())
 
 
 def authenticate(board: Board, token: str | None) -> Entrant:
+    """Return the entrant who holds `token`, or raise a `bad_token` error."""
     with board.reading() as session:
         entrant = session.scalar(select(Entrant).where(Entrant.token_hash == _hashed((token or "").strip())))
     if entrant is None:
@@ -86,21 +102,24 @@ def authenticate(board: Board, token: str | None) -> Entrant:
 
 
 def bad_token() -> UsageError:
+    """Return the error for a token that belongs to no entrant."""
     return UsageError(
         "bad_token", "The token is missing, mistyped or revoked. The organiser can issue another."
     )
 
 
-def named(session: Session, name: str) -> Entrant:
+def find_entrant(session: Session, name: str) -> Entrant:
+    """Return the entrant or baseline called `name`, ignoring letter case and spacing."""
     entrants = {entrant.folded_name: entrant for entrant in session.scalars(select(Entrant))}
-    if folded(name) not in entrants:
+    if fold_name(name) not in entrants:
         raise unknown("entrant", name, (entrant.name for entrant in entrants.values()))
-    return entrants[folded(name)]
+    return entrants[fold_name(name)]
 
 
-def checked_name(text: str, place: str) -> str:
+def validate_name(text: str, place: str) -> str:
+    """Return `text` as a clean name, or refuse it with a message that starts with `place`."""
     try:
-        if not folded(name := one_line(text)):
+        if not fold_name(name := clean_name(text)):
             raise ValueError("it is blank")
     except ValueError as error:
         raise UsageError(
@@ -109,12 +128,14 @@ def checked_name(text: str, place: str) -> str:
     return name
 
 
-def folded(name: str) -> str:
+def fold_name(name: str) -> str:
+    """Normalise a name's case, spacing and invisible characters, so that look-alikes compare equal."""
     visible = "".join(each for each in name if unicodedata.category(each) != "Cf")
     return " ".join(unicodedata.normalize("NFKC", visible).casefold().split())
 
 
 def _read_roster(roster: Any, options: TableOptions) -> list[str]:
+    """Return the roster's names in order, refusing a blank or repeated one."""
     table = read_table(roster, options, expect=["name"])
     if table.find("name") is None:
         raise UsageError(
@@ -124,21 +145,22 @@ def _read_roster(roster: Any, options: TableOptions) -> list[str]:
         )
     rows: dict[str, tuple[str, int]] = {}
     for index, cell in enumerate(table.cells("name")):
-        if len(table.columns) == 1 and not folded(as_text(cell)):
+        if len(table.columns) == 1 and not fold_name(as_text(cell)):
             continue
-        name = checked_name(unescape_cell(as_text(cell)), table.place(index))
-        if earlier := rows.get(folded(name)):
+        name = validate_name(unescape_cell(as_text(cell)), table.place(index))
+        if earlier := rows.get(fold_name(name)):
             raise UsageError(
                 "repeated_name",
                 f"{table.place(index)}: {name!r} is also in row {earlier[1]}. Make the names differ.",
             )
-        rows[folded(name)] = name, table.row_numbers[index]
+        rows[fold_name(name)] = name, table.row_numbers[index]
     return [name for name, _ in rows.values()]
 
 
 def _set_token(folder: PathLike, name: str, token: str | None) -> Access:
+    """Store the hash of an entrant's new token, or remove their token if it is None."""
     with Board(folder) as board, board.writing() as (session, _):
-        entrant = named(session, name)
+        entrant = find_entrant(session, name)
         if entrant.baseline:
             raise UsageError("not_an_entrant", f"{entrant.name!r} is a baseline, and has no token.")
         entrant.token_hash = token and _hashed(token)
@@ -151,5 +173,5 @@ def _new_token() -> str:
 
 
 def _hashed(token: str) -> str:
-    """160 random bits cannot be guessed, so they need neither salt nor a slow hash."""
+    """Return a token's SHA-256. Its 160 random bits need neither a salt nor a slow hash."""
     return hashlib.sha256(token.encode(errors="replace")).hexdigest()

@@ -1,4 +1,4 @@
-"""`board create`."""
+"""Create a board's folder, download and database, for `board create`."""
 
 import math
 import secrets
@@ -18,13 +18,13 @@ from gluetune.analysis.submitted import official_file
 from gluetune.analysis.submitted.archive import MAX_MEMBERS
 from gluetune.board import database, passwords
 from gluetune.board.deadlines import parse_deadline
-from gluetune.board.exam import Exam, HiddenTask, as_benchmark
-from gluetune.board.handout import train_options, write_handout
-from gluetune.board.models import State
-from gluetune.board.shuffling import draw
-from gluetune.board.sources import Source, open_sources
+from gluetune.board.download_files import train_options, write_download
+from gluetune.board.hidden_test import HiddenTask, HiddenTest, as_benchmark
+from gluetune.board.models import BoardState
+from gluetune.board.schemas import Description, Limits, Name, Rules, TaskSummary
+from gluetune.board.shuffling import hide_split
+from gluetune.board.sources import TaskSource, open_sources
 from gluetune.board.store import DOWNLOAD, MANIFEST, Manifest
-from gluetune.board.views import Description, Limits, Name, Rules, TaskSummary
 from gluetune.data.tables.options import TableOptions
 from gluetune.errors import UsageError
 from gluetune.messages import Notice
@@ -46,6 +46,8 @@ class _Options(Keywords):
 
 
 class Created(Rules):
+    """The new board's rules, its folder, and the warnings for its organiser."""
+
     folder: str
     warnings: list[Notice]
 
@@ -67,9 +69,27 @@ def create(
     seed: int | None = None,
     **table: Unpack[TableOptions],
 ) -> Created:
-    """Make a board in `folder` from a task, a list of tasks or a suite, hiding the labels of `split`.
+    """Make a board from labelled data, hiding the labels of one split.
 
-    `seed` is for experiments: whoever guesses it can undo the shuffle and knows the public rows.
+    Args:
+        folder: A new or empty folder for the board.
+        tasks: A labelled table, a folder of splits or a benchmark; a list of those; or `glue` or `superglue`.
+        split: The split to hide. By default it is a labelled test split, or else the validation split.
+        private: The fraction of the hidden rows that counts only for the final ranking.
+        closes: The deadline, with a time zone.
+        per_day: An entrant's scored submissions in any 24 hours.
+        total: An entrant's scored submissions in all.
+        database: The address of an empty PostgreSQL database. By default the board uses SQLite in `folder`.
+        title: The pages' heading.
+        metric: The metric to rank by, in place of the task's.
+        max_upload_mb: The largest upload. By default it follows the size of the test rows.
+        data_dir: The folder that holds the benchmarks' files.
+        seed: Fixes the shuffle, for experiments. Whoever guesses it knows the rows' order and the public
+            rows.
+        **table: Options for reading tables, such as `label`.
+
+    Returns:
+        The board's rules, and any warnings.
     """
     given = {name: value for name, value in locals().items() if name in _Options.model_fields}
     options, table = parse(_Options, given | dict(table))
@@ -80,30 +100,32 @@ def create(
 
     target.parent.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(dir=target.parent, prefix=f".{target.name}.") as scratch:
-        draft, handout = Path(scratch, "board"), Path(scratch, "handout")
+        draft, download = Path(scratch, "board"), Path(scratch, "handout")
         draft.mkdir(mode=0o700)
         random = SystemRandom() if seed is None else Random(seed)
-        drawn = [_hide(each, options.private, random, handout, alone=len(sources) == 1) for each in sources]
-        shutil.make_archive(str((draft / DOWNLOAD).with_suffix("").absolute()), "zip", handout)
-        exam = Exam(tasks=[hidden for hidden, _ in drawn])
-        summaries = [summary for _, summary in drawn]
+        shuffled = [
+            _hide_task(each, options.private, random, download, alone=len(sources) == 1) for each in sources
+        ]
+        shutil.make_archive(str((draft / DOWNLOAD).with_suffix("").absolute()), "zip", download)
+        hidden_test = HiddenTest(tasks=[hidden for hidden, _ in shuffled])
+        summaries = [summary for _, summary in shuffled]
         usual_title = _SUITE_TITLES[suite.name] if suite else ", ".join(each.title for each in summaries)
         description = Description(
             title=options.title or usual_title,
             suite=suite.name if suite else None,
             tasks=summaries,
-            higher_is_better=exam.higher_is_better,
+            higher_is_better=hidden_test.higher_is_better,
             private=options.private,
             per_day=options.per_day,
             total=options.total,
             limits=_limits(sources, options.max_upload_mb),
         )
-        state = State(
+        state = BoardState(
             id=secrets.token_hex(8),
             description=description.model_dump(mode="json"),
             closes=deadline.moment if deadline else None,
             time_zone=deadline.zone if deadline else "UTC",
-            exam=exam.pack(),
+            hidden_test=hidden_test.pack(),
         )
         manifest = Manifest(id=state.id, database=passwords.without_password(database))
         (draft / MANIFEST).write_text(manifest.model_dump_json(indent=2), encoding="utf-8")
@@ -124,6 +146,7 @@ def create(
 
 
 def _check_free(folder: Path, address: str | None) -> None:
+    """Refuse a folder that is not empty, or a database that already has tables."""
     if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
         raise UsageError("folder_exists", f"{folder} already exists and is not empty. Name a new folder.")
     if address is None:
@@ -137,20 +160,25 @@ def _check_free(folder: Path, address: str | None) -> None:
         )
 
 
-def _hide(
-    source: Source, private: float, random: Random, handout: Path, *, alone: bool
+def _hide_task(
+    source: TaskSource, private: float, random: Random, download: Path, *, alone: bool
 ) -> tuple[HiddenTask, TaskSummary]:
+    """Shuffle one task's hidden rows, and write its files into the folder `download`.
+
+    Returns:
+        What the board keeps secret about the task, and what it shows.
+    """
     task, benchmark = source.task, as_benchmark(source.task)
-    drawn = {name: draw(task, split, private, random) for name, split in source.hidden.items()}
+    shuffled = {name: hide_split(task, split, private, random) for name, split in source.hidden.items()}
     hidden = HiddenTask(
-        task=task, diagnostic=source.diagnostic, rows={name: kept for name, (_, kept) in drawn.items()}
+        task=task, diagnostic=source.diagnostic, rows={name: kept for name, (_, kept) in shuffled.items()}
     )
     released = {name: split.examples for name, split in source.released.items()}
-    paths = write_handout(
-        handout, task, released | {name: shown for name, (shown, _) in drawn.items()}, alone=alone
+    paths = write_download(
+        download, task, released | {name: shown for name, (shown, _) in shuffled.items()}, alone=alone
     )
     rows = [row for kept in hidden.rows.values() for row in kept]
-    own_file = f"{benchmark.title}.csv"
+    table_name = f"{benchmark.title}.csv"
     return hidden, TaskSummary(
         name=task.name,
         title=benchmark.title,
@@ -160,8 +188,8 @@ def _hide(
         positive=task.positive_class_for(task.metrics),
         rows=len(rows),
         public_rows=sum(row.public for row in rows),
-        test_files=[paths[name] for name in drawn],
-        answer_files=[own_file if task.columns else official_file(benchmark, name) for name in drawn],
+        test_files=[paths[name] for name in shuffled],
+        answer_files=[table_name if task.columns else official_file(benchmark, name) for name in shuffled],
         has_training_rows="train" in released,
         train_options=train_options(task, has_validation_rows=any("validation" in name for name in released)),
         is_benchmark=not task.columns,
@@ -170,8 +198,8 @@ def _hide(
     )
 
 
-def _limits(sources: Sequence[Source], megabytes: int | None) -> Limits:
-    """By default, room for the largest thing that `predict` writes: every text and every probability."""
+def _limits(sources: Sequence[TaskSource], megabytes: int | None) -> Limits:
+    """Return the upload limits. The default has room for all that `predict` writes about every row."""
     if megabytes is None:
         largest = sum(
             200
@@ -189,7 +217,8 @@ def _limits(sources: Sequence[Source], megabytes: int | None) -> Limits:
     )
 
 
-def _fill_database(folder: Path, address: str | None, state: State) -> None:
+def _fill_database(folder: Path, address: str | None, state: BoardState) -> None:
+    """Create the tables, and store the new board's state in them."""
     with database.transaction(database.database_url(address, folder)) as connection:
         database.migrate(connection)
         with Session(connection, expire_on_commit=False) as session:
@@ -198,14 +227,18 @@ def _fill_database(folder: Path, address: str | None, state: State) -> None:
 
 
 def _move(draft: Path, target: Path) -> None:
-    """File by file, since an empty `target` may be a mount or the working folder. The manifest goes last."""
+    """Move the finished board into `target`, with the manifest last.
+
+    It goes file by file, because an empty `target` may be a mount point or the working folder.
+    """
     target.mkdir(exist_ok=True)
     target.chmod(0o700)
     for path in sorted(draft.iterdir(), key=lambda path: path.name == MANIFEST):
         shutil.move(path, target / path.name)
 
 
-def _notices(sources: Sequence[Source], summaries: Sequence[TaskSummary]) -> Iterator[Notice]:
+def _notices(sources: Sequence[TaskSource], summaries: Sequence[TaskSummary]) -> Iterator[Notice]:
+    """Yield warnings about a public part that is too small, and about labels that are published."""
     few = [f"{each.name} has {each.public_rows}" for each in summaries if each.public_rows < _FEW_PUBLIC_ROWS]
     if few:
         yield Notice(

@@ -1,4 +1,4 @@
-"""Connecting to SQLite or PostgreSQL, and bringing the tables up to date."""
+"""Connect to SQLite or PostgreSQL, and migrate the tables to the current schema."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,10 +13,11 @@ from sqlalchemy import URL, Connection, Engine, create_engine, event, exc, make_
 
 from gluetune.errors import RunError, UsageError, needing_extra
 
-_SECONDS_TO_WAIT = 30
+_TIMEOUT_SECONDS = 30
 
 
 def database_url(given: str | None, folder: Path) -> URL:
+    """Return the SQLAlchemy URL of the PostgreSQL address `given` or, without one, of SQLite in `folder`."""
     if given is None:
         return URL.create("sqlite", database=str(folder.absolute() / "board.sqlite"))
     try:
@@ -33,15 +34,16 @@ def database_url(given: str | None, folder: Path) -> URL:
 
 
 def connect(url: URL) -> Engine:
+    """Return an engine for `url`, set up for durable commits and concurrent readers."""
     # `hide_parameters` keeps labels and predictions out of the logs.
     if url.get_backend_name() == "sqlite":
-        engine = create_engine(url, connect_args={"timeout": _SECONDS_TO_WAIT}, hide_parameters=True)
+        engine = create_engine(url, connect_args={"timeout": _TIMEOUT_SECONDS}, hide_parameters=True)
         event.listen(engine, "connect", _configure_sqlite)
         return engine
     with needing_extra("board", "PostgreSQL"):
         return create_engine(
             url,
-            connect_args={"connect_timeout": _SECONDS_TO_WAIT},
+            connect_args={"connect_timeout": _TIMEOUT_SECONDS},
             isolation_level="READ COMMITTED",  # A writer must see what the last holder of its lock wrote.
             pool_pre_ping=True,
             hide_parameters=True,
@@ -55,7 +57,8 @@ def _configure_sqlite(connection: Any, _: Any) -> None:
 
 
 @contextmanager
-def explained(engine: Engine) -> Iterator[None]:
+def explain_errors(engine: Engine) -> Iterator[None]:
+    """Turn the database driver's errors into a `RunError` that names the cause and the remedy."""
     try:
         yield
     except (exc.DBAPIError, exc.TimeoutError) as error:
@@ -70,20 +73,22 @@ def explained(engine: Engine) -> Iterator[None]:
 
 @contextmanager
 def transaction(url: URL) -> Iterator[Connection]:
-    """Yield a connection of its own, for work that is done before a board is open."""
+    """Yield a one-off connection in a transaction, for work that is done before a board is open."""
     engine = connect(url)
     try:
-        with explained(engine), engine.begin() as connection:
+        with explain_errors(engine), engine.begin() as connection:
             yield connection
     finally:
         engine.dispose()
 
 
 def is_empty(connection: Connection) -> bool:
+    """Return whether the database has never been migrated, and so holds no board."""
     return MigrationContext.configure(connection).get_current_revision() is None
 
 
 def migrate(connection: Connection) -> None:
+    """Run the Alembic migrations that the database lacks, or refuse one from a newer gluetune."""
     config = Config(attributes={"connection": connection})
     config.set_main_option("script_location", "gluetune.board:migrations")
     scripts = ScriptDirectory.from_config(config)

@@ -1,4 +1,4 @@
-"""A deadline as people type it, which must say its time zone."""
+"""Parse deadlines as people type them, and show times in the board's time zone."""
 
 import re
 from datetime import UTC, date, datetime, timedelta, timezone, tzinfo
@@ -16,16 +16,20 @@ _EXAMPLES = (
 
 
 class Deadline(NamedTuple):
+    """A moment in UTC, with the zone that the board shows times in: a name, or an offset such as `+0100`."""
+
     moment: datetime
-    #: The zone that the board shows its times in: a name, or an offset such as `+0100`.
     zone: str
 
 
 def now() -> datetime:
+    """Return the current time in UTC. All of the board reads the clock here, so that tests can set it."""
     return datetime.now(UTC)
 
 
 def parse_deadline(given: str | datetime) -> Deadline:
+    """Parse a deadline, refusing one that has no time zone, is ambiguous or has passed."""
+
     def refusal(cause: str) -> UsageError:
         return UsageError("bad_deadline", f"The deadline {str(given)!r} {cause}. {_EXAMPLES}")
 
@@ -40,20 +44,23 @@ def parse_deadline(given: str | datetime) -> Deadline:
         raise refusal("is skipped or repeated when the clocks change, so it needs an offset")
     if moment <= now():
         raise refusal("has passed")
-    named = isinstance(local.tzinfo, ZoneInfo) or local.tzname() in ("UTC", "AoE")
-    return Deadline(moment, str(local.tzinfo) if named else f"{local:%z}")
+    find_entrant = isinstance(local.tzinfo, ZoneInfo) or local.tzname() in ("UTC", "AoE")
+    return Deadline(moment, str(local.tzinfo) if find_entrant else f"{local:%z}")
 
 
 def in_zone(moment: datetime, zone: str) -> datetime:
+    """Return `moment` as local time in `zone`."""
     return moment.astimezone(_zone(zone))
 
 
-def spelled(moment: datetime, zone: str) -> str:
+def format_time(moment: datetime, zone: str) -> str:
+    """Return `moment` as text in `zone`, such as `1 Mar 2031, 17:00 Europe/Berlin`."""
     local = in_zone(moment, zone)
     return f"{local.day} {local:%b %Y, %H:%M} {local.tzname() if zone[0] in '+-' else zone}"
 
 
 def _read(text: str) -> datetime:
+    """Parse an ISO date and time that may end in a zone's name or an offset."""
     time, _, name = text.rpartition(" ")
     zones = {known.casefold(): known for known in (*available_timezones(), "AoE", "UTC")}
     if name.casefold() not in zones:
@@ -65,7 +72,7 @@ def _read(text: str) -> datetime:
 
 
 def _with_time_of_day(text: str) -> datetime:
-    """A bare date would mean the day's first minute, where its author surely meant the last."""
+    """Parse an ISO date and time. A bare date is refused, as it would mean the day's first minute."""
     if len(text) <= len(date.min.isoformat()):
         raise ValueError(text)
     return datetime.fromisoformat(text)

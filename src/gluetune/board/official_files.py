@@ -1,4 +1,4 @@
-"""A benchmark's examples, written as GLUE and SuperGLUE distribute them."""
+"""Write a benchmark's examples in the file formats in which GLUE and SuperGLUE distribute them."""
 
 import json
 import re
@@ -12,7 +12,7 @@ from gluetune.data import official
 from gluetune.tasks.benchmark import Benchmark
 from gluetune.tasks.task import Example, Task
 
-_Entry = dict[str, Any]
+_JsonObject = dict[str, Any]
 
 _PAIR = "index|sentence1|sentence2"
 _MRPC = "#1 ID|#2 ID|#1 String|#2 String"
@@ -36,13 +36,14 @@ _BREAKS_A_ROW = str.maketrans("\t\r\n", "   ")
 
 
 def official_path(benchmark: Benchmark, split: str) -> Path:
-    """Inside a data folder."""
+    """Return the path of a benchmark's split inside a data folder."""
     if benchmark.name == "glue/ax":
         return Path(benchmark.folder, "diagnostic.tsv")
     return official.locate(benchmark, Path(benchmark.folder), split)
 
 
 def write_official(path: Path, task: Task, examples: Sequence[Example]) -> None:
+    """Write examples as GLUE's TSV or SuperGLUE's JSON Lines, according to the suffix of `path`."""
     lines = _tsv_lines(task, examples) if path.suffix == ".tsv" else map(json.dumps, _entries(task, examples))
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("w", encoding="utf-8", newline="\n") as file:
@@ -50,12 +51,14 @@ def write_official(path: Path, task: Task, examples: Sequence[Example]) -> None:
 
 
 def _label(task: Task, row: Example) -> Any:
+    """Return a row's label as the official files spell it: a name, a class number or a boolean."""
     if task.name in WRITTEN_AS_DIGITS:
         return task.classes.index(str(row.label))
     return row.label == "True" if task.classes == ("False", "True") else row.label
 
 
 def _tsv_lines(task: Task, examples: Sequence[Example]) -> Iterator[str]:
+    """Yield the lines of a GLUE file. CoLA's labelled files have no header."""
     labelled = examples[0].label is not None
     header = _HEADERS.get(task.name, (f"{_PAIR}|label", _PAIR))[not labelled].split("|")
     if not (labelled and task.name == "glue/cola"):
@@ -69,7 +72,8 @@ def _tsv_lines(task: Task, examples: Sequence[Example]) -> Iterator[str]:
         yield "\t".join(cells.get(column, "").translate(_BREAKS_A_ROW) for column in header)
 
 
-def _entries(task: Task, examples: Sequence[Example]) -> Iterator[_Entry]:
+def _entries(task: Task, examples: Sequence[Example]) -> Iterator[_JsonObject]:
+    """Yield the objects of a SuperGLUE file: one per row or, for MultiRC and ReCoRD, per passage."""
     nest = {"superglue/multirc": _multirc_passage, "superglue/record": _record_passage}.get(task.name)
     if nest is None:
         return (_flat(task, row) for row in examples)
@@ -77,12 +81,13 @@ def _entries(task: Task, examples: Sequence[Example]) -> Iterator[_Entry]:
     return ({"idx": official_idx(group), **nest(task, list(rows))} for group, rows in passages)
 
 
-def _id_and_label(task: Task, row: Example) -> _Entry:
+def _id_and_label(task: Task, row: Example) -> _JsonObject:
     return {"idx": official_idx(row.id)} | ({} if row.label is None else {"label": _label(task, row)})
 
 
-def _flat(task: Task, row: Example) -> _Entry:
-    entry: _Entry = dict(row.fields)
+def _flat(task: Task, row: Example) -> _JsonObject:
+    """Return one row's object, with the word positions that WiC and WSC carry."""
+    entry: _JsonObject = dict(row.fields)
     for number, (field, start, end) in enumerate(row.spans, 1):
         if task.name == "superglue/wic":
             entry |= {f"start{number}": start, f"end{number}": end}
@@ -93,7 +98,8 @@ def _flat(task: Task, row: Example) -> _Entry:
     return entry | _id_and_label(task, row)
 
 
-def _multirc_passage(task: Task, rows: list[Example]) -> _Entry:
+def _multirc_passage(task: Task, rows: list[Example]) -> _JsonObject:
+    """Nest one passage's rows as MultiRC does, with answers inside questions."""
     by_question = groupby(rows, lambda row: ((row.tags or {})["question"], row.fields["question"]))
     questions = [
         {
@@ -106,12 +112,13 @@ def _multirc_passage(task: Task, rows: list[Example]) -> _Entry:
     return {"passage": {"text": rows[0].fields["paragraph"], "questions": questions}}
 
 
-def _record_passage(task: Task, rows: list[Example]) -> _Entry:
+def _record_passage(task: Task, rows: list[Example]) -> _JsonObject:
+    """Nest one passage's rows as ReCoRD does, with its entities' spans and its queries."""
     text = rows[0].fields["passage"]
     mentions = _mentions(text, rows[0].choices)
     queries = []
     for row in rows:
-        query: _Entry = {"query": row.fields["query"], "idx": official_idx(row.id)}
+        query: _JsonObject = {"query": row.fields["query"], "idx": official_idx(row.id)}
         if isinstance(row.label, tuple):
             query["answers"] = [mention for name in row.label for mention in _mentions(text, [name])]
         queries.append(query)
@@ -119,8 +126,8 @@ def _record_passage(task: Task, rows: list[Example]) -> _Entry:
     return {"passage": {"text": text, "entities": entities}, "qas": queries}
 
 
-def _mentions(text: str, names: Sequence[str]) -> list[_Entry]:
-    """An example keeps only its entities' names, in order of first mention. Ends are inclusive."""
+def _mentions(text: str, names: Sequence[str]) -> list[_JsonObject]:
+    """Return the spans, with inclusive ends, of the entities `names`, given in order of first mention."""
     mentions = []
     earliest = 0
     for name in names:

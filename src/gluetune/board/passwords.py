@@ -1,4 +1,4 @@
-"""Keeping PostgreSQL's password out of a board's folder. libpq finds it in PGPASSWORD or ~/.pgpass."""
+"""Keep PostgreSQL's password out of a board's folder. libpq finds it in PGPASSWORD or ~/.pgpass."""
 
 import os
 import re
@@ -22,7 +22,7 @@ NOT_STORED = Notice(
 
 
 def check_delimited(address: str) -> None:
-    """Refuse a password that would end early, since the rest of it would be shown or stored as the host."""
+    """Refuse a password with an unescaped @, since the rest of it would be shown or stored as the host."""
     if _UNESCAPED_AT.search(address):
         raise UsageError(
             "bad_database",
@@ -44,7 +44,7 @@ def without_password(address: str | None) -> str | None:
     return public.render_as_string()
 
 
-def login_will_last(manifest: Path) -> bool:
+def login_needs_no_shell(manifest: Path) -> bool:
     """Return whether a login without the stored password shows that the board's server could do the same.
 
     A variable may be set in this shell alone, and another user, such as root, has another ~/.pgpass.

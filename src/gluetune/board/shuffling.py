@@ -1,4 +1,4 @@
-"""Drawing the hidden rows' order, ids and public part. No draw looks at a label."""
+"""Shuffle and renumber the hidden rows, and choose the public ones. No random choice looks at a label."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
@@ -6,8 +6,8 @@ from functools import partial
 from random import Random
 
 from gluetune.analysis.grouping import grouped
-from gluetune.board.exam import HiddenRow, text_digest
-from gluetune.board.handout import shown_texts
+from gluetune.board.download_files import shown_texts
+from gluetune.board.hidden_test import HiddenRow, text_digest
 from gluetune.data.dataset import Split
 from gluetune.data.duplicates import row_hashes
 from gluetune.data.units import inseparable
@@ -15,14 +15,22 @@ from gluetune.errors import UsageError
 from gluetune.tasks.task import Example, Task
 
 
-def draw(task: Task, split: Split, private: float, random: Random) -> tuple[list[Example], list[HiddenRow]]:
-    """The rows as entrants get them, and as the board keeps them, in the same order."""
+def hide_split(
+    task: Task, split: Split, private: float, random: Random
+) -> tuple[list[Example], list[HiddenRow]]:
+    """Return a split's rows as entrants get them and as the board keeps them, in the same shuffled order."""
     public = _public_ids(task, split, private, random)
     shuffled = _shuffled(task, split.examples, random)
     shown = _renumbered(task, shuffled)
     kept = [
         HiddenRow(
-            new.id, old.id, old.label, old.id in public, new.group, _question(task, new), _digest(task, new)
+            new.id,
+            old.id,
+            old.label,
+            old.id in public,
+            new.group,
+            _question(task, new),
+            _longest_text_digest(task, new),
         )
         for old, new in zip(shuffled, shown, strict=True)
         if old.label is not None
@@ -31,6 +39,7 @@ def draw(task: Task, split: Split, private: float, random: Random) -> tuple[list
 
 
 def _public_ids(task: Task, split: Split, private: float, random: Random) -> set[str]:
+    """Choose the public rows at random, leaving the fraction `private`, and return their source ids."""
     # Rows with one text stay on one side, or a public score would tell a private label.
     near_copies = row_hashes(split.examples).labelled_template if task.columns else None
     units = inseparable(task, split.examples, range(len(split)), near_copies)
@@ -44,6 +53,7 @@ def _public_ids(task: Task, split: Split, private: float, random: Random) -> set
 
 
 def _shuffled(task: Task, examples: Sequence[Example], random: Random) -> list[Example]:
+    """Return the examples in random order. A benchmark's passages and questions stay together."""
     rows = random.sample(examples, len(examples))
     if task.columns:
         return rows
@@ -55,7 +65,7 @@ def _shuffled(task: Task, examples: Sequence[Example], random: Random) -> list[E
 
 
 def _renumbered(task: Task, rows: Sequence[Example]) -> list[Example]:
-    """New numbers for rows, groups and questions. Labels and a diagnostic's categories are dropped."""
+    """Give rows, groups and questions new ids, and drop their labels and diagnostic categories."""
     groups: dict[str, int] = {}
     questions: dict[Hashable, int] = {}
     renumbered = []
@@ -72,7 +82,7 @@ def _renumbered(task: Task, rows: Sequence[Example]) -> list[Example]:
     return renumbered
 
 
-def _digest(task: Task, row: Example) -> int:
+def _longest_text_digest(task: Task, row: Example) -> int:
     return text_digest(max(shown_texts(task, row).values(), key=len))
 
 

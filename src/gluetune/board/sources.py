@@ -1,4 +1,4 @@
-"""From the TASK arguments of `create` to the rows that stay hidden and those that are handed out."""
+"""Open the tasks that `create` was given, and decide which splits are hidden and which are handed out."""
 
 import os
 from collections import Counter
@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from gluetune.board.exam import as_benchmark
-from gluetune.board.handout import joined_columns
+from gluetune.board.download_files import joined_columns
+from gluetune.board.hidden_test import as_benchmark
 from gluetune.data.dataset import Dataset, Split
 from gluetune.data.sources import open_dataset
 from gluetune.data.tables.names import fold
@@ -23,11 +23,19 @@ from gluetune.tasks.metrics import check_metric, headline_metrics
 from gluetune.tasks.task import Task
 from gluetune.tasks.treebank import TREEBANKS
 
+_EARLIER_SPLITS = {"validation": ("train",), "test": ("train", "validation")}
+
 
 @dataclass
-class Source:
+class TaskSource:
+    """One task's data for a new board.
+
+    Attributes:
+        hidden: The splits to hide, by the names that entrants see: `test`, or MNLI's two test splits.
+        released: The labelled splits that entrants download.
+    """
+
     task: Task
-    #: By the name that entrants know: `test`, or MNLI's `test_matched` and `test_mismatched`.
     hidden: dict[str, Split]
     released: dict[str, Split]
     diagnostic: bool
@@ -36,7 +44,8 @@ class Source:
 
 def open_sources(
     given: Any, split: str | None, metric: str | None, data_dir: Path | None, table: TableOptions
-) -> tuple[Suite | None, list[Source]]:
+) -> tuple[Suite | None, list[TaskSource]]:
+    """Open a task, a list of tasks or a suite. Return the suite, if it is one, and each task's splits."""
     several = isinstance(given, list | tuple) and all(isinstance(each, str | os.PathLike) for each in given)
     tasks = list(given) if several else [given]
     suites = [
@@ -59,13 +68,18 @@ def open_sources(
                 Notice("no_diagnostics", f"{task} has no labels here, so the board leaves it out.")
             )
         else:
-            sources.append(_divide(dataset, None if diagnostic else split, metric, diagnostic=diagnostic))
+            sources.append(
+                _choose_splits(dataset, None if diagnostic else split, metric, diagnostic=diagnostic)
+            )
     sources[0].notices += left_out
     _check_together([source.task for source in sources])
     return suite, sources
 
 
-def _divide(dataset: Dataset, split: str | None, metric: str | None, *, diagnostic: bool) -> Source:
+def _choose_splits(
+    dataset: Dataset, split: str | None, metric: str | None, *, diagnostic: bool
+) -> TaskSource:
+    """Choose the split to hide, and hand out the labelled splits that come before it."""
     task = dataset.task
     if task.name in TREEBANKS:
         raise UsageError(
@@ -93,16 +107,14 @@ def _divide(dataset: Dataset, split: str | None, metric: str | None, *, diagnost
         raise UsageError("one_class", f"Every row of {task.name} has the same label. Check --label.")
 
     # Only what comes before the hidden split is handed out, so a test split never is.
-    earlier = {"validation": ("train",), "test": ("train", "validation")}.get(
-        splits[0].name.split("_")[0], ()
-    )
+    earlier = _EARLIER_SPLITS.get(splits[0].name.split("_")[0], ())
     released = {name: dataset.split(name) for name in dataset.readers if name.split("_")[0] in earlier}
     released = {name: each for name, each in released.items() if each.labelled}
     notices = list(dataset.notices)
     if task.columns:  # A benchmark's split is scored whole.
         hidden["test"], leaked = _without_released_rows(task, hidden["test"], released.values())
         notices += leaked
-    return Source(task, hidden, released, diagnostic, notices)
+    return TaskSource(task, hidden, released, diagnostic, notices)
 
 
 def _without_released_rows(
@@ -125,6 +137,7 @@ def _without_released_rows(
 
 
 def _check_together(tasks: Sequence[Task]) -> None:
+    """Refuse tasks that cannot share a board, because their file names or their metrics clash."""
     titles = Counter(fold(as_benchmark(task).title) for task in tasks)
     if alike := [task.name for task in tasks if titles[fold(as_benchmark(task).title)] > 1]:
         raise UsageError(
@@ -133,5 +146,5 @@ def _check_together(tasks: Sequence[Task]) -> None:
         )
     if len(tasks) > 1 and not all(headline_metrics(task)[0].higher_is_better for task in tasks):
         raise UsageError(
-            "unfit_metric", "Errors have each task's own unit, so they have no mean. Choose another --metric."
+            "unfit_metric", "Errors in different tasks' units cannot be averaged. Choose another --metric."
         )

@@ -1,4 +1,4 @@
-"""An open board: a folder that never changes, and a database that holds all that does."""
+"""Open a board, which is a folder that never changes and a database that holds everything that does."""
 
 import os
 from collections.abc import Iterator
@@ -10,10 +10,10 @@ from pydantic import BaseModel, ValidationError
 from sqlalchemy import select, update
 from sqlalchemy.orm import Session
 
-from gluetune.board import database, deadlines, passwords
-from gluetune.board.exam import Exam
-from gluetune.board.models import State
-from gluetune.board.views import Description, Rules
+from gluetune.board import database, passwords
+from gluetune.board.hidden_test import HiddenTest, Predictions, unpack_predictions
+from gluetune.board.models import BoardState, Submission
+from gluetune.board.schemas import Description, Rules
 from gluetune.errors import RunError, UsageError
 from gluetune.files import replacing
 from gluetune.messages import log
@@ -22,20 +22,28 @@ MANIFEST, DOWNLOAD = "board.json", "download.zip"
 
 
 class Manifest(BaseModel):
+    """The contents of `board.json`.
+
+    Attributes:
+        database: PostgreSQL's address, or None for SQLite in the folder. Only an older board's has a
+            password.
+    """
+
     format: Literal[1] = 1
     id: str
-    #: PostgreSQL's address, or null for SQLite beside this file. Only an older board's has a password.
     database: str | None
 
 
 class Board:
+    """An open board. Opening it migrates its database, and leaving its `with` block disconnects."""
+
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = Path(folder).expanduser()
         manifest = _drop_stored_password(_read_manifest(self.folder), self.folder)
         self.id = manifest.id
         url = database.database_url(manifest.database, self.folder)
         self._engine = database.connect(url)
-        self._exam: tuple[int, Exam] | None = None
+        self._exam: tuple[int, HiddenTest] | None = None
         try:
             if manifest.database is None and not Path(str(url.database)).is_file():
                 raise self._not_in_database()
@@ -52,44 +60,52 @@ class Board:
 
     @contextmanager
     def reading(self) -> Iterator[Session]:
-        with database.explained(self._engine), Session(self._engine, expire_on_commit=False) as session:
+        """Yield a database session that takes no lock."""
+        with database.explain_errors(self._engine), Session(self._engine, expire_on_commit=False) as session:
             yield session
 
     @contextmanager
-    def writing(self) -> Iterator[tuple[Session, State]]:
-        """A transaction that excludes every other writer, in any process. Keep slow work out of it."""
+    def writing(self) -> Iterator[tuple[Session, BoardState]]:
+        """Yield a transaction that excludes every other writer, in any process. Keep slow work out of it."""
         with self.reading() as session, session.begin():
             # A write that changes nothing takes the lock in both databases. SQLite has no FOR UPDATE.
-            session.execute(update(State).values(revision=State.revision))
-            yield session, session.get_one(State, self.id)
+            session.execute(update(BoardState).values(revision=BoardState.revision))
+            yield session, session.get_one(BoardState, self.id)
 
-    def state(self) -> State:
+    def state(self) -> BoardState:
+        """Read the board's current deadline and revision."""
         with self.reading() as session:
-            return session.get_one(State, self.id)
+            return session.get_one(BoardState, self.id)
 
     def rules(self) -> Rules:
+        """Return the board's description with its current deadline."""
         state = self.state()
         return Rules(
-            **dict(self.description),
-            closes=state.closes,
-            time_zone=state.time_zone,
-            closed=state.closed_at(deadlines.now()),
+            **dict(self.description), closes=state.closes, time_zone=state.time_zone, closed=state.closed
         )
 
-    def exam(self) -> tuple[int, Exam]:
-        """The hidden rows, with their version."""
-        if self._exam is None or self._exam[0] != self.state().exam_version:
+    def predictions(self, submission_id: int) -> Predictions:
+        """Read the predictions of one submission."""
+        with self.reading() as session:
+            return unpack_predictions(session.get_one(Submission, submission_id).predictions)
+
+    def hidden_test(self) -> tuple[int, HiddenTest]:
+        """Return the labels' version and the hidden test set, which is cached until a correction."""
+        if self._exam is None or self._exam[0] != self.state().labels_version:
             with self.reading() as session:
-                version, packed = session.execute(select(State.exam_version, State.exam)).one()
-            self._exam = version, Exam.unpack(packed)
+                version, packed = session.execute(
+                    select(BoardState.labels_version, BoardState.hidden_test)
+                ).one()
+            self._exam = version, HiddenTest.unpack(packed)
         return self._exam
 
     def _open(self) -> Description:
-        with database.explained(self._engine), self._engine.begin() as connection:
+        """Migrate the database, check that it holds this board, and return the board's description."""
+        with database.explain_errors(self._engine), self._engine.begin() as connection:
             if database.is_empty(connection):
                 raise self._not_in_database()
             database.migrate(connection)
-            description = connection.scalar(select(State.description).where(State.id == self.id))
+            description = connection.scalar(select(BoardState.description).where(BoardState.id == self.id))
         if description is None:
             raise self._not_in_database()
         return Description.model_validate(description)
@@ -109,9 +125,9 @@ def _drop_stored_password(manifest: Manifest, folder: Path) -> Manifest:
         return manifest
     path, cleaned = folder / MANIFEST, manifest.model_copy(update={"database": address})
     with suppress(RunError, OSError):
-        if passwords.login_will_last(path):
+        if passwords.login_needs_no_shell(path):
             with database.transaction(database.database_url(address, folder)) as connection:
-                connection.execute(select(State.id))
+                connection.execute(select(BoardState.id))
             with replacing(path) as draft:
                 draft.write_text(cleaned.model_dump_json(indent=2), encoding="utf-8")
             log.warning(
@@ -129,6 +145,7 @@ def _drop_stored_password(manifest: Manifest, folder: Path) -> Manifest:
 
 
 def _read_manifest(folder: Path) -> Manifest:
+    """Read `board.json`, refusing a folder that is not a board."""
     path = folder / MANIFEST
     try:
         return Manifest.model_validate_json(path.read_bytes())

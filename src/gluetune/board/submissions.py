@@ -1,4 +1,4 @@
-"""An entrant's submissions: the quota, which one stands, and which is nominated."""
+"""Record an entrant's submissions, enforce their quota, and track the standing and the nominated one."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,36 +7,44 @@ from datetime import datetime, timedelta
 from sqlalchemy import delete, func, select
 from sqlalchemy.orm import Session
 
-from gluetune.board import deadlines, grading
+from gluetune.board import deadlines, scoring
 from gluetune.board.accounts import bad_token
-from gluetune.board.exam import unpack_predictions
-from gluetune.board.models import Entrant, Rejection, State, Submission
+from gluetune.board.hidden_test import unpack_predictions
+from gluetune.board.models import BoardState, Entrant, Rejection, Submission
+from gluetune.board.schemas import Account, Description, Details, Quota, Receipt, Scores, SubmissionSummary
 from gluetune.board.store import Board
-from gluetune.board.views import Account, Attempt, Description, Details, Marks, Quota, Receipt
 from gluetune.errors import UsageError
 
 _DAY, _HOUR = timedelta(days=1), timedelta(hours=1)
 
 
 @dataclass(frozen=True)
-class Envelope:
-    """All about an upload but its file."""
+class Upload:
+    """Everything about an upload except its file.
+
+    Attributes:
+        received: When its last byte arrived. Waiting to be scored does not make it late.
+        key: Identifies a retry of the same upload.
+    """
 
     entrant: Entrant
-    #: When its last byte arrived. Waiting to be scored does not make it late.
     received: datetime
     details: Details
     key: str | None = None
 
 
-def admit(board: Board, envelope: Envelope) -> Receipt | None:
-    """Refuse early what `record` would refuse. An upload that was recorded before gets its receipt again."""
+def admit(board: Board, upload: Upload) -> Receipt | None:
+    """Check the deadline, the quota and the rate limit before the file is read.
+
+    Returns:
+        The earlier receipt if this upload is a retry of a recorded one, or else None.
+    """
     with board.reading() as session:
-        history = _history(session, envelope.entrant.id)
-        if receipt := _repeated(board.description, history, envelope):
+        history = _history(session, upload.entrant.id)
+        if receipt := _receipt_if_repeated(board.description, history, upload):
             return receipt
-        _check_allowed(board.description, session.get_one(State, board.id), history, envelope)
-        recent = (Rejection.entrant_id == envelope.entrant.id, Rejection.received > deadlines.now() - _HOUR)
+        _check_allowed(board.description, session.get_one(BoardState, board.id), history, upload)
+        recent = (Rejection.entrant_id == upload.entrant.id, Rejection.received > deadlines.now() - _HOUR)
         rejections = session.scalar(select(func.count()).where(*recent)) or 0
     if rejections >= (limit := board.description.limits.rejections_per_hour):
         raise UsageError(
@@ -47,56 +55,62 @@ def admit(board: Board, envelope: Envelope) -> Receipt | None:
 
 
 def count_rejection(board: Board, entrant: Entrant) -> None:
+    """Count a refused file against the entrant's hourly limit, and forget older rejections."""
     with board.writing() as (session, _):
         session.execute(delete(Rejection).where(Rejection.received <= deadlines.now() - _HOUR))
         session.add(Rejection(entrant_id=entrant.id, received=deadlines.now()))
 
 
-def record(board: Board, envelope: Envelope, packed: bytes) -> Receipt:
-    """Score outside the lock. Then, if nothing that it rests on has moved, count and keep it at once."""
+def record(board: Board, upload: Upload, packed: bytes) -> Receipt:
+    """Score packed predictions, store them as the entrant's next submission, and return the receipt.
+
+    Scoring runs outside the database lock. It is repeated if the labels or the standing submission changed
+    meanwhile.
+    """
     predictions = unpack_predictions(packed)
     while True:
-        version, exam = board.exam()
+        version, hidden_test = board.hidden_test()
         with board.reading() as session:
-            before = standing(_history(session, envelope.entrant.id))
+            before = standing(_history(session, upload.entrant.id))
             rival = unpack_predictions(before.predictions) if before else None
-        stands = rival is None or grading.displaces(exam, predictions, rival)
-        marks = grading.mark(exam, predictions, "public") if stands else None
+        scores = scoring.score_if_standing(hidden_test, predictions, rival)
 
         with board.writing() as (session, state):
-            history = _history(session, envelope.entrant.id)
-            if receipt := _repeated(board.description, history, envelope):
+            history = _history(session, upload.entrant.id)
+            if receipt := _receipt_if_repeated(board.description, history, upload):
                 return receipt
-            if session.get_one(Entrant, envelope.entrant.id).token_hash != envelope.entrant.token_hash:
+            if session.get_one(Entrant, upload.entrant.id).token_hash != upload.entrant.token_hash:
                 raise bad_token()
-            _check_allowed(board.description, state, history, envelope)
-            if state.exam_version != version or _number(standing(history)) != _number(before):
+            _check_allowed(board.description, state, history, upload)
+            if state.labels_version != version or _number(standing(history)) != _number(before):
                 continue
             submission = Submission(
-                entrant_id=envelope.entrant.id,
+                entrant_id=upload.entrant.id,
                 number=len(history) + 1,
-                key=envelope.key,
-                received=envelope.received,
-                details=envelope.details.model_dump(),
-                public=marks and marks.model_dump(),
+                key=upload.key,
+                received=upload.received,
+                details=upload.details.model_dump(),
+                public=scores,
                 predictions=packed,
             )
             session.add(submission)
-            state.revision += stands
+            if scores:
+                state.revision += 1
         return _receipt(board.description, [*history, submission], submission)
 
 
 def account(board: Board, entrant: Entrant) -> Account:
+    """Return an entrant's submissions, quota and nomination."""
     with board.reading() as session:
         entrant = session.get_one(Entrant, entrant.id)
         history = _history(session, entrant.id)
     stands = _number(standing(history))
     attempts = [
-        Attempt(
+        SubmissionSummary(
             **each.details,
             number=each.number,
             submitted=each.received,
-            marks=Marks(**each.public) if each.public else None,
+            marks=Scores(**each.public) if each.public else None,
             standing=each.number == stands,
             nominated=each.number == (entrant.nominated or stands),
         )
@@ -113,17 +127,18 @@ def account(board: Board, entrant: Entrant) -> Account:
 
 
 def nominate(board: Board, entrant: Entrant, number: int | None) -> Account:
-    """Choose the submission for the private ranking. With None, it is whichever stands at the end."""
+    """Choose an entrant's submission for the final ranking. None means whichever stands at closing."""
     with board.writing() as (session, state):
         _check_open(state, deadlines.now())
         if number is not None and not 1 <= number <= len(_history(session, entrant.id)):
-            raise UsageError("unknown_submission", "You have no submission of that number.")
+            raise UsageError("unknown_submission", f"You have no submission number {number}.")
         session.get_one(Entrant, entrant.id).nominated = number
         state.revision += 1
     return account(board, entrant)
 
 
 def standing(history: Sequence[Submission]) -> Submission | None:
+    """Return the standing submission, which is the last one that has public scores."""
     return next((each for each in reversed(history) if each.public), None)
 
 
@@ -132,23 +147,25 @@ def _number(submission: Submission | None) -> int | None:
 
 
 def _history(session: Session, entrant_id: int) -> Sequence[Submission]:
-    return session.scalars(
-        select(Submission).filter_by(entrant_id=entrant_id).order_by(Submission.number)
-    ).all()
+    query = select(Submission).filter_by(entrant_id=entrant_id).order_by(Submission.number)
+    return session.scalars(query).all()
 
 
-def _repeated(rules: Description, history: Sequence[Submission], envelope: Envelope) -> Receipt | None:
-    earlier = next((each for each in history if envelope.key and each.key == envelope.key), None)
+def _receipt_if_repeated(rules: Description, history: Sequence[Submission], upload: Upload) -> Receipt | None:
+    """Return the receipt of an earlier submission with the same key, if there is one."""
+    earlier = next((each for each in history if upload.key and each.key == upload.key), None)
     return _receipt(rules, history, earlier) if earlier else None
 
 
 def _receipt(rules: Description, history: Sequence[Submission], submission: Submission) -> Receipt:
-    marks = next(each.public for each in reversed(history[: submission.number]) if each.public)
+    """Return a submission's receipt, with the scores that stood once it was recorded."""
+    scores = next(each.public for each in reversed(history[: submission.number]) if each.public)
     quota = _quota(rules, history, deadlines.now())
-    return Receipt(**marks, **dict(quota), number=submission.number, stands=submission.public is not None)
+    return Receipt(**scores, **dict(quota), number=submission.number, stands=submission.public is not None)
 
 
 def _quota(rules: Description, history: Sequence[Submission], moment: datetime) -> Quota:
+    """Return the quota that is left at `moment`, counting a rolling 24 hours."""
     recent = sorted(each.received for each in history if each.received > moment - _DAY)
     today, in_total = max(rules.per_day - len(recent), 0), rules.total - len(history)
     return Quota(
@@ -158,21 +175,24 @@ def _quota(rules: Description, history: Sequence[Submission], moment: datetime) 
     )
 
 
-def _check_open(state: State, moment: datetime) -> None:
+def _check_open(state: BoardState, moment: datetime) -> None:
     if state.closes and state.closed_at(moment):
-        raise UsageError("closed", f"The board closed on {deadlines.spelled(state.closes, state.time_zone)}.")
+        raise UsageError(
+            "closed", f"The board closed on {deadlines.format_time(state.closes, state.time_zone)}."
+        )
 
 
 def _check_allowed(
-    rules: Description, state: State, history: Sequence[Submission], envelope: Envelope
+    rules: Description, state: BoardState, history: Sequence[Submission], upload: Upload
 ) -> None:
-    _check_open(state, envelope.received)
-    quota = _quota(rules, history, envelope.received)
+    """Refuse an upload that arrived after the deadline or exceeds the quota."""
+    _check_open(state, upload.received)
+    quota = _quota(rules, history, upload.received)
     if quota.next_submission:
         raise UsageError(
             "quota_spent",
             f"You have used the quota of {rules.per_day} in 24 hours. The next submission is free after "
-            f"{deadlines.spelled(quota.next_submission, state.time_zone)}.",
+            f"{deadlines.format_time(quota.next_submission, state.time_zone)}.",
         )
     if not quota.remaining:
         raise UsageError("quota_spent", f"You have used the whole quota of {rules.total}.")

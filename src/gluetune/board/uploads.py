@@ -1,13 +1,20 @@
-"""Reading an entrant's file, with the readers of `score` and without the labels."""
+"""Read an entrant's file with the readers of `gluetune score`, which are never given the labels."""
 
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from zipfile import is_zipfile
 
 from gluetune.analysis.submitted import Submission, read_submitted_splits
-from gluetune.board.exam import Exam, HiddenTask, Predictions, as_benchmark, pack_predictions, text_digest
+from gluetune.board.hidden_test import (
+    HiddenTask,
+    HiddenTest,
+    Predictions,
+    as_benchmark,
+    pack_predictions,
+    text_digest,
+)
+from gluetune.board.schemas import Description
 from gluetune.board.store import Board
-from gluetune.board.views import Description
 from gluetune.data.tables.cells import as_text
 from gluetune.data.tables.reading import SUFFIXES, read_pieces
 from gluetune.errors import UsageError
@@ -15,8 +22,8 @@ from gluetune.tasks.task import Prediction
 
 ACCEPTED = (*SUFFIXES, ".zip")
 _LONGEST_NAME = 100
-# In place of the readers' advice, where that names an option which an entrant does not have.
-_REMEDIES = {
+#: By error code, what replaces a reader's advice when that names a flag which entrants do not have.
+_ENTRANT_ADVICE = {
     "ambiguous_sheet": "Keep only the sheet of predictions.",
     "ambiguous_split": "Add a `split` column, or send a zip with a file for each split.",
     "bad_encoding": "Save it as UTF-8.",
@@ -27,8 +34,8 @@ _REMEDIES = {
 }
 
 
-def shown_name(filename: str) -> str:
-    """The sender's name for a file. It is only ever quoted, apart from its suffix."""
+def clean_filename(filename: str) -> str:
+    """Return the sender's file name, made safe to quote, or refuse a format that the board cannot read."""
     name = PurePosixPath(filename.replace("\\", "/")).name[-_LONGEST_NAME:]
     name = "".join(character if character.isprintable() else "?" for character in name)
     if PurePosixPath(name).suffix.casefold() not in ACCEPTED:
@@ -39,26 +46,27 @@ def shown_name(filename: str) -> str:
 
 
 def read_upload(board: Board, path: Path, name: str) -> bytes:
-    """The predictions in `path`, packed. Errors call the file `name`."""
+    """Return the packed predictions in the file at `path`. Errors call the file `name`."""
     try:
         return pack_predictions(_read(board, path))
     except UsageError as error:
         message = error.message.replace(str(path), name)
         cause, _, remedy = message.rpartition(". ")
-        if " --" in remedy and error.code in _REMEDIES:
-            message = f"{cause}. {_REMEDIES[error.code]}"
+        if " --" in remedy and error.code in _ENTRANT_ADVICE:
+            message = f"{cause}. {_ENTRANT_ADVICE[error.code]}"
         raise UsageError(error.code, message.encode(errors="backslashreplace").decode()) from None
 
 
 def _read(board: Board, path: Path) -> Predictions:
-    _, exam = board.exam()
+    """Read a table, a zip or a folder into predictions for every task."""
+    _, hidden_test = board.hidden_test()
     limit = board.description.limits.unpacked_bytes
     if path.is_dir() or path.suffix.casefold() == ".zip":
-        answers = _read_archive(board.description, exam, path)
-    elif len(exam.tasks) == 1:
+        answers = _read_archive(board.description, hidden_test, path)
+    elif len(hidden_test.tasks) == 1:
         if is_zipfile(path):
             Submission(path, max_unpacked_bytes=limit)  # A workbook is a zip too, and has the same limits.
-        (hidden,) = exam.tasks
+        (hidden,) = hidden_test.tasks
         answers = {hidden.task.name: read_submitted_splits(path, hidden.task, hidden.unlabelled)}
         _check_texts(path, hidden)
     else:
@@ -70,7 +78,10 @@ def _read(board: Board, path: Path) -> Predictions:
 
 
 def _check_texts(path: Path, hidden: HiddenTask) -> None:
-    """Predictions for the rows before their shuffle may have the right ids, and would score as chance."""
+    """Refuse a table whose texts have other ids on the board.
+
+    Predictions for the rows as they were before the shuffle may have valid ids, and would score as chance.
+    """
     try:
         first = next(read_pieces(path, expect=["id"]))
     except UsageError:  # Two bare columns, which hold no text.
@@ -93,19 +104,24 @@ def _check_texts(path: Path, hidden: HiddenTask) -> None:
         )
 
 
-def _read_archive(board: Description, exam: Exam, path: Path) -> dict[str, list[list[Prediction]]]:
+def _read_archive(
+    board: Description, hidden_test: HiddenTest, path: Path
+) -> dict[str, list[list[Prediction]]]:
+    """Read each task's predictions from a zip or a folder. Only diagnostic sets may be missing."""
     archive = Submission(path, max_unpacked_bytes=board.limits.unpacked_bytes)
     # With one task and one table, the table's name does not matter.
-    lone = len(exam.tasks) == len(archive.titles) == 1
+    only_table = len(hidden_test.tasks) == len(archive.titles) == 1
     found, missing = [], []
-    for summary, hidden in zip(board.tasks, exam.tasks, strict=True):
+    for summary, hidden in zip(board.tasks, hidden_test.tasks, strict=True):
         benchmark = replace(as_benchmark(hidden.task), scored=tuple(hidden.rows))
-        if lone and not archive.has(benchmark) and len(hidden.rows) == 1:
+        if only_table and not archive.has(benchmark) and len(hidden.rows) == 1:
             benchmark = replace(benchmark, title=archive.titles[0])
         if archive.has(benchmark):
             found.append((hidden, benchmark))
         elif not hidden.diagnostic:
             missing.append(" with ".join(summary.answer_files))
     if missing:
-        raise UsageError("missing_task", f"{path} lacks {', '.join(missing)}. Name each task's file so.")
+        raise UsageError(
+            "missing_task", f"{path} lacks {', '.join(missing)}. Give each task's file that name."
+        )
     return {hidden.task.name: archive.read(benchmark, hidden.unlabelled) for hidden, benchmark in found}

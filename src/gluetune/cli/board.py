@@ -1,3 +1,5 @@
+"""The `gluetune board` commands, for hosting and entering a leaderboard."""
+
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -10,7 +12,7 @@ from gluetune.errors import UsageError
 if TYPE_CHECKING:
     from pydantic import BaseModel
 
-    from gluetune.board.views import Marks, Rules, TaskSummary
+    from gluetune.board.schemas import Rules, Scores, TaskSummary
 
 app = typer.Typer(help="Host or enter a leaderboard over hidden test labels.", no_args_is_help=True)
 
@@ -20,13 +22,17 @@ def _argument(metavar: str, help: str) -> Any:
 
 
 _FOLDER = Annotated[str, _argument("FOLDER", "The board's folder.")]
-_NAME = Annotated[str, _argument("NAME", "As on the ranking.")]
+_NAME = Annotated[str, _argument("NAME", "The name that the ranking shows.")]
 _URL = Annotated[str, _argument("URL", "The board's address. Your token is in GLUETUNE_TOKEN.")]
 _FILE = Annotated[str, _argument("FILE", "A table of predictions or, for several tasks, a zip or a folder.")]
 _TIME_HELP = "With a time zone: '2031-03-01 17:00 Europe/Berlin'."
 _CREATE = {
     "split": Flag(str, "NAME", "The split to hide. By default, your test split, or else validation."),
-    "private": Flag(float, "SHARE", "The share of it that counts only after closing. By default, 0.7."),
+    "private": Flag(
+        float,
+        "SHARE",
+        "The fraction of the hidden rows that counts only for the final ranking. By default, 0.7.",
+    ),
     "closes": Flag(str, "TIME", f"The deadline. {_TIME_HELP}"),
     "per_day": Flag(int, "N", "An entrant's scored submissions in any 24 hours. By default, 5."),
     "total": Flag(int, "N", "An entrant's scored submissions in all. By default, 50."),
@@ -36,7 +42,7 @@ _CREATE = {
 }
 _SERVE = {
     "host": Flag(str, "H", "The address to listen on. By default, 127.0.0.1: this machine only."),
-    "port": Flag(int, "N", "By default, 8000."),
+    "port": Flag(int, "N", "The port to listen on. By default, 8000."),
     "workers": Flag(int, "N", "Processes that score uploads. By default, 2 to 4."),
 }
 _DETAILS = {
@@ -62,17 +68,20 @@ def _output(result: "BaseModel", *lines: str) -> Output:
     return Output(result.model_dump(mode="json"), "\n".join(lines))
 
 
-def _marks(marks: "Marks") -> str:
-    span = " to ".join(map(printing.figure, marks.interval or ()))
-    return printing.figure(marks.score) + (f" (95% interval {span})" if span else "")
+def _format_scores(scores: "Scores") -> str:
+    span = " to ".join(map(printing.figure, scores.interval or ()))
+    return printing.figure(scores.score) + (f" (95% interval {span})" if span else "")
 
 
 def _closing(rules: "Rules") -> str:
-    from gluetune.board.deadlines import spelled
+    """Return a sentence that says when the board closes or closed."""
+    from gluetune.board.deadlines import format_time
 
     if rules.closes is None:
         return "The board has no deadline."
-    return f"The board {'closed' if rules.closed else 'closes'} on {spelled(rules.closes, rules.time_zone)}."
+    return (
+        f"The board {'closed' if rules.closed else 'closes'} on {format_time(rules.closes, rules.time_zone)}."
+    )
 
 
 @app.command()
@@ -144,17 +153,17 @@ def results(folder: _FOLDER, **given: Any) -> Output:
     tasks = list(dict.fromkeys(task for row in ranking.rows for task in row.tasks))
     tasks = tasks if len(tasks) > 1 else []
 
-    def scores(marks: "Marks") -> list[str]:
+    def cells(scores: "Scores") -> list[str]:
         return [
-            _marks(marks),
-            *(printing.figure(marks.tasks[task]) if task in marks.tasks else "" for task in tasks),
+            _format_scores(scores),
+            *(printing.figure(scores.tasks[task]) if task in scores.tasks else "" for task in tasks),
         ]
 
     rows = [
-        ["-".join(map(str, dict.fromkeys(row.ranks or ()))), row.name, *scores(row), row.method]
+        ["-".join(map(str, dict.fromkeys(row.ranks or ()))), row.name, *cells(row), row.method]
         for row in ranking.rows
     ]
-    human = [["", "Human baseline", *scores(ranking.human), ""]] if ranking.human else []
+    human = [["", "Human baseline", *cells(ranking.human), ""]] if ranking.human else []
     table = printing.table([["rank", "name", f"{ranking.part} score", *tasks, "method"], *human, *rows])
     return _output(ranking, *(table if rows else ["Nobody has submitted."]))
 
@@ -162,14 +171,14 @@ def results(folder: _FOLDER, **given: Any) -> Output:
 @app.command()
 @command(
     {
-        "out": Flag(str, "FOLDER", "Where to.", required=True),
+        "out": Flag(str, "FOLDER", "The folder to write the files into.", required=True),
         "overwrite": Flag(bool, None, "Replace files in --out that differ from the board's."),
         **_ALLOW_HTTP,
     }
 )
 def download(url: _URL, *, out: str, **given: Any) -> Output:
     """Fetch the training rows and the unlabelled test rows."""
-    from gluetune.board.steps import next_steps
+    from gluetune.board.client import next_steps
 
     got = board.download(url, out=out, **given)
     files = (printing.plain(f"{out}/{file}") for file in got.files)
@@ -188,7 +197,7 @@ def submit(url: _URL, file: _FILE, **given: Any) -> Output:
     tasks = [[name, printing.figure(score)] for name, score in receipt.tasks.items()]
     return _output(
         receipt,
-        f"Submission {receipt.number} {outcome} {_marks(receipt)}.",
+        f"Submission {receipt.number} {outcome} {_format_scores(receipt)}.",
         *(printing.table(tasks, "  ") if len(tasks) > 1 else []),
         f"Submissions left: {receipt.remaining} today, {receipt.remaining_in_total} in all.",
     )
@@ -198,12 +207,12 @@ def submit(url: _URL, file: _FILE, **given: Any) -> Output:
 @command(_DETAILS)
 def baseline(folder: _FOLDER, name: _NAME, file: _FILE, **given: Any) -> Output:
     """Add or replace a baseline."""
-    marks = board.baseline(folder, name, file, **given)
-    return _output(marks, f"The baseline's public score is {_marks(marks)}.")
+    scores = board.baseline(folder, name, file, **given)
+    return _output(scores, f"The baseline's public score is {_format_scores(scores)}.")
 
 
 @app.command()
-@command({"undo": Flag(bool, None, "Show it again.")})
+@command({"undo": Flag(bool, None, "Put the entry back on the rankings.")})
 def hide(folder: _FOLDER, name: _NAME, **given: Any) -> Output:
     """Take an entry off the rankings."""
     entry = board.hide(folder, name, **given)
@@ -211,7 +220,7 @@ def hide(folder: _FOLDER, name: _NAME, **given: Any) -> Output:
 
 
 @app.command()
-@command({"reopen": Flag(bool, None, "Even though the board has closed and shown its private scores.")})
+@command({"reopen": Flag(bool, None, "Reopen a board that has closed and shown its private scores.")})
 def deadline(folder: _FOLDER, time: Annotated[str, _argument("TIME", _TIME_HELP)], **given: Any) -> Output:
     """Set or move the deadline."""
     rules = board.deadline(folder, time, **given)

@@ -1,4 +1,4 @@
-"""Run by Alembic, on the connection that `database.migrate` hands it."""
+"""Alembic's entry point, which runs the migrations on the connection that `database.migrate` passes."""
 
 from alembic import context
 

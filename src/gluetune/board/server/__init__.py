@@ -1,1 +1,1 @@
-"""The board over HTTP."""
+"""The board's web server: a JSON API and HTML pages, on FastAPI."""

@@ -1,4 +1,4 @@
-"""The routes for programs. They take a token only in a header, which no other site can have sent."""
+"""The JSON API. It takes a token only in a header, which a form on another site cannot send."""
 
 from typing import Annotated, Any, Literal
 
@@ -9,10 +9,10 @@ from pydantic import BaseModel
 
 from gluetune.board import submissions
 from gluetune.board.models import Entrant
+from gluetune.board.schemas import Account, Details, Failure, Ranking, Receipt, Rules
 from gluetune.board.server.receiving import receive_upload
-from gluetune.board.server.site import Site, TheSite
+from gluetune.board.server.state import Server, ServerState
 from gluetune.board.store import DOWNLOAD
-from gluetune.board.views import Account, Details, Failure, Ranking, Receipt, Rules
 
 router = APIRouter(responses={"4XX": {"model": Failure}, "503": {"model": Failure}})
 
@@ -35,48 +35,49 @@ class Health(BaseModel):
     status: Literal["ok"] = "ok"
 
 
-async def _bearer(site: TheSite, credentials: _Credentials) -> Entrant:
-    return await site.entrant(credentials.credentials if credentials else None)
+async def _bearer(server: Server, credentials: _Credentials) -> Entrant:
+    return await server.entrant(credentials.credentials if credentials else None)
 
 
 Bearer = Annotated[Entrant, Depends(_bearer)]
 
 
-def handout(site: Site) -> FileResponse:
-    return FileResponse(site.board.folder / DOWNLOAD, media_type="application/zip", filename="data.zip")
+def download_response(server: ServerState) -> FileResponse:
+    """Return a response that sends the board's download as `data.zip`."""
+    return FileResponse(server.board.folder / DOWNLOAD, media_type="application/zip", filename="data.zip")
 
 
 @router.get("/health")
-def health(site: TheSite) -> Health:
-    """Whether the server can reach its database."""
-    site.board.state()
+def health(server: Server) -> Health:
+    """Check that the server can reach its database."""
+    server.board.state()
     return Health()
 
 
 @router.get("/api/board")
-def rules(site: TheSite) -> Rules:
-    """The tasks, the quotas, the limits and the deadline."""
-    return site.board.rules()
+def rules(server: Server) -> Rules:
+    """Return the tasks, the quotas, the limits and the deadline."""
+    return server.board.rules()
 
 
 @router.get("/api/ranking")
-def public_ranking(site: TheSite) -> Ranking:
-    """The standing submissions on the public rows, best first."""
-    return site.ranking("public")
+def public_ranking(server: Server) -> Ranking:
+    """Rank the standing submissions on the public rows, best first."""
+    return server.ranking("public")
 
 
 @router.get("/api/ranking/private")
-def private_ranking(site: TheSite) -> Ranking:
-    """The nominated submissions on the private rows. It is refused until the board has closed."""
-    return site.ranking("private")
+def private_ranking(server: Server) -> Ranking:
+    """Rank the nominated submissions on the private rows. It is refused until the board has closed."""
+    return server.ranking("private")
 
 
 @router.get(
     "/api/download", response_class=FileResponse, responses={200: {"content": {"application/zip": {}}}}
 )
-def download(site: TheSite, _: Bearer) -> FileResponse:
-    """The training rows and the unlabelled test rows, as a zip."""
-    return handout(site)
+def download(server: Server, _: Bearer) -> FileResponse:
+    """Send the training rows and the unlabelled test rows, as a zip."""
+    return download_response(server)
 
 
 @router.post(
@@ -85,24 +86,24 @@ def download(site: TheSite, _: Bearer) -> FileResponse:
         "requestBody": {"required": True, "content": {"multipart/form-data": {"schema": _UPLOAD}}}
     },
 )
-async def submit(site: TheSite, request: Request, entrant: Bearer) -> Receipt:
+async def submit(server: Server, request: Request, entrant: Bearer) -> Receipt:
     """Score predictions. A rejected file costs no quota."""
-    return await receive_upload(site, request, entrant)
+    return await receive_upload(server, request, entrant)
 
 
 @router.get("/api/account")
-def account(site: TheSite, entrant: Bearer) -> Account:
-    """Your submissions, your quota and your nomination."""
-    return submissions.account(site.board, entrant)
+def account(server: Server, entrant: Bearer) -> Account:
+    """Return your submissions, your quota and your nomination."""
+    return submissions.account(server.board, entrant)
 
 
 @router.put("/api/nomination/{number}")
-def nominate(site: TheSite, entrant: Bearer, number: int) -> Account:
+def nominate(server: Server, entrant: Bearer, number: int) -> Account:
     """Choose which of your submissions is scored on the private rows."""
-    return submissions.nominate(site.board, entrant, number)
+    return submissions.nominate(server.board, entrant, number)
 
 
 @router.delete("/api/nomination")
-def withdraw_nomination(site: TheSite, entrant: Bearer) -> Account:
+def withdraw_nomination(server: Server, entrant: Bearer) -> Account:
     """Go back to the default, which is the submission that stands at closing."""
-    return submissions.nominate(site.board, entrant, None)
+    return submissions.nominate(server.board, entrant, None)

@@ -1,4 +1,4 @@
-"""The routes for people. Signing in puts the token in a cookie that scripts and other sites cannot use."""
+"""The HTML pages and their forms. Signing in puts the token in a cookie that scripts cannot read."""
 
 import asyncio
 import secrets
@@ -13,16 +13,15 @@ from starlette.datastructures import FormData
 
 from gluetune.board import accounts, submissions
 from gluetune.board.models import Entrant
-from gluetune.board.server import figures
-from gluetune.board.server.api import handout
-from gluetune.board.server.failures import status_of
-from gluetune.board.server.guards import check_form_secret, check_same_origin, form_secret, read_form
+from gluetune.board.schemas import Details
+from gluetune.board.server.api import download_response
+from gluetune.board.server.errors import status_of
+from gluetune.board.server.ranking_page import SortOrder, interval_scale, progress
 from gluetune.board.server.receiving import receive_upload
 from gluetune.board.server.rendering import render
-from gluetune.board.server.site import Site, TheSite
-from gluetune.board.server.sorting import Order
+from gluetune.board.server.security import check_csrf_token, check_same_origin, csrf_token, read_form
+from gluetune.board.server.state import Server, ServerState
 from gluetune.board.uploads import ACCEPTED
-from gluetune.board.views import Details, Part
 from gluetune.errors import UsageError
 
 router = APIRouter(include_in_schema=False)
@@ -31,17 +30,17 @@ _form_route = partial(router.post, dependencies=[Depends(check_same_origin)])
 _STYLE = (files(__package__) / "templates" / "board.css").read_text(encoding="utf-8")
 
 
-def _cookie(site: Site) -> str:
+def _cookie(server: ServerState) -> str:
     # Browsers share cookies between ports, where other boards may be.
-    return f"gluetune_{site.board.id}"
+    return f"gluetune_{server.board.id}"
 
 
-def _token(site: Site, request: Request) -> str:
-    return request.cookies.get(_cookie(site), "")
+def _token(server: ServerState, request: Request) -> str:
+    return request.cookies.get(_cookie(server), "")
 
 
-async def _signed_in(site: TheSite, request: Request) -> Entrant:
-    return await site.entrant(_token(site, request))
+async def _signed_in(server: Server, request: Request) -> Entrant:
+    return await server.entrant(_token(server, request))
 
 
 SignedIn = Annotated[Entrant, Depends(_signed_in)]
@@ -53,85 +52,99 @@ async def style() -> Response:
 
 
 @router.get("/")
-def home(site: TheSite, request: Request, sort: str = "") -> Response:
-    return _ranking(site, request, None, sort)
-
-
 @router.get("/public")
-def public(site: TheSite, request: Request, sort: str = "") -> Response:
-    return _ranking(site, request, "public", sort)
+def ranking_page(server: Server, request: Request, sort: str = "") -> Response:
+    """Show the public ranking or, at `/` after closing, the final one."""
+    rules = server.board.rules()
+    ranking = server.ranking(
+        "private" if rules.closed and not request.url.path.endswith("/public") else "public"
+    )
+    order = SortOrder(rules, sort)
+    return render(
+        request,
+        "ranking.html",
+        rules=rules,
+        ranking=ranking,
+        order=order,
+        rows=order.sorted(ranking.rows),
+        bars=interval_scale(ranking),
+        chart=progress(ranking.records, rules),
+    )
 
 
 @router.get("/rules")
-def rules(site: TheSite, request: Request) -> Response:
-    return render(request, "rules.html", rules=site.board.rules())
+def rules(server: Server, request: Request) -> Response:
+    return render(request, "rules.html", rules=server.board.rules())
 
 
 @router.get("/docs")
-def docs(site: TheSite, request: Request) -> Response:
-    """Drawn from the OpenAPI spec here, because the usual viewers load scripts from elsewhere."""
-    return render(request, "docs.html", rules=site.board.rules(), spec=request.app.openapi())
+def docs(server: Server, request: Request) -> Response:
+    """List the API's routes from its OpenAPI spec. The usual viewers would load scripts from elsewhere."""
+    return render(request, "docs.html", rules=server.board.rules(), spec=request.app.openapi())
 
 
 @router.get("/entry")
-def entry(site: TheSite, request: Request, receipt: str = "") -> Response:
-    return _entry(site, request, receipt=receipt)
+def entry(server: Server, request: Request, receipt: str = "") -> Response:
+    return _entry(server, request, receipt=receipt)
 
 
 @router.get("/download")
-async def download(site: TheSite, request: Request) -> Response:
+async def download(server: Server, request: Request) -> Response:
+    """Send the data to a signed-in entrant, and anyone else to the sign-in page."""
     try:
-        await _signed_in(site, request)
+        await _signed_in(server, request)
     except UsageError:
         return _to_entry()
-    return handout(site)
+    return download_response(server)
 
 
 @_form_route("/sign-in")
-async def sign_in(site: TheSite, request: Request) -> Response:
+async def sign_in(server: Server, request: Request) -> Response:
+    """Check the token that was typed, and keep it in a cookie."""
     async with read_form(request) as form:
         token = str(form.get("token")).strip()
     try:
-        await site.entrant(token)
+        await server.entrant(token)
     except UsageError as error:
-        return await asyncio.to_thread(_entry, site, request, error)
+        return await asyncio.to_thread(_entry, server, request, error)
     response = _to_entry()
-    response.set_cookie(_cookie(site), token, httponly=True, secure=request.url.scheme == "https")
+    response.set_cookie(_cookie(server), token, httponly=True, secure=request.url.scheme == "https")
     return response
 
 
 @_form_route("/sign-out")
-async def sign_out(site: TheSite, request: Request) -> Response:
+async def sign_out(server: Server, request: Request) -> Response:
     async with read_form(request) as form:
-        check_form_secret(_token(site, request), form)
+        check_csrf_token(_token(server, request), form)
     response = _to_entry()
-    response.delete_cookie(_cookie(site))
+    response.delete_cookie(_cookie(server))
     return response
 
 
 @_form_route("/submit")
-async def submit(site: TheSite, request: Request, entrant: SignedIn) -> Response:
+async def submit(server: Server, request: Request, entrant: SignedIn) -> Response:
+    """Score an uploaded file and redirect to its receipt, or show the form again with the refusal."""
     typed: dict[str, Any] = {}
 
     def check(form: FormData) -> None:
-        check_form_secret(_token(site, request), form)
+        check_csrf_token(_token(server, request), form)
         typed.update({name: form[name] for name in Details.model_fields if name in form})
 
     try:
-        receipt = await receive_upload(site, request, entrant, check)
+        receipt = await receive_upload(server, request, entrant, check)
     except UsageError as error:
-        return await asyncio.to_thread(_entry, site, request, error, typed=typed)
+        return await asyncio.to_thread(_entry, server, request, error, typed=typed)
     return _to_entry(f"?receipt={receipt.number}")
 
 
 @_form_route("/nominate")
-async def nominate(site: TheSite, request: Request, entrant: SignedIn) -> Response:
+async def nominate(server: Server, request: Request, entrant: SignedIn) -> Response:
+    """Nominate the submission in the form's `number`, or withdraw the nomination if there is none."""
     async with read_form(request) as form:
-        check_form_secret(_token(site, request), form)
+        check_csrf_token(_token(server, request), form)
         number = str(form.get("number", ""))[:9]
-    await asyncio.to_thread(
-        submissions.nominate, site.board, entrant, int(number) if number.isdecimal() else None
-    )
+    chosen = int(number) if number.isdecimal() else None
+    await asyncio.to_thread(submissions.nominate, server.board, entrant, chosen)
     return _to_entry("#history")
 
 
@@ -140,39 +153,26 @@ def _to_entry(ending: str = "") -> Response:
     return RedirectResponse(f"entry{ending}", HTTPStatus.SEE_OTHER)
 
 
-def _ranking(site: Site, request: Request, part: Part | None, sort: str) -> Response:
-    rules = site.board.rules()
-    ranking = site.ranking(part or ("private" if rules.closed else "public"))
-    order = Order(rules, sort)
-    return render(
-        request,
-        "ranking.html",
-        rules=rules,
-        ranking=ranking,
-        order=order,
-        rows=order.sorted(ranking.rows),
-        bars=figures.interval_scale(ranking),
-        chart=figures.progress(ranking.records, rules),
-    )
-
-
 def _entry(
-    site: Site,
+    server: ServerState,
     request: Request,
     error: UsageError | None = None,
     *,
     receipt: str = "",
     typed: dict[str, Any] | None = None,
 ) -> Response:
+    """Render the entrant's page, or the sign-in page. `typed` refills the form after a refusal."""
     page = partial(
         render,
         request,
         status=status_of(error) if error else HTTPStatus.OK,
-        rules=site.board.rules(),
+        rules=server.board.rules(),
         error=error,
     )
     try:
-        account = submissions.account(site.board, accounts.authenticate(site.board, _token(site, request)))
+        account = submissions.account(
+            server.board, accounts.authenticate(server.board, _token(server, request))
+        )
     except UsageError:
         return page("sign_in.html")
     return page(
@@ -180,7 +180,7 @@ def _entry(
         account=account,
         receipt=next((each for each in account.submissions if str(each.number) == receipt), None),
         typed=typed or dict(account.submissions[0] if account.submissions else ()),
-        secret=form_secret(_token(site, request)),
+        secret=csrf_token(_token(server, request)),
         key=secrets.token_hex(16),
         accepted=ACCEPTED,
     )

@@ -1,4 +1,4 @@
-"""An upload's way from the first byte to the receipt, for the page and the API alike."""
+"""Take an upload from the request's body to its receipt, for both the page and the API."""
 
 import asyncio
 import hashlib
@@ -6,7 +6,6 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import BinaryIO
 
 from fastapi import Request
 from pydantic import ValidationError
@@ -14,33 +13,37 @@ from starlette.datastructures import FormData, UploadFile
 
 from gluetune.board import deadlines, submissions
 from gluetune.board.models import Entrant
-from gluetune.board.server.guards import read_form
-from gluetune.board.server.site import Site, log
+from gluetune.board.schemas import Details, Receipt, too_large
+from gluetune.board.server.security import read_form
+from gluetune.board.server.state import ServerState, log
 from gluetune.board.server.workers import Worker
-from gluetune.board.submissions import Envelope
-from gluetune.board.uploads import read_upload, shown_name
-from gluetune.board.views import Details, Receipt, too_large
+from gluetune.board.submissions import Upload
+from gluetune.board.uploads import clean_filename, read_upload
 from gluetune.errors import GluetuneError, UsageError
 
 _BLOCK_BYTES = 1 << 20
 
 
 async def receive_upload(
-    site: Site, request: Request, entrant: Entrant, check: Callable[[FormData], None] | None = None
+    server: ServerState, request: Request, entrant: Entrant, check: Callable[[FormData], None] | None = None
 ) -> Receipt:
-    """The body is read only here, once its sender is known."""
-    limit = site.board.description.limits.upload_bytes
+    """Read, score and record the upload of an authenticated entrant.
+
+    Args:
+        check: Called with the form before anything is scored, to refuse it.
+    """
+    limit = server.board.description.limits.upload_bytes
     try:
         async with read_form(request, file_bytes=limit) as form:
             received = deadlines.now()
             if check:
                 check(form)
             file = _file(form, limit)
-            envelope = Envelope(entrant, received, _details(form), await asyncio.to_thread(_key, form, file))
-            async with site.workers.one() as worker:
-                # Only now, so that uploads sent at once cannot all be let in before any is counted.
-                repeated = await worker.run(submissions.admit, envelope)
-                receipt = repeated or await _score(worker, envelope, file)
+            upload = Upload(entrant, received, _details(form), await asyncio.to_thread(_key, form, file))
+            async with server.workers.one() as worker:
+                # Admit only once a worker is free, or parallel uploads would all pass before any is counted.
+                repeated = await worker.run(submissions.admit, upload)
+                receipt = repeated or await _score(worker, upload, file)
     except UsageError as error:
         log.info("Refused an upload of %r: %s.", entrant.name, error.code)
         raise
@@ -49,6 +52,7 @@ async def receive_upload(
 
 
 def _file(form: FormData, limit: int) -> UploadFile:
+    """Return the form's file, refusing a missing or oversized one."""
     file = form.get("file")
     if not isinstance(file, UploadFile) or not file.filename:
         raise UsageError("bad_form", "The form has no `file`. Attach your predictions.")
@@ -58,6 +62,7 @@ def _file(form: FormData, limit: int) -> UploadFile:
 
 
 def _details(form: FormData) -> Details:
+    """Return the method's name and links from the form, refusing invalid ones."""
     try:
         return Details.model_validate({name: form[name] for name in Details.model_fields if form.get(name)})
     except ValidationError as error:
@@ -67,7 +72,7 @@ def _details(form: FormData) -> Details:
 
 
 def _key(form: FormData, file: UploadFile) -> str | None:
-    """With the file's bytes in it, since a browser's Back button may send an old key with a new file."""
+    """Hash the form's idempotency key with the file, since Back may resend an old key with a new file."""
     if not (key := form.get("key")):
         return None
     digest = hashlib.sha256(str(key).encode(errors="replace"))
@@ -76,32 +81,30 @@ def _key(form: FormData, file: UploadFile) -> str | None:
     return digest.hexdigest()
 
 
-async def _score(worker: Worker, envelope: Envelope, file: UploadFile) -> Receipt:
+async def _score(worker: Worker, upload: Upload, file: UploadFile) -> Receipt:
+    """Read and record an upload in a worker, counting a refused file against the rate limit."""
     try:
         packed = await _read(worker, file)
     except UsageError:
-        await worker.run(submissions.count_rejection, envelope.entrant)
+        await worker.run(submissions.count_rejection, upload.entrant)
         raise
-    return await worker.run(submissions.record, envelope, packed)
+    return await worker.run(submissions.record, upload, packed)
 
 
 async def _read(worker: Worker, file: UploadFile) -> bytes:
-    name = shown_name(file.filename or "")
+    """Save the upload to a temporary file, and have the worker read it within its time and memory limits."""
+    name = clean_filename(file.filename or "")
     with TemporaryDirectory(prefix="gluetune-") as folder:
         path = Path(folder, "upload").with_suffix(Path(name).suffix)
-        await asyncio.to_thread(_save, file.file, path)
+        await file.seek(0)
+        with path.open("wb") as copy:
+            await asyncio.to_thread(shutil.copyfileobj, file.file, copy)
         try:
             async with worker.limited():
                 return await worker.run(read_upload, path, name)
         except GluetuneError:
             raise
         except Exception:
-            # A file that trips a reader is still a rejection, or it could be sent without limit.
+            # A file that crashes a reader counts as a rejection too, or it could be sent without limit.
             log.exception("A reader failed on %r.", name)
             raise UsageError("unreadable_file", f"{name} cannot be read. Save it again, as CSV.") from None
-
-
-def _save(content: BinaryIO, path: Path) -> None:
-    content.seek(0)
-    with path.open("wb") as copy:
-        shutil.copyfileobj(content, copy)

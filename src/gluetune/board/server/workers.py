@@ -1,39 +1,38 @@
-"""Processes that read and score uploads, so that pages stay quick and no file can take the server down."""
+"""Read and score uploads in worker processes, so that pages stay quick and no file can crash the server."""
 
 import asyncio
 import gc
 import multiprocessing
 import os
 import signal
-import threading
 import time
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from contextlib import asynccontextmanager, suppress
 from functools import cache
 from pathlib import Path
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, TypeVar, TypeVarTuple
 
 import psutil
 from threadpoolctl import threadpool_limits  # type: ignore[import-untyped]
 
 from gluetune.board.store import Board
 from gluetune.errors import RunError, UsageError
+from gluetune.processes import end_with_parent
 
-#: For reading one upload. A few kilobytes of Parquet can describe gigabytes.
+#: The limits on reading one upload, since a few kilobytes of Parquet can expand to gigabytes.
 MAX_SECONDS, MAX_BYTES = 120, 2_000_000_000
-_SECONDS_BETWEEN_LOOKS = 0.1
+_POLL_SECONDS = 0.1
 _THREADS = 2
-#: Pages come before scoring.
+#: Workers run at a lower priority than the server, which keeps pages quick.
 _NICENESS = 10
 
-_Arguments = ParamSpec("_Arguments")
+_Arguments = TypeVarTuple("_Arguments")
 _Result = TypeVar("_Result")
-Job = Callable[Concatenate[Board, _Arguments], _Result]
 
 
 class Worker:
-    """Runs one job at a time, in a thread of the server's own process."""
+    """Runs one job at a time in a thread of the server's process, for `--workers 0`."""
 
     def __init__(self, board: Board) -> None:
         self._board = board
@@ -44,27 +43,30 @@ class Worker:
     def stop(self) -> None:
         pass
 
-    async def run(
-        self, job: Job[_Arguments, _Result], *arguments: _Arguments.args, **keywords: _Arguments.kwargs
-    ) -> _Result:
-        return await asyncio.to_thread(job, self._board, *arguments, **keywords)
+    async def run(self, job: Callable[[Board, *_Arguments], _Result], *arguments: *_Arguments) -> _Result:
+        """Return the result of `job(board, *arguments)`."""
+        return await asyncio.to_thread(job, self._board, *arguments)
 
     @asynccontextmanager
     async def limited(self) -> AsyncIterator[None]:
-        """Around a job on a stranger's file. A thread cannot be stopped."""
+        """Limit the time and memory of the jobs inside the block. A thread cannot be limited."""
         yield
 
 
 class ProcessWorker(Worker):
-    """A pool of one, so that ending it costs no other upload."""
+    """Runs jobs in a separate process, which can be killed without losing any other upload.
+
+    The process ends with the server, so nothing is left to record a submission that was never acknowledged.
+    """
 
     _pool: ProcessPoolExecutor | None = None
     _process: psutil.Process | None = None
 
     async def start(self) -> None:
+        """Start the process, or replace it if it has died."""
         if self._pool is None or not self._alive():
             self.stop()
-            self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _end_with_parent)
+            self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), end_with_parent)
             self._process = psutil.Process(await self._call(_warm_up))
 
     def stop(self) -> None:
@@ -73,11 +75,9 @@ class ProcessWorker(Worker):
             self._kill()
             self._pool = None
 
-    async def run(
-        self, job: Job[_Arguments, _Result], *arguments: _Arguments.args, **keywords: _Arguments.kwargs
-    ) -> _Result:
+    async def run(self, job: Callable[[Board, *_Arguments], _Result], *arguments: *_Arguments) -> _Result:
         await self.start()
-        return await self._call(job, *arguments, **keywords)
+        return await self._call(job, *arguments)
 
     @asynccontextmanager
     async def limited(self) -> AsyncIterator[None]:
@@ -96,20 +96,22 @@ class ProcessWorker(Worker):
         finally:
             watch.cancel()
 
-    async def _call(self, job: Callable[..., _Result], *arguments: Any, **keywords: Any) -> _Result:
+    async def _call(self, job: Callable[..., _Result], *arguments: Any) -> _Result:
+        """Run a job in the process, and raise a `RunError` if the process dies."""
         assert self._pool is not None
         try:
-            future = self._pool.submit(_run, self._board.folder, job, *arguments, **keywords)
+            future = self._pool.submit(_run, self._board.folder, job, *arguments)
             return await asyncio.wrap_future(future)
         except BrokenExecutor:
             self.stop()
             raise RunError("worker_died", "A scoring process ended unexpectedly.") from None
 
     async def _kill_past_limits(self) -> None:
+        """Wait until the process exceeds its time or memory limit, and then kill it."""
         assert self._process is not None
-        most, last = self._process.memory_info().rss + MAX_BYTES, time.monotonic() + MAX_SECONDS
-        while time.monotonic() < last and self._process.memory_info().rss < most:
-            await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
+        max_memory, deadline = self._process.memory_info().rss + MAX_BYTES, time.monotonic() + MAX_SECONDS
+        while time.monotonic() < deadline and self._process.memory_info().rss < max_memory:
+            await asyncio.sleep(_POLL_SECONDS)
         self._kill()
 
     def _alive(self) -> bool:
@@ -124,7 +126,7 @@ class ProcessWorker(Worker):
 
 
 class Workers:
-    """First come, first served. With a `count` of 0, threads do the work."""
+    """A pool of workers, lent out first come, first served. With a `count` of 0, threads do the work."""
 
     def __init__(self, board: Board, count: int) -> None:
         self._all = [(ProcessWorker if count else Worker)(board) for _ in range(count or _THREADS)]
@@ -134,6 +136,7 @@ class Workers:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
+        """Start every worker, and stop them when the block ends."""
         try:
             await asyncio.gather(*(worker.start() for worker in self._all))
             yield
@@ -143,6 +146,7 @@ class Workers:
 
     @asynccontextmanager
     async def one(self) -> AsyncIterator[Worker]:
+        """Wait for an idle worker, and lend it for the block."""
         worker = await self._idle.get()
         try:
             yield worker
@@ -153,12 +157,14 @@ class Workers:
 _open = cache(Board)
 
 
-def _run(folder: Path, job: Callable[..., _Result], *arguments: Any, **keywords: Any) -> _Result:
-    return job(_open(folder), *arguments, **keywords)
+def _run(folder: Path, job: Callable[..., _Result], *arguments: Any) -> _Result:
+    return job(_open(folder), *arguments)
 
 
 def _warm_up(board: Board) -> int:
-    board.exam()
+    """Prepare a new worker process for scoring, and return its process id."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, but jobs should finish.
+    board.hidden_test()
     if hasattr(os, "nice"):
         os.nice(_NICENESS)
     threadpool_limits(1)  # The workers already fill the cores.
@@ -166,15 +172,3 @@ def _warm_up(board: Board) -> int:
     gc.freeze()
     gc.set_threshold(100_000)
     return os.getpid()
-
-
-def _end_with_parent() -> None:
-    """A killed server must leave nobody behind to record a submission that it never acknowledged."""
-
-    def watch() -> None:
-        if parent := multiprocessing.parent_process():
-            parent.join()
-        os._exit(1)
-
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, but jobs should finish.
-    threading.Thread(target=watch, daemon=True).start()

@@ -1,4 +1,4 @@
-"""The board, its entrants, their submissions and their rejected uploads."""
+"""Create the tables for the board, its entrants, their submissions and their rejected uploads."""
 
 import sqlalchemy as sa
 from alembic import op

@@ -1,4 +1,4 @@
-"""`board results`, `close`, `deadline`, `hide` and `baseline`."""
+"""The organiser's commands on an existing board: `results`, `close`, `deadline`, `hide` and `baseline`."""
 
 from collections.abc import Iterator
 from datetime import datetime
@@ -7,20 +7,23 @@ from typing import Any
 
 from pydantic import BaseModel
 from sqlalchemy import func, select
+from sqlalchemy.orm import Session
 
 from gluetune.api.outputs import check_output
-from gluetune.board import accounts, deadlines, grading, ranking
-from gluetune.board.exam import unpack_predictions
+from gluetune.board import accounts, deadlines, ranking, scoring
+from gluetune.board.hidden_test import unpack_predictions
 from gluetune.board.models import Entrant, Submission
+from gluetune.board.schemas import Details, Part, Ranking, RankingRow, Rules, Scores
 from gluetune.board.store import MANIFEST, Board
 from gluetune.board.uploads import read_upload
-from gluetune.board.views import Details, Marks, Part, Ranking, Row, Rules
 from gluetune.data.tables.writing import check_writable, write_table
 from gluetune.errors import UsageError
 from gluetune.recipes.arguments import PathLike, validated
 
 
 class Visibility(BaseModel):
+    """Whether an entrant or a baseline is hidden from the rankings."""
+
     name: str
     hidden: bool
 
@@ -28,7 +31,14 @@ class Visibility(BaseModel):
 def results(
     folder: PathLike, *, private: bool = False, out: PathLike | None = None, overwrite: bool = False
 ) -> Ranking:
-    """The public ranking or, after closing, the private one. `out` gets a row for everyone invited."""
+    """Return a board's ranking, and optionally write a table of grades.
+
+    Args:
+        folder: The board's folder.
+        private: Return the final ranking, on the private rows. The board must have closed.
+        out: A file for the grades, with a row for everyone who was invited.
+        overwrite: Replace `out` if it exists.
+    """
     target = None if out is None else Path(out)
     check_writable(target)
     check_output(target, [Path(folder, MANIFEST)], overwrite=overwrite)
@@ -41,29 +51,35 @@ def results(
                 "`gluetune board close`.",
             )
         while not (snapshot := ranking.snapshot(board, board.state(), part)).complete:
-            ranking.mark_privately(board)
-        ranked = snapshot.ranking(ranking.rank_ranges(board, snapshot.basis))
+            ranking.score_private_rows(board)
+        ranked = snapshot.ranking(ranking.rank_ranges(board, snapshot.inputs))
         if target:
             write_table(target, _grades(board, ranked.rows, snapshot.hidden))
     return ranked
 
 
 def close(folder: PathLike) -> Rules:
-    """Close the board now, which shows the private ranking."""
+    """Close the board in `folder` now, which reveals the final ranking, and return its rules."""
     with Board(folder) as board:
         with board.writing() as (_, state):
-            if not state.closed_at(deadlines.now()):
+            if not state.closed:
                 state.closes = deadlines.now()
-        ranking.mark_privately(board)
+        ranking.score_private_rows(board)
         return board.rules()
 
 
 def deadline(folder: PathLike, closes: str | datetime, *, reopen: bool = False) -> Rules:
-    """Set or move the deadline."""
+    """Set or move a board's deadline, and return its rules.
+
+    Args:
+        folder: The board's folder.
+        closes: The new deadline, with a time zone.
+        reopen: Allow this on a board that has closed, although its private scores have been shown.
+    """
     moment, zone = deadlines.parse_deadline(closes)
     with Board(folder) as board:
         with board.writing() as (_, state):
-            if state.closed_at(deadlines.now()) and not reopen:
+            if state.closed and not reopen:
                 raise UsageError(
                     "closed",
                     "The board has closed, so entrants may have seen their private scores and could tune to "
@@ -74,9 +90,9 @@ def deadline(folder: PathLike, closes: str | datetime, *, reopen: bool = False) 
 
 
 def hide(folder: PathLike, name: str, *, undo: bool = False) -> Visibility:
-    """Take an entrant or a baseline off the rankings. Nothing is deleted."""
+    """Take the entrant or baseline `name` off the rankings or, with `undo`, put it back."""
     with Board(folder) as board, board.writing() as (session, state):
-        entrant = accounts.named(session, name)
+        entrant = accounts.find_entrant(session, name)
         entrant.hidden = not undo
         state.revision += 1
     return Visibility(name=entrant.name, hidden=entrant.hidden)
@@ -91,44 +107,62 @@ def baseline(
     paper: str = "",
     code: str = "",
     extra_data: bool = False,
-) -> Marks:
-    """Rank predictions for the downloaded test rows as a baseline, in place of any of the same name."""
+) -> Scores:
+    """Add a baseline to the rankings, or replace the one of the same name.
+
+    Args:
+        folder: The board's folder.
+        name: The name that the ranking shows.
+        predictions: A file of predictions for the test rows in the board's download.
+        method: The method's name.
+        paper: A link to a paper.
+        code: A link to the code.
+        extra_data: Whether data beyond the training rows was used.
+
+    Returns:
+        The baseline's public scores.
+    """
     details = validated(Details, {"method": method, "paper": paper, "code": code, "extra_data": extra_data})
-    name = accounts.checked_name(name, "NAME")
+    name = accounts.validate_name(name, "NAME")
     with Board(folder) as board:
         packed = read_upload(board, Path(predictions), str(predictions))
         while True:
-            version, exam = board.exam()
-            marks = grading.mark(exam, unpack_predictions(packed), "public")
+            version, hidden_test = board.hidden_test()
+            scores = scoring.score_part(hidden_test, unpack_predictions(packed), "public")
             with board.writing() as (session, state):
-                if state.exam_version != version:
+                if state.labels_version != version:
                     continue
-                entrant = session.scalar(select(Entrant).filter_by(folded_name=accounts.folded(name)))
-                if entrant is None:
-                    session.add(
-                        entrant := Entrant(name=name, folded_name=accounts.folded(name), baseline=True)
-                    )
-                    session.flush()
-                if not entrant.baseline:
-                    raise UsageError("repeated_name", f"{name!r} is an entrant. Name the baseline otherwise.")
+                entrant = _baseline_entrant(session, name)
                 earlier = session.scalar(select(func.count(Submission.id)).filter_by(entrant_id=entrant.id))
-                session.add(
-                    Submission(
-                        entrant_id=entrant.id,
-                        number=(earlier or 0) + 1,
-                        received=deadlines.now(),
-                        details=details.model_dump(),
-                        public=marks.model_dump(),
-                        predictions=packed,
-                    )
+                submission = Submission(
+                    entrant_id=entrant.id,
+                    number=(earlier or 0) + 1,
+                    received=deadlines.now(),
+                    details=details.model_dump(),
+                    public=scores.model_dump(),
+                    predictions=packed,
                 )
+                session.add(submission)
                 state.revision += 1
-            return marks
+            return scores
 
 
-def _grades(board: Board, ranked: list[Row], hidden: list[Row]) -> Iterator[dict[str, Any]]:
+def _baseline_entrant(session: Session, name: str) -> Entrant:
+    """Return the baseline called `name`, adding it if it is new. An entrant's name is refused."""
+    entrant = session.scalar(select(Entrant).filter_by(folded_name=accounts.fold_name(name)))
+    if entrant is None:
+        entrant = Entrant(name=name, folded_name=accounts.fold_name(name), baseline=True)
+        session.add(entrant)
+        session.flush()
+    if not entrant.baseline:
+        raise UsageError("repeated_name", f"{name!r} is an entrant. Give the baseline another name.")
+    return entrant
+
+
+def _grades(board: Board, ranked: list[RankingRow], hidden: list[RankingRow]) -> Iterator[dict[str, Any]]:
+    """Yield a row of the grades table for every name: ranked ones, hidden ones, then those with no entry."""
     tasks = board.description.tasks
-    rows: dict[str, Row | None] = {row.name: row for row in (*ranked, *hidden)}
+    rows: dict[str, RankingRow | None] = {row.name: row for row in (*ranked, *hidden)}
     with board.reading() as session:
         entrants = {each.name: each for each in session.scalars(select(Entrant).order_by(Entrant.id))}
     for name, row in (rows | {name: None for name in entrants if name not in rows}).items():

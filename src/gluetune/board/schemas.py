@@ -1,4 +1,4 @@
-"""All that a board shows to the outside: the bodies of its routes, and what its pages are filled from."""
+"""The pydantic models of everything that a board shows: its JSON replies, and the data of its pages."""
 
 import re
 import unicodedata
@@ -15,11 +15,12 @@ from gluetune.tasks.task import OF_POSITIVE_CLASS, Kind
 Part = Literal["public", "private"]
 
 MAX_NAME, MAX_LINK = 80, 300
-# Controls, halves of a character, and the marks that turn the text after them around.
+# Control characters, lone surrogates, and the bidirectional overrides that reverse the text after them.
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
 
 
-def one_line(text: str) -> str:
+def clean_name(text: str) -> str:
+    """Return a name with its spacing normalised, or raise `ValueError` if it is unprintable or too long."""
     line = " ".join(unicodedata.normalize("NFC", text).split())
     if _UNPRINTABLE.search(line):
         raise ValueError("it should hold no control characters")
@@ -29,6 +30,7 @@ def one_line(text: str) -> str:
 
 
 def _link(text: str) -> str:
+    """Return a stripped link, or raise `ValueError` unless it is empty or an HTTP address."""
     if not (link := text.strip()):
         return ""
     parts = urlsplit(link)
@@ -37,7 +39,7 @@ def _link(text: str) -> str:
     return link
 
 
-Name = Annotated[str, Field(max_length=MAX_NAME), AfterValidator(one_line)]
+Name = Annotated[str, Field(max_length=MAX_NAME), AfterValidator(clean_name)]
 Link = Annotated[str, Field(max_length=MAX_LINK), AfterValidator(_link)]
 
 
@@ -50,50 +52,57 @@ class Details(BaseModel):
     extra_data: bool = Field(False, description="Whether data beyond the training rows was used.")
 
 
-class Marks(BaseModel):
-    """The scores of one submission on one part of the rows. Undefined figures are null."""
+class Scores(BaseModel):
+    """The scores of one submission on the public or the private rows. Undefined figures are null.
+
+    Attributes:
+        tasks: Each task's score, diagnostic sets included.
+    """
 
     score: float | None
     interval: tuple[float, float] | None
-    #: Each task's headline, diagnostic sets included.
     tasks: dict[str, float | None]
 
 
 class TaskSummary(BaseModel):
+    """What entrants are told about one task.
+
+    Attributes:
+        positive: The class that the metrics are about, if precision, recall or F1 is among them.
+        test_files: The paths of its test rows in the download.
+        answer_files: The names of its files in a zip of predictions.
+        train_options: The flags for `gluetune train`, as typed in a shell.
+        diagnostic: Whether it is a diagnostic set, which is optional and is left out of the score.
+        human: People's published score on the benchmark's official test rows.
+    """
+
     name: str
     title: str
     kind: Kind
     metrics: tuple[str, ...]
     classes: tuple[str, ...]
-    #: The class that the metrics are about, if precision, recall or F1 is among them.
     positive: str | None = None
     rows: int
     public_rows: int
-    #: Where the download holds its test rows, and what a zip of predictions calls its files.
     test_files: list[str]
     answer_files: list[str]
     has_training_rows: bool
-    #: For `gluetune train`, as typed in a shell.
     train_options: str
     is_benchmark: bool
-    #: A diagnostic set is optional, and is left out of the score.
     diagnostic: bool
-    #: People's score on the benchmark's official test rows.
     human: float | None
 
     @model_validator(mode="after")
     def _name_the_positive_class(self) -> Self:
-        """A board that was stored without one scores the second class."""
-        if (
-            self.positive is None
-            and len(self.classes) == 2
-            and not OF_POSITIVE_CLASS.isdisjoint(self.metrics)
-        ):
+        """Fill in the positive class of a board that was stored without one, which scores the second."""
+        if self.positive is None and len(self.classes) == 2 and OF_POSITIVE_CLASS & set(self.metrics):
             self.positive = self.classes[1]
         return self
 
 
 class Limits(BaseModel):
+    """The limits on an entrant's uploads."""
+
     upload_bytes: int
     unpacked_bytes: int
     archive_members: int
@@ -101,6 +110,7 @@ class Limits(BaseModel):
 
 
 def too_large(limit: int) -> UsageError:
+    """Return the error for an upload of more than `limit` bytes."""
     return UsageError(
         "upload_too_large",
         f"The upload is past the limit of {limit / 1e6:g} MB. Keep only `id` and `prediction`, or zip it.",
@@ -108,7 +118,7 @@ def too_large(limit: int) -> UsageError:
 
 
 class Description(BaseModel):
-    """What is settled when a board is created."""
+    """The settings that a board is created with. `private` is the fraction of rows for the final ranking."""
 
     title: str
     suite: str | None
@@ -121,25 +131,29 @@ class Description(BaseModel):
 
     @property
     def ranked_tasks(self) -> list[TaskSummary]:
+        """The tasks that count for the score, which leaves out diagnostic sets."""
         return [task for task in self.tasks if not task.diagnostic]
 
 
 class Rules(Description):
+    """A board's settings, with its current deadline."""
+
     closes: datetime | None
     time_zone: str
     closed: bool
 
 
-class Row(Marks, Details):
+class RankingRow(Scores, Details):
+    """One entry in a ranking. `ranks` holds the best and the worst rank that paired tests allow."""
+
     name: str
-    #: The best and the worst rank that the paired tests allow.
     ranks: tuple[int, int] | None = None
     baseline: bool
     submitted: datetime
 
 
-class Record(BaseModel):
-    """A score that was the best so far."""
+class BestScore(BaseModel):
+    """A public score that was the best so far."""
 
     name: str
     score: float
@@ -147,48 +161,72 @@ class Record(BaseModel):
 
 
 class Ranking(BaseModel):
+    """The public or the private ranking.
+
+    Attributes:
+        rows: The entries, best first.
+        human: The benchmarks' published human scores.
+        updating: Whether rank ranges or, just after closing, private scores are still being computed.
+    """
+
     part: Part
-    #: Best first.
-    rows: list[Row]
-    records: list[Record]
-    human: Marks | None
-    #: Rank ranges, or just after closing the private scores, are still being worked out.
+    rows: list[RankingRow]
+    records: list[BestScore]
+    human: Scores | None
     updating: bool = False
 
 
 class Quota(BaseModel):
-    #: How many submissions would be scored now.
+    """How many more submissions an entrant may make.
+
+    Attributes:
+        remaining: How many submissions would be scored now.
+        next_submission: If the day's quota is spent, the time at which one submission is free again.
+    """
+
     remaining: int
     remaining_in_total: int
-    #: When the day's quota is spent, the time at which one submission is free again.
     next_submission: datetime | None
 
 
-class Receipt(Marks, Quota):
-    """The marks are those of the entrant's standing submission, which is this one only if it `stands`."""
+class Receipt(Scores, Quota):
+    """The reply to an upload, with the scores of the standing submission: this one only if it `stands`."""
 
     number: int
     stands: bool
 
 
-class Attempt(Details):
+class SubmissionSummary(Details):
+    """One submission in an entrant's history.
+
+    Attributes:
+        marks: The public scores, which only a submission that stood has.
+        nominated: Whether this is the one for the final ranking.
+    """
+
     number: int
     submitted: datetime
-    #: The public score, only of a submission that stood.
-    marks: Marks | None
+    marks: Scores | None
     standing: bool
-    #: Whether this is the one for the private ranking.
     nominated: bool
 
 
 class Account(Quota):
+    """An entrant's quota and submissions.
+
+    Attributes:
+        nomination: The number of the submission for the final ranking. Null means whichever stands at
+            closing.
+        submissions: The history, newest first.
+    """
+
     name: str
     hidden: bool
-    #: The number of the submission chosen for the private ranking. Null means whichever stands at closing.
     nomination: int | None
-    #: Newest first.
-    submissions: list[Attempt]
+    submissions: list[SubmissionSummary]
 
 
 class Failure(BaseModel):
+    """The body of every error reply."""
+
     error: Notice

@@ -6,11 +6,11 @@ from datetime import timedelta
 import pytest
 
 from gluetune import UsageError, board
-from gluetune.board import deadlines, grading, submissions
+from gluetune.board import deadlines, scoring, submissions
 from gluetune.board.accounts import authenticate
+from gluetune.board.schemas import Details
 from gluetune.board.store import Board
 from gluetune.board.uploads import read_upload
-from gluetune.board.views import Details
 from tests.support.boards import read_csv
 
 PRIVATE = "/api/ranking/private"
@@ -72,14 +72,14 @@ def test_the_deadline_closes_the_board_by_itself_and_can_be_moved(served, monkey
 
 def test_an_upload_that_arrived_in_time_counts_though_it_is_scored_late(served, monkeypatch):
     made = served()
-    mark = grading.mark
+    score_part = scoring.score_part
 
     def late(*arguments):
-        monkeypatch.setattr(grading, "mark", mark)
+        monkeypatch.setattr(scoring, "score_part", score_part)
         board.close(made.folder)
-        return mark(*arguments)
+        return score_part(*arguments)
 
-    monkeypatch.setattr(grading, "mark", late)
+    monkeypatch.setattr(scoring, "score_part", late)
     assert made.send(made.file(0, 70)).status_code == 200
     assert scores(made.ranking(PRIVATE)) == [("Ada", 70)]
 
@@ -124,7 +124,9 @@ def test_a_correction_decides_scores_and_standings_again(served):
         board.correct(made.folder, {"ham-0": "spam"})
     assert scores(made.ranking()) == [("Ada", 100)]
 
-    done = board.correct(made.folder, {row.own_id: flipped[row.id] for row in made.public[:10]}, own_ids=True)
+    done = board.correct(
+        made.folder, {row.source_id: flipped[row.id] for row in made.public[:10]}, own_ids=True
+    )
     assert (len(done.changes), done.rescored) == (10, 2)
     assert [each["marks"]["score"] for each in made.account()["submissions"]] == [100, 90]
     assert made.send(made.file(0), "Boris").json()["score"] == 90
@@ -137,14 +139,14 @@ def test_a_correction_decides_scores_and_standings_again(served):
 def test_a_submission_that_arrives_during_a_correction_is_scored_again_too(served, monkeypatch):
     made = served()
     made.send(made.file())
-    mark = grading.mark
+    score_part = scoring.score_part
 
     def interrupted(*arguments):
-        monkeypatch.setattr(grading, "mark", mark)
+        monkeypatch.setattr(scoring, "score_part", score_part)
         assert made.send(made.file(), "Boris").json()["score"] == 100
-        return mark(*arguments)
+        return score_part(*arguments)
 
-    monkeypatch.setattr(grading, "mark", interrupted)
+    monkeypatch.setattr(scoring, "score_part", interrupted)
     board.correct(made.folder, {made.public[0].id: made.answers(1)[made.public[0].id]})
     assert scores(made.ranking()) == [("Ada", 99), ("Boris", 99)]
 
@@ -153,8 +155,8 @@ def test_a_backup_of_an_open_board_restores_anywhere(contest, tmp_path):
     made = contest()
     (tmp_path / "mine.csv").write_bytes(made.file(10))
     with Board(made.folder) as live:
-        envelope = submissions.Envelope(authenticate(live, made.tokens["Ada"]), deadlines.now(), Details())
-        submissions.record(live, envelope, read_upload(live, tmp_path / "mine.csv", "mine.csv"))
+        upload = submissions.Upload(authenticate(live, made.tokens["Ada"]), deadlines.now(), Details())
+        submissions.record(live, upload, read_upload(live, tmp_path / "mine.csv", "mine.csv"))
         shutil.copytree(made.folder, tmp_path / "backup", ignore=shutil.ignore_patterns("board.sqlite*"))
         with closing(sqlite3.connect(made.folder / "board.sqlite")) as connection:
             connection.execute("VACUUM INTO ?", [str(tmp_path / "backup" / "board.sqlite")])

@@ -1,4 +1,4 @@
-"""The hidden rows: their labels, and which of them are public. Nothing here is ever sent to anyone."""
+"""The hidden test set: its labels, and which rows are public. Nothing here is ever sent to anyone."""
 
 import zlib
 from functools import cached_property
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 from pydantic import BaseModel, TypeAdapter
 
 from gluetune.analysis.scoring import Scored
-from gluetune.board.views import Part
+from gluetune.board.schemas import Part
 from gluetune.data.dataset import Split
 from gluetune.data.tables.names import fold
 from gluetune.tasks.benchmark import Benchmark
@@ -16,36 +16,44 @@ from gluetune.tasks.catalog import BENCHMARKS
 from gluetune.tasks.metrics import headline_metrics
 from gluetune.tasks.task import Example, Label, Task
 
-#: By task name, each split's predictions in row order.
+#: Maps a task's name to one list of predictions for each split, in row order.
 Predictions = dict[str, list[list[Label]]]
 
 _PREDICTIONS = TypeAdapter(Predictions)
 
 
 class HiddenRow(NamedTuple):
-    #: The id that entrants know, and the one in the organiser's file.
+    """One test row as the board stores it, without its text.
+
+    Attributes:
+        id: The id that entrants see in the download.
+        source_id: The id in the organiser's file.
+        public: Whether the row counts for the public score, and not for the final ranking.
+        question: MultiRC's question, by which its exact match is counted.
+        digest: The `text_digest` of the row's longest text.
+    """
+
     id: str
-    own_id: str
+    source_id: str
     label: Label
     public: bool
     group: str | None = None
-    #: MultiRC's exact match is counted by question.
     question: str | None = None
-    #: `text_digest` of its longest text.
     digest: int | None = None
 
     def example(self) -> Example:
+        """Return the row as a labelled example for the metrics."""
         tags = None if self.question is None else {"question": self.question}
         return Example(self.id, {}, self.label, self.group, tags=tags)
 
 
 def text_digest(text: str) -> int:
-    """Alike however a spreadsheet has quoted, escaped or spaced the text."""
+    """Return a checksum of `text` that ignores how a spreadsheet has quoted, escaped or spaced it."""
     return zlib.crc32(fold(text).encode(errors="replace"))
 
 
 def as_benchmark(task: Task) -> Benchmark:
-    """A user's task gets a title too, which names its folder in the download and its file in a zip."""
+    """Return the task's benchmark, or wrap a user's task in one, whose title names its files."""
     if not task.columns:
         return BENCHMARKS[task.name]
     unpublished: dict[str, Any] = dict.fromkeys(
@@ -61,19 +69,21 @@ def as_benchmark(task: Task) -> Benchmark:
 
 
 class HiddenTask(BaseModel):
+    """One task of the hidden test set. `rows` maps each split's name to its rows."""
+
     task: Task
     diagnostic: bool
-    #: By split.
     rows: dict[str, list[HiddenRow]]
 
     @cached_property
     def unlabelled(self) -> list[Split]:
-        """What an upload is checked against, so that no rejection can depend on a label."""
+        """The splits without labels. Uploads are checked against these, so no refusal reveals a label."""
         return [
             Split(name, [Example(row.id, {}) for row in rows], len(rows)) for name, rows in self.rows.items()
         ]
 
     def scored(self, predictions: list[list[Label]], part: Part) -> Scored:
+        """Pair each split's public or private rows with their predictions, ready for the metrics."""
         return [
             (split, list(compress(labels, chosen)))
             for (split, chosen), labels in zip(self._parts[part], predictions, strict=True)
@@ -81,6 +91,8 @@ class HiddenTask(BaseModel):
 
     @cached_property
     def _parts(self) -> dict[Part, list[tuple[Split, list[bool]]]]:
+        """Map each part to its splits, each with a mask that selects the part's rows."""
+
         def part(name: str, *, public: bool) -> tuple[Split, list[bool]]:
             chosen = [row.public == public for row in self.rows[name]]
             if not any(chosen):  # With no private rows, the final ranking is on the public ones.
@@ -94,11 +106,14 @@ class HiddenTask(BaseModel):
         }
 
 
-class Exam(BaseModel):
+class HiddenTest(BaseModel):
+    """All of a board's hidden tasks. The database stores it as compressed JSON."""
+
     tasks: list[HiddenTask]
 
     @property
     def ranked_tasks(self) -> list[HiddenTask]:
+        """The tasks that count for the score, which leaves out diagnostic sets."""
         return [hidden for hidden in self.tasks if not hidden.diagnostic]
 
     @property
@@ -114,8 +129,10 @@ class Exam(BaseModel):
 
 
 def pack_predictions(predictions: Predictions) -> bytes:
+    """Return predictions as the compressed JSON that the database stores."""
     return zlib.compress(_PREDICTIONS.dump_json(predictions), level=3)
 
 
 def unpack_predictions(packed: bytes) -> Predictions:
+    """Read predictions from the compressed JSON that the database stores."""
     return _PREDICTIONS.validate_json(zlib.decompress(packed))

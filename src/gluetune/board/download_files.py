@@ -1,25 +1,29 @@
-"""What entrants download: the training rows, and the test rows without their labels."""
+"""Write what entrants download: the training rows, and the test rows without their labels."""
 
 import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from gluetune.board.exam import as_benchmark
+from gluetune.board.hidden_test import as_benchmark
 from gluetune.board.official_files import official_path, write_official
 from gluetune.data.tables.names import fold
 from gluetune.data.tables.options import flag
 from gluetune.data.tables.writing import write_table
 from gluetune.tasks.task import Example, Task
 
-#: The download's own columns, and those that `predict` adds.
+#: A text column must not take the name of a column that the download or `predict` adds.
 _RESERVED = ("id", "label", "prediction", "confidence", "probabilities")
 
 
-def write_handout(
+def write_download(
     folder: Path, task: Task, splits: Mapping[str, Sequence[Example]], *, alone: bool
 ) -> dict[str, str]:
-    """Write one task's splits, and return each one's path inside `folder`."""
+    """Write one task's splits, and return each one's path inside `folder`.
+
+    A user's task is written as CSV, in a subfolder unless it is `alone` on the board. A benchmark keeps its
+    official layout.
+    """
     benchmark = as_benchmark(task)
     paths = {}
     for name, examples in splits.items():
@@ -34,14 +38,14 @@ def write_handout(
 
 
 def joined_columns(task: Task) -> list[str]:
-    """The columns that were joined into one text. Entrants get them apart, from the examples' tags."""
+    """Return the columns that were joined into one text, which the download keeps apart."""
     return [
         name for field in task.fields if len(columns := task.columns.get(field, ())) > 1 for name in columns
     ]
 
 
 def train_options(task: Task, *, has_validation_rows: bool) -> str:
-    """What `train` needs to read the download as this task, where it might otherwise guess another."""
+    """Return the flags that make `gluetune train` read the download as this task, without guessing."""
     if not task.columns:
         return "" if has_validation_rows else "--validation 0.1"
     texts = [word for field in task.fields for name in _headings(task, field) for word in (flag(field), name)]
@@ -50,6 +54,7 @@ def train_options(task: Task, *, has_validation_rows: bool) -> str:
 
 
 def _headings(task: Task, field: str) -> list[str]:
+    """Return the download's column names for one of the task's text fields."""
     columns = task.columns[field]
     if len(columns) == 1 and columns[0].startswith("column "):  # The file had no header.
         return [field]
@@ -57,7 +62,7 @@ def _headings(task: Task, field: str) -> list[str]:
 
 
 def shown_texts(task: Task, example: Example) -> Mapping[str, str]:
-    """By the download's column."""
+    """Return an example's texts, keyed by the download's column names."""
     if not task.columns:
         return example.fields
     shown: dict[str, str] = {}

@@ -1,4 +1,4 @@
-"""Limits on what a request may send, defences against other sites, and the headers of every response."""
+"""Protect the server with limits on request bodies, CSRF checks and security headers."""
 
 import hmac
 from collections.abc import AsyncIterator
@@ -10,13 +10,13 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from gluetune.board.views import too_large
+from gluetune.board.schemas import too_large
 from gluetune.errors import UsageError
 
 #: All of a body but its file.
 _FORM_BYTES = 64_000
-_MOST_FIELDS = 20
-SAFE_HEADERS = {
+_MAX_FIELDS = 20
+SECURITY_HEADERS = {
     "Content-Security-Policy": (
         "default-src 'none'; style-src 'self'; img-src data:; form-action 'self'; base-uri 'none'; "
         "frame-ancestors 'none'"
@@ -27,14 +27,16 @@ SAFE_HEADERS = {
 }
 
 
-class SafeHeaders:
+class SecurityHeaders:
+    """ASGI middleware that adds the security headers to every response."""
+
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
-                MutableHeaders(scope=message).update(SAFE_HEADERS)
+                MutableHeaders(scope=message).update(SECURITY_HEADERS)
             await send(message)
 
         await self._app(scope, receive, send_with_headers)
@@ -42,7 +44,10 @@ class SafeHeaders:
 
 @asynccontextmanager
 async def read_form(request: Request, *, file_bytes: int = 0) -> AsyncIterator[FormData]:
-    """Stops at the first chunk past the limit, whatever length the request declared."""
+    """Parse a request's form, allowing one file of up to `file_bytes`.
+
+    Reading stops at the first chunk past the limit, whatever length the request declared.
+    """
     allowed = file_bytes + _FORM_BYTES
     received = 0
 
@@ -58,7 +63,7 @@ async def read_form(request: Request, *, file_bytes: int = 0) -> AsyncIterator[F
         raise too_large(file_bytes or allowed)
     try:
         form = await Request(request.scope, receive).form(
-            max_files=1 if file_bytes else 0, max_fields=_MOST_FIELDS, max_part_size=_FORM_BYTES
+            max_files=1 if file_bytes else 0, max_fields=_MAX_FIELDS, max_part_size=_FORM_BYTES
         )
     except (HTTPException, ClientDisconnect, ValueError, LookupError):
         raise UsageError(
@@ -71,7 +76,7 @@ async def read_form(request: Request, *, file_bytes: int = 0) -> AsyncIterator[F
 
 
 async def check_same_origin(request: Request) -> None:
-    """Browsers say where a form came from. This also guards signing in, which has no secret yet."""
+    """Refuse a form that another site sent. This also guards signing in, which has no CSRF token."""
     if (site := request.headers.get("sec-fetch-site")) is not None:
         same = site in ("same-origin", "none")
     else:
@@ -81,13 +86,14 @@ async def check_same_origin(request: Request) -> None:
         raise _cross_site()
 
 
-def form_secret(token: str) -> str:
-    """Only a page that was served to the token's holder has this."""
+def csrf_token(token: str) -> str:
+    """Derive the CSRF token that the forms carry from an entrant's token."""
     return hmac.new(token.encode(errors="replace"), b"form", "sha256").hexdigest()
 
 
-def check_form_secret(token: str, form: FormData) -> None:
-    if not hmac.compare_digest(str(form.get("secret")).encode(errors="replace"), form_secret(token).encode()):
+def check_csrf_token(token: str, form: FormData) -> None:
+    """Refuse a form that lacks the CSRF token of the signed-in entrant."""
+    if not hmac.compare_digest(str(form.get("secret")).encode(errors="replace"), csrf_token(token).encode()):
         raise _cross_site()
 
 

@@ -1,4 +1,4 @@
-"""Every way in which a request can end badly, as JSON for programs and as a page for people."""
+"""Turn every exception into a reply: JSON for programs, and a page for browsers."""
 
 from http import HTTPStatus
 
@@ -7,10 +7,10 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
-from gluetune.board.server.guards import SAFE_HEADERS
+from gluetune.board.schemas import Failure
 from gluetune.board.server.rendering import render
-from gluetune.board.server.site import log
-from gluetune.board.views import Failure
+from gluetune.board.server.security import SECURITY_HEADERS
+from gluetune.board.server.state import log
 from gluetune.errors import RunError, UsageError
 from gluetune.messages import Notice
 
@@ -27,12 +27,14 @@ _STATUS = {
 
 
 def status_of(error: UsageError) -> HTTPStatus:
+    """Return the HTTP status for a user's error."""
     return _STATUS.get(error.code, HTTPStatus.BAD_REQUEST)
 
 
-def answer(request: Request, error: Exception) -> Response:
+def error_response(request: Request, error: Exception) -> Response:
+    """Return the reply to a failed request, as a page if the client accepts HTML, or else as JSON."""
     status, notice = _explain(error)
-    headers = dict(SAFE_HEADERS)  # Starlette answers an unexpected error from outside all middleware.
+    headers = dict(SECURITY_HEADERS)  # Starlette answers an unexpected error from outside all middleware.
     if isinstance(error, HTTPException):
         headers |= error.headers or {}
     if status == HTTPStatus.UNAUTHORIZED:
@@ -45,7 +47,7 @@ def answer(request: Request, error: Exception) -> Response:
 
 
 def _explain(error: Exception) -> tuple[HTTPStatus, Notice]:
-    """The server's own troubles go to its log alone, since they may quote paths, queries or labels."""
+    """Return an error's status and message. Server faults may quote labels, so they are only logged."""
     match error:
         case UsageError():
             return status_of(error), Notice(error.code, error.message)
@@ -53,9 +55,7 @@ def _explain(error: Exception) -> tuple[HTTPStatus, Notice]:
             status = HTTPStatus(error.status_code)
             return status, Notice(status.name.lower(), f"{status.description}.")
         case RequestValidationError():
-            return HTTPStatus.BAD_REQUEST, Notice(
-                "bad_request", "The request does not fit this route. See docs."
-            )
+            return HTTPStatus.BAD_REQUEST, Notice("bad_request", "The request is malformed. See /docs.")
         case RunError():
             log.error("%s", error)
             return HTTPStatus.SERVICE_UNAVAILABLE, Notice("unavailable", "The board cannot do that just now.")
