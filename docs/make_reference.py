@@ -18,7 +18,7 @@ PAGE = Path(__file__).with_name("reference.md")
 _OPENING = """\
 # Reference
 
-[Commands](#commands), [tasks](#tasks) and [methods](#methods), as the code declares them.
+[Commands](#commands), [tasks](#tasks) and [methods](#methods), generated from the code.
 `python docs/make_reference.py` writes this page, so do not edit it."""
 _COMMANDS = """\
 ## Commands
@@ -29,18 +29,31 @@ Each also takes `--json` and `--help`. In Python it is the function of the same 
 _METHODS = """\
 ## Methods
 
-Join pieces with `+` in `--method`, and give a `backbone` as `--model`. Options are shown with their defaults,
-or with dots if left open, and `--set NAME.KEY=VALUE` changes one. `gluetune methods NAME` also shows
-what a piece cannot go with."""
+Join names with `+` in `--method`, or give a `backbone` as `--model`. Options are shown with their defaults,
+or with dots if they have none, and `--set NAME.KEY=VALUE` changes one. `gluetune methods NAME` also shows
+what a method cannot be combined with. The word in brackets says what kind of component it is:
+
+| Kind | It decides |
+|---|---|
+| `part` | Which parameters train, and what is added to the model |
+| `term` | An extra loss term |
+| `step` | The optimiser |
+| `readout` | How a task is presented to the model, and how its outputs become predictions |
+| `feed` | How batches are sampled |
+| `schedule` | Which parameters are frozen in each step or round |
+| `course` | The training strategy, such as federated averaging |
+| `bundle` | Only a combination of other methods and their settings |
+| `backbone`, `vectors` | A small model, and its word vectors |"""
 
 
 class Repeats:
-    """Commands share flags, and methods options. Each is explained once, by the first that has it."""
+    """Explains a shared flag or option once, and refers later commands or methods to the first."""
 
     def __init__(self) -> None:
         self._first: dict[tuple[str, str], str] = {}
 
     def items(self, owner: str, meanings: dict[str, str]) -> list[str]:
+        """Return the list items for `owner`, a command or method, given the help text of each term."""
         explained, shared = [], defaultdict(list)
         for term, text in meanings.items():
             if (first := self._first.setdefault((term, text), owner)) == owner:
@@ -52,6 +65,7 @@ class Repeats:
 
 
 def commands(group: Any, path: str = "gluetune") -> Iterator[tuple[str, Any]]:
+    """Yield the full name and the object of every command under `group`."""
     for name, command in group.commands.items():
         if hasattr(command, "commands"):
             yield from commands(command, f"{path} {name}")
@@ -62,9 +76,9 @@ def commands(group: Any, path: str = "gluetune") -> Iterator[tuple[str, Any]]:
 def _commands() -> Iterator[str]:
     repeats = Repeats()
     for name, command in commands(typer.main.get_command(app)):
-        flags = [own for own in command.params if _is_flag(own) and own.opts != ["--json"]]
-        meanings = {_usage(own): own.help for own in flags}
-        arguments = [_usage(own) for own in command.params if own.required or not _is_flag(own)]
+        flags = [param for param in command.params if _is_flag(param) and param.opts != ["--json"]]
+        meanings = {_usage(flag): flag.help for flag in flags}
+        arguments = [_usage(param) for param in command.params if param.required or not _is_flag(param)]
         yield f"### {name}"
         yield f"{command.help} Usage: `{' '.join([name, *arguments])}`"
         yield "\n".join(f"- {item}" for item in repeats.items(name.removeprefix("gluetune "), meanings))

@@ -1,4 +1,7 @@
-"""A plug-in: gluetune train example/tickets --plugin examples/switch_router.py --method switch"""
+"""An example plug-in that adds a mixture-of-experts router: the Switch Transformer's.
+
+gluetune train example/tickets --plugin examples/switch_router.py --method switch
+"""
 
 from pydantic import PositiveInt
 from torch import Tensor, nn
@@ -11,17 +14,19 @@ class SwitchOptions(TopKOptions):
 
 
 class Switch(Router):
-    """The Switch Transformer's router (Fedus et al. 2022): a linear gate, and a loss that evens the load."""
+    """The Switch Transformer's router (Fedus et al. 2022): a linear gate, and a load-balancing loss."""
 
     def __init__(self, options: SwitchOptions, width: int) -> None:
         super().__init__(options, width)
         self.gate = nn.Linear(width, options.experts, bias=False)
 
     def forward(self, x: Tensor) -> Routing:
+        """Return the expert weights for `x`, `[tokens, width]`, and the sums that `loss` needs."""
         logits = self.gate(x)
         return Routing(top_k(logits, self.options.active), {"probability": logits.softmax(-1).sum(0)})
 
     def loss(self, totals: Totals) -> Tensor:
+        """Return the load-balancing loss, from statistics that are summed over the batch."""
         return self.options.experts * (totals["load"] * totals["probability"]).sum() / totals["tokens"] ** 2
 
 

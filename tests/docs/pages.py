@@ -1,4 +1,4 @@
-"""The README, the guide for contributors and the manual, as Markdown's parser sees them."""
+"""Parse the README, the contributing guide and the manual into code blocks, links and anchors."""
 
 import re
 import shlex
@@ -15,11 +15,11 @@ class Block(NamedTuple):
     #: The name that follows the language, if the block is a file's content.
     file: str
     text: str
-    #: It stands under a heading of measurements, whose commands are long by design.
+    #: Whether it is under a heading of measurements, whose commands take too long to run.
     measured: bool
 
     def lines(self):
-        """A shell's lines, as words."""
+        """Return each shell command of the block, split into words."""
         lines = (shlex.split(line, comments=True) for line in self.text.replace("\\\n", " ").splitlines())
         return [words for words in lines if words]
 
@@ -44,7 +44,7 @@ class Page:
 
 
 def gluetune_arguments(words):
-    """What a shell's line passes to gluetune, or None if it calls something else."""
+    """Return the arguments that a shell command passes to gluetune, or None for another program."""
     match words:
         case ["python", "try.py", "test", *_]:
             return None

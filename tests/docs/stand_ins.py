@@ -1,4 +1,4 @@
-"""What the docs take for granted: models on the hub, the user's files and earlier runs."""
+"""Small stand-ins for what the docs assume: models on the Hub, the user's files and earlier runs."""
 
 import csv
 import re
@@ -69,7 +69,7 @@ _TREES = "(4 (2 a) (3 (3 fine) (2 film)))\n(0 (2 a) (1 (1 dull) (2 trip)))\n(2 (
 
 
 def _rows(labels, things=_THINGS):
-    """Eight for each thing, with the two labels told apart by one word."""
+    """Return eight rows per thing, in which one word decides between the two labels."""
     return [
         (f"It was a {word} {thing}", label)
         for label, words in zip(labels, (GOOD, BAD), strict=True)
@@ -78,7 +78,7 @@ def _rows(labels, things=_THINGS):
 
 
 def write_benchmarks(folder, made_up):
-    """The made-up benchmarks, with a treebank and with enough of SST-2 for 16 shots."""
+    """Copy the synthetic benchmarks, and add a treebank and enough SST-2 rows for 16 shots."""
     shutil.copytree(made_up, folder)
     with (folder / "glue/SST-2/train.tsv").open("w", newline="") as file:
         csv.writer(file, "excel-tab").writerows([("sentence", "label"), *_rows((1, 0))])

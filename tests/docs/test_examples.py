@@ -1,4 +1,4 @@
-"""Each page's commands and Python, run in order in one folder, as a reader would."""
+"""Run each page's commands and Python blocks in order in one folder, as a reader would."""
 
 import shlex
 import shutil
@@ -23,11 +23,11 @@ from tests.docs import stand_ins
 from tests.docs.pages import PAGES, gluetune_arguments
 from tests.support.boards import read_csv
 
-MOST_STEPS = 2
+MAX_STEPS = 2
 
 
 def runs_here(words):
-    """The rest needs a cluster, several devices or sites, and is only parsed, by `test_spelling.py`."""
+    """Return whether a command needs no cluster, extra devices or sites. The others are only parsed."""
     arguments = gluetune_arguments(words)
     if arguments is None or words[0] == "torchrun" or {"--ray", "--devices"} & set(arguments):
         return False
@@ -48,32 +48,32 @@ def commands(block):
 
 
 @pytest.fixture(scope="module")
-def furnished(tmp_path_factory, tiny, made_up_data):
+def stand_in_folder(tmp_path_factory, tiny, made_up_data):
     folder = tmp_path_factory.mktemp("docs")
     benchmarks = stand_ins.write_benchmarks(folder / "benchmarks", made_up_data)
-    stand_ins.write_files(folder / "desk", benchmarks)
+    stand_ins.write_files(folder / "workdir", benchmarks)
     for name, (family, settings) in stand_ins.MODELS.items():
-        shutil.copytree(tiny(family, **settings), folder / "desk" / name)
+        shutil.copytree(tiny(family, **settings), folder / "workdir" / name)
     return folder
 
 
 @pytest.fixture
-def desk(furnished, tmp_path, monkeypatch):
-    """A working folder with the stand-ins, where runs are short and the hub is out of reach."""
-    monkeypatch.chdir(shutil.copytree(furnished / "desk", tmp_path / "desk"))
-    monkeypatch.setenv("GLUETUNE_DATA", str(furnished / "benchmarks"))
+def workdir(stand_in_folder, tmp_path, monkeypatch):
+    """Change to a folder with the stand-ins, shorten all runs, and cut off the Hub."""
+    monkeypatch.chdir(shutil.copytree(stand_in_folder / "workdir", tmp_path / "workdir"))
+    monkeypatch.setenv("GLUETUNE_DATA", str(stand_in_folder / "benchmarks"))
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr(registry, "_added", {})
     steps = defaults._steps
-    monkeypatch.setattr(defaults, "_steps", lambda *given, **named: min(steps(*given, **named), MOST_STEPS))
+    monkeypatch.setattr(defaults, "_steps", lambda *given, **named: min(steps(*given, **named), MAX_STEPS))
     # A study's runs stay in this process, and are not timed first.
     monkeypatch.setattr(Worker, "run", lambda _, order, **__: Outcome(0) if order.pilot else perform(order))
 
 
 @pytest.fixture
 def serve(monkeypatch):
-    """Answers an entrant's requests in this process, and hands them the first token."""
+    """Yield a function that serves a board in this process, and logs in as its first entrant."""
     with ExitStack() as stack:
 
         def start(folder):
@@ -87,7 +87,7 @@ def serve(monkeypatch):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
-def test_a_pages_examples_work(page, desk, serve, monkeypatch, capsys):
+def test_a_pages_examples_work(page, workdir, serve, monkeypatch, capsys):
     def call(arguments):
         if arguments[:2] == ["board", "serve"]:
             serve(arguments[2])
