@@ -1,9 +1,9 @@
-"""How well `gluetune check` finds flipped labels, and how its cost grows with the rows.
+"""Measure how well `gluetune check` finds flipped labels, and how its cost grows with the rows.
 
     python benchmarks/check.py intents/train.csv
 
 The table is a CSV file with a header, the text in its first column and the class in its second. Costs are
-the CPU seconds and peak resident memory of the command's own process, so other load hardly affects them.
+the CPU seconds and peak resident memory of the command's process, so other load hardly affects them.
 """
 
 import argparse
@@ -19,8 +19,8 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-FLIPPED_SHARE, RANKED, LEAST_PRECISION = 0.05, 300, 0.93
-MOST_GROWTH = 12
+FLIPPED_FRACTION, TOP_K, MIN_PRECISION = 0.05, 300, 0.93
+MAX_GROWTH = 12
 Rows = list[tuple[str, str]]
 
 
@@ -40,6 +40,7 @@ def write(path: Path, rows: Iterable[tuple[str, str]]) -> None:
 
 
 def check(table: Path, sheet: Path, *flags: str) -> Cost:
+    """Run `gluetune check` on `table`, write its review `sheet`, and return what the process cost."""
     command = [sys.executable, "-m", "gluetune", "check", str(table), "--out", str(sheet), *flags]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as child:
         messages = child.stderr.read()
@@ -51,9 +52,10 @@ def check(table: Path, sheet: Path, *flags: str) -> Cost:
 
 
 def finds_flips(rows: Rows, seed: int, folder: Path) -> bool:
+    """Flip some labels, and return whether enough of the top-ranked rows are the flipped ones."""
     rng = random.Random(seed)
     classes = sorted({label for _, label in rows})
-    flipped = set(rng.sample(range(len(rows)), round(FLIPPED_SHARE * len(rows))))
+    flipped = set(rng.sample(range(len(rows)), round(FLIPPED_FRACTION * len(rows))))
     noisy = [
         (text, rng.choice([name for name in classes if name != label]) if at in flipped else label)
         for at, (text, label) in enumerate(rows)
@@ -61,17 +63,17 @@ def finds_flips(rows: Rows, seed: int, folder: Path) -> bool:
     write(folder / "noisy.csv", noisy)
     cost = check(folder / "noisy.csv", folder / "review.csv")
     with (folder / "review.csv").open(encoding="utf-8", newline="") as stream:
-        hits = [line for line in islice(csv.DictReader(stream), RANKED) if int(line["id"]) in flipped]
+        hits = [line for line in islice(csv.DictReader(stream), TOP_K) if int(line["id"]) in flipped]
     restored = sum(line["suggested_label"] == rows[int(line["id"])][1] for line in hits)
     print(
-        f"seed {seed}: {len(hits)} of the first {RANKED} were flipped ({len(hits) / RANKED:.1%}), "
+        f"seed {seed}: {len(hits)} of the first {TOP_K} were flipped ({len(hits) / TOP_K:.1%}), "
         f"and {restored} are given their true label; {cost}"
     )
-    return len(hits) / RANKED >= LEAST_PRECISION
+    return len(hits) / TOP_K >= MIN_PRECISION
 
 
-def many(rows: Rows, n: int) -> Iterator[tuple[str, str]]:
-    """Real texts with an order number, which makes nearly all of them distinct."""
+def synthetic_rows(rows: Rows, n: int) -> Iterator[tuple[str, str]]:
+    """Yield `n` real texts, each with an order number that makes nearly all of them distinct."""
     rng = random.Random(0)
     for _ in range(n):
         text, label = rng.choice(rows)
@@ -79,9 +81,10 @@ def many(rows: Rows, n: int) -> Iterator[tuple[str, str]]:
 
 
 def scales(rows: Rows, sizes: list[int], folder: Path) -> bool:
+    """Return whether time and memory grow by at most `MAX_GROWTH` between the two `sizes`."""
     costs = defaultdict(list)
     for n in sizes:
-        write(folder / "many.csv", many(rows, n))
+        write(folder / "many.csv", synthetic_rows(rows, n))
         # The search costs the same at both sizes, which alone could hide fast growth in the rest.
         for name, flags in {"whole command": [], "without the search": ["--limit", "1"]}.items():
             costs[name].append(check(folder / "many.csv", folder / "review.csv", *flags))
@@ -90,7 +93,7 @@ def scales(rows: Rows, sizes: list[int], folder: Path) -> bool:
     for name, (small, large) in costs.items():
         time, memory = growth[name] = large.seconds / small.seconds, large.megabytes / small.megabytes
         print(f"{name}: {time:.1f} times the time, {memory:.1f} times the memory")
-    return max(growth["whole command"]) <= MOST_GROWTH
+    return max(growth["whole command"]) <= MAX_GROWTH
 
 
 def main() -> None:

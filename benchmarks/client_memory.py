@@ -1,6 +1,8 @@
-"""The peak memory of 10 and of 1,000 simulated clients: python benchmarks/client_memory.py
+"""Measure the peak memory of a federated run with 10 and with 1,000 simulated clients.
 
-Every client trains and uploads in the one round. Each run has its own process.
+    python benchmarks/client_memory.py
+
+Every client trains and uploads in a single round. Each run has a separate process.
 """
 
 import argparse
@@ -14,8 +16,8 @@ FLAGS = ["--method", "lora", "--rounds", 1, "--local-steps", 1, "--batch-size", 
 
 def peak_memory_mb(model: str, clients: int) -> float:
     with TemporaryDirectory() as folder:
-        own = ["--model", model, "--simulate-clients", clients, "--out", folder]
-        _, output = timed("train", "glue/sst2", *FLAGS, *own)
+        flags = ["--model", model, "--simulate-clients", clients, "--out", folder]
+        _, output = timed("train", "glue/sst2", *FLAGS, *flags)
     return json.loads(output)["cost"]["peak_memory_mb"]
 
 

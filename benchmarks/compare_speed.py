@@ -1,6 +1,8 @@
-"""Time `gluetune compare` on 20 runs of MNLI's size: python benchmarks/compare_speed.py
+"""Time `gluetune compare` on 20 synthetic runs of MNLI's size.
 
-Each figure is the median of three whole commands. One that imports torch fails.
+    python benchmarks/compare_speed.py
+
+Each figure is the median of three whole commands. The script fails if the command imports torch.
 """
 
 import json
@@ -31,12 +33,14 @@ sys.exit("torch was imported" if "torch" in sys.modules else status)
 """
 
 
-def made_up_split(name: str, rng: np.random.Generator) -> Split:
+def synthetic_split(name: str, rng: np.random.Generator) -> Split:
     labels = rng.integers(len(CLASSES), size=MNLI.sizes[name])
-    return Split(name, [Example(str(row), {}, CLASSES[own]) for row, own in enumerate(labels)], len(labels))
+    return Split(
+        name, [Example(str(row), {}, CLASSES[label]) for row, label in enumerate(labels)], len(labels)
+    )
 
 
-def made_up_predictions(split: Split, rng: np.random.Generator) -> list[Prediction]:
+def synthetic_predictions(split: Split, rng: np.random.Generator) -> list[Prediction]:
     gold = np.array([[example.label == name for name in CLASSES] for example in split.examples])
     odds = np.exp(2 * gold + rng.standard_normal(gold.shape))
     rows = [dict(zip(CLASSES, row, strict=True)) for row in (odds / odds.sum(axis=1)[:, None]).tolist()]
@@ -45,10 +49,10 @@ def made_up_predictions(split: Split, rng: np.random.Generator) -> list[Predicti
 
 def write_runs(folder: Path) -> list[RunFolder]:
     rng = np.random.default_rng(0)
-    splits = [made_up_split(name, rng) for name in MNLI.scored]
+    splits = [synthetic_split(name, rng) for name in MNLI.scored]
     runs = [RunFolder(folder / str(number)) for number in range(RUNS)]
     for run in runs:
-        answered = [(split, made_up_predictions(split, rng)) for split in splits]
+        answered = [(split, synthetic_predictions(split, rng)) for split in splits]
         record = Record(command="score", status="running", task=MNLI.task, data=describe_rows(splits))
         record_scores(record, answered, metric=None)
         store(run, record, answered, overwrite=False)
@@ -60,10 +64,11 @@ def processor_seconds() -> float:
 
 
 def timed(folder: Path) -> tuple[float, float, int]:
-    began, used = time.perf_counter(), processor_seconds()
+    """Compare the runs in `folder`, and return the wall time, the CPU time and the number of pairs."""
+    started, used = time.perf_counter(), processor_seconds()
     command = [sys.executable, "-c", COMMAND, "compare", str(folder), "--json"]
     output = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
-    return time.perf_counter() - began, processor_seconds() - used, len(json.loads(output)["pairs"])
+    return time.perf_counter() - started, processor_seconds() - used, len(json.loads(output)["pairs"])
 
 
 def time_runs(folder: Path, runs: list[RunFolder]) -> None:

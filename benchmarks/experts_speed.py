@@ -1,7 +1,9 @@
-"""Time training with one layer of experts beside dense training: python benchmarks/experts_speed.py
+"""Time training with one mixture-of-experts layer against dense training.
 
-The methods take turns on the same rows, each in its own process. Then the layer's forward pass is timed
-alone with 8 and with 16 experts, on tokens that the model itself gave it.
+    python benchmarks/experts_speed.py
+
+The methods take turns on the same rows, in separate processes. Then the layer's forward pass is timed
+alone with 8 and with 16 experts, on real hidden states.
 """
 
 import argparse
@@ -13,8 +15,8 @@ from statistics import median
 from typing import Any
 
 import torch
-from contenders import Setting, Turn
-from speed import race
+from speed import time_interleaved
+from workloads import BatchFn, Setting
 
 from gluetune.backbones.pretrained import Pretrained
 from gluetune.core import devices
@@ -29,11 +31,11 @@ from gluetune.training.defaults import make_recipe
 from gluetune.training.loop import fit
 
 #: By table, each method and its options.
-RACES: Mapping[str, Mapping[str, Mapping[str, int]]] = {
-    "one-firing": {"full": {}, "cosine-moe": {"active": 1}, "star": {"active": 1}},
+TABLES: Mapping[str, Mapping[str, Mapping[str, int]]] = {
+    "top-1": {"full": {}, "cosine-moe": {"active": 1}, "star": {"active": 1}},
     "defaults": {"full": {}, "cosine-moe": {}, "dynmoe": {}, "star": {}},
 }
-_BATCH_SIZE, _FORWARD_ROWS, _FORWARD_TURNS = 32, 400, 7
+_BATCH_SIZE, _FORWARD_ROWS, _FORWARD_REPEATS = 32, 400, 7
 
 
 def build(precision: str, method: str, options: Mapping[str, int], setting: Setting) -> tuple[Model, Recipe]:
@@ -43,7 +45,7 @@ def build(precision: str, method: str, options: Mapping[str, int], setting: Sett
     return place(assemble(recipe, setting.task, pretrained), device), recipe
 
 
-def training(precision: str, method: str, options: Mapping[str, int], setting: Setting) -> Turn:
+def training(precision: str, method: str, options: Mapping[str, int], setting: Setting) -> BatchFn:
     model, recipe = build(precision, method, options, setting)
     step = make_step(model, recipe)
     first_of_an_epoch = Clock(0, 100, steps_per_epoch=100)  # So DynMoE keeps the experts that it began with.
@@ -52,10 +54,10 @@ def training(precision: str, method: str, options: Mapping[str, int], setting: S
 
 def time_training(name: str, precision: str, setting: Setting, rows: Sequence[Example], warm_up: int) -> None:
     batches = [rows[start : start + _BATCH_SIZE] for start in range(0, len(rows), _BATCH_SIZE)]
-    entries = {partial(training, precision, *own): batches[warm_up:] for own in RACES[name].items()}
-    measured = race(setting, entries, warm_up=batches[:warm_up])
+    entries = {partial(training, precision, *arm): batches[warm_up:] for arm in TABLES[name].items()}
+    measured = time_interleaved(setting, entries, warm_up=batches[:warm_up])
     print(f"\n| {name} | Rows/s | × full | Peak MB |\n|---|---|---|---|")
-    for method, (rate, memory) in zip(RACES[name], measured, strict=True):
+    for method, (rate, memory) in zip(TABLES[name], measured, strict=True):
         print(
             f"| {method} | {rate:.1f} | {rate / measured[0].rows_per_second:.2f} | {memory:.0f} |", flush=True
         )
@@ -64,7 +66,7 @@ def time_training(name: str, precision: str, setting: Setting, rows: Sequence[Ex
 def forward_pass(
     precision: str, setting: Setting, rows: Sequence[Example], experts: int, active: int
 ) -> tuple[int, Any]:
-    """How many tokens `rows` hold, and a function that times the layer on them."""
+    """Return the number of tokens in `rows`, and a function that times the layer on the first n."""
     model, _ = build(precision, "cosine-moe", {"experts": experts, "active": active}, setting)
     device = model.device
     (layer,) = model.parts["cosine-moe"].layers.values()
@@ -74,24 +76,24 @@ def forward_pass(
 
     def seconds(tokens: int) -> float:
         inner, x, where = call
-        began = time.perf_counter()
+        started = time.perf_counter()
         with torch.autocast(device.type, torch.bfloat16, enabled=model.bf16):
             layer(inner, x[:tokens], where)
         devices.synchronise(device)
-        return time.perf_counter() - began
+        return time.perf_counter() - started
 
     return len(call[1]), seconds
 
 
 def time_forward(precision: str, setting: Setting, rows: Sequence[Example]) -> None:
-    print("\n| Firing | Tokens | ms with 8 | ms with 16 | Ratio |\n|---|---|---|---|---|")
+    print("\n| Active experts | Tokens | ms with 8 | ms with 16 | Ratio |\n|---|---|---|---|---|")
     for active in (1, 4):
         counts, timers = zip(
             *(forward_pass(precision, setting, rows, experts, active) for experts in (8, 16)), strict=True
         )
-        for tokens in (own for own in (512, 2048, 4096) if own <= counts[0]):
-            turns = [[timer(tokens) for timer in timers] for _ in range(_FORWARD_TURNS)]
-            few, many = (1000 * median(own) for own in zip(*turns, strict=True))
+        for tokens in (size for size in (512, 2048, 4096) if size <= counts[0]):
+            repeats = [[timer(tokens) for timer in timers] for _ in range(_FORWARD_REPEATS)]
+            few, many = (1000 * median(times) for times in zip(*repeats, strict=True))
             print(f"| {active} | {tokens:,} | {few:.0f} | {many:.0f} | {many / few:.2f} |", flush=True)
 
 
@@ -99,7 +101,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="google-bert/bert-base-uncased")
     parser.add_argument("--task", default="glue/cola")
-    parser.add_argument("--tables", nargs="+", choices=[*RACES, "forward"], default=[*RACES, "forward"])
+    parser.add_argument("--tables", nargs="+", choices=[*TABLES, "forward"], default=[*TABLES, "forward"])
     parser.add_argument("--steps", type=int, default=6, help="timed steps per method")
     parser.add_argument("--warm-up", type=int, default=2, help="untimed steps before them")
     parser.add_argument("--precision", choices=["bf16", "fp32"], default="bf16")
@@ -111,7 +113,7 @@ def main() -> None:
     sample = partial(random.Random(0).sample, dataset.split("train").examples)
     rows = sample(_BATCH_SIZE * (options.warm_up + options.steps))
     for name in options.tables:
-        if name in RACES:
+        if name in TABLES:
             time_training(name, options.precision, setting, rows, options.warm_up)
         else:
             devices.keep_freed_memory()

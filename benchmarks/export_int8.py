@@ -1,7 +1,9 @@
-"""Speed, accuracy and batch dependence of ONNX exports: python benchmarks/export_int8.py TASK EXPORT...
+"""Measure the size, accuracy, speed and batch dependence of ONNX exports.
 
-Each export answers the same rows one at a time, and then in batches of 32 in the table's order, through its
-card's code on one thread. Times are the process's CPU seconds, and the best of three turns.
+    python benchmarks/export_int8.py TASK EXPORT...
+
+Each export predicts the same rows one at a time, and then in unsorted batches of 32, through its model
+card's code on one thread. Times are CPU seconds, and the best of three repeats.
 """
 
 import argparse
@@ -17,10 +19,11 @@ from gluetune.data import sampling
 from gluetune.data.sources import open_dataset
 
 BATCH_SIZES = (1, 32)
-TURNS = 3
+REPEATS = 3
 
 
 def card_predict(folder: Path):
+    """Return the `predict` function of an export's model card, limited to one thread."""
     (source,) = re.findall(r"^```python\n(.*?)^```", (folder / "README.md").read_text("utf-8"), re.S | re.M)
     namespace = {"__name__": "example"}
     exec(source.replace("Path('.')", f"Path({str(folder)!r})"), namespace)
@@ -44,14 +47,14 @@ def main() -> None:
     models = {folder: card_predict(folder) for folder in options.exports}
 
     answers, seconds = {}, {}
-    for _ in range(TURNS):
+    for _ in range(REPEATS):
         for folder, predict in models.items():
             for size in BATCH_SIZES:
-                began = time.process_time()
+                started = time.process_time()
                 batches = (rows[start : start + size] for start in range(0, len(rows), size))
                 answers[folder, size] = [answer for batch in batches for answer in predict(batch)]
                 seconds[folder, size] = min(
-                    seconds.get((folder, size), math.inf), time.process_time() - began
+                    seconds.get((folder, size), math.inf), time.process_time() - started
                 )
 
     print("| Export | MB | Accuracy | Labels that change | Largest change | Rows/s alone | In batches |")

@@ -1,9 +1,9 @@
-"""Each federated method on SST-2 with skewed clients, with and without privacy.
+"""Score each federated method on SST-2 with non-IID clients, with and without DP-SGD.
 
     python benchmarks/federated_table.py
 
-Batch sizes, rates, clipping and the rounds' length are the defaults. The private runs are charged to a ledger
-that is thrown away.
+Batch sizes, learning rates, clipping and local steps are the defaults. The private runs are charged to a
+temporary privacy ledger.
 """
 
 import argparse
@@ -47,12 +47,14 @@ def main() -> None:
     parser.add_argument("--precision", default="fp32", help="bf16 is slower on so small a model")
     parser.add_argument("--methods", nargs="*", choices=METHODS, default=METHODS)
     options = parser.parse_args()
-    print(f"| Method | Trained values | Without privacy | MB sent | At ε = {EPSILON} | MB sent |")
+    print(f"| Method | Trainable parameters | Without privacy | MB sent | At ε = {EPSILON} | MB sent |")
     print("|---|--:|--:|--:|--:|--:|")
     with TemporaryDirectory() as folder:
         os.environ["GLUETUNE_HOME"] = folder
         for method in options.methods:
-            plain, private = (measure(method, own, options, Path(folder, "run")) for own in (None, EPSILON))
+            plain, private = (
+                measure(method, epsilon, options, Path(folder, "run")) for epsilon in (None, EPSILON)
+            )
             print(f"| `{method}` | {plain.cost.trained_values:,} | {cells(plain)} | {cells(private)} |")
     print(f"\n{plain.federation.rounds} rounds without privacy, and {private.federation.rounds} with it.")
     for client in private.federation.clients:

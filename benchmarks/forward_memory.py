@@ -1,6 +1,8 @@
-"""The peak memory of short runs beside that of `evaluate`, in fp32: python benchmarks/forward_memory.py
+"""Measure the peak memory of zeroth-order training against inference and backpropagation, in fp32.
 
-Each command has a process of its own, from loading the model to saving the run. `evaluate` scores the
+    python benchmarks/forward_memory.py
+
+Each command has a separate process, from loading the model to saving the run. `evaluate` scores the
 untrained model through the same prompt.
 """
 
@@ -14,14 +16,14 @@ from tempfile import TemporaryDirectory
 
 METHODS = ["mezo", "lozo", "lozo-m", "agzo", "fzoo", "hizoo", "conmezo", "lora+prompted", "full+prompted"]
 #: Peak memory follows the size of a batch, so a few dozen scored rows are enough.
-SCORED_SHARE, SCORED_ROWS = 0.004, 32
+SCORED_FRACTION, SCORED_ROWS = 0.004, 32
 
 
 def run(out: Path, *arguments: object) -> tuple[dict[str, float], str]:
-    """What the command cost, and what it said beforehand that it would need."""
+    """Run a gluetune command, and return its recorded cost and the memory estimate that it printed."""
     command = [sys.executable, "-m", "gluetune", *map(str, arguments), "--precision", "fp32", "--out", out]
-    said = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-    estimate = re.search(r"Expected peak memory: about (\S+) GB", said)
+    stderr = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    estimate = re.search(r"Expected peak memory: about (\S+) GB", stderr)
     return json.loads((out / "run.json").read_text())["cost"], estimate[1] if estimate else ""
 
 
@@ -32,7 +34,7 @@ def main() -> None:
     parser.add_argument("--methods", nargs="+", default=METHODS)
     parser.add_argument("--batch-size", default=16)
     options = parser.parse_args()
-    train = ["train", options.task, "--model", options.model, "--validation", SCORED_SHARE]
+    train = ["train", options.task, "--model", options.model, "--validation", SCORED_FRACTION]
     batch = ["--batch-size", options.batch_size]
     with TemporaryDirectory() as name:
         untrained = Path(name, "untrained")
@@ -40,19 +42,20 @@ def main() -> None:
         cost, _ = run(
             Path(name, "scored"), "evaluate", untrained, options.task, "--limit", SCORED_ROWS, *batch
         )
-        least = cost["peak_memory_mb"]
+        inference_peak = cost["peak_memory_mb"]
         print(
-            "| Command | Estimated GB | Peak MB | × `evaluate` | Trained values, MB |\n|---"
+            "| Command | Estimated GB | Peak MB | × `evaluate` | Trainable parameters, MB |\n|---"
             + "|--:" * 4
             + "|"
         )
-        print(f"| `evaluate` | | {least:,.0f} | 1 | |")
+        print(f"| `evaluate` | | {inference_peak:,.0f} | 1 | |")
         for method in options.methods:
             steps = ["--method", method, "--steps", 2, "--lr", 1e-7, "--overwrite"]
             cost, estimate = run(Path(name, "trained"), *train, *batch, *steps)
             peak, trained = cost["peak_memory_mb"], cost["trained_values"] * 4 / 2**20
             print(
-                f"| `{method}` | {estimate} | {peak:,.0f} | {peak / least:.2f} | {trained:,.0f} |", flush=True
+                f"| `{method}` | {estimate} | {peak:,.0f} | {peak / inference_peak:.2f} | {trained:,.0f} |",
+                flush=True,
             )
 
 

@@ -1,8 +1,13 @@
-"""The loss on held-out training rows at multiples of each default rate: python benchmarks/forward_rates.py"""
+"""Check the zeroth-order methods' default learning rates against multiples of them.
+
+    python benchmarks/forward_rates.py
+
+Each cell is the loss on held-out training rows after training at that learning rate.
+"""
 
 import argparse
 
-from forward_table import STEPS, steps_of
+from forward_table import OPTIMIZERS, steps_of
 
 from gluetune import RunError
 from gluetune.backbones.pretrained import Pretrained
@@ -25,13 +30,13 @@ def loss_on(model: Model, rows: Split) -> str:
     return f"{answer.loss(scores, answer.gold(rows.examples)).mean():.3f}"
 
 
-def loss_after_training(model: Model, recipe: Recipe, training: Split, held: Split) -> str:
+def loss_after_training(model: Model, recipe: Recipe, training: Split, held_out: Split) -> str:
     try:
         for _ in fit(
             model, make_sampler(recipe, training.examples), make_step(model, recipe), clocks(recipe)
         ):
             pass
-        return loss_on(model, held)
+        return loss_on(model, held_out)
     except RunError:
         return "diverged"
 
@@ -40,7 +45,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--task", default="glue/sst2")
     parser.add_argument("--model", default="google/bert_uncased_L-2_H-128_A-2")
-    parser.add_argument("--methods", nargs="+", default=[*STEPS, *(f"{step}+lora" for step in STEPS)])
+    parser.add_argument(
+        "--methods", nargs="+", default=[*OPTIMIZERS, *(f"{step}+lora" for step in OPTIMIZERS)]
+    )
     parser.add_argument("--factors", nargs="+", type=float, default=[0.2, 1, 5])
     parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--rows", type=int, default=400, help="how many are held out")
@@ -51,7 +58,7 @@ def main() -> None:
         find_device(None),
     )
     task = dataset.task
-    training, held = hold_out(task, dataset.split("train"), 0.5, 0, name="holdout", at_most=options.rows)
+    training, held_out = hold_out(task, dataset.split("train"), 0.5, 0, name="holdout", at_most=options.rows)
 
     def untrained(recipe: Recipe) -> Model:
         return place(assemble(recipe, task, pretrained), device)
@@ -61,11 +68,11 @@ def main() -> None:
     for method in options.methods:
         args = TrainArguments(method=method, steps=steps_of(method, options.steps), batch_size=16)
         recipe = make_recipe(args, task, len(training), pretrained, device)
-        rate = measure_rate(untrained(recipe), recipe, training.examples)
-        recipes = (recipe.model_copy(update={"lr": factor * rate}) for factor in options.factors)
-        losses = [loss_after_training(untrained(own), own, training, held) for own in recipes]
-        print(f"| `{method}` | {rate:g} | {' | '.join(losses)} |", flush=True)
-    print(f"\nUntrained: {loss_on(untrained(recipe), held)}")
+        lr = measure_rate(untrained(recipe), recipe, training.examples)
+        recipes = (recipe.model_copy(update={"lr": factor * lr}) for factor in options.factors)
+        losses = [loss_after_training(untrained(scaled), scaled, training, held_out) for scaled in recipes]
+        print(f"| `{method}` | {lr:g} | {' | '.join(losses)} |", flush=True)
+    print(f"\nUntrained: {loss_on(untrained(recipe), held_out)}")
 
 
 if __name__ == "__main__":

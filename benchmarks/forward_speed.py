@@ -1,7 +1,9 @@
-"""Time the forward-only steps on SST-2, in fp32: python benchmarks/forward_speed.py
+"""Time the zeroth-order optimisers' steps on SST-2, in fp32.
 
-Two more systems take turns with them on the same rows. One is MeZO's step as its authors published it. The
-other is two of gluetune's forward passes with nothing perturbed, which is the least that a step could cost.
+    python benchmarks/forward_speed.py
+
+Two baselines take turns with them on the same rows. One is MeZO's step as its authors published it. The
+other is two unperturbed forward passes in gluetune, which is the least that a step could cost.
 """
 
 import argparse
@@ -10,11 +12,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-import contenders
 import torch
 import transformers
-from contenders import Setting, Turn
-from speed import race
+import workloads
+from speed import time_interleaved
+from workloads import BatchFn, Setting
 
 from gluetune.backbones.pretrained import Pretrained
 from gluetune.core import devices
@@ -28,11 +30,11 @@ from gluetune.training.defaults import make_recipe
 from gluetune.training.loop import encoded, micro_batches
 
 PASSES = {"mezo": 2, "lozo": 2, "lozo-m": 2, "hizoo": 3, "conmezo": 2, "agzo": 2, "fzoo": 9}
-SCALE, RATE = 1e-3, 1e-6
+SCALE, LR = 1e-3, 1e-6
 
 
-def published_step(setting: Setting) -> Turn:
-    """Padded per batch, with the LM head at the mask alone, and z drawn four times to be added in place."""
+def published_step(setting: Setting) -> BatchFn:
+    """Build MeZO's published step, which pads its batch and adds its noise in place four times."""
     device = devices.find_device(setting.device)
     tokenizer = transformers.AutoTokenizer.from_pretrained(setting.model)
     model = transformers.AutoModelForMaskedLM.from_pretrained(setting.model, dtype=torch.float32).to(device)
@@ -44,7 +46,7 @@ def published_step(setting: Setting) -> Turn:
             weight.add_(torch.randn_like(weight), alpha=factor)
 
     @torch.no_grad()
-    def turn(rows: Sequence[Example]) -> None:
+    def run_batch(rows: Sequence[Example]) -> None:
         prompts = [f"{row.fields['sentence'].strip()} It was{tokenizer.mask_token}." for row in rows]
         inputs = tokenizer(prompts, padding=True, return_tensors="pt").to(device)
         labels = torch.tensor([setting.task.classes.index(row.label) for row in rows], device=device)
@@ -54,27 +56,28 @@ def published_step(setting: Setting) -> Turn:
             states = model.base_model(**inputs).last_hidden_state[inputs.input_ids == tokenizer.mask_token_id]
             losses.append(torch.nn.functional.cross_entropy(model.lm_head(states)[:, words], labels).item())
         add_noise(seed, SCALE)
-        add_noise(seed, -RATE * (losses[0] - losses[1]) / (2 * SCALE))
+        add_noise(seed, -LR * (losses[0] - losses[1]) / (2 * SCALE))
 
-    return turn
+    return run_batch
 
 
-def two_passes(setting: Setting) -> Turn:
+def two_passes(setting: Setting) -> BatchFn:
+    """Build a step that only makes two forward passes."""
     device, pretrained = devices.find_device(setting.device), Pretrained.find(setting.model)
     recipe = make_recipe(TrainArguments(method="mezo"), setting.task, setting.batch_size, pretrained, device)
     model = place(assemble(recipe, setting.task, pretrained), device)
     keep_freed_memory()
 
     @torch.no_grad()
-    def turn(rows: Sequence[Example]) -> object:
+    def run_batch(rows: Sequence[Example]) -> object:
         probe = ProbedLoss(model, model.loss, micro_batches(model, encoded(model, rows), None), {})
         return probe(), probe()
 
-    return turn
+    return run_batch
 
 
-def step_of(method: str, setting: Setting) -> Turn:
-    return contenders.gluetune_training(replace(setting, method=method))
+def step_of(method: str, setting: Setting) -> BatchFn:
+    return workloads.gluetune_training(replace(setting, method=method))
 
 
 def main() -> None:
@@ -92,8 +95,8 @@ def main() -> None:
     batches = [rows[start : start + size] for start in range(0, len(rows), size)]
     systems = [published_step, two_passes, *(partial(step_of, method) for method in options.methods)]
     published, plain, *ours = (
-        own.rows_per_second
-        for own in race(
+        measured.rows_per_second
+        for measured in time_interleaved(
             Setting(options.model, dataset.task, "", size, options.device),
             dict.fromkeys(systems, batches[options.warm_up :]),
             batches[: options.warm_up],

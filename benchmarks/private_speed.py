@@ -1,9 +1,9 @@
-"""Time a private LoRA step beside an ordinary one, and beside Opacus with peft.
+"""Time a DP-SGD step of LoRA against a non-private step, and against Opacus with peft.
 
     python benchmarks/private_speed.py
 
-All get the same shuffled batches, since a Poisson batch cannot be chosen by length. All run in the
-machine's best precision, and Opacus in fp32 too. gluetune's private step includes writing its ledger.
+All get the same shuffled batches, because Poisson batches cannot be sorted by length. All run in the
+machine's fastest precision, and Opacus in fp32 too. gluetune's private step includes writing its ledger.
 """
 
 import argparse
@@ -13,9 +13,9 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import contenders
-from contenders import Setting, Turn
-from speed import race
+import workloads
+from speed import time_interleaved
+from workloads import BatchFn, Setting
 
 from gluetune.core import devices
 from gluetune.data.sources import open_dataset
@@ -24,14 +24,14 @@ from gluetune.privacy.ledger import Holder, Ledger
 from gluetune.tasks.task import Example
 
 
-def private_training(ledger: Ledger, precision: str, setting: Setting) -> Turn:
-    step = contenders.gluetune_training(setting, private=True, precision=precision)
+def private_training(ledger: Ledger, precision: str, setting: Setting) -> BatchFn:
+    step = workloads.gluetune_training(setting, private=True, precision=precision)
 
-    def turn(rows: Sequence[Example]) -> None:
+    def run_batch(rows: Sequence[Example]) -> None:
         step(rows)
         ledger.charge("timing", Holder(), Event(1.0, 0.01, 1))
 
-    return turn
+    return run_batch
 
 
 def main() -> None:
@@ -47,15 +47,15 @@ def main() -> None:
     print(devices.describe_hardware(device), precision, "\n")
     rows = random.Random(0).sample(dataset.split("train").examples, size * (options.steps + options.warm_up))
     batches = [rows[start : start + size] for start in range(0, len(rows), size)]
-    opacus = partial(contenders.stock_training, private=True)
+    opacus = partial(workloads.stock_training, private=True)
     with TemporaryDirectory() as folder:
         systems = {
             "gluetune, private": partial(private_training, Ledger(Path(folder, "ledger.sqlite")), precision),
-            "gluetune, not private": partial(contenders.gluetune_training, precision=precision),
+            "gluetune, not private": partial(workloads.gluetune_training, precision=precision),
             "Opacus and peft, fp32": opacus,
             "Opacus and peft, best precision": partial(opacus, bf16=precision == "bf16"),
         }
-        measured = race(
+        measured = time_interleaved(
             Setting(options.model, dataset.task, "lora", size, options.device),
             dict.fromkeys(systems.values(), batches[options.warm_up :]),
             batches[: options.warm_up],

@@ -1,8 +1,10 @@
-"""`quick` beside the stock recipe, in score and in time: python benchmarks/quick.py [TASK...]
+"""Compare the score and training time of `quick` with those of transformers and peft.
 
-The stock recipe is transformers with peft in fp32: LoRA of rank 8, rate 5e-4 with 6% warm-up and linear
-decay, batches of 32 and three epochs. Both learn the same rows. Times are the process's CPU seconds, from
-loading the model to the trained weights. Each result is kept in `--out`, so a repeat goes on from there.
+    python benchmarks/quick.py [TASK...]
+
+The stock baseline runs in fp32: LoRA of rank 8, learning rate 5e-4 with 6% warm-up and linear decay, batches
+of 32 and three epochs. Both train on the same rows. Times are CPU seconds, from loading the model to the
+trained weights. Each result is saved in `--out`, so a second call skips the finished ones.
 """
 
 import argparse
@@ -18,8 +20,8 @@ from tempfile import TemporaryDirectory
 import peft
 import torch
 import transformers
-from contenders import texts
 from torch.utils.data import DataLoader
+from workloads import texts
 
 import gluetune
 from gluetune.analysis.scoring import headline
@@ -27,20 +29,20 @@ from gluetune.data import sampling
 from gluetune.data.sources import open_dataset
 
 TASKS = ["glue/sst2", "glue/mrpc", str(Path(os.environ.get("GLUETUNE_DATA", ""), "own", "intents"))]
-BATCH_SIZE, EPOCHS, RATE, WARM_UP = 32, 3, 5e-4, 0.06
+BATCH_SIZE, EPOCHS, LR, WARM_UP = 32, 3, 5e-4, 0.06
 
 
 def quick(name: str, seed: int, options: argparse.Namespace) -> dict[str, float]:
     with TemporaryDirectory() as folder:
         given = {"model": options.model, "limit": options.rows, "seed": seed, "data_seed": 0, "validation": 0}
-        began = time.process_time()
+        started = time.process_time()
         run = gluetune.train(name, method="quick", out=Path(folder, "run"), **given)
-        seconds = time.process_time() - began
+        seconds = time.process_time() - started
         return {"score": gluetune.evaluate(run, name).score, "seconds": seconds}
 
 
 def stock(name: str, seed: int, options: argparse.Namespace) -> dict[str, float]:
-    began, dataset = time.process_time(), open_dataset(name)
+    started, dataset = time.process_time(), open_dataset(name)
     task, rows = dataset.task, sampling.limit(dataset.split("train"), options.rows, 0).examples
     transformers.set_seed(seed)
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
@@ -54,22 +56,22 @@ def stock(name: str, seed: int, options: argparse.Namespace) -> dict[str, float]
         return {**inputs, "labels": torch.tensor([task.classes.index(row.label) for row in batch])}
 
     batches = DataLoader(rows, BATCH_SIZE, shuffle=True, collate_fn=collate)
-    trained, steps = [own for own in model.parameters() if own.requires_grad], EPOCHS * len(batches)
-    optimiser = torch.optim.AdamW(trained, RATE, weight_decay=0, fused=True)
-    schedule = transformers.get_linear_schedule_with_warmup(optimiser, math.ceil(WARM_UP * steps), steps)
+    trained, steps = [weight for weight in model.parameters() if weight.requires_grad], EPOCHS * len(batches)
+    optimizer = torch.optim.AdamW(trained, LR, weight_decay=0, fused=True)
+    schedule = transformers.get_linear_schedule_with_warmup(optimizer, math.ceil(WARM_UP * steps), steps)
     for _ in range(EPOCHS):
         for batch in batches:
             model(**batch).loss.backward()
             torch.nn.utils.clip_grad_norm_(trained, 1.0)
-            optimiser.step()
+            optimizer.step()
             schedule.step()
-            optimiser.zero_grad()
-    seconds, scored = time.process_time() - began, dataset.split("validation")
+            optimizer.zero_grad()
+    seconds, scored = time.process_time() - started, dataset.split("validation")
     with torch.no_grad():
         scoring = DataLoader(scored.examples, BATCH_SIZE, collate_fn=collate)
         answers = torch.cat([model.eval()(**batch).logits.argmax(1) for batch in scoring])
     return {
-        "score": headline(task, [(scored, [task.classes[own] for own in answers])], None),
+        "score": headline(task, [(scored, [task.classes[index] for index in answers])], None),
         "seconds": seconds,
     }
 
@@ -85,19 +87,17 @@ def main() -> None:
     logging.getLogger("gluetune").setLevel(logging.WARNING)
     options.out.mkdir(parents=True, exist_ok=True)
 
-    def mean(side, name: str) -> tuple[float, float]:
+    def mean(system, name: str) -> tuple[float, float]:
         results = []
         for seed in options.seeds:
-            kept = options.out / f"{side.__name__}-{Path(name).name}-{options.rows}-{seed}.json"
-            if not kept.exists():
-                kept.write_text(json.dumps(side(name, seed, options)))
-            results.append(json.loads(kept.read_text()))
-        return fmean(own["score"] for own in results), fmean(own["seconds"] for own in results)
+            saved = options.out / f"{system.__name__}-{Path(name).name}-{options.rows}-{seed}.json"
+            if not saved.exists():
+                saved.write_text(json.dumps(system(name, seed, options)))
+            results.append(json.loads(saved.read_text()))
+        return fmean(result["score"] for result in results), fmean(result["seconds"] for result in results)
 
     print(
-        "| Task | Stock's score | quick's | Stock's seconds | quick's | Times sooner |\n|---"
-        + "|--:" * 5
-        + "|"
+        "| Task | Stock's score | quick's | Stock's seconds | quick's | Speed-up |\n|---" + "|--:" * 5 + "|"
     )
     for name in options.tasks:
         (theirs, slow), (ours, fast) = mean(stock, name), mean(quick, name)

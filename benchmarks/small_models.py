@@ -1,6 +1,8 @@
-"""Every small model on SST-2, with the default vectors: python benchmarks/small_models.py [NAME...]
+"""Score and time every small model on SST-2, with the default word vectors.
 
-Times are the process's CPU seconds. `--held-out` scores on training sentences, for choosing a setting.
+    python benchmarks/small_models.py [NAME...]
+
+Times are CPU seconds. `--held-out` scores on held-out training sentences, for tuning a setting.
 """
 
 import argparse
@@ -29,23 +31,24 @@ TREES = ("tree-lstm", "mv-rnn")
 
 
 def row(name: str, options: argparse.Namespace) -> str:
+    """Train one of `ARMS`, time its predictions, and return its row of the table."""
     task, given = "sst/binary" if name in TREES else "glue/sst2", dict(ARMS[name])
     if given.get("teacher") in ARMS:
         given["teacher"] = options.out / given["teacher"]
-    given["options"] = given.get("options", {}) | dict(own.split("=") for own in options.set)
+    given["options"] = given.get("options", {}) | dict(pair.split("=") for pair in options.set)
     if name not in TREES and not name.endswith("in full"):
         given = {"epochs": options.epochs, "limit": options.limit} | given
     given |= {"seed": options.seed, "data_seed": options.seed}
-    began = time.process_time()
+    started = time.process_time()
     run = gluetune.train(
         task, lr=options.lr, validation=options.held_out, out=options.out / name, overwrite=True, **given
     )
-    seconds = time.process_time() - began
-    texts = [own.fields["sentence"] for own in open_dataset(task).split("validation").examples]
+    seconds = time.process_time() - started
+    texts = [example.fields["sentence"] for example in open_dataset(task).split("validation").examples]
     run.predict(texts)
-    began = time.process_time()
+    started = time.process_time()
     run.predict(texts)
-    rate = len(texts) / (time.process_time() - began)
+    rate = len(texts) / (time.process_time() - started)
     low, high = run.interval
     return f"| `{name}` | {run.score:.1f} ({low:.1f} to {high:.1f}) | {seconds:.0f} | {rate:,.0f} |"
 
@@ -57,8 +60,10 @@ def main() -> None:
     parser.add_argument("--limit", type=int, default=32_000)
     parser.add_argument("--lr", type=float)
     parser.add_argument("--seed", type=int, default=0, help="for the weights and for the held-out rows")
-    parser.add_argument("--set", action="append", default=[], metavar="PIECE.KEY=VALUE")
-    parser.add_argument("--held-out", type=float, help="score this share of the training sentences instead")
+    parser.add_argument("--set", action="append", default=[], metavar="METHOD.KEY=VALUE")
+    parser.add_argument(
+        "--held-out", type=float, help="score this fraction of the training sentences instead"
+    )
     parser.add_argument("--out", type=Path, default=Path("runs/small-models"))
     options = parser.parse_args()
     logging.getLogger("gluetune").setLevel(logging.WARNING)

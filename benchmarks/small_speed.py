@@ -1,6 +1,9 @@
-"""How many times as fast as a transformer a small model predicts: python benchmarks/small_speed.py
+"""Compare a small model's prediction throughput with a transformer's, both in gluetune.
 
-Both are untrained, which changes no time. They take turns on SST-2's validation rows, tokenising included.
+    python benchmarks/small_speed.py [MODEL...]
+
+Both are untrained, which does not affect speed. They take turns on SST-2's validation rows, and the times
+include tokenisation.
 """
 
 import argparse
@@ -8,8 +11,8 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from contenders import Setting, Turn
-from speed import race
+from speed import time_interleaved
+from workloads import BatchFn, Setting
 
 import gluetune
 from gluetune.data.sources import open_dataset
@@ -17,7 +20,7 @@ from gluetune.pipeline.predictor import open_model
 from gluetune.recipes.arguments import Runtime
 
 
-def prediction(run: Path, setting: Setting) -> Turn:
+def prediction(run: Path, setting: Setting) -> BatchFn:
     return open_model(run, Runtime(), {}).predictor(setting.task)
 
 
@@ -29,9 +32,9 @@ def main() -> None:
     rows = dataset.split("validation").examples
     with TemporaryDirectory() as folder:
         untrained = partial(gluetune.train, "glue/sst2", method="full", steps=0, validation=0, limit=32)
-        runs = [untrained(model=own, out=Path(folder, str(at))).path for at, own in enumerate(models)]
+        runs = [untrained(model=model, out=Path(folder, str(at))).path for at, model in enumerate(models)]
         entries = {partial(prediction, run): [rows] * 2 for run in runs}
-        measured = race(Setting("", dataset.task, "", 32, None), entries, [rows[:200]])
+        measured = time_interleaved(Setting("", dataset.task, "", 32, None), entries, [rows[:200]])
     for model, (rate, _) in zip(models, measured, strict=True):
         print(f"{model}: {rate:,.0f} rows/s, {rate / measured[0].rows_per_second:.1f} times")
 

@@ -1,4 +1,7 @@
-"""Time `gluetune --help`, and a first step on ever larger data: python benchmarks/startup.py"""
+"""Time `gluetune --help`, and a run of one step on 40,000 and on 400,000 rows.
+
+python benchmarks/startup.py
+"""
 
 import csv
 import json
@@ -24,9 +27,10 @@ def write_pairs(path: Path, rows: int) -> None:
 
 
 def timed(*arguments: object) -> tuple[float, str]:
-    began = time.perf_counter()
+    """Run a gluetune command, and return its wall time and standard output."""
+    started = time.perf_counter()
     done = subprocess.run([*GLUETUNE, *map(str, arguments)], capture_output=True, text=True, check=True)
-    return time.perf_counter() - began, done.stdout
+    return time.perf_counter() - started, done.stdout
 
 
 def main() -> None:

@@ -1,10 +1,10 @@
-"""The parameter-efficient and transfer methods beside full and lora, on a model that never saw the task.
+"""Score the parameter-efficient and transfer methods against `full`, on a model that never saw the task.
 
     python benchmarks/transfer.py [METHOD...] [--model ID] [--rows N] [--held-out] [--lr X...]
 
-Every method has its default settings. `--held-out` scores on training rows that are held out, which is how to
-choose a rate. Times are the process's CPU seconds. A stage counts for the first method that needs it, and not
-at all if GLUETUNE_HOME names a cache that has it.
+Every method has its default settings. `--held-out` scores on held-out training rows, for tuning a learning
+rate. Times are CPU seconds. A source stage is charged to the first method that needs it, and to none if it
+is already cached in GLUETUNE_HOME.
 """
 
 import argparse
@@ -20,23 +20,33 @@ from gluetune.runs.folder import RunFolder
 
 TASK, HELD_OUT = "glue/sst2", 0.015
 TASKS, SOURCE_ROWS = ["glue/mnli", "glue/qqp"], 1000
-#: With no source, mixda reads the task's own text.
+#: With no source, mixda reads the target task's text.
 SOURCES = {"spot": TASKS[:1], "attempt": TASKS, "mpt": TASKS, "pemt": TASKS, "mixda": []}
 METHODS = ["full", "lora", "adapter", "bitfit", "adamix", "prompt-tuning", *SOURCES]
-COLUMNS = ["Method", "Rate", "Accuracy", "95% interval", "At step 0", "Trained values", "Seconds", "Stages"]
+COLUMNS = [
+    "Method",
+    "Learning rate",
+    "Accuracy",
+    "95% interval",
+    "At step 0",
+    "Trainable parameters",
+    "Seconds",
+    "Stages",
+]
 
 
 def timed(**options) -> tuple[gluetune.Run, float]:
-    began = time.process_time()
+    started = time.process_time()
     run = gluetune.train(TASK, overwrite=True, **options)
-    return run, time.process_time() - began
+    return run, time.process_time() - started
 
 
 def rows(method: str, rates: list[float | None], **options):
+    """Train `method` at each learning rate, and yield the cells of a table row for each."""
     if method in SOURCES:
         options |= {"source": SOURCES[method], "options": {f"{method}.source_limit": SOURCE_ROWS}}
     train = partial(timed, method=method, **options)
-    # One step at rate 0, because --steps 0 would cap the stages too.
+    # One step at learning rate 0, because --steps 0 would cap the stages too.
     untrained = partial(train, epochs=1e-6, lr=0)
     before, with_stages = untrained()
     stages = f"{with_stages - untrained()[1]:.0f}" if method in SOURCES else ""

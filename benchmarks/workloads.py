@@ -1,4 +1,7 @@
-"""The systems that `speed.py` times. Each takes the setting, and returns a function that does one turn."""
+"""The training and prediction code that the speed benchmarks time, for gluetune and for its baselines.
+
+Each builder takes a `Setting`, loads a model, and returns a `BatchFn` that processes one batch.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -17,8 +20,8 @@ from gluetune.training.build import assemble, make_step, place
 from gluetune.training.defaults import make_recipe
 from gluetune.training.loop import fit
 
-Turn = Callable[[Sequence[Example]], object]
-_RATE = 1e-5
+BatchFn = Callable[[Sequence[Example]], object]
+_LR = 1e-5
 
 
 @dataclass(frozen=True)
@@ -30,11 +33,12 @@ class Setting:
     device: str | None
 
 
-def gluetune_training(setting: Setting, *, private: bool = False, precision: str = "auto") -> Turn:
+def gluetune_training(setting: Setting, *, private: bool = False, precision: str = "auto") -> BatchFn:
+    """Build gluetune's training step, with DP-SGD if `private`."""
     device, pretrained = find_device(setting.device), Pretrained.find(setting.model)
     budget = {"epsilon": 3} if private else {}
     args = TrainArguments(
-        method=setting.method, batch_size=setting.batch_size, lr=_RATE, precision=precision, **budget
+        method=setting.method, batch_size=setting.batch_size, lr=_LR, precision=precision, **budget
     )
     recipe = make_recipe(args, setting.task, setting.batch_size, pretrained, device)
     if recipe.privacy:
@@ -44,8 +48,8 @@ def gluetune_training(setting: Setting, *, private: bool = False, precision: str
     return lambda rows: next(fit(model, lambda _: rows, step, [Clock(0, 1)]))
 
 
-def stock_training(setting: Setting, *, bf16: bool = False, private: bool = False) -> Turn:
-    """The step that `transformers.Trainer` makes by default, without the Trainer's own overhead."""
+def stock_training(setting: Setting, *, bf16: bool = False, private: bool = False) -> BatchFn:
+    """Build the default step of `transformers.Trainer`, without its overhead. `private` adds Opacus."""
     import peft
 
     task, device = setting.task, find_device(setting.device)
@@ -56,16 +60,16 @@ def stock_training(setting: Setting, *, bf16: bool = False, private: bool = Fals
     if setting.method == "lora":
         model = peft.get_peft_model(model, peft.LoraConfig(task_type="SEQ_CLS", r=8, lora_alpha=16))
     trained = [weight for weight in model.to(device).train().parameters() if weight.requires_grad]
-    optimiser = torch.optim.AdamW(trained, lr=_RATE, fused=True)
+    optimizer = torch.optim.AdamW(trained, lr=_LR, fused=True)
     if private:
         import opacus
 
         model = opacus.GradSampleModule(model)
-        optimiser = opacus.optimizers.DPOptimizer(
-            optimiser, noise_multiplier=1.0, max_grad_norm=1.0, expected_batch_size=setting.batch_size
+        optimizer = opacus.optimizers.DPOptimizer(
+            optimizer, noise_multiplier=1.0, max_grad_norm=1.0, expected_batch_size=setting.batch_size
         )
 
-    def turn(rows: Sequence[Example]) -> float:
+    def run_batch(rows: Sequence[Example]) -> float:
         inputs = tokenizer(*texts(task, rows), padding=True, truncation=True, return_tensors="pt").to(device)
         labels = torch.tensor([task.classes.index(row.label) for row in rows], device=device)
         with torch.autocast(device.type, torch.bfloat16, enabled=bf16):
@@ -73,39 +77,41 @@ def stock_training(setting: Setting, *, bf16: bool = False, private: bool = Fals
         loss.backward()
         if not private:
             torch.nn.utils.clip_grad_norm_(trained, 1.0)
-        optimiser.step()
-        optimiser.zero_grad()
+        optimizer.step()
+        optimizer.zero_grad()
         return loss.item()
 
-    return turn
+    return run_batch
 
 
-def tuned_training(setting: Setting) -> Turn:
+def tuned_training(setting: Setting) -> BatchFn:
+    """Build the stock step in the device's fastest precision. The caller sorts its batches by length."""
     return stock_training(setting, bf16=bf16_is_fast(find_device(setting.device)))
 
 
-def gluetune_prediction(setting: Setting) -> Turn:
+def gluetune_prediction(setting: Setting) -> BatchFn:
     return open_model(setting.model, Runtime(device=setting.device), {}).predictor(setting.task)
 
 
-def pipeline_prediction(setting: Setting) -> Turn:
+def pipeline_prediction(setting: Setting) -> BatchFn:
     classify = transformers.pipeline("text-classification", setting.model, device=find_device(setting.device))
     return lambda rows: classify(*texts(setting.task, rows), batch_size=setting.batch_size)
 
 
-def export_prediction(folder: Path, setting: Setting, *, sort: bool = True) -> Turn:
-    """By the example in the export's own card."""
+def export_prediction(folder: Path, setting: Setting, *, sort: bool = True) -> BatchFn:
+    """Build a predictor from the example code in an ONNX export's model card."""
     source = (folder / "README.md").read_text().split("```python")[1].split("```")[0]
     exec(source.replace("Path('.')", f"Path({str(folder)!r})"), example := {"__name__": "example"})
 
-    def turn(rows: Sequence[Example]) -> list[dict]:
+    def run_batch(rows: Sequence[Example]) -> list[dict]:
         (lines,), size = texts(setting.task, rows), setting.batch_size
         if sort:
             return example["predict_many"](lines, size)
-        return [own for at in range(0, len(lines), size) for own in example["predict"](lines[at : at + size])]
+        return [out for at in range(0, len(lines), size) for out in example["predict"](lines[at : at + size])]
 
-    return turn
+    return run_batch
 
 
 def texts(task: Task, rows: Sequence[Example]) -> list[list[str]]:
+    """Return one list of texts per field of the task, as a tokenizer takes them."""
     return [[row.fields[field].strip() for row in rows] for field in task.fields]
