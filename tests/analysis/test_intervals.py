@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from gluetune.analysis import resampling
+from gluetune.analysis import bootstrap
+from gluetune.analysis.bootstrap import ResamplingUnits, bootstrap_variance
 from gluetune.analysis.intervals import clopper_pearson, headline_interval
-from gluetune.analysis.resampling import Units, resampled_variance
 from gluetune.tasks.metrics import METRICS, Answers
 from tests.analysis.made_up import noisy_predictions, own_task, random_labels, split_of, task_named
 
@@ -81,7 +81,7 @@ def test_perfect_numbers_get_no_interval(name):
 
 
 def test_macro_f1_covers_the_truth_with_many_small_classes(monkeypatch):
-    monkeypatch.setattr(resampling, "RESAMPLES", 500)
+    monkeypatch.setattr(bootstrap, "RESAMPLES", 500)
     task = own_task(classes=map(str, range(100)))
     truth = 100 * (0.8 + 0.2 / 100)
     found = [interval("macro_f1", *noisy_run(task, 600, seed, right=0.8)) for seed in range(30)]
@@ -89,13 +89,13 @@ def test_macro_f1_covers_the_truth_with_many_small_classes(monkeypatch):
 
 
 def test_pooling_units_into_blocks_keeps_the_variance(monkeypatch):
-    monkeypatch.setattr(resampling, "MAX_BLOCKS", 1000)
+    monkeypatch.setattr(bootstrap, "MAX_BLOCKS", 1000)
     # Right and wrong rows alternate by id, which dealing in order would turn into uniform blocks.
     split = split_of(["yes"] * 20_000)
     answers = Answers(own_task(), split.examples, ["yes", "no"] * 10_000)
-    units = Units(answers)
+    units = ResamplingUnits(answers)
     assert units.sums(METRICS["accuracy"], answers).shape == (1000, 2)
-    variance = resampled_variance(units.resample([(METRICS["accuracy"], answers)]), units.count)
+    variance = bootstrap_variance(units.resample([(METRICS["accuracy"], answers)]), units.count)
     assert variance == pytest.approx(50 * 50 / 20_000, rel=0.15)
 
 
@@ -103,6 +103,6 @@ def test_runs_share_weights_and_streams_do_not():
     task, split, predictions = noisy_run(own_task(), 100)
     first, second = (Answers(task, split.examples, run) for run in (predictions, ["yes"] * 100))
     measure = METRICS["accuracy"], first
-    alone = Units(first).resample([measure])[0]
-    assert Units(second).resample([(METRICS["mcc"], second), measure])[1] == pytest.approx(alone)
-    assert abs(np.corrcoef(alone, Units(first, stream=1).resample([measure])[0])[0, 1]) < 0.05
+    alone = ResamplingUnits(first).resample([measure])[0]
+    assert ResamplingUnits(second).resample([(METRICS["mcc"], second), measure])[1] == pytest.approx(alone)
+    assert abs(np.corrcoef(alone, ResamplingUnits(first, stream=1).resample([measure])[0])[0, 1]) < 0.05

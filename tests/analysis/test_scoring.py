@@ -8,7 +8,8 @@ from dataclasses import replace
 import pytest
 
 from gluetune.analysis.intervals import clopper_pearson
-from gluetune.analysis.scoring import MAX_SLICES, headline, score_result, selection_score, suite_score
+from gluetune.analysis.scoring import MAX_SLICES, headline, score_result, selection_score
+from gluetune.analysis.submitted.suite_scoring import suite_score
 from gluetune.data.benchmarks import open_benchmark
 from gluetune.errors import UsageError
 from gluetune.tasks.catalog import BENCHMARKS, SUITES
@@ -82,7 +83,7 @@ def test_two_splits_count_equally():
     ]
     result, notices = score_result(task, scored)
     assert (result.split, result.n, result.score, result.metrics["accuracy"]) == ("validation", 400, 70, 70)
-    assert [(own.score, own.partial) for own in result.splits.values()] == [(80, False), (60, True)]
+    assert [(split.score, split.partial) for split in result.splits.values()] == [(80, False), (60, True)]
     reach = 1.96 * math.sqrt(80 * 20 / 100 + 60 * 40 / 300) / 2
     assert result.interval == pytest.approx((70 - reach, 70 + reach), abs=0.9)
     assert result.partial
@@ -170,12 +171,12 @@ def suite_run(suite):
 def test_a_suite_is_the_plain_mean_without_diagnostics(name, tasks, splits):
     suite = SUITES[name]
     scored = suite_run(suite)
-    own = [score_result(benchmark.task, scored[benchmark.name])[0] for benchmark in suite.benchmarks]
+    by_task = [score_result(benchmark.task, scored[benchmark.name])[0] for benchmark in suite.benchmarks]
     found = suite_score(suite, scored)
-    assert found.score == pytest.approx(sum(result.score for result in own) / tasks)
+    assert found.score == pytest.approx(sum(result.score for result in by_task) / tasks)
     assert (found.n, len(found.metrics)) == (120 * splits, tasks)
-    # Independent errors add in squares. The tasks' own intervals are a little wider, for their phantoms.
-    width = math.hypot(*(result.interval[1] - result.interval[0] for result in own)) / tasks
+    # Independent errors add in squares. The tasks' own intervals are a little wider, for their pseudo-counts.
+    width = math.hypot(*(result.interval[1] - result.interval[0] for result in by_task)) / tasks
     assert 0.8 * width < found.interval[1] - found.interval[0] < 1.05 * width
 
 

@@ -1,10 +1,12 @@
 import math
+from functools import cache
 from itertools import product
 
 import numpy as np
 import pytest
 from scipy import stats
 
+from gluetune.analysis.significance import permutation
 from gluetune.analysis.significance.differences import difference, differences, mean_interval
 from gluetune.analysis.significance.ranks import holm, rank_ranges
 from gluetune.analysis.significance.resampled import resample
@@ -60,7 +62,7 @@ def test_seeds_and_rows_are_weighed_together():
     assert found.difference == pytest.approx(3)
     assert found.noise.seed_variance == pytest.approx(1.667, abs=0.001)
     assert found.noise.seed_freedom == pytest.approx(2.94, abs=0.005)
-    assert found.noise.lasting_variance == pytest.approx(0.09, abs=0.01)
+    assert found.noise.irreducible_variance == pytest.approx(0.09, abs=0.01)
     assert reach(found) == pytest.approx(4.20, abs=0.01)
     assert found.p == pytest.approx(0.107, abs=0.001)
 
@@ -93,21 +95,23 @@ def test_neither_the_order_of_rows_nor_of_sides_matters(name, seeds):
 
 
 @pytest.mark.parametrize(("kind", "metric"), [("class", "mcc"), ("class", "f1"), ("number", "mae")])
-def test_the_swap_test_matches_trying_every_swap(kind, metric):
+def test_the_permutation_test_matches_trying_every_swap(kind, metric):
     task = own_task(kind)
     gold, *predicted = (
         [task.classes[int(digit) % 2] if task.classes else float(digit) for digit in digits]
         for digits in ("135792468", "135722468", "236822579")
     )
-    a, b = (Answers(task, split_of(gold).examples, own) for own in predicted)
+    a, b = (Answers(task, split_of(gold).examples, labels) for labels in predicted)
+
+    @cache
+    def score(side):
+        return METRICS[metric].score(Answers(task, a.examples, side))
 
     def gap(swaps):
         rows = [
             pair[::-1] if swap else pair for swap, *pair in zip(swaps, a.predicted, b.predicted, strict=True)
         ]
-        first, second = (
-            METRICS[metric].score(Answers(task, a.examples, side)) for side in zip(*rows, strict=True)
-        )
+        first, second = map(score, zip(*rows, strict=True))
         return abs(first - second)
 
     exact = np.mean([gap(swaps) >= gap([0] * 9) - 1e-9 for swaps in product([0, 1], repeat=9)])
@@ -121,9 +125,10 @@ def test_rows_of_a_group_are_swapped_together():
     assert found.p == pytest.approx(2 / 2**3, abs=0.015)
 
 
-def test_many_pairs_get_enough_swaps_to_survive_the_correction():
+def test_many_pairs_get_enough_permutations_to_survive_the_correction(monkeypatch):
+    monkeypatch.setattr(permutation, "RESAMPLES", 500)  # Too few alone: 30 / 501 is above 0.05.
     a, b = resample([[right_on(range(right), 60)] for right in (60, 10)], "f1")
-    assert max(holm([found.p for found in differences([([a], [b])] * 600)])) < 0.05
+    assert max(holm([found.p for found in differences([([a], [b])] * 30)])) < 0.05
 
 
 def test_tasks_get_independent_weights():
@@ -185,7 +190,7 @@ def test_more_seeds_help_only_above_the_noise_of_the_rows():
     noise = compared(a, b).noise
     # With 8 a side, 1.43 * sqrt(2.28² * 0.625 + 1.96² * 0.09) is 2.7; with 6 it is 3.3.
     assert noise.seeds_to_detect(2.8) == 8
-    assert noise.seeds_to_detect(0.99 * 2.8 * math.sqrt(noise.lasting_variance)) is None
+    assert noise.seeds_to_detect(0.99 * 2.8 * math.sqrt(noise.irreducible_variance)) is None
 
 
 def test_holm():

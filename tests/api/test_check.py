@@ -8,7 +8,7 @@ import pytest
 
 import gluetune
 from gluetune import cli
-from gluetune.analysis.audit import suspects
+from gluetune.analysis.audit import label_errors
 from gluetune.data.tables.writing import write_table
 from tests.support.benchmark_files import write_benchmarks
 from tests.support.tables import messages, write_csv
@@ -61,7 +61,7 @@ def test_counts_lengths_and_the_majority_baseline():
 
 @pytest.mark.parametrize("block", [10_000, 50])
 def test_flipped_labels_come_first_with_their_true_label(monkeypatch, block):
-    monkeypatch.setattr(suspects, "_BLOCK", block)
+    monkeypatch.setattr(label_errors, "_TEXTS_PER_BLOCK", block)
     rows = tickets()
     rows[3]["label"], rows[40]["label"] = "account", "billing"
     found = {row["id"]: row["suggested_label"] for row in gluetune.check(rows).rows}

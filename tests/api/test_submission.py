@@ -6,8 +6,8 @@ from zipfile import ZipFile
 import pytest
 
 import gluetune
-from gluetune.analysis.submitted.official import as_submitted, departures, official_text
-from gluetune.api import submission as api
+from gluetune.analysis.submitted import packing
+from gluetune.analysis.submitted.official import as_submitted, check_official_rows, official_text
 from gluetune.core.inference import Inferred
 from gluetune.data.benchmarks import open_benchmark
 from gluetune.data.dataset import Split
@@ -94,8 +94,8 @@ def test_a_joint_run_answers_each_of_its_tasks(train, tmp_path):
     answered = [name for name, source in sources(result).items() if source]
     assert answered == ["CoLA.tsv", "MNLI-m.tsv", "MNLI-mm.tsv", "AX.tsv"]
     scored = gluetune.score("glue", result.out)
-    for own in RunFolder(run.path).read().learned:
-        assert scored.metrics[own.task.name] == own.result.score
+    for learned in RunFolder(run.path).read().learned:
+        assert scored.metrics[learned.task.name] == learned.result.score
 
 
 def test_an_archive_is_scored_without_the_diagnostic_set_that_has_no_labels(made_up_data, tmp_path):
@@ -161,7 +161,7 @@ def test_numbers_are_clipped_with_a_note(runs, tmp_path, monkeypatch):
 def test_glues_rows_must_count_from_zero():
     def codes(ids):
         split = Split("test", [Example(each, {}) for each in ids], 2)
-        return [notice.code for notice in departures(BENCHMARKS["glue/rte"], split, "RTE.tsv")]
+        return [notice.code for notice in check_official_rows(BENCHMARKS["glue/rte"], split)]
 
     assert (codes("01"), codes("12"), codes("0")) == ([], ["wrong_ids"], ["wrong_count"])
 
@@ -224,14 +224,16 @@ def test_missing_test_files_are_all_named_before_a_model_loads(runs, made_up_dat
     folder = shutil.copytree(made_up_data, tmp_path / "data")
     for task in ("CB", "ReCoRD"):
         (folder / "superglue" / task / "test.jsonl").unlink()
-    monkeypatch.delattr(api, "open_run")
+    monkeypatch.delattr("gluetune.api.submission.open_run")
     with pytest.raises(gluetune.UsageError, match=r"(?s)superglue/cb.*superglue/record"):
         gluetune.submission("superglue", runs, data_dir=folder, out=tmp_path / "a.zip")
 
 
 def test_an_archive_that_fails_its_check_replaces_nothing(tmp_path, monkeypatch):
     (tmp_path / "a.zip").write_text("earlier")
-    monkeypatch.setattr(api, "official_text", lambda *given: official_text(*given).replace("\n5\t", "\n4\t"))
+    monkeypatch.setattr(
+        packing, "official_text", lambda *given: official_text(*given).replace("\n5\t", "\n4\t")
+    )
     with pytest.raises(gluetune.RunError, match=r"CoLA\.tsv.*also in row"):
         gluetune.submission("glue", fill="majority", out=tmp_path / "a.zip", overwrite=True)
     assert [file.read_text() for file in tmp_path.iterdir()] == ["earlier"]

@@ -1,1 +1,1 @@
-"""Scores and their uncertainty, as pure functions of saved predictions."""
+"""Computes scores, confidence intervals, comparisons and reports from saved predictions, without torch."""

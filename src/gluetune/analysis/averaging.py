@@ -1,4 +1,4 @@
-"""An ensemble's answer: the mean of its members' probabilities, or of their numbers."""
+"""Averages the predictions of an ensemble's members."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -16,34 +16,40 @@ from gluetune.tasks.task import Prediction, Task
 
 @dataclass(frozen=True)
 class Average:
+    """Combines members' predictions by the mean of their probabilities, or of their predicted numbers."""
+
     task: Task
     #: By label, the members' mean class weight as a logarithm, or their mean threshold as a negated logit.
     offsets: Mapping[str, float]
 
     @classmethod
     def of(cls, members: Sequence[RunFolder]) -> Self:
-        task, each = members[0].read().task, list(map(_offsets, members))
-        return cls(task, {name: fmean(own.get(name, 0.0) for own in each) for name in task.classes})
+        """Build the average of these runs, with the mean of their fitted class weights or thresholds."""
+        task, by_member = members[0].read().task, list(map(_offsets, members))
+        return cls(task, {name: fmean(each.get(name, 0.0) for each in by_member) for name in task.classes})
 
     def __call__(self, by_member: Sequence[Sequence[Prediction]]) -> list[Prediction]:
-        return [self._row(answers) for answers in zip(*by_member, strict=True)]
+        """Return one prediction per row, given each member's predictions in the same row order."""
+        return [self._average_row(answers) for answers in zip(*by_member, strict=True)]
 
-    def _row(self, answers: Sequence[Prediction]) -> Prediction:
+    def _average_row(self, answers: Sequence[Prediction]) -> Prediction:
+        """Average the members' predictions for one row, and choose the label from the mean probabilities."""
         if self.task.kind == "number":
             return Prediction(fmean(cast(float, each.prediction) for each in answers))
         tables = [each.probabilities or {} for each in answers]
         mean = {name: fmean(table[name] for table in tables) for name in tables[0]}
-        chances = np.array(list(mean.values()))
+        probabilities = np.array(list(mean.values()))
         offsets = np.array([self.offsets.get(name, 0.0) for name in mean])
         if self.task.kind == "multilabel":
-            applies = chances > expit(-offsets)
-            least_sure = float(np.where(applies, chances, 1 - chances).min())
+            applies = probabilities > expit(-offsets)
+            least_sure = float(np.where(applies, probabilities, 1 - probabilities).min())
             return Prediction(tuple(compress(mean, applies)), least_sure, mean)
-        best = list(mean)[int((chances * np.exp(offsets)).argmax())]
+        best = list(mean)[int((probabilities * np.exp(offsets)).argmax())]
         return Prediction(best, mean[best], mean)
 
 
 def _offsets(member: RunFolder) -> dict[str, float]:
+    """Read the logit offset that a member fitted for each label. The result is empty if it fitted none."""
     name = "readout.answer.offsets" if member.task is None else f"readout:{member.task}.answer.offsets"
     with safe_open(member.weights, "numpy") as weights:
         values = weights.get_tensor(name).tolist() if name in weights.keys() else []  # noqa: SIM118

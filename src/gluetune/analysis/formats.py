@@ -1,4 +1,4 @@
-"""Values as pages, tables and messages print them."""
+"""Formats values for pages, tables and messages."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -8,10 +8,12 @@ from gluetune.tasks.task import Label
 
 
 def figure(value: float | None, places: int = 2) -> str:
+    """Format a number with thousands separators, or as a dash if it is None."""
     return "–" if value is None else f"{value:,.{places}f}"
 
 
 def span(interval: Interval | None, places: int = 2) -> str:
+    """Format an interval as `1.00 to 2.00`, or as a dash if it is None."""
     return " to ".join(figure(end, places) for end in interval) if interval else "–"
 
 
@@ -20,6 +22,7 @@ def number(value: float) -> str:
 
 
 def duration(seconds: float) -> str:
+    """Format a time in seconds, minutes or hours, whichever suits its length."""
     if seconds < 60:
         return f"{seconds:.1f} s"
     minutes, rest = divmod(round(seconds), 60)
@@ -27,17 +30,19 @@ def duration(seconds: float) -> str:
 
 
 def sentence(phrase: str) -> str:
+    """Give a phrase a capital letter and a full stop."""
     return f"{phrase[0].upper()}{phrase[1:]}."
 
 
 def names(label: Label) -> list[str]:
+    """Return a label as a list of texts: one for a class or a number, and one per label of a set."""
     if isinstance(label, tuple):
         return list(label)
     return [label if isinstance(label, str) else f"{label:,.6g}"]
 
 
 def settings(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    """Nested settings by dotted name, without those that are not set."""
+    """Flatten nested settings into pairs of a dotted name and a text, skipping those that are not set."""
     for name, value in values.items():
         match value:
             case None | []:

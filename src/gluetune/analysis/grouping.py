@@ -1,4 +1,4 @@
-"""Sorting items into groups, which keep the order in which they came."""
+"""Groups items by a key."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
@@ -9,6 +9,7 @@ _Item = TypeVar("_Item")
 
 
 def grouped(items: Iterable[_Item], key: Callable[[_Item], _Key]) -> dict[_Key, list[_Item]]:
+    """Return the items in lists by their key. Keys and items keep the order in which they came."""
     groups = defaultdict(list)
     for item in items:
         groups[key(item)].append(item)

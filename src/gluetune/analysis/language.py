@@ -1,4 +1,4 @@
-"""Whether text is English, which decides between English and multilingual models."""
+"""Detects whether rows are in English, which decides between English and multilingual models."""
 
 import re
 from collections.abc import Sequence
@@ -8,8 +8,8 @@ from unicodedata import normalize
 from gluetune.tasks.task import Example
 
 _SAMPLE, _CHARACTERS_PER_ROW = 500, 1000
-# English prose is about half function words. Other languages share a few of their spellings.
-_ENGLISH_SHARE = 0.2
+# The least fraction of function words in English text. Prose has about half, and other languages a few.
+_FUNCTION_WORDS = 0.2
 # An English row of this many words nearly always has a function word.
 _WORDS_TO_JUDGE = 8
 # An English model can read nothing of a row in another language, so few such rows are tolerated.
@@ -37,7 +37,7 @@ def is_english(examples: Sequence[Example]) -> bool:
     """Return whether an English model suits the rows, judged on a sample of them.
 
     Each row counts once, however few words a script without spaces makes of it. Rows that are too short to
-    judge alone count in the share of function words over all the rows.
+    judge alone count in the fraction of function words over all the rows.
     """
     from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 
@@ -51,12 +51,11 @@ def is_english(examples: Sequence[Example]) -> bool:
         function_words = sum(word in ENGLISH_STOP_WORDS for word in words)
         letters = "".join(words)
         other_script = 3 * len(letters.encode("ascii", "ignore")) < 2 * len(letters)
-        unlike_english = len(words) >= _WORDS_TO_JUDGE and function_words < _ENGLISH_SHARE / 2 * len(words)
+        unlike_english = len(words) >= _WORDS_TO_JUDGE and function_words < _FUNCTION_WORDS / 2 * len(words)
         foreign_words = sum(word in _FOREIGN or not word.isascii() for word in words)
         like_another = foreign_words > sum(word in only_english for word in words)
         foreign_rows += other_script or unlike_english or like_another
         all_words += len(words)
         all_function_words += function_words
-    return (
-        foreign_rows <= _MOST_FOREIGN_ROWS * len(sample) and all_function_words >= _ENGLISH_SHARE * all_words
-    )
+    mostly_english = foreign_rows <= _MOST_FOREIGN_ROWS * len(sample)
+    return mostly_english and all_function_words >= _FUNCTION_WORDS * all_words

@@ -1,4 +1,4 @@
-"""`compare`: whether one result really beats another."""
+"""The `compare` function, which tests whether one result really beats another."""
 
 import os
 from collections.abc import Sequence
@@ -6,8 +6,8 @@ from pathlib import Path
 
 from threadpoolctl import threadpool_limits  # type: ignore[import-untyped]
 
+from gluetune.analysis.comparison.compare_runs import compare_runs
 from gluetune.analysis.comparison.entries import as_paths
-from gluetune.analysis.comparison.gathering import gather
 from gluetune.analysis.comparison.latex import latex
 from gluetune.analysis.comparison.markdown import markdown
 from gluetune.analysis.comparison.results import Comparison
@@ -30,11 +30,21 @@ def compare(
     out: PathLike | Sequence[PathLike] | None = None,
     overwrite: bool = False,
 ) -> Comparison:
-    """Compare `runs`, and all the runs under any folder among them, over seeds and rows together.
+    """Test which results really beat which, allowing for the randomness of both seeds and rows.
 
-    Runs that differ only in seed and task form an arm. With a `baseline`, which is an arm's name or one of
-    its runs, only the pairs with that arm are tested. A `task` leaves the others out. `out` is one file or
-    several, each ending in `.html`, `.md`, `.tex` or `.csv`.
+    Runs that differ only in seed and task form an arm. Pairs of arms are tested with the Holm correction.
+
+    Args:
+        *runs: Run folders, or folders that hold runs at any depth.
+        baseline: An arm's name, or the folder of one of its runs. Only the pairs with that arm are then
+            tested.
+        metric: The metric to compare by, in place of the one that the runs were given.
+        task: Compare on this task alone.
+        out: One file or several to write the comparison to, each ending in `.html`, `.md`, `.tex` or `.csv`.
+        overwrite: Replace the files in `out` if they exist.
+
+    Returns:
+        Each arm's score, interval and rank on each task, and each pair's p-value and verdict.
     """
     places, targets = as_paths(*runs), as_paths(out or [])
     if not places:
@@ -45,9 +55,9 @@ def compare(
                 "bad_output", f"Cannot tell what format {target} is. End --out in .html, .md, .tex or .csv."
             )
         check_output(target, places, overwrite=overwrite)
-    # The products are thin, so BLAS's own threads would mostly spin, against those that draw the weights.
+    # The matrix products are small, so BLAS's threads would only compete with the bootstrap's.
     with threadpool_limits(1, "blas"):
-        comparison = gather(places, None if baseline is None else os.fspath(baseline), metric, task)
+        comparison = compare_runs(places, None if baseline is None else os.fspath(baseline), metric, task)
     for target in targets:
         _write(comparison, target)
         comparison.out.append(str(target))
@@ -55,6 +65,7 @@ def compare(
 
 
 def _write(comparison: Comparison, target: Path) -> None:
+    """Write the comparison in the format that the file's suffix names."""
     suffix = target.suffix.casefold()
     if suffix in PAGE_SUFFIXES:
         from gluetune.analysis.comparison.page import page  # Only this format needs Matplotlib.

@@ -1,8 +1,8 @@
-"""`report`: a run as one HTML page."""
+"""The `report` function, which writes one HTML page about a run."""
 
 from pathlib import Path
 
-from gluetune.analysis.report import render
+from gluetune.analysis.report.page import render
 from gluetune.api.outputs import PAGE_SUFFIXES, check_output, write_text
 from gluetune.errors import UsageError
 from gluetune.recipes.arguments import PathLike
@@ -12,10 +12,16 @@ from gluetune.runs.folder import RunFolder
 def report(
     run: PathLike, *, task: str | None = None, out: PathLike | None = None, overwrite: bool = False
 ) -> Path:
-    """Write a self-contained page about a finished `run`, and return its path.
+    """Write a self-contained HTML page about a finished run. It needs neither the data nor the model.
 
-    It needs neither the data nor the model. By default the page is `report.html` in the run's folder.
-    A joint run is shown for its first task, or for `task`.
+    Args:
+        run: The run's folder.
+        task: For a run that was trained on several tasks, the one to show. By default, the first.
+        out: The `.html` file to write. By default, it is `report.html` in the run's folder.
+        overwrite: Replace `out` even if it is not a page that gluetune generated.
+
+    Returns:
+        The path of the page.
     """
     folder = RunFolder(Path(run)).facing(task)
     target = folder.report if out is None else Path(out)

@@ -1,22 +1,19 @@
-"""`score`: score predictions that any tool made."""
+"""The `score` function, which scores predictions that any tool made."""
 
 import os
 from pathlib import Path
 from typing import Any, Unpack
 
-from gluetune.analysis.scoring import score_result, suite_score
-from gluetune.analysis.submitted import Submission, read_submitted_splits
+from gluetune.analysis.submitted import read_submitted_splits
+from gluetune.analysis.submitted.suite_scoring import score_submission
 from gluetune.api.results import Evaluation, describe_rows, record_scores, store
-from gluetune.data.benchmarks import open_benchmark
 from gluetune.data.sources import open_dataset
 from gluetune.data.tables.options import TableOptions
 from gluetune.errors import UsageError
-from gluetune.messages import Notice
 from gluetune.recipes.arguments import Keywords, PathLike, parse
 from gluetune.runs.folder import RunFolder
-from gluetune.runs.record import Record, Score
+from gluetune.runs.record import Record
 from gluetune.runs.versions import versions
-from gluetune.tasks.benchmark import Suite
 from gluetune.tasks.catalog import SUITES
 
 
@@ -33,10 +30,24 @@ def score(
     overwrite: bool = False,
     **table: Unpack[TableOptions],
 ) -> Evaluation:
-    """Score a table of `predictions` against the labels of `task`, matching rows by id.
+    """Score predictions against the gold labels of a task or a suite, matching the rows by id.
 
-    For the suite `glue` or `superglue`, `predictions` is a folder or a zip with one file per task,
-    and `splits` in the result holds each task's score. With `out`, a task's result is kept as a run.
+    Args:
+        task: A benchmark's name, a file, folder or in-memory table of labelled rows, or the suite `glue` or
+            `superglue`. A suite takes only `split` and `data_dir`.
+        predictions: A table of ids and predictions, as a path or in memory. For a suite, it is a folder or a
+            zip with one file per task.
+        split: The split that was predicted. By default, it is the one that the task is scored on.
+        metric: The metric to use as the headline score, in place of the task's.
+        by: A column whose values each get a separate score.
+        arm: The name of the system that made the predictions, which `compare` will show.
+        data_dir: The folder of the official benchmark data, in place of `GLUETUNE_DATA`.
+        out: A folder in which to keep the result as a run.
+        overwrite: Replace the run in `out` if there is one.
+        **table: How to read a table of labels, such as `text=` and `label=` for its columns.
+
+    Returns:
+        The score with its 95% interval and the other metrics. For a suite, `splits` holds each task's score.
     """
     _, table = parse(Keywords, table)
     data_folder = None if data_dir is None else Path(data_dir)
@@ -46,7 +57,9 @@ def score(
                 "bad_option",
                 "A suite takes only --split and --data-dir. For the rest, score its tasks one by one.",
             )
-        return _score_suite(SUITES[task.casefold()], Submission(Path(predictions)), split, data_folder)
+        suite = SUITES[task.casefold()]
+        result, warnings = score_submission(suite, Path(predictions), split, data_folder)
+        return Evaluation(**dict(result), task=suite.name, run=None, warnings=warnings)
 
     folder = None if out is None else RunFolder(Path(out))
     if folder:
@@ -69,28 +82,3 @@ def score(
     if folder:
         store(folder, record, answered, overwrite=overwrite)
     return Evaluation.of(record, folder)
-
-
-def _score_suite(
-    suite: Suite, submission: Submission, split: str | None, data_dir: Path | None
-) -> Evaluation:
-    submission.require(suite.benchmarks)
-    scored = {}
-    by_task: dict[str, Score] = {}
-    warnings = []
-    for benchmark in (*suite.benchmarks, *filter(submission.has, suite.diagnostics)):
-        dataset = open_benchmark(benchmark, data_dir)
-        if benchmark in suite.diagnostics and not all(each.labelled for each in dataset.splits()):
-            warnings.append(Notice("unlabelled_split", f"{benchmark.name} has no labels here to score."))
-            continue
-        splits = dataset.labelled_splits(split if benchmark in suite.benchmarks else None)
-        labels = [[each.prediction for each in own] for own in submission.read(benchmark, splits)]
-        scored[benchmark.name] = list(zip(splits, labels, strict=True))
-        by_task[benchmark.name], notices = score_result(benchmark.task, scored[benchmark.name])
-        warnings += [
-            Notice(each.code, f"{benchmark.name}: {each.message}") for each in dataset.notices + notices
-        ]
-    overall = dict(suite_score(suite, scored))
-    return Evaluation(
-        **overall, task=suite.name, run=None, split=split or "validation", splits=by_task, warnings=warnings
-    )

@@ -1,3 +1,5 @@
+"""The `gluetune check` command, and how its audit is printed."""
+
 from typing import TYPE_CHECKING, Any
 
 import gluetune
@@ -6,10 +8,10 @@ from gluetune.cli.flags import Flag, Output, command
 from gluetune.cli.printing import figure, plain, table, warn
 
 if TYPE_CHECKING:
-    from gluetune.analysis.audit.summary import Spread
+    from gluetune.analysis.audit.summary import Quantiles
     from gluetune.api.check import Audit
 
-_OWN = {
+_FLAGS = {
     "out": Flag(str, "FILE", "Write the rows that need review: .xlsx, .csv, .tsv, .jsonl or .parquet."),
     "limit": Flag(int, "N", "Search at most this many texts for wrong labels. By default, 20000."),
 }
@@ -17,39 +19,41 @@ _CLASSES_SHOWN, _SUSPECTS_SHOWN = 12, 5
 _NAME_WIDTH, _TEXT_WIDTH = 24, 50
 
 
-@command(_OWN | flags.OVERWRITE_FILE | flags.DATA_SEED | flags.DATA)
+@command(_FLAGS | flags.OVERWRITE_FILE | flags.DATA_SEED | flags.DATA)
 def check(task: flags.TASK, **given: Any) -> Output:
     """Find wrong labels, duplicates and leaks before training."""
     audit = gluetune.check(task, **given)
     warn(audit.warnings)
     heading = f"{plain(audit.task)} ({audit.kind}), fingerprint {audit.fingerprint}"
-    sections = [[heading], _splits(audit), _classes(audit), _suspects(audit), _verdict(audit)]
+    tables = [_split_table(audit), _class_table(audit), _doubtful_labels(audit)]
+    sections = [[heading], *tables, _conclusion(audit)]
     return Output(audit.to_json(), "\n\n".join("\n".join(lines) for lines in sections if lines))
 
 
-def _splits(audit: "Audit") -> list[str]:
+def _split_table(audit: "Audit") -> list[str]:
+    """Return the lines of a table of each split's size, text lengths and labels."""
     numbers = audit.kind == "number"
     last = "labels" if numbers else f"majority baseline ({', '.join(audit.metrics)})"
     rows = [["split", "rows", "words", "characters", last]]
     for name, split in audit.splits.items():
-        labels = _spread(split.values) if numbers else figure(split.majority)
-        lengths = [_spread(split.words), _spread(split.characters)]
+        labels = _describe_range(split.values) if numbers else figure(split.majority)
+        lengths = [_describe_range(split.words), _describe_range(split.characters)]
         rows.append([name, f"{split.n:,}", *lengths, labels if split.labelled else "no labels"])
     return table(rows)
 
 
-def _spread(spread: "Spread | None") -> str:
+def _describe_range(spread: "Quantiles | None") -> str:
     return f"{spread.min:,g} to {spread.max:,g}, median {spread.median:,g}" if spread else ""
 
 
-def _classes(audit: "Audit") -> list[str]:
-    """Of many classes, the commonest and the rarest."""
+def _class_table(audit: "Audit") -> list[str]:
+    """Return the lines of a table of rows per class. Of many classes, it shows the commonest and rarest."""
     counts = {name: split.labels for name, split in audit.splits.items() if split.labels}
     if not counts:
         return []
     first = next(iter(counts.values()))
     rows = [
-        [plain(name, _NAME_WIDTH), *(f"{own[name]:,}" for own in counts.values())]
+        [plain(name, _NAME_WIDTH), *(f"{labels[name]:,}" for labels in counts.values())]
         for name in sorted(first, key=lambda name: -first[name])
     ]
     if len(rows) > _CLASSES_SHOWN + 1:
@@ -58,7 +62,8 @@ def _classes(audit: "Audit") -> list[str]:
     return table([["label", *counts], *rows])
 
 
-def _suspects(audit: "Audit") -> list[str]:
+def _doubtful_labels(audit: "Audit") -> list[str]:
+    """Return the lines of a table of the few rows whose labels are most likely wrong."""
     rows = [["split", "id", "label", "suggested", "text"]]
     for row in audit.rows[: min(audit.problems["wrong_label"], _SUSPECTS_SHOWN)]:
         id_, split, *texts = list(row.values())[: list(row).index("label")]
@@ -67,11 +72,10 @@ def _suspects(audit: "Audit") -> list[str]:
     return ["The most doubtful labels:", *table(rows, "  ")] if len(rows) > 1 else []
 
 
-def _verdict(audit: "Audit") -> list[str]:
+def _conclusion(audit: "Audit") -> list[str]:
+    """Return the closing lines, which say how many rows need review and where to find them."""
     if not audit.rows:
         return ["No row needs review."]
     counts = ", ".join(f"{count:,} {problem}" for problem, count in audit.problems.items() if count)
-    where = (
-        f"They are in {plain(audit.out)}." if audit.out else "Write them to a sheet with --out review.xlsx."
-    )
+    where = f"They are in {plain(audit.out)}." if audit.out else "Save them with --out review.xlsx."
     return [f"{len(audit.rows):,} row(s) need review: {counts}.", where]

@@ -1,3 +1,5 @@
+"""The `gluetune compare` command, and how a comparison is printed."""
+
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -31,14 +33,15 @@ def compare(
 
 
 def lines(comparison: "Comparison") -> list[str]:
-    """The tables and their notes. Any other warnings go to standard error."""
+    """Return a comparison's tables and footnotes as lines, and log its other warnings to standard error."""
     from gluetune.analysis.comparison.tables import every_table, other_warnings
 
     printing.warn(other_warnings(comparison))
     printed = []
     for table in every_table(comparison):
         rows = [
-            [_text(cell, figure=at not in table.worded) for at, cell in enumerate(row)] for row in table.rows
+            [_text(cell, figure=column not in table.text_columns) for column, cell in enumerate(row)]
+            for row in table.rows
         ]
         notes = [*(f"[{mark}] {note}" for note, mark in table.notes.items()), *table.remarks]
         printed += ["", printing.plain(table.title), *printing.table([table.header, *rows], "  ")]
@@ -49,4 +52,6 @@ def lines(comparison: "Comparison") -> list[str]:
 
 
 def _text(cell: "Cell", *, figure: bool) -> str:
-    return cell.text + "*" * (cell.strong and figure) + (f" [{cell.marks}]" if cell.marks else "")
+    """Return a cell's text, with a star after a highlighted number and the letters of its footnotes."""
+    star = "*" if cell.bold and figure else ""
+    return cell.text + star + (f" [{cell.marks}]" if cell.marks else "")

@@ -1,3 +1,5 @@
+"""The `gluetune published` command, and how its results are printed."""
+
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -8,7 +10,7 @@ from gluetune.cli import flags, printing
 from gluetune.cli.flags import Flag, Output, command
 
 if TYPE_CHECKING:
-    from gluetune.analysis.published.entries import Entry
+    from gluetune.analysis.published.rows import ResultRow
     from gluetune.api.published import Published
 
 _FLAGS = {
@@ -43,12 +45,14 @@ def published(
     return Output(result.to_json(), text or "No published result matches.")
 
 
-def _in_full(row: "Entry") -> list[str]:
+def _in_full(row: "ResultRow") -> list[str]:
+    """Return a line for each column that a row has a value in."""
     cells = row.model_dump(mode="json", exclude={"kind"}, exclude_none=True)
     return printing.table([name, cell] for name, cell in cells.items() if cell != [])
 
 
 def _tables(result: "Published") -> Iterator[str]:
+    """Yield the lines of a table for each group of comparable scores, and then the footnotes."""
     notes: dict[str, int] = {}
     for group in result.groups:
         rows = [row for row in result.rows if group.holds(row)]
@@ -67,23 +71,23 @@ def _tables(result: "Published") -> Iterator[str]:
         yield "A rank is the range that noise leaves open. --full adds the papers and links."
 
 
-def _table(rows: Sequence["Entry"], notes: dict[str, int]) -> list[str]:
-    """Columns that are empty in every row are left out."""
+def _table(rows: Sequence["ResultRow"], notes: dict[str, int]) -> list[str]:
+    """Return the lines of one table, without the columns that are empty in every row."""
     cells = [_cells(row, notes) for row in rows]
     names = [name for name in cells[0] if any(row[name] for row in cells)]
     return printing.table([names, *([row[name] for name in names] for row in cells)])
 
 
-def _cells(row: "Entry", notes: dict[str, int]) -> dict[str, str]:
+def _cells(row: "ResultRow", notes: dict[str, int]) -> dict[str, str]:
+    """Return a row's cells by column name, and add its new footnotes to `notes` under the next numbers."""
     numbers = [notes.setdefault(note, len(notes) + 1) for note in (row.caveat, row.reason) if note]
     judged = row.comparable and row.gap is not None
+    method = printing.plain(f"{row.method} ({row.run})") if row.run else printing.plain(row.method, 32)
     return {
         "score": printing.figure(row.score),
         "ranks": "-".join(map(str, dict.fromkeys(row.ranks or ()))),
         "against yours": f"{row.gap:+.2f} {row.verdict}" if judged else "",
-        "method": printing.plain(
-            f"{row.method} ({row.run})" if row.run else row.method, None if row.run else 32
-        ),
+        "method": method,
         "backbone": printing.plain(row.backbone or "", 28),
         "ε": "" if row.epsilon is None else f"{row.epsilon:.3g}",
         "year": str(row.year or ""),

@@ -1,3 +1,5 @@
+"""The `gluetune score` command."""
+
 from typing import Annotated, Any
 
 import typer

@@ -1,3 +1,5 @@
+"""The `gluetune submission` command."""
+
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -7,7 +9,7 @@ from gluetune.cli import flags, printing
 from gluetune.cli.flags import Flag, Output, command
 
 if TYPE_CHECKING:
-    from gluetune.api.submission import SubmittedFile
+    from gluetune.analysis.submitted.packing import SubmittedFile
 
 _FLAGS = {
     "out": Flag(str, "FILE.zip", "The archive to write.", required=True),
@@ -30,17 +32,15 @@ def submission(
     result = gluetune.submission(suite, *runs or (), **given)
     printing.warn(result.warnings)
     lines = printing.table([["file", "rows", "validation", "from"], *map(_row, result.files)])
-    verdict = (
-        "Its names, ids, counts and label words are checked."
-        if result.complete
-        else "Its rows are not the official ones, so it suits a board, but not the official server."
-    )
-    return Output(
-        result.to_json(), "\n".join([*lines, f"Wrote {result.out} ({result.split} rows). {verdict}"])
-    )
+    verdict = "Its names, ids, counts and label words are checked."
+    if not result.complete:
+        verdict = "Its rows are not the official ones, so it suits a board, but not the official server."
+    lines.append(f"Wrote {result.out} ({result.split} rows). {verdict}")
+    return Output(result.to_json(), "\n".join(lines))
 
 
 def _row(file: "SubmittedFile") -> list[str]:
+    """Return the cells that say which run predicted one file of the archive."""
     rule = f" (the best of {file.chosen_from} on validation)" if file.chosen_from > 1 else ""
     score = "" if file.score is None else printing.figure(file.score)
     return [file.name, f"{file.n:,}", score, (file.run or "the majority answer") + rule]

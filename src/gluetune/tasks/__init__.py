@@ -1,1 +1,1 @@
-"""What each task asks and how it is scored. Declarations only: nothing here reads a file."""
+"""Declares what each task asks and how it is scored. Nothing in this package reads a file."""

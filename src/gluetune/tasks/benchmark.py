@@ -1,13 +1,16 @@
-"""What a published task has besides its `Task`: where its rows are, and whom to credit."""
+"""The types that declare published benchmarks and their suites."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from gluetune.tasks.task import Task
 
 
 @dataclass(frozen=True, kw_only=True)
 class Benchmark:
+    """A published task, with the location and size of its data, its citation and its licence."""
+
     #: The makers' spelling, such as `SST-2`.
     title: str
     summary: str
@@ -31,6 +34,8 @@ class Benchmark:
 
 @dataclass(frozen=True)
 class Suite:
+    """A set of benchmarks with one overall score, such as GLUE."""
+
     name: str
     #: The suite's score is the plain mean of these benchmarks' headline scores.
     benchmarks: tuple[Benchmark, ...]
@@ -39,4 +44,16 @@ class Suite:
 
 
 def sizes(train: int, validation: int, test: int) -> dict[str, int]:
+    """Return the row counts of the three usual splits, by split name."""
     return {"train": train, "validation": validation, "test": test}
+
+
+def suite_benchmark(*, title: str, task: Task, folder: str | None = None, **details: Any) -> Benchmark:
+    """Declare a benchmark of GLUE or SuperGLUE, whose data's place follows from its name and title.
+
+    The task `glue/sst2`, titled `SST-2`, has the hub configuration `sst2` and the folder `glue/SST-2`.
+    """
+    suite, _, config = task.name.partition("/")
+    return Benchmark(
+        title=title, task=task, folder=folder or f"{suite}/{title}", hub_config=config, **details
+    )

@@ -1,4 +1,4 @@
-"""The benchmarks and suites, by name."""
+"""Lists the built-in benchmarks and suites by name."""
 
 from gluetune.tasks.benchmark import Benchmark, Suite
 from gluetune.tasks.glue import GLUE
@@ -15,7 +15,10 @@ BENCHMARKS: dict[str, Benchmark] = {
 
 
 def find(name: str) -> Benchmark | None:
-    """The benchmark called `glue/sst2`, `sst2`, `SST-2` or the like. A bare `rte` is GLUE's, the earlier."""
+    """Return the benchmark called `glue/sst2`, `sst2`, `SST-2` or the like, or None if there is none.
+
+    Both suites have an RTE, and a bare `rte` means GLUE's.
+    """
     wanted = _plain(name)
     for benchmark in BENCHMARKS.values():
         if benchmark.name in TREEBANKS and wanted != benchmark.name:

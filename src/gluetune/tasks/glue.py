@@ -1,14 +1,14 @@
-"""GLUE (Wang et al. 2018). Fields and classes have the names and the order that the hub gives them."""
+"""Declares the tasks of GLUE (Wang et al. 2018), with the hub's names and order for fields and classes."""
 
 from dataclasses import replace
 from functools import partial
 
 from gluetune.tasks import wording
-from gluetune.tasks.benchmark import Benchmark, Suite, sizes
+from gluetune.tasks.benchmark import Suite, sizes, suite_benchmark
 from gluetune.tasks.task import Prompt, Task
-from gluetune.tasks.wording import NO_YES, YES_NO, masked, seq2seq
+from gluetune.tasks.wording import NO_YES, TWO_WAY, YES_NO, masked, seq2seq
 
-_glue = partial(Benchmark, hub_repo="nyu-mll/glue")
+_glue = partial(suite_benchmark, hub_repo="nyu-mll/glue")
 
 _SAME_MEANING = "{sentence1}\n{sentence2}\nDo these two sentences mean the same thing? Yes or No?\n"
 _FIFTHS = tuple(step / 5 for step in range(26))
@@ -16,8 +16,6 @@ _FIFTHS = tuple(step / 5 for step in range(26))
 COLA = _glue(
     title="CoLA",
     summary="Is the sentence grammatical?",
-    folder="glue/CoLA",
-    hub_config="cola",
     sizes=sizes(8551, 1043, 1063),
     citation="Warstadt, Singh and Bowman",
     licence="Copyright stays with the quoted authors; fair use for research",
@@ -41,8 +39,6 @@ COLA = _glue(
 SST2 = _glue(
     title="SST-2",
     summary="Is the sentence from a film review positive or negative?",
-    folder="glue/SST-2",
-    hub_config="sst2",
     sizes=sizes(67349, 872, 1821),
     citation="Socher et al. 2013, on reviews collected by Pang and Lee",
     licence="None found",
@@ -67,8 +63,6 @@ SST2 = _glue(
 MRPC = _glue(
     title="MRPC",
     summary="Are two sentences from the news paraphrases?",
-    folder="glue/MRPC",
-    hub_config="mrpc",
     sizes=sizes(3668, 408, 1725),
     citation="Dolan and Brockett 2005",
     licence="Microsoft Research Shared Source, non-commercial",
@@ -93,8 +87,6 @@ MRPC = _glue(
 STSB = _glue(
     title="STS-B",
     summary="How alike in meaning are two sentences, from 0 to 5?",
-    folder="glue/STS-B",
-    hub_config="stsb",
     sizes=sizes(5749, 1500, 1379),
     citation="Cer, Diab, Agirre, Lopez-Gazpio and Specia 2017",
     licence="Scores CC BY-SA 4.0; the texts' terms vary by source",
@@ -121,8 +113,6 @@ STSB = _glue(
 QQP = _glue(
     title="QQP",
     summary="Do two questions from Quora ask the same thing?",
-    folder="glue/QQP",
-    hub_config="qqp",
     sizes=sizes(363846, 40430, 390965),
     citation="Iyer, Dandekar and Csernai 2017",
     licence="Quora's terms, non-commercial (as commonly cited)",
@@ -149,8 +139,6 @@ QQP = _glue(
 MNLI = _glue(
     title="MNLI",
     summary="Does the premise entail the hypothesis, contradict it, or neither?",
-    folder="glue/MNLI",
-    hub_config="mnli",
     sizes={
         "train": 392702,
         "validation_matched": 9815,
@@ -183,8 +171,6 @@ MNLI = _glue(
 QNLI = _glue(
     title="QNLI",
     summary="Does the sentence from Wikipedia answer the question?",
-    folder="glue/QNLI",
-    hub_config="qnli",
     sizes=sizes(104743, 5463, 5463),
     citation="Wang et al. 2018, from SQuAD (Rajpurkar et al. 2016)",
     licence="CC BY-SA 4.0 (as commonly cited)",
@@ -193,16 +179,14 @@ QNLI = _glue(
         name="glue/qnli",
         kind="class",
         fields=("question", "sentence"),
-        classes=("entailment", "not_entailment"),
+        classes=TWO_WAY,
         metrics=("accuracy",),
         inputs=("{question}", "{sentence}"),
         cuttable="sentence",
         prompts={
             "masked": masked(wording.inference_cloze("question", "sentence"), YES_NO),
             "causal": Prompt('{sentence}\nDoes this answer the question "{question}"? Yes or No?\n', YES_NO),
-            "seq2seq": seq2seq(
-                "qnli question: {question} sentence: {sentence}", ("entailment", "not_entailment")
-            ),
+            "seq2seq": seq2seq("qnli question: {question} sentence: {sentence}", TWO_WAY),
         },
     ),
 )
@@ -210,8 +194,6 @@ QNLI = _glue(
 RTE = _glue(
     title="RTE",
     summary="Does the first text entail the second?",
-    folder="glue/RTE",
-    hub_config="rte",
     sizes=sizes(2490, 277, 3000),
     citation="Dagan, Bar-Haim, Giampiccolo, Bentivogli and co-authors (RTE 1, 2, 3 and 5)",
     licence="None found",
@@ -220,15 +202,13 @@ RTE = _glue(
         name="glue/rte",
         kind="class",
         fields=("sentence1", "sentence2"),
-        classes=("entailment", "not_entailment"),
+        classes=TWO_WAY,
         metrics=("accuracy",),
         inputs=("{sentence1}", "{sentence2}"),
         cuttable="sentence1",
         prompts={
             **wording.two_way_inference("sentence1", "sentence2"),
-            "seq2seq": seq2seq(
-                "rte sentence1: {sentence1} sentence2: {sentence2}", ("entailment", "not_entailment")
-            ),
+            "seq2seq": seq2seq("rte sentence1: {sentence1} sentence2: {sentence2}", TWO_WAY),
         },
     ),
 )
@@ -236,8 +216,6 @@ RTE = _glue(
 WNLI = _glue(
     title="WNLI",
     summary="Does the sentence still follow once its pronoun is replaced?",
-    folder="glue/WNLI",
-    hub_config="wnli",
     sizes=sizes(635, 71, 146),
     citation="Levesque, Davis and Morgenstern 2012, recast by Wang et al. 2018",
     licence="CC BY 4.0 (as commonly cited)",
@@ -263,7 +241,6 @@ AX = _glue(
     title="AX",
     summary="Diagnostic pairs for a model of MNLI, tagged by linguistic phenomenon.",
     folder="glue/diagnostic",
-    hub_config="ax",
     sizes={"test": 1104},
     scored=("test",),
     citation="Wang et al. 2018",

@@ -1,4 +1,4 @@
-"""Putting one task's rows to a model that learned another. Labels meet by name, never by position."""
+"""Lets a model that learned one task predict another. Labels are matched by name, never by position."""
 
 import re
 from collections import defaultdict
@@ -11,12 +11,16 @@ from gluetune.tasks.task import Example, Prediction, Task
 _COARSER = {"neutral": "notentailment", "contradiction": "notentailment"}
 
 
-def _plain(name: str) -> str:
+def normalise_name(name: str) -> str:
+    """Drop a name's letter case and separators, so that `RoBERTa-Large` equals `Roberta Large`."""
     return re.sub(r"[\s_-]", "", name.casefold())
 
 
 class Match:
+    """Translates examples and predictions between the task that a model learned and another task."""
+
     def __init__(self, learned: Task, asked: Task) -> None:
+        """Pair up the two tasks' fields and classes, and refuse tasks that do not correspond."""
         if (learned.kind, len(learned.fields)) != (asked.kind, len(asked.fields)):
             raise UsageError(
                 "wrong_task",
@@ -30,11 +34,13 @@ class Match:
         self._asked = asked
 
     def example(self, example: Example) -> Example:
+        """Return an example of the asked task under the field names that the model learned."""
         if self._fields is None:
             return example
         return replace(example, fields={ours: example.fields[theirs] for ours, theirs in self._fields})
 
     def prediction(self, answer: Prediction) -> Prediction:
+        """Return a prediction in the asked task's classes, adding the probabilities of any that merge."""
         if self._classes is None or answer.probabilities is None:
             return answer
         summed: dict[str, float] = defaultdict(float)
@@ -46,10 +52,10 @@ class Match:
 
 
 def _pair_classes(learned: Task, asked: Task) -> dict[str, str]:
-    named = {_plain(name): name for name in asked.classes}
-    found = {
-        name: named.get(_plain(name)) or named.get(_COARSER.get(_plain(name), "")) for name in learned.classes
-    }
+    """Map each learned class to the asked class of the same name, and refuse if any is left over."""
+    named = {normalise_name(name): name for name in asked.classes}
+    keys = {name: normalise_name(name) for name in learned.classes}
+    found = {name: named.get(key) or named.get(_COARSER.get(key, "")) for name, key in keys.items()}
     if set(found.values()) != set(asked.classes):
         raise UsageError(
             "wrong_labels",

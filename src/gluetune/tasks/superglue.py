@@ -1,22 +1,20 @@
-"""SuperGLUE (Wang et al. 2019). Fields and classes have the names and the order that the hub gives them."""
+"""Declares SuperGLUE's tasks (Wang et al. 2019), with the hub's names and order for fields and classes."""
 
 from dataclasses import replace
 from functools import partial
 
 from gluetune.tasks import glue, wording
-from gluetune.tasks.benchmark import Benchmark, Suite, sizes
+from gluetune.tasks.benchmark import Suite, sizes, suite_benchmark
 from gluetune.tasks.task import Prompt, Task
-from gluetune.tasks.wording import NO_YES, masked, one_word_answer, seq2seq
+from gluetune.tasks.wording import NO_YES, TWO_WAY, masked, one_word_answer, seq2seq
 
-_superglue = partial(Benchmark, hub_repo="aps/super_glue")
+_superglue = partial(suite_benchmark, hub_repo="aps/super_glue")
 
 _FALSE_TRUE = ("False", "True")
 
 BOOLQ = _superglue(
     title="BoolQ",
     summary="Answer a yes-or-no question about a passage from Wikipedia.",
-    folder="superglue/BoolQ",
-    hub_config="boolq",
     sizes=sizes(9427, 3270, 3245),
     citation="Clark et al. 2019",
     licence="CC BY-SA 3.0",
@@ -39,8 +37,6 @@ BOOLQ = _superglue(
 CB = _superglue(
     title="CB",
     summary="Is the speaker committed to the embedded clause, to its opposite, or to neither?",
-    folder="superglue/CB",
-    hub_config="cb",
     sizes=sizes(250, 56, 250),
     citation="de Marneffe, Simons and Tonhauser 2019",
     licence="None found",
@@ -65,8 +61,6 @@ CB = _superglue(
 COPA = _superglue(
     title="COPA",
     summary="Which of two sentences is the likelier cause or effect of the premise?",
-    folder="superglue/COPA",
-    hub_config="copa",
     sizes=sizes(400, 100, 500),
     citation="Roemmele, Bejan and Gordon 2011",
     licence="BSD 2-clause (as commonly cited)",
@@ -98,8 +92,6 @@ COPA = _superglue(
 MULTIRC = _superglue(
     title="MultiRC",
     summary="Is this a right answer to a question about the passage? Several may be.",
-    folder="superglue/MultiRC",
-    hub_config="multirc",
     sizes=sizes(27243, 4848, 9693),
     citation="Khashabi et al. 2018",
     licence="University of Illinois Research and Academic Use License",
@@ -130,8 +122,6 @@ MULTIRC = _superglue(
 RECORD = _superglue(
     title="ReCoRD",
     summary="Which entity of the news passage fills the blank in the query?",
-    folder="superglue/ReCoRD",
-    hub_config="record",
     sizes=sizes(100730, 10000, 10000),
     citation="Zhang et al. 2018",
     licence="Apache for the CNN/Daily Mail part, the Internet Archive's terms for the rest",
@@ -156,8 +146,6 @@ RECORD = _superglue(
 RTE = _superglue(
     title="RTE",
     summary="Does the premise entail the hypothesis? GLUE's pairs, under other field names.",
-    folder="superglue/RTE",
-    hub_config="rte",
     sizes=glue.RTE.sizes,
     citation=glue.RTE.citation,
     licence=glue.RTE.licence,
@@ -166,15 +154,13 @@ RTE = _superglue(
         name="superglue/rte",
         kind="class",
         fields=("premise", "hypothesis"),
-        classes=("entailment", "not_entailment"),
+        classes=TWO_WAY,
         metrics=("accuracy",),
         inputs=("{premise}", "{hypothesis}"),
         cuttable="premise",
         prompts={
             **wording.two_way_inference("premise", "hypothesis"),
-            "seq2seq": seq2seq(
-                "rte hypothesis: {hypothesis} premise: {premise}", ("entailment", "not_entailment")
-            ),
+            "seq2seq": seq2seq("rte hypothesis: {hypothesis} premise: {premise}", TWO_WAY),
         },
     ),
 )
@@ -182,8 +168,6 @@ RTE = _superglue(
 WIC = _superglue(
     title="WiC",
     summary="Does the word have the same sense in both sentences?",
-    folder="superglue/WiC",
-    hub_config="wic",
     sizes=sizes(5428, 638, 1400),
     citation="Pilehvar and Camacho-Collados 2019",
     licence="CC BY-NC 4.0 (as commonly cited)",
@@ -206,11 +190,10 @@ WIC = _superglue(
     ),
 )
 
+# The hub also has `wsc.fixed`, which edits some texts and so would not match the official files.
 WSC = _superglue(
     title="WSC",
     summary="Does the pronoun refer to this noun phrase?",
-    folder="superglue/WSC",
-    hub_config="wsc",  # `wsc.fixed` edits some texts, so it would not match the official files.
     sizes=sizes(554, 104, 146),
     citation="Levesque, Davis and Morgenstern 2012, recast by Wang et al. 2019",
     licence="CC BY 4.0 (as commonly cited)",
@@ -237,22 +220,16 @@ WSC = _superglue(
 AXB = _superglue(
     title="AX-b",
     summary="GLUE's diagnostic pairs in two classes, for a model of RTE.",
-    folder="superglue/AX-b",
-    hub_config="axb",
     sizes={"test": 1104},
     scored=("test",),
     citation="Wang et al. 2018 and 2019",
     licence="None found",
-    task=Task(
+    task=replace(
+        glue.RTE.task,
         name="superglue/axb",
-        kind="class",
-        fields=("sentence1", "sentence2"),
-        classes=RTE.task.classes,
         metrics=("mcc",),
-        inputs=("{sentence1}", "{sentence2}"),
-        cuttable="sentence1",
         prompts={
-            **wording.two_way_inference("sentence1", "sentence2"),
+            **glue.RTE.task.prompts,
             "seq2seq": seq2seq("rte hypothesis: {sentence2} premise: {sentence1}", RTE.task.classes),
         },
     ),
@@ -261,8 +238,6 @@ AXB = _superglue(
 AXG = _superglue(
     title="AX-g",
     summary="Pairs that differ only in a pronoun's gender, for a model of RTE.",
-    folder="superglue/AX-g",
-    hub_config="axg",
     sizes={"test": 356},
     scored=("test",),
     citation="Rudinger et al. 2018 (Winogender), recast by Poliak et al. 2018",

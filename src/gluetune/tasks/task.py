@@ -1,4 +1,4 @@
-"""A task, its examples and the answers to them. A benchmark and a user's table both become these."""
+"""The types for a task, its examples and its predictions, which benchmarks and users' tables share."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -19,7 +19,7 @@ VISIBLE_CHARACTER = re.compile(r"[^\s\u00ad\u200b-\u200f\u202a-\u202e\u2060\ufef
 
 
 class Span(NamedTuple):
-    """Characters `start` to `end` (exclusive) of a field."""
+    """A range of characters in one text field, from `start` up to but not including `end`."""
 
     field: str
     start: int
@@ -28,6 +28,8 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Example:
+    """One row of a task: its text fields, its label if it has one, and what else some tasks need."""
+
     id: str
     fields: Mapping[str, str]
     label: Label | None = None
@@ -48,20 +50,23 @@ class Example:
 
     @property
     def is_blank(self) -> bool:
+        """Whether none of the text fields has a visible character."""
         return not any(map(VISIBLE_CHARACTER.search, self.fields.values()))
 
     def noting(self, **notes: Any) -> "Example":
+        """Return a copy of the example with these entries added to its `notes`."""
         return replace(self, notes={**(self.notes or {}), **notes})
 
     def note(self, key: str, default: Any = None) -> Any:
+        """Return the entry of `notes` under `key`, or `default` if there is none."""
         return (self.notes or {}).get(key, default)
 
 
 @dataclass(frozen=True, slots=True)
 class Prediction:
-    """A model's answer. A number has no confidence and no probabilities.
+    """A model's answer for one row, with its confidence and the probability of each label.
 
-    For a blank text, `prediction` is None.
+    A predicted number has no confidence and no probabilities. For a blank text, `prediction` is None.
     """
 
     prediction: Label
@@ -75,10 +80,13 @@ NO_ANSWER = Prediction(cast(Label, None))
 
 @dataclass(frozen=True)
 class Prompt:
-    """How a language model is asked, in the notation of `gluetune.tasks.templates`."""
+    """A template that puts a task to a language model, and the answers that stand for the labels.
+
+    Both are written in the notation of `gluetune.tasks.templates`.
+    """
 
     template: str
-    #: One template per class, or per entry of `values`. A lone one is rendered once per choice.
+    #: The verbalizer: one template per class, or per entry of `values`. A lone one is rendered per choice.
     answers: tuple[str, ...]
     #: For a number, the value that each answer stands for, ascending.
     values: tuple[float, ...] = ()
@@ -88,7 +96,7 @@ class Prompt:
 
 @dataclass(frozen=True)
 class Reading:
-    """How a table was read in training, beyond its columns and its kind, so that others are read alike."""
+    """The options that a training table was read with, kept so that later tables are read the same way."""
 
     #: The class that each number, or each position of a vector counted from 0, stood for.
     numbering: Mapping[str, str] = field(default_factory=dict)
@@ -99,7 +107,10 @@ class Reading:
 
 @dataclass(frozen=True)
 class Task:
-    """Plain data, so that a run can store the task that it learned."""
+    """Declares a task: its text fields, its kind of answer, its classes, its metrics and its prompts.
+
+    It is plain data, so that a run can store the task that it learned.
+    """
 
     name: str
     kind: Kind
@@ -112,7 +123,7 @@ class Task:
     classes: tuple[str, ...] = ()
     #: The lowest and highest value of a number.
     bounds: tuple[float, float] | None = None
-    #: The field that overlong text loses first. With none, the longest field does.
+    #: The field to truncate first when a row is too long. With None, the longest field is truncated.
     cuttable: str | None = None
     #: The training rows include phrases of one another, as in SST-2, so a random hold-out would leak.
     has_phrases: bool = False
@@ -128,7 +139,10 @@ class Task:
 
     @property
     def predates_reading(self) -> bool:
-        """Whether the task is a table's, stored by a version that knew neither tools' formats nor vectors."""
+        """Whether this is a table's task from a stored run that is too old to have recorded `reading`.
+
+        That release read neither annotation tools' formats nor vectors of labels.
+        """
         return bool(self.columns) and self.reading is None
 
     @property
@@ -143,10 +157,13 @@ class Task:
         return None if OF_POSITIVE_CLASS.isdisjoint(metrics) else self.positive_class
 
     def answers(self, example: Example) -> tuple[str, ...]:
-        """The names of the answers open to `example`, in the order of a model's scores."""
+        """Return the names of the possible answers to `example`, in the order of a model's scores."""
         return example.choices if self.kind == "entity" else self.classes
 
     def has_decisions_to_fit(self, metric: str | None) -> bool:
-        """Whether thresholds or class weights could raise the score. Benchmarks keep their usual protocol."""
+        """Return whether tuning thresholds or class weights could raise the task's score by `metric`.
+
+        It is always false for benchmarks, which keep their usual protocol.
+        """
         weighted = self.kind == "class" and metric not in (None, "accuracy")
         return bool(self.columns) and (weighted or self.kind == "multilabel")

@@ -18,7 +18,7 @@ MASK = "[MASK]"
 
 
 class Piece(NamedTuple):
-    """A stretch of rendered text. Only a field's may be cut; the template's own has no `field`."""
+    """A part of a rendered template: either a field's text, which may be truncated, or fixed wording."""
 
     text: str
     field: str | None = None
@@ -30,6 +30,8 @@ BLANK = Piece(MASK)
 
 
 class _Context(NamedTuple):
+    """What a filter may need besides the text: the field's spans, and the choice being scored."""
+
     spans: list[Span]
     choice: str
 
@@ -45,15 +47,18 @@ def _marked(text: str, context: _Context) -> str:
 
 
 def _lower_first_word(text: str) -> str:
+    """Put the first word in lower case, unless it is "I"."""
     first, space, rest = text.partition(" ")
     return (first if first == "I" else first.lower()) + space + rest
 
 
 def _highlights_as_sentences(text: str) -> str:
+    """Join the `@highlight` lines of a ReCoRD passage to it as ordinary sentences."""
     return re.sub(r"""([.?!"'])\n@highlight\n""", r"\1 ", text).replace("\n@highlight\n", ". ")
 
 
 def _on_stripped(change: Callable[[str], str]) -> Callable[[str, _Context], str]:
+    """Make a filter from a function of text, which is given the text without outer white space."""
     return lambda text, _: change(text.strip())
 
 
@@ -73,20 +78,23 @@ _FILTERS: dict[str, Callable[[str, _Context], str]] = {
 }
 
 
-class _Slot(NamedTuple):
+class _Field(NamedTuple):
+    """A `{field|filter}` in a template."""
+
     field: str
     filters: tuple[str, ...]
 
 
 @cache
-def _parse(template: str) -> tuple[Piece | _Slot, ...]:
+def _parse(template: str) -> tuple[Piece | _Field, ...]:
+    """Split a template into fixed wording, masks and placeholders, and refuse malformed braces."""
     try:
         parsed = list(Formatter().parse(template))
     except ValueError as error:
         raise UsageError(
             "bad_template", f"The template {template!r} is malformed: {error}. Write a brace as {{{{ or }}}}."
         ) from None
-    items: list[Piece | _Slot] = []
+    items: list[Piece | _Field] = []
     for wording, slot, format_spec, conversion in parsed:
         if format_spec or conversion:
             raise UsageError(
@@ -97,14 +105,14 @@ def _parse(template: str) -> tuple[Piece | _Slot, ...]:
         items += [Piece(text) for text in re.split(f"({re.escape(MASK)})", wording) if text]
         if slot is not None:
             name, *filters = slot.split("|")
-            items.append(_Slot(name, tuple(filters)))
+            items.append(_Field(name, tuple(filters)))
     return tuple(items)
 
 
 def check(template: str, fields: tuple[str, ...]) -> None:
     """Refuse a template that names a field or a filter that does not exist."""
     for item in _parse(template):
-        if isinstance(item, _Slot):
+        if isinstance(item, _Field):
             if item.field not in (*fields, "choice", "choices"):
                 raise unknown("template field", item.field, fields)
             for name in item.filters:
@@ -113,23 +121,30 @@ def check(template: str, fields: tuple[str, ...]) -> None:
 
 
 def fields_of(template: str) -> set[str]:
-    return {item.field for item in _parse(template) if isinstance(item, _Slot)}
+    """Return the names of the fields that a template uses."""
+    return {item.field for item in _parse(template) if isinstance(item, _Field)}
 
 
 def literal(text: str) -> str:
-    """A template that renders as `text`."""
+    """Escape the braces in `text`, so that a template shows it unchanged."""
     return text.replace("{", "{{").replace("}", "}}")
 
 
 def render(template: str, example: Example, choice: str = "") -> list[Piece]:
-    return [_fill(item, example, choice) if isinstance(item, _Slot) else item for item in _parse(template)]
+    """Fill a template with an example's fields, and return the text in pieces that can be cut separately.
+
+    `choice` is the text of `{choice}`.
+    """
+    return [_fill(item, example, choice) if isinstance(item, _Field) else item for item in _parse(template)]
 
 
 def render_text(template: str, example: Example, choice: str = "") -> str:
+    """Fill a template with an example's fields, and return the whole text."""
     return "".join(piece.text for piece in render(template, example, choice))
 
 
-def _fill(slot: _Slot, example: Example, choice: str) -> Piece:
+def _fill(slot: _Field, example: Example, choice: str) -> Piece:
+    """Return the text for one placeholder, passed through its filters."""
     if slot.field == "choice":
         text = choice
     elif slot.field == "choices":

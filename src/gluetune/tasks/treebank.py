@@ -1,4 +1,4 @@
-"""The Stanford Sentiment Treebank (Socher et al. 2013), with its parses and its labelled test split."""
+"""Declares the Stanford Sentiment Treebank (Socher et al. 2013), which has parses and test labels."""
 
 from dataclasses import replace
 

@@ -1,4 +1,7 @@
-"""Binary parses, written `(label left right)` with `(label word)` at the leaves. Nothing here recurses."""
+"""Reads binary parse trees, written `(label left right)` with `(label word)` at the leaves.
+
+Nothing here recurses, so a tree may be of any depth.
+"""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -9,19 +12,20 @@ UNLABELLED = -1
 
 # Only an ASCII space parts words: the treebank has no-break spaces inside fractions.
 _TOKEN = re.compile(r"[()]|[^() \t\r\n]+")
-_SPELLED = {"-LRB-": "(", "-RRB-": ")", "\\/": "/", "\\*": "*"}
+_ESCAPES = {"-LRB-": "(", "-RRB-": ")", "\\/": "/", "\\*": "*"}
 
 
 class Tree(NamedTuple):
-    """Nodes are numbered with the words first, and each other node after its children."""
+    """A binary tree over words. The words are its first nodes, and every other node follows its children."""
 
     words: Sequence[str]
-    #: Of the nodes after the words.
+    #: The two children of each node after the words.
     children: Sequence[tuple[int, int]]
     labels: Sequence[int]
 
     @property
     def heights(self) -> list[int]:
+        """Each node's height above its deepest word."""
         heights = [0] * len(self.words)
         for left, right in self.children:
             heights.append(1 + max(heights[left], heights[right]))
@@ -29,6 +33,8 @@ class Tree(NamedTuple):
 
 
 class Phrase(NamedTuple):
+    """One subtree of a parse, with its label and its place."""
+
     label: int
     #: The words that it covers, and the characters of the notation that write it.
     words: slice
@@ -37,7 +43,11 @@ class Phrase(NamedTuple):
 
 @lru_cache(maxsize=2**14)
 def parsed(notation: str) -> Tree:
-    """Raises ValueError, with the fault, for anything but one binary tree."""
+    """Parse bracketed notation into a tree.
+
+    Raises:
+        ValueError: The notation is not exactly one binary tree. The message names the fault.
+    """
     words, phrases = _read(notation)
     labels, children = [UNLABELLED] * len(words), []
     finished: list[int] = []
@@ -53,18 +63,19 @@ def parsed(notation: str) -> Tree:
 
 
 def phrases_of(notation: str) -> Iterator[tuple[str, int, str]]:
-    """The text, label and notation of every subtree, ending with the whole."""
+    """Return the text, label and notation of every subtree, ending with the whole tree."""
     words, phrases = _read(notation)
-    return ((" ".join(words[own.words]), own.label, notation[own.notation]) for own in phrases)
+    return ((" ".join(words[phrase.words]), phrase.label, notation[phrase.notation]) for phrase in phrases)
 
 
 def whole_of(notation: str) -> tuple[str, int, str]:
-    """The last of `phrases_of`. The texts of all the others grow with the square of a tree's depth."""
+    """Return the text, label and notation of the whole tree, without the quadratic cost of `phrases_of`."""
     words, phrases = _read(notation)
     return " ".join(words), phrases[-1].label, notation
 
 
 def balanced(words: int) -> Tree:
+    """Return an unlabelled, balanced binary tree over this many words."""
     children: list[tuple[int, int]] = []
     level = list(range(words))
     while len(level) > 1:
@@ -75,6 +86,7 @@ def balanced(words: int) -> Tree:
 
 
 def _read(notation: str) -> tuple[list[str], list[Phrase]]:
+    """Return a parse's words and its subtrees, children before parents, or raise `ValueError`."""
     words: list[str] = []
     phrases: list[Phrase] = []
     #: Each open bracket's label, first word and first character, and what it holds so far.
@@ -89,7 +101,7 @@ def _read(notation: str) -> tuple[list[str], list[Phrase]]:
                 raise ValueError(f"a bracket opens with {label[:20]!r}, where a label belongs")
             brackets.append((int(label), len(words), token.start(), []))
         elif token[0] != ")":
-            words.append(_as_written(token[0]))
+            words.append(_unescape(token[0]))
             brackets[-1][3].append("word")
         else:
             number, first, start, held = brackets.pop()
@@ -98,14 +110,15 @@ def _read(notation: str) -> tuple[list[str], list[Phrase]]:
                     "a bracket holds neither one word nor two phrases, so brackets may be missing"
                 )
             phrases.append(Phrase(number, slice(first, len(words)), slice(start, token.end())))
-            for *_, around in brackets[-1:]:
-                around.append("phrase")
+            if brackets:
+                brackets[-1][3].append("phrase")
     if brackets or not phrases:
         raise ValueError("its brackets do not balance")
     return words, phrases
 
 
-def _as_written(word: str) -> str:
-    for spelled, meant in _SPELLED.items():
-        word = word.replace(spelled, meant)
+def _unescape(word: str) -> str:
+    """Undo the treebank's escapes in a word, such as `-LRB-` for an opening bracket."""
+    for escape, character in _ESCAPES.items():
+        word = word.replace(escape, character)
     return word

@@ -5,7 +5,7 @@ from gluetune.analysis.audit import ridge
 
 
 def test_the_closed_form_equals_refitting_without_each_row(monkeypatch):
-    monkeypatch.setattr(ridge, "_COMMON_SHARE", 0.3)
+    monkeypatch.setattr(ridge, "_DENSE_FRACTION", 0.3)
     monkeypatch.setattr(ridge, "_ROWS_AT_ONCE", 7)
     rng = np.random.default_rng(0)
     texts = [[" ".join(f"w{word}" for word in rng.integers(40, size=5)) for _ in "ab"] for _ in range(20)]

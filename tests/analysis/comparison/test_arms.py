@@ -103,7 +103,7 @@ def test_other_tools_join_through_score(tmp_path):
 
     def scored(folder, wrong, **options):
         answers = [
-            {"id": own["id"], "prediction": "ab"[(at + (at < wrong)) % 2]} for at, own in enumerate(rows)
+            {"id": row["id"], "prediction": "ab"[(at + (at < wrong)) % 2]} for at, row in enumerate(rows)
         ]
         gluetune.score(rows, answers[::-1], out=tmp_path / folder, **options)
 

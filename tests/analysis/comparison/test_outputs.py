@@ -49,7 +49,7 @@ class Page(HTMLParser):
         self.texts.append(data)
 
     def all(self, tag):
-        return [attributes for own, attributes in self.elements if own == tag]
+        return [attributes for name, attributes in self.elements if name == tag]
 
 
 def test_the_terminal_shows_verdicts_notes_and_costs(written, capsys):

@@ -21,7 +21,7 @@ RTE = task_named("glue/rte")
 BUDGET = {"epsilon": 3.0, "delta": 1e-5}
 
 
-def standing(comparison, name, task="glue/rte"):
+def arm_result(comparison, name, task="glue/rte"):
     return next(each for each in comparison.arms if (each.name, each.task) == (name, task))
 
 
@@ -67,7 +67,7 @@ def test_a_baseline_narrows_the_pairs_but_not_the_ranks(three_arms):
         ("probe", "full", "b"),
     ]
     assert comparison.pairs[1].p == 2 * comparison.pairs[1].unadjusted_p
-    assert standing(comparison, "probe").ranks == (3, 3)
+    assert arm_result(comparison, "probe").ranks == (3, 3)
     assert gluetune.compare(three_arms, baseline=three_arms / "full-glue-rte-2") == comparison
 
 
@@ -100,9 +100,12 @@ def test_another_metric_gives_the_intervals_that_score_would(tmp_path):
     for method in ("full", "lora"):
         write_run(tmp_path / "accuracy" / method, method)
         write_run(tmp_path / "mcc" / method, method, metric="mcc")
-    asked, own = gluetune.compare(tmp_path / "accuracy", metric="mcc"), gluetune.compare(tmp_path / "mcc")
-    assert own.tasks[0].metric == "mcc"
-    for a, b in zip(asked.arms, own.arms, strict=True):
+    asked, recorded = (
+        gluetune.compare(tmp_path / "accuracy", metric="mcc"),
+        gluetune.compare(tmp_path / "mcc"),
+    )
+    assert recorded.tasks[0].metric == "mcc"
+    for a, b in zip(asked.arms, recorded.arms, strict=True):
         assert (a.score, *a.interval) == pytest.approx((b.score, *b.interval))
     mixed = gluetune.compare(tmp_path / "accuracy" / "full", tmp_path / "mcc" / "lora")
     assert mixed.tasks[0].metric == "accuracy"
@@ -174,8 +177,8 @@ def test_each_difference_of_protocol_is_named(tmp_path, odd, words):
     ((difference,),) = [pair.protocol for pair in comparison.pairs]
     assert words in difference.partition("lora: ")[2]
     assert words in told(comparison, "protocol")
-    assert words in standing(comparison, "lora").notes[0]
-    assert standing(comparison, "full").notes == []
+    assert words in arm_result(comparison, "lora").notes[0]
+    assert arm_result(comparison, "full").notes == []
 
 
 def test_selection_on_the_reported_split_is_named_even_if_all_share_it(tmp_path):
@@ -245,7 +248,7 @@ def test_one_arm_on_other_rows_does_not_cost_the_rest_their_table(tmp_path):
     assert [(pair.verdict, pair.p is None) for pair in comparison.pairs] == [("a", False)] + [
         ("incomparable", True)
     ] * 2
-    assert standing(comparison, "probe").ranks == (1, 3)
+    assert arm_result(comparison, "probe").ranks == (1, 3)
     assert "probe and full cannot be compared" in told(comparison, "different_rows")
 
 
@@ -267,7 +270,7 @@ def test_a_suite_gets_its_score(tmp_path, suite):
     comparison = gluetune.compare(tmp_path)
     (heading,) = [each for each in comparison.tasks if each.mean_of]
     assert (heading.name, heading.official) == (suite.name, True)
-    assert standing(comparison, "full", suite.name).score == pytest.approx(fmean(scores))
+    assert arm_result(comparison, "full", suite.name).score == pytest.approx(fmean(scores))
     assert (comparison.pairs[-1].task, comparison.pairs[-1].verdict) == (suite.name, "a")
 
 
@@ -284,7 +287,7 @@ def test_any_other_mean_is_unofficial_and_needs_every_task_at_every_seed(tmp_pat
         ("mean", False),
     ]
     (mean,) = [each for each in comparison.arms if each.task == "mean"]
-    cola, rte = (standing(comparison, "full", task) for task in ("glue/cola", "glue/rte"))
+    cola, rte = (arm_result(comparison, "full", task) for task in ("glue/cola", "glue/rte"))
     assert mean.scores == pytest.approx([fmean(seed) for seed in zip(cola.scores, rte.scores, strict=True)])
     assert mean.cost.seconds == cola.cost.seconds + rte.cost.seconds
     assert "lacks seed 2 on glue/cola" in told(comparison, "incomplete_mean")
@@ -331,6 +334,6 @@ def test_trained_runs(train, tmp_path):
         "full": 2,
         "lora": 2,
     }
-    assert standing(comparison, "lora", "reviews").scores == [run.score for run in runs[2:]]
+    assert arm_result(comparison, "lora", "reviews").scores == [run.score for run in runs[2:]]
     assert "warm start from full on reviews" in " ".join(comparison.pairs[1].protocol)
     assert "4 of 8 rows" in " ".join(comparison.pairs[1].protocol)

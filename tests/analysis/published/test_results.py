@@ -6,10 +6,10 @@ from collections import Counter
 import pytest
 
 import gluetune
-from gluetune.analysis.published.entries import _entry, published_entries
+from gluetune.analysis.published.rows import _parse_row, published_rows
 from gluetune.tasks.catalog import BENCHMARKS, SUITES
 
-ENTRIES = published_entries()
+ENTRIES = published_rows()
 COMMANDS = sorted({step.strip() for entry in ENTRIES for step in (entry.command or "").split("&&") if step})
 #: A command that gets as far as one of these has had its flags, its method and its options accepted.
 LACKS_ONLY_ITS_INPUTS = {"missing_data", "unknown_run"}
@@ -57,8 +57,8 @@ def test_every_row_has_a_caveat_and_either_a_command_or_a_reason():
 
 def test_a_command_trains_the_task_of_its_row():
     for entry in (entry for entry in ENTRIES if entry.command):
-        own = SUITES[entry.task].benchmarks if entry.task in SUITES else [BENCHMARKS[entry.task]]
-        names = {benchmark.name for benchmark in own} | (
+        members = SUITES[entry.task].benchmarks if entry.task in SUITES else [BENCHMARKS[entry.task]]
+        names = {benchmark.name for benchmark in members} | (
             {"sst/binary"} if entry.task == "glue/sst2" else set()
         )
         assert names & set(entry.command.split()), entry.command
@@ -66,9 +66,12 @@ def test_a_command_trains_the_task_of_its_row():
 
 def test_filling_in_the_command_is_all_that_a_new_method_needs():
     cells = {"task": "glue/rte", "method": "M", "metric": "accuracy", "score": "70", "split": "test"}
-    assert _entry({**cells}).reason == "gluetune does not have this method."
-    assert _entry({**cells, "obstacle": "it is secret"}).reason == "It cannot be rerun, because it is secret."
-    assert _entry({**cells, "obstacle": "it is secret", "command": "gluetune train rte"}).reason is None
+    assert _parse_row({**cells}).reason == "gluetune does not have this method."
+    assert (
+        _parse_row({**cells, "obstacle": "it is secret"}).reason
+        == "It cannot be rerun, because it is secret."
+    )
+    assert _parse_row({**cells, "obstacle": "it is secret", "command": "gluetune train rte"}).reason is None
 
 
 @pytest.mark.parametrize(

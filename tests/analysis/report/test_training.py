@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import gluetune
-from gluetune.analysis.report.experts import Routed, Stretches
+from gluetune.analysis.report.history import BinnedLoad, RoutingStep
 from gluetune.runs.record import Client, Federation, Privacy, Protocol
 from gluetune.tasks.task import Prediction
 from tests.analysis.made_up import own_task, split_of
@@ -61,7 +61,7 @@ def test_experts_are_shown_over_training_and_as_saved(tmp_path):
         {"tokens": 0, "load": [0, 0, 0]},
         {"tokens": 10, "load": [10, 0, 5]},
     ]
-    log = [{"step": step, "experts": {"10": own}} for step, own in enumerate(steps, 1)]
+    log = [{"step": step, "experts": {"10": routing}} for step, routing in enumerate(steps, 1)]
     survey = {"10": {"live": [0, 2], "load": [1, 0, 0.5], "weight": [0.75, 0, 0.25]}}
     run = write_run(tmp_path, own_task(), log=log, findings={"experts": survey})
     words = sections(run)["experts"]
@@ -71,9 +71,9 @@ def test_experts_are_shown_over_training_and_as_saved(tmp_path):
 
 
 def test_neighbouring_steps_are_pooled_by_their_tokens():
-    steps = {step: Routed(tokens=3, load=[3, 0]) for step in range(1, 121, 2)}
-    steps |= {step: Routed(tokens=1, load=[1, 1]) for step in range(2, 121, 2)}
-    edges, load = Stretches.of(dict(sorted(steps.items())))
+    steps = {step: RoutingStep(tokens=3, load=[3, 0]) for step in range(1, 121, 2)}
+    steps |= {step: RoutingStep(tokens=1, load=[1, 1]) for step in range(2, 121, 2)}
+    edges, load = BinnedLoad.of(dict(sorted(steps.items())))
     assert edges == list(range(0, 121, 2))
     np.testing.assert_allclose(load, [[1] * 60, [0.25] * 60])
 

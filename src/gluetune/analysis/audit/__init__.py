@@ -1,1 +1,1 @@
-"""What can be learned about labelled rows, and found wrong with them, before any training."""
+"""The `check` command's audit, which describes labelled rows and finds their problems before training."""

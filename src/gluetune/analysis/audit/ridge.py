@@ -20,17 +20,24 @@ Matrix = NDArray[np.float32]
 
 _PENALTY = 1.0
 _CHARACTERS_READ = 1000
-#: A term in more than this share of the rows is faster to multiply as a dense column.
-_COMMON_SHARE = 0.025
+#: A term in more than this fraction of the rows is faster to multiply as a dense column.
+_DENSE_FRACTION = 0.025
 _ROWS_AT_ONCE = 500
 
 
 def leave_one_out(texts: Sequence[Sequence[str]], targets: Matrix) -> Matrix:
-    """Predict each row of `targets` [rows, outputs] from its texts, having learned from all other rows.
+    """Predict each row's targets with a ridge regression that is fitted to all the other rows.
 
-    With G = (K + λI)⁻¹, row i is missed by (G y)ᵢ / Gᵢᵢ.
+    With G = (K + λI)⁻¹, the leave-one-out residual of row i is (G y)ᵢ / Gᵢᵢ.
+
+    Args:
+        texts: The text fields of each row.
+        targets: The values to predict, [rows, outputs].
+
+    Returns:
+        The predictions, [rows, outputs].
     """
-    kernel = _inner_products(_features(texts))
+    kernel = _gram_matrix(_features(texts))
     kernel[np.diag_indices_from(kernel)] += _PENALTY
     # The transpose is the same matrix in the order that LAPACK can overwrite. G = root.T @ root.
     factor = linalg.cholesky(kernel.T, lower=True, overwrite_a=True, check_finite=False)
@@ -40,7 +47,10 @@ def leave_one_out(texts: Sequence[Sequence[str]], targets: Matrix) -> Matrix:
 
 
 def _features(texts: Sequence[Sequence[str]]) -> sparse.csc_array:
-    """Words and characters get equal weight, though characters give far more terms."""
+    """Return TF-IDF features, [rows, features], in which words and character n-grams weigh the same.
+
+    Rows of several texts get one more feature, the overlap of their last two texts.
+    """
     texts = [
         [unicodedata.normalize("NFC", text.lstrip())[:_CHARACTERS_READ] for text in row] for row in texts
     ]
@@ -55,14 +65,15 @@ def _features(texts: Sequence[Sequence[str]]) -> sparse.csc_array:
 
 
 def _overlap(first: str, second: str) -> float:
-    """How alike two texts are decides most pair tasks, and no term of either one shows it."""
+    """Return the Jaccard similarity of two texts' terms, which decides most sentence-pair tasks."""
     ours, theirs = set(term_ids([first])), set(term_ids([second]))
     return len(ours & theirs) / max(len(ours | theirs), 1)
 
 
-def _inner_products(features: sparse.csc_array) -> Matrix:
+def _gram_matrix(features: sparse.csc_array) -> Matrix:
+    """Return the inner product of every pair of rows, [rows, rows]."""
     rows = features.shape[0]
-    is_common = np.diff(features.indptr) > max(_COMMON_SHARE * rows, 1)
+    is_common = np.diff(features.indptr) > max(_DENSE_FRACTION * rows, 1)
     common, rare = features[:, is_common].toarray(), features[:, ~is_common]
     products = common @ common.T
     by_row, by_term = rare.tocsr(), rare.T

@@ -1,135 +1,156 @@
-"""Sorting runs into arms, which differ only in seed and task, and naming them by what differs."""
+"""Groups runs into arms, which vary only in seed and task, and names each arm by what sets it apart."""
 
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from hashlib import sha256
 from itertools import chain, count
-from pathlib import PurePath
+from pathlib import Path, PurePath
 
-from gluetune.analysis.comparison.entries import Entry
+from gluetune.analysis.comparison.entries import TaskRun, read_runs
 from gluetune.analysis.formats import settings
 from gluetune.analysis.grouping import grouped
+from gluetune.errors import UsageError
 from gluetune.messages import Notice
 
 Settings = dict[str, str]
 
-#: These may name a file or a run for each task or seed. `_found` and `_source` keep apart what they must.
-_NOT_AN_ARM = ("seed", "validation", "init_from")
-_OF_A_HUB_MODEL = ("config.json", ".safetensors", ".bin")
-_OF_THE_MACHINE = ("seed", "precision", "micro_batch_size", "recompute", "plugins")
+#: These options may differ by task or seed within an arm. `_resolved` and `_source` check what they name.
+_MAY_VARY_IN_ARM = ("seed", "validation", "init_from")
+_HUB_FILE_ENDINGS = ("config.json", ".safetensors", ".bin")
+_MACHINE_OPTIONS = ("seed", "precision", "micro_batch_size", "recompute", "plugins")
 
 
-def assign_arms(entries: Sequence[Entry]) -> dict[str, Settings]:
-    """Give each entry its arm, and return the options that each arm's runs share."""
-    for entry in entries:
-        entry.arm = entry.record.arm or ""
-    scored = [entry for entry in entries if not entry.arm and entry.record.command == "score"]
-    _name_by_folder(scored, taken={entry.arm for entry in entries})
-    unnamed = [entry for entry in entries if not entry.arm]
-    recipes = _recipes(unnamed)
-    arms = list(grouped(unnamed, lambda entry: frozenset(recipes[entry].items())).values())
-    taken = {entry.arm for entry in entries}
-    by_task = grouped(filter(_model, unnamed), lambda entry: entry.task).values()
-    models_differ = any(len(set(map(_model, runs))) > 1 for runs in by_task)
+def finished_runs(paths: Sequence[Path]) -> tuple[list[TaskRun], list[Notice]]:
+    """Return the finished runs in or under `paths` with their arms set, and warnings about the rest."""
+    runs, unreadable = read_runs(paths)
+    assign_arms(runs)
+    left_out = {each.run: each.reason for each in unreadable}
+    left_out |= {str(run.folder): str(run.skip_reason) for run in runs if run.record.status != "finished"}
+    finished = [run for run in runs if run.record.status == "finished"]
+    if left_out and not finished:
+        folder, reason = next(iter(left_out.items()))
+        raise UsageError("no_runs", f"There is no finished run. {folder}: {reason}")
+    notices = [Notice("skipped_run", f"{run} is left out. {reason}") for run, reason in left_out.items()]
+    return finished, notices
+
+
+def assign_arms(runs: Sequence[TaskRun]) -> dict[str, Settings]:
+    """Set each run's `arm`, and return by arm the options that all its runs were given.
+
+    A run keeps the name that --arm gave it. A run of `score` is named after its folder. Any other is named
+    after its method, with the model and options added where arms differ in them.
+    """
+    for run in runs:
+        run.arm = run.record.arm or ""
+    scored = [run for run in runs if not run.arm and run.record.command == "score"]
+    _name_by_folder(scored, taken={run.arm for run in runs})
+    unnamed = [run for run in runs if not run.arm]
+    recipes = _arm_settings(unnamed)
+    arms = list(grouped(unnamed, lambda run: frozenset(recipes[run].items())).values())
+    taken = {run.arm for run in runs}
+    by_task = grouped(filter(_model, unnamed), lambda run: run.task).values()
+    models_differ = any(len(set(map(_model, task_runs))) > 1 for task_runs in by_task)
     for label, alike in grouped(arms, lambda arm: _label(arm[0], with_model=models_differ)).items():
         differing = _differing(recipes[arm[0]] for arm in alike)
         for arm in alike:
-            own = recipes[arm[0]]
-            name = " ".join([label, *(f"{key}={own[key]}" for key in differing if key in own)])
-            name = _free(name, taken)
+            recipe = recipes[arm[0]]
+            options = (f"{key}={recipe[key]}" for key in differing if key in recipe)
+            name = _unused_name(" ".join([label, *options]), taken)
             taken.add(name)
-            for entry in arm:
-                entry.arm = name
-    return {
-        name: _shared(list(map(_asked, arm)))
-        for name, arm in grouped(entries, lambda entry: entry.arm).items()
-    }
+            for run in arm:
+                run.arm = name
+    by_name = grouped(runs, lambda run: run.arm)
+    return {name: _shared(list(map(_requested, arm))) for name, arm in by_name.items()}
 
 
-def check_arms(entries: Sequence[Entry]) -> Iterator[Notice]:
-    """Set aside copies of a run, and say where an arm's runs are not just other seeds of one recipe."""
-    usable = (entry for entry in entries if not entry.trouble)
-    for (arm, task), runs in grouped(usable, lambda entry: (entry.arm, entry.task)).items():
-        if differing := [*_differing(map(_asked, runs)), *_differing(_base_models(runs).values())]:
+def check_arms(runs: Sequence[TaskRun]) -> Iterator[Notice]:
+    """Mark copies of a run as skipped, and warn where an arm's runs differ in more than their seeds."""
+    usable = (run for run in runs if not run.skip_reason)
+    for (arm, task), seeds in grouped(usable, lambda run: (run.arm, run.task)).items():
+        if differing := [*_differing(map(_requested, seeds)), *_differing(_base_models(seeds).values())]:
             message = f"The runs of {arm} on {task} count as seeds, but differ in {', '.join(differing)}."
             yield Notice("mixed_arm", message)
-        for seed, same in grouped(runs, lambda entry: entry.seed).items():
+        for seed, same in grouped(seeds, lambda run: run.seed).items():
             if seed is None:
                 continue
-            versions = grouped(same, lambda run: (run.rows, *(sheet.predicted for sheet in run.sheets)))
+            versions = grouped(same, lambda run: (run.row_set, *(each.predicted for each in run.predictions)))
             for first, *copies in versions.values():
                 for copy in copies:
                     copy.is_copy = True
-                    copy.trouble = f"It has the seed and the predictions of {first.folder}."
+                    copy.skip_reason = f"It has the seed and the predictions of {first.folder}."
             if len(versions) > 1:
                 message = f"Runs of {arm} on {task} share the seed {seed}, so they may vary too little."
                 yield Notice("same_seed", message)
 
 
-def _name_by_folder(entries: Sequence[Entry], taken: Container[str]) -> None:
-    """The folder's name, after as many of its parents' as keep it apart from the rest on its task."""
-    for entry in entries:
-        parts = entry.folder.resolve().parts
-        others = [other.folder.resolve().parts for other in entries if other.task == entry.task]
-        depth = next(
-            depth for depth in count(1) if sum(own[-depth:] == parts[-depth:] for own in others) == 1
-        )
-        entry.arm = _free("/".join(parts[-depth:]), taken)
+def _name_by_folder(runs: Sequence[TaskRun], taken: Container[str]) -> None:
+    """Name each run's arm after its folder, with as many parent folders as make it unique on its task."""
+    for run in runs:
+        parts = run.folder.resolve().parts
+        others = [other.folder.resolve().parts for other in runs if other.task == run.task]
+        depth = 1
+        while sum(other[-depth:] == parts[-depth:] for other in others) > 1:
+            depth += 1
+        run.arm = _unused_name("/".join(parts[-depth:]), taken)
 
 
-def _recipes(entries: Sequence[Entry]) -> dict[Entry, Settings]:
-    """What was asked for, and whatever else turns out to vary among such runs of one task."""
-    recipes = {entry: _asked(entry) for entry in entries}
+def _arm_settings(runs: Sequence[TaskRun]) -> dict[TaskRun, Settings]:
+    """Return the settings that define each run's arm.
 
-    def alike() -> Iterable[list[Entry]]:
-        usable = (entry for entry in entries if not entry.trouble)
-        return grouped(usable, lambda entry: (entry.task, frozenset(recipes[entry].items()))).values()
+    They are the options that were requested, plus whatever else turns out to differ among runs of one task
+    with the same options: the data, the base model's files or the starting run.
+    """
+    recipes = {run: _requested(run) for run in runs}
 
-    for runs in alike():
-        differing = _differing(map(_found, runs))
-        for run in runs:
-            recipes[run] |= {key: value for key, value in _found(run).items() if key in differing}
-    for runs in alike():
-        if _differing((models := _base_models(runs)).values()):
+    def alike() -> Iterable[list[TaskRun]]:
+        usable = (run for run in runs if not run.skip_reason)
+        return grouped(usable, lambda run: (run.task, frozenset(recipes[run].items()))).values()
+
+    for group in alike():
+        differing = _differing(map(_resolved, group))
+        for run in group:
+            recipes[run] |= {key: value for key, value in _resolved(run).items() if key in differing}
+    for group in alike():
+        if _differing((models := _base_models(group)).values()):
             for run, model in models.items():
                 recipes[run] |= model
-    for runs in alike():
-        if any(_differing(map(_source, same)) for same in grouped(runs, lambda run: run.seed).values()):
-            for run in runs:
+    for group in alike():
+        if any(_differing(map(_source, same)) for same in grouped(group, lambda run: run.seed).values()):
+            for run in group:
                 recipes[run] |= _source(run)
     return recipes
 
 
-def _asked(entry: Entry) -> Settings:
-    """Defaults are left out, because many follow from the task or the machine."""
-    record = entry.record
-    asked = {key: value for key, value in record.request.items() if key not in _NOT_AN_ARM}
+def _requested(run: TaskRun) -> Settings:
+    """Return the options that the user gave a run, without defaults, which may follow the task or machine."""
+    record = run.record
+    requested = {key: value for key, value in record.request.items() if key not in _MAY_VARY_IN_ARM}
     if record.command == "evaluate":
-        asked |= {"command": "evaluate", "model": record.recipe.get("model")}
+        requested |= {"command": "evaluate", "model": record.recipe.get("model")}
     if record.command == "train" and not record.request.keys() & {"model", "method", "init_from"}:
-        asked["method"] = "automatic"
-    asked.setdefault("method", record.recipe.get("method"))
-    options = asked.pop("options", {})
-    history = {"after": record.protocol.warm_starts, "joint": "+".join(sorted(entry.joint)) or None}
-    return dict(settings(asked | options | history))
+        requested["method"] = "automatic"
+    requested.setdefault("method", record.recipe.get("method"))
+    options = requested.pop("options", {})
+    history = {"after": record.protocol.warm_starts, "joint": "+".join(sorted(run.joint)) or None}
+    return dict(settings(requested | options | history))
 
 
-def _found(entry: Entry) -> Settings:
-    """What may change from task to task, but not from seed to seed."""
-    record = entry.record
-    found = {"rows": f"#{(entry.rows or 0) + 1}"}
-    found |= {f"{method}.code": digest[:6] for method, digest in record.plugin_hashes.items()}
+def _resolved(run: TaskRun) -> Settings:
+    """Return the data, code and model that a run used. An arm's tasks may differ in these; its seeds not."""
+    record = run.record
+    resolved = {"rows": f"#{(run.row_set or 0) + 1}"}
+    resolved |= {f"{method}.code": digest[:6] for method, digest in record.plugin_hashes.items()}
     if "train" in record.data:
-        found["data"] = record.data["train"].fingerprint[:6]
+        resolved["data"] = record.data["train"].fingerprint[:6]
     if record.command == "evaluate":  # Only the recipe says how its model was made.
-        recipe = {key: value for key, value in record.recipe.items() if key not in _OF_THE_MACHINE}
-        pieces = {name: own for slot in recipe.pop("pieces", {}).values() for name, own in slot.items()}
-        found |= settings(recipe | pieces | {"available_rows": record.protocol.available_rows})
-    elif _asked(entry).get("method") != "automatic":
-        found |= settings({"model": record.recipe.get("model")})
-    return found
+        recipe = {key: value for key, value in record.recipe.items() if key not in _MACHINE_OPTIONS}
+        methods = {name: slot[name] for slot in recipe.pop("pieces", {}).values() for name in slot}
+        resolved |= settings(recipe | methods | {"available_rows": record.protocol.available_rows})
+    elif _requested(run).get("method") != "automatic":
+        resolved |= settings({"model": record.recipe.get("model")})
+    return resolved
 
 
-def _base_models(runs: Sequence[Entry]) -> dict[Entry, Settings]:
+def _base_models(runs: Sequence[TaskRun]) -> dict[TaskRun, Settings]:
     """Return a hash of each run's base model, whose files may have changed under the same name.
 
     A run of format 1 did not record them. Of a hub model, only the files that are always fetched count.
@@ -140,40 +161,46 @@ def _base_models(runs: Sequence[Entry]) -> dict[Entry, Settings]:
             if PurePath(base.id).is_absolute():
                 files = base.files | {"weights": base.revision or ""}
             else:
-                files = {
-                    name: digest for name, digest in base.files.items() if name.endswith(_OF_A_HUB_MODEL)
-                }
+                files = {name: base.files[name] for name in base.files if name.endswith(_HUB_FILE_ENDINGS)}
             found[run] = {"model_files": sha256(repr(sorted(files.items())).encode()).hexdigest()[:6]}
     return found
 
 
-def _source(entry: Entry) -> Settings:
-    """Each seed may have a source of its own. Two sources for one seed are two arms."""
-    if entry.record.command == "evaluate":
-        return {"run": str(entry.folder)}
-    return dict(settings({"init_from": entry.record.request.get("init_from")}))
+def _source(run: TaskRun) -> Settings:
+    """Return the run that this one started from or evaluated.
+
+    Each seed of an arm may have a different source, but two sources for one seed mean two arms.
+    """
+    if run.record.command == "evaluate":
+        return {"run": str(run.folder)}
+    return dict(settings({"init_from": run.record.request.get("init_from")}))
 
 
-def _label(entry: Entry, *, with_model: bool) -> str:
-    method, model = _asked(entry).get("method", entry.record.command), _model(entry)
+def _label(run: TaskRun, *, with_model: bool) -> str:
+    """Return the start of an arm's name: its method and, if `with_model`, its model."""
+    method, model = _requested(run).get("method", run.record.command), _model(run)
     return f"{method} on {PurePath(model).name}" if model and with_model else method
 
 
-def _model(entry: Entry) -> str | None:
-    return None if _asked(entry).get("method") == "automatic" else entry.record.recipe.get("model")
+def _model(run: TaskRun) -> str | None:
+    """Return the name of a run's model, or None if gluetune chose the method automatically."""
+    return None if _requested(run).get("method") == "automatic" else run.record.recipe.get("model")
 
 
 def _differing(recipes: Iterable[Mapping[str, str]]) -> list[str]:
+    """Return the keys whose values are not the same in all the recipes."""
     every = list(recipes)
     keys = dict.fromkeys(key for recipe in every for key in recipe)
     return [key for key in keys if len({recipe.get(key) for recipe in every}) > 1]
 
 
 def _shared(recipes: Sequence[Settings]) -> Settings:
+    """Return the settings that are the same in all the recipes."""
     differing = _differing(recipes)
     return {key: value for key, value in recipes[0].items() if key not in differing}
 
 
-def _free(name: str, taken: Container[str]) -> str:
+def _unused_name(name: str, taken: Container[str]) -> str:
+    """Return `name` or, if it is taken, the first of `name (2)`, `name (3)` and so on that is free."""
     numbered = (f"{name} ({number})" for number in count(2))
     return next(each for each in chain([name], numbered) if each not in taken)

@@ -1,12 +1,12 @@
-"""Finding runs, and reading what a comparison needs of each."""
+"""Finds run folders, and loads the records and predictions that a comparison needs."""
 
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from gluetune.analysis.comparison.answer_sheets import AnswerSheet, read_answer_sheet
-from gluetune.analysis.comparison.results import Skipped
+from gluetune.analysis.comparison.results import SkippedRun
+from gluetune.analysis.comparison.saved_predictions import SavedPredictions, read_saved_predictions
 from gluetune.analysis.grouping import grouped
 from gluetune.errors import UsageError
 from gluetune.recipes.arguments import PathLike
@@ -16,28 +16,28 @@ from gluetune.tasks.catalog import BENCHMARKS
 
 
 @dataclass(eq=False)
-class Entry:
-    """One run on one task."""
+class TaskRun:
+    """One run on one task. A run that was trained jointly on several tasks gives one of these for each."""
 
-    #: A joint run's folder, as it reads for this task.
-    run: RunFolder
+    #: For a joint run, this is the view of its folder for this task.
+    run_folder: RunFolder
     record: Record
     task: str
     #: All the run's tasks, if it has several.
     joint: Sequence[str] = ()
-    sheets: list[AnswerSheet] = field(default_factory=list)
+    predictions: list[SavedPredictions] = field(default_factory=list)
     #: Why it has no score to compare.
-    trouble: str | None = None
+    skip_reason: str | None = None
     is_copy: bool = False
     arm: str = ""
-    #: The same for the runs of a task that have the same ids and gold labels.
-    rows: int | None = None
+    #: A number that is the same for all the runs that have the same ids and gold labels.
+    row_set: int | None = None
     #: How many of its scored rows the comparison leaves out, because another run had learned them.
     leaked: int = 0
 
     @property
     def folder(self) -> Path:
-        return self.run.path
+        return self.run_folder.path
 
     @property
     def seed(self) -> int | None:
@@ -45,41 +45,41 @@ class Entry:
 
 
 def as_paths(*given: PathLike | Sequence[PathLike]) -> list[Path]:
-    """Python's callers may give runs one by one, or in lists."""
+    """Flatten arguments that are paths, or lists of paths, into one list."""
     return [
         Path(path) for each in given for path in ([each] if isinstance(each, str | os.PathLike) else each)
     ]
 
 
-def read_entries(places: Sequence[Path]) -> tuple[list[Entry], list[Skipped]]:
-    """Every run in or under `places`, once, and those whose records cannot be read."""
-    entries: list[Entry] = []
+def read_runs(places: Sequence[Path]) -> tuple[list[TaskRun], list[SkippedRun]]:
+    """Load each run in or under `places` once, and also return those whose records are unreadable."""
+    folders: dict[Path, RunFolder] = {}
+    for place in places:
+        for folder in _runs_in(place):
+            folders.setdefault(folder.path.resolve(), folder)
+    runs: list[TaskRun] = []
     unreadable = []
-    runs: dict[Path, RunFolder] = {}
-    for run in (run for place in places for run in _runs_in(place)):
-        runs.setdefault(run.path.resolve(), run)
-    for run in runs.values():
+    for folder in folders.values():
         try:
-            records = {folder: folder.read() for folder in run.by_task()}
+            records = {view: view.read() for view in folder.by_task()}
         except UsageError as error:
-            unreadable.append(Skipped(run=str(run.path), reason=error.message))
+            unreadable.append(SkippedRun(run=str(folder.path), reason=error.message))
             continue
         joint = [record.task.name for record in records.values()] if len(records) > 1 else []
-        entries += [_entry(folder, record, joint) for folder, record in records.items()]
-    _keep_unseen_rows(entries)
-    _match_rows(entries)
-    return entries, unreadable
+        runs += [_load_run(view, record, joint) for view, record in records.items()]
+    _keep_unseen_rows(runs)
+    _assign_row_sets(runs)
+    return runs, unreadable
 
 
 def _runs_in(place: Path) -> list[RunFolder]:
+    """Return the run folders in or under `place`, and refuse a place that has none."""
     if not place.exists():
         raise UsageError("unknown_run", f"{place} does not exist. Give a run, or a folder that holds runs.")
     if not place.is_dir():
-        remedy = (
-            "Give its folder."
-            if place.name == "run.json"
-            else "`gluetune score --out` makes a run of predictions."
-        )
+        remedy = "`gluetune score --out` makes a run of predictions."
+        if place.name == "run.json":
+            remedy = "Give its folder."
         raise UsageError("unknown_run", f"{place} is a file, and a run is a folder. {remedy}")
     if not (runs := list(_walk(place))):
         raise UsageError("unknown_run", f"{place} holds no runs: there is no run.json in it or under it.")
@@ -87,66 +87,72 @@ def _runs_in(place: Path) -> list[RunFolder]:
 
 
 def _walk(top: Path) -> Iterator[RunFolder]:
+    """Yield the run folders under `top`, following links, without entering runs or hidden folders."""
     visited = set()
     for name, folders, files in os.walk(top, followlinks=True):
         folder = Path(name)
         again = folder.resolve() in visited
         visited.add(folder.resolve())
         is_run = RunFolder(folder).record_file.name in files
-        folders[:] = [] if is_run or again else sorted(own for own in folders if not own.startswith("."))
+        visible = sorted(child for child in folders if not child.startswith("."))
+        folders[:] = [] if is_run or again else visible
         if is_run:
             yield RunFolder(folder)
 
 
-def _entry(folder: RunFolder, record: Record, joint: Sequence[str]) -> Entry:
-    entry = Entry(folder, record, record.task.name, joint)
+def _load_run(folder: RunFolder, record: Record, joint: Sequence[str]) -> TaskRun:
+    """Load a run's predictions on one task, or set `skip_reason` if it has none to compare."""
+    run = TaskRun(folder, record, record.task.name, joint)
     if record.status == "failed":
-        entry.trouble = f"It failed. {record.error.message if record.error else ''}".strip()
+        run.skip_reason = f"It failed. {record.error.message if record.error else ''}".strip()
     elif record.status != "finished":
-        entry.trouble = "It has not finished."
+        run.skip_reason = "It has not finished."
     elif record.result is None:
-        entry.trouble = "It scored no rows. Score it with `gluetune evaluate --out`."
+        run.skip_reason = "It scored no rows. Score it with `gluetune evaluate --out`."
     else:
         try:
-            entry.sheets = [
-                read_answer_sheet(folder.predictions(split), record.task, score.n)
+            run.predictions = [
+                read_saved_predictions(folder.predictions(split), record.task, score.n)
                 for split, score in sorted(record.result.splits.items())
             ]
         except UsageError as error:
-            entry.trouble = error.message
-    return entry
+            run.skip_reason = error.message
+    return run
 
 
-def _keep_unseen_rows(entries: Sequence[Entry]) -> None:
-    """Among runs that were given the same rows, keep only the rows that none of them had learned."""
-
-    def rows_given(entry: Entry) -> tuple[str, ...]:
-        splits = sorted(entry.record.result.splits) if entry.record.result else ()
-        return tuple(entry.record.data[split].fingerprint for split in splits if split in entry.record.data)
-
-    for given, alike in grouped((entry for entry in entries if entry.sheets), rows_given).items():
-        for split in range(len(given)) if any(entry.record.leak for entry in alike) else ():
-            unseen = set.intersection(*(set(entry.sheets[split].ids) for entry in alike))
-            for entry in alike:
-                sheet = entry.sheets[split]
-                entry.sheets[split] = sheet.only(unseen)
-                entry.leaked += len(sheet.ids) - len(unseen)
+def _keep_unseen_rows(runs: Sequence[TaskRun]) -> None:
+    """Among runs that were given the same rows to score, keep only the rows that none trained on."""
+    for fingerprints, alike in grouped((run for run in runs if run.predictions), _fingerprints).items():
+        if not any(run.record.leak for run in alike):
+            continue
+        for split in range(len(fingerprints)):
+            unseen = set.intersection(*(set(run.predictions[split].ids) for run in alike))
+            for run in alike:
+                saved = run.predictions[split]
+                run.predictions[split] = saved.only(unseen)
+                run.leaked += len(saved.ids) - len(unseen)
                 if not unseen:
-                    entry.trouble = "Every one of its scored rows was a training row of one of the runs."
+                    run.skip_reason = "Every one of its scored rows was a training row of one of the runs."
 
 
-def _match_rows(entries: Sequence[Entry]) -> None:
-    """A user's table is named by its file, so the same rows may come under several names. They get one."""
+def _assign_row_sets(runs: Sequence[TaskRun]) -> None:
+    """Number each distinct set of scored rows, and give runs on the same user's table one task name.
+
+    A table's task is named after its file, so the same rows may arrive under several names.
+    """
     numbers: dict[object, int] = {}
     names: dict[object, str] = {}
-    for entry in entries:
-        if not entry.sheets:
+    for run in runs:
+        if not run.predictions:
             continue
-        record = entry.record
-        entry.rows = numbers.setdefault(
-            tuple((sheet.ids, sheet.gold) for sheet in entry.sheets), len(numbers)
-        )
-        splits = record.result.splits if record.result else ()
-        texts = frozenset(record.data[split].fingerprint for split in splits if split in record.data)
-        if texts and entry.task not in BENCHMARKS:
-            entry.task = names.setdefault((entry.rows, texts), entry.task)
+        labelled_ids = tuple((saved.ids, saved.gold) for saved in run.predictions)
+        run.row_set = numbers.setdefault(labelled_ids, len(numbers))
+        texts = frozenset(_fingerprints(run))
+        if texts and run.task not in BENCHMARKS:
+            run.task = names.setdefault((run.row_set, texts), run.task)
+
+
+def _fingerprints(run: TaskRun) -> tuple[str, ...]:
+    """Return the fingerprints of the splits that a run was scored on, in the order of their names."""
+    splits = sorted(run.record.result.splits) if run.record.result else ()
+    return tuple(run.record.data[split].fingerprint for split in splits if split in run.record.data)

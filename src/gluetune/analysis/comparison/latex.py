@@ -1,4 +1,4 @@
-"""A comparison as booktabs tables, in a file that compiles alone and can also be `\\input` into a paper."""
+"""Formats a comparison as LaTeX booktabs tables, in a file that compiles alone or as part of a paper."""
 
 import re
 import unicodedata
@@ -37,8 +37,8 @@ _SPECIAL = {
     '"': r"\texttt{\char34}",
     "–": "--",
     "—": "---",
-    **{own: f"\\{name}{{}}" for own, name in _LETTERS.items()},
-    **{own: f"$\\{unicodedata.name(own).split()[-1].lower()}$" for own in "αβγδζηθκμνξπρστφχψω"},
+    **{letter: f"\\{name}{{}}" for letter, name in _LETTERS.items()},
+    **{letter: f"$\\{unicodedata.name(letter).split()[-1].lower()}$" for letter in "αβγδζηθκμνξπρστφχψω"},
     "ε": r"$\varepsilon$",
     "λ": r"$\lambda$",
 }
@@ -47,27 +47,31 @@ _ACCENTS = dict(zip(unicodedata.normalize("NFD", "àáâãāăżäåőšç")[1::
 
 
 def latex(comparison: Comparison) -> str:
-    """Warnings are comments, as they are for the author and may name folders."""
-    warnings = [f"% Warning: {_escaped(each.message)}\n" for each in other_warnings(comparison)]
+    """Return the comparison as a LaTeX file.
+
+    Warnings become comments, because they are meant for the author and may name folders.
+    """
+    warnings = [f"% Warning: {_escape(each.message)}\n" for each in other_warnings(comparison)]
     floats = [block for table in every_table(comparison) for block in _floats(table)]
     return "".join(warnings) + "\n\n".join([_OPENING, *floats, _CLOSING]) + "\n"
 
 
 def _floats(table: Table) -> Iterator[str]:
-    columns = "".join("l" if at in table.worded else "r" for at in range(len(table.header)))
-    notes = [rf"\textsuperscript{{{mark}}}{_escaped(note)}." for note, mark in table.notes.items()]
-    below = " ".join([*notes, *map(_escaped, table.remarks)])
+    """Yield a table as one `table` environment, or as several if it is too long for a page."""
+    columns = "".join("l" if column in table.text_columns else "r" for column in range(len(table.header)))
+    notes = [rf"\textsuperscript{{{mark}}}{_escape(note)}." for note, mark in table.notes.items()]
+    below = " ".join([*notes, *map(_escape, table.remarks)])
     for start in range(0, len(table.rows), _ROWS_PER_FLOAT):
         lines = [
             r"\begin{table}[htbp]",
             r"\centering\footnotesize\setlength{\tabcolsep}{4pt}",
-            rf"\caption{{{_escaped(table.title)}{' (continued)' * bool(start)}}}\smallskip",
+            rf"\caption{{{_escape(table.title)}{' (continued)' if start else ''}}}\smallskip",
             rf"\begin{{tabular}}{{{columns}}}",
             r"\toprule",
-            _row(map(_escaped, table.header)),
+            _row(map(_escape, table.header)),
             r"\midrule",
             *(
-                _row(_cell(cell, worded=at in table.worded) for at, cell in enumerate(row))
+                _row(_cell(cell, is_text=column in table.text_columns) for column, cell in enumerate(row))
                 for row in table.rows[start : start + _ROWS_PER_FLOAT]
             ),
             r"\bottomrule",
@@ -82,24 +86,24 @@ def _row(cells: Iterable[str]) -> str:
     return " & ".join(cells) + r" \\"
 
 
-def _cell(cell: Cell, *, worded: bool) -> str:
-    text = _escaped(cell.text) if worded else re.sub(r"(?<!-)-(?=\d)", "$-$", _escaped(cell.text))
-    text = rf"\textbf{{{text}}}" if cell.strong else text
+def _cell(cell: Cell, *, is_text: bool) -> str:
+    """Format a cell, with a true minus sign in numbers and line wrapping in long text."""
+    text = _escape(cell.text) if is_text else re.sub(r"(?<!-)-(?=\d)", "$-$", _escape(cell.text))
+    text = rf"\textbf{{{text}}}" if cell.bold else text
     text += rf"\textsuperscript{{{cell.marks}}}" if cell.marks else ""
-    wraps = worded and len(cell.text) > _LONGEST_ON_ONE_LINE
+    wraps = is_text and len(cell.text) > _LONGEST_ON_ONE_LINE
     return rf"\parbox[t]{{4cm}}{{\raggedright {text}\strut}}" if wraps else text
 
 
-def _escaped(text: str) -> str:
-    """Pure ASCII, so that every engine takes it. A character that LaTeX's fonts lack is given by its code."""
+def _escape(text: str) -> str:
+    """Escape text for LaTeX as one line of pure ASCII, which every engine accepts."""
     line = " ".join(unicodedata.normalize("NFC", text).split())
-    return "".join(
-        _character(own) + "{}" * (own == following == "-")
-        for own, following in zip(line, line[1:] + " ", strict=False)
-    )
+    # Empty braces between hyphens keep LaTeX from joining them into a dash.
+    return "-{}".join("".join(map(_escape_character, part)) for part in re.split("-(?=-)", line))
 
 
-def _character(character: str) -> str:
+def _escape_character(character: str) -> str:
+    """Return the LaTeX for one character, or its Unicode code if the default fonts lack it."""
     if character in _SPECIAL or " " <= character <= "~":
         return _SPECIAL.get(character, character)
     letter, *accents = list(unicodedata.normalize("NFD", character))

@@ -1,4 +1,4 @@
-"""A comparison as GitHub's Markdown."""
+"""Formats a comparison as GitHub Flavored Markdown."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -12,19 +12,21 @@ _LIST_MARK = re.compile(r"^(\d*)([-+.)])")
 
 
 def markdown(comparison: Comparison) -> str:
+    """Return the comparison's tables, followed by its warnings, as Markdown."""
     blocks = [block for table in every_table(comparison) for block in _blocks(table)]
     if warnings := other_warnings(comparison):
-        items = (_LIST_MARK.sub(r"\1\\\2", _escaped(each.message)) for each in warnings)
+        items = (_LIST_MARK.sub(r"\1\\\2", _escape(each.message)) for each in warnings)
         blocks += ["**Warnings**", "\n".join(f"- {item}" for item in items)]
     return "\n\n".join(blocks) + "\n"
 
 
 def _blocks(table: Table) -> Iterator[str]:
-    yield f"**{_escaped(table.title)}**"
-    rule = [":--" if at in table.worded else "--:" for at in range(len(table.header))]
-    yield "\n".join(map(_row, [map(_escaped, table.header), rule, *(map(_cell, row) for row in table.rows)]))
-    notes = [f"<sup>{mark}</sup> {_escaped(note)}" for note, mark in table.notes.items()]
-    if lines := [*notes, *map(_escaped, table.remarks)]:
+    """Yield a table's title, its rows and its footnotes, each as one Markdown block."""
+    yield f"**{_escape(table.title)}**"
+    rule = [":--" if column in table.text_columns else "--:" for column in range(len(table.header))]
+    yield "\n".join(map(_row, [map(_escape, table.header), rule, *(map(_cell, row) for row in table.rows)]))
+    notes = [f"<sup>{mark}</sup> {_escape(note)}" for note, mark in table.notes.items()]
+    if lines := [*notes, *map(_escape, table.remarks)]:
         yield "<br>\n".join(lines)
 
 
@@ -33,9 +35,10 @@ def _row(cells: Iterable[str]) -> str:
 
 
 def _cell(cell: Cell) -> str:
-    text = f"**{_escaped(cell.text)}**" if cell.strong else _escaped(cell.text)
+    text = f"**{_escape(cell.text)}**" if cell.bold else _escape(cell.text)
     return f"{text}<sup>{cell.marks}</sup>" if cell.marks else text
 
 
-def _escaped(text: str) -> str:
+def _escape(text: str) -> str:
+    """Escape text so that Markdown shows it as it is, on one line."""
     return _MARKUP.sub(r"\\\g<0>", " ".join(text.split()))

@@ -1,4 +1,4 @@
-"""A comparison as one HTML page that loads nothing and runs nothing.
+"""Renders a comparison as one self-contained HTML page without scripts.
 
 The forest plots are drawn by the template, in the rows of the tables. The cost charts show each arm as a
 number. So users' text is never set by Matplotlib.
@@ -12,8 +12,7 @@ from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullFormatt
 from gluetune.analysis.comparison import tables
 from gluetune.analysis.comparison.results import Comparison
 from gluetune.analysis.intervals import Interval
-from gluetune.analysis.pages.drawing import BLUE, chart
-from gluetune.analysis.pages.templating import fill
+from gluetune.analysis.pages.rendering import BLUE, chart, fill
 
 _COSTS = {
     "seconds": "Time (s)",
@@ -21,12 +20,12 @@ _COSTS = {
     "trained_values": "Trained values",
     "epsilon": "Privacy spent (ε)",
 }
-#: The share of a forest plot's width, on each side, that is left for the outermost labels.
+#: The percentage of a forest plot's width, on each side, that is left for the outermost labels.
 _MARGIN = 6
 
 
 class Axis:
-    """The scale of a forest plot."""
+    """The horizontal axis of a forest plot, with round ticks that cover the given values."""
 
     def __init__(self, values: Iterable[float]) -> None:
         every = list(values)
@@ -37,24 +36,24 @@ class Axis:
         self.ticks = [round(float(tick), 12) + 0 for tick in MaxNLocator(4).tick_values(low, high)]
 
     def at(self, value: float) -> str:
-        share = (value - self.ticks[0]) / (self.ticks[-1] - self.ticks[0])
-        return f"{_MARGIN + (100 - 2 * _MARGIN) * share:.2f}%"
+        """Return a value's position as a percentage of the plot's width."""
+        fraction = (value - self.ticks[0]) / (self.ticks[-1] - self.ticks[0])
+        return f"{_MARGIN + (100 - 2 * _MARGIN) * fraction:.2f}%"
 
 
 def page(comparison: Comparison) -> str:
+    """Return the comparison as HTML, with forest plots and charts of score against cost."""
     sections = [
         {
-            "own": own,
-            "label": tables.label(own.heading),
-            "scores": Axis(
-                value for each in own.standings for value in (*each.scores, *(each.interval or ()))
-            ),
+            "tables": section,
+            "label": tables.label(section.summary),
+            "scores": Axis(x for arm in section.arms for x in (*arm.scores, *(arm.interval or ()))),
             "gaps": Axis(
-                [0, *(end for pair in own.pairs for end in pair.interval or [pair.difference or 0])]
+                [0, *(x for pair in section.pairs for x in pair.interval or [pair.difference or 0])]
             ),
-            "charts": list(_cost_charts(own)),
+            "charts": list(_cost_charts(section)),
         }
-        for own in tables.sections(comparison)
+        for section in tables.sections(comparison)
     ]
     return fill(
         __package__,
@@ -67,12 +66,12 @@ def page(comparison: Comparison) -> str:
 
 
 def _cost_charts(section: tables.Section) -> Iterator[tuple[str, str]]:
-    """One for each cost that is known for at least two arms."""
-    metric = "Score" if section.heading.mean_of else f"Score: {section.heading.metric}"
+    """Yield a chart and its description for each cost that is known for at least two arms."""
+    metric = "Score" if section.summary.mean_of else f"Score: {section.summary.metric}"
     for key, title in _COSTS.items():
         points = {
             number: (spent, each.score, each.interval)
-            for number, each in enumerate(section.standings, 1)
+            for number, each in enumerate(section.arms, 1)
             if (spent := getattr(each.cost, key)) is not None
         }
         if len(points) > 1:
@@ -83,7 +82,7 @@ def _cost_charts(section: tables.Section) -> Iterator[tuple[str, str]]:
 def _score_by_cost(
     axes: Axes, points: Mapping[int, tuple[float, float, Interval | None]], cost: str, score: str
 ) -> None:
-    """Each point is a cost, a score and its interval, and is drawn as its number."""
+    """Plot score against cost. `points` maps each arm's number to its cost, score and interval."""
     costs = [spent for spent, _, _ in points.values()]
     if max(costs) > 10 * min(costs) > 0:
         axes.set_xscale("log")
@@ -94,9 +93,9 @@ def _score_by_cost(
     else:
         axes.set_xlim(0, 1.1 * max(costs) or 1)
     axes.xaxis.set_major_formatter(EngFormatter(sep="") if max(costs) >= 1e4 else "{x:,g}")
-    for number, (spent, earned, interval) in points.items():
+    for number, (spent, mean_score, interval) in points.items():
         if interval:
             axes.vlines(spent, *interval, color=BLUE, alpha=0.35, linewidth=2)
-        axes.plot(spent, earned, "o", color=BLUE, markersize=14, markeredgecolor="white", clip_on=False)
-        axes.text(spent, earned, str(number), color="white", size=8, ha="center", va="center_baseline")
+        axes.plot(spent, mean_score, "o", color=BLUE, markersize=14, markeredgecolor="white", clip_on=False)
+        axes.text(spent, mean_score, str(number), color="white", size=8, ha="center", va="center_baseline")
     axes.set(xlabel=cost, ylabel=score)

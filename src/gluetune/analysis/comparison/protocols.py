@@ -1,4 +1,4 @@
-"""Each run's protocol in words, and where the arms on a task depart from one another."""
+"""Describes each run's protocol (how it was trained, selected and scored), and how arms differ in it."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -10,7 +10,7 @@ from gluetune.messages import Notice
 from gluetune.recipes.recipe import Budget
 from gluetune.runs.record import Protocol, Record
 
-#: Worded apart from the rest, or of no consequence to any answer.
+#: Protocol fields that are described separately, or that change no prediction.
 _NOT_LISTED = {"split", "complete", "trained_rows", "available_rows", "selected_step", "calibrated_on"}
 _WORDING = {
     "selected_on": {
@@ -43,31 +43,35 @@ _WARNINGS = {
 
 
 class Aspect(NamedTuple):
+    """One aspect of a protocol in words, such as "trained on all 2,490 rows"."""
+
     phrase: str
-    #: What a reader would take for granted.
+    #: Whether a reader would assume this without being told.
     usual: bool
 
 
 class Protocols:
-    """The protocols of all the arms on one task."""
+    """The protocols of all the arms on one task, arranged by aspect so that they can be compared."""
 
     def __init__(self, arms: Mapping[str, Sequence[Record]]) -> None:
         self._aspects: dict[str, dict[str, Aspect]] = defaultdict(dict)
         for arm, records in arms.items():
             runs = [dict(_aspects(record)) for record in records]
             for key in dict.fromkeys(key for run in runs for key in run):
-                self._aspects[key][arm] = _either(run[key] for run in runs if key in run)
-        self._tell_samples_apart(arms)
+                self._aspects[key][arm] = _merge_aspects(run[key] for run in runs if key in run)
+        self._add_fingerprints(arms)
 
     def notes(self, arm: str) -> list[str]:
-        """All that is unusual about an arm, and all that is usual in another way than for the others."""
-        return [
-            own.phrase
-            for arms in self._aspects.values()
-            if (own := arms.get(arm)) and (not own.usual or any(o.usual and o != own for o in arms.values()))
-        ]
+        """Return the phrases about an arm that are unusual, or that differ from another arm's usual one."""
+        notes = []
+        for arms in self._aspects.values():
+            aspect = arms.get(arm)
+            if aspect and (not aspect.usual or any(each.usual and each != aspect for each in arms.values())):
+                notes.append(aspect.phrase)
+        return notes
 
     def between(self, a: str, b: str) -> list[str]:
+        """Return a phrase for each aspect in which the protocols of two arms differ."""
         return [
             f"{a}: {arms[a].phrase}; {b}: {arms[b].phrase}"
             for arms in self._aspects.values()
@@ -75,30 +79,34 @@ class Protocols:
         ]
 
     def notices(self, task: str) -> Iterator[Notice]:
+        """Warn of each aspect in which the arms differ, and of unusual selection or scoring in all."""
         for key, arms in self._aspects.items():
             sides = grouped(arms, arms.__getitem__)
-            told = "; ".join(f"{', '.join(names)}: {aspect.phrase}" for aspect, names in sides.items())
+            summary = "; ".join(f"{', '.join(names)}: {aspect.phrase}" for aspect, names in sides.items())
             if len(sides) > 1:
-                yield Notice("protocol", f"The protocols on {task} differ. {told}.")
+                yield Notice("protocol", f"The protocols on {task} differ. {summary}.")
             elif key in ("selected_on", "scored_rows") and not next(iter(sides)).usual:
-                yield Notice("protocol", f"On {task}, {told}.")
+                yield Notice("protocol", f"On {task}, {summary}.")
 
-    def _tell_samples_apart(self, arms: Mapping[str, Sequence[Record]]) -> None:
-        """As many rows need not be the same rows: another --data-seed, or a file that has been edited."""
+    def _add_fingerprints(self, arms: Mapping[str, Sequence[Record]]) -> None:
+        """Add the data's fingerprint to arms that trained on equally many rows, but not the same ones.
+
+        Another --data-seed or an edited file has that effect.
+        """
         samples = {
             arm: sorted({record.data["train"].fingerprint[:6] for record in records})
             for arm, records in arms.items()
             if all(map(_has_fingerprint, records))
         }
         counted = dict(self._aspects["trained_rows"])
-        for arm, own in samples.items():
-            if any(counted[other] == counted[arm] and its != own for other, its in samples.items()):
-                phrase = f"{counted[arm].phrase} (fingerprint {', '.join(own)})"
+        for arm, hashes in samples.items():
+            if any(counted[other] == counted[arm] and theirs != hashes for other, theirs in samples.items()):
+                phrase = f"{counted[arm].phrase} (fingerprint {', '.join(hashes)})"
                 self._aspects["trained_rows"][arm] = Aspect(phrase, False)
 
 
 def scored_rows(record: Record) -> str:
-    """Such as `200 of the 872 rows of validation`."""
+    """Describe the rows that a run was scored on, as in `200 of the 872 rows of validation`."""
     splits = record.result.splits if record.result else {}
     n = sum(split.n for split in splits.values())
     whole = sum(record.data[name].full_size for name in splits if name in record.data)
@@ -106,7 +114,10 @@ def scored_rows(record: Record) -> str:
 
 
 def epsilon_of(record: Record) -> float | None:
-    """What the model's training spent or, in an evaluation of format 1, what it was allowed."""
+    """Return the ε that training the model spent, or None if it was not private.
+
+    An evaluation of format 1 recorded only the budget, which is then returned.
+    """
     if record.privacy:
         return record.privacy.model_epsilon or record.privacy.epsilon
     budget = _budget(record)
@@ -119,11 +130,12 @@ def _budget(record: Record) -> Budget | None:
 
 
 def _has_fingerprint(record: Record) -> bool:
-    """A private run keeps no hash of its training rows."""
+    """Return whether a run recorded a hash of its training rows. A private run does not."""
     return "train" in record.data and record.protocol.trained_rows > 0 and _budget(record) is None
 
 
 def _aspects(record: Record) -> Iterator[tuple[str, Aspect]]:
+    """Yield the name and the description of each aspect of a run's protocol."""
     protocol = record.protocol
     scored = "the whole split" if protocol.complete else f"a subsample, {scored_rows(record)}"
     yield "scored_rows", Aspect(f"scored on {scored}", protocol.complete)
@@ -131,13 +143,13 @@ def _aspects(record: Record) -> Iterator[tuple[str, Aspect]]:
         yield "trained_rows", Aspect("trained elsewhere, by an unknown protocol", False)
         return
     yield "trained_rows", _trained_rows(protocol)
-    # The budget, since what a federation spends of it varies with the seed.
+    # Runs are compared by their budget, because the ε that a federation spends varies with the seed.
     budget = _budget(record)
     privacy = f"private at ε = {budget.epsilon:g} and δ = {budget.delta:g}" if budget else "not private"
     yield "privacy", Aspect(privacy, budget is None)
     usual = Protocol().model_dump(mode="json")
     for key, value in protocol.model_dump(mode="json", exclude=_NOT_LISTED).items():
-        yield key, Aspect(_worded(key, value), value == usual[key])
+        yield key, Aspect(_describe_field(key, value), value == usual[key])
     raised = {warning.code for warning in record.warnings}
     if record.leak:  # Those rows were left out. Only a run of format 1 warns of a leak and scores it.
         raised.discard("leak")
@@ -149,13 +161,12 @@ def _trained_rows(protocol: Protocol) -> Aspect:
     trained, available = protocol.trained_rows, protocol.available_rows
     if trained >= available:
         return Aspect(f"trained on all {trained:,} rows", True)
-    return Aspect(
-        f"trained on a subsample, {trained:,} of {available:,} rows" if trained else "trained on no rows",
-        False,
-    )
+    rows = f"a subsample, {trained:,} of {available:,} rows" if trained else "no rows"
+    return Aspect(f"trained on {rows}", False)
 
 
-def _worded(key: str, value: object) -> str:
+def _describe_field(key: str, value: object) -> str:
+    """Put one field of the protocol into words. A field with no set wording reads as its name and value."""
     if key in _IF_SET:
         present, absent = _IF_SET[key]
         joiner = ", then " if key == "warm_starts" else ", "
@@ -166,7 +177,7 @@ def _worded(key: str, value: object) -> str:
     return ", ".join(f"{name} {text}" for name, text in settings({words: value or None})) or f"no {words}"
 
 
-def _either(aspects: Iterable[Aspect]) -> Aspect:
-    """An arm's seeds may differ, as when a time limit stops each at another step."""
+def _merge_aspects(aspects: Iterable[Aspect]) -> Aspect:
+    """Join with "or" the phrases of an arm's seeds, which may differ, as when some run out of time."""
     distinct = sorted(set(aspects))
     return Aspect(" or ".join(each.phrase for each in distinct), all(each.usual for each in distinct))

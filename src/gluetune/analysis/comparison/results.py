@@ -1,4 +1,4 @@
-"""What a comparison holds. The attributes are the keys of the command's JSON."""
+"""The result types of `compare`. Their attributes are the keys of the command's JSON."""
 
 from typing import Any, Literal
 
@@ -8,8 +8,8 @@ from gluetune.analysis.intervals import Interval
 from gluetune.messages import Notice
 
 
-class Heading(BaseModel):
-    """What one table is about: a task, a suite, or the mean over some other tasks."""
+class TaskSummary(BaseModel):
+    """Describes what the arms were scored on: a task, a suite, or the mean over some other tasks."""
 
     name: str
     metric: str
@@ -26,8 +26,8 @@ class Heading(BaseModel):
     official: bool = True
 
 
-class Spent(BaseModel):
-    """The mean time of a seed, and the most of the rest. None where it is unknown or does not apply."""
+class ArmCost(BaseModel):
+    """An arm's mean time per seed, and its highest other costs. A cost is None if it is unknown."""
 
     seconds: float | None = None
     peak_memory_mb: float | None = None
@@ -35,8 +35,8 @@ class Spent(BaseModel):
     epsilon: float | None = None
 
 
-class Standing(BaseModel):
-    """One arm on one task."""
+class ArmResult(BaseModel):
+    """One arm's score, interval, rank and cost on one task."""
 
     name: str
     task: str
@@ -51,13 +51,15 @@ class Standing(BaseModel):
     collapsed: int
     #: Runs that failed or have not finished. They are part of neither.
     failed: int
-    cost: Spent
+    cost: ArmCost
     #: Whatever a reader of this score should know, such as a warm start.
     notes: list[str]
     folders: list[str]
 
 
-class Pair(BaseModel):
+class PairwiseTest(BaseModel):
+    """The significance test between two arms on one task."""
+
     a: str
     b: str
     task: str
@@ -68,7 +70,7 @@ class Pair(BaseModel):
     p: float | None = None
     unadjusted_p: float | None = None
     verdict: Literal["a", "b", "undecided", "incomparable"]
-    #: The true gap that these seeds and rows would find about four times in five.
+    #: The minimum detectable effect: the true gap that these seeds and rows would find with 80% power.
     detectable: float | None = None
     #: If undecided, what it would take to find a gap of the size that was seen.
     would_help: Literal["seeds", "rows"] | None = None
@@ -78,8 +80,8 @@ class Pair(BaseModel):
     notes: list[str] = []
 
 
-class Skipped(BaseModel):
-    """A run that has no part in any score."""
+class SkippedRun(BaseModel):
+    """A run that was left out of every score, with the reason."""
 
     run: str
     reason: str
@@ -88,17 +90,25 @@ class Skipped(BaseModel):
 
 
 class Comparison(BaseModel):
-    tasks: list[Heading]
+    """The result of `compare`: every arm's scores, and the tests between pairs of arms."""
+
+    tasks: list[TaskSummary]
     #: By task, best first.
-    arms: list[Standing]
-    pairs: list[Pair]
+    arms: list[ArmResult]
+    pairs: list[PairwiseTest]
     baseline: str | None
     #: By arm, the options that it was given.
     settings: dict[str, dict[str, str]]
-    skipped: list[Skipped]
+    skipped: list[SkippedRun]
     warnings: list[Notice]
     #: The files that were written.
     out: list[str] = []
 
+    def on_task(self, task: str) -> tuple[list[ArmResult], list[PairwiseTest]]:
+        """Return the arms' results and the pairwise tests on one task."""
+        arms = [arm for arm in self.arms if arm.task == task]
+        return arms, [pair for pair in self.pairs if pair.task == task]
+
     def to_json(self) -> dict[str, Any]:
+        """Return the comparison as the command's JSON object."""
         return self.model_dump(mode="json")

@@ -1,9 +1,9 @@
-"""A comparison as rows for a spreadsheet: one for each arm on each task."""
+"""Formats a comparison as rows for a spreadsheet."""
 
 from collections.abc import Iterator
 from typing import Any
 
-from gluetune.analysis.comparison.results import Comparison, Pair
+from gluetune.analysis.comparison.results import Comparison, PairwiseTest
 from gluetune.analysis.comparison.tables import label
 
 _FOR_A = {"a": "better", "b": "worse"}
@@ -11,36 +11,36 @@ _FOR_B = {"a": "worse", "b": "better"}
 
 
 def sheet_rows(comparison: Comparison) -> Iterator[dict[str, Any]]:
-    """Each arm is set against the baseline or, without one, against the task's best score."""
-    for heading in comparison.tasks:
-        standings = [each for each in comparison.arms if each.task == heading.name]
-        pairs = [each for each in comparison.pairs if each.task == heading.name]
-        names = [each.name for each in standings]
-        rival = comparison.baseline if comparison.baseline in names else names[0]
-        for each in standings:
-            low, high = each.interval or (None, None)
-            own = [_seen_by(each.name, pair) for pair in pairs if each.name in (pair.a, pair.b)]
+    """Yield a row for each arm on each task, with its test against the baseline or else the best arm."""
+    for summary in comparison.tasks:
+        arms, pairs = comparison.on_task(summary.name)
+        names = [arm.name for arm in arms]
+        reference = comparison.baseline if comparison.baseline in names else names[0]
+        for arm in arms:
+            low, high = arm.interval or (None, None)
+            tests = [_from_side_of(arm.name, pair) for pair in pairs if arm.name in (pair.a, pair.b)]
             yield {
-                "task": label(heading),
-                "metric": heading.metric,
-                "positive": heading.positive,
-                "arm": each.name,
-                "runs": each.runs,
-                "score": each.score,
+                "task": label(summary),
+                "metric": summary.metric,
+                "positive": summary.positive,
+                "arm": arm.name,
+                "runs": arm.runs,
+                "score": arm.score,
                 "low": low,
                 "high": high,
-                "best_rank": each.ranks[0],
-                "worst_rank": each.ranks[1],
-                "collapsed": each.collapsed,
-                "failed": each.failed,
-                **each.cost.model_dump(),
-                "notes": each.notes,
-                "beats": [seen["against"] for seen in own if seen["verdict"] == "better"],
-                **next((seen for seen in own if seen["against"] == rival), {}),
+                "best_rank": arm.ranks[0],
+                "worst_rank": arm.ranks[1],
+                "collapsed": arm.collapsed,
+                "failed": arm.failed,
+                **arm.cost.model_dump(),
+                "notes": arm.notes,
+                "beats": [test["against"] for test in tests if test["verdict"] == "better"],
+                **next((test for test in tests if test["against"] == reference), {}),
             }
 
 
-def _seen_by(arm: str, pair: Pair) -> dict[str, Any]:
+def _from_side_of(arm: str, pair: PairwiseTest) -> dict[str, Any]:
+    """Return a pair's test as spreadsheet cells, with the difference and verdict from one arm's side."""
     sign, other, words = (1, pair.b, _FOR_A) if arm == pair.a else (-1, pair.a, _FOR_B)
     low, high = sorted(sign * end for end in pair.interval) if pair.interval else (None, None)
     return {

@@ -1,13 +1,13 @@
-"""Judging a contest: every pair's verdict, and every arm's standing."""
+"""Tests the arms on a task against one another, and derives each pair's verdict and each arm's rank."""
 
 from itertools import combinations
 from statistics import fmean
 
-from gluetune.analysis.comparison.contests import Contender, Contest
 from gluetune.analysis.comparison.protocols import epsilon_of
-from gluetune.analysis.comparison.results import Pair, Spent, Standing
+from gluetune.analysis.comparison.results import ArmCost, ArmResult, PairwiseTest
+from gluetune.analysis.comparison.task_comparison import ArmScores, TaskComparison
 from gluetune.analysis.grouping import grouped
-from gluetune.analysis.significance.differences import Difference, differences, distinct
+from gluetune.analysis.significance.differences import Difference, differences, distinct_runs
 from gluetune.analysis.significance.noise import ALPHA
 from gluetune.analysis.significance.ranks import holm, rank_ranges
 
@@ -16,92 +16,107 @@ _Names = tuple[str, str]
 _ONE_RUN = "a side has one run, so the verdict concerns that checkpoint, not its method"
 _OTHER_PROTOCOL = "the protocols differ, so the gap may not be the methods' alone"
 _OTHER_ROWS = "scored on different rows"
-_CORRECTED_AWAY = "significant alone, but not among this many pairs"
+_CORRECTED_AWAY = "significant alone, but not after the Holm correction for all the pairs"
 
 
-def judge(contest: Contest, baseline: str | None) -> tuple[list[Standing], list[Pair]]:
-    """Ranks come from all pairs. With a `baseline`, only its pairs are listed and corrected for."""
-    arms = {each.name: each for each in contest.contenders}
-    sign = 1 if contest.heading.higher_is_better else -1
-    every = [(b, a) if a == baseline else (a, b) for a, b in combinations(arms, 2)]
+def run_pairwise_tests(
+    comparison: TaskComparison, baseline: str | None
+) -> tuple[list[ArmResult], list[PairwiseTest]]:
+    """Test every pair of arms, and return the arms' results, best first, and the pairs' verdicts.
+
+    With a `baseline`, only its pairs are listed, and the Holm correction counts only those. The ranks always
+    come from all the pairs.
+    """
+    arms = {each.name: each for each in comparison.arms}
+    sign = 1 if comparison.summary.higher_is_better else -1
+    all_pairs = [(b, a) if a == baseline else (a, b) for a, b in combinations(arms, 2)]
     tested: dict[_Names, Difference] = {}
-    testable = (pair for pair in every if arms[pair[0]].rows == arms[pair[1]].rows)
-    for pairs in grouped(testable, lambda pair: arms[pair[0]].rows).values():
-        tested |= zip(pairs, differences([(arms[a].runs, arms[b].runs) for a, b in pairs]), strict=True)
+    testable = (pair for pair in all_pairs if arms[pair[0]].row_set == arms[pair[1]].row_set)
+    for pairs in grouped(testable, lambda pair: arms[pair[0]].row_set).values():
+        tested |= zip(pairs, differences([(arms[a].seeds, arms[b].seeds) for a, b in pairs]), strict=True)
 
-    leading = {(a, b) if sign * found.difference > 0 else (b, a): found.p for (a, b), found in tested.items()}
+    leading = {(a, b) if sign * test.difference > 0 else (b, a): test.p for (a, b), test in tested.items()}
     ranks = rank_ranges(arms, leading)
-    standings = [_standing(each, contest.heading.name, ranks[name]) for name, each in arms.items()]
+    results = [_arm_result(each, comparison.summary.name, ranks[name]) for name, each in arms.items()]
 
-    listed = [pair for pair in every if baseline in pair or baseline not in arms]
+    listed = [pair for pair in all_pairs if baseline in pair or baseline not in arms]
     family = [pair for pair in listed if pair in tested]
     adjusted = dict(zip(family, holm([tested[pair].p for pair in family]), strict=True))
     verdicts = []
     for a, b in listed:
-        pair = _untested(contest, a, b)
+        pair = _untested(comparison, a, b)
         if (a, b) in tested:
-            _decide(pair, tested[a, b], adjusted[a, b], sign, len(family))
+            _set_verdict(pair, tested[a, b], adjusted[a, b], sign, len(family))
             if pair.protocol:
                 pair.notes.append(_OTHER_PROTOCOL)
-            if any(len(distinct(arms[side].runs)) == 1 for side in (a, b)):
+            if any(len(distinct_runs(arms[side].seeds)) == 1 for side in (a, b)):
                 pair.notes.append(_ONE_RUN)
         else:
             pair.notes.append(_OTHER_ROWS)
         verdicts.append(pair)
-    return sorted(standings, key=lambda standing: -sign * standing.score), verdicts
+    return sorted(results, key=lambda result: -sign * result.score), verdicts
 
 
-def _untested(contest: Contest, a: str, b: str) -> Pair:
+def _untested(comparison: TaskComparison, a: str, b: str) -> PairwiseTest:
+    """Return a pair without a verdict, listing how the protocols of its two arms differ."""
     protocol = [
-        f"{task}: {told}" if contest.heading.mean_of else told
-        for task, protocols in contest.protocols.items()
-        for told in protocols.between(a, b)
+        f"{task}: {phrase}" if comparison.summary.mean_of else phrase
+        for task, protocols in comparison.protocols.items()
+        for phrase in protocols.between(a, b)
     ]
-    return Pair(a=a, b=b, task=contest.heading.name, verdict="incomparable", protocol=protocol)
+    return PairwiseTest(a=a, b=b, task=comparison.summary.name, verdict="incomparable", protocol=protocol)
 
 
-def _decide(pair: Pair, found: Difference, p: float, sign: int, among: int) -> None:
-    pair.difference, pair.interval, pair.p, pair.unadjusted_p = found.difference, found.interval, p, found.p
-    pair.detectable = found.noise.detectable() if found.interval else None
+def _set_verdict(pair: PairwiseTest, test: Difference, p: float, sign: int, num_tests: int) -> None:
+    """Fill in a pair's verdict from its adjusted p-value and, if it is undecided, what would decide it.
+
+    `sign` is -1 where a lower score is better, and `num_tests` is the size of the Holm family.
+    """
+    pair.difference, pair.interval, pair.p, pair.unadjusted_p = test.difference, test.interval, p, test.p
+    pair.detectable = test.noise.detectable() if test.interval else None
     if p < ALPHA:
-        pair.verdict = "a" if sign * found.difference > 0 else "b"
+        pair.verdict = "a" if sign * test.difference > 0 else "b"
         return
     pair.verdict, alpha = "undecided", ALPHA
-    if found.p < ALPHA:
+    if test.p < ALPHA:
         pair.notes.append(_CORRECTED_AWAY)
-        alpha = ALPHA / among
-    pair.seeds_needed = found.noise.seeds_to_detect(found.difference, alpha)
+        alpha = ALPHA / num_tests
+    pair.seeds_needed = test.noise.seeds_to_detect(test.difference, alpha)
     pair.would_help = "seeds" if pair.seeds_needed else "rows"
 
 
-def _standing(contender: Contender, task: str, ranks: tuple[int, int]) -> Standing:
-    scores = [run.score for run in contender.runs]
-    return Standing(
-        name=contender.name,
+def _arm_result(arm: ArmScores, task: str, ranks: tuple[int, int]) -> ArmResult:
+    """Return an arm's line of the results: its mean score, interval, ranks and cost."""
+    scores = [seed.score for seed in arm.seeds]
+    return ArmResult(
+        name=arm.name,
         task=task,
         runs=len(scores),
         score=fmean(scores),
-        interval=contender.interval,
+        interval=arm.interval,
         scores=scores,
         ranks=ranks,
-        collapsed=contender.collapsed,
-        failed=contender.failed,
-        cost=_spent(contender),
-        notes=contender.notes,
-        folders=[str(entry.folder) for entry in contender.entries],
+        collapsed=sum(seed.collapsed for seed in arm.seeds),
+        failed=arm.failed,
+        cost=_cost(arm),
+        notes=arm.notes,
+        folders=[str(run.folder) for run in arm.runs],
     )
 
 
-def _spent(contender: Contender) -> Spent:
-    """Over several tasks, a seed's times add up. A run that learned them together is counted once."""
-    records = list({entry.folder: entry.record for entry in contender.entries}.values())
+def _cost(arm: ArmScores) -> ArmCost:
+    """Return an arm's mean time per seed, and its highest memory, trained values and ε.
+
+    A seed's times on several tasks add up, but a run that learned them jointly is counted once.
+    """
+    records = list({run.folder: run.record for run in arm.runs}.values())
     costs = [record.cost for record in records if record.cost]
-    epsilons = [own for record in records if (own := epsilon_of(record)) is not None]
+    epsilons = [spent for record in records if (spent := epsilon_of(record)) is not None]
     epsilon = max(epsilons) if len(epsilons) == len(records) else None
     if len(costs) < len(records):
-        return Spent(epsilon=epsilon)
-    return Spent(
-        seconds=sum(cost.seconds for cost in costs) / len(contender.runs),
+        return ArmCost(epsilon=epsilon)
+    return ArmCost(
+        seconds=sum(cost.seconds for cost in costs) / len(arm.seeds),
         peak_memory_mb=max(cost.peak_memory_mb for cost in costs),
         trained_values=max(cost.trained_values for cost in costs) if records[0].command == "train" else None,
         epsilon=epsilon,

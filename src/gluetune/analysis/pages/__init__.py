@@ -1,1 +1,1 @@
-"""What the pages of `report`, `compare` and `published` share: a frame, a style sheet and charts."""
+"""The page frame, style sheet and chart style that the HTML of `report`, `compare` and `published` uses."""

@@ -1,4 +1,4 @@
-"""Results from the public leaderboards, and where a user's runs stand among them.
+"""The `published` command, which lists leaderboard results and ranks a user's runs among them.
 
 To give a row its command, fill in the last cell of its line in `results.csv`.
 """

@@ -1,4 +1,4 @@
-"""The table as one HTML page, which loads nothing and runs only the script that sorts it."""
+"""Renders the published results as one self-contained HTML page, whose only script sorts the tables."""
 
 import base64
 import hashlib
@@ -9,12 +9,11 @@ from markupsafe import Markup
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from gluetune.analysis.pages.drawing import BLUE, GREY, ORANGE, chart
-from gluetune.analysis.pages.templating import fill
-from gluetune.analysis.published.entries import Entry
-from gluetune.analysis.published.standing import UNSHARED, Group
+from gluetune.analysis.pages.rendering import BLUE, GREY, ORANGE, chart, fill
+from gluetune.analysis.published.ranking import VAGUE_SPLITS, ComparableGroup
+from gluetune.analysis.published.rows import ResultRow
 
-_MARKS = {
+_MARKERS = {
     "validation": ("o", BLUE),
     "test": ("s", "#1b8a6b"),
     "sst-test": ("^", "#8a4fb8"),
@@ -22,20 +21,21 @@ _MARKS = {
 }
 
 
-def render(entries: Sequence[Entry], groups: Sequence[Group]) -> str:
+def render(rows: Sequence[ResultRow], groups: Sequence[ComparableGroup]) -> str:
+    """Return the HTML page, with a chart and a table for each task."""
     script = files(__package__).joinpath("templates", "sorting.js").read_text(encoding="utf-8")
     sections = []
-    for task in dict.fromkeys(entry.task for entry in entries):
-        own = [entry for entry in entries if entry.task == task]
-        dated = [entry for entry in own if entry.year and entry.split in _MARKS]
-        lines = [entry for entry in own if dated and _is_line(entry, dated[0].metric)]
+    for task in dict.fromkeys(row.task for row in rows):
+        on_task = [row for row in rows if row.task == task]
+        dated = [row for row in on_task if row.year and row.split in _MARKERS]
+        lines = [row for row in on_task if dated and _is_line(row, dated[0].metric)]
         sections.append(
             {
                 "task": task,
-                "entries": own,
+                "rows": on_task,
                 "groups": [group for group in groups if group.task == task],
-                "chart": _by_year(dated, lines) if dated else None,
-                "left_out": len(own) - len(dated) - len(lines),
+                "chart": _scores_by_year(dated, lines) if dated else None,
+                "left_out": len(on_task) - len(dated) - len(lines),
             }
         )
     return fill(
@@ -47,27 +47,27 @@ def render(entries: Sequence[Entry], groups: Sequence[Group]) -> str:
     )
 
 
-def _is_line(entry: Entry, metric: str) -> bool:
-    return entry.kind != "published" and entry.metric == metric and entry.split not in UNSHARED
+def _is_line(row: ResultRow, metric: str) -> bool:
+    """Return whether a row is drawn as a horizontal line: a comparable human baseline or user's run."""
+    return row.kind != "published" and row.metric == metric and row.split not in VAGUE_SPLITS
 
 
 @chart
-def _by_year(axes: Axes, dated: Sequence[Entry], lines: Sequence[Entry]) -> None:
-    """People and the user's runs have no year, so they are lines across the chart."""
+def _scores_by_year(axes: Axes, dated: Sequence[ResultRow], lines: Sequence[ResultRow]) -> None:
+    """Plot published scores by year. Human baselines and the user's runs are horizontal lines."""
     axes.figure.set_figwidth(7.6)  # type: ignore[union-attr]
-    splits = [split for split in _MARKS if any(entry.split == split for entry in dated)]
+    splits = [split for split in _MARKERS if any(row.split == split for row in dated)]
     for place, split in enumerate(splits):
         shift = 0.14 * (place - (len(splits) - 1) / 2)  # Side by side, so that one hides no other.
-        points = [(entry.year + shift, entry.score) for entry in dated if entry.year and entry.split == split]
-        marker, colour = _MARKS[split]
+        points = [(row.year + shift, row.score) for row in dated if row.year and row.split == split]
+        marker, colour = _MARKERS[split]
         years, scores = zip(*points, strict=True)
         axes.scatter(years, scores, s=22, marker=marker, color=colour, alpha=0.7, linewidths=0, label=split)
     for kind, name, colour, style in (("human", "people", GREY, "--"), ("run", "yours", ORANGE, "-")):
-        for place, entry in enumerate(each for each in lines if each.kind == kind):
-            axes.axhline(
-                entry.score, color=colour, linestyle=style, linewidth=1, label=None if place else name
-            )
-    known = [entry.year for entry in dated if entry.year]
+        for place, row in enumerate(each for each in lines if each.kind == kind):
+            label = name if place == 0 else None
+            axes.axhline(row.score, color=colour, linestyle=style, linewidth=1, label=label)
+    known = [row.year for row in dated if row.year]
     axes.set(xlabel="Year", ylabel="Score", xlim=(min(known) - 1, max(known) + 1))
     axes.xaxis.set_major_locator(MaxNLocator(10, integer=True))
     axes.ticklabel_format(useOffset=False)

@@ -1,4 +1,4 @@
-"""The report's charts."""
+"""Draws the charts of the report."""
 
 from collections.abc import Mapping, Sequence
 
@@ -6,10 +6,10 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from gluetune.analysis.pages.drawing import BLUE, GREY, ORANGE, chart
-from gluetune.analysis.report.confidence import Claims
-from gluetune.analysis.report.experts import Routed, Stretches, changes
-from gluetune.analysis.report.rows import Row
+from gluetune.analysis.pages.rendering import BLUE, GREY, ORANGE, chart
+from gluetune.analysis.report.calibration import Calibration
+from gluetune.analysis.report.history import BinnedLoad, RoutingStep, expert_changes
+from gluetune.analysis.report.rows import ScoredRow
 
 _MOST_POINTS = 1000
 _POINTS_ON_A_TREND = 60
@@ -17,6 +17,7 @@ _POINTS_ON_A_TREND = 60
 
 @chart
 def loss(axes: Axes, losses: Mapping[int, float]) -> None:
+    """Plot the training loss by step. A long run gets a smoothed line over the faint raw one."""
     points = np.array(list(losses.items()))
 
     def means(most: int) -> np.ndarray:
@@ -27,63 +28,65 @@ def loss(axes: Axes, losses: Mapping[int, float]) -> None:
         axes.plot(*means(min(_POINTS_ON_A_TREND, len(points) // 4)), color=BLUE)
     else:
         axes.plot(*points.T, ".-", color=BLUE)
-    axes.set(xlabel="Step", ylabel="Training loss")
-    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    _label_by_step(axes, "Training loss")
 
 
 @chart
 def selection(axes: Axes, scores: Mapping[int, float], selected_step: int | None) -> None:
+    """Plot the score that chose the checkpoint by step, and highlight the step that was kept."""
     axes.plot(list(scores), list(scores.values()), "o-", color=BLUE)
     if selected_step is not None and selected_step in scores:
         axes.plot(selected_step, scores[selected_step], "o", color=ORANGE, markersize=9)
-    axes.set(xlabel="Step", ylabel="Score")
-    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    _label_by_step(axes, "Score")
 
 
 @chart
-def expert_load(axes: Axes, steps: Mapping[int, Routed]) -> None:
-    edges, load = Stretches.of(steps)
+def expert_load(axes: Axes, steps: Mapping[int, RoutingStep]) -> None:
+    """Draw a heat map of the percentage of tokens that each expert took, by step."""
+    edges, load = BinnedLoad.of(steps)
     load = 100 * load[: max(np.flatnonzero(load.any(axis=1)), default=0) + 1]  # Later slots were never used.
     rows = np.arange(len(load) + 1) - 0.5
     mesh = axes.pcolormesh(edges, rows, load, cmap="Blues", vmin=0, vmax=load.max() or 100, rasterized=True)
     axes.figure.colorbar(mesh, label="Tokens taken (%)").outline.set_visible(False)
-    axes.set(xlabel="Step", ylabel="Expert")
+    _label_by_step(axes, "Expert")
     axes.grid(False)
-    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
     axes.yaxis.set_major_locator(MaxNLocator(12, integer=True))
 
 
 @chart
-def experts_per_token(axes: Axes, steps: Mapping[int, Routed]) -> None:
-    edges, load = Stretches.of(steps)
+def experts_per_token(axes: Axes, steps: Mapping[int, RoutingStep]) -> None:
+    """Plot the mean number of experts per token by step, and mark where experts came or went."""
+    edges, load = BinnedLoad.of(steps)
     axes.stairs(load.sum(axis=0), edges, baseline=None, color=BLUE, linewidth=1.5)
-    for step in changes(steps):
+    for step in expert_changes(steps):
         axes.axvline(step, linestyle="--", color=ORANGE, linewidth=1)
-    axes.set(xlabel="Step", ylabel="Experts per token", ylim=(0, max(1.15 * load.sum(axis=0).max(), 1)))
-    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    axes.set_ylim(0, max(1.15 * load.sum(axis=0).max(), 1))
+    _label_by_step(axes, "Experts per token")
 
 
 @chart
-def reliability(axes: Axes, claims: Claims, stated: str, observed: str) -> None:
-    bins = claims.bins()
+def reliability(axes: Axes, calibration: Calibration, x_label: str, y_label: str) -> None:
+    """Draw a reliability diagram: accuracy against confidence, over a histogram of the confidences."""
+    bins = calibration.bins()
     centres = [each.confidence for each in bins]
-    shares = [100 * each.n / len(claims.stated) for each in bins]
+    heights = [100 * each.n / len(calibration.probabilities) for each in bins]
     starts = [each.start for each in bins]
-    axes.bar(starts, shares, bins[0].end - bins[0].start, align="edge", color="#e1e5ec", edgecolor="white")
+    axes.bar(starts, heights, bins[0].end - bins[0].start, align="edge", color="#e1e5ec", edgecolor="white")
     axes.plot([0, 1], [0, 100], "--", color=GREY, linewidth=1)
     lows, highs = np.array([each.interval for each in bins]).T
     axes.vlines(centres, lows, highs, color=BLUE, alpha=0.35, linewidth=2)
     axes.plot(centres, [each.accuracy for each in bins], "o-", color=BLUE, clip_on=False)
-    axes.set(xlabel=stated, ylabel=observed, xlim=(0, 1), ylim=(0, 100))
+    axes.set(xlabel=x_label, ylabel=y_label, xlim=(0, 1), ylim=(0, 100))
 
 
 @chart
-def coverage(axes: Axes, claims: Claims) -> None:
-    covered, accuracy = claims.coverage_curve()
-    shown = _spread(len(covered))
+def coverage(axes: Axes, calibration: Calibration) -> None:
+    """Plot accuracy against coverage, as rows below a rising confidence threshold go unanswered."""
+    covered, accuracy = calibration.coverage_curve()
+    shown = _evenly_spaced(len(covered))
     axes.plot(covered[shown], accuracy[shown], color=BLUE)
     labelled_at = 100.0
-    for each in claims.thresholds():
+    for each in calibration.thresholds():
         place = each.coverage, each.accuracy
         axes.plot(*place, "o", color=ORANGE, clip_on=False)
         if labelled_at - each.coverage > 8:  # Any nearer, and the labels would collide.
@@ -94,23 +97,30 @@ def coverage(axes: Axes, claims: Claims) -> None:
 
 
 @chart
-def scatter(axes: Axes, rows: Sequence[Row]) -> None:
+def scatter(axes: Axes, rows: Sequence[ScoredRow]) -> None:
+    """Plot predicted numbers against their labels."""
     pairs = np.array([(row.example.label, row.answer.prediction) for row in rows], dtype=float)
     ends = [pairs.min(), pairs.max()]
     axes.plot(ends, ends, "--", color=GREY, linewidth=1)
-    labels, predictions = pairs[_spread(len(pairs))].T
+    labels, predictions = pairs[_evenly_spaced(len(pairs))].T
     axes.scatter(labels, predictions, s=14, color=BLUE, alpha=0.4, linewidths=0)
     axes.set(xlabel="Label", ylabel="Prediction")
 
 
 @chart
-def residuals(axes: Axes, rows: Sequence[Row]) -> None:
+def residuals(axes: Axes, rows: Sequence[ScoredRow]) -> None:
+    """Draw a histogram of the predictions minus their labels."""
     pairs = np.array([(row.example.label, row.answer.prediction) for row in rows], dtype=float)
     axes.hist(pairs[:, 1] - pairs[:, 0], bins=31, color=BLUE, edgecolor="white")
     axes.axvline(0, linestyle="--", color=GREY, linewidth=1)
     axes.set(xlabel="Prediction minus label", ylabel="Rows")
 
 
-def _spread(n: int) -> list[int]:
-    """Evenly spaced positions among `n`, few enough to keep the page small."""
+def _label_by_step(axes: Axes, quantity: str) -> None:
+    axes.set(xlabel="Step", ylabel=quantity)
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+
+
+def _evenly_spaced(n: int) -> list[int]:
+    """Return evenly spaced positions among `n`, few enough to keep the page small."""
     return np.linspace(0, n - 1, min(n, _MOST_POINTS)).round().astype(int).tolist()

@@ -1,4 +1,4 @@
-"""A run's scored rows, each marked right or wrong."""
+"""Reads a run's scored rows, and marks each one right or wrong."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +11,9 @@ from gluetune.tasks.task import Example, Prediction, Task
 
 
 @dataclass(frozen=True, slots=True)
-class Row:
+class ScoredRow:
+    """One scored example, with its prediction and whether that was right."""
+
     split: str
     example: Example
     answer: Prediction
@@ -22,8 +24,8 @@ class Row:
         return confidence_of(self.answer)
 
 
-def read_rows(folder: RunFolder, record: Record) -> list[Row]:
-    """The rows of all the scored splits."""
+def read_rows(folder: RunFolder, record: Record) -> list[ScoredRow]:
+    """Return the rows of all the scored splits. A private run's rows come without their text."""
     splits = record.result.splits if record.result else {}
     rows = [row for split in splits for row in _read_split(folder, record.task, split)]
     if record.is_private:  # A private run of format 1 kept the text of its worst errors.
@@ -31,21 +33,23 @@ def read_rows(folder: RunFolder, record: Record) -> list[Row]:
     return rows
 
 
-def worst_rows(rows: Sequence[Row]) -> list[Row]:
+def worst_rows(rows: Sequence[ScoredRow]) -> list[ScoredRow]:
+    """Return the worst mistakes in order: the most confident ones or, for numbers, the largest."""
     ranked = worst_errors([row.example for row in rows], [row.answer for row in rows])
     # The metric forgives an entity's case and punctuation, which the ranking does not.
     return [rows[position] for position in ranked if not rows[position].right]
 
 
-def _read_split(folder: RunFolder, task: Task, split: str) -> list[Row]:
+def _read_split(folder: RunFolder, task: Task, split: str) -> list[ScoredRow]:
+    """Read one split's saved predictions, and mark them as the accuracy or exact-match metric does."""
     path = folder.predictions(split)
     examples, predictions = read_predictions(path)
     if unlabelled := [example.id for example in examples if example.label is None]:
         raise damaged(path, f"the row with id {unlabelled[0]!r} has no label")
     answers = Answers(task, examples, [each.prediction for each in predictions])
-    marks = METRICS["em" if task.kind == "entity" else "accuracy"].tally(answers).rows.toarray()[:, 0]
-    right = {example.id for example, mark in zip(answers.examples, marks, strict=True) if mark}
+    correct = METRICS["em" if task.kind == "entity" else "accuracy"].tally(answers).rows.toarray()[:, 0]
+    right = {example.id for example, is_correct in zip(answers.examples, correct, strict=True) if is_correct}
     return [
-        Row(split, example, answer, example.id in right)
+        ScoredRow(split, example, answer, example.id in right)
         for example, answer in zip(examples, predictions, strict=True)
     ]

@@ -1,1 +1,1 @@
-"""Whether a gap between scores is more than noise, as pure functions of predictions."""
+"""Significance tests for the differences between runs' scores, computed from their predictions."""

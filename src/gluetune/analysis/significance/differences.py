@@ -1,4 +1,4 @@
-"""The test of one side against another, from their predictions alone.
+"""Tests whether the scores of two sides differ, from their predictions alone.
 
 A side is a method's runs, one per seed, or a single run:
 
@@ -15,49 +15,63 @@ import numpy as np
 
 from gluetune.analysis.intervals import Interval
 from gluetune.analysis.significance.noise import Noise, Side
+from gluetune.analysis.significance.permutation import can_permute, permutation_tests
 from gluetune.analysis.significance.resampled import Resampled, check_same_rows
-from gluetune.analysis.significance.swaps import can_swap, swap_tests
 
 Runs = Sequence[Resampled]
 
 
 @dataclass(frozen=True)
 class Difference:
+    """The result of testing side A against side B."""
+
     #: A's mean score minus B's.
     difference: float
-    #: None if the rows are all one unit.
+    #: The 95% confidence interval, or None if all the rows are in one group.
     interval: Interval | None
-    #: Two-sided, and not corrected for other tests. For one run each it decides, and the interval does not.
+    #: Two-sided and unadjusted. Between single runs it comes from a permutation test, and so may disagree
+    #: with the interval.
     p: float
     noise: Noise
 
 
 def difference(a: Runs, b: Runs) -> Difference:
-    """Raises `UsageError` unless all the runs have the same ids and gold labels."""
+    """Test the mean score of the runs `a` against that of the runs `b`.
+
+    Raises:
+        UsageError: The runs do not all have the same ids and gold labels.
+    """
     return differences([(a, b)])[0]
 
 
 def differences(pairs: Sequence[tuple[Runs, Runs]]) -> list[Difference]:
-    """`difference` for many pairs on the same rows, which share the cost of the swap tests."""
+    """Test several pairs of sides on the same rows, in less time than a `difference` for each takes.
+
+    Two single runs get a permutation test where the metric allows it. Other pairs get a t test whose variance
+    covers both the seeds and the rows.
+    """
     check_same_rows([run.parts for run in dict.fromkeys(run for a, b in pairs for run in (*a, *b))])
-    sides = [(distinct(a), distinct(b)) for a, b in pairs]
-    single = [(a[0], b[0]) for a, b in sides if len(a) == len(b) == 1 and can_swap(a[0])]
-    swapped = dict(zip(single, swap_tests(single, among=len(pairs)), strict=True))
-    found = []
+    sides = [(distinct_runs(a), distinct_runs(b)) for a, b in pairs]
+    single = [(a[0], b[0]) for a, b in sides if len(a) == len(b) == 1 and can_permute(a[0])]
+    permutation_p = dict(zip(single, permutation_tests(single, num_tests=len(pairs)), strict=True))
+    results = []
     for a, b in sides:
         gap, noise = _mean(a) - _mean(b), noise_of(a, b)
-        p = swapped.get((a[0], b[0])) if len(a) == len(b) == 1 else None
-        found.append(Difference(gap, _around(gap, noise), noise.p(gap) if p is None else p, noise))
-    return found
+        p = permutation_p.get((a[0], b[0])) if len(a) == len(b) == 1 else None
+        results.append(Difference(gap, _interval_around(gap, noise), noise.p(gap) if p is None else p, noise))
+    return results
 
 
 def mean_interval(runs: Runs) -> Interval | None:
-    """The 95% interval of one method's mean score, over its seeds and the rows together."""
-    return _around(_mean(runs), noise_of(distinct(runs)))
+    """Return the 95% interval of one method's mean score, over its seeds and the rows together."""
+    return _interval_around(_mean(runs), noise_of(distinct_runs(runs)))
 
 
-def distinct(runs: Runs) -> Runs:
-    """Runs that all predict the same are one run. Their seeds did nothing, so they show no stability."""
+def distinct_runs(runs: Runs) -> Runs:
+    """Return only the first run if all of them predict the same, and otherwise all the runs.
+
+    In identical runs the seed had no effect, so they are no evidence that a method is stable.
+    """
     return runs[:1] if all(run.predicts_like(runs[0]) for run in runs[1:]) else runs
 
 
@@ -66,19 +80,18 @@ def _mean(runs: Runs) -> float:
 
 
 def noise_of(*sides: Runs) -> Noise:
-    """In one side's mean score, or in the gap between two sides'."""
+    """Estimate the variance components of one side's mean score, or of the gap between two sides."""
     first = sides[0][0]
-    rows = sum(len(part.answers) for part in first.parts)
-    return Noise.of(
-        *(
-            Side(np.array([run.score for run in side]), np.array([run.draws for run in side]))
-            for side in sides
-        ),
-        units=min(part.units.count for part in first.parts),
-        one_row=100 / rows if first.higher_is_better else 0,  # An error has the label's unit, and no steps.
-    )
+    rows = sum(len(split.answers) for split in first.parts)
+    # An error metric is continuous and has the label's unit, so one row has no fixed effect on it.
+    one_row = 100 / rows if first.higher_is_better else 0
+    scores = [
+        Side(np.array([run.score for run in side]), np.array([run.replicates for run in side]))
+        for side in sides
+    ]
+    return Noise.of(*scores, units=min(split.units.count for split in first.parts), one_row=one_row)
 
 
-def _around(centre: float, noise: Noise) -> Interval | None:
-    reach = noise.reach()
-    return (centre - reach, centre + reach) if math.isfinite(reach) else None
+def _interval_around(centre: float, noise: Noise) -> Interval | None:
+    half_width = noise.half_width()
+    return (centre - half_width, centre + half_width) if math.isfinite(half_width) else None

@@ -1,7 +1,7 @@
-"""How far a difference of mean scores could move on other seeds and other rows.
+"""Estimates how much a difference of mean scores varies over random seeds and over samples of rows.
 
-Testing over seeds alone takes the rows for the whole world, and testing over rows alone takes the seeds
-for the method. Either finds wins between equal methods several times as often as it claims.
+A test over seeds alone ignores that the rows are a sample, and a test over rows alone ignores that the seeds
+are. Either has a false-positive rate of several times its nominal level.
 """
 
 import math
@@ -10,52 +10,61 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
-from gluetune.analysis.intervals import student_quantile
-from gluetune.analysis.resampling import resampled_variance
+from gluetune.analysis.bootstrap import bootstrap_variance
+from gluetune.analysis.intervals import t_quantile
 from gluetune.tasks.metrics import Floats
 
 ALPHA = 0.05
 
-#: A gap of this many half-widths is found four times in five: (1.96 + 0.84) / 1.96.
+#: A true gap of this many half-widths is detected with 80% power: (1.96 + 0.84) / 1.96.
 _DETECTABLE = 1.43
-_MOST_SEEDS = 1000
-_LEAST_P = 1e-16
-_HALVINGS = 40
+_MAX_SEEDS = 1000
+_MIN_P = 1e-16
+_BISECTIONS = 40
 
 
 class Side(NamedTuple):
-    """One method's runs: their scores [runs], and their scores under shared weights [runs, resamples]."""
+    """One method's scores, [runs], and their paired bootstrap replicates, [runs, resamples]."""
 
     scores: Floats
-    resampled: Floats
+    replicates: Floats
 
 
-class _Seeds(NamedTuple):
-    """What a side with several runs adds to the variance of its mean."""
+class _SeedVariance(NamedTuple):
+    """The variance that one side's seeds contribute to its mean score."""
 
     runs: int
     variance: float
-    #: Seeds that differ on single rows. The variance over seeds and that over rows both contain it.
-    seed_by_row: float
+    #: The seed-by-row interaction. The variance over seeds and the variance over rows both contain it.
+    interaction: float
 
 
 @dataclass(frozen=True)
 class Noise:
-    seeds: tuple[_Seeds, ...]
+    """The variance of a mean score or of a gap, in two components: one from seeds and one from rows."""
+
+    seeds: tuple[_SeedVariance, ...]
     #: The variance of the difference over samples of rows, with the seeds held fixed.
     row_variance: float
     units: int
-    #: What one row is worth. No deviation is taken to be smaller, even between identical runs.
+    #: How far one row moves the score. It is a floor for the standard error, even between identical runs.
     one_row: float
 
     @classmethod
     def of(cls, a: Side, b: Side | None = None, *, units: int, one_row: float) -> Self:
-        """The noise in the mean of `a` minus that of `b` or, without `b`, in the mean of `a`."""
+        """Estimate the components for the mean of `a` minus that of `b` or, without `b`, for `a`'s mean.
+
+        Args:
+            a: The scores of one side.
+            b: The scores of the other side, under the same bootstrap weights.
+            units: The number of independent rows, or groups of rows.
+            one_row: How far one row moves the score.
+        """
         if units < 2:
             return cls((), math.inf, units, one_row)
-        gaps = a.resampled.mean(axis=0) - (0 if b is None else b.resampled.mean(axis=0))
-        seeds = [_seeds(side, units) for side in (a, b) if side is not None and len(side.scores) > 1]
-        return cls(tuple(seeds), resampled_variance(gaps, units), units, one_row)
+        gaps = a.replicates.mean(axis=0) - (0 if b is None else b.replicates.mean(axis=0))
+        seeds = [_seed_variance(side, units) for side in (a, b) if side is not None and len(side.scores) > 1]
+        return cls(tuple(seeds), bootstrap_variance(gaps, units), units, one_row)
 
     @property
     def seed_variance(self) -> float:
@@ -63,64 +72,67 @@ class Noise:
 
     @property
     def seed_freedom(self) -> float:
-        """Welch's degrees of freedom, as if no side had more seeds than the one with the fewest."""
-        shares = (side.variance / self.seed_variance for side in self.seeds)
-        return (min(side.runs for side in self.seeds) - 1) / sum(share**2 for share in shares)
+        """Welch's degrees of freedom, computed as if each side had as few seeds as the smaller one."""
+        fractions = (side.variance / self.seed_variance for side in self.seeds)
+        return (min(side.runs for side in self.seeds) - 1) / sum(fraction**2 for fraction in fractions)
 
     @property
-    def lasting_variance(self) -> float:
-        """The part of `row_variance` that no number of seeds would remove."""
-        return max(0.0, self.row_variance - _seed_by_row(self.seeds))
+    def irreducible_variance(self) -> float:
+        """The part of `row_variance` that would remain with any number of seeds."""
+        return max(0.0, self.row_variance - _total_interaction(self.seeds))
 
-    def reach(self, alpha: float = ALPHA) -> float:
-        """Half the width of the interval. It is infinite for a lone unit.
+    def half_width(self, alpha: float = ALPHA) -> float:
+        """Return half the width of the confidence interval at level `alpha`, or infinity for one unit.
 
-        Seeds and rows each keep their own quantile. Pooling the degrees of freedom would let many rows
-        vouch for a variance that was estimated from two seeds.
+        Seeds and rows each get a separate t quantile. Pooling their degrees of freedom would let many rows
+        hide the uncertainty of a variance that was estimated from two seeds.
         """
         if self.units < 2:
             return math.inf
-        t_row = student_quantile(self.units - 1, alpha)
-        both = t_row**2 * self.lasting_variance
+        t_row = t_quantile(self.units - 1, alpha)
+        squared = t_row**2 * self.irreducible_variance
         if self.seed_variance > 0:
-            both += student_quantile(self.seed_freedom, alpha) ** 2 * self.seed_variance
-        return math.sqrt(max(both, t_row**2 * max(self.row_variance, self.one_row**2)))
+            squared += t_quantile(self.seed_freedom, alpha) ** 2 * self.seed_variance
+        return math.sqrt(max(squared, t_row**2 * max(self.row_variance, self.one_row**2)))
 
     def p(self, gap: float) -> float:
-        """The α at which the interval around `gap` just touches zero."""
-        low, high = _LEAST_P, 1.0
-        for _ in range(_HALVINGS):
+        """Return the two-sided p-value of `gap`: the α at which its interval just touches zero."""
+        low, high = _MIN_P, 1.0
+        for _ in range(_BISECTIONS):
             middle = math.sqrt(low * high)
-            low, high = (low, middle) if self.reach(middle) < abs(gap) else (middle, high)
+            low, high = (low, middle) if self.half_width(middle) < abs(gap) else (middle, high)
         return high
 
     def detectable(self, alpha: float = ALPHA) -> float:
-        """The true gap that these seeds and rows would find about four times in five."""
-        return _DETECTABLE * self.reach(alpha)
+        """Return the minimum detectable effect: the true gap that would be found with 80% power."""
+        return _DETECTABLE * self.half_width(alpha)
 
     def seeds_to_detect(self, gap: float, alpha: float = ALPHA) -> int | None:
-        """Roughly how many runs a side would make `gap` detectable, or None if only more rows would."""
+        """Estimate how many seeds per side would detect `gap`. Return None if it needs more rows."""
         if not self.seeds:
             return None
-        counts = range(min(side.runs for side in self.seeds) + 1, _MOST_SEEDS + 1)
-        enough = bisect_left(counts, True, key=lambda count: self._with(count).detectable(alpha) <= abs(gap))
+        counts = range(min(side.runs for side in self.seeds) + 1, _MAX_SEEDS + 1)
+        enough = bisect_left(counts, True, key=lambda n: self._with_seeds(n).detectable(alpha) <= abs(gap))
         return counts[enough] if enough < len(counts) else None
 
-    def _with(self, count: int) -> Self:
-        def grown(side: _Seeds) -> _Seeds:
-            share = min(side.runs / count, 1)
-            return _Seeds(max(side.runs, count), side.variance * share, side.seed_by_row * share)
+    def _with_seeds(self, count: int) -> Self:
+        """Return the variance components to expect if each side had at least `count` seeds."""
+
+        def grown(side: _SeedVariance) -> _SeedVariance:
+            fraction = min(side.runs / count, 1)
+            return _SeedVariance(max(side.runs, count), side.variance * fraction, side.interaction * fraction)
 
         seeds = tuple(map(grown, self.seeds))
-        return replace(self, seeds=seeds, row_variance=self.lasting_variance + _seed_by_row(seeds))
+        return replace(self, seeds=seeds, row_variance=self.irreducible_variance + _total_interaction(seeds))
 
 
-def _seeds(side: Side, units: int) -> _Seeds:
+def _seed_variance(side: Side, units: int) -> _SeedVariance:
+    """Estimate the variance of a side's mean over seeds, and the seed-by-row interaction within it."""
     count = len(side.scores)
-    departures = side.resampled - side.resampled.mean(axis=0)
-    seed_by_row = sum(resampled_variance(run, units) for run in departures) / (count - 1)
-    return _Seeds(count, float(side.scores.var(ddof=1)) / count, seed_by_row / count)
+    residuals = side.replicates - side.replicates.mean(axis=0)
+    interaction = sum(bootstrap_variance(run, units) for run in residuals) / (count - 1)
+    return _SeedVariance(count, float(side.scores.var(ddof=1)) / count, interaction / count)
 
 
-def _seed_by_row(seeds: Sequence[_Seeds]) -> float:
-    return sum(side.seed_by_row for side in seeds)
+def _total_interaction(seeds: Sequence[_SeedVariance]) -> float:
+    return sum(side.interaction for side in seeds)

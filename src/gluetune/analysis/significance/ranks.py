@@ -1,4 +1,4 @@
-"""Many comparisons at once: Holm's correction, and the ranks that the significant ones allow."""
+"""Handles multiple comparisons with the Holm correction, and derives ranks from the significant ones."""
 
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
@@ -10,7 +10,7 @@ _Name = TypeVar("_Name", bound=Hashable)
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
-    """Adjusted p-values, in the order given. Any false win among them has a chance of at most α."""
+    """Return Holm-adjusted p-values in the order given, which control the family-wise error rate."""
     adjusted = list(p_values)
     highest = 0.0
     for smaller, position in enumerate(sorted(range(len(p_values)), key=p_values.__getitem__)):
@@ -22,11 +22,15 @@ def holm(p_values: Sequence[float]) -> list[float]:
 def rank_ranges(
     names: Iterable[_Name], p_values: Mapping[tuple[_Name, _Name], float]
 ) -> dict[_Name, tuple[int, int]]:
-    """Each one's best and worst rank, from the unadjusted p-value of every pair, as (leader, trailer).
+    """Return the best and worst rank of each name that the significant comparisons allow.
 
-    "Cannot tell" is not transitive, so there is no honest single rank, and no groups of equals either.
+    "Not significantly different" is not transitive, so neither single ranks nor groups of ties exist.
+
+    Args:
+        names: Everything to be ranked.
+        p_values: The unadjusted p-value of each pair, keyed by the better name and then the worse.
     """
-    everyone = list(names)
+    all_names = list(names)
     decided = [pair for pair, p in zip(p_values, holm(list(p_values.values())), strict=True) if p < ALPHA]
     wins, losses = Counter(winner for winner, _ in decided), Counter(loser for _, loser in decided)
-    return {name: (1 + losses[name], len(everyone) - wins[name]) for name in everyone}
+    return {name: (1 + losses[name], len(all_names) - wins[name]) for name in all_names}

@@ -1,4 +1,4 @@
-"""Predictions as files: reading those of `predict` or any other tool, and writing the official ones.
+"""Reads files of predictions from `predict` or any other tool, and writes the official submission files.
 
 The readers see no gold label. Their errors quote only the file, the ids and the task's declaration, so they
 are safe to show to someone who must not see the labels.

@@ -1,4 +1,4 @@
-"""A suite's predictions: a folder or a zip with one file per task, under the official names."""
+"""Reads a suite's predictions from a folder or a zip that has one file per task, under the official names."""
 
 import shutil
 import zlib
@@ -23,7 +23,7 @@ MAX_UNPACKED_BYTES = 500_000_000
 
 
 class Submission:
-    """Files are found by name, in any letter case and any format that holds a table."""
+    """A folder or zip of predictions. Its files are found by name, in any letter case and table format."""
 
     def __init__(self, path: Path, *, max_unpacked_bytes: int = MAX_UNPACKED_BYTES) -> None:
         self._path = path
@@ -36,22 +36,23 @@ class Submission:
         self._files = grouped(tables, lambda name: fold(_as_path(name).stem))
 
     def has(self, benchmark: Benchmark) -> bool:
-        """Whether there is a file for it: the diagnostic sets are optional."""
+        """Return whether the submission has every file of a benchmark, such as an optional diagnostic set."""
         return not self._missing(benchmark, benchmark.scored)
 
     def require(self, benchmarks: Iterable[Benchmark]) -> None:
-        """Name all the missing files at once, before any data is read."""
-        self._refuse(
-            [file for benchmark in benchmarks for file in self._missing(benchmark, benchmark.scored)]
-        )
+        """Refuse a submission that lacks files of these benchmarks, and name all that are missing."""
+        self._refuse_missing([file for each in benchmarks for file in self._missing(each, each.scored)])
 
     def read(self, benchmark: Benchmark, splits: Sequence[Split]) -> list[list[Prediction]]:
-        """Each split's predictions. MNLI comes as the official two files, or as one with a `split` column."""
+        """Return a benchmark's predictions for each split, in the order of the split's rows.
+
+        MNLI may come as the two official files, or as one file with a `split` column.
+        """
         names = [split.name for split in splits]
-        self._refuse(self._missing(benchmark, names))
+        self._refuse_missing(self._missing(benchmark, names))
         files = [file for name in names if (file := self._find(official_file(benchmark, name)))]
-        if len(files) < len(splits) and (joint := self._find(official_file(benchmark))):
-            with self._opened(joint) as path:
+        if len(files) < len(splits) and (combined := self._find(official_file(benchmark))):
+            with self._opened(combined) as path:
                 return read_submitted_splits(path, benchmark.task, splits)
         predictions = []
         for file, split in zip(files, splits, strict=True):
@@ -60,17 +61,19 @@ class Submission:
         return predictions
 
     def _find(self, official: str) -> str | None:
+        """Return the name of the file that stands for an official file name, or None if there is none."""
         names = self._files.get(fold(PurePosixPath(official).stem), [])
         if len(names) > 1:
             raise UsageError("ambiguous_file", f"{self._path} has both {names[0]} and {names[1]}. Keep one.")
         return names[0] if names else None
 
     def _missing(self, benchmark: Benchmark, splits: Sequence[str]) -> list[str]:
+        """Return the official names of the files that the submission lacks for these splits."""
         if self._find(official_file(benchmark)):
             return []
         return [file for split in splits if not self._find(file := official_file(benchmark, split))]
 
-    def _refuse(self, missing: Sequence[str]) -> None:
+    def _refuse_missing(self, missing: Sequence[str]) -> None:
         if missing:
             raise UsageError(
                 "missing_task",
@@ -79,6 +82,7 @@ class Submission:
             )
 
     def _members(self, max_unpacked_bytes: int) -> list[str]:
+        """List the files in the zip, and refuse one that is too large, encrypted or oddly compressed."""
         with ZipFile(self._path) as archive:
             members = archive.infolist()
         # `zipfile` stops at a member's declared size, but bounds its memory only for these two methods.
@@ -96,11 +100,12 @@ class Submission:
 
     @contextmanager
     def _opened(self, name: str) -> Iterator[Path]:
+        """Yield a path at which one file can be read, which for a zip is a temporary copy."""
         if not self._zipped:
             yield self._path / name
             return
         with TemporaryDirectory(prefix="gluetune-") as folder:
-            # A name of our own, because the archive's could point anywhere.
+            # The copy gets a fixed name, because a member's name could point outside the folder.
             copy = Path(folder, "member").with_suffix(PurePosixPath(name).suffix)
             with self._reading(), ZipFile(self._path) as archive, copy.open("wb") as unpacked:
                 shutil.copyfileobj(archive.open(name), unpacked)
@@ -112,6 +117,7 @@ class Submission:
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
+        """Turn any failure to read the folder or zip into a `UsageError`."""
         try:
             yield
         except (OSError, BadZipFile, EOFError, NotImplementedError, ValueError, zlib.error) as error:
@@ -127,5 +133,5 @@ def _as_path(name: str) -> PurePosixPath:
 
 
 def _is_table(file: PurePosixPath) -> bool:
-    """macOS adds a hidden `._CoLA.tsv` for each file that it zips."""
+    """Return whether a file is a table, and not a hidden file such as the `._CoLA.tsv` that macOS adds."""
     return file.suffix.casefold() in SUFFIXES and not file.name.startswith(".")

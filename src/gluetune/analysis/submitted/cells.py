@@ -1,4 +1,4 @@
-"""From the cells of one submitted row to a prediction."""
+"""Parses the cells of one submitted row into a prediction."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -15,7 +15,10 @@ _QUOTED_CHARACTERS = 60
 
 
 class CellReader:
-    """Its errors give the cause and the remedy; the caller knows the place."""
+    """Parses the cells of submitted rows for one task.
+
+    Its errors give the cause and the remedy, and the caller adds the file and row.
+    """
 
     def __init__(self, task: Task) -> None:
         self._task = task
@@ -27,6 +30,7 @@ class CellReader:
                 self._by_spelling[str(position)].append(name)
 
     def read(self, prediction: Any, confidence: Any, probabilities: Any) -> Prediction:
+        """Return the prediction that a row's cells hold. The last two may be None."""
         label = self._label(prediction)
         if self._task.kind == "number":
             return Prediction(label)
@@ -37,6 +41,7 @@ class CellReader:
         )
 
     def _label(self, cell: Any) -> Label:
+        """Parse a cell as the task's kind of answer: a class, a set of classes, a number or an entity."""
         kind = self._task.kind
         if kind == "multilabel" and cell is not None:
             return self._classes(cell)
@@ -51,12 +56,14 @@ class CellReader:
         return as_text(cell) if kind == "entity" else self._class(cell)
 
     def _classes(self, cell: Any) -> tuple[str, ...]:
+        """Parse a list or a separated text as a set of classes, in the task's order."""
         if not isinstance(cell, list | tuple):
             cell = [cell] if as_text(cell) in self._order else as_text(cell).split(LIST_SEPARATOR)
         names = {self._class(name) for name in cell if not is_blank(name)}
         return tuple(sorted(names, key=self._order.__getitem__))
 
     def _class(self, cell: Any) -> str:
+        """Return the class that a cell names, forgiving letter case unless that is ambiguous."""
         text = as_text(cell).strip()
         if text in self._order:
             return text
@@ -75,6 +82,7 @@ class CellReader:
         raise error
 
     def _probabilities(self, cell: Mapping[str, Any]) -> dict[str, float]:
+        """Parse a mapping from class names to probabilities."""
         name_of = str if self._task.kind == "entity" else self._class
         # Parquet gives every row the keys of all rows, with None for those that it lacks.
         present = {name: value for name, value in cell.items() if value is not None}
@@ -82,17 +90,19 @@ class CellReader:
 
 
 def quoted(cell: Any) -> str:
+    """Quote a cell for an error message, shortened if it is long."""
     text = repr(cell)
     return text if len(text) <= _QUOTED_CHARACTERS else f"{text[:_QUOTED_CHARACTERS]}..."
 
 
 def _spelling(name: str) -> str:
-    """Ignores letter case, and the `.0` that tools add to whole numbers."""
+    """Normalise a label by dropping its letter case, and the `.0` that tools add to whole numbers."""
     number = as_number(name)
     return name.casefold() if number is None else as_text(number)
 
 
 def _probability(cell: Any, column: str) -> float:
+    """Parse a cell as a number from 0 to 1, allowing for rounding."""
     number = as_number(as_text(cell))
     if number is None or not 0 <= number <= 1 + _ROUNDING:
         raise UsageError(

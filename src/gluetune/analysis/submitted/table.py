@@ -1,4 +1,4 @@
-"""Reading one table of predictions, and matching its rows to a split's by id."""
+"""Reads one table of predictions, and matches its rows to a split's by id."""
 
 from collections.abc import Iterator, Sequence
 from itertools import chain
@@ -24,6 +24,8 @@ _IDS_SHOWN = 3
 
 
 class _Row(NamedTuple):
+    """The raw cells of one submitted row, with its number in the file."""
+
     number: int
     id: Any
     prediction: Any
@@ -33,13 +35,22 @@ class _Row(NamedTuple):
 
 
 def read_submitted(source: Any, task: Task, split: Split) -> list[Prediction]:
-    """The predictions for `split`, in its row order. `source` is a path, or a table in memory."""
+    """Return the predictions for `split` in its row order, from a path or a table in memory."""
     return read_submitted_splits(source, task, [split])[0]
 
 
 def read_submitted_splits(source: Any, task: Task, splits: Sequence[Split]) -> list[list[Prediction]]:
-    """The same for each of several splits, which the table's `split` column tells apart."""
-    table = _read(source, splits)
+    """Return the predictions for each split in its row order, from one table.
+
+    Args:
+        source: A path, or a table in memory. For several splits it needs a `split` column.
+        task: The task that was predicted.
+        splits: The rows that were predicted.
+
+    Raises:
+        UsageError: An id is missing, repeated or unknown, or a prediction does not suit the task.
+    """
+    table = _read_table(source, splits)
     nested = task.name == "superglue/multirc" and table.find("passage") and not table.find("prediction")
     rows = list(_nested_rows(table) if nested else _flat_rows(table, task))
     if len(splits) > 1 and all(row.split is None for row in rows):
@@ -48,11 +59,11 @@ def read_submitted_splits(source: Any, task: Task, splits: Sequence[Split]) -> l
             f"{table.name} does not say which split each row is for. Add a `split` column, or name one "
             f"with --split: {' or '.join(split.name for split in splits)}.",
         )
-    return [_aligned(table.name, _rows_for(table.name, rows, task, split), task, split) for split in splits]
+    return [_align(table.name, _rows_for(table.name, rows, task, split), task, split) for split in splits]
 
 
-def _read(source: Any, splits: Sequence[Split]) -> Table:
-    """The table reader guesses whether two bare columns have a header. Knowing the ids settles it."""
+def _read_table(source: Any, splits: Sequence[Split]) -> Table:
+    """Read the table, and use the known ids to decide whether a table of two columns has a header."""
     try:
         table = read_table(source, expect=(*_ID_COLUMNS, *_PREDICTION_COLUMNS))
     except UsageError as error:
@@ -67,6 +78,7 @@ def _read(source: Any, splits: Sequence[Split]) -> Table:
 
 
 def _flat_rows(table: Table, task: Task) -> Iterator[_Row]:
+    """Return the rows of an ordinary table, with the escaping of spreadsheet formulas undone."""
     escaped = PurePath(table.name).suffix.casefold() in _ESCAPED_FORMATS
 
     def cells(column: str | None) -> Sequence[Any]:
@@ -79,7 +91,7 @@ def _flat_rows(table: Table, task: Task) -> Iterator[_Row]:
 
 
 def _needed_columns(table: Table, task: Task) -> tuple[str, str]:
-    """The columns of ids and of predictions."""
+    """Return the names of the columns of ids and of predictions, or refuse a table that lacks one."""
     ids = next(filter(None, map(table.find, _ID_COLUMNS)), None)
     predictions = next(filter(None, map(table.find, _PREDICTION_COLUMNS)), None)
     label = table.find("label")
@@ -101,7 +113,7 @@ def _needed_columns(table: Table, task: Task) -> tuple[str, str]:
 
 
 def _nested_rows(table: Table) -> Iterator[_Row]:
-    """MultiRC's official form: a line per passage, holding questions, holding answers."""
+    """Yield a row per answer from MultiRC's official form, which nests them in questions and passages."""
     for index, passage in enumerate(table.cells("passage")):
         try:
             for question in passage["questions"]:
@@ -116,6 +128,7 @@ def _nested_rows(table: Table) -> Iterator[_Row]:
 
 
 def _rows_for(name: str, rows: list[_Row], task: Task, split: Split) -> list[_Row]:
+    """Return the rows whose `split` cell names this split, or all of them if the column does not apply."""
     chosen = [row for row in rows if row.split == split.name]
     if task.name not in BENCHMARKS:
         # `predict` copies a user's columns, so this one may be theirs, and mean something else.
@@ -129,7 +142,8 @@ def _rows_for(name: str, rows: list[_Row], task: Task, split: Split) -> list[_Ro
     return chosen or rows
 
 
-def _aligned(name: str, rows: list[_Row], task: Task, split: Split) -> list[Prediction]:
+def _align(name: str, rows: list[_Row], task: Task, split: Split) -> list[Prediction]:
+    """Parse the rows into predictions in the split's order, and refuse unknown, repeated or missing ids."""
     ids = [example.id for example in split.examples]
     known = set(ids)
     reader = CellReader(task)
@@ -164,4 +178,4 @@ def _aligned(name: str, rows: list[_Row], task: Task, split: Split) -> list[Pred
 
 
 def _first_few(ids: Sequence[str]) -> str:
-    return first_few(map(quoted, ids), _IDS_SHOWN).removesuffix(".")  # The sentence has its own stop.
+    return first_few(map(quoted, ids), _IDS_SHOWN).removesuffix(".")  # The caller adds the full stop.

@@ -1,4 +1,4 @@
-"""What a metric reads, and what it reduces that to."""
+"""The input of every metric, and the per-row statistics that a metric reduces it to."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ Floats = NDArray[np.float64]
 
 @dataclass(frozen=True)
 class Tally:
-    """What each row adds to a metric's sums."""
+    """Each row's contribution to the sums from which a metric is computed."""
 
     #: [rows, sums]; sparse, because a row touches three of the 450 sums that 150 classes have.
     rows: csr_array
@@ -24,7 +24,7 @@ class Tally:
 
 
 class Answers:
-    """One run's predictions beside the gold labels, sorted by id so that row order cannot matter."""
+    """A run's predictions on one split beside the gold labels, sorted by id so that order cannot matter."""
 
     def __init__(self, task: Task, examples: Sequence[Example], predictions: Sequence[Label]) -> None:
         if len(examples) != len(predictions):
@@ -43,10 +43,11 @@ class Answers:
         return len(self.examples)
 
     def select(self, rows: Sequence[int]) -> "Answers":
+        """Return only the rows at these positions."""
         return Answers(self.task, [self.examples[row] for row in rows], [self.predicted[row] for row in rows])
 
     def tally(self, count: "Callable[[Answers], Tally]") -> Tally:
-        """`count(self)`, made once however many metrics read it."""
+        """Return `count(self)`, which is cached because several metrics use the same statistics."""
         if count not in self._tallies:
             self._tallies[count] = count(self)
         return self._tallies[count]

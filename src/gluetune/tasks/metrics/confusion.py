@@ -16,6 +16,7 @@ _POSITIVE = 1
 
 
 def class_counts(answers: Answers) -> Tally:
+    """Tally each row's hits, gold labels and predicted labels by class, [rows, 3 * classes]."""
     if answers.task.kind == "multilabel":
         named = [[set(names) for names in labels] for labels in (answers.gold, answers.predicted)]
         names = [list(chain.from_iterable(rows)) for rows in named]
@@ -34,60 +35,69 @@ def class_counts(answers: Answers) -> Tally:
 
 
 def precision(sums: Floats) -> Floats:
-    hits, _, predicted = _parts(sums)
+    """Return the precision of the positive class, in percent."""
+    hits, _, predicted = _split_sums(sums)
     return 100 * (hits / predicted)[..., _POSITIVE]
 
 
 def recall(sums: Floats) -> Floats:
-    hits, gold, _ = _parts(sums)
+    """Return the recall of the positive class, in percent."""
+    hits, gold, _ = _split_sums(sums)
     return 100 * (hits / gold)[..., _POSITIVE]
 
 
 def f1(sums: Floats) -> Floats:
+    """Return the F1 of the positive class, in percent."""
     return 100 * _f1_by_class(sums)[..., _POSITIVE]
 
 
 def macro_f1(sums: Floats) -> Floats:
-    """The mean over the classes that occur, as a gold label or as a prediction."""
+    """Return the mean F1 of the classes that occur as a gold label or as a prediction, in percent."""
     scores = _f1_by_class(sums)
     return 100 * (np.nansum(scores, axis=-1) / np.isfinite(scores).sum(axis=-1))
 
 
 def micro_f1(sums: Floats) -> Floats:
-    hits, gold, predicted = (part.sum(axis=-1) for part in _parts(sums))
+    """Return the F1 of all the classes' counts pooled, in percent."""
+    hits, gold, predicted = (part.sum(axis=-1) for part in _split_sums(sums))
     return 100 * (2 * hits / (gold + predicted))
 
 
 def mcc(sums: Floats) -> Floats:
-    """Matthews correlation for any number of classes; by convention 0 if either side is constant."""
-    hits, gold, predicted = _parts(sums)
+    """Return the Matthews correlation for any number of classes, times 100. A constant side gives 0."""
+    hits, gold, predicted = _split_sums(sums)
     covariance = hits.sum(axis=-1) * gold.sum(axis=-1) - (gold * predicted).sum(axis=-1)
     spread = np.sqrt(_variance(gold) * _variance(predicted))
     return 100 * np.where(spread > 0, np.clip(covariance / spread, -1, 1), 0)
 
 
 def _indicators(names: Sequence[str], row_starts: Floats, columns: Mapping[str, int]) -> csr_array:
+    """Return a sparse [rows, classes] matrix with a 1 for each class that a row has."""
     indices = np.array([columns[name] for name in names], dtype=int)
     return csr_array((np.ones(len(names)), indices, row_starts), shape=(len(row_starts) - 1, len(columns)))
 
 
 def _extremes(gold: Floats, predicted: Floats) -> Floats:
-    """Labels spread evenly over the classes in play; an absent one would become a term of macro F1."""
-    in_play = gold + predicted > 0
-    if in_play.sum() < 2:
-        in_play[:] = True
-    even = in_play * max(gold.sum(), 1) / in_play.sum()
+    """Return the sums of an all-wrong and an all-right split, [2, sums], for use as pseudo-counts.
+
+    The labels are spread evenly over the classes that occur, as an absent class would add a term to macro F1.
+    """
+    occurring = gold + predicted > 0
+    if occurring.sum() < 2:
+        occurring[:] = True
+    even = occurring * max(gold.sum(), 1) / occurring.sum()
     return np.block([[0 * even, even, even], [even, even, even]])
 
 
-def _parts(sums: Floats) -> list[Floats]:
+def _split_sums(sums: Floats) -> list[Floats]:
     return np.split(sums, 3, axis=-1)
 
 
 def _f1_by_class(sums: Floats) -> Floats:
-    hits, gold, predicted = _parts(sums)
+    hits, gold, predicted = _split_sums(sums)
     return 2 * hits / (gold + predicted)
 
 
 def _variance(counts: Floats) -> Floats:
+    """Return the variance term of the Matthews correlation for one side's class counts."""
     return (counts * (counts.sum(axis=-1, keepdims=True) - counts)).sum(axis=-1)

@@ -1,4 +1,4 @@
-"""A run's saved predictions, read quickly and checked."""
+"""Reads a run's saved predictions quickly, and checks them."""
 
 from collections.abc import Container
 from itertools import compress
@@ -16,6 +16,8 @@ from gluetune.tasks.task import Label, Task
 
 
 class _Line(TypedDict):
+    """The fields of a line of a predictions file that a comparison needs."""
+
     id: str
     prediction: Label
     label: Label
@@ -27,32 +29,27 @@ class _Line(TypedDict):
 _LINES = TypeAdapter(list[_Line], config=ConfigDict(strict=True, allow_inf_nan=False))
 
 
-class AnswerSheet(NamedTuple):
-    """One split's predictions as columns, in the order of the ids."""
+class SavedPredictions(NamedTuple):
+    """One split's gold labels and predictions as columns, sorted by id."""
 
     ids: tuple[str, ...]
     gold: tuple[Label, ...]
     predicted: tuple[Label, ...]
-    groups: list[str | None]
-    tags: list[dict[str, str] | None]
+    groups: tuple[str | None, ...]
+    tags: tuple[dict[str, str] | None, ...]
 
-    def only(self, ids: Container[str]) -> "AnswerSheet":
+    def only(self, ids: Container[str]) -> "SavedPredictions":
         """Return the rows that have one of `ids`."""
         kept = [id in ids for id in self.ids]
-        return AnswerSheet(
-            tuple(compress(self.ids, kept)),
-            tuple(compress(self.gold, kept)),
-            tuple(compress(self.predicted, kept)),
-            list(compress(self.groups, kept)),
-            list(compress(self.tags, kept)),
-        )
+        return SavedPredictions._make(tuple(compress(column, kept)) for column in self)
 
 
-def read_answer_sheet(path: Path, task: Task, n: int) -> AnswerSheet:
+def read_saved_predictions(path: Path, task: Task, n: int) -> SavedPredictions:
+    """Read one split's predictions file, and refuse it unless it has `n` rows that suit the task."""
     try:
         lines = _LINES.validate_json(b"[" + b",".join(path.read_bytes().splitlines()) + b"]")
     except (OSError, ValidationError) as error:
-        read_predictions(path)  # It names the line.
+        read_predictions(path)  # This slower reader raises an error that names the bad line.
         raise damaged(path, "a row has no label") from error
     lines.sort(key=itemgetter("id"))
     ids = tuple(line["id"] for line in lines)
@@ -65,5 +62,6 @@ def read_answer_sheet(path: Path, task: Task, n: int) -> AnswerSheet:
     for labels, kind in zip((gold, predicted), kinds.get(task.kind, (str, str)), strict=True):
         if set(map(type, labels)) != {kind}:
             raise damaged(path, f"it has an answer that does not suit {task.name}")
-    groups, tags = [line.get("group") for line in lines], [line.get("tags") for line in lines]
-    return AnswerSheet(ids, tuple(comparable(task, gold)), tuple(comparable(task, predicted)), groups, tags)
+    groups, tags = tuple(line.get("group") for line in lines), tuple(line.get("tags") for line in lines)
+    gold_labels, predictions = tuple(comparable(task, gold)), tuple(comparable(task, predicted))
+    return SavedPredictions(ids, gold_labels, predictions, groups, tags)

@@ -1,14 +1,17 @@
-"""What the charts of every page share: their look, and becoming the data URI of an SVG image."""
+"""Renders HTML templates, and the Matplotlib charts that are embedded in them."""
 
 import base64
 import io
 from collections.abc import Callable
 from functools import wraps
-from typing import Concatenate, ParamSpec
+from typing import Any, Concatenate, ParamSpec
 
 import matplotlib.style
+from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+
+from gluetune.analysis.formats import duration, figure, names, number, settings, span
 
 BLUE, ORANGE, GREY = "#2458b3", "#c2500f", "#5d6675"
 _STYLE = {
@@ -34,10 +37,14 @@ _STYLE = {
 }
 
 _Arguments = ParamSpec("_Arguments")
+_FILTERS = (duration, figure, names, number, settings, span)
 
 
 def chart(draw: Callable[Concatenate[Axes, _Arguments], None]) -> Callable[_Arguments, str]:
-    """Give `draw` its axes, whatever the caller's own Matplotlib settings, and return the image."""
+    """Decorate a function that draws on Matplotlib axes, so that it returns the data URI of an SVG image.
+
+    The decorated function is called without `axes`. The caller's Matplotlib settings have no effect on it.
+    """
 
     @wraps(draw)
     def image(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> str:
@@ -50,3 +57,19 @@ def chart(draw: Callable[Concatenate[Axes, _Arguments], None]) -> Callable[_Argu
         return "data:image/svg+xml;base64," + base64.b64encode(without_doctype).decode()
 
     return image
+
+
+def fill(package: str, template: str, /, **values: Any) -> str:
+    """Render a Jinja template of `package` with every value escaped.
+
+    The template may also use this package's page frame, macros and filters.
+    """
+    environment = Environment(
+        loader=ChoiceLoader([PackageLoader(package), PackageLoader(__package__)]),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {each.__name__: each for each in _FILTERS}
+    return environment.get_template(template).render(values)

@@ -1,4 +1,4 @@
-"""The metrics by name, and which of them fit a task."""
+"""Lists the metrics by name, and decides which of them suit a task."""
 
 import math
 from collections.abc import Callable
@@ -8,13 +8,15 @@ from typing import Literal
 import numpy as np
 
 from gluetune.errors import UsageError, unknown
-from gluetune.tasks.metrics import confusion, numbers, shares
+from gluetune.tasks.metrics import confusion, proportions, regression
 from gluetune.tasks.metrics.answers import Answers, Floats, Tally
 from gluetune.tasks.task import Kind, Task
 
 
 @dataclass(frozen=True)
 class Metric:
+    """A metric, defined by the statistics that it counts in each row and a formula over their sums."""
+
     name: str
     count: Callable[[Answers], Tally]
     formula: Callable[[Floats], Floats]
@@ -26,15 +28,17 @@ class Metric:
         return self.family != "error"
 
     def tally(self, answers: Answers) -> Tally:
+        """Return each row's contribution to the metric's sums."""
         with np.errstate(all="ignore"):
             return answers.tally(self.count)
 
     def of_sums(self, sums: Floats) -> Floats:
-        """[..., sums] to [...], with NaN where the metric is undefined."""
+        """Compute the metric from sums, [..., sums] to [...], with NaN where it is undefined."""
         with np.errstate(all="ignore"):
             return self.formula(sums)
 
     def score(self, answers: Answers) -> float | None:
+        """Return the metric on all the rows, or None if it is undefined or there are no rows."""
         if not answers:
             return None
         score = float(self.of_sums(self.tally(answers).rows.sum(axis=0)))
@@ -44,10 +48,10 @@ class Metric:
 METRICS = {
     metric.name: metric
     for metric in [
-        Metric("accuracy", shares.right_rows, shares.share),
-        Metric("em", shares.exact_matches, shares.share),
-        Metric("token_f1", shares.token_overlaps, shares.share),
-        Metric("gender_parity", shares.agreeing_pairs, shares.share),
+        Metric("accuracy", proportions.right_rows, proportions.percentage),
+        Metric("em", proportions.exact_matches, proportions.percentage),
+        Metric("token_f1", proportions.token_overlaps, proportions.percentage),
+        Metric("gender_parity", proportions.agreeing_pairs, proportions.percentage),
         Metric("precision", confusion.class_counts, confusion.precision),
         Metric("recall", confusion.class_counts, confusion.recall),
         Metric("f1", confusion.class_counts, confusion.f1),
@@ -55,10 +59,10 @@ METRICS = {
         Metric("macro_f1", confusion.class_counts, confusion.macro_f1),
         Metric("micro_f1", confusion.class_counts, confusion.micro_f1),
         Metric("mcc", confusion.class_counts, confusion.mcc),
-        Metric("pearson", numbers.moments, numbers.pearson, "correlation"),
-        Metric("spearman", numbers.rank_influences, numbers.spearman, "correlation"),
-        Metric("mae", numbers.errors, numbers.mae, "error"),
-        Metric("rmse", numbers.errors, numbers.rmse, "error"),
+        Metric("pearson", regression.moments, regression.pearson, "correlation"),
+        Metric("spearman", regression.rank_influences, regression.spearman, "correlation"),
+        Metric("mae", regression.errors, regression.mae, "error"),
+        Metric("rmse", regression.errors, regression.rmse, "error"),
     ]
 }
 
@@ -73,13 +77,13 @@ _FOR_KIND: dict[Kind, tuple[str, ...]] = {
 
 
 def fitting_metrics(task: Task) -> list[Metric]:
-    """The task's own metrics, then the others that suit its kind of answer."""
+    """Return the metrics that can score a task: those that it declares, then the others for its kind."""
     common = _FOR_TWO_CLASSES if task.kind == "class" and len(task.classes) == 2 else _FOR_KIND[task.kind]
     return [METRICS[name] for name in dict.fromkeys([*task.metrics, *common])]
 
 
 def check_metric(task: Task, name: str) -> Metric:
-    """The metric of that name, if it can score `task`."""
+    """Return the metric of that name, and refuse one that is unknown or cannot score the task."""
     fitting = [metric.name for metric in fitting_metrics(task)]
     if name not in METRICS:
         raise unknown("metric", name, fitting)
@@ -91,5 +95,5 @@ def check_metric(task: Task, name: str) -> Metric:
 
 
 def headline_metrics(task: Task, name: str | None = None) -> list[Metric]:
-    """The metrics whose mean is the headline score: the task's own, unless one is named."""
-    return [METRICS[own] for own in task.metrics] if name is None else [check_metric(task, name)]
+    """Return the metrics whose mean is the headline score: the named one, or else the task's."""
+    return [METRICS[declared] for declared in task.metrics] if name is None else [check_metric(task, name)]

@@ -1,14 +1,15 @@
-"""A user's runs as rows of the table, with the human baseline of their tasks."""
+"""Turns a user's runs, and the human baselines of their tasks, into rows beside the published ones."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 
-from gluetune.analysis.comparison.choosing import finished_runs
+from gluetune.analysis.comparison.arms import finished_runs
 from gluetune.analysis.comparison.protocols import Protocols, epsilon_of
 from gluetune.analysis.formats import sentence
-from gluetune.analysis.published.entries import Entry, filed_split, filed_under
+from gluetune.analysis.published.rows import ResultRow, listed_split, listed_task
 from gluetune.analysis.scoring import official_headline
 from gluetune.errors import UsageError
 from gluetune.messages import Notice
@@ -16,11 +17,11 @@ from gluetune.runs.record import Record
 from gluetune.tasks.catalog import BENCHMARKS, SUITES
 
 
-def run_entries(paths: Sequence[Path], tasks: Sequence[str] | None) -> tuple[list[Entry], list[Notice]]:
-    """A row for each run of `tasks`, or of any benchmark, and one for each arm that completes a suite."""
-    wanted = set(map(filed_under, tasks or BENCHMARKS))
+def run_rows(paths: Sequence[Path], tasks: Sequence[str] | None) -> tuple[list[ResultRow], list[Notice]]:
+    """Return a row for each run of `tasks`, or of any benchmark, and for each arm that covers a suite."""
+    wanted = set(map(listed_task, tasks or BENCHMARKS))
     found, notices = finished_runs(paths)
-    runs = [run for run in found if filed_under(run.record.task.name) in wanted]
+    runs = [run for run in found if listed_task(run.record.task.name) in wanted]
     if not runs:
         trained = ", ".join(dict.fromkeys(run.record.task.name for run in found))
         raise UsageError(
@@ -28,51 +29,49 @@ def run_entries(paths: Sequence[Path], tasks: Sequence[str] | None) -> tuple[lis
             f"--with has runs of {trained}, and none of {tasks[0] if tasks else 'a benchmark'}. "
             "Give a run of the same task.",
         )
-    entries = []
+    rows = []
     for run in runs:
-        if entry := _entry(run.record, run.arm, run.folder):
-            entries.append(entry)
+        if row := _run_row(run.record, run.arm, run.folder):
+            rows.append(row)
         else:
             notices.append(Notice("no_score", f"{run.folder} has no score, and is left out."))
-    if not entries:
+    if not rows:
         raise UsageError(
             "no_score", f"{runs[0].folder} has no score to place. Score it with `gluetune evaluate --out`."
         )
     for suite in SUITES.keys() & set(tasks or SUITES):
-        entries += _suite_entries(suite, entries)
-    return entries, notices
+        rows += _suite_rows(suite, rows)
+    return rows, notices
 
 
-def human_entries(runs: Sequence[Entry], published: Sequence[Entry]) -> list[Entry]:
-    entries = []
+def human_rows(runs: Sequence[ResultRow], published: Sequence[ResultRow]) -> Iterator[ResultRow]:
+    """Yield the human baseline of each task or suite that the user has a run of."""
+    human_row = partial(ResultRow, kind="human", method="Human baseline", split="test")
     for name in dict.fromkeys(run.task for run in runs):
         if name in SUITES:
-            if any(entry.task == name for entry in published):  # The boards list a suite's own.
+            if any(row.task == name for row in published):  # The leaderboard already lists a baseline.
                 continue
             metric, score = name, fmean(benchmark.human or 0 for benchmark in SUITES[name].benchmarks)
         elif (human := BENCHMARKS[name].human) is not None:
             metric, score = official_headline(BENCHMARKS[name].task), human
         else:
             continue
-        entries.append(
-            Entry(kind="human", task=name, method="Human baseline", metric=metric, score=score, split="test")
-        )
-    return entries
+        yield human_row(task=name, metric=metric, score=score)
 
 
-def _entry(record: Record, arm: str, folder: Path) -> Entry | None:
-    """The run by its benchmark's own metrics, whichever it made its headline."""
+def _run_row(record: Record, arm: str, folder: Path) -> ResultRow | None:
+    """Return a run's row, scored by the benchmark's official metrics, or None if it lacks one of them."""
     if (result := record.result) is None:
         return None
     figures = [figure for name in record.task.metrics if (figure := result.metrics.get(name)) is not None]
     if len(figures) < len(record.task.metrics):
         return None
     metric = official_headline(record.task)
-    padded = any(rows.n > rows.full_size for name, rows in record.data.items() if name in result.splits)
-    split = "unofficial" if padded or not result.split else filed_split(record.task.name, result.split)
-    return Entry(
+    padded = any(data.n > data.full_size for name, data in record.data.items() if name in result.splits)
+    split = "unofficial" if padded or not result.split else listed_split(record.task.name, result.split)
+    return ResultRow(
         kind="run",
-        task=filed_under(record.task.name),
+        task=listed_task(record.task.name),
         method=arm,
         backbone=record.backbone.id if record.backbone else None,
         epsilon=epsilon_of(record),
@@ -81,25 +80,20 @@ def _entry(record: Record, arm: str, folder: Path) -> Entry | None:
         score=fmean(figures),
         interval=result.interval if result.metric == metric else None,
         split="partial" if result.partial else split,
-        caveat=_caveat(record),
+        caveat=" ".join(map(sentence, Protocols({arm: [record]}).notes(arm))) or None,
         run=str(folder),
     )
 
 
-def _caveat(record: Record) -> str | None:
-    """All that is unusual in its protocol, as `compare` words it."""
-    notes = Protocols({"": [record]}).notes("")
-    return " ".join(map(sentence, notes)) or None
-
-
-def _suite_entries(suite: str, runs: Sequence[Entry]) -> list[Entry]:
-    tasks = {filed_under(benchmark.name) for benchmark in SUITES[suite].benchmarks}
+def _suite_rows(suite: str, runs: Sequence[ResultRow]) -> list[ResultRow]:
+    """Return a row with the suite's score for each arm that has runs of all its tasks on one split."""
+    tasks = {listed_task(benchmark.name) for benchmark in SUITES[suite].benchmarks}
     arms: dict[tuple[str, str], dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for run in runs:
         if run.task in tasks:
             arms[run.method, run.split][run.task].append(run.score)
     return [
-        Entry(
+        ResultRow(
             kind="run",
             task=suite,
             method=arm,

@@ -1,4 +1,4 @@
-"""One row of the table, and the rows that ship with the package."""
+"""The row type of the published results, and the reader of the results that ship with the package."""
 
 import csv
 from importlib.resources import files
@@ -10,13 +10,15 @@ from gluetune.analysis.intervals import Interval
 
 Verdict = Literal["higher", "lower", "inside noise", "noise unknown", "not comparable"]
 
-#: Both benchmarks hold the same validation rows, so a score on one stands beside scores on the other.
-_FILED_UNDER = {"superglue/rte": "glue/rte", "sst/binary": "glue/sst2"}
-#: The splits that the other benchmark does not share.
-_OWN_SPLITS = {("sst/binary", "test"): "sst-test"}
+#: Each pair has the same validation rows, so the first's scores are listed under the second.
+_LISTED_UNDER = {"superglue/rte": "glue/rte", "sst/binary": "glue/sst2"}
+#: New names for the splits whose rows differ between the two benchmarks of such a pair.
+_RENAMED_SPLITS = {("sst/binary", "test"): "sst-test"}
 
 
-class Entry(BaseModel):
+class ResultRow(BaseModel):
+    """One listed score: a published result, a human baseline or a user's run."""
+
     kind: Literal["published", "human", "run"] = "published"
     task: str
     method: str
@@ -33,7 +35,7 @@ class Entry(BaseModel):
     split_confirmed: bool = True
     #: The best and the worst rank that noise leaves open, among the listed scores on the same rows.
     ranks: tuple[int, int] | None = None
-    #: This and the next three set the row against the user's first run of the task.
+    #: This and the next three compare the row with the user's first run of the task.
     comparable: bool | None = None
     gap: float | None = None
     verdict: Verdict | None = None
@@ -52,7 +54,7 @@ class Entry(BaseModel):
 
     @property
     def scale(self) -> tuple[str, str, str]:
-        """Scores can be set side by side only if they share this."""
+        """The task, split and metric, which two scores must have in common to be compared."""
         return self.task, self.split, self.metric
 
     @property
@@ -60,23 +62,27 @@ class Entry(BaseModel):
         return (self.setting or "").startswith("federated")
 
 
-def filed_under(task: str) -> str:
-    return _FILED_UNDER.get(task, task)
+def listed_task(task: str) -> str:
+    """Return the task under which this task's scores are listed, which is usually the task itself."""
+    return _LISTED_UNDER.get(task, task)
 
 
-def filed_split(task: str, split: str) -> str:
-    return _OWN_SPLITS.get((task, split), split)
+def listed_split(task: str, split: str) -> str:
+    """Return the name under which scores on this split are listed."""
+    return _RENAMED_SPLITS.get((task, split), split)
 
 
-def published_entries() -> list[Entry]:
+def published_rows() -> list[ResultRow]:
+    """Read all the published results from `results.csv`."""
     with files(__package__).joinpath("results.csv").open(encoding="utf-8") as file:
-        return [_entry({name: cell for name, cell in row.items() if cell}) for row in csv.DictReader(file)]
+        return list(map(_parse_row, csv.DictReader(file)))
 
 
-def _entry(cells: dict[str, str]) -> Entry:
+def _parse_row(line: dict[str, str]) -> ResultRow:
+    """Build a row from the non-empty cells of a CSV line. A row without a command gets the reason why."""
+    cells = {name: cell for name, cell in line.items() if cell}
     obstacle = cells.pop("obstacle", None)
     if "command" not in cells:
-        cells["reason"] = (
-            f"It cannot be rerun, because {obstacle}." if obstacle else "gluetune does not have this method."
-        )
-    return Entry.model_validate(cells)
+        missing = "gluetune does not have this method."
+        cells["reason"] = f"It cannot be rerun, because {obstacle}." if obstacle else missing
+    return ResultRow.model_validate(cells)

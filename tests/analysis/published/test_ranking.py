@@ -5,9 +5,9 @@ import csv
 import pytest
 
 import gluetune
-from gluetune.analysis.published.entries import Entry
-from gluetune.analysis.published.noise import margin, noise_between
-from gluetune.analysis.published.standing import rank
+from gluetune.analysis.published.margins import margin, margin_of_gap
+from gluetune.analysis.published.ranking import rank
+from gluetune.analysis.published.rows import ResultRow
 from gluetune.analysis.scoring import score_result
 from gluetune.cli import run as command_line
 from gluetune.data.dataset import Split
@@ -20,7 +20,7 @@ from tests.analysis.report.made_up_runs import write_run
 
 
 def entry(score, task="glue/rte", split="validation", metric="accuracy"):
-    return Entry(task=task, method="M", metric=metric, score=score, split=split)
+    return ResultRow(task=task, method="M", metric=metric, score=score, split=split)
 
 
 def row(result, method, **cells):
@@ -35,7 +35,7 @@ def row(result, method, **cells):
 def test_the_noise_of_an_accuracy_follows_the_rows_of_its_split():
     assert margin(entry(50)) == pytest.approx(5.85, abs=0.01)  # 196 * sqrt(0.25 / 281)
     assert margin(entry(50, split="half-validation")) == pytest.approx(8.20, abs=0.01)
-    assert noise_between(entry(50), entry(50)) == pytest.approx(8.27, abs=0.01)
+    assert margin_of_gap(entry(50), entry(50)) == pytest.approx(8.27, abs=0.01)
     assert margin(entry(100)) > 0.9
     assert margin(entry(50, split="unknown")) is None
     assert margin(entry(50, "superglue", "test", "superglue")) is None
@@ -136,9 +136,9 @@ def test_a_run_of_another_task_is_refused(tmp_path):
     with pytest.raises(gluetune.UsageError, match=r"glue/rte.*glue/sst2"):
         gluetune.published("sst2", with_=run)
     split = Split("validation", [Example("0", {}, "a")], 1)
-    own = write_run(tmp_path / "own", own_task("class", ["a", "b"]), [(split, [Prediction("a")])])
+    mine = write_run(tmp_path / "own", own_task("class", ["a", "b"]), [(split, [Prediction("a")])])
     with pytest.raises(gluetune.UsageError, match="benchmark"):
-        gluetune.published(with_=own)
+        gluetune.published(with_=mine)
 
 
 def test_a_spreadsheet_gets_names_as_text(tmp_path):
@@ -152,10 +152,10 @@ def test_a_spreadsheet_gets_names_as_text(tmp_path):
 def test_the_terminal_keeps_other_splits_apart(tmp_path, capsys):
     run = scored_run(tmp_path / "mine", "glue/rte", right=200)
     assert command_line(["published", "--with", str(run)]) == 0
-    own, half, people, notes = capsys.readouterr().out.split("\n\n")
-    assert "6 of the 7 gaps" in own
-    assert "\n> 72.20" in own
-    assert "+2.90 inside noise" in own
+    mine, half, people, notes = capsys.readouterr().out.split("\n\n")
+    assert "6 of the 7 gaps" in mine
+    assert "\n> 72.20" in mine
+    assert "+2.90 inside noise" in mine
     assert "Not comparable" in half
     assert "$ gluetune train glue/rte" in half
     assert "93.60" in people

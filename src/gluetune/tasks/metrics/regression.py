@@ -1,4 +1,4 @@
-"""Metrics for predicted numbers. The first sum is always the count of rows."""
+"""Regression metrics: errors and correlations. The first of their sums is always the count of rows."""
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -9,27 +9,32 @@ _LEAST_SPREAD = 1e-100
 
 
 def errors(answers: Answers) -> Tally:
+    """Tally each row's absolute and squared error."""
     gold, predicted = _values(answers)
     return _tally(abs(predicted - gold), (predicted - gold) ** 2)
 
 
 def mae(sums: Floats) -> Floats:
+    """Return the mean absolute error, in the label's unit."""
     absolute, _ = _means(sums)
     return absolute
 
 
 def rmse(sums: Floats) -> Floats:
+    """Return the root mean squared error, in the label's unit."""
     _, squared = _means(sums)
     return np.sqrt(squared)
 
 
 def moments(answers: Answers) -> Tally:
+    """Tally the first and second moments of the labels and predictions, for Pearson's correlation."""
     # Centring keeps large values from cancelling, and the median leaves a constant exactly zero.
     x, y = (values - np.median(values) for values in _values(answers))
     return _tally(x, y, x * x, y * y, x * y)
 
 
 def pearson(sums: Floats) -> Floats:
+    """Return Pearson's correlation times 100, or NaN if either side is constant."""
     x, y, xx, yy, xy = _means(sums)
     spread = np.sqrt((xx - x * x) * (yy - y * y))
     # Squares of values near 1e-200 are 0, and clipping the infinite ratio would give them a perfect score.
@@ -37,11 +42,11 @@ def pearson(sums: Floats) -> Floats:
 
 
 def rank_influences(answers: Answers) -> Tally:
-    """Spearman's ρ, and how fast atanh ρ moves with each row's weight.
+    """Tally Spearman's ρ, and each row's influence: how fast atanh ρ moves with the row's weight.
 
-    Reweighting rows changes their ranks, so ρ is no function of sums. Its first-order expansion is
-    one, and it saves ranking every resample afresh. A row acts directly, as in Pearson's r, and by
-    raising the ranks of all the rows above it.
+    Reweighting rows changes their ranks, so ρ is no function of sums. Its first-order expansion is one, and
+    it saves ranking every resample afresh. A row acts directly, as in Pearson's r, and by raising the ranks
+    of all the rows above it.
     """
     x, y = _values(answers)
     ones = np.ones(len(x))
@@ -56,13 +61,13 @@ def rank_influences(answers: Answers) -> Tally:
 
 
 def spearman(sums: Floats) -> Floats:
-    """Exact when all rows weigh the same, as the influences then add up to zero."""
+    """Return Spearman's correlation times 100: exact for equal row weights, and to first order otherwise."""
     rho, shift = _means(sums)
     return 100 * np.tanh(np.arctanh(np.clip(rho, -1, 1)) + shift)
 
 
 def _ranks(values: Floats, weights: Floats) -> Floats:
-    """The weight below each value, plus half the weight tied with it."""
+    """Return weighted mid-ranks: the weight below each value, plus half the weight tied with it."""
     _, level = np.unique(values, return_inverse=True)
     tied = np.bincount(level, weights)
     return (np.cumsum(tied) - tied / 2)[level]
@@ -77,4 +82,5 @@ def _tally(*columns: Floats) -> Tally:
 
 
 def _means(sums: Floats) -> Floats:
+    """Divide the sums by the row count, and move their axis first so that they can be unpacked."""
     return np.moveaxis(sums[..., 1:] / sums[..., :1], -1, 0)
