@@ -1,4 +1,4 @@
-"""The two ways in which gluetune fails."""
+"""The exceptions that gluetune raises, and builders for the errors that many modules share."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -24,19 +24,25 @@ class GluetuneError(Exception):
 
 
 class UsageError(GluetuneError):
-    """The request cannot work as given. The message has the cause, the place and the remedy."""
+    """The command or call cannot work as given. Its message names the cause, the place and the remedy."""
 
     exit_status = 2
 
 
 class RunError(GluetuneError):
-    """A valid request failed on the way."""
+    """A valid command or call failed while it ran, for example because the disk was full."""
 
     exit_status = 1
 
 
 def unknown(kind: str, name: str, valid: Iterable[str]) -> UsageError:
-    """The error for a name that does not exist, offering the nearest ones that do."""
+    """Build the error for a name that does not exist, and suggest the closest valid names.
+
+    Args:
+        kind: What the name should be, such as `column`. The error's code is `unknown_<kind>`.
+        name: What the user typed.
+        valid: The names that exist. A short list is shown in full.
+    """
     names = list(valid)
     by_folded = {valid_name.casefold(): valid_name for valid_name in names}
     few = len(names) <= _LISTED_IN_FULL
@@ -50,16 +56,25 @@ def unknown(kind: str, name: str, valid: Iterable[str]) -> UsageError:
 
 
 def unwritable(out: PathLike[str], error: OSError) -> UsageError:
+    """Build the error for an `--out` path that cannot be written."""
     return UsageError("bad_output", f"--out {out} cannot be written: {error.strerror}. Choose another.")
 
 
 def disk_full(path: PathLike[str], error: OSError, remedy: str = "repeat the command") -> RunError:
+    """Build the error for a write that ran out of space. `remedy` says what to do after freeing some."""
     return RunError(
         "disk_full", f"{path} cannot be written: {error.strerror}. Free some space, and {remedy}."
     )
 
 
+def newer_format(path: PathLike[str], found: int, supported: int) -> UsageError:
+    """Build the error for a file that a later release of gluetune wrote."""
+    message = f"{path} has format {found}, and this gluetune reads up to {supported}. Upgrade gluetune."
+    return UsageError("newer_format", message)
+
+
 def missing_extra(extra: str, purpose: str, module: str | None) -> UsageError:
+    """Build the error that says which pip extra installs the `module` that `purpose` needs."""
     return UsageError(
         "missing_extra", f'{purpose} needs {module}. Install it with: pip install "gluetune[{extra}]"'
     )
@@ -67,7 +82,7 @@ def missing_extra(extra: str, purpose: str, module: str | None) -> UsageError:
 
 @contextmanager
 def needing_extra(extra: str, purpose: str) -> Iterator[None]:
-    """Around the imports of an optional dependency."""
+    """Turn a failed import inside the block into an error that names the pip extra to install."""
     try:
         yield
     except ModuleNotFoundError as error:

@@ -1,4 +1,4 @@
-"""Hashing files, and writing them so that a crash never leaves half of one."""
+"""File hashes, and atomic writes that never leave half of a file behind after a crash."""
 
 import errno
 import hashlib
@@ -15,18 +15,20 @@ from gluetune.errors import Interrupted
 UNFINISHED_SUFFIX = ".unfinished"
 
 # SIGHUP comes when a terminal or an SSH connection closes. Windows lacks it.
-_ENDINGS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+_STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 # A draft's name must fit the file system's limit of 255 bytes, whatever the script.
 _LONGEST_DRAFT_STEM = 50
 
 
 def digest(path: Path) -> str:
+    """Return the SHA-256 of a file's contents, in hexadecimal."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def joint_digest(paths: Iterable[Path]) -> str:
+    """Return one SHA-256, in hexadecimal, of several files' contents in the given order."""
     return hashlib.sha256(b"".join(bytes.fromhex(digest(path)) for path in paths)).hexdigest()
 
 
@@ -42,23 +44,25 @@ def raising_on_sigterm() -> Iterator[None]:
     A program that handles or ignores a signal, as one under `nohup` does, goes on doing so.
     """
     in_main_thread = threading.current_thread() is threading.main_thread()
-    taken = [number for number in _ENDINGS if in_main_thread and signal.getsignal(number) is signal.SIG_DFL]
+    unhandled = [
+        number for number in _STOP_SIGNALS if in_main_thread and signal.getsignal(number) is signal.SIG_DFL
+    ]
 
     def stop(number: int, _frame: object) -> None:
         raise Interrupted("Stopped.", number)
 
-    for number in taken:
+    for number in unhandled:
         signal.signal(number, stop)
     try:
         yield
     finally:
-        for number in taken:
+        for number in unhandled:
             signal.signal(number, signal.SIG_DFL)
 
 
 @contextmanager
 def replacing(target: Path) -> Iterator[Path]:
-    """Yield a draft to write to, which becomes `target` only if the block succeeds.
+    """Write a file atomically: yield a temporary path that replaces `target` if the block succeeds.
 
     An existing target keeps its mode. A symbolic link stays a link, and the file behind it is replaced.
     """

@@ -7,12 +7,12 @@ import platformdirs
 
 
 def cache_folder() -> Path:
-    """Whatever is here can be made again."""
+    """Return the folder for downloads and cached results, all of which are safe to delete."""
     return _under_home("cache") or platformdirs.user_cache_path("gluetune")
 
 
 def ledger_folder() -> Path:
-    """Nothing here is ever removed."""
+    """Return the folder of the privacy ledgers, which cannot be made again if they are deleted."""
     return _under_home("ledgers") or platformdirs.user_data_path("gluetune") / "ledgers"
 
 

@@ -1,4 +1,4 @@
-"""What gluetune tells people while it works. All of it goes to standard error."""
+"""The logger and the warnings that gluetune shows to users. All logging goes to standard error."""
 
 import logging
 import re
@@ -11,13 +11,14 @@ from itertools import islice
 
 @dataclass(frozen=True)
 class Notice:
-    """A warning about a result, kept with that result."""
+    """A warning that is saved with a result. It has a stable `code` for programs and a `message`."""
 
     code: str
     message: str
 
 
 def first_few(items: Iterable[object], most: int = 8, between: str = ", ") -> str:
+    """Join the first `most` items for a message, and end in `...` if there are more."""
     shown = [str(item) for item in islice(items, most + 1)]
     return between.join(shown if len(shown) <= most else [*shown[:most], "..."])
 
@@ -41,8 +42,8 @@ def silenced() -> Iterator[None]:
         log.removeFilter(drop)
 
 
-class _StandardError(logging.Handler):
-    """Looks the stream up for each line, because progress bars and notebooks replace it."""
+class _StderrHandler(logging.Handler):
+    """A log handler that prints to the current `sys.stderr`, which progress bars and notebooks replace."""
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
@@ -50,7 +51,7 @@ class _StandardError(logging.Handler):
 
 
 log = logging.getLogger("gluetune")
-log.addHandler(_StandardError())
+log.addHandler(_StderrHandler())
 log.propagate = False
 if log.level == logging.NOTSET:
     log.setLevel(logging.INFO)

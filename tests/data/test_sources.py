@@ -13,7 +13,7 @@ from gluetune.tasks.catalog import find
 from gluetune.tasks.templates import render_text
 from tests.support.hub_server import parquet, serving_hub
 
-OWN = Path(os.environ.get("GLUETUNE_DATA", "absent"), "own")
+REAL_TABLES = Path(os.environ.get("GLUETUNE_DATA", "absent"), "own")
 ROWS = [{"Post": "so very good to see you", "Mood": "Happy"}, {"Post": "so very bad", "Mood": "Sad {:(}"}]
 LABELLED, UNLABELLED = "text,label\ngood,a\nbad,b\n", "text,source\nfine,web\nodd,web\n"
 
@@ -133,7 +133,7 @@ def test_a_table_is_fitted_to_a_benchmark():
 def test_streaming_gives_every_row_with_its_own_cells(tmp_path, like):
     (tmp_path / "new.csv").write_text("Post,Mood,When\nhello,Unseen,May\n,,June\n")
     assert [
-        (row.id, row.fields["text"], own) for row, own in stream_examples(tmp_path / "new.csv", like=like)
+        (row.id, row.fields["text"], cells) for row, cells in stream_examples(tmp_path / "new.csv", like=like)
     ] == [
         ("0", "hello", {"Post": "hello", "Mood": "Unseen", "When": "May"}),
         ("1", "", {"Post": "", "Mood": "", "When": "June"}),
@@ -180,7 +180,7 @@ def test_refusals(tmp_path, monkeypatch, source, options, message):
         open_dataset(source, **options)
 
 
-@pytest.mark.skipif(not OWN.is_dir(), reason="needs the real tables in $GLUETUNE_DATA/own")
+@pytest.mark.skipif(not REAL_TABLES.is_dir(), reason="needs the real tables in $GLUETUNE_DATA/own")
 @pytest.mark.parametrize(
     ("name", "kind", "classes", "sizes", "letters"),
     [
@@ -191,7 +191,7 @@ def test_refusals(tmp_path, monkeypatch, source, options, message):
     ],
 )
 def test_real_tables(name, kind, classes, sizes, letters):
-    dataset = open_dataset(OWN / name)
+    dataset = open_dataset(REAL_TABLES / name)
     splits = list(map(dataset.split, dataset.readers))
     assert (dataset.task.kind, len(dataset.task.classes), list(map(len, splits))) == (kind, classes, sizes)
     assert set(letters) <= {letter for example in splits[0].examples for letter in example.fields["text"]}

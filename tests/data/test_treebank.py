@@ -108,7 +108,9 @@ def test_the_download_is_cached_and_half_a_file_is_not(tmp_path, monkeypatch):
 
 def test_a_tree_model_trains_on_phrases_and_is_scored_on_the_test_split(train, tmp_path):
     run = train("sst/binary", "tree-lstm", data_dir=write(tmp_path), train_split="phrases")
-    assert run.protocol.available_rows == 7 and "balanced_trees" not in [own.code for own in run.warnings]
+    assert run.protocol.available_rows == 7 and "balanced_trees" not in [
+        warning.code for warning in run.warnings
+    ]
     assert gluetune.evaluate(run, "sst/binary", split="test", data_dir=tmp_path).n == 3
     with pytest.raises(gluetune.UsageError, match="names the scored rows"):
         train("sst/binary", "cnn", out="other", data_dir=tmp_path, train_split="validation")

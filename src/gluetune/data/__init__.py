@@ -1,1 +1,1 @@
-"""Rows of benchmarks and of users' tables, and the ways to divide them."""
+"""Loading benchmarks and users' tables as examples, and sampling and splitting them."""

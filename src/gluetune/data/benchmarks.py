@@ -7,7 +7,7 @@ from pathlib import Path
 
 from gluetune.data import hub, official, treebank
 from gluetune.data.dataset import Dataset, Split
-from gluetune.data.records import Faults, Record, to_examples
+from gluetune.data.records import Record, RowProblems, to_examples
 from gluetune.errors import UsageError
 from gluetune.messages import Notice
 from gluetune.tasks.benchmark import Benchmark
@@ -15,8 +15,8 @@ from gluetune.tasks.treebank import TREEBANKS
 
 DATA_VARIABLE = "GLUETUNE_DATA"
 
-#: Given a split's name: its numbered records, and the list of faults that reading them fills.
-_Source = Callable[[str], tuple[Iterator[tuple[int, Record]], Faults]]
+#: Takes a split's name, and returns its numbered records and the collector of their problems.
+_Source = Callable[[str], tuple[Iterator[tuple[int, Record]], RowProblems]]
 
 # The official files have no index to match the hub's `idx`, which for MRPC counts the rows of the file
 # that train and dev were cut from.
@@ -28,15 +28,13 @@ _USE_THE_HUB = f"or leave --data-dir and {DATA_VARIABLE} unset to download the d
 
 
 def open_benchmark(benchmark: Benchmark, data_dir: Path | None = None) -> Dataset:
-    """Take the rows from `data_dir`, or else from the folder in GLUETUNE_DATA, or else from the hub."""
+    """Open a benchmark from `data_dir`, or else from the folder in GLUETUNE_DATA, or else from the hub."""
+    folder = data_dir or os.environ.get(DATA_VARIABLE)
     if benchmark.name in TREEBANKS:
-        folder = data_dir or os.environ.get(DATA_VARIABLE)
         return treebank.open_treebank(benchmark, Path(folder) if folder else None)
     notices: list[Notice] = []
-    if data_dir is not None:
-        source = _folder_source(benchmark, data_dir, "--data-dir")
-    elif folder := os.environ.get(DATA_VARIABLE):
-        source = _folder_source(benchmark, Path(folder), DATA_VARIABLE)
+    if folder:
+        source = _folder_source(benchmark, Path(folder), "--data-dir" if data_dir else DATA_VARIABLE)
     else:
         source = _hub_source(benchmark)
         if lacking := _LACKING_ON_THE_HUB.get(benchmark.name):
@@ -47,9 +45,10 @@ def open_benchmark(benchmark: Benchmark, data_dir: Path | None = None) -> Datase
 
 
 def _read_split(benchmark: Benchmark, name: str, source: _Source, notices: list[Notice]) -> Split:
-    records, faults = source(name)
-    examples = to_examples(benchmark.task, records, faults, need_labels=not name.startswith("test"))
-    notices += faults.notices()
+    """Read one split, and add to `notices` any warnings about malformed or extra rows."""
+    records, problems = source(name)
+    examples = to_examples(benchmark.task, records, problems, need_labels=not name.startswith("test"))
+    notices += problems.notices()
     official_size = benchmark.sizes[name]
     if len(examples) > official_size:
         message = (
@@ -61,6 +60,7 @@ def _read_split(benchmark: Benchmark, name: str, source: _Source, notices: list[
 
 
 def _folder_source(benchmark: Benchmark, data_dir: Path, option: str) -> _Source:
+    """Return a reader of the official files under `data_dir`. `option` is where the user named it."""
     data_dir = data_dir.expanduser()
     folder = data_dir / benchmark.folder
     if not folder.is_dir():
@@ -71,7 +71,7 @@ def _folder_source(benchmark: Benchmark, data_dir: Path, option: str) -> _Source
             f"official layout, {_USE_THE_HUB}.",
         )
 
-    def source(split: str) -> tuple[Iterator[tuple[int, Record]], Faults]:
+    def source(split: str) -> tuple[Iterator[tuple[int, Record]], RowProblems]:
         path = official.locate(benchmark, folder, split)
         if not path.exists():
             raise UsageError(
@@ -79,17 +79,18 @@ def _folder_source(benchmark: Benchmark, data_dir: Path, option: str) -> _Source
                 f"The {split} split of {benchmark.name} needs {path}, which does not exist. "
                 f"Put the official file there, {_USE_THE_HUB}.",
             )
-        faults = Faults(str(path), "line")
-        return official.read(benchmark, path, faults), faults
+        problems = RowProblems(str(path), "line")
+        return official.read(benchmark, path, problems), problems
 
     return source
 
 
 def _hub_source(benchmark: Benchmark) -> _Source:
+    """Return a reader that downloads each split's Parquet files from the hub."""
     address = f"hf://{benchmark.hub_repo}/{benchmark.hub_config}"
     fetchers = hub.parquet_files(benchmark.hub_repo, benchmark.hub_config)
 
-    def source(split: str) -> tuple[Iterator[tuple[int, Record]], Faults]:
+    def source(split: str) -> tuple[Iterator[tuple[int, Record]], RowProblems]:
         if split not in fetchers:
             raise UsageError(
                 "missing_data",
@@ -98,6 +99,6 @@ def _hub_source(benchmark: Benchmark) -> _Source:
         rows = hub.read_rows(fetchers[split]())
         if benchmark.name in _NUMBERED_BY_POSITION:
             rows = ({**row, "idx": position} for position, row in enumerate(rows))
-        return enumerate(rows, start=1), Faults(f"{address} ({split})", "row")
+        return enumerate(rows, start=1), RowProblems(f"{address} ({split})", "row")
 
     return source

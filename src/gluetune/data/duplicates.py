@@ -25,12 +25,12 @@ _NUMBERS_AND_PUNCTUATION = re.compile(r"(?<![a-z\d_-])[a-z_-]*+\d[a-z\d_-]*+|[!-
 _INVISIBLE = re.compile("[\u00ad\u200b-\u200f\u202a-\u202e\u2060-\u2069\ufeff]")
 # Below about five words, two texts that differ by a number are more often two texts than one.
 _SHORTEST_TEMPLATE_BYTES = 24
-# A template's numbers count as the signal once this many of its rows, and this share, have another label.
-_OTHER_LABEL_ROWS, _OTHER_LABEL_SHARE = 2, 0.05
+# A template's numbers count as the signal once this many of its rows, and this fraction, have another label.
+_OTHER_LABEL_ROWS, _OTHER_LABEL_FRACTION = 2, 0.05
 
 
 class RowHashes(NamedTuple):
-    """Three hashes for each row, each of shape `[rows]`."""
+    """Three hashes of each row, each shaped `[rows]`. A row's template is its text without the numbers."""
 
     #: Equal for copies.
     text: Hashes
@@ -41,12 +41,15 @@ class RowHashes(NamedTuple):
 
 
 def text_hashes(examples: Sequence[Example]) -> Hashes:
-    """Return a hash for each row that is equal for its copies."""
-    return np.fromiter((_hash(_normalized(example)) for example in examples), np.uint64, len(examples))
+    """Return a hash of each example's normalised text, shaped `[examples]`. Copies get equal hashes."""
+    return np.fromiter((_hash(_normalized_fields(example)) for example in examples), np.uint64, len(examples))
 
 
 def row_hashes(examples: Sequence[Example]) -> RowHashes:
-    """Return each row's hashes. Whether numbers are the signal is judged from these rows' labels."""
+    """Return the hashes that find copies and near-copies among `examples`.
+
+    Rows that differ only in their numbers are not near-copies if their labels vary with those numbers.
+    """
     hashes = independent_hashes(examples)
     decisive = np.isin(hashes.template, _templates_with_signal(hashes))
     hashes.template[decisive] = hashes.labelled_template[decisive] = hashes.text[decisive]
@@ -54,14 +57,17 @@ def row_hashes(examples: Sequence[Example]) -> RowHashes:
 
 
 def independent_hashes(examples: Sequence[Example]) -> RowHashes:
-    """Return hashes that each depend on their row alone, and so never take numbers for the signal."""
+    """Return hashes like `row_hashes`, but compute each from its own row alone.
+
+    Differential privacy needs that. Long rows that differ only in their numbers always share a template here.
+    """
     texts, templates, labelled = [], [], []
     for example in examples:
-        texts.append(_hash(text := _normalized(example)))
+        texts.append(_hash(text := _normalized_fields(example)))
         template = " ".join(_NUMBERS_AND_PUNCTUATION.sub(" ", text).split())
         is_long = len(template.encode(errors="replace")) >= _SHORTEST_TEMPLATE_BYTES
         templates.append(_hash(f"template {template}") if is_long else texts[-1])
-        labelled.append(_hash(f"{templates[-1]} {_spelled(example.label)}") if is_long else texts[-1])
+        labelled.append(_hash(f"{templates[-1]} {_label_text(example.label)}") if is_long else texts[-1])
     return RowHashes(*(np.array(column, np.uint64) for column in (texts, templates, labelled)))
 
 
@@ -74,7 +80,7 @@ def _templates_with_signal(hashes: RowHashes) -> Hashes:
     found = [
         template
         for template, rows in labels.items()
-        if rows.total() - max(rows.values()) >= max(_OTHER_LABEL_ROWS, _OTHER_LABEL_SHARE * rows.total())
+        if rows.total() - max(rows.values()) >= max(_OTHER_LABEL_ROWS, _OTHER_LABEL_FRACTION * rows.total())
     ]
     return np.array(found, np.uint64)
 
@@ -84,11 +90,11 @@ def normalized(text: str) -> str:
     return " ".join(normalize("NFKC", _INVISIBLE.sub("", text)).casefold().split())
 
 
-def _normalized(example: Example) -> str:
+def _normalized_fields(example: Example) -> str:
     return _FIELD_BREAK.join(map(normalized, example.fields.values()))
 
 
-def _spelled(label: Label | None) -> str:
+def _label_text(label: Label | None) -> str:
     if isinstance(label, tuple):
         return _FIELD_BREAK.join(sorted(name.casefold() for name in label))
     return str(label).casefold()

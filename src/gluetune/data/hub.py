@@ -24,6 +24,8 @@ _LOCAL_COPY = "or use files on disk (for a benchmark, with --data-dir or GLUETUN
 
 
 class _Listing(NamedTuple):
+    """The files of a hub repository at one commit."""
+
     commit: str
     files: list[str]
     #: Why the hub itself did not answer, if this listing is an earlier one.
@@ -31,7 +33,15 @@ class _Listing(NamedTuple):
 
 
 def parquet_files(repo: str, config: str | None = None) -> dict[str, Callable[[], list[Path]]]:
-    """By split name, a function that fetches the split's files. A lone config need not be named."""
+    """List a hub data set's splits, without downloading them.
+
+    Args:
+        repo: The data set, as `owner/name`.
+        config: Its subset. This may be None if there is only one, or one called `default`.
+
+    Returns:
+        By split name, a function that downloads the split's files and returns their paths.
+    """
     listing = _listing(repo)
     configs = _by_config_and_split(listing.files)
     if not configs:
@@ -58,13 +68,14 @@ def read_rows(paths: Iterable[Path]) -> Iterator[dict[str, Any]]:
     """Yield the files' rows. Where a file names its classes, labels are names, and hidden ones None."""
     for path in paths:
         try:
-            for piece in read_parquet(path):
-                yield from (dict(zip(piece.columns, row, strict=True)) for row in piece.rows)
+            for chunk in read_parquet(path):
+                yield from (dict(zip(chunk.columns, row, strict=True)) for row in chunk.rows)
         except UsageError as error:
             raise _discard(path, error.__cause__ or error) from None
 
 
 def _by_config_and_split(files: list[str]) -> dict[str, dict[str, list[str]]]:
+    """Group a repository's Parquet files by the config and then the split that their paths name."""
     configs: dict[str, dict[str, list[str]]] = {}
     for name in sorted(files):
         if match := _SPLIT_FILE.fullmatch(name):
@@ -74,7 +85,7 @@ def _by_config_and_split(files: list[str]) -> dict[str, dict[str, list[str]]]:
 
 
 def _listing(repo: str) -> _Listing:
-    """The repository's files now or, out of the hub's reach, as last seen.
+    """List a repository's files or, if the hub cannot be reached, return the listing saved last time.
 
     The download cache cannot stand in for this: it does not know of shards that it never fetched.
     """
@@ -97,6 +108,7 @@ def _listing(repo: str) -> _Listing:
 
 
 def _listing_failure(repo: str, error: Exception) -> UsageError:
+    """Build the error for a failed listing: the data set is unknown, or the hub is unreachable."""
     from huggingface_hub import constants
     from huggingface_hub.errors import HFValidationError
 
@@ -114,6 +126,7 @@ def _listing_failure(repo: str, error: Exception) -> UsageError:
 
 
 def _fetch(repo: str, listing: _Listing, names: list[str]) -> list[Path]:
+    """Download the files `names`, or take them from the cache, and check that each is whole."""
     import pyarrow
     import pyarrow.parquet
     from huggingface_hub import constants, hf_hub_download
@@ -134,7 +147,7 @@ def _fetch(repo: str, listing: _Listing, names: list[str]) -> list[Path]:
                 f"Try again, {_LOCAL_COPY}.",
             ) from None
         try:
-            pyarrow.parquet.read_metadata(path)  # It is at the end, so half a file has none.
+            pyarrow.parquet.read_metadata(path)  # A truncated file lacks this footer.
         except (pyarrow.ArrowException, OSError) as error:
             raise _discard(path, error) from None
         paths.append(path)
@@ -142,7 +155,7 @@ def _fetch(repo: str, listing: _Listing, names: list[str]) -> list[Path]:
 
 
 def _discard(path: Path, error: BaseException) -> UsageError:
-    """Take a damaged file out of the cache, where it is a link to a blob."""
+    """Remove a damaged download from the cache, both its link and its blob, and return the error to raise."""
     with suppress(OSError):
         path.resolve().unlink()
         path.unlink(missing_ok=True)
@@ -154,10 +167,12 @@ def _discard(path: Path, error: BaseException) -> UsageError:
 
 
 def http_status(error: BaseException) -> int | None:
+    """Return the HTTP status code of a failed request, or None if there was no response."""
     return getattr(getattr(error, "response", None), "status_code", None)
 
 
 def cause_of(error: BaseException) -> str:
+    """Summarise a network or file error in a few words, for use inside a message."""
     if status := http_status(error):
         return f"HTTP status {status}"
     return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__

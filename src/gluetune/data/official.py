@@ -1,11 +1,11 @@
-"""The files that GLUE and SuperGLUE distribute, read into records of the hub's shape."""
+"""Reading the official GLUE and SuperGLUE files into records that have the same columns as the hub's."""
 
 import json
 from collections.abc import Iterator
 from pathlib import Path
 
 from gluetune.data import treebank
-from gluetune.data.records import CATEGORIES, MALFORMED, Faults, Record
+from gluetune.data.records import CATEGORIES, MALFORMED, Record, RowProblems
 from gluetune.errors import UsageError
 from gluetune.tasks.benchmark import Benchmark
 from gluetune.tasks.treebank import TREEBANKS
@@ -31,7 +31,7 @@ _HUB_COLUMNS = {
 
 
 def locate(benchmark: Benchmark, folder: Path, split: str) -> Path:
-    """Where a split's file belongs in the benchmark's own folder."""
+    """Return the path at which the official layout keeps a split, inside the benchmark's `folder`."""
     if benchmark.name in TREEBANKS:
         return treebank.locate(folder, split)
     if benchmark.name == "glue/ax":
@@ -45,13 +45,14 @@ def locate(benchmark: Benchmark, folder: Path, split: str) -> Path:
     return folder / f"{split.replace('validation', 'val')}.jsonl"
 
 
-def read(benchmark: Benchmark, path: Path, faults: Faults) -> Iterator[tuple[int, Record]]:
-    """Yield each record with the number of its line."""
+def read(benchmark: Benchmark, path: Path, problems: RowProblems) -> Iterator[tuple[int, Record]]:
+    """Yield each record of an official file with its line number, and report bad lines to `problems`."""
     reader = _read_tsv if path.suffix == ".tsv" else _read_json_lines
-    return reader(benchmark, path, faults)
+    return reader(benchmark, path, problems)
 
 
 def _lines(path: Path) -> Iterator[tuple[int, str]]:
+    """Yield the number and text of each line of a UTF-8 file that is not empty."""
     # Read as bytes: only a line feed ends a row, and an undecodable line can be named.
     try:
         with path.open("rb") as file:
@@ -68,7 +69,8 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
         ) from None
 
 
-def _read_tsv(benchmark: Benchmark, path: Path, faults: Faults) -> Iterator[tuple[int, Record]]:
+def _read_tsv(benchmark: Benchmark, path: Path, problems: RowProblems) -> Iterator[tuple[int, Record]]:
+    """Yield the records of one of GLUE's TSV files, skipping lines with the wrong number of columns."""
     # Not the csv module: quote marks are ordinary characters here, and honouring them merges rows.
     lines = _lines(path)
     if benchmark.name == "glue/cola" and path.stem != "test":
@@ -81,7 +83,7 @@ def _read_tsv(benchmark: Benchmark, path: Path, faults: Faults) -> Iterator[tupl
     for position, (number, line) in enumerate(lines):
         cells = line.split("\t")
         if len(cells) != len(header):
-            faults.skip(number, ValueError(f"it has {len(cells)} columns, not {len(header)}"))
+            problems.skip(number, ValueError(f"it has {len(cells)} columns, not {len(header)}"))
             continue
         record: Record = {name: cells[column] for name, column in columns.items()}
         record.setdefault("idx", position)
@@ -89,6 +91,7 @@ def _read_tsv(benchmark: Benchmark, path: Path, faults: Faults) -> Iterator[tupl
 
 
 def _wanted_columns(benchmark: Benchmark, header: list[str], path: Path) -> dict[str, int]:
+    """Map the hub's name of each column that is needed to its position in a GLUE file's `header`."""
     fields = benchmark.task.fields
     renamed = _HUB_COLUMNS
     if "premise" in fields:
@@ -103,48 +106,52 @@ def _wanted_columns(benchmark: Benchmark, header: list[str], path: Path) -> dict
     return {name: columns[name] for name in (*fields, "idx", "label", *CATEGORIES) if name in columns}
 
 
-def _read_json_lines(benchmark: Benchmark, path: Path, faults: Faults) -> Iterator[tuple[int, Record]]:
-    flatten = _NESTED.get(benchmark.name, lambda entry: [entry])
+def _read_json_lines(benchmark: Benchmark, path: Path, problems: RowProblems) -> Iterator[tuple[int, Record]]:
+    """Yield the records of one of SuperGLUE's JSON Lines files, where a line may hold several."""
+    flatten = _NESTED.get(benchmark.name, lambda item: [item])
     for number, line in _lines(path):
         try:
             records = flatten(_json_object(line))
         except MALFORMED as error:
-            faults.skip(number, error)
+            problems.skip(number, error)
             continue
         for record in records:
             yield number, record
 
 
 def _json_object(line: str) -> Record:
+    """Parse a line as a JSON object, and raise `ValueError` with the reason if it is not one."""
     try:
-        entry = json.loads(line)
+        item = json.loads(line)
     except json.JSONDecodeError as error:
         raise ValueError(f"it is not valid JSON from column {error.colno}") from None
-    if not isinstance(entry, dict):
+    if not isinstance(item, dict):
         raise ValueError("it is not a JSON object")
-    return entry
+    return item
 
 
-def _multirc_answers(entry: Record) -> list[Record]:
-    passage = entry["passage"]
+def _multirc_answers(item: Record) -> list[Record]:
+    """Flatten a MultiRC passage into one record for each candidate answer to each question."""
+    passage = item["passage"]
     return [
         {
             "paragraph": passage["text"],
             "question": question["question"],
             "answer": answer["text"],
             "label": answer.get("label"),
-            "idx": {"paragraph": entry["idx"], "question": question["idx"], "answer": answer["idx"]},
+            "idx": {"paragraph": item["idx"], "question": question["idx"], "answer": answer["idx"]},
         }
         for question in passage["questions"]
         for answer in question["answers"]
     ]
 
 
-def _record_queries(entry: Record) -> list[Record]:
-    text = entry["passage"]["text"]
+def _record_queries(item: Record) -> list[Record]:
+    """Flatten a ReCoRD passage into one record for each of its queries."""
+    text = item["passage"]["text"]
     mentions = [
         {"text": text[entity["start"] : entity["end"] + 1], "start": entity["start"]}  # Ends are inclusive.
-        for entity in entry["passage"]["entities"]
+        for entity in item["passage"]["entities"]
     ]
     return [
         {
@@ -152,14 +159,14 @@ def _record_queries(entry: Record) -> list[Record]:
             "query": query["query"],
             "entity_spans": mentions,
             "answers": [answer["text"] for answer in query.get("answers", ())],
-            "idx": {"passage": entry["idx"], "query": query["idx"]},
+            "idx": {"passage": item["idx"], "query": query["idx"]},
         }
-        for query in entry["qas"]
+        for query in item["qas"]
     ]
 
 
 _NESTED = {
     "superglue/multirc": _multirc_answers,
     "superglue/record": _record_queries,
-    "superglue/wsc": lambda entry: [{**entry, **entry["target"]}],
+    "superglue/wsc": lambda item: [{**item, **item["target"]}],
 }

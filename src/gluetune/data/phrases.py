@@ -20,13 +20,14 @@ def sentences_and_phrases(texts: Sequence[str]) -> dict[int, list[int]]:
     # Longest first, so that a phrase is known as one before its own turn comes.
     for text in sorted(rows_by_text, key=len, reverse=True):
         if text not in contained:
-            phrases = rows_by_text.keys() & _runs_of_words(text)
+            phrases = rows_by_text.keys() & _word_ngrams(text)
             contained |= phrases
             rows = sorted(row for phrase in phrases for row in rows_by_text[phrase])
             sentences.update(dict.fromkeys(rows_by_text[text], rows))
     return dict(sorted(sentences.items()))
 
 
-def _runs_of_words(text: str) -> Iterator[str]:
+def _word_ngrams(text: str) -> Iterator[str]:
+    """Yield every sequence of consecutive words in `text`."""
     edges = [0, *accumulate(len(word) + 1 for word in text.split(" "))]
     return (text[start : end - 1] for first, start in enumerate(edges) for end in edges[first + 1 :])

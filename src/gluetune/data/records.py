@@ -1,13 +1,15 @@
-"""A benchmark's rows become examples here, whichever source they came from.
+"""Converting a benchmark's records into examples.
 
-A record is one row in the hub's shape. The official files are read into the same shape, so the two
-sources cannot drift apart.
+A record is one row with the hub's columns. The official files are read into the same form, so the two sources
+cannot drift apart.
 """
 
+import re
 from collections.abc import Callable, Iterable
+from functools import partial
+from string import punctuation
 from typing import Any
 
-from gluetune.data import spans
 from gluetune.data.tables.cells import has_half_character
 from gluetune.errors import UsageError
 from gluetune.messages import Notice, first_few
@@ -22,11 +24,14 @@ CATEGORIES = ("lexical-semantics", "predicate-argument-structure", "logic", "kno
 MALFORMED = (KeyError, TypeError, ValueError)
 
 _HIDDEN = (None, "", -1)
-_SHOWN = 3
+_first_few = partial(first_few, most=3, between="; ")
 
 
-class Faults:
-    """What was wrong with the rows of one source."""
+class RowProblems:
+    """Collects the malformed rows of one file, so that they are reported in one warning.
+
+    `source` names the file in messages, and `unit` is `line` or `row`.
+    """
 
     def __init__(self, source: str, unit: str) -> None:
         self._source = source
@@ -35,13 +40,16 @@ class Faults:
         self._unaligned: list[str] = []
 
     def skip(self, number: int, error: Exception) -> None:
+        """Note that row `number` is left out because of `error`."""
         reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
         self._skipped.append(f"{self._unit} {number}: {reason}")
 
     def unaligned(self, row_id: str, phrase: str) -> None:
+        """Note that a row marks a phrase that its text does not contain."""
         self._unaligned.append(f"idx {row_id}: {phrase!r}")
 
     def notices(self) -> list[Notice]:
+        """Return a warning for each kind of problem that was noted."""
         notices = []
         if self._skipped:
             message = f"Skipped {len(self._skipped):,} malformed row(s) of {self._source}"
@@ -55,22 +63,26 @@ class Faults:
         return notices
 
     def nothing_usable(self) -> UsageError:
+        """Build the error for a file in which every row was skipped."""
         detail = f" ({_first_few(self._skipped)})" if self._skipped else ""
         return UsageError(
             "bad_data", f"{self._source} has no usable rows{detail}. Replace it with the official file."
         )
 
 
-def _first_few(items: list[str]) -> str:
-    return first_few(items, _SHOWN, "; ")
-
-
 def to_examples(
-    task: Task, records: Iterable[tuple[int, Record]], faults: Faults, *, need_labels: bool
+    task: Task, records: Iterable[tuple[int, Record]], problems: RowProblems, *, need_labels: bool
 ) -> list[Example]:
-    """Convert numbered records, leaving out those that `faults` is told about."""
+    """Convert records into examples, and refuse a file that has no usable one.
+
+    Args:
+        task: Says which columns are the texts, and what the labels may be.
+        records: Each record with its number in the file.
+        problems: Is told of each malformed record, which is left out.
+        need_labels: Whether a record without a label counts as malformed.
+    """
     read_label = _label_reader(task)
-    read_particulars = _PARTICULARS.get(task.name, _plain)
+    read_extras = _EXTRA_ATTRIBUTES.get(task.name, lambda record, problems: {})
     examples: dict[str, Example] = {}
     for number, record in records:
         try:
@@ -78,18 +90,20 @@ def to_examples(
             if label is None and need_labels:
                 raise ValueError("it has no label")
             fields = {name: _text(record, name) for name in task.fields}
-            example = Example(fields=fields, label=label, **read_particulars(record, faults))
+            extras: dict[str, Any] = {"id": str(record["idx"]), **read_extras(record, problems)}
+            example = Example(fields=fields, label=label, **extras)
             if example.id in examples:
                 raise ValueError(f"an earlier row has the id {example.id}")
             examples[example.id] = example
         except MALFORMED as error:
-            faults.skip(number, error)
+            problems.skip(number, error)
     if not examples:
-        raise faults.nothing_usable()
+        raise problems.nothing_usable()
     return list(examples.values())
 
 
 def _text(record: Record, name: str) -> str:
+    """Return a record's text field, and raise `ValueError` if it is not a valid string."""
     text = record[name]
     if not isinstance(text, str):
         raise ValueError(f"its {name} is {text!r}, not text")
@@ -99,10 +113,10 @@ def _text(record: Record, name: str) -> str:
 
 
 def _label_reader(task: Task) -> Callable[[Record], Label | None]:
+    """Return a function that reads a record's label, which gives None if a test set hides it."""
     if task.kind == "entity":
         return lambda record: tuple(sorted(set(record.get("answers") or ()))) or None
-    if task.bounds is not None:
-        bounds = task.bounds
+    if (bounds := task.bounds) is not None:
         return lambda record: _number(record.get("label"), bounds)
 
     # A class is written as its name, as its position in the hub's order, or as a JSON boolean.
@@ -120,6 +134,7 @@ def _label_reader(task: Task) -> Callable[[Record], Label | None]:
 
 
 def _number(written: Any, bounds: tuple[float, float]) -> float | None:
+    """Parse a regression label, and raise `ValueError` if it is outside `bounds`."""
     if written in _HIDDEN:
         return None
     value = round(float(written), 5)  # The hub stores float32, in which 3.8 is 3.79999995.
@@ -128,39 +143,33 @@ def _number(written: Any, bounds: tuple[float, float]) -> float | None:
     return value
 
 
-# Each function below gives what an `Example` has besides its fields and label.
+# Each function below returns the attributes of an `Example` that are particular to one benchmark.
 
 
-def _plain(record: Record, faults: Faults) -> dict[str, Any]:
-    return {"id": str(record["idx"])}
-
-
-def _diagnostic(record: Record, faults: Faults) -> dict[str, Any]:
+def _diagnostic(record: Record, problems: RowProblems) -> dict[str, Any]:
     tags = {column: _text(record, column) for column in CATEGORIES if record.get(column)}
-    return {"id": str(record["idx"]), "tags": tags or None}
+    return {"tags": tags or None}
 
 
-def _minimal_pair(record: Record, faults: Faults) -> dict[str, Any]:
+def _minimal_pair(record: Record, problems: RowProblems) -> dict[str, Any]:
     # Rows 2k and 2k + 1 are a pair. Despite its name, `pair_id` differs in every row.
-    return {"id": str(record["idx"]), "group": str(int(record["idx"]) // 2)}
+    return {"group": str(int(record["idx"]) // 2)}
 
 
-def _copa(record: Record, faults: Faults) -> dict[str, Any]:
+def _copa(record: Record, problems: RowProblems) -> dict[str, Any]:
     if record["question"] not in ("cause", "effect"):
         raise ValueError(f"its question {record['question']!r} is neither cause nor effect")
-    return {"id": str(record["idx"]), "choices": (record["choice1"], record["choice2"])}
+    return {"choices": (record["choice1"], record["choice2"])}
 
 
-def _multirc(record: Record, faults: Faults) -> dict[str, Any]:
+def _multirc(record: Record, problems: RowProblems) -> dict[str, Any]:
     idx = record["idx"]
-    return {
-        "id": str(idx["answer"]),
-        "group": str(idx["paragraph"]),
-        "tags": {"question": str(idx["question"])},
-    }
+    tags = {"question": str(idx["question"])}
+    return {"id": str(idx["answer"]), "group": str(idx["paragraph"]), "tags": tags}
 
 
-def _record(record: Record, faults: Faults) -> dict[str, Any]:
+def _record(record: Record, problems: RowProblems) -> dict[str, Any]:
+    """Return a ReCoRD query's id, its passage as the group, and the passage's entities as the choices."""
     # The hub's `entities` column is an unordered set, so the order comes from the spans.
     mentions = record["entity_spans"]
     if isinstance(mentions, dict):  # Versions of `datasets` differ: a struct of lists, or a list of structs.
@@ -176,29 +185,31 @@ def _record(record: Record, faults: Faults) -> dict[str, Any]:
     }
 
 
-def _wic(record: Record, faults: Faults) -> dict[str, Any]:
+def _wic(record: Record, problems: RowProblems) -> dict[str, Any]:
+    """Return the span of the target word in each of WiC's two sentences."""
     # `word` is a lemma, so only the offsets can say where it stands.
     marked = tuple(Span(f"sentence{n}", record[f"start{n}"], record[f"end{n}"]) for n in (1, 2))
     for field, start, end in marked:
         if not 0 <= start < end <= len(record[field]):
             raise ValueError(f"characters {start} to {end} are not inside its {field}")
-    return {"id": str(record["idx"]), "spans": marked}
+    return {"spans": marked}
 
 
-def _wsc(record: Record, faults: Faults) -> dict[str, Any]:
+def _wsc(record: Record, problems: RowProblems) -> dict[str, Any]:
+    """Return the spans of WSC's noun phrase and pronoun."""
     row_id, text = str(record["idx"]), record["text"]
     marked = []
     for span in ("span1", "span2"):
         word_index, phrase = record[f"{span}_index"], record[f"{span}_text"]
-        found = spans.align(text, word_index, phrase)
+        found = _find_phrase(text, word_index, phrase)
         if found is None:
-            faults.unaligned(row_id, phrase)
-            found = spans.words_at(text, word_index, max(1, len(phrase.split())))
+            problems.unaligned(row_id, phrase)
+            found = _word_span(text, word_index, max(1, len(phrase.split())))
         marked.append(Span("text", *found))
-    return {"id": row_id, "spans": tuple(marked)}
+    return {"spans": tuple(marked)}
 
 
-_PARTICULARS = {
+_EXTRA_ATTRIBUTES = {
     "glue/ax": _diagnostic,
     "superglue/axb": _diagnostic,
     "superglue/axg": _minimal_pair,
@@ -208,3 +219,26 @@ _PARTICULARS = {
     "superglue/wic": _wic,
     "superglue/wsc": _wsc,
 }
+
+
+def _find_phrase(text: str, word_index: int, phrase: str) -> tuple[int, int] | None:
+    """Return the start and end of the occurrence of `phrase` that is nearest to word `word_index`, or None.
+
+    WSC's phrases differ from its texts in case, white space and outer punctuation, and an index can be one
+    word off, so neither the phrase nor the index is enough alone.
+    """
+    words = phrase.strip().strip(punctuation).split()
+    if not words:
+        return None
+    pattern = r"(?<!\w)" + r"\s+".join(map(re.escape, words)) + r"(?!\w)"
+    expected, _ = _word_span(text, word_index, 1)
+    occurrences = (match.span() for match in re.finditer(pattern, text, re.IGNORECASE))
+    return min(occurrences, key=lambda span: abs(span[0] - expected), default=None)
+
+
+def _word_span(text: str, word_index: int, count: int) -> tuple[int, int]:
+    """Return the start and end of `count` words from `word_index` on, which is clamped to the text."""
+    words = text.split(" ")
+    first = max(0, min(word_index, len(words) - 1))
+    start = sum(len(word) + 1 for word in words[:first])
+    return start, start + len(" ".join(words[first : first + count]))

@@ -1,4 +1,4 @@
-"""Seeded draws from a split. Each depends on its arguments alone, and keeps the rows in their order."""
+"""Seeded subsampling, hold-out splits and cross-validation folds. Every result keeps the rows' order."""
 
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
@@ -20,9 +20,10 @@ _SHORTFALLS_SHOWN = 5
 
 
 def limit(split: Split, n: int, seed: int, *, whole_groups: bool = False) -> Split:
-    """Draw `n` rows uniformly. With the same seed, a smaller draw is part of a larger one.
+    """Sample `n` rows uniformly, for `--limit`. With the same seed, a smaller sample is part of a larger one.
 
-    A grouped metric needs `whole_groups`: as many groups as fit in `n` rows, and at least one.
+    With `whole_groups`, which a grouped metric needs, take as many groups as fit in `n` rows, and at least
+    one.
     """
     if n < 1:
         raise UsageError("bad_limit", f"--limit is {n}, which leaves no rows. Give 1 or more.")
@@ -42,7 +43,7 @@ def limit(split: Split, n: int, seed: int, *, whole_groups: bool = False) -> Spl
 
 
 def halves(split: Split, seed: int) -> tuple[Split, Split]:
-    """Half of the rows, rounded down, and the rest. Groups stay whole."""
+    """Divide a split at random into half of its rows, rounded down, and the rest. Groups stay whole."""
     first = limit(split, max(1, len(split) // 2), seed, whole_groups=True)
     taken = set(map(id, first.examples))
     rest = _subset(split, (row for row, example in enumerate(split.examples) if id(example) not in taken))
@@ -54,7 +55,7 @@ def halves(split: Split, seed: int) -> tuple[Split, Split]:
 
 
 def shots(task: Task, split: Split, k: int, seed: int) -> Split:
-    """Draw `k` rows of each class. A row with several labels counts towards each of them."""
+    """Sample `k` rows of each class, for few-shot training. A row with several labels counts towards each."""
     if not task.classes:
         raise UsageError(
             "no_classes",
@@ -65,7 +66,7 @@ def shots(task: Task, split: Split, k: int, seed: int) -> Split:
         raise UsageError("bad_shots", f"--shots is {k}, which leaves no rows. Give 1 or more.")
     wanted = Counter(dict.fromkeys(task.classes, k))
     drawn = []
-    for row in np.random.default_rng(seed).permutation(list(_drawable(task, split))).tolist():
+    for row in np.random.default_rng(seed).permutation(list(_eligible_rows(task, split))).tolist():
         classes = units.classes_of(task, split.examples[row])
         if any(wanted[name] > 0 for name in classes):
             drawn.append(row)
@@ -86,27 +87,31 @@ def hold_out(
     at_most: int | None = None,
     join_near_copies: bool = True,
 ) -> tuple[Split, Split]:
-    """Return the rows kept for training, and a stratified `fraction` held out as the split `name`.
+    """Hold out a stratified sample of a split, such as for validation.
 
-    Groups, copies and near-copies stay on one side, and every class keeps a row for training. `at_most` caps
-    the held rows, unless the smallest group exceeds it. Where rows are phrases of sentences, that fraction
-    of the sentences is held out, and their phrases are on neither side.
+    Groups, copies and near-copies stay on one side, and every class keeps a row for training. Where rows are
+    phrases of sentences, sentences are held out, and their phrases are on neither side.
+
+    Args:
+        fraction: The part of the rows to hold out, between 0 and 1.
+        name: The name of the held-out split.
+        at_most: Caps the held-out rows, unless the smallest group exceeds it.
+        join_near_copies: Whether rows that differ only in their numbers stay together.
+
+    Returns:
+        The rows that are kept for training, and those that are held out.
     """
     if not 0 < fraction < 1:
         raise UsageError(
             "bad_fraction", f"Cannot hold out {fraction} of the rows. Give a fraction between 0 and 1."
         )
-    drawable = _drawable(task, split)
-    target = fraction * len(drawable) if at_most is None else min(fraction * len(drawable), at_most)
+    eligible = _eligible_rows(task, split)
+    target = fraction * len(eligible) if at_most is None else min(fraction * len(eligible), at_most)
     near_copies = _near_copies(task, split) if join_near_copies else None
-    candidates = units.inseparable(task, split.examples, drawable, near_copies)
+    candidates = units.inseparable(task, split.examples, eligible, near_copies)
     strata = units.shuffled_strata(task, split.examples, candidates, np.random.default_rng(seed))
     held = _take_evenly([unit for stratum in strata for unit in stratum], target, at_most or len(split))
-    if not held:
-        raise _too_few(task, split, "hold any out", "Add rows, or give a validation file with --validation.")
-    removed = {phrase for row in held for phrase in drawable[row]}
-    kept = _subset(split, (row for row in range(len(split)) if row not in removed))
-    return kept, Split(name, _subset(split, held).examples, full_size=len(held))
+    return _divided(task, split, held, name, {phrase for row in held for phrase in eligible[row]})
 
 
 def hold_out_by_hash(
@@ -142,45 +147,50 @@ def hold_out_by_hash(
 
 
 def hold_out_privately(task: Task, split: Split, fraction: float, seed: int) -> tuple[Split, Split]:
-    """Return training and validation rows, where no row has a say in another row's side.
+    """Split a table into training and validation rows, deciding each row's side from that row alone.
 
-    Differential privacy needs that: adding one row to the table must change at most one training row.
-    Rows that differ only by their numbers go to one side, whatever their labels.
+    Differential privacy needs that: adding one row to the table must change at most one training row. Rows
+    that differ only by their numbers go to one side, whatever their labels.
     """
-    keys = zip(split.examples, independent_hashes(split.examples).template.tolist(), strict=True)
-    held = [
-        row for row, (example, text) in enumerate(keys) if _uniform(seed, example.group or text) < fraction
-    ]
+    templates = independent_hashes(split.examples).template.tolist()
+    keys = [example.group or template for example, template in zip(split.examples, templates, strict=True)]
+    held = [row for row, key in enumerate(keys) if _uniform(seed, key) < fraction]
     return _divided(task, split, held)
 
 
 def _uniform(seed: int, key: str | int) -> float:
-    """Return a number from 0 to 1 that depends on the arguments alone."""
+    """Hash `seed` and `key` to a number that is uniform between 0 and 1."""
     return int.from_bytes(blake2b(ascii((seed, key)).encode(), digest_size=8).digest()) / 2**64
 
 
-def _divided(task: Task, split: Split, held: Sequence[int]) -> tuple[Split, Split]:
+def _divided(
+    task: Task, split: Split, held: Sequence[int], name: str = "validation", dropped: Iterable[int] = ()
+) -> tuple[Split, Split]:
+    """Return the training rows, and the `held` rows as the split `name`. Training also loses `dropped`."""
     if not 0 < len(held) < len(split):
         raise _too_few(task, split, "hold any out", "Add rows, or give a validation file with --validation.")
-    kept = _subset(split, set(range(len(split))).difference(held))
-    return kept, Split("validation", _subset(split, held).examples, full_size=len(held))
+    kept = _subset(split, set(range(len(split))).difference(held, dropped))
+    return kept, Split(name, _subset(split, held).examples, full_size=len(held))
 
 
 def _near_copies(task: Task, split: Split) -> Hashes | None:
-    """A benchmark's rows are divided as they always were, so that its figures stay comparable."""
+    """Return hashes that are equal for a table's near-copies, or None for a benchmark.
+
+    A benchmark's near-copies are not kept together, so that its scores stay comparable between releases.
+    """
     return row_hashes(split.examples).labelled_template if task.columns else None
 
 
 def folds(task: Task, split: Split, k: int, seed: int) -> list[NDArray[np.intp]]:
-    """The row numbers that each of `k` stratified folds holds out; it trains on all the others.
+    """Assign the rows to `k` stratified folds, and return the row numbers that each fold holds out.
 
     Groups, copies and near-copies share a fold, and a phrase is in the fold of a sentence that contains it.
     Rows whose class would vanish from training with them are in no fold.
     """
     if k < 2:
         raise UsageError("bad_folds", f"Cannot cross-validate with {k} fold(s). Give 2 or more.")
-    drawable = _drawable(task, split)
-    candidates = units.inseparable(task, split.examples, drawable, _near_copies(task, split))
+    eligible = _eligible_rows(task, split)
+    candidates = units.inseparable(task, split.examples, eligible, _near_copies(task, split))
     counts = units.count_by_class(candidates)
     candidates = [unit for unit in candidates if all(counts[name] > 1 for name in unit.classes)]
     if len(candidates) < k:
@@ -195,19 +205,26 @@ def folds(task: Task, split: Split, k: int, seed: int) -> list[NDArray[np.intp]]
             from_stratum[emptiest] += len(unit.rows)
             sizes[emptiest] += len(unit.rows)
             for row in unit.rows:
-                fold_of[drawable[row]] = emptiest
+                fold_of[eligible[row]] = emptiest
     return [np.flatnonzero(fold_of == fold) for fold in range(k)]
 
 
-def _drawable(task: Task, split: Split) -> dict[int, list[int]]:
-    """The rows that are like those a model is scored on, each with the rows whose text it gives away."""
+def _eligible_rows(task: Task, split: Split) -> dict[int, list[int]]:
+    """Map each row that may be sampled to the rows that must leave training if it is held out.
+
+    That is only the row itself, except in SST, where sentences are sampled and take their phrases along.
+    """
     if task.has_phrases:
         return sentences_and_phrases([example.fields[task.fields[0]] for example in split.examples])
     return {row: [row] for row in range(len(split))}
 
 
 def _take_evenly(ordered: list[Unit], target: float, ceiling: int) -> list[int]:
-    """Take about `target` rows at even intervals along `ordered`, so that each stratum gives its share."""
+    """Pick units at even intervals along `ordered` until about `target` rows are taken, and return those.
+
+    As `ordered` is sorted by stratum, each stratum contributes in proportion to its size. No class loses its
+    last unit, and `ceiling` is exceeded only if no unit fits under it.
+    """
     units_left = units.count_by_class(ordered)
     total = sum(len(unit.rows) for unit in ordered)
     taken: list[int] = []
@@ -216,6 +233,7 @@ def _take_evenly(ordered: list[Unit], target: float, ceiling: int) -> list[int]:
         return len(taken) + len(unit.rows) < total and all(units_left[name] > 1 for name in unit.classes)
 
     def take(unit: Unit, quota: float) -> bool:
+        """Take a unit if it fits the `quota` so far and can be spared, and return whether it did."""
         size = len(unit.rows)
         if len(taken) + size / 2 > quota or len(taken) + size > ceiling or not can_spare(unit):
             return False
@@ -228,7 +246,7 @@ def _take_evenly(ordered: list[Unit], target: float, ceiling: int) -> list[int]:
         seen += len(unit.rows)
         if not take(unit, target * seen / total):
             passed_over.append(unit)
-    # A large unit late in the order leaves its share unfilled.
+    # A large unit late in the order leaves the target unmet, so smaller ones make up for it.
     for unit in reversed(passed_over):
         take(unit, target)
     return taken or min((unit.rows for unit in reversed(ordered) if can_spare(unit)), key=len, default=[])
@@ -239,6 +257,7 @@ def _subset(split: Split, rows: Iterable[int]) -> Split:
 
 
 def _too_few(task: Task, split: Split, purpose: str, remedy: str) -> UsageError:
+    """Build the error for a split that has too few separable rows to do `purpose`."""
     return UsageError(
         "too_few_rows",
         f"The {len(split):,} row(s) of {task.name} are too few to {purpose}: groups, repeated texts and "

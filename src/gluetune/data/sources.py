@@ -1,4 +1,4 @@
-"""The one door to data: whatever a user may give as a TASK."""
+"""The entry point for loading data: it opens whatever a user may give as a TASK."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
@@ -10,10 +10,10 @@ from typing import Any, Unpack
 from gluetune.data import hub
 from gluetune.data.benchmarks import open_benchmark
 from gluetune.data.dataset import Dataset
+from gluetune.data.tables.class_folders import ClassFolders
 from gluetune.data.tables.folders import ALL, split_parts, usual_name
-from gluetune.data.tables.formats.class_folders import ClassFolders
-from gluetune.data.tables.formats.parallel import ParallelFiles
 from gluetune.data.tables.options import TableOptions, flag, given
+from gluetune.data.tables.parallel_files import ParallelFiles
 from gluetune.data.tables.reading import STANDARD_INPUT, SUFFIXES, checked, read_pieces
 from gluetune.data.tables.splits import SplitTables
 from gluetune.data.tables.table import Table
@@ -36,14 +36,19 @@ def open_dataset(
     allow_unknown: bool = False,
     **options: Unpack[TableOptions],
 ) -> Dataset:
-    """Open a benchmark, `example/tickets`, a file, a folder of splits, `hf://owner/name` or rows in memory.
+    """Open a benchmark or a table as a task with its splits.
 
-    A benchmark brings its own task. For a table:
+    A benchmark brings its own task. A table's task is inferred from its columns, unless `like` is given.
 
-    - `like` is the task that a model learned. The table is fitted to it, and it is the dataset's task.
-    - `labels=False` needs and reads no labels, and keeps every row.
-    - `keep` names further columns, for `Example.tags`.
-    - `allow_unknown` keeps a label that `like` does not have, with a warning, unless most rows have one.
+    Args:
+        source: A benchmark's name, `example/tickets`, a file, a folder of splits, `hf://owner/name`, or rows
+            in memory.
+        data_dir: The folder of the benchmarks' official files.
+        like: The task that a model learned. A table is read to fit it, and it becomes the dataset's task.
+        labels: If False, a table needs no labels, none are read, and every row is kept.
+        keep: Further columns to copy into `Example.tags`.
+        allow_unknown: Keep a label that `like` does not have, with a warning, unless most rows have one.
+        **options: How to read a table, such as its `text` and `label` columns.
     """
     if benchmark := _benchmark(source, data_dir, options):
         return benchmark
@@ -58,19 +63,25 @@ def stream_examples(
     notices: list[Notice] | None = None,
     **options: Unpack[TableOptions],
 ) -> Iterator[tuple[Example, dict[str, Any]]]:
-    """Every row of a table in order, with its own columns, without holding them all in memory.
+    """Iterate over a table's rows for prediction, without holding them all in memory.
 
     Mistakes that the first rows reveal are raised by this call, so make it before loading a model.
-    Warnings about the file are added to `notices` as its rows are read or, without that, are logged.
+
+    Args:
+        source: Any table that `open_dataset` takes.
+        like: The task that the model learned.
+        split: Which split of a folder to read. The default is the one that would be scored.
+        notices: Collects warnings about the file as its rows are read. Without it, they are logged.
+
+    Returns:
+        Each row in order, as an unlabelled example and as its original cells by column.
     """
-
-    def log_warning(notice: Notice) -> None:
-        log.warning("%s", notice.message)
-
-    return _tables(source, options, like).stream(split, log_warning if notices is None else notices.append)
+    warn = notices.append if notices is not None else lambda notice: log.warning("%s", notice.message)
+    return _tables(source, options, like).stream(split, warn)
 
 
 def _benchmark(source: Any, data_dir: Path | None, options: TableOptions) -> Dataset | None:
+    """Open `source` if it names a benchmark, and refuse table options for it. Otherwise return None."""
     if not isinstance(source, str) or (benchmark := catalog.find(source)) is None:
         return None
     if refused := [option for option in given(options) if option != "classes"]:
@@ -83,13 +94,14 @@ def _benchmark(source: Any, data_dir: Path | None, options: TableOptions) -> Dat
 
 
 def _tables(source: Any, options: TableOptions, like: Task | None) -> SplitTables:
+    """Locate the splits of a table, and wrap each in a function that starts reading it."""
     expect = [*like.fields, *(name for names in like.columns.values() for name in names)] if like else []
     separator = like.reading.separator if like and like.reading else None
 
     def read(find_parts: Callable[[], Iterable[Any]]) -> Iterator[Table]:
         for part in find_parts():
             if isinstance(part, ClassFolders | ParallelFiles):
-                yield from checked(str(source), part.pieces(options))
+                yield from checked(str(source), part.chunks(options))
             else:
                 yield from read_pieces(part, options, expect=expect, expect_separator=separator)
 
@@ -98,36 +110,37 @@ def _tables(source: Any, options: TableOptions, like: Task | None) -> SplitTable
 
 
 def _locate(source: Any) -> tuple[str, Mapping[str, Callable[[], Iterable[Any]]]]:
-    """The task's name and, for each split, a function that fetches its tables."""
+    """Return the task's name and, for each split, a function that returns its files or rows in memory."""
     if isinstance(source, Mapping) and source and all(map(_is_frame, source.values())):
         return "table", {usual_name(split): partial(list, [rows]) for split, rows in source.items()}
     if not isinstance(source, str | PathLike):
         return "table", {ALL: lambda: [source]}
-    spelled = str(source)
-    if spelled == STANDARD_INPUT:
-        return "stdin", {ALL: lambda: [spelled]}
-    if spelled.startswith(HUB_PREFIX):
-        return _locate_on_hub(spelled)
-    path = EXAMPLES.get(spelled) or Path(source).expanduser()
+    typed = str(source)
+    if typed == STANDARD_INPUT:
+        return "stdin", {ALL: lambda: [typed]}
+    if typed.startswith(HUB_PREFIX):
+        return _locate_on_hub(typed)
+    path = EXAMPLES.get(typed) or Path(source).expanduser()
     try:
         if path.is_dir():
-            name = spelled if spelled in EXAMPLES else path.resolve().name
+            name = typed if typed in EXAMPLES else path.resolve().name
             return name, {split: partial(list, files) for split, files in split_parts(path).items()}
         if path.exists():
             return path.stem, {ALL: lambda: [path]}
-        raise _not_found(spelled, path)
+        raise _not_found(typed, path)
     except OSError as error:
         raise UsageError(
-            "unreadable_file", f"{spelled[:200]} cannot be read: {error.strerror}. Check the path."
+            "unreadable_file", f"{typed[:200]} cannot be read: {error.strerror}. Check the path."
         ) from None
 
 
 def _is_frame(value: Any) -> bool:
-    """Tells a `DatasetDict`, or a dict of DataFrames, from a dict of columns."""
+    """Return whether `value` is a DataFrame or a `datasets.Dataset`, as opposed to one column's cells."""
     return hasattr(value, "features") or hasattr(value, "columns")
 
 
 def _locate_on_hub(address: str) -> tuple[str, Mapping[str, Callable[[], list[Path]]]]:
+    """Return the task's name and the splits' downloaders for an `hf://owner/name[/config]` address."""
     parts = address.removeprefix(HUB_PREFIX).removeprefix("datasets/").strip("/").split("/")
     if len(parts) not in (2, 3) or not all(parts):
         raise UsageError(
@@ -138,7 +151,8 @@ def _locate_on_hub(address: str) -> tuple[str, Mapping[str, Callable[[], list[Pa
     return "/".join(parts[1:]), {usual_name(split): fetch for split, fetch in splits.items()}
 
 
-def _not_found(spelled: str, path: Path) -> UsageError:
+def _not_found(typed: str, path: Path) -> UsageError:
+    """Build the error for a TASK that does not exist, suggesting similar files and benchmarks."""
     is_file = path.suffix.casefold() in SUFFIXES
     tasks = [] if is_file else [*catalog.BENCHMARKS, *EXAMPLES]
     neighbours = sorted(path.parent.iterdir()) if path.parent.is_dir() else []
@@ -147,9 +161,9 @@ def _not_found(spelled: str, path: Path) -> UsageError:
     nearest = [by_last_part[match] for match in get_close_matches(path.name.casefold(), by_last_part)]
     hint = f" Did you mean {' or '.join(nearest)}?" if nearest else ""
     if is_file:
-        return UsageError("missing_file", f"There is no file {spelled}.{hint or ' Check the path.'}")
+        return UsageError("missing_file", f"There is no file {typed}.{hint or ' Check the path.'}")
     return UsageError(
         "unknown_task",
-        f"{spelled!r} is not a known task, a file or a folder.{hint} `gluetune tasks` lists the benchmarks, "
+        f"{typed!r} is not a known task, a file or a folder.{hint} `gluetune tasks` lists the benchmarks, "
         f"and a data set on the hub is written {HUB_PREFIX}owner/name.",
     )

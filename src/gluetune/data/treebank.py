@@ -1,4 +1,4 @@
-"""Reading the sentiment treebank: one tree on each line, in a folder or in its makers' zip."""
+"""Reading the Stanford Sentiment Treebank, which has one tree on each line, from a folder or its zip."""
 
 import re
 import zipfile
@@ -25,22 +25,23 @@ _REMEDY = f"Put {ARCHIVE}, or its three files, in the folder sst-trees of --data
 
 
 def open_treebank(benchmark: Benchmark, data_dir: Path | None) -> Dataset:
-    """`phrases` holds every distinct phrase of the training trees, each with its own parse."""
-    return Dataset(
-        benchmark.task,
-        {name: partial(_split, benchmark, name, data_dir) for name in _FILES},
-        benchmark.scored,
-    )
+    """Open the treebank from `data_dir`, or download it if that is None.
+
+    The extra split `phrases` holds every distinct phrase of the training trees, each with its own parse.
+    """
+    readers = {name: partial(_split, benchmark, name, data_dir) for name in _FILES}
+    return Dataset(benchmark.task, readers, benchmark.scored)
 
 
 def locate(folder: Path, split: str) -> Path:
-    """The split's own file or, failing that, the archive."""
+    """Return the path of a split's text file or, if there is none, of the zip that holds it."""
     name = _FILES[split]
     places = [folder / name, folder / "trees" / name, folder / ARCHIVE, folder.parent / ARCHIVE]
     return next(filter(Path.exists, places), places[0])
 
 
 def _split(benchmark: Benchmark, name: str, data_dir: Path | None) -> Split:
+    """Read one split, leaving out grades that the task has no class for and repeats of a phrase."""
     path = locate(data_dir.expanduser() / benchmark.folder, name) if data_dir else _downloaded()
     classes = benchmark.task.classes
     examples: dict[str, Example] = {}
@@ -48,10 +49,8 @@ def _split(benchmark: Benchmark, name: str, data_dir: Path | None) -> Split:
         for place, (text, label, parse) in enumerate(phrases):
             id = f"{number}.{place}" if name == "phrases" else str(number)
             if label < len(classes):
-                examples.setdefault(
-                    text if name == "phrases" else id,
-                    Example(id, {"sentence": text}, classes[label], parse=parse),
-                )
+                example = Example(id, {"sentence": text}, classes[label], parse=parse)
+                examples.setdefault(text if name == "phrases" else id, example)
     if not examples:
         raise UsageError("bad_data", f"{path} has no trees for {benchmark.name}. {_REMEDY}")
     return Split(name, list(examples.values()), benchmark.sizes.get(name, len(examples)))
@@ -60,6 +59,10 @@ def _split(benchmark: Benchmark, name: str, data_dir: Path | None) -> Split:
 def _trees(
     path: Path, split: str, class_of: tuple[int, ...]
 ) -> Iterator[tuple[int, list[tuple[str, int, str]]]]:
+    """Yield each tree's line number with the `(text, class, parse)` of its sentence, or of all its phrases.
+
+    `class_of` maps the treebank's five grades to the task's class numbers.
+    """
     member = _FILES[split]
 
     def as_class(grade: re.Match[str]) -> str:
@@ -73,14 +76,15 @@ def _trees(
                 parse = _GRADE.sub(as_class, notation)
                 yield number, list(phrases_of(parse)) if split == "phrases" else [whole_of(parse)]
         except ValueError as error:
-            fault = "it is not UTF-8" if isinstance(error, UnicodeError) else error
+            problem = "it is not UTF-8" if isinstance(error, UnicodeError) else error
             place = f"{member} in {path}" if path.suffix == ".zip" else path
             raise UsageError(
-                "bad_data", f"Line {number} of {place} is no tree: {fault}. Restore the file."
+                "bad_data", f"Line {number} of {place} is no tree: {problem}. Restore the file."
             ) from None
 
 
 def _content(path: Path, member: str) -> bytes:
+    """Read a split's bytes from `path`, which is either its text file or the zip that holds `member`."""
     try:
         with (zipfile.Path(path, f"trees/{member}") if path.suffix == ".zip" else path).open("rb") as file:
             content = file.read(_MOST_BYTES + 1)
@@ -93,6 +97,7 @@ def _content(path: Path, member: str) -> bytes:
 
 
 def _downloaded() -> Path:
+    """Return the path of the treebank's zip in the cache, downloading it first if it is not there."""
     import httpx
 
     if not (path := cache_folder() / ARCHIVE).exists():
@@ -100,7 +105,7 @@ def _downloaded() -> Path:
             with replacing(path) as draft:
                 response = httpx.get(ADDRESS, follow_redirects=True, timeout=_TIMEOUT_SECONDS)
                 draft.write_bytes(response.raise_for_status().content)
-                zipfile.ZipFile(draft).close()  # Its directory is at the end, so half a file has none.
+                zipfile.ZipFile(draft).close()  # This fails if the download was cut short.
         except (httpx.HTTPError, OSError, zipfile.BadZipFile) as error:
             cause = str(error).partition("\n")[0]
             raise UsageError(

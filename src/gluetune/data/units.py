@@ -1,4 +1,7 @@
-"""Units are the sets of rows that a split must not separate. Strata are the units that are alike."""
+"""Grouping rows for stratified sampling.
+
+A unit is a set of rows that must stay on one side of a split. A stratum is a set of units with like labels.
+"""
 
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
@@ -13,12 +16,15 @@ _NUMBER_STRATA = 10
 
 
 class Unit(NamedTuple):
+    """Rows that must stay on the same side of a split, because they share a group or a text."""
+
     rows: list[int]
     #: The classes that occur in those rows.
     classes: tuple[str, ...]
 
 
 def classes_of(task: Task, example: Example) -> tuple[str, ...]:
+    """Return the classes that an example is labelled with. Regression and entity tasks have none."""
     if task.kind == "entity" or not isinstance(example.label, str | tuple):
         return ()
     return example.label if isinstance(example.label, tuple) else (example.label,)
@@ -27,13 +33,14 @@ def classes_of(task: Task, example: Example) -> tuple[str, ...]:
 def inseparable(
     task: Task, examples: Sequence[Example], rows: Iterable[int], near_copies: Hashes | None = None
 ) -> list[Unit]:
-    """Join the rows that share a group or a text, directly or through other rows.
+    """Group `rows` into units, joining those that share a group or a text, even through other rows.
 
     Rows with equal `near_copies`, which has a hash for each of `examples`, are joined too.
     """
     parent = {row: row for row in rows}
 
     def root(row: int) -> int:
+        """Find the row that represents this row's unit (union-find with path halving)."""
         while parent[row] != row:
             parent[row] = parent[parent[row]]
             row = parent[row]
@@ -57,14 +64,14 @@ def inseparable(
 
 
 def count_by_class(units: Iterable[Unit]) -> Counter[str]:
-    """In how many units each class occurs."""
+    """Count, for each class, the units in which it occurs."""
     return Counter(name for unit in units for name in unit.classes)
 
 
 def shuffled_strata(
     task: Task, examples: Sequence[Example], units: Sequence[Unit], rng: np.random.Generator
 ) -> list[list[Unit]]:
-    """Sort units, in random order, by their rarest class or by the decile of their number."""
+    """Group units by their rarest class or the decile of their regression label, and shuffle each group."""
     shuffled = [units[position] for position in rng.permutation(len(units)).tolist()]
     if task.kind == "number":
         shuffled.sort(key=lambda unit: _mean_label(examples, unit))

@@ -30,6 +30,7 @@ def bounded_batches(
 
 
 def windows(examples: Iterable[Example]) -> Iterator[list[Example]]:
+    """Group examples into consecutive lists that are small enough to tokenize at once."""
     return bounded_batches(examples, characters_read)
 
 

@@ -1,1 +1,1 @@
-"""How much of a row's privacy has been spent."""
+"""Differential privacy accounting: the ε that one run spends, and the total over all runs on a data set."""

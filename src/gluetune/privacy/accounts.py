@@ -1,4 +1,4 @@
-"""One holder's share in one run: its noise, what it has spent, and the ledger that is told of each step."""
+"""The privacy account of one run, or of one client in it: its noise and the steps that it has paid for."""
 
 from dataclasses import dataclass, field
 from typing import Self
@@ -15,7 +15,10 @@ _USUAL_DELTA = 1e-5
 
 
 def settle_delta(asked: float | None, rows: int) -> float:
-    """1e-5, or a lower power of ten where that is not below 1 / `rows`."""
+    """Return the δ of a run on `rows` training rows, and refuse a `--delta` that is not below 1 / `rows`.
+
+    The default is 1e-5, or a lower power of ten where that would be too high.
+    """
     if asked is None:
         return min(_USUAL_DELTA, 10.0 ** -len(str(rows)))
     if asked >= 1 / rows:
@@ -28,39 +31,46 @@ def settle_delta(asked: float | None, rows: int) -> float:
 
 
 def sample_rate(batch_size: int, rows: int) -> float:
+    """Return the probability with which Poisson sampling puts a row in a batch."""
     return min(1.0, batch_size / rows)
 
 
 @dataclass(frozen=True)
 class Account:
+    """Records the private steps of one run, or of one client, in the ledger, and computes their ε."""
+
     ledger: Ledger
-    #: With the noise multiplier filled in.
+    #: The target ε and δ, with the noise multiplier filled in.
     budget: Budget
-    #: No lower than the rate at which rows are really drawn.
+    #: The rate that is accounted for. It is never lower than the rate at which rows are really drawn.
     sample_rate: float
     holder: Holder = field(default_factory=Holder)
-    #: Steps that are taken again after a crash are another attempt's, and are charged again.
+    #: Identifies this process's steps. Steps that are repeated after a crash are charged again.
     attempt: str = field(default_factory=lambda: uuid4().hex)
 
     @classmethod
     def calibrated(
         cls, ledger: Ledger, budget: Budget, rate: float, steps: int, holder: Holder | None = None
     ) -> Self:
-        """With enough noise for `steps`, unless `budget` has its noise already."""
+        """Open an account with enough noise for `steps` at the sampling `rate`, unless `budget` sets it."""
         noise = budget.noise_multiplier or accountant.calibrate(budget.epsilon, budget.delta, rate, steps)
         return cls(ledger, budget.model_copy(update={"noise_multiplier": noise}), rate, holder or Holder())
 
     def event(self, steps: int) -> Event:
+        """Describe `steps` of this account for the accountant."""
         assert self.budget.noise_multiplier is not None
         return Event(self.budget.noise_multiplier, self.sample_rate, steps)
 
     def charge(self, steps: int = 1) -> None:
+        """Record in the ledger that `steps` more steps were taken."""
         self.ledger.charge(self.attempt, self.holder, self.event(steps))
 
     def spent(self, steps: int) -> accountant.Spent:
+        """Return the ε of `steps` of this account, without any other run's."""
         return accountant.spent((self.event(steps),), self.budget.delta)
 
     def statement(self, steps: int) -> Privacy:
+        """Return the guarantee to record after `steps`, including the total ε of all runs on these rows."""
         delta, spent = self.budget.delta, self.spent(steps)
         return Privacy(
             **self.event(steps)._asdict(),

@@ -1,6 +1,6 @@
-"""Every private step that was ever taken on a data set from this machine. Nothing is taken back.
+"""The privacy ledger, an append-only record of every DP-SGD step taken on a data set from this machine.
 
-Each version of a data set has a ledger of its own, and a row has spent what all the ledgers that hold it say.
+Each version of a data set has its own SQLite file. A row's total ε composes all the ledgers that hold it.
 """
 
 import hashlib
@@ -20,7 +20,7 @@ from filelock import FileLock
 from numpy.typing import NDArray
 
 from gluetune.data.duplicates import Hashes, text_hashes
-from gluetune.errors import UsageError
+from gluetune.errors import UsageError, newer_format
 from gluetune.home import ledger_folder
 from gluetune.privacy import accountant
 from gluetune.privacy.accountant import Event
@@ -47,21 +47,24 @@ History = tuple[Event, ...]
 
 
 class Holder(NamedTuple):
-    """Which of a data set's rows a step could read: all, or one client's in one way of dividing them."""
+    """The rows that a step could read: by default all of a data set, or else one client's shard of it."""
 
+    #: Identifies one way of partitioning the rows among clients.
     division: str = ""
     client: str = ""
 
 
 @dataclass(frozen=True)
 class Ledger:
+    """The SQLite file that records the private steps taken on one version of a data set."""
+
     path: Path
     #: The hashes of the data set's distinct texts, unless the ledger was only found on the disk.
     texts: Hashes | None = field(default=None, compare=False, repr=False)
 
     @classmethod
     def of(cls, examples: Sequence[Example]) -> Self:
-        """A data set is known by its texts, whatever their order, ids, labels and file."""
+        """Return the ledger of these rows, which depends on their texts and not on order, ids or labels."""
         rows = sorted(
             hashlib.sha256(json.dumps(list(row.fields.values())).encode()).digest() for row in examples
         )
@@ -74,7 +77,7 @@ class Ledger:
         self._related()
 
     def charge(self, attempt: str, holder: Holder, event: Event) -> None:
-        """On disk by the time that this returns."""
+        """Add `event`'s steps to those of this attempt and shard. They are on disk when this returns."""
         with self._opened() as database:
             database.execute(
                 "INSERT INTO charges VALUES (?, ?, ?, ?, ?, ?) "
@@ -88,10 +91,12 @@ class Ledger:
             database.execute("INSERT OR IGNORE INTO runs VALUES (?)", (key,))
 
     def knows_run(self, key: str) -> bool:
+        """Return whether `register_run` was called with this key for these rows."""
         with self._opened() as database:
             return database.execute("SELECT 1 FROM runs WHERE key = ?", (key,)).fetchone() is not None
 
     def charges(self) -> list[tuple[str, Holder, Event]]:
+        """Return every charge, oldest first, as its attempt's id, the rows that it read, and its steps."""
         with self._opened() as database:
             rows = database.execute("SELECT * FROM charges ORDER BY rowid").fetchall()
         return [(row[0], Holder(*row[1:3]), Event(*row[3:])) for row in rows]
@@ -101,26 +106,32 @@ class Ledger:
         return [Ledger(path) for path in sorted(self.path.parent.glob("*.sqlite")) if path != self.path]
 
     def total(self, delta: float, planned: Sequence[Event] = ()) -> float:
-        """Return ε for the most exposed row, if the `planned` steps on all rows were taken too."""
+        """Return the total ε of the row that has spent the most, over all runs on this machine.
+
+        Args:
+            delta: The δ at which ε is stated.
+            planned: Steps on all rows that are not taken yet, but should be counted as if they were.
+        """
         return max(_composed([self, *others], delta, planned) for others in self._groups())
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Keep out any other process that wants to lock a ledger of some of the same rows."""
+        """Lock this ledger, and every ledger that shares a row with it, against other processes."""
         with ExitStack() as locks:
-            for path in sorted(ledger.path for ledger in (self, *self._related())):  # One order, no deadlock.
+            # Every process takes the locks in the same order, which prevents deadlock.
+            for path in sorted(ledger.path for ledger in (self, *self._related())):
                 locks.enter_context(FileLock(path.with_suffix(".lock")))
             yield
 
     def _related(self) -> dict["Ledger", NDArray[np.bool_]]:
-        """Return each other ledger that shares a text with this one, and which of the texts it has."""
+        """Map each other ledger that shares a text with this one to a mask over `texts` of those it holds."""
         if self.texts is None:
             return {}
         shared = {other: np.isin(self.texts, other._stored_texts()) for other in self.neighbours()}
         return {other: rows for other, rows in shared.items() if rows.any()}
 
     def _groups(self) -> list[list["Ledger"]]:
-        """Return the largest groups of other ledgers that all hold some one row of this one."""
+        """Return the maximal sets of other ledgers that have some row of this data set in common."""
         if not (related := self._related()):
             return [[]]
         by_row = np.unique(np.stack(list(related.values()), axis=1), axis=0)
@@ -128,28 +139,25 @@ class Ledger:
         for group in sorted(by_row, key=np.count_nonzero, reverse=True):
             if not any((group <= other).all() for other in largest):
                 largest.append(group)
-            if len(largest) > _MOST_GROUPS:  # Each costs seconds, and all together are an upper bound.
+            if len(largest) > _MOST_GROUPS:  # Each takes seconds to compose, and their union bounds all.
                 return [list(related)]
         return [list(compress(related, group)) for group in largest]
 
     def _stored_texts(self) -> Hashes:
-        """A ledger of the first release has none, until its data set is used again."""
+        """Read the hashes of the ledger's texts. One from the first release has none until it is reused."""
         with self._opened() as database:
             stored = database.execute("SELECT hashes FROM texts").fetchone()
         return np.frombuffer(stored[0] if stored else b"", _STORED_HASH)
 
     @contextmanager
     def _opened(self) -> Iterator[sqlite3.Connection]:
+        """Yield a connection inside a transaction, creating the file and its tables if they are missing."""
         try:
             self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             with closing(sqlite3.connect(self.path, _LOCK_SECONDS)) as database:
                 (found,) = database.execute("PRAGMA user_version").fetchone()
                 if found > FORMAT:
-                    raise UsageError(
-                        "newer_format",
-                        f"{self.path} has format {found}, and this gluetune reads up to {FORMAT}. "
-                        "Upgrade gluetune.",
-                    )
+                    raise newer_format(self.path, found, FORMAT)
                 if not found:
                     database.executescript(_SCHEMA)
                 with database:
@@ -168,24 +176,25 @@ class Ledger:
 
 
 def _composed(ledgers: Sequence[Ledger], delta: float, planned: Sequence[Event]) -> float:
-    """Return ε for a row that all of `ledgers` hold.
+    """Return the worst-case ε of a row that all of `ledgers` hold.
 
-    Clients of one division hold different rows, so they do not add up. Across divisions, a row
-    may have been with any client of each.
+    The clients of one partition hold different rows, so only the worst of them counts (parallel composition).
+    Different partitions add up, since the row may have been with any client of each.
     """
-    divisions: dict[str, dict[str, list[Event]]] = defaultdict(lambda: defaultdict(list))
-    divisions[""][""] += planned
+    partitions: dict[str, dict[str, list[Event]]] = defaultdict(lambda: defaultdict(list))
+    partitions[""][""] += planned
     for _, holder, event in chain.from_iterable(ledger.charges() for ledger in ledgers):
-        divisions[holder.division][holder.client].append(event)
-    candidates = [_most_exposed(map(_merged, clients.values())) for clients in divisions.values()]
+        partitions[holder.division][holder.client].append(event)
+    candidates = [_most_exposed(map(_merged, clients.values())) for clients in partitions.values()]
     if math.prod(map(len, candidates)) <= _MOST_EXACT_TOTALS:
-        histories = (_merged(chain(*each)) for each in product(*candidates))
-        return max(accountant.spent(history, delta).epsilon for history in histories)
-    worst = [np.max([accountant.renyi(history) for history in each], axis=0) for each in candidates]
+        combined = (_merged(chain(*histories)) for histories in product(*candidates))
+        return max(accountant.spent(history, delta).epsilon for history in combined)
+    worst = [np.max([accountant.renyi(history) for history in options], axis=0) for options in candidates]
     return accountant.renyi_epsilon(np.sum(worst, axis=0), delta)
 
 
 def _merged(events: Iterable[Event]) -> History:
+    """Combine the events that have the same noise and sampling rate, by adding up their steps."""
     steps: Counter[tuple[float, float]] = Counter()
     for event in events:
         steps[event.noise_multiplier, event.sample_rate] += event.steps
@@ -193,6 +202,6 @@ def _merged(events: Iterable[Event]) -> History:
 
 
 def _most_exposed(histories: Iterable[History]) -> list[History]:
-    """Without those that are another one with fewer steps."""
-    distinct = {history: Counter({event[:2]: event.steps for event in history}) for history in histories}
-    return [own for own, steps in distinct.items() if not any(steps < other for other in distinct.values())]
+    """Drop each history whose steps are all part of a longer one, since it cannot have the highest ε."""
+    steps = {history: Counter({event[:2]: event.steps for event in history}) for history in histories}
+    return [history for history in steps if not any(steps[history] < other for other in steps.values())]

@@ -1,4 +1,4 @@
-"""A run's folder: where its files are, and who may replace them."""
+"""The folder that a run is saved in: its files, how they are read, and when they may be replaced."""
 
 import json
 import os
@@ -13,7 +13,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from pydantic import ValidationError
 
-from gluetune.errors import UsageError, unknown, unwritable
+from gluetune.errors import UsageError, newer_format, unknown, unwritable
 from gluetune.files import UNFINISHED_SUFFIX, replacing
 from gluetune.runs.record import FORMAT, Record
 from gluetune.tasks.catalog import find as find_benchmark
@@ -25,25 +25,27 @@ _LOCK = ".lock"
 _REPLACEMENT = "unfinished-replacement"
 
 
-def damaged(path: Path, cause: str) -> UsageError:
-    return UsageError(
-        "damaged_run", f"{path} is damaged: {cause}. Restore the run from a copy, or make it again."
-    )
+def damaged(path: Path, cause: str, remedy: str = "make it again") -> UsageError:
+    """Build the error for a run's file that cannot be used. `cause` completes "it is damaged: ..."."""
+    return UsageError("damaged_run", f"{path} is damaged: {cause}. Restore the run from a copy, or {remedy}.")
 
 
 def slug(name: str) -> str:
+    """Return `name` in a form that is safe as a file name, with dashes in place of punctuation."""
     return re.sub(r"[^\w+]+", "-", name).strip("-")
 
 
 @dataclass(frozen=True)
 class RunFolder:
+    """The folder of one run, which knows the paths of the run's files and reads and writes its record."""
+
     path: Path
-    #: One of a joint run's further tasks, as whose run the folder then reads.
+    #: In a multi-task run, the task whose record and predictions are read. None means the first task.
     task: str | None = None
 
     @classmethod
     def fresh(cls, *words: str) -> "RunFolder":
-        """A new, empty folder under `runs/`, named by `words` and a number."""
+        """Create an empty folder under `runs/`, named by `words` and the first number that is free."""
         stem = slug("-".join(word.rpartition("/")[2] for word in words))
         for number in count(1):
             with suppress(FileExistsError):
@@ -76,26 +78,32 @@ class RunFolder:
         return self.path / "text-hashes.safetensors"
 
     def plugin_copy(self, method: str) -> Path:
+        """Return the path of the run's copy of the plug-in file that defines `method`."""
         return self.path / "plugins" / f"{slug(method)}.py"
 
     def predictions(self, split: str) -> Path:
+        """Return the path of the predictions that were saved for a split of this folder's task."""
         return self.path / "predictions" / slug(self.task or "") / f"{split}.jsonl"
 
     def member(self, number: int) -> "RunFolder":
+        """Return the folder of one member of an ensemble, counting from 1."""
         return RunFolder(self.path / "members" / str(number))
 
     def members(self) -> list["RunFolder"]:
-        """The runs that an ensemble is made of, each facing its task."""
+        """Return the folders of an ensemble's members, each set to its task. Other runs have none."""
         record = self.read()
         count = record.protocol.members if record.command == "ensemble" else None
         return [self.member(number).facing(record.task.name) for number in range(1, 1 + (count or 0))]
 
     def by_task(self) -> list["RunFolder"]:
-        """The run as one folder per task that it learned, each of which reads like a run of that task."""
-        return [self, *(RunFolder(self.path, own.task.name) for own in self.read().further_tasks)]
+        """Return one view of the run for each task that it learned. Each reads like a single-task run."""
+        return [self, *(RunFolder(self.path, extra.task.name) for extra in self.read().further_tasks)]
 
     def facing(self, task: str | None) -> "RunFolder":
-        """The folder of the task that a user means by `task`, or of the first."""
+        """Return the view of the run for the task that a user named, or this folder if `task` is None.
+
+        The task may be named as the run records it, by a benchmark's short name, or by a table's path.
+        """
         if task is None:
             return self
         folders = {folder.read().task.name: folder for folder in self.by_task()}
@@ -105,6 +113,7 @@ class RunFolder:
         raise unknown("task", task, folders)
 
     def exists(self) -> bool:
+        """Return whether the folder has a `run.json`."""
         return self.record_file.is_file()
 
     def is_run(self) -> bool:
@@ -112,21 +121,18 @@ class RunFolder:
         return self.exists() and not (self.path / "config.json").exists()
 
     def read(self) -> Record:
+        """Read `run.json`, and refuse a record that is missing, damaged or from a later release."""
         if not self.exists():
             raise UsageError("unknown_run", f"{self.path} is not a run: it has no run.json.")
         try:
             content = json.loads(self.record_file.read_bytes())
             if content["format"] > FORMAT:
-                raise UsageError(
-                    "newer_format",
-                    f"{self.path} has format {content['format']}, and this gluetune reads up to {FORMAT}. "
-                    "Upgrade gluetune.",
-                )
+                raise newer_format(self.path, content["format"], FORMAT)
             record = Record.model_validate(content)
             if self.task is None:
                 return record
-            own = {own.task.name: own for own in record.further_tasks}[self.task]
-            return record.model_copy(update=dict(own) | {"further_tasks": []})
+            task_record = {extra.task.name: extra for extra in record.further_tasks}[self.task]
+            return record.model_copy(update=dict(task_record) | {"further_tasks": []})
         except ValidationError as error:
             place = ".".join(map(str, error.errors()[0]["loc"]))
             raise damaged(self.record_file, f"its {place} is missing or wrong") from error
@@ -134,6 +140,7 @@ class RunFolder:
             raise damaged(self.record_file, "it is not a run's JSON") from error
 
     def read_finished(self) -> Record:
+        """Read the record, and refuse a run that failed or is still running."""
         record = self.read()
         if record.status != "finished":
             remedy = record.error.message if record.error else "Repeat its command with --resume."
@@ -141,6 +148,7 @@ class RunFolder:
         return record
 
     def read_trained(self) -> Record:
+        """Read the record, and refuse a run that does not hold a finished model or ensemble."""
         record = self.read_finished()
         if record.command == "ensemble":
             for member in self.members():
@@ -155,7 +163,7 @@ class RunFolder:
         return record
 
     def read_single(self, purpose: str) -> Record:
-        """For a `purpose` that needs one model's weights."""
+        """Read the record of a trained run, and refuse an ensemble. `purpose` names what needs one model."""
         record = self.read_trained()
         if record.command == "ensemble":
             raise UsageError(
@@ -166,11 +174,12 @@ class RunFolder:
         return record
 
     def write(self, record: Record) -> None:
+        """Save `record` as `run.json`, atomically."""
         with replacing(self.record_file) as draft:
             draft.write_text(record.model_dump_json(indent=2) + "\n", encoding="utf-8")
 
     def begin(self, record: Record) -> None:
-        """Start a run here, in place of one that left nothing worth keeping. Other files stay."""
+        """Write a new run's record, and delete the previous run's files. Files that the user added stay."""
         stale = self._files()
         self.write(record)
         for file in stale:
@@ -209,7 +218,7 @@ class RunFolder:
                 raise UsageError(
                     "run_exists", f"{self.path} already holds a run. Pass {remedy}, or another --out."
                 )
-        elif self.path.is_file() or any(not _is_ours(entry) for entry in self.path.glob("*")):
+        elif self.path.is_file() or any(not _is_temporary(entry) for entry in self.path.glob("*")):
             raise UsageError(
                 "not_a_run", f"{self.path} exists and is not a run. Choose a new or empty --out."
             )
@@ -226,7 +235,7 @@ class RunFolder:
 
     @contextmanager
     def rewritten(self, *, resume: bool = False) -> Iterator["RunFolder"]:
-        """Yield the folder to write a new run in. It takes the old run's place only once it has finished.
+        """Yield the folder to write a new run in, keeping any old run whole until the new one finishes.
 
         Args:
             resume: Continue the replacement that an earlier attempt left, instead of starting another.
@@ -251,7 +260,7 @@ class RunFolder:
         record = new.read()
         moving = record.model_copy(update={"status": "running"})
         if self.read() != moving:
-            self.begin(moving)  # Until the record has moved too, nothing takes this for a finished run.
+            self.begin(moving)  # The run stays marked as running until its record moves, last of all.
         files = [file for file in new.path.rglob("*") if file.is_file() and file != new.record_file]
         for file in (*files, new.record_file):
             target = self.path / file.relative_to(new.path)
@@ -260,13 +269,14 @@ class RunFolder:
         new.discard()
 
     def discard(self) -> None:
-        """Remove a folder that holds nothing but gluetune's own files."""
+        """Delete the folder and all that is in it. Call this only on a folder that gluetune made."""
         if self.path.is_symlink():
             self.path.unlink()
         elif self.path.exists():
             shutil.rmtree(self.path)
 
     def check_is_not(self, source: str | os.PathLike[str]) -> None:
+        """Refuse to write a run here if that would replace `source`, which is one of the run's inputs."""
         if Path(source).resolve().is_relative_to(self.path.resolve()):
             raise UsageError(
                 "bad_output", f"--out {self.path} would replace {os.fspath(source)}. Choose another."
@@ -274,7 +284,7 @@ class RunFolder:
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """Keep other processes out. A folder that ends up empty is removed."""
+        """Create the folder and lock it against other processes. It is removed afterwards if it is empty."""
         lock = FileLock(self.path / _LOCK, blocking=False)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -301,5 +311,5 @@ def _is_same_file(path: Path, other: Path) -> bool:
     return path.exists() and other.exists() and path.samefile(other)
 
 
-def _is_ours(entry: Path) -> bool:
+def _is_temporary(entry: Path) -> bool:
     return entry.name == _LOCK or entry.name.endswith(UNFINISHED_SUFFIX)

@@ -1,4 +1,4 @@
-"""A run's `predictions/<split>.jsonl`, which holds all that is needed to score it again.
+"""Writing and reading `predictions/<split>.jsonl`, which holds all that is needed to score a run again.
 
 The worst errors also keep the start of their text, so that a report can show them once the data is gone.
 """
@@ -13,6 +13,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from gluetune.data.dataset import Split
 from gluetune.errors import UsageError
 from gluetune.files import replacing
+from gluetune.runs.folder import damaged
 from gluetune.tasks.task import Example, Label, Prediction
 
 _KEPT_ERRORS = 50
@@ -20,6 +21,8 @@ _KEPT_CHARACTERS = 400
 
 
 class _Line(BaseModel):
+    """One line of the file: an example's prediction, and its gold label if it has one."""
+
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
     id: str
@@ -33,6 +36,7 @@ class _Line(BaseModel):
 
 
 def write_predictions(path: Path, split: Split, predictions: Sequence[Prediction]) -> None:
+    """Save one prediction for each example of `split`, as JSON Lines, atomically."""
     worst = set(worst_errors(split.examples, predictions))
     with replacing(path) as draft, draft.open("w", encoding="utf-8", newline="\n") as file:
         for row, (example, prediction) in enumerate(zip(split.examples, predictions, strict=True)):
@@ -51,7 +55,11 @@ def write_predictions(path: Path, split: Split, predictions: Sequence[Prediction
 
 
 def read_predictions(path: Path) -> tuple[list[Example], list[Prediction]]:
-    """The rows that were scored, most without their text, and what was predicted for each."""
+    """Read a file of predictions, and refuse one that is damaged or empty.
+
+    Returns:
+        The examples that were scored, and the prediction for each. Only the worst errors have any text.
+    """
     examples: dict[str, Example] = {}
     predictions: list[Prediction] = []
     try:
@@ -72,7 +80,10 @@ def read_predictions(path: Path) -> tuple[list[Example], list[Prediction]]:
 
 
 def worst_errors(examples: Sequence[Example], predictions: Sequence[Prediction]) -> list[int]:
-    """The positions of the most confident errors or, for numbers, the largest. Ties keep their order."""
+    """Return the positions of the 50 most confident errors or, in regression, the largest ones.
+
+    The worst comes first, and ties keep their order.
+    """
     severities = {
         row: _severity(example.label, answer)
         for row, (example, answer) in enumerate(zip(examples, predictions, strict=True))
@@ -82,13 +93,14 @@ def worst_errors(examples: Sequence[Example], predictions: Sequence[Prediction])
 
 
 def confidence_of(answer: Prediction) -> float | None:
-    """Another tool's predictions may come with probabilities alone."""
+    """Return a prediction's confidence or, if it has none, the probability of the predicted class."""
     if answer.confidence is None and answer.probabilities and isinstance(answer.prediction, str):
         return answer.probabilities.get(answer.prediction)
     return answer.confidence
 
 
 def _is_right(gold: Label, predicted: Label) -> bool:
+    """Return whether a prediction is the gold label, the gold set of labels, or one of the gold answers."""
     if not isinstance(gold, tuple):
         return gold == predicted
     return set(gold) == set(predicted) if isinstance(predicted, tuple) else predicted in gold
@@ -101,6 +113,8 @@ def _severity(gold: Label, answer: Prediction) -> float:
 
 
 def _excerpts(example: Example) -> dict[str, str]:
+    """Return an example's text fields, each cut to 400 characters."""
+
     def excerpt(text: str) -> str:
         start = text if len(text) <= _KEPT_CHARACTERS else text[: _KEPT_CHARACTERS - 1] + "…"
         return start.encode(errors="replace").decode()  # Half a surrogate pair could not be read back.
@@ -109,6 +123,7 @@ def _excerpts(example: Example) -> dict[str, str]:
 
 
 def _parse(text: bytes, path: Path, number: int) -> _Line:
+    """Parse line `number` of a file of predictions, and refuse it if it is damaged."""
     try:
         return _Line.model_validate_json(text)
     except ValidationError as error:
@@ -117,7 +132,4 @@ def _parse(text: bytes, path: Path, number: int) -> _Line:
 
 
 def _damaged(path: Path, cause: str) -> UsageError:
-    return UsageError(
-        "damaged_run",
-        f"{path} is damaged: {cause}. Restore the run from a copy, or run `gluetune evaluate` again.",
-    )
+    return damaged(path, cause, "run `gluetune evaluate` again")

@@ -1,4 +1,4 @@
-"""What `run.json` holds."""
+"""The schema of `run.json`, the record of a run. The field names are stored keys."""
 
 from typing import Any, Literal
 
@@ -15,7 +15,7 @@ Json = dict[str, Any]
 
 
 class Score(BaseModel):
-    """A headline figure with its 95% interval. Undefined figures are None."""
+    """A task's main metric with its 95% confidence interval, and its other metrics. None is undefined."""
 
     n: int
     metric: str | None
@@ -24,21 +24,21 @@ class Score(BaseModel):
     metrics: dict[str, float | None]
     #: Fewer rows than the whole split, so not comparable with published scores.
     partial: bool = False
-    #: The same headline figure for always answering the commonest label.
+    #: The main metric of the majority baseline, which always predicts the commonest label.
     majority: float | None = None
     #: Scores of slices, by column and then by value: a diagnostic's categories, or `--by`.
     by: dict[str, dict[str, "Score"]] = {}
 
 
 class Result(Score):
-    """The score over all the scored splits, and each one's own."""
+    """The score over all the scored splits together, and the score of each split."""
 
     split: str | None
     splits: dict[str, Score]
 
 
 class Rows(BaseModel):
-    """A split as it was read, before any leaked rows were left out of the score."""
+    """The size and fingerprint of a split as it was read, before leaked rows were left out of the score."""
 
     n: int
     full_size: int
@@ -46,7 +46,7 @@ class Rows(BaseModel):
 
 
 class PinnedModel(BaseModel):
-    """The pretrained model that a run stands on."""
+    """The exact pretrained model that a run was fine-tuned from, so that a changed one is noticed."""
 
     id: str
     revision: str | None = None
@@ -55,7 +55,7 @@ class PinnedModel(BaseModel):
 
 
 class Protocol(BaseModel):
-    """What makes two scores comparable."""
+    """How a run was trained and evaluated, which decides whether its score can be compared with another."""
 
     split: str | None = None
     complete: bool = True
@@ -84,11 +84,11 @@ class Protocol(BaseModel):
 
 
 class Candidate(BaseModel):
-    """One model that the automatic choice tried."""
+    """One method and model that the automatic choice tried, and how it scored."""
 
     method: str
     model: str | None
-    #: The headline score on the held-out rows that every candidate shares.
+    #: The main metric on the held-out rows that every candidate shares.
     score: float | None
     n: int
     #: On small data, a baseline's score over all the folds.
@@ -98,6 +98,8 @@ class Candidate(BaseModel):
 
 
 class Cost(BaseModel):
+    """The time, memory and number of trained parameters that a run took."""
+
     seconds: float
     train_seconds: float = 0.0
     rows_per_second: float | None = None
@@ -106,7 +108,7 @@ class Cost(BaseModel):
 
 
 class Privacy(BaseModel):
-    """What one run spent of the privacy of each training row, for the client that spent the most."""
+    """The (ε, δ) guarantee of a run with differential privacy. In a federation it is the worst client's."""
 
     epsilon: float
     delta: float
@@ -121,7 +123,7 @@ class Privacy(BaseModel):
 
 
 class Provenance(BaseModel):
-    """What a run's weights have learned from, the runs upstream of it included."""
+    """The tasks that a run's weights have learned from, including those of the runs that it started from."""
 
     #: The tasks that were learned without noise, and whose rows' hashes the run keeps.
     hashed_tasks: list[str] = []
@@ -134,6 +136,8 @@ class Provenance(BaseModel):
 
 
 class Client(BaseModel):
+    """One client of a federated run: its size, its traffic and the privacy that it spent."""
+
     name: str
     rows: int
     #: The rounds in which it was asked to train, and those in which its upload was left out.
@@ -144,15 +148,17 @@ class Client(BaseModel):
 
 
 class Federation(BaseModel):
+    """The rounds, traffic and clients of a federated run."""
+
     rounds: int = 0
-    #: The tensors' own bytes, from all clients to the server and back.
+    #: The size of the tensors, without any overhead, that all the clients sent and received.
     bytes_sent: int = 0
     bytes_received: int = 0
     clients: list[Client]
 
 
 class TaskRecord(BaseModel):
-    """What a run holds once per task."""
+    """The part of a run's record that is about one task: its data, protocol and scores."""
 
     task: Task
     #: Where the rows came from, unless they were in memory or private. Nothing relies on its being there.
@@ -166,7 +172,7 @@ class TaskRecord(BaseModel):
 
 
 class Record(TaskRecord):
-    """The fields of `TaskRecord` are those of the run's first task."""
+    """Everything that `run.json` holds. The fields from `TaskRecord` are about the run's first task."""
 
     format: int = FORMAT
     command: Literal["train", "evaluate", "score", "ensemble"]
@@ -190,7 +196,7 @@ class Record(TaskRecord):
     cost: Cost | None = None
     privacy: Privacy | None = None
     federation: Federation | None = None
-    #: What the method's pieces found, such as the weight of each source.
+    #: What the methods measured in training, such as the weight of each source.
     findings: Json = {}
     error: Notice | None = None
     versions: dict[str, str] = {}
@@ -203,4 +209,5 @@ class Record(TaskRecord):
 
     @property
     def learned(self) -> list[TaskRecord]:
+        """The records of all the run's tasks, starting with the first."""
         return [self, *self.further_tasks]

@@ -27,6 +27,8 @@ def _no_hashes() -> Hashes:
 
 @dataclass(frozen=True)
 class SeenRows:
+    """The hashes of the rows that a model has seen, and the names of the tasks that they came from."""
+
     #: The texts and labelled templates of the rows whose labels were learned.
     learned: Hashes = field(default_factory=_no_hashes)
     #: The texts of other rows that shaped the model, such as those that set its confidences.
@@ -35,6 +37,7 @@ class SeenRows:
 
     @classmethod
     def of(cls, task: Task, learned: Sequence[Example], read: Sequence[Example] = ()) -> Self:
+        """Hash a task's rows: `learned` are those trained on, and `read` those used in any other way."""
         if task.columns:
             hashes = row_hashes(learned)
             keys = np.union1d(hashes.text, hashes.labelled_template)
@@ -44,21 +47,22 @@ class SeenRows:
 
     @classmethod
     def union(cls, parts: Iterable["SeenRows"]) -> Self:
-        every = [SeenRows(), *parts]
-        origins = [part.provenance for part in every]
+        """Combine what several runs have seen, for a model that is made from all of them."""
+        records = [SeenRows(), *parts]
+        provenances = [seen.provenance for seen in records]
         return cls(
-            np.unique(np.concatenate([part.learned for part in every])),
-            np.unique(np.concatenate([part.read for part in every])),
+            np.unique(np.concatenate([seen.learned for seen in records])),
+            np.unique(np.concatenate([seen.read for seen in records])),
             Provenance(
-                hashed_tasks=sorted({name for origin in origins for name in origin.hashed_tasks}),
-                unhashed_tasks=sorted({name for origin in origins for name in origin.unhashed_tasks}),
-                private_tasks=sorted({name for origin in origins for name in origin.private_tasks}),
-                private_runs=list(chain.from_iterable(origin.private_runs for origin in origins)),
+                hashed_tasks=sorted({name for source in provenances for name in source.hashed_tasks}),
+                unhashed_tasks=sorted({name for source in provenances for name in source.unhashed_tasks}),
+                private_tasks=sorted({name for source in provenances for name in source.private_tasks}),
+                private_runs=list(chain.from_iterable(source.private_runs for source in provenances)),
             ),
         )
 
     def without_hashes(self) -> "SeenRows":
-        """Return what a private run or an export may say of these rows: the names of their tasks."""
+        """Return a copy with only the tasks' names, which is all that a private run or an export may keep."""
         names = sorted({*self.provenance.hashed_tasks, *self.provenance.unhashed_tasks})
         return SeenRows(
             provenance=self.provenance.model_copy(update={"hashed_tasks": [], "unhashed_tasks": names})
@@ -82,13 +86,14 @@ class SeenRows:
                 draft.write_bytes(safetensors.numpy.save({"learned": self.learned, "read": self.read}))
 
     @classmethod
-    def load(cls, folder: RunFolder, provenance: Provenance) -> Self:
+    def load(cls, folder: RunFolder, provenance: Provenance) -> "SeenRows":
+        """Read a run's hashes. If their file was deleted, return only the names of the tasks."""
         if not provenance.hashed_tasks:
             return cls(provenance=provenance)
         try:
             stored = safetensors.numpy.load(folder.text_hashes.read_bytes())
             return cls(stored["learned"], stored["read"], provenance)
         except FileNotFoundError:  # Its owner may have deleted the file before sharing the run.
-            return cls(provenance=cls(provenance=provenance).without_hashes().provenance)
+            return cls(provenance=provenance).without_hashes()
         except (OSError, SafetensorError, KeyError) as error:
             raise damaged(folder.text_hashes, "it cannot be read") from error

@@ -14,8 +14,7 @@ import xlsxwriter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gluetune.data.tables import decoding, limits
-from gluetune.data.tables import text as text_files
+from gluetune.data.tables import limits, text_file
 from gluetune.data.tables.cells import as_number
 from gluetune.data.tables.reading import read_pieces, read_table
 from gluetune.errors import UsageError
@@ -129,15 +128,15 @@ def test_another_encoding_is_refused_until_it_is_named(read):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 @pytest.mark.parametrize("sample_bytes", range(200, 206))
 def test_the_sample_may_end_anywhere(read, monkeypatch, encoding, sample_bytes):
-    monkeypatch.setattr(decoding, "_SAMPLE_BYTES", sample_bytes)
-    monkeypatch.setattr(text_files, "_SAMPLE_CHARACTERS", sample_bytes)
+    monkeypatch.setattr(text_file, "_SAMPLE_BYTES", sample_bytes)
+    monkeypatch.setattr(text_file, "_SAMPLE_CHARACTERS", sample_bytes)
     table = read(("text\tlabel\n" + '"größer\nnäher"\ta\n' * 50).encode(encoding), "t.tsv")
     assert table.rows == [("größer\nnäher", "a")] * 50
 
 
 @pytest.mark.parametrize("sample_bytes", range(200, 203))
 def test_a_json_document_on_one_long_line_stays_utf8(read, monkeypatch, sample_bytes):
-    monkeypatch.setattr(decoding, "_SAMPLE_BYTES", sample_bytes)
+    monkeypatch.setattr(text_file, "_SAMPLE_BYTES", sample_bytes)
     rows = [{"text": "日本語" * 20}] * 10
     table = read(json.dumps(rows, ensure_ascii=False, separators=(",", ":")), "t.json")
     assert table.cells("text") == ["日本語" * 20] * 10
@@ -262,14 +261,14 @@ def test_workbooks_are_measured_before_they_are_loaded(tmp_path, monkeypatch):
         read_table(far)
 
 
-def test_pieces_take_bounded_memory(tmp_path, monkeypatch):
-    monkeypatch.setattr(decoding, "_SAMPLE_BYTES", 10_000)
-    monkeypatch.setattr(text_files, "_SAMPLE_CHARACTERS", 10_000)
+def test_chunks_take_bounded_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(text_file, "_SAMPLE_BYTES", 10_000)
+    monkeypatch.setattr(text_file, "_SAMPLE_CHARACTERS", 10_000)
     (tmp_path / "t.csv").write_text("text,label\n" + f"{'word ' * 100},a\n" * 20_000)
-    pieces = read_pieces(tmp_path / "t.csv")
-    count = sum(map(len, islice(pieces, 1)))
+    chunks = read_pieces(tmp_path / "t.csv")
+    count = sum(map(len, islice(chunks, 1)))
     tracemalloc.start()
-    count += sum(map(len, pieces))
+    count += sum(map(len, chunks))
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert count == 20_000

@@ -11,7 +11,7 @@ from gluetune.privacy.ledger import Ledger
 from gluetune.runs.record import Client
 from gluetune.tasks.task import Example
 from gluetune.training.fedavg.clients import Upload, snapshot
-from gluetune.training.fedavg.rounds import FedAvg, draw, most_steps
+from gluetune.training.fedavg.rounds import FedAvg, most_steps, sample_clients
 from gluetune.training.fedavg.shards import deal
 from gluetune.training.fedavg.simulation import Simulation
 from gluetune.training.strategies import SingleProcess, Stalled
@@ -46,14 +46,14 @@ class Scripted:
 
 def one_round(model, recipe, sizes, *replies):
     rounds = FedAvg(
-        model, recipe, Scripted(*replies), [Client(name=f"c{at}", rows=own) for at, own in enumerate(sizes)]
+        model, recipe, Scripted(*replies), [Client(name=f"c{at}", rows=size) for at, size in enumerate(sizes)]
     )
     next(rounds.advance(0))
     return rounds
 
 
 def only_value(model):
-    (value,) = torch.cat([own.ravel() for own in snapshot(model).values()]).unique().tolist()
+    (value,) = torch.cat([tensor.ravel() for tensor in snapshot(model).values()]).unique().tolist()
     return value
 
 
@@ -75,7 +75,7 @@ def test_uploads_are_averaged_by_rows_or_evenly(tiny, weighting, sizes, uploads,
 def test_plain_averaging_takes_factors_and_cores_apart(tiny):
     model, recipe = federation(tiny("bert"), options={"lora": {"rank": 1, "alpha": 1}})
     one_round(model, recipe, (1, 1), 1, 3)
-    assert all((own.b @ own.a == 4).all() for own in model.parts["lora"].updates.values())
+    assert all((update.b @ update.a == 4).all() for update in model.parts["lora"].updates.values())
 
     model, recipe = federation(tiny("bert"), "fedtt")
     train = model.parts["fedtt"].trains()[0]
@@ -83,7 +83,8 @@ def test_plain_averaging_takes_factors_and_cores_apart(tiny):
 
     def tripled(state):
         return {
-            name: own * (3 if name.endswith(("cores.0", "cores.1")) else 1) for name, own in state.items()
+            name: tensor * (3 if name.endswith(("cores.0", "cores.1")) else 1)
+            for name, tensor in state.items()
         }
 
     one_round(model, recipe, (1, 1), dict, tripled)
@@ -96,13 +97,13 @@ def test_plain_averaging_takes_factors_and_cores_apart(tiny):
         float("nan"),
         "it did not answer",
         lambda state: {},
-        lambda state: {name: own[:1] for name, own in state.items()},
+        lambda state: {name: tensor[:1] for name, tensor in state.items()},
     ],
 )
 def test_a_bad_upload_is_left_out_and_counted(tiny, bad):
     model, recipe = federation(tiny("bert"))
     rounds = one_round(model, recipe, (1, 1), bad, 2)
-    assert only_value(model) == 2 and [client.failures for client in rounds.tally.clients] == [1, 0]
+    assert only_value(model) == 2 and [client.failures for client in rounds.stats.clients] == [1, 0]
 
 
 def test_too_few_replies_stop_the_round_and_change_nothing(tiny):
@@ -125,23 +126,23 @@ def test_too_few_replies_stop_the_round_and_change_nothing(tiny):
 def test_the_average_is_exact_where_one_factor_is_shared(tiny, method, sent, exact):
     model, recipe = federation(tiny("bert"), method)
     name, update = next(iter(model.double().parts["lora"].updates.items()))
-    cohort = Simulation(EXAMPLES, 2)
-    steps = FedAvg(model, recipe, cohort, cohort.enrol(recipe)).advance(0)
+    clients = Simulation(EXAMPLES, 2)
+    steps = FedAvg(model, recipe, clients, clients.enrol(recipe)).advance(0)
     for round, factors in enumerate(sent):
-        state, own_updates = snapshot(model), []
-        for member in cohort.members:
+        state, client_updates = snapshot(model), []
+        for member in clients.members:
             upload = member.train(model, recipe, round, state)
             assert "".join(key[-1] for key in upload.tensors if name in key) == factors
-            own_updates.append(update.b @ update.a)
+            client_updates.append(update.b @ update.a)
         model.restore(state)
         next(steps)
-        assert torch.allclose(update.b @ update.a, sum(own_updates) / 2, rtol=0, atol=1e-12) == exact
+        assert torch.allclose(update.b @ update.a, sum(client_updates) / 2, rtol=0, atol=1e-12) == exact
 
 
 def test_fedtt_plus_leaves_the_other_cores_and_the_biases_as_they_were(tiny):
     model, recipe = federation(tiny("bert"), "fedtt-plus")
-    train, cohort = model.parts["fedtt"].trains()[0], Simulation(EXAMPLES, 2)
-    rounds, last = FedAvg(model, recipe, cohort, cohort.enrol(recipe)).advance(0), len(train.cores) - 1
+    train, clients = model.parts["fedtt"].trains()[0], Simulation(EXAMPLES, 2)
+    rounds, last = FedAvg(model, recipe, clients, clients.enrol(recipe)).advance(0), len(train.cores) - 1
     for inner in (1, 2):
         before = [core.clone() for core in train.cores]
         next(rounds)
@@ -151,10 +152,11 @@ def test_fedtt_plus_leaves_the_other_cores_and_the_biases_as_they_were(tiny):
 
 def test_no_state_leaks_from_one_client_to_the_next(tiny):
     model, recipe = federation(tiny("bert"))
-    (cohort := Simulation(EXAMPLES, 2)).enrol(recipe)
+    (clients := Simulation(EXAMPLES, 2)).enrol(recipe)
     state = snapshot(model)
     forwards, backwards = (
-        {at: own.tensors for at, own in cohort.exchange(model, 0, order, state)} for order in ([0, 1], [1, 0])
+        {at: upload.tensors for at, upload in clients.exchange(model, 0, order, state)}
+        for order in ([0, 1], [1, 0])
     )
     torch.testing.assert_close(forwards, backwards, rtol=0, atol=0)
 
@@ -162,8 +164,8 @@ def test_no_state_leaks_from_one_client_to_the_next(tiny):
 def test_one_client_under_plain_descent_is_central_training(tiny):
     options = {"clients": 1, "options": {"adamw": {"optimiser": "sgd"}}}
     (model, recipe), (central, _) = (federation(tiny("bert"), **options) for _ in range(2))
-    cohort = Simulation(EXAMPLES, 1)
-    list(FedAvg(model, recipe, cohort, cohort.enrol(recipe)).advance(0))
+    clients = Simulation(EXAMPLES, 1)
+    list(FedAvg(model, recipe, clients, clients.enrol(recipe)).advance(0))
     list(
         SingleProcess(central, recipe.model_copy(update={"seed": derive(0, "client", 0)}), EXAMPLES).advance(
             0
@@ -177,17 +179,17 @@ def test_one_client_under_plain_descent_is_central_training(tiny):
 )
 def test_every_row_is_dealt_once_and_each_client_gets_a_batch(split, clients):
     rows = [Example(str(row), {}, "ab"[row % 2]) for row in range(3001)]
-    hands = deal(rows, clients, 16, FederationOptions(split=split, concentration=0.1), 0)
-    assert np.array_equal(np.sort(np.concatenate(hands)), np.arange(3001))
-    assert min(map(len, hands)) >= min(16, 3001 // clients)
+    shards = deal(rows, clients, 16, FederationOptions(split=split, concentration=0.1), 0)
+    assert np.array_equal(np.sort(np.concatenate(shards)), np.arange(3001))
+    assert min(map(len, shards)) >= min(16, 3001 // clients)
     if clients == 7:
-        assert (max(abs((hand % 2).mean() - 0.5) for hand in hands) > 0.3) == (split == "dirichlet")
+        assert (max(abs((shard % 2).mean() - 0.5) for shard in shards) > 0.3) == (split == "dirichlet")
 
 
 def test_noise_is_set_for_the_client_that_is_drawn_most(tiny):
     _, recipe = federation(tiny("bert"), clients=8, rounds=20, options={"federation": {"share": 0.3}})
-    drawn = [draw(recipe, 8, round) for round in range(20)]
-    assert {len(set(own)) for own in drawn} == {2}
+    drawn = [sample_clients(recipe, 8, round) for round in range(20)]
+    assert {len(set(sample)) for sample in drawn} == {2}
     assert most_steps(recipe, 8) == 2 * max(Counter(np.ravel(drawn)).values()) > 2 * 20 * 2 / 8
 
 
@@ -208,7 +210,7 @@ def test_a_run_counts_its_bytes_and_resumes_between_rounds(train):
     resumed = train(resume=True, **options)
     assert resumed.resumed_from_step == 2 and resumed.federation == unbroken.federation
     runs.assert_same_weights(resumed, unbroken)
-    one_factor = sum(own.numel() for name, own in runs.weights(resumed).items() if name.endswith(".a"))
+    one_factor = sum(tensor.numel() for name, tensor in runs.weights(resumed).items() if name.endswith(".a"))
     assert resumed.federation.bytes_sent == 3 * 2 * 4 * (resumed.cost.trained_values - one_factor)
 
 

@@ -1,1 +1,1 @@
-"""Tables as people save them: reading them, finding the task in them, and writing results."""
+"""Users' tables, such as CSV files and workbooks: reading them, inferring their task, and writing results."""

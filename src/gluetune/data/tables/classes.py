@@ -1,4 +1,4 @@
-"""The names of a task's classes, and their order."""
+"""A task's classes: parsing `--classes` and `--positive`, and choosing a default order."""
 
 import os
 import re
@@ -10,7 +10,7 @@ from unicodedata import normalize
 
 from gluetune.data.tables.cells import as_number
 from gluetune.data.tables.options import Classes, TableOptions
-from gluetune.data.tables.text import Text
+from gluetune.data.tables.text_file import TextFile
 from gluetune.data.tables.values import label_key
 from gluetune.errors import UsageError, unknown
 from gluetune.messages import Notice, first_few, log
@@ -24,7 +24,7 @@ _POSITIVE = re.compile(r"yes|y|true|pos|positive|spam|good|ja")
 
 def parse_classes(option: Classes) -> tuple[str, ...]:
     """Return the names in `--classes`: `A,B,C`, `1=A,2=B`, or a file with one on each line."""
-    classes = tuple(name for _, name in _entries(option))
+    classes = tuple(name for _, name in _numbered_names(option))
     if len(classes) < 2:
         raise UsageError(
             "bad_classes",
@@ -37,17 +37,18 @@ def parse_classes(option: Classes) -> tuple[str, ...]:
 
 
 def chosen_classes(options: TableOptions) -> tuple[str, ...]:
+    """Return the class names that the user gave with `--classes`, or none."""
     return parse_classes(option) if (option := options.get("classes")) else ()
 
 
 def chosen_numbering(options: TableOptions) -> dict[str, str]:
     """Return the class that each number stands for, if `--classes` spells that out."""
-    entries = _entries(options.get("classes") or ())
+    entries = _numbered_names(options.get("classes") or ())
     return {str(number): name for number, name in entries if number is not None}
 
 
 def fixed_by_options(options: TableOptions) -> TableOptions:
-    """Return options under which the rows have no say in the kind of answer or in what a number means.
+    """Fix the task's kind and the classes' numbers from `--classes` alone, so that neither is inferred.
 
     Otherwise one private row could renumber all the others, and two sites could number the classes apart.
     """
@@ -60,16 +61,16 @@ def fixed_by_options(options: TableOptions) -> TableOptions:
     return fixed
 
 
-def _entries(option: Classes) -> Sequence[tuple[int | None, str]]:
-    """Return each class's number, if all have one, and its name. A Python list holds only names."""
+def _numbered_names(option: Classes) -> Sequence[tuple[int | None, str]]:
+    """Parse `--classes` into `(number, name)` pairs. The numbers are None unless every class has one."""
     if isinstance(option, Mapping):
         items = [f"{number}={name}" for number, name in option.items()]
     elif isinstance(option, str | os.PathLike):
-        spelled = os.fspath(option)
-        if os.path.isfile(spelled):  # noqa: PTH113 - pathlib raises if a list is too long for a file name.
-            with Path(spelled).open("rb") as stream:
-                spelled = Text(spelled, stream, None).read().strip()
-        items = spelled.splitlines() if re.search(r"[\r\n]", spelled) else spelled.split(",")
+        typed = os.fspath(option)
+        if os.path.isfile(typed):  # noqa: PTH113 - pathlib raises if a list is too long for a file name.
+            with Path(typed).open("rb") as stream:
+                typed = TextFile(typed, stream, None).read().strip()
+        items = typed.splitlines() if re.search(r"[\r\n]", typed) else typed.split(",")
     else:
         return [(None, name) for item in option if (name := str(item).strip())]
     names = [name for item in items if (name := item.strip())]
@@ -78,14 +79,13 @@ def _entries(option: Classes) -> Sequence[tuple[int | None, str]]:
         return [(None, name) for name in names]
     if len(dict(numbered)) < len(names):
         raise UsageError(
-            "bad_classes",
-            "--classes must give each class a different whole number, as in 1=A,2=B.",
+            "bad_classes", "--classes must give each class a different whole number, as in 1=A,2=B."
         )
     return numbered
 
 
 def ordered(found: Iterable[str]) -> tuple[str, ...]:
-    """Sort numbers by value and `L2` before `L10`. Of two classes, one such as `yes` or `spam` is second."""
+    """Sort class names naturally, with `L2` before `L10`. Of two, a positive one such as `yes` is second."""
     classes = sorted(set(found), key=_natural)
     if len(classes) == 2:
         classes.sort(key=_polarity)
@@ -128,7 +128,7 @@ def with_positive(task: Task, option: str | int | None) -> Task:
 
 
 def lookalikes(classes: Iterable[str]) -> list[list[str]]:
-    """Groups of names that differ only in letter case, width, spacing or a final stop."""
+    """Return the groups of names that differ only in letter case, width, spacing or a final stop."""
     groups = defaultdict(list)
     for name in classes:
         groups["".join(normalize("NFKC", name).casefold().split()).rstrip(".")].append(name)
@@ -136,6 +136,7 @@ def lookalikes(classes: Iterable[str]) -> list[list[str]]:
 
 
 def lookalike_notices(task: Task) -> list[Notice]:
+    """Warn of classes whose names are so alike that they are probably one class mistyped."""
     if not (groups := lookalikes(task.classes)):
         return []
     listing = first_few((" and ".join(map(repr, group)) for group in groups), between="; ")
@@ -147,11 +148,13 @@ def lookalike_notices(task: Task) -> list[Notice]:
 
 
 def _natural(name: str) -> tuple[bool, float, list[str], str]:
+    """Return a sort key that orders numbers by value, also inside names."""
     number = as_number(name)
     parts = [part.zfill(20) if part.isdecimal() else part for part in re.split(r"(\d+)", name.casefold())]
     return number is None, number or 0, parts, name
 
 
 def _polarity(name: str) -> int:
+    """Return 1 for a name that is usually the positive class, -1 for a negative one, and otherwise 0."""
     folded = name.casefold()
     return bool(_POSITIVE.fullmatch(folded)) - bool(_NEGATIVE.fullmatch(folded))

@@ -1,25 +1,28 @@
-"""From a table's rows to examples. A row that is left out is always reported."""
+"""Converting a table's rows into examples, and reporting every row that is left out."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import repeat
 
+from gluetune.data.tables.column_roles import Columns
 from gluetune.data.tables.label_cells import BLANK, LabelCells
-from gluetune.data.tables.layout import Columns
 from gluetune.data.tables.missing import skip_option
 from gluetune.data.tables.table import NoLabel, Table
-from gluetune.data.tables.values import Value
+from gluetune.data.tables.values import LabelValue
 from gluetune.errors import UsageError
 from gluetune.messages import Notice, first_few
 from gluetune.tasks.task import VISIBLE_CHARACTER, Example, Label
 
 _NO_TEXT = NoLabel("with no text")
-_EMPTY_LIST = Value("[]", ())
+_EMPTY_LIST = LabelValue("[]", ())
 _ROWS_SHOWN = 10
 
 
 def usable_ids(table: Table, columns: Columns, *, insist: bool) -> bool:
-    """Whether the id column names each row once. If it does not and the user chose it, refuse."""
+    """Return whether there is an id column with a distinct value in every row.
+
+    With `insist`, which means that the user chose the column, a blank or repeated id is refused.
+    """
     if "id" not in columns:
         return False
     ids = list(_trimmed(table, columns["id"][0]))
@@ -46,13 +49,20 @@ def make_examples(
     keep: Sequence[str] = (),
     start: int = 0,
 ) -> Iterator[Example]:
-    """One example for each row. Without an id column, rows are numbered from `start`."""
+    """Yield one example for each row of a table.
+
+    Args:
+        columns: The table's columns for each text field, and for `id` and `group`.
+        fields: The task's text fields.
+        labels: Each row's label, if the table has labels.
+        keep: Further columns to copy into `Example.tags`.
+        start: The number of the first row, which serves as its id if there is no id column.
+    """
     ids = _trimmed(table, columns["id"][0]) if "id" in columns else map(str, range(start, start + len(table)))
     groups = _trimmed(table, columns["group"][0]) if "group" in columns else repeat("")
     texts = zip(*(zip(repeat(field), _joined(table, columns[field])) for field in fields), strict=True)
-    tags = (
-        zip(*(_trimmed(table, table.resolve(column)) for column in keep), strict=True) if keep else repeat(())
-    )
+    tag_columns = [_trimmed(table, table.resolve(column)) for column in keep]
+    tags = zip(*tag_columns, strict=True) if keep else repeat(())
     for key, text, label, group, tag in zip(ids, texts, labels or repeat(None), groups, tags, strict=False):
         yield Example(
             key,
@@ -68,11 +78,13 @@ def _trimmed(table: Table, column: str) -> Iterator[str]:
 
 
 def _joined(table: Table, columns: Sequence[str]) -> Iterator[str]:
+    """Return each row's text, joining the cells of several columns with a space."""
     parts = [iter(table.texts(column)) for column in columns]
     return parts[0] if len(parts) == 1 else (" ".join(filter(None, row)) for row in zip(*parts, strict=True))
 
 
 def has_text(table: Table, columns: Sequence[str]) -> list[bool]:
+    """Return for each row whether any of `columns` has a visible character."""
     visible = (map(VISIBLE_CHARACTER.search, table.texts(column)) for column in columns)
     return list(map(any, zip(*visible, strict=True)))
 
@@ -97,25 +109,22 @@ def drop_incomplete(
         raise UsageError(
             "empty_table", f"{table.name} has no row with both text and a label. Check --text and --label."
         )
-    notices = [
-        Notice(
-            "blank_text" if why is _NO_TEXT else "blank_label",
-            f"{table.name}: left out {count_rows(numbers, why.reason)}.",
-        )
-        for why, numbers in left_out.items()
-        if numbers
-    ]
+    notices = []
+    for reason, numbers in left_out.items():
+        if numbers:
+            code = "blank_text" if reason is _NO_TEXT else "blank_label"
+            notices.append(Notice(code, f"{table.name}: left out {_describe_rows(numbers, reason.reason)}."))
     if blank:
         mark = "" if BLANK in cells.values else _EMPTY_LIST.text
         message = (
-            f"{table.name}: kept {count_rows(blank, BLANK.reason)}, as having none of the labels. "
+            f"{table.name}: kept {_describe_rows(blank, BLANK.reason)}, as having none of the labels. "
             f"If they are not labelled yet, leave them out with {skip_option(mark)}."
         )
         notices.append(Notice("blank_label", message))
     return kept, frozenset(skipped), notices
 
 
-def count_rows(numbers: Sequence[int], which: str) -> str:
-    """`2 rows with no text (rows 4, 9)`."""
+def _describe_rows(numbers: Sequence[int], which: str) -> str:
+    """Describe some rows for a message, as in `2 rows with no text (rows 4, 9)`."""
     rows = "row" if len(numbers) == 1 else "rows"
     return f"{len(numbers):,} {rows} {which} ({rows} {first_few(numbers, _ROWS_SHOWN)})"

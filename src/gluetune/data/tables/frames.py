@@ -1,11 +1,11 @@
-"""Tables stored by column: Parquet files, DataFrames and the `datasets` library's sets."""
+"""Reading columnar tables: Parquet files, pandas DataFrames and Hugging Face `datasets.Dataset`s."""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from gluetune.data.tables.table import PIECE_ROWS, Table, column_names, in_pieces
+from gluetune.data.tables.table import CHUNK_ROWS, Table, column_names
 from gluetune.errors import UsageError
 
 _Classes = dict[str, tuple[str, ...]]
@@ -14,6 +14,7 @@ _DECODED_ROWS = 32
 
 
 def read_parquet(path: Path) -> Iterator[Table]:
+    """Yield a Parquet file in chunks, with names in place of the numbers of any `ClassLabel` column."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -24,7 +25,7 @@ def read_parquet(path: Path) -> Iterator[Table]:
             classes = _declared_classes(described.get("info", {}).get("features") or {})
             batches = file.iter_batches(_DECODED_ROWS, use_threads=False)
             blocks = ([column.to_pylist() for column in batch.columns] for batch in batches)
-            yield from _pieces(str(path), file.schema_arrow.names, blocks, classes)
+            yield from _as_chunks(str(path), file.schema_arrow.names, blocks, classes)
     except (pa.ArrowException, OSError, ValueError) as error:
         raise UsageError(
             "bad_parquet", f"{path} cannot be read as Parquet ({error}). Write or download it again."
@@ -32,30 +33,31 @@ def read_parquet(path: Path) -> Iterator[Table]:
 
 
 def read_hugging_face(name: str, dataset: Any) -> Iterator[Table]:
+    """Yield a `datasets.Dataset` in chunks, with names in place of `ClassLabel` numbers."""
     batches = (dataset[start : start + _DECODED_ROWS] for start in range(0, len(dataset), _DECODED_ROWS))
     blocks = ([list(map(_plain, cells)) for cells in batch.values()] for batch in batches)
-    return _pieces(name, list(dataset[0:1]), blocks, _declared_classes(dataset.features))
+    return _as_chunks(name, list(dataset[0:1]), blocks, _declared_classes(dataset.features))
 
 
 def read_data_frame(name: str, frame: Any) -> Iterator[Table]:
+    """Yield a DataFrame in chunks. A named index becomes a column, and missing values become None."""
     if any(frame.index.names):
         frame = frame.reset_index(allow_duplicates=True)
-    parts = (
-        frame.iloc[start : start + PIECE_ROWS].astype(object) for start in range(0, len(frame), PIECE_ROWS)
-    )
-    blocks = (
-        [list(map(_plain, column)) for _, column in part.where(part.notna(), None).items()] for part in parts
-    )
-    return _pieces(name, list(map(str, frame.columns)), blocks, {})
+
+    def block(start: int) -> list[list[Any]]:
+        part = frame.iloc[start : start + CHUNK_ROWS].astype(object)
+        return [list(map(_plain, column)) for _, column in part.where(part.notna(), None).items()]
+
+    return _as_chunks(name, list(map(str, frame.columns)), map(block, range(0, len(frame), CHUNK_ROWS)), {})
 
 
 def _plain(cell: Any) -> Any:
-    """NumPy's arrays and scalars as Python's."""
+    """Convert a NumPy array or scalar into a Python list or number."""
     return cell.tolist() if hasattr(cell, "tolist") else cell
 
 
 def _declared_classes(features: Mapping[str, Any]) -> _Classes:
-    """The names of each `ClassLabel`, or list of them, whether given as objects or in their JSON form."""
+    """Return the class names of each `ClassLabel` column, from `datasets` features or their JSON form."""
 
     def part(feature: Any, key: str) -> Any:
         return feature.get(key) if isinstance(feature, dict) else getattr(feature, key, None)
@@ -68,10 +70,10 @@ def _declared_classes(features: Mapping[str, Any]) -> _Classes:
     return found
 
 
-def _pieces(
+def _as_chunks(
     name: str, titles: Sequence[str], blocks: Iterable[list[list[Any]]], classes: _Classes
 ) -> Iterator[Table]:
-    """Regroup blocks, which hold the cells of some rows column by column, into pieces of a table."""
+    """Regroup blocks, which hold the cells of some rows column by column, into chunks of a table."""
 
     def rows() -> Iterator[tuple[Any, ...]]:
         for block in blocks:
@@ -81,12 +83,11 @@ def _pieces(
             ]
             yield from zip(*named, strict=True)
 
-    for piece in in_pieces(enumerate(rows(), 1)):
-        numbers = [number for number, _ in piece]
-        yield Table(name, column_names(titles), [row for _, row in piece], numbers, declared_classes=classes)
+    return Table(name, column_names(titles), declared_classes=classes).with_rows(enumerate(rows(), 1))
 
 
 def _class_name(cell: Any, names: tuple[str, ...]) -> Any:
+    """Replace a `ClassLabel` number, or each of a list of them, with its name."""
     if isinstance(cell, list):
         return [_class_name(item, names) for item in cell]
     if isinstance(cell, int) and cell < len(names):

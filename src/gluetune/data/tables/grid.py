@@ -1,4 +1,4 @@
-"""From a grid of cells to a table: passing over titles and empty rows, and finding the header."""
+"""Turning the raw rows of a CSV file or a sheet into a table: finding the header, and skipping other rows."""
 
 import re
 from collections import deque
@@ -9,7 +9,7 @@ from typing import Any
 
 from gluetune.data.tables import limits, names
 from gluetune.data.tables.cells import as_number, as_text, is_blank
-from gluetune.data.tables.table import NumberedRow, Table, column_names, in_pieces, no_rows
+from gluetune.data.tables.table import NumberedRow, Table, column_names, in_chunks, no_rows
 from gluetune.errors import UsageError
 from gluetune.messages import Notice
 
@@ -23,7 +23,7 @@ _TOTAL = re.compile(
     re.IGNORECASE,
 )
 _FIGURE = re.compile(r"[-+$€£(]?\d[\d\s.,:%$€£)]*([^\W\d]+\.?)?")
-#: A sum is looked for in this many rows at the end, since a footnote may follow it.
+#: A totals row is looked for in this many rows at the end, since a footnote may follow it.
 _FOOT_ROWS = 3
 
 
@@ -35,37 +35,45 @@ def read_grid(
     notes: list[str],
     separator: str | None = None,
 ) -> Iterator[Table]:
-    """`expected` holds folded names that a header is likely to have."""
-    records = _narrow(name, records)
+    """Yield raw rows as chunks of a table, without titles, empty rows, repeated headers or a totals row.
+
+    Args:
+        name: What messages call the file.
+        records: Each row's number and cells.
+        header: The value of `--header`, or None to detect the header.
+        expected: Column names that a header is likely to have, as `names.fold` spells them.
+        notes: What was inferred about the file so far, for the log.
+        separator: The separator, if the rows come from delimited text.
+    """
+    records = _within_column_limit(name, records)
     head: list[NumberedRow] = []
-    for piece in in_pieces(records):  # It reads no further than the piece that it yields.
-        head = head + piece if _filled(head) else piece
+    for chunk in in_chunks(records):  # It reads no further than the chunk that it yields.
+        head = head + chunk if _filled(head) else chunk
         if _filled(head) and len(head) >= _LEAST_HEAD_ROWS:
             break
-    if not _filled(head):
+    if not (filled := _filled(head)):
         raise no_rows(name)
-    filled = _filled(head)
     if header is None:
-        start, titled = _find_header(name, filled, expected)
-        notes = notes + _notes(filled, start, titled)
+        start, has_header = _find_header(name, filled, expected)
+        notes = notes + _notes(filled, start, has_header)
     else:
-        start, titled = _given_header(name, filled, header)
+        start, has_header = _given_header(name, filled, header)
 
     first_number, first_cells = filled[start]
-    titles = [as_text(cell) for cell in first_cells] if titled else []
+    titles = [as_text(cell) for cell in first_cells] if has_header else []
     width = len(titles) or max(multimode(len(cells) for _, cells in filled[start:]))
     used = min(width, max(_used_width(cells) for _, cells in filled[start:]))
     columns = column_names([*titles, *[""] * width][:used])
-    body = chain((row for row in head if row[0] >= first_number + titled), records)
-    notices: list[Notice] = []
-    rows = _without_total(name, _rows(name, body, width, used, first_cells if titled else None), notices)
-    for batch in in_pieces(rows, only_strings=separator is not None):
-        cells, numbers = [row for _, row in batch], [number for number, _ in batch]
-        yield Table(name, columns, cells, numbers, notes, notices=notices.copy(), separator=separator)
-        notices.clear()
+    body = chain((row for row in head if row[0] >= first_number + has_header), records)
+    table = Table(name, columns, notes=notes, separator=separator)
+    rows = _without_total(
+        name, _data_rows(name, body, width, used, first_cells if has_header else None), table.notices
+    )
+    yield from table.with_rows(rows, only_strings=separator is not None)
 
 
-def _narrow(name: str, records: Iterable[NumberedRow]) -> Iterator[NumberedRow]:
+def _within_column_limit(name: str, records: Iterable[NumberedRow]) -> Iterator[NumberedRow]:
+    """Pass rows through, and refuse one that has more columns than the limit."""
     for number, cells in records:
         if len(cells) > limits.COLUMNS:
             raise limits.too_many_columns(f"{name}, row {number}")
@@ -77,12 +85,14 @@ def _filled(records: list[NumberedRow]) -> list[NumberedRow]:
 
 
 def _used_width(cells: Sequence[Any]) -> int:
+    """Return the position, from 1, of the last cell that is not blank."""
     return max((position for position, cell in enumerate(cells, 1) if not is_blank(cell)), default=0)
 
 
-def _rows(
+def _data_rows(
     name: str, records: Iterable[NumberedRow], width: int, used: int, header: Sequence[Any] | None
 ) -> Iterator[tuple[int, tuple[Any, ...]]]:
+    """Yield the data rows, padded or cut to `used` cells, and refuse one that has more than `width`."""
     for number, cells in records:
         # With one column, an empty cell is a row whose text is empty, and still gets a prediction.
         empty = not cells or (is_blank(cells[-1]) and all(map(is_blank, cells)))
@@ -102,7 +112,7 @@ def _rows(
 def _without_total(
     name: str, rows: Iterable[tuple[int, tuple[Any, ...]]], notices: list[Notice]
 ) -> Iterator[tuple[int, tuple[Any, ...]]]:
-    """Leave out a row that sums up the table at its foot."""
+    """Pass rows through, except for a row such as `Total, 60` at the end, which gets a warning."""
     foot: deque[tuple[int, tuple[Any, ...]]] = deque()
     for row in rows:
         foot.append(row)
@@ -131,6 +141,7 @@ def _total_word(filled: list[str]) -> str | None:
 
 
 def _given_header(name: str, filled: list[NumberedRow], header: int | str) -> tuple[int, bool]:
+    """Return the index of the table's first row according to `--header`, and whether it is a header."""
     wanted = str(header).strip().casefold()
     if wanted == "none":
         return 0, False
@@ -144,21 +155,24 @@ def _given_header(name: str, filled: list[NumberedRow], header: int | str) -> tu
     )
 
 
-def _notes(filled: list[NumberedRow], start: int, titled: bool) -> list[str]:
-    if titled:
+def _notes(filled: list[NumberedRow], start: int, has_header: bool) -> list[str]:
+    """Describe where the header was found, for the log, unless it is simply the first row."""
+    if has_header:
         return [f"header in row {filled[start][0]}"] if start else []
     return [f"no header, data from row {filled[start][0]}" if start else "no header"]
 
 
 def _find_header(name: str, filled: list[NumberedRow], expected: set[str]) -> tuple[int, bool]:
-    """The index of the table's first row, and whether that row is a header."""
+    """Detect the index of the table's first row, below any titles, and whether that row is a header.
+
+    Familiar column names decide first. Otherwise each cell of the first full row votes, and a tie is refused.
+    """
     rows = [[as_text(cell).strip() for cell in cells] for _, cells in filled]
     counts = [sum(map(bool, row)) for row in rows]
-    usual = max(multimode(counts))
+    usual_width = max(multimode(counts))
     # A header may leave its first cell empty, above the row numbers.
-    full = next(
-        index for index, row in enumerate(rows) if counts[index] + (not row[0] and usual > 2) >= usual
-    )
+    widths = [count + (not row[0] and usual_width > 2) for count, row in zip(counts, rows, strict=True)]
+    first_full = next(index for index, width in enumerate(widths) if width >= usual_width)
 
     def expected_names(index: int) -> int:
         return sum(
@@ -169,16 +183,19 @@ def _find_header(name: str, filled: list[NumberedRow], expected: set[str]) -> tu
     for index in range(min(len(rows), _MOST_TITLE_ROWS)):
         if expected_names(index) >= 2:
             return index, True
-    for index in range(full, -1, -1):
-        if counts[index] + (not rows[index][0]) >= min(2, usual) and expected_names(index):
+    for index in range(first_full, -1, -1):
+        if counts[index] + (not rows[index][0]) >= min(2, usual_width) and expected_names(index):
             return index, True
 
-    votes = [_header_vote(cell, _below(rows, full, position)) for position, cell in enumerate(rows[full])]
+    votes = [
+        _header_vote(cell, _below(rows, first_full, position))
+        for position, cell in enumerate(rows[first_full])
+    ]
     if sum(votes):
-        return full, sum(votes) > 0
+        return first_full, sum(votes) > 0
     if not any(votes):
-        return full, usual > 1 or len(" ".join(rows[full]).split()) == 1
-    number = filled[full][0]
+        return first_full, usual_width > 1 or len(" ".join(rows[first_full]).split()) == 1
+    number = filled[first_full][0]
     raise UsageError(
         "ambiguous_header",
         f"{name}, row {number} could be a header or data. Say which with --header {number} or --header none.",
@@ -186,12 +203,13 @@ def _find_header(name: str, filled: list[NumberedRow], expected: set[str]) -> tu
 
 
 def _below(rows: list[list[str]], index: int, position: int) -> list[str]:
+    """Return the cells of column `position` under row `index`, without blanks and repeats of that row."""
     others = (row for row in rows[index + 1 :] if row != rows[index])
     return [row[position] for row in others if position < len(row) and row[position]]
 
 
 def _header_vote(cell: str, below: list[str]) -> int:
-    """Positive if `cell` stands out from the column below it, and negative if it belongs there."""
+    """Score how much `cell` looks like the name of the column `below`. A negative score means data."""
     if not cell:
         return 0
     if cell in below:

@@ -1,6 +1,6 @@
-"""What kind of answer a label column holds, judged by its values and never by how the file typed them.
+"""Inferring from a label column whether the task is classification, multi-label or regression.
 
-A few odd cells never decide the kind. They are refused, with their row and `--kind`.
+A few odd cells never decide the kind. They are refused, with their row and a pointer to `--kind`.
 """
 
 import re
@@ -11,8 +11,7 @@ from dataclasses import dataclass
 from gluetune.data.tables import missing, names
 from gluetune.data.tables.cells import as_number
 from gluetune.data.tables.options import TableOptions
-from gluetune.data.tables.values import Value
-from gluetune.data.tables.vectors import might_be_vectors, positions
+from gluetune.data.tables.values import LabelValue, as_vector, might_be_vectors
 from gluetune.errors import UsageError, unknown
 from gluetune.tasks.task import Kind
 
@@ -25,12 +24,13 @@ _MOST_NUMBERED_CLASSES = 20
 _MOSTLY = 0.9
 #: From this many rows on, a single one is an exception.
 _ROWS_FOR_A_RULE = 10
-#: Names joined in a smaller share of the rows are taken for slips of the hand.
-_LEAST_JOINED_SHARE = 0.05
+#: If a smaller fraction of the rows has several labels, those rows are taken for typing mistakes.
+_LEAST_JOINED_FRACTION = 0.05
 _WITH_UNIT = re.compile(r"-?[$€£] ?-?[\d.,]+|-?[\d.,]+ ?[%$€£]|-?[\d.,]+ [^\W\d]{1,3}")
 
 
 def chosen_kind(options: TableOptions) -> Kind | None:
+    """Return the value of `--kind`, or None if it was not given. Refuse an unknown kind."""
     if (option := options.get("kind")) is None:
         return None
     for kind in KINDS:
@@ -40,10 +40,11 @@ def chosen_kind(options: TableOptions) -> Kind | None:
 
 
 def split_labels(text: str, delimiter: str) -> tuple[str, ...]:
+    """Split a cell such as `billing; refund` into its trimmed labels."""
     return tuple(name for part in text.split(delimiter) if (name := part.strip()))
 
 
-def find_delimiter(values: Iterable[Value], classes: Iterable[str] = ()) -> str:
+def find_delimiter(values: Iterable[LabelValue], classes: Iterable[str] = ()) -> str:
     """Return the mark that joins several labels in a cell. `classes` are names that are already known."""
     texts = [value.text for value in values if value.items is None]
     # A comma may be part of a label's name, so it counts only where there is no other mark.
@@ -59,15 +60,18 @@ def find_delimiter(values: Iterable[Value], classes: Iterable[str] = ()) -> str:
 
 @dataclass(frozen=True)
 class LabelColumn:
+    """A label column's distinct values and their counts, from which the task's kind is inferred."""
+
     name: str
     #: How many rows have each value.
-    counts: Counter[Value]
-    #: Says where a value first occurs.
-    place: Callable[[Value], str]
+    counts: Counter[LabelValue]
+    #: Returns the file and row in which a value first occurs, for messages.
+    place: Callable[[LabelValue], str]
 
     def kind(self, *, vectors: bool) -> Kind:
+        """Infer the task's kind, and refuse if it is unclear. With `vectors`, labels are 0/1 vectors."""
         if vectors:
-            return self._kind_of_marks([value for value in self.counts if sum(positions(value) or []) != 1])
+            return self._kind_of_marks([value for value in self.counts if sum(as_vector(value) or []) != 1])
         if any(value.marked for value in self.counts):
             return self._kind_of_marks([value for value in self.counts if not value.single])
         if might_be_vectors(self.counts):
@@ -76,22 +80,24 @@ class LabelColumn:
         if any(value.items is not None for value in self.counts):
             return self._kind_of_lists()
         numbers = self._numbers()
-        if self._joins_numbers() if numbers and find_delimiter(self.counts) == "," else self._joins_names():
+        may_be_decimals = numbers and find_delimiter(self.counts) == ","
+        if self._joins_numbers() if may_be_decimals else self._joins_names():
             return "multilabel"
         if numbers:
             return self._kind_of_numbers(numbers)
         return "number" if self._are_measurements() else "class"
 
-    def _kind_of_marks(self, odd: list[Value]) -> Kind:
-        """`odd` holds the vectors or objects that do not mark exactly one class."""
+    def _kind_of_marks(self, odd: list[LabelValue]) -> Kind:
+        """Infer the kind of vector or object labels, of which `odd` do not mark exactly one class."""
         if odd:
             self._refuse_exceptions(odd, "no class or several", "multilabel")
         return "multilabel" if odd else "class"
 
     def _kind_of_lists(self) -> Kind:
+        """Infer the kind of a column of lists, and refuse lists that look like per-token tags or votes."""
         if several := [value for value in self.counts if value.items and not value.single]:
             repeating = [value for value in several if len(set(value.items or ())) < len(value.items or ())]
-            if 2 * self._rows(repeating) > self._rows(several) > 1:
+            if 2 * self._count_rows(repeating) > self._count_rows(several) > 1:
                 raise UsageError(
                     "ambiguous_kind",
                     f"{self.place(repeating[0])}: {repeating[0].text[:80]!r} repeats a name, as a tag for "
@@ -108,22 +114,26 @@ class LabelColumn:
         answers = {value.single for value in self.counts}
         return "multilabel" if len(answers) == 2 and None in answers else "class"
 
-    def _numbers(self) -> dict[Value, float]:
-        """Return the values that are numbers, if nearly all are."""
-        present = [
-            each for each in self.counts if each.single and each.single.casefold() not in missing.MARKS
-        ]
-        numbers = {each: number for each in present if (number := as_number(each.single or "")) is not None}
-        listed = [each for each in present if re.fullmatch(r"\d+(,\d{1,2}){2,}", each.text)]
-        enough = self._rows([*numbers, *listed]) >= _MOSTLY * self._rows(present)
+    def _numbers(self) -> dict[LabelValue, float]:
+        """Map each value that is a number to that number, if at least 90% of the rows have one."""
+        singles = {value: value.single for value in self.counts if value.single}
+        present = {value: text for value, text in singles.items() if text.casefold() not in missing.MARKS}
+        numbers = {
+            value: number for value, text in present.items() if (number := as_number(text)) is not None
+        }
+        listed = [value for value in present if re.fullmatch(r"\d+(,\d{1,2}){2,}", value.text)]
+        enough = self._count_rows([*numbers, *listed]) >= _MOSTLY * self._count_rows(present)
         return numbers | dict.fromkeys(listed, 0.0) if enough else {}
 
     def _joins_numbers(self) -> bool:
-        """`1,2,3` is a list. `3,10` beside `3` and `10` may be one, but halves alone are ratings."""
+        """Return whether commas between digits separate labels, as in `1,2,3`, instead of marking decimals.
+
+        `3,10` beside `3` and `10` is refused as ambiguous. Values that only end in `,0` or `,5` are ratings.
+        """
         texts = {value.text: value for value in self.counts}
         lists = {value: text.split(",") for text, value in texts.items() if re.fullmatch(r"\d+(,\d+)+", text)}
         if any(len(parts) > 2 and as_number(value.text) is None for value, parts in lists.items()):
-            self._refuse_exceptions(list(lists), "several labels", "multilabel", _LEAST_JOINED_SHARE)
+            self._refuse_exceptions(list(lists), "several labels", "multilabel", _LEAST_JOINED_FRACTION)
             return True
         pairs = [parts for parts in lists.values() if len(parts) == 2]
         apart = sum(first != second and texts.keys() >= {first, second} for first, second in pairs)
@@ -132,16 +142,17 @@ class LabelColumn:
         return False
 
     def _joins_names(self) -> bool:
-        """`billing; refund` is two labels if its parts occur in other company, and else one class."""
+        """Return whether cells such as `billing; refund` list several labels, instead of naming one class.
+
+        They do if their parts also occur alone or in other combinations.
+        """
         delimiter = find_delimiter(self.counts)
         parts = {value: split_labels(value.text, delimiter) for value in self.counts}
-        lists = {value: each for value, each in parts.items() if len(each) > 1}
-        first, later = (
-            {each[0] for each in lists.values()},
-            {part for each in lists.values() for part in each[1:]},
-        )
-        loose = {value.text for value in self.counts} | (first & later)
-        joined = [value for value, each in lists.items() if not loose.isdisjoint(each)]
+        lists = {value: labels for value, labels in parts.items() if len(labels) > 1}
+        first = {labels[0] for labels in lists.values()}
+        later = {part for labels in lists.values() for part in labels[1:]}
+        standalone = {value.text for value in self.counts} | (first & later)
+        joined = [value for value, labels in lists.items() if not standalone.isdisjoint(labels)]
         if not joined or 2 * len(joined) < len(lists):
             return False
         if delimiter == " ":
@@ -149,21 +160,22 @@ class LabelColumn:
                 return False
             raise self._unclear(joined, "lists of labels", "multilabel", "class")
         if delimiter == ",":
-            # In `Fees, interest, or other charges` beside `Fees`, some part has no life of its own.
-            company = Counter(part for each in parts.values() for part in set(each))
-            free = [value for value in joined if all(company[part] > 1 for part in lists[value])]
-            if not free and all(self.counts[value] > 1 for value in joined):
+            # In `Fees, interest, or other charges` beside `Fees`, some parts occur nowhere else.
+            occurrences = Counter(part for labels in parts.values() for part in set(labels))
+            recombined = [value for value in joined if all(occurrences[part] > 1 for part in lists[value])]
+            if not recombined and all(self.counts[value] > 1 for value in joined):
                 return False
-            if 2 * self._rows(free) < self._rows(lists):
+            if 2 * self._count_rows(recombined) < self._count_rows(lists):
                 raise self._unclear(joined, "lists of labels", "multilabel", "class")
-        self._refuse_exceptions(list(lists), "several labels", "multilabel", _LEAST_JOINED_SHARE)
+        self._refuse_exceptions(list(lists), "several labels", "multilabel", _LEAST_JOINED_FRACTION)
         return True
 
-    def _kind_of_numbers(self, numbers: dict[Value, float]) -> Kind:
+    def _kind_of_numbers(self, numbers: dict[LabelValue, float]) -> Kind:
+        """Decide whether numbers are class ids or regression targets, by their values and column name."""
         column, distinct = names.column_key(self.name), set(numbers.values())
         few, mostly_differ = len(distinct) <= _MOST_NUMBERED_CLASSES, 2 * len(distinct) > self.counts.total()
         fractions = [value for value, number in numbers.items() if not number.is_integer()]
-        if self._rows([value for value in numbers if re.match(r"0\d", value.single or "")]) > 1:
+        if self._count_rows([value for value in numbers if re.match(r"0\d", value.single or "")]) > 1:
             return "class"
         if column.endswith((*names.CATEGORY, "code")):
             if few or not mostly_differ:
@@ -181,17 +193,22 @@ class LabelColumn:
         raise self._unclear(numbers, "names of classes", "class", "number")
 
     def _are_measurements(self) -> bool:
-        """`4.5 kg` or `12%`, nearly all different: better refused as numbers than learned as classes."""
+        """Return whether the labels are mostly distinct numbers with units, such as `4.5 kg` or `12%`.
+
+        They count as regression, so that they are refused as bad numbers instead of being learned as classes.
+        """
         with_units = sum(bool(_WITH_UNIT.fullmatch(value.text)) for value in self.counts)
         return with_units > max(_MOST_NUMBERED_CLASSES, self.counts.total() / 2)
 
-    def _rows(self, values: Iterable[Value]) -> int:
+    def _count_rows(self, values: Iterable[LabelValue]) -> int:
         return sum(self.counts[value] for value in values)
 
-    def _refuse_exceptions(self, odd: Sequence[Value], what: str, kind: Kind, least_share: float = 0) -> None:
-        """Refuse to let the `odd` values make the task one of `kind`, if they are too few."""
-        rows, total = self._rows(odd), self.counts.total()
-        if (rows == 1 and total >= _ROWS_FOR_A_RULE) or rows < least_share * total:
+    def _refuse_exceptions(
+        self, odd: Sequence[LabelValue], what: str, kind: Kind, least_fraction: float = 0
+    ) -> None:
+        """Refuse if the `odd` values that would make the task `kind` are rare enough to be mistakes."""
+        rows, total = self._count_rows(odd), self.counts.total()
+        if (rows == 1 and total >= _ROWS_FOR_A_RULE) or rows < least_fraction * total:
             also = ", or --kind class to take each cell for one class" if odd[0].items is None else ""
             raise UsageError(
                 "ambiguous_kind",
@@ -200,7 +217,8 @@ class LabelColumn:
                 f"If it is meant, give --kind {kind}{also}.",
             )
 
-    def _unclear(self, values: Iterable[Value], what: str, kind: Kind, other: Kind) -> UsageError:
+    def _unclear(self, values: Iterable[LabelValue], what: str, kind: Kind, other: Kind) -> UsageError:
+        """Build the error for values that may be `what`, which means `kind`, or may mean the kind `other`."""
         longest = sorted(values, key=lambda value: -len(value.text))[:3]
         shown = ", ".join(repr(value.text[:80]) for value in longest)
         return UsageError(

@@ -1,4 +1,4 @@
-"""The label cells of one table, and which of its rows have no label. Each distinct cell is read once."""
+"""Parsing a table's label cells, each distinct one once, and finding the rows that have no label."""
 
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -10,21 +10,24 @@ from typing import Any
 from gluetune.data.tables import missing
 from gluetune.data.tables.cells import FALSE, TRUE, as_text
 from gluetune.data.tables.table import NoLabel, Table
-from gluetune.data.tables.values import Value, is_bracketed_name, label_key, name_of, read_value
+from gluetune.data.tables.values import LabelValue, is_bracketed_name, label_key, name_of, read_value
 from gluetune.errors import UsageError
 
-#: Unlike any other `NoLabel`, this means that no label applies if a row may have several.
+#: An empty label cell. Only in a multi-label task is its row kept, as one to which no label applies.
 BLANK = NoLabel("with a blank label")
 
 
 def marked_with(label: str) -> NoLabel:
+    """Return the reason for leaving out a row whose `label` means that it has none, as `?` does."""
     return NoLabel(f"labelled {label[:60]!r}")
 
 
 @dataclass(frozen=True)
 class LabelCells:
+    """The label column of one table, or its columns of 0 and 1, parsed but not yet matched to classes."""
+
     table: Table
-    #: An unlabelled table has none.
+    #: The label columns. An unlabelled table has none.
     columns: tuple[str, ...]
     #: The labels that `--skip-label` names, as `label_key` spells them.
     skipped: frozenset[str] = frozenset()
@@ -34,23 +37,28 @@ class LabelCells:
     has_text: Sequence[bool] | None = None
 
     @cached_property
-    def values(self) -> list[Value | NoLabel]:
+    def values(self) -> list[LabelValue | NoLabel]:
+        """Each row's parsed label cell, or the reason that it has no label."""
         if len(self.columns) != 1:
             rows = zip(*map(self.table.cells, self.columns), strict=True)
-            return [self._flagged(index, row) for index, row in enumerate(rows)] or [BLANK] * len(self.table)
+            return [self._read_flags(index, row) for index, row in enumerate(rows)] or [BLANK] * len(
+                self.table
+            )
         by_text = self._distinct_values({text for text in set(self._texts) if isinstance(text, str)})
         return [by_text[text] if isinstance(text, str) else text for text in self._texts]
 
     @cached_property
-    def counts(self) -> Counter[Value]:
+    def counts(self) -> Counter[LabelValue]:
         """How many rows with text have each value."""
         values = self.values if self.has_text is None else compress(self.values, self.has_text)
-        return Counter({value: rows for value, rows in Counter(values).items() if isinstance(value, Value)})
+        return Counter(
+            {value: rows for value, rows in Counter(values).items() if isinstance(value, LabelValue)}
+        )
 
     @cached_property
     def labelled(self) -> bool:
-        """Test sets hide their labels as blanks, as -1 or as empty lists."""
-        given = {value for value in set(self.values) if isinstance(value, Value)}
+        """Whether any row has a real label. Test sets hide theirs as blanks, as -1 or as empty lists."""
+        given = {value for value in set(self.values) if isinstance(value, LabelValue)}
         return any(value.marked or (value.items != () and label_key(value.text) != "-1") for value in given)
 
     @property
@@ -58,11 +66,12 @@ class LabelCells:
         """The names that the file itself gives to the column's numbers, as a data set on the hub does."""
         return self.table.declared_classes.get(self.columns[0], ()) if self.columns else ()
 
-    def place(self, value: Value) -> str:
+    def place(self, value: LabelValue) -> str:
+        """Return the file and row in which `value` first occurs, for a message."""
         return self.table.place(self.values.index(value))
 
     def is_skipped(self, name: str) -> bool:
-        """Whether a name, perhaps one of several in a cell, is no label."""
+        """Return whether a label means "no label", because it is a mark such as `?` or in `--skip-label`."""
         return label_key(name) in self._not_labels
 
     @property
@@ -71,36 +80,41 @@ class LabelCells:
 
     @cached_property
     def _texts(self) -> list[str | NoLabel]:
+        """Each row's label cell as text, after any annotators' votes in a tool's export are resolved."""
         (column,) = self.columns
-        by_format = self.table.read_labels if column in (self.table.label_columns or ()) else None
-        if by_format is None:
+        read_labels = self.table.read_labels
+        if read_labels is None or column not in (self.table.label_columns or ()):
             return [*self.table.texts(column)]
-        return [
-            cell if isinstance(cell, NoLabel) else as_text(cell) for cell in by_format(self.table, column)
-        ]
+        cells = read_labels(self.table, column)
+        return [cell if isinstance(cell, NoLabel) else as_text(cell) for cell in cells]
 
     @cached_property
     def _not_labels(self) -> frozenset[str]:
+        """The labels that mean "no label" in this column, as `label_key` spells them."""
         if len(self.columns) != 1:
             return self.skipped
         written = {text.strip() for text in set(self._texts) if isinstance(text, str)} - {""}
         marks = missing.sure_marks(written)
         return self.skipped | (marks - set(map(label_key, [*self.classes, *self.declared_classes])))
 
-    def _distinct_values(self, texts: set[str]) -> dict[str, Value | NoLabel]:
-        found: dict[str, Value | NoLabel] = {}
+    def _distinct_values(self, texts: set[str]) -> dict[str, LabelValue | NoLabel]:
+        """Parse each distinct cell. Among plain names, `[deleted]` is a name too, and not a list."""
+        found: dict[str, LabelValue | NoLabel] = {}
         for text in texts:
             name = name_of(text)
             if not name:
                 found[text] = self._blank
             else:
                 found[text] = marked_with(name) if self.is_skipped(name) else read_value(name)
-        values = {text: value for text, value in found.items() if isinstance(value, Value)}
+        values = {text: value for text, value in found.items() if isinstance(value, LabelValue)}
         if any(value.items is None for value in values.values()):
-            found |= {text: Value(value.text) for text, value in values.items() if is_bracketed_name(value)}
+            found |= {
+                text: LabelValue(value.text) for text, value in values.items() if is_bracketed_name(value)
+            }
         return found
 
-    def _flagged(self, index: int, row: Sequence[Any]) -> Value | NoLabel:
+    def _read_flags(self, index: int, row: Sequence[Any]) -> LabelValue | NoLabel:
+        """Read a row of a table that has one column of 0 and 1 for each label."""
         marks = dict(zip(self.columns, (as_text(cell).strip().casefold() for cell in row), strict=True))
         for column, mark in marks.items():
             if mark in TRUE or mark in FALSE:
@@ -114,4 +128,4 @@ class LabelCells:
                 "one column with --label.",
             )
         names = tuple(column for column, mark in marks.items() if mark in TRUE)
-        return Value(";".join(names), names, self.columns) if any(marks.values()) else self._blank
+        return LabelValue(";".join(names), names, self.columns) if any(marks.values()) else self._blank

@@ -1,22 +1,20 @@
-"""From label cells to labels, by a scheme that says what the kind of answer and the classes are."""
+"""Converting parsed label cells into labels, given the task's kind and classes."""
 
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Literal
 
 from gluetune.data.tables import missing
-from gluetune.data.tables.cells import as_number
+from gluetune.data.tables.cells import as_number, nested_names
 from gluetune.data.tables.classes import NUMBERED
-from gluetune.data.tables.containers import nested_names
 from gluetune.data.tables.formats import fasttext
 from gluetune.data.tables.kinds import find_delimiter, split_labels
 from gluetune.data.tables.label_cells import BLANK, LabelCells, marked_with
 from gluetune.data.tables.table import NoLabel
-from gluetune.data.tables.values import Value, label_key, whole_number
-from gluetune.data.tables.vectors import positions
+from gluetune.data.tables.values import LabelValue, as_vector, label_key, whole_number
 from gluetune.errors import UsageError, unknown
 from gluetune.messages import Notice, first_few
 from gluetune.tasks.task import Kind, Label
@@ -25,7 +23,9 @@ _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 
 
 @dataclass(frozen=True)
-class Scheme:
+class LabelSchema:
+    """The rules for converting a table's label cells into labels: the kind, the classes and their numbers."""
+
     kind: Kind
     classes: tuple[str, ...] = ()
     #: The class that each number stands for, where the table numbers them. A vector's positions count from 0.
@@ -37,50 +37,44 @@ class Scheme:
 
     def read(self, cells: LabelCells) -> list[Label | NoLabel]:
         """Return a label for each row. A name that is none of the classes comes back as it was written."""
-        labels: dict[Value | NoLabel, Label | NoLabel] = {
-            BLANK: () if self.kind == "multilabel" else NoLabel()
+        labels: dict[LabelValue | NoLabel, Label | NoLabel] = {
+            value: value if isinstance(value, NoLabel) else NoLabel() for value in set(cells.values)
         }
+        labels[BLANK] = () if self.kind == "multilabel" else NoLabel()
         labels.update(self.by_value(cells).items())
-        for value in set(cells.values) - labels.keys():
-            labels[value] = value if isinstance(value, NoLabel) else NoLabel()
         return [labels[value] for value in cells.values]
 
-    def by_value(self, cells: LabelCells) -> dict[Value, Label | NoLabel]:
+    def by_value(self, cells: LabelCells) -> dict[LabelValue, Label | NoLabel]:
         """Return the label of each distinct value among the rows that have text."""
-        interpret: Callable[[Value], Label | NoLabel]
         if self.kind == "number":
             _refuse_thousands(cells)
-            interpret = partial(_number, cells)
-        else:
-            interpret = partial(self._label, cells, find_delimiter(cells.counts, self._spellings))
-        return {value: interpret(value) for value in cells.counts}
+            return {value: _number(cells, value) for value in cells.counts}
+        delimiter = find_delimiter(cells.counts, self._spellings)
+        return {value: self._label(cells, delimiter, value) for value in cells.counts}
 
     def written_names(self, cells: LabelCells) -> set[str]:
         """Return the names or numbers that the cells use, including those that an object marks as false."""
         delimiter = find_delimiter(cells.counts, self._spellings)
-        found = {
-            name for value in cells.counts for name in (*self._names(cells, delimiter, value), *value.marked)
-        }
+        found: set[str] = set()
+        for value in cells.counts:
+            found.update(self._names(cells, delimiter, value), value.marked)
         return {name for name in found if not cells.is_skipped(name)}
 
     def check_known(self, cells: LabelCells, labels: list[Label | NoLabel], *, allow: bool) -> list[Notice]:
         """Refuse labels that are none of the classes. With `allow`, only warn, unless most rows have one."""
-        given = Counter(
-            {label: rows for label, rows in Counter(labels).items() if isinstance(label, str | tuple)}
-        )
-        strange = {label: names for label in given if (names := self._unknown_names(label))}
-        if not strange:
+        given = {label: rows for label, rows in Counter(labels).items() if isinstance(label, str | tuple)}
+        total = sum(given.values())
+        unmatched = {label: names for label in given if (names := self._unknown_names(label))}
+        if not unmatched:
             return []
-        label, (name, *_) = next(iter(strange.items()))
-        place, rows = cells.table.place(labels.index(label)), sum(given[label] for label in strange)
-        if allow and 2 * rows <= given.total():
-            listing = first_few(
-                dict.fromkeys(repr(each[:60]) for names in strange.values() for each in names)
-            )
+        label, (name, *_) = next(iter(unmatched.items()))
+        place, rows = cells.table.place(labels.index(label)), sum(given[label] for label in unmatched)
+        if allow and 2 * rows <= total:
+            shown = dict.fromkeys(repr(other[:60]) for names in unmatched.values() for other in names)
             message = (
-                f"{cells.table.name}: the model does not know {listing}, so its answers to {rows:,} of the "
-                f"rows count as wrong (the first is {place.rpartition(', ')[2]}). To leave such rows out, "
-                f"give {missing.skip_option(name)}."
+                f"{cells.table.name}: the model does not know {first_few(shown)}, so its answers to "
+                f"{rows:,} of the rows count as wrong (the first is {place.rpartition(', ')[2]}). To leave "
+                f"such rows out, give {missing.skip_option(name)}."
             )
             return [Notice("unknown_label", message)]
         remedy = f"Correct the label, or leave out its rows with {missing.skip_option(name)}."
@@ -92,7 +86,7 @@ class Scheme:
             # For a checkpoint, --classes renames the outputs and leaves the table's numbers as they are.
             how = "name them in ascending order" if self.origin == "the model" else "list them in that order"
             remedy = f"If the numbers stand for those, {how} with --classes. {remedy}"
-        most = f" Of the {given.total():,} rows, {rows:,} have such a label." if allow else ""
+        most = f" Of the {total:,} rows, {rows:,} have such a label." if allow else ""
         raise UsageError(
             "unknown_label",
             f"{place}: {unknown('label', name[:80], self.classes)} The classes come from "
@@ -116,18 +110,19 @@ class Scheme:
 
     @cached_property
     def _by_key(self) -> dict[str, str]:
+        """The classes by their `label_key`, for matching labels in any letter case."""
         # A run may have learned fastText's labels from a column, with their prefix.
         bare = {label_key(name.removeprefix(fasttext.PREFIX)): name for name in self.classes}
         return bare | {label_key(name): name for name in self.classes}
 
     def _unknown_names(self, label: str | tuple[str, ...]) -> list[str]:
-        return [
-            name for name in ([label] if isinstance(label, str) else label) if name not in self._positions
-        ]
+        names = [label] if isinstance(label, str) else label
+        return [name for name in names if name not in self._positions]
 
-    def _names(self, cells: LabelCells, delimiter: str, value: Value) -> tuple[str, ...]:
+    def _names(self, cells: LabelCells, delimiter: str, value: LabelValue) -> tuple[str, ...]:
+        """Return the names or numbers that one cell lists, before they are matched to classes."""
         if self.vector_width:
-            return _switched_on(cells, value, self.vector_width)
+            return _hot_positions(cells, value, self.vector_width)
         if self.find_class(value.text) and len(cells.columns) == 1:  # A class's name may look like a list.
             return (value.text,)
         if value.nested:
@@ -136,11 +131,11 @@ class Scheme:
             return value.items
         return split_labels(value.text, delimiter) if self.kind == "multilabel" else (value.text,)
 
-    def _label(self, cells: LabelCells, delimiter: str, value: Value) -> Label | NoLabel:
+    def _label(self, cells: LabelCells, delimiter: str, value: LabelValue) -> Label | NoLabel:
+        """Convert one cell into a class, or a multi-label task's classes in order, or `NoLabel`."""
         written = self._names(cells, delimiter, value)
-        names = [
-            self.find_class(name) or whole_number(name) for name in written if not cells.is_skipped(name)
-        ]
+        kept = [name for name in written if not cells.is_skipped(name)]
+        names = [self.find_class(name) or whole_number(name) for name in kept]
         found = {name for name in names if not cells.is_skipped(name)}
         if written and not found:
             return marked_with(written[0])
@@ -155,8 +150,9 @@ class Scheme:
         return found.pop() if found else NoLabel()
 
 
-def _switched_on(cells: LabelCells, value: Value, width: int) -> tuple[str, ...]:
-    numbers = positions(value)
+def _hot_positions(cells: LabelCells, value: LabelValue, width: int) -> tuple[str, ...]:
+    """Return the positions of the ones in a multi-hot vector, and refuse any other cell."""
+    numbers = as_vector(value)
     if numbers is None or len(numbers) != width or not set(numbers) <= {0, 1}:
         raise UsageError(
             "bad_label",
@@ -167,7 +163,8 @@ def _switched_on(cells: LabelCells, value: Value, width: int) -> tuple[str, ...]
     return tuple(str(position) for position, number in enumerate(numbers) if number)
 
 
-def _not_a_label(cells: LabelCells, value: Value) -> UsageError:
+def _not_a_label(cells: LabelCells, value: LabelValue) -> UsageError:
+    """Build the error for a label cell that holds nested objects, such as span annotations."""
     fields = first_few(map(repr, nested_names(cells.columns[0], value.text)))
     remedy = (
         f"Name the field that holds the label with --label, such as {fields}, or mark each class with 0 or 1."
@@ -177,7 +174,8 @@ def _not_a_label(cells: LabelCells, value: Value) -> UsageError:
     return UsageError("bad_label", f"{cells.place(value)}: {value.text[:80]!r} cannot be a label. {remedy}")
 
 
-def _number(cells: LabelCells, value: Value) -> float | NoLabel:
+def _number(cells: LabelCells, value: LabelValue) -> float | NoLabel:
+    """Convert one cell into a regression label, or `NoLabel` for a missing mark. Refuse any other text."""
     if value.nested:
         raise _not_a_label(cells, value)
     if value.items == () or (value.single or "").casefold() in missing.MARKS:
@@ -192,7 +190,7 @@ def _number(cells: LabelCells, value: Value) -> float | NoLabel:
 
 
 def _refuse_thousands(cells: LabelCells) -> None:
-    """`1,234` is read as a decimal only if another value shows that the column has decimal commas."""
+    """Refuse a label such as `1,234`, unless another value shows that the column has decimal commas."""
     commas = [value for value in cells.counts if value.items is None and "," in value.text]
     unclear = [value for value in commas if _THOUSANDS.fullmatch(value.text)]
     others = (value.text for value in set(commas) - set(unclear))

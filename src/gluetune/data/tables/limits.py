@@ -1,4 +1,4 @@
-"""Sizes well above real use. A file past one is refused before it can exhaust time or memory."""
+"""Limits on a table's size, well above real use, which stop a file from exhausting time or memory."""
 
 from gluetune.errors import UsageError
 
@@ -12,16 +12,16 @@ SHEET_CELLS = 30_000_000
 
 
 def exceeded(place: str, what: str, remedy: str) -> UsageError:
+    """Build the error for input at `place` that is past a limit. `what` states the limit."""
     return UsageError("table_too_large", f"{place}: {what}, which is the limit. {remedy}")
 
 
 def cell_too_long(place: str) -> UsageError:
-    return exceeded(
-        place,
-        f"a cell has more than {CELL_CHARACTERS:,} characters",
-        "Shorten it, or close its quote mark if one was left open.",
-    )
+    """Build the error for a cell that is longer than the limit."""
+    remedy = "Shorten it, or close its quote mark if one was left open."
+    return exceeded(place, f"a cell has more than {CELL_CHARACTERS:,} characters", remedy)
 
 
 def too_many_columns(place: str) -> UsageError:
+    """Build the error for a row that has more columns than the limit."""
     return exceeded(place, f"there are more than {COLUMNS:,} columns", "Keep only the columns that you need.")

@@ -1,13 +1,14 @@
-"""Rows that name their own cells: JSON, JSON Lines and lists of dicts."""
+"""Reading tables whose rows are objects: JSON, JSON Lines and lists of dicts."""
 
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 from gluetune.data.tables import limits
-from gluetune.data.tables.table import Table, column_names, in_pieces
-from gluetune.data.tables.text import Text
+from gluetune.data.tables.table import Table, column_names, in_chunks
+from gluetune.data.tables.text_file import TextFile
 from gluetune.errors import UsageError
 
 _DECODER = json.JSONDecoder(strict=False)  # Lets a raw tab stand in a string.
@@ -16,9 +17,9 @@ _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
 def read_mappings(name: str, records: Iterable[tuple[int, Any]], notes: list[str]) -> Iterator[Table]:
-    """A key that first appears late adds a column to the pieces from there on."""
+    """Yield numbered dicts as chunks of a table. A key that appears late adds a column from there on."""
     keys: dict[Any, Any] = {}  # The values are not used.
-    for batch in in_pieces((number, _named_cells(record)) for number, record in records):
+    for batch in in_chunks((number, _named_cells(record)) for number, record in records):
         for number, record in batch:
             if not isinstance(record, dict):
                 raise UsageError(
@@ -34,7 +35,10 @@ def read_mappings(name: str, records: Iterable[tuple[int, Any]], notes: list[str
 
 
 def _named_cells(row: Any) -> Any:
-    """Name the cells of spaCy's pairs. Any other list in a file is refused, since it may be a header."""
+    """Return a row as a new dict if it is a mapping or spaCy's `[text, {...}]` pair, and else unchanged.
+
+    Any other list in a file is refused later, since it may be a header.
+    """
     if isinstance(row, dict):
         return dict(row)  # A generator may fill the same dict again for its next row.
     if isinstance(row, list) and len(row) == 2 and isinstance(row[1], Mapping):
@@ -43,22 +47,25 @@ def _named_cells(row: Any) -> Any:
 
 
 def by_position(cells: Iterable[Any]) -> dict[str, Any]:
+    """Name a row's cells `column 1`, `column 2` and so on."""
     return {f"column {position}": cell for position, cell in enumerate(cells, 1)}
 
 
-def json_lines(text: Text) -> Iterator[tuple[int, Any]]:
+def json_lines(text: TextFile) -> Iterator[tuple[int, Any]]:
+    """Yield each JSON value of a JSON Lines file with its line number."""
     for number, line in enumerate(text.lines(), 1):
         for value in _values(line, text.name, number):
             yield number, value
 
 
-def json_document(text: Text) -> Iterator[tuple[int, Any]]:
+def json_document(text: TextFile) -> Iterator[tuple[int, Any]]:
+    """Read a whole JSON file, and return its rows, numbered from 1."""
     values = list(_values(text.read(), text.name, 1))
     return enumerate(rows_in(values[0]) if len(values) == 1 else values, 1)
 
 
 def rows_in(document: Any) -> Iterable[Any]:
-    """The rows of a list, of an object around a list, or of any layout that pandas writes."""
+    """Return the rows of a JSON document: a list, an object around a list, or any of pandas' layouts."""
     if not isinstance(document, Mapping):
         return document if isinstance(document, list) else [document]
     if isinstance(document.get("columns"), list) and _is_list_of(list, document.get("data")):
@@ -82,7 +89,7 @@ def _is_list_of(kind: type, value: Any) -> bool:
 
 
 def _values(source: str, name: str, first_line: int) -> Iterator[Any]:
-    """Each JSON value in `source`: files called .json often hold one per line."""
+    """Yield each JSON value in `source`, which may hold several, and refuse invalid JSON by its line."""
 
     def place(offset: int) -> str:
         line = first_line + source.count("\n", 0, min(offset, len(source) - 1))
@@ -113,14 +120,14 @@ def _values(source: str, name: str, first_line: int) -> Iterator[Any]:
 
 
 def _is_too_deep(value: Any) -> bool:
+    """Return whether a JSON value nests more deeply than the limit, without using recursion."""
     level = [value]
     for _ in range(limits.JSON_DEPTH + 1):
-        containers = [item for item in level if isinstance(item, dict | list)]
-        if not containers:
+        objects = [item.values() for item in level if isinstance(item, dict)]
+        lists = [item for item in level if isinstance(item, list)]
+        if not objects and not lists:
             return False
-        level = [
-            child for item in containers for child in (item.values() if isinstance(item, dict) else item)
-        ]
+        level = list(chain(*objects, *lists))
     return True
 
 

@@ -1,4 +1,4 @@
-"""The marks that tools write for a missing label."""
+"""Recognising the marks that tools write for a missing label, such as `?`, `NaN` or `#N/A`."""
 
 import re
 import shlex
@@ -18,7 +18,7 @@ _DASHES = frozenset({"-", "--", "–", "—"})
 _DOUBTFUL = frozenset({"na", "n/a", "n.a.", "none", "nil", "missing", "unlabeled", "unlabelled"})
 #: Where labels are numbers, every mark is sure.
 MARKS = _SURE | _DOUBTFUL
-#: A lone negative number in a larger share of the rows is taken for a point of the scale.
+#: A lone negative number in a larger fraction of the rows is taken for a point of the scale.
 _FEW_NEGATIVES = 0.15
 
 
@@ -34,7 +34,10 @@ def sure_marks(names: set[str]) -> frozenset[str]:
 
 
 def doubtful_marks(table: str, counts: Counter[str], declared: Collection[str]) -> list[Notice]:
-    """Warn of labels that were kept and may mean that there is none. `counts` has each label's rows."""
+    """Warn of classes such as `N/A` or a rare -1, which may mean that a row has no label.
+
+    `counts` has each label's number of rows. Classes that the user or the file `declared` get no warning.
+    """
     doubtful = [name for name in counts if name.casefold() in _DOUBTFUL]
     numbers = {name: as_number(name) for name in counts if name not in doubtful}
     negative = [name for name, number in numbers.items() if number is not None and number < 0]
@@ -53,7 +56,7 @@ def doubtful_marks(table: str, counts: Counter[str], declared: Collection[str]) 
 
 
 def skip_option(label: str) -> str:
-    """Spell the option that leaves out a label's rows, ready for a shell."""
-    return (
-        f"--skip-label {shlex.quote(label)}" if len(label) <= 60 and label.isprintable() else "--skip-label"
-    )
+    """Return the `--skip-label` option for a label, quoted for a shell, to suggest in a message."""
+    if len(label) > 60 or not label.isprintable():
+        return "--skip-label"
+    return f"--skip-label {shlex.quote(label)}"

@@ -1,10 +1,10 @@
-"""What people call their columns, in the form that `fold` gives."""
+"""The usual names of text, label and id columns, normalised by `fold`."""
 
 import re
 
 
 def fold(name: str) -> str:
-    """A name without its letter case, its punctuation, or the `(2)` that tells it from a namesake."""
+    """Normalise a column's name: drop letter case, punctuation and the `(2)` that marks a repeated name."""
     return re.sub(r" \(\d+\)$|[\W_]+", "", name.casefold())
 
 
@@ -14,6 +14,7 @@ def column_key(name: str) -> str:
 
 
 def is_id(name: str) -> bool:
+    """Return whether a column's name suggests ids, as `idx`, `ticket_id` and `userId` do."""
     return column_key(name) in ID or bool(re.search(r"(?i:[\W_]id)$|[a-z]I[dD]$", name))
 
 

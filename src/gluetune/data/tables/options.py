@@ -11,6 +11,8 @@ Classes = str | PathLike[str] | Sequence[str] | Mapping[int, str]
 
 
 class TableOptions(TypedDict, total=False):
+    """How to read a table. Each key is also a flag, such as `--text-pair` for `text_pair`."""
+
     #: Several columns are joined with a space.
     text: Column | Sequence[Column] | None
     text_pair: Column | Sequence[Column] | None
@@ -33,20 +35,23 @@ class TableOptions(TypedDict, total=False):
 
 
 def listed(columns: Column | Sequence[Column] | None) -> tuple[Column, ...]:
+    """Return an option that takes none, one or several values as a tuple."""
     if columns is None:
         return ()
     return (columns,) if isinstance(columns, str | int) else tuple(columns)
 
 
 def skipped_labels(options: TableOptions) -> tuple[str, ...]:
+    """Return the labels that `--skip-label` names, as text."""
     option = options.get("skip_label")
     return (str(option),) if isinstance(option, float) else tuple(map(str, listed(option)))
 
 
 def given(options: TableOptions) -> list[str]:
-    """The names of the options that have a value. A repeatable flag that was not used is an empty list."""
+    """Return the names of the options that have a value. An unused repeatable flag is an empty list."""
     return [name for name, value in options.items() if value not in (None, [], ())]
 
 
 def flag(option: str) -> str:
+    """Return the command-line flag of an option, such as `--skip-label` for `skip_label`."""
     return "--" + option.replace("_", "-")

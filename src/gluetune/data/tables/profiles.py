@@ -1,4 +1,4 @@
-"""What a column looks like, judged by a sample of its cells."""
+"""Statistics of a table's columns, from which their roles are guessed."""
 
 import re
 from collections.abc import Iterable
@@ -17,7 +17,9 @@ _CODE = re.compile(r"(?=\S*\d)(?=\S*[A-Za-z])(?![\d.+-]+[eE][+-]?\d+$)[!-~]+|\d{
 
 
 @dataclass(frozen=True)
-class Profile:
+class ColumnProfile:
+    """What one column looks like, judging by a sample of `rows` of its cells."""
+
     name: str
     #: The sampled cells that are not blank.
     values: list[str]
@@ -26,6 +28,7 @@ class Profile:
 
     @property
     def folded(self) -> str:
+        """The column's name without letter case or punctuation."""
         return names.column_key(self.name)
 
     @cached_property
@@ -38,10 +41,12 @@ class Profile:
 
     @property
     def repeats(self) -> bool:
+        """Whether the values occur at least twice on average, as class labels do."""
         return 2 * self.distinct <= len(self.values)
 
     @property
     def constant(self) -> bool:
+        """Whether several cells are filled, and all with the same value."""
         return self.distinct == 1 and len(self.values) > 1
 
     @cached_property
@@ -54,11 +59,12 @@ class Profile:
 
     @property
     def flags(self) -> bool:
+        """Whether every value means yes or no, as 0 and 1 do."""
         return {value.casefold() for value in self.values} <= TRUE | FALSE
 
     @property
     def uniform(self) -> bool:
-        """Every row has the same value. A column of ticks and blanks is constant, and not uniform."""
+        """Whether every row has the same value. A column of ticks and blanks is constant, but not uniform."""
         return self.constant and len(self.values) == self.rows
 
     @property
@@ -67,35 +73,43 @@ class Profile:
 
     @cached_property
     def codes(self) -> bool:
+        """Whether most values look like codes, such as `SKU-17` or a ZIP code."""
         return 2 * sum(bool(_CODE.fullmatch(value)) for value in self.values) > len(self.values)
 
     @property
-    def bookkeeping(self) -> bool:
-        """Ids, row numbers, dates and links are neither the text nor the label."""
-        if names.is_id(self.name):
-            return True
-        return self.counts_up or all(map(_DATE_OR_ADDRESS.fullmatch, self.values))
+    def is_metadata(self) -> bool:
+        """Whether the column holds ids, row numbers, dates or links, which are neither text nor labels."""
+        return names.is_id(self.name) or self.counts_up or all(map(_DATE_OR_ADDRESS.fullmatch, self.values))
 
     @property
     def counts_up(self) -> bool:
+        """Whether the values are whole numbers that keep rising, as row numbers do."""
         whole = [number for number in self.numbers if number.is_integer()]
         return 2 < len(whole) == len(self.values) and all(a < b for a, b in pairwise(whole))
 
     @property
-    def wordy(self) -> bool:
-        return bool(self.values) and not (self.holds_lists or self.numeric or self.bookkeeping)
+    def textual(self) -> bool:
+        """Whether the column holds words, as opposed to lists, numbers or metadata."""
+        return bool(self.values) and not (self.holds_lists or self.numeric or self.is_metadata)
 
     @cached_property
     def has_phrases(self) -> bool:
+        """Whether the values have at least three words on average."""
         return sum(len(value.split(maxsplit=100)) for value in self.values) >= 3 * len(self.values)
 
     @property
+    def could_be_labels(self) -> bool:
+        """Whether the values are anything but free text: they repeat, are lists, or are short."""
+        return self.repeats or self.holds_lists or not self.has_phrases
+
+    @property
     def length(self) -> float:
+        """The mean length of the values, in characters."""
         return sum(map(len, self.values)) / max(len(self.values), 1)
 
 
-def profile_columns(table: Table, taken: Iterable[str] = ()) -> list[Profile]:
-    """Describe each column that is not among `taken`."""
+def profile_columns(table: Table, taken: Iterable[str] = ()) -> list[ColumnProfile]:
+    """Profile each column that is not among `taken`, from at most 2,000 evenly spaced rows."""
     sample = table.rows[:: -(-len(table) // _SAMPLE_ROWS)]  # Spread out, since files come sorted by label.
     excluded = set(taken)
     profiles = []
@@ -103,5 +117,5 @@ def profile_columns(table: Table, taken: Iterable[str] = ()) -> list[Profile]:
         if name not in excluded:
             values = [text for cell in cells if (text := as_text(cell).strip())]
             lists = any(isinstance(cell, list | tuple | dict) for cell in cells)
-            profiles.append(Profile(name, values, len(sample), lists))
+            profiles.append(ColumnProfile(name, values, len(sample), lists))
     return profiles

@@ -14,8 +14,8 @@ from gluetune.data.tables.cells import half_character, has_half_character
 from gluetune.data.tables.formats import fasttext
 from gluetune.data.tables.grid import read_grid
 from gluetune.data.tables.options import TableOptions, listed
-from gluetune.data.tables.table import Table, in_pieces, join, no_rows
-from gluetune.data.tables.text import Text
+from gluetune.data.tables.table import Table, join, no_rows
+from gluetune.data.tables.text_file import TextFile
 from gluetune.errors import UsageError
 from gluetune.messages import log
 
@@ -63,9 +63,11 @@ def read_pieces(
     expect: Iterable[str] = (),
     expect_separator: str | None = None,
 ) -> Iterator[Table]:
-    """Read a table in pieces of bounded size. Only workbooks and JSON documents are held whole.
+    """Read a table in chunks of bounded size. Only workbooks and JSON documents are held whole.
 
     Args:
+        source: A path, `-` for standard input, a DataFrame, a `datasets.Dataset`, or rows in memory.
+        options: How to read the file. Whatever is left out is detected.
         expect: Columns that the table probably has, which help to find its header.
         expect_separator: Splits a file of plain lines into columns, if every line has it.
     """
@@ -79,16 +81,16 @@ def read_pieces(
     return checked(name, _read_file(name, Path(source), options, expected | names.KNOWN, expect_separator))
 
 
-def checked(name: str, pieces: Iterable[Table]) -> Iterator[Table]:
-    """Pass on a reader's pieces, refusing an unreadable file, an empty table and cells past the limits."""
+def checked(name: str, chunks: Iterable[Table]) -> Iterator[Table]:
+    """Pass on a reader's chunks, refusing an unreadable file, an empty table and cells past the limits."""
     empty = True
     try:
-        for piece in pieces:
-            if not piece.columns:
+        for chunk in chunks:
+            if not chunk.columns:
                 raise no_rows(name)
-            _check_cells(piece)
+            _check_cells(chunk)
             empty = False
-            yield piece
+            yield chunk
     except OSError as error:
         raise UsageError(
             "unreadable_file",
@@ -98,21 +100,23 @@ def checked(name: str, pieces: Iterable[Table]) -> Iterator[Table]:
         raise no_rows(name)
 
 
-def _check_cells(piece: Table) -> None:
-    for index, row in enumerate(piece.rows):
+def _check_cells(chunk: Table) -> None:
+    """Refuse a cell that is longer than the limit or has a lone surrogate."""
+    for index, row in enumerate(chunk.rows):
         for cell in row:
             if isinstance(cell, str):
                 if len(cell) > limits.CELL_CHARACTERS:
-                    raise limits.cell_too_long(piece.place(index))
+                    raise limits.cell_too_long(chunk.place(index))
                 if cell.isascii():
                     continue
             if has_half_character(cell):
-                raise half_character(piece.place(index))
+                raise half_character(chunk.place(index))
 
 
 def _read_file(
     name: str, path: Path, options: TableOptions, expected: set[str], expect_separator: str | None
 ) -> Iterator[Table]:
+    """Yield a file's chunks, using the reader that its suffix calls for."""
     suffix = path.suffix.casefold()
     if suffix in _ARCHIVES:
         raise UsageError("unsupported_format", f"{name} is an archive. Unpack it, and give what is inside.")
@@ -124,16 +128,17 @@ def _read_file(
             records, notes = workbooks.read_sheet(path, options.get("sheet"), expected)
             yield from read_grid(name, records, options.get("header"), expected, notes)
         else:
-            text = Text(name, stream, options.get("encoding"))
+            text = TextFile(name, stream, options.get("encoding"))
             try:
-                for piece in _read_text(text, suffix, options, expected, expect_separator):
-                    piece.notices, text.notices = text.notices + piece.notices, []
-                    yield piece
+                for chunk in _read_text(text, suffix, options, expected, expect_separator):
+                    chunk.notices, text.notices = text.notices + chunk.notices, []
+                    yield chunk
             finally:
                 text.detach()  # Standard input must stay open.
 
 
 def _refuse_formats(name: str, titles: list[str]) -> None:
+    """Refuse the file if `titles`, the unsupported formats that it matches, is not empty."""
     if titles:
         raise UsageError(
             "unsupported_format",
@@ -142,9 +147,12 @@ def _refuse_formats(name: str, titles: list[str]) -> None:
 
 
 def _read_text(
-    text: Text, suffix: str, options: TableOptions, expected: set[str], expect_separator: str | None
+    text: TextFile, suffix: str, options: TableOptions, expected: set[str], expect_separator: str | None
 ) -> Iterator[Table]:
-    _refuse_formats(text.name, [title for title, at in _UNSUPPORTED_STARTS.items() if at.match(text.sample)])
+    """Detect whether a text file is JSON, fastText, delimited or one text per line, and read it as that."""
+    _refuse_formats(
+        text.name, [title for title, start in _UNSUPPORTED_STARTS.items() if start.match(text.sample)]
+    )
     if suffix in (".json", *_JSON_LINES) or (suffix not in _DELIMITED and _JSON_START.match(text.sample)):
         whole = suffix == ".json" or text.sample.lstrip().startswith("[")
         objects = mappings.json_document(text) if whole else mappings.json_lines(text)
@@ -164,21 +172,22 @@ def _read_text(
     return read_grid(text.name, delimited.read_records(text, separator), header, expected, notes, separator)
 
 
-def _looks_like_table(text: Text, separator: str, expected: set[str]) -> bool:
-    """Sentences have commas too, so it takes tabs or a header to make a table of them."""
+def _looks_like_table(text: TextFile, separator: str, expected: set[str]) -> bool:
+    """Return whether a plain file has tabs or a familiar header. Commas alone may be punctuation."""
     top = delimited.sample_rows(text, separator)[:1]
     return separator == "\t" or any(names.fold(cell) in expected - names.ID for row in top for cell in row)
 
 
-def _read_lines(text: Text) -> Iterator[Table]:
+def _read_lines(text: TextFile) -> Iterator[Table]:
+    """Read a file as a table with one `text` column, which has a row for each line."""
     notes = [*text.notes, "one text per line (--separator reads it as a table)"]
-    for piece in in_pieces(enumerate(text.lines(), 1)):
-        rows = [(line.rstrip("\r\n"),) for _, line in piece]
-        numbers = [number for number, _ in piece]
-        yield Table(text.name, ("text",), rows, numbers, notes, separator=delimited.ONE_COLUMN)
+    rows = ((line.rstrip("\r\n"),) for line in text.lines())
+    table = Table(text.name, ("text",), notes=notes, separator=delimited.ONE_COLUMN)
+    return table.with_rows(enumerate(rows, 1), only_strings=True)
 
 
 def _read_memory(name: str, source: Any) -> Iterator[Table]:
+    """Read a DataFrame, a `datasets.Dataset`, a dict of columns, or an iterable of rows or strings."""
     if hasattr(source, "iloc") and hasattr(source, "columns"):
         return frames.read_data_frame(name, source)
     if hasattr(source, "features") and hasattr(source, "__len__"):
@@ -193,6 +202,7 @@ def _read_memory(name: str, source: Any) -> Iterator[Table]:
 
 
 def _named_cells(row: Any) -> Any:
+    """Name the cells of a row in memory: a string is its `text`, and a tuple's cells go by position."""
     if isinstance(row, str):
         return {"text": row}
     return mappings.by_position(row) if isinstance(row, tuple | list) else row

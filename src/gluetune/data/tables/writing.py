@@ -1,4 +1,4 @@
-"""Writing rows as they come, in the format that a file's suffix names."""
+"""Streaming rows to a file, in the format that its suffix names, such as CSV, Excel or Parquet."""
 
 import csv
 import json
@@ -74,7 +74,10 @@ def write_table(path: Path | None, rows: Rows) -> None:
 
 
 def _grid(rows: Rows) -> tuple[list[str], Iterator[list[Any]]]:
-    """The columns of the first rows, and every row's cells under them."""
+    """Return the columns that the first rows have, and an iterator over every row's cells in that order.
+
+    A column that first appears later is left out, with a warning.
+    """
     remaining = iter(rows)
     head = next(bounded_batches(remaining, lambda row: _characters(row.values())), [])
     columns = list(dict.fromkeys(chain.from_iterable(head)))
@@ -83,9 +86,7 @@ def _grid(rows: Rows) -> tuple[list[str], Iterator[list[Any]]]:
         seen = set(columns)
         for number, row in enumerate(chain(head, remaining), 1):
             if late := row.keys() - seen:
-                log.warning(
-                    f"Left out {sorted(late)}, first seen in row {number}. JSON Lines would keep them."
-                )
+                log.warning(f"Left out {sorted(late)}, first seen in row {number}. Use .jsonl to keep them.")
                 seen |= late
             yield [row.get(column) for column in columns]
 
@@ -97,10 +98,12 @@ def _characters(cells: Iterable[Any]) -> int:
 
 
 def _flat(cell: Any) -> str:
+    """Return a cell as text, joining a list's items with semicolons."""
     return LIST_SEPARATOR.join(map(as_text, cell)) if isinstance(cell, list | tuple) else as_text(cell)
 
 
 def _print_delimited(stream: TextIO, rows: Rows, separator: str) -> None:
+    """Write rows as CSV or TSV to an open stream, escaping any cell that looks like a formula."""
     columns, body = _grid(rows)
     on_terminal = stream.isatty()
     plain = csv.writer(stream, delimiter=separator, lineterminator="\n")
@@ -137,63 +140,66 @@ def _write_json(path: Path, rows: Rows) -> None:
 
 
 def _write_workbook(path: Path, rows: Rows) -> None:
+    """Write rows as an Excel workbook, without holding them in memory."""
+    from xlsxwriter import Workbook
     from xlsxwriter.exceptions import FileCreateError
 
     try:
-        _fill_workbook(path, rows)
+        with Workbook(path, {"constant_memory": True, "use_zip64": True}) as workbook:
+            _fill_sheet(workbook.add_worksheet(), rows)
     except FileCreateError as error:
         raise error.args[0] from None  # The operating system's own error, which XlsxWriter wraps.
 
 
-def _fill_workbook(path: Path, rows: Rows) -> None:
-    from xlsxwriter import Workbook
-
+def _fill_sheet(sheet: Any, rows: Rows) -> None:
+    """Write rows to an Excel sheet under a frozen header, and refuse a table that is past Excel's limits."""
     columns, body = _grid(rows)
-    with Workbook(path, {"constant_memory": True, "use_zip64": True}) as workbook:
-        sheet = workbook.add_worksheet()
-        sheet.freeze_panes(1, 0)
-        for index, row in enumerate(chain([columns], body)):
-            for position, text in enumerate(map(_flat, row)):
-                if index >= _SHEET_ROWS or len(text) > _SHEET_CELL_CHARACTERS:
-                    raise UsageError(
-                        "too_large_for_workbook",
-                        f"Row {index + 1} does not fit a workbook, which holds {_SHEET_ROWS:,} rows and "
-                        f"{_SHEET_CELL_CHARACTERS:,} characters in a cell. Write .csv or .parquet instead.",
-                    )
-                if _is_number(row[position], text):
-                    sheet.write_number(index, position, float(text))
-                elif text:
-                    # A string cell is never run, so only text that looks escaped needs escaping.
-                    sheet.write_string(index, position, text if unescape_cell(text) == text else f"'{text}")
+    sheet.freeze_panes(1, 0)
+    for index, row in enumerate(chain([columns], body)):
+        for position, text in enumerate(map(_flat, row)):
+            if index >= _SHEET_ROWS or len(text) > _SHEET_CELL_CHARACTERS:
+                raise UsageError(
+                    "too_large_for_workbook",
+                    f"Row {index + 1} does not fit a workbook, which holds {_SHEET_ROWS:,} rows and "
+                    f"{_SHEET_CELL_CHARACTERS:,} characters in a cell. Write .csv or .parquet instead.",
+                )
+            if _is_number(row[position], text):
+                sheet.write_number(index, position, float(text))
+            elif text:
+                # A string cell is never run, so only text that looks escaped needs escaping.
+                sheet.write_string(index, position, text if unescape_cell(text) == text else f"'{text}")
 
 
 def _is_number(cell: Any, text: str) -> bool:
-    """True of the strings `-1` and `2.5`, but not of `007`, `1.50` or a long id, which would change."""
+    """Return whether a cell can be stored as a number unchanged: `2.5` can, but `007` and `1.50` cannot."""
     if "," in text or not _NUMBER.fullmatch(text):
         return False
     return isinstance(cell, float) or (len(text) <= _SHEET_DIGITS and as_text(float(text)) == text)
 
 
 def _write_parquet(path: Path, rows: Rows) -> None:
+    """Write rows as Parquet, inferring each column's type from the first row group."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    misfit = (pa.ArrowException, OverflowError)
+    conversion_errors = (pa.ArrowException, OverflowError)
 
     def column_type(cells: list[Any]) -> Any:
+        """Return the Arrow type that fits the cells, or string if they are mixed."""
         try:
             found = pa.array(cells).type
-        except misfit:
+        except conversion_errors:
             return pa.string()
         # A column with nothing in it yet must be able to take whatever comes.
         return {pa.null(): pa.string(), pa.list_(pa.null()): pa.list_(pa.string())}.get(found, found)
 
     def column(field: Any, cells: list[Any]) -> Any:
+        """Convert cells to the field's type, and refuse any that do not fit."""
         if field.type == pa.string():
             return pa.array([None if cell is None else as_text(cell) for cell in cells], field.type)
         try:
             return pa.array([None if is_blank(cell) else cell for cell in cells]).cast(field.type)
-        except misfit:
+        except conversion_errors:
             raise UsageError(
                 "mixed_column",
                 f"The column {field.name!r} starts as {field.type} and then holds something else, "
@@ -203,10 +209,12 @@ def _write_parquet(path: Path, rows: Rows) -> None:
     columns, body = _grid(rows)
     groups = bounded_batches(body, _characters, scale=_PARQUET_GROUP_WINDOWS)
     first = next(groups, [])
-    schema = pa.schema((name, column_type([row[at] for row in first])) for at, name in enumerate(columns))
+    schema = pa.schema(
+        (name, column_type([row[index] for row in first])) for index, name in enumerate(columns)
+    )
     with pq.ParquetWriter(path, schema) as writer:
         for group in chain([first], groups):
-            arrays = [column(field, [row[at] for row in group]) for at, field in enumerate(schema)]
+            arrays = [column(field, [row[index] for row in group]) for index, field in enumerate(schema)]
             writer.write_table(pa.table(arrays, schema=schema))
 
 

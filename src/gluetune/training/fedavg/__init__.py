@@ -1,1 +1,1 @@
-"""Training on rows that stay with their clients: the rounds, and their simulation on one machine."""
+"""Federated averaging (FedAvg): the server's rounds, a client's training, and simulated clients."""

@@ -1,4 +1,4 @@
-"""A client's side of a round. A simulated client and a real site both run this."""
+"""A client's local training in one round of FedAvg. Simulated clients and real sites both run this."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,8 +18,10 @@ from gluetune.training.strategies import SingleProcess
 
 
 class Upload(NamedTuple):
+    """What a client sends to the server after a round: the tensors that it trained, and its loss."""
+
     tensors: Tensors
-    #: The mean over the round's steps, unless it is private.
+    #: The mean loss over the round's steps, or None under differential privacy.
     loss: float | None
     #: The client's size, where the server may not know it yet, as for a site that joined late.
     rows: int | None = None
@@ -27,29 +29,30 @@ class Upload(NamedTuple):
 
 @dataclass(frozen=True)
 class Member:
-    #: The client's place in the federation, which with the run's seed draws its order and dropout.
+    """One client's training rows and, under differential privacy, its privacy account."""
+
+    #: The client's index. With the run's seed, it decides the order of the client's rows and its dropout.
     number: int
     examples: Sequence[Example]
     account: Account | None = None
 
     def train(self, model: Model, recipe: Recipe, round: int, state: Tensors) -> Upload:
-        """Take the round's steps from the server's `state`, with a fresh optimiser."""
+        """Load the server's weights `state` into `model`, and take a round's steps with a new optimiser."""
         load(model, state)
-        own = {
+        overrides = {
             "seed": derive(recipe.seed, "client", self.number),
             "batch_size": min(recipe.batch_size, len(self.examples)),
             "privacy": self.account and self.account.budget,
         }
-        course = SingleProcess(model, recipe.model_copy(update=own), self.examples, self.account)
-        steps = course.through(clocks(recipe, round * recipe.local_steps, (round + 1) * recipe.local_steps))
-        losses = [stepped.loss for stepped in steps if stepped.loss is not None]
-        return Upload(
-            snapshot(model, uploaded_names(model, recipe, round)), fmean(losses) if losses else None
-        )
+        strategy = SingleProcess(model, recipe.model_copy(update=overrides), self.examples, self.account)
+        steps = strategy.through(clocks(recipe, round * recipe.local_steps, (round + 1) * recipe.local_steps))
+        losses = [result.loss for result in steps if result.loss is not None]
+        trained = snapshot(model, uploaded_names(model, recipe, round))
+        return Upload(trained, fmean(losses) if losses else None)
 
 
 def uploaded_names(model: Model, recipe: Recipe, round: int) -> list[str]:
-    """Of every tensor that trains in any step of the round."""
+    """Return the names of the tensors that train in any step of a round, which a client uploads."""
     trained, names = model.trained(), set()
     for clock in clocks(recipe, round * recipe.local_steps, (round + 1) * recipe.local_steps):
         with model.at(clock):
@@ -58,28 +61,26 @@ def uploaded_names(model: Model, recipe: Recipe, round: int) -> list[str]:
 
 
 def snapshot(model: Model, names: Sequence[str] | None = None) -> Tensors:
-    """Copies of the trained tensors, on the host."""
+    """Copy the model's trainable tensors, or only those in `names`, to the CPU."""
     trained = model.trained()
-    return {
-        name: trained[name].detach().to("cpu", copy=True) for name in (trained if names is None else names)
-    }
+    wanted = trained if names is None else names
+    return {name: trained[name].detach().to("cpu", copy=True) for name in wanted}
 
 
 @torch.no_grad()
 def load(model: Model, state: Tensors) -> None:
+    """Overwrite the model's trainable tensors, in place, with those in `state`."""
     for name, parameter in model.trained().items():
         parameter.copy_(state[name])
 
 
 def fault_in(tensors: Tensors, expected: Tensors) -> str | None:
-    """Why `tensors`, which another party sent, cannot stand for `expected`."""
+    """Return why received `tensors` are unusable, or None if they are finite and shaped like `expected`."""
     if tensors.keys() != expected.keys():
         return "it has other tensors than the round trains"
-    if any(
-        (own.shape, own.dtype) != (expected[name].shape, expected[name].dtype)
-        for name, own in tensors.items()
-    ):
-        return "a tensor has the wrong shape or type"
-    return (
-        None if all(own.isfinite().all() for own in tensors.values()) else "it has values that are not finite"
-    )
+    for name, tensor in tensors.items():
+        if tensor.shape != expected[name].shape or tensor.dtype != expected[name].dtype:
+            return "a tensor has the wrong shape or type"
+    if not all(tensor.isfinite().all() for tensor in tensors.values()):
+        return "it has values that are not finite"
+    return None

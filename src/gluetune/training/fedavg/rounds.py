@@ -1,4 +1,4 @@
-"""The server's side: draw clients, send them the weights, and average what comes back."""
+"""The server's side of FedAvg: sample clients, send them the weights, and average what they return."""
 
 import math
 from abc import ABC, abstractmethod
@@ -24,49 +24,74 @@ from gluetune.training.strategies import Stalled, Strategy
 
 
 class Clients(ABC):
-    """The clients, wherever they are. Each is known by its number."""
+    """The server's interface to a federation's clients, simulated or remote. They are numbered from 0."""
 
     @abstractmethod
     def sizes(self) -> list[int]:
-        """The clients' rows, as near as they are known before there is a recipe. The sum is exact."""
+        """Return each client's number of rows, before the recipe is known. Only the sum has to be exact."""
 
     @abstractmethod
     def enrol(
         self, recipe: Recipe, pretrained: Pretrained | None = None, *, resumed: bool = False
     ) -> list[Client]:
-        """Each client's name and size. Runs before a model loads, and refuses what cannot work."""
+        """Prepare the clients for a run before any model loads, and refuse a run that they cannot do.
+
+        Args:
+            recipe: The run's resolved settings.
+            pretrained: The pretrained model, which remote clients must have too.
+            resumed: Whether the run continues from a checkpoint.
+
+        Returns:
+            Each client's name and number of rows.
+        """
 
     @abstractmethod
     def exchange(
         self, model: Model, round: int, drawn: Sequence[int], state: Tensors
     ) -> Iterator[tuple[int, Upload | str]]:
-        """Have the `drawn` train from `state`. In their order, each one's upload or why it has none."""
+        """Send the server's weights to some clients, and collect the results of their local training.
+
+        Args:
+            model: The server's model, which simulated clients train in place.
+            round: The round's number, from 0.
+            drawn: The numbers of the clients that take part.
+            state: The trainable tensors at the start of the round.
+
+        Yields:
+            In the order of `drawn`, each client's number with its upload, or with the reason that it sent
+            none.
+        """
 
     @abstractmethod
     def privacy(self, clients: Sequence[Client]) -> Privacy | None:
-        """Fill in each client's ε, and return the statement of the one that spent the most."""
+        """Set each client's ε, and return the guarantee of the one that spent most, or None without DP."""
 
 
 def options_of(recipe: Recipe) -> FederationOptions:
+    """Return the recipe's `federation.*` options."""
     ((_, options),) = pieces(recipe, "course")
     return cast(FederationOptions, options)
 
 
-def draw(recipe: Recipe, clients: int, round: int) -> list[int]:
+def sample_clients(recipe: Recipe, clients: int, round: int) -> list[int]:
+    """Sample the clients that take part in a round. The result depends only on the seed and the round."""
     count = max(1, math.floor(options_of(recipe).share * clients + 1e-9))
-    draws = np.random.default_rng(derive(recipe.seed, "clients", round))
-    return sorted(draws.choice(clients, count, replace=False).tolist())
+    rng = np.random.default_rng(derive(recipe.seed, "clients", round))
+    return sorted(rng.choice(clients, count, replace=False).tolist())
 
 
 def most_steps(recipe: Recipe, clients: int) -> int:
-    """Those of the client that is drawn most often. Being drawn by chance hides nothing from the server."""
+    """Return how many steps the most often sampled client takes, which the noise must be enough for.
+
+    Sampling clients does not amplify privacy, because the server knows whom it sampled.
+    """
     rounds = range(recipe.steps // recipe.local_steps)
-    turns = Counter(client for round in rounds for client in draw(recipe, clients, round))
+    turns = Counter(client for round in rounds for client in sample_clients(recipe, clients, round))
     return max(turns.values(), default=0) * recipe.local_steps
 
 
-class Average:
-    """A weighted mean that holds one upload at a time, so that memory does not grow with the clients."""
+class _RunningMean:
+    """A running weighted mean of uploads, whose memory does not grow with the number of clients."""
 
     def __init__(self) -> None:
         self._sums: Tensors = {}
@@ -75,41 +100,48 @@ class Average:
     def add(self, tensors: Tensors, weight: float) -> None:
         self._weight += weight
         for name, tensor in tensors.items():
-            self._sums.setdefault(name, torch.zeros_like(tensor, dtype=torch.float64)).add_(
-                tensor, alpha=weight
-            )
+            total = self._sums.setdefault(name, torch.zeros_like(tensor, dtype=torch.float64))
+            total.add_(tensor, alpha=weight)
 
     def result(self) -> Tensors:
         return {name: total / self._weight for name, total in self._sums.items()}
 
 
 class FedAvg(Strategy):
-    def __init__(self, model: Model, recipe: Recipe, cohort: Clients, clients: list[Client]) -> None:
-        self.model, self.recipe, self.cohort = model, recipe, cohort
+    """Trains by federated averaging. A checkpoint can be saved after each round."""
+
+    def __init__(self, model: Model, recipe: Recipe, clients: Clients, records: list[Client]) -> None:
+        self.model, self.recipe, self.clients = model, recipe, clients
         self.options = options_of(recipe)
-        self.tally = Federation(clients=clients)
+        self.stats = Federation(clients=records)
 
     def advance(self, start: int) -> Generator[StepResult, None, None]:
+        """Run the rounds from step `start` on, and yield one result after each."""
         length = self.recipe.local_steps
         for round in range(start // length, self.recipe.steps // length):
             state = snapshot(self.model)
             try:
-                averaged, loss, rows = self._play(round, state)
+                averaged, loss, rows = self._run_round(round, state)
                 state |= averaged
             finally:
                 load(self.model, state)  # Simulated clients train this very model.
-            self.tally.rounds += 1
+            self.stats.rounds += 1
             yield StepResult(next(clocks(self.recipe, (round + 1) * length - 1)), loss, rows)
 
-    def _play(self, round: int, state: Tensors) -> tuple[Tensors, float | None, int]:
-        """The average of the uploads, their mean loss, and the rows that they stand for."""
-        recipe, clients = self.recipe, self.tally.clients
-        drawn = draw(recipe, len(clients), round)
+    def _run_round(self, round: int, state: Tensors) -> tuple[Tensors, float | None, int]:
+        """Run one round from the weights `state`. Bad uploads are left out, and too many raise `Stalled`.
+
+        Returns:
+            The averaged tensors, the clients' mean loss if any is known, and how many examples they trained
+            on.
+        """
+        recipe, clients = self.recipe, self.stats.clients
+        drawn = sample_clients(recipe, len(clients), round)
         expected = {name: state[name] for name in uploaded_names(self.model, recipe, round)}
-        average, losses, rows = Average(), [], 0
-        for number, upload in self.cohort.exchange(self.model, round, drawn, state):
+        average, losses, rows = _RunningMean(), [], 0
+        for number, upload in self.clients.exchange(self.model, round, drawn, state):
             client = clients[number]
-            self.tally.bytes_received += _size(state)
+            self.stats.bytes_received += _count_bytes(state)
             if not isinstance(upload, str):
                 upload = fault_in(upload.tensors, expected) or upload
             if isinstance(upload, str):
@@ -117,8 +149,8 @@ class FedAvg(Strategy):
                 log.warning("Round %s goes without %s: %s.", round + 1, client.name, upload)
                 continue
             client.rows = upload.rows or client.rows
-            client.bytes_sent += _size(expected)
-            self.tally.bytes_sent += _size(expected)
+            client.bytes_sent += _count_bytes(expected)
+            self.stats.bytes_sent += _count_bytes(expected)
             average.add(upload.tensors, client.rows if self.options.weighting == "size" else 1)
             losses.append(upload.loss)
             rows += recipe.local_steps * min(recipe.batch_size, client.rows)
@@ -128,28 +160,29 @@ class FedAvg(Strategy):
                 f"Only {len(losses)} of {len(drawn)} clients sent a usable upload in round {round + 1}. "
                 "Bring them back, or lower --lr if their values were not finite, and repeat with --resume.",
             )
-        for number in drawn:  # Not before, since a round that is done again is the ledger's to count twice.
+        for number in drawn:  # Only finished rounds count here. The ledger also counts repeated ones.
             clients[number].rounds += 1
         known = [loss for loss in losses if loss is not None and math.isfinite(loss)]
         return average.result(), float(np.mean(known)) if known else None, rows
 
     def state(self, *, finished: bool) -> dict[str, Tensors]:
-        return {"model": self.model.saved(), "rounds": {"tally": as_tensor(self.tally)}}
+        return {"model": self.model.saved(), "rounds": {"tally": as_tensor(self.stats)}}
 
     def restore(self, sections: Mapping[str, Tensors], *, finished: bool) -> None:
         self.model.restore(sections["model"])
-        self.tally = from_tensor(Federation, sections["rounds"]["tally"])
+        self.stats = from_tensor(Federation, sections["rounds"]["tally"])
 
     def conclude(self, record: Record, steps: int) -> None:
-        record.federation, record.protocol.clients = self.tally, len(self.tally.clients)
-        record.privacy = self.cohort.privacy(self.tally.clients)
-        if failed := [client for client in self.tally.clients if client.failures]:
+        """Record the federation's traffic and privacy, and warn of any uploads that were left out."""
+        record.federation, record.protocol.clients = self.stats, len(self.stats.clients)
+        record.privacy = self.clients.privacy(self.stats.clients)
+        if failed := [client for client in self.stats.clients if client.failures]:
             names = ", ".join(f"{client.name} ({client.failures})" for client in failed[:10])
-            message = (
-                f"{sum(client.failures for client in failed):,} uploads were missing or left out: {names}."
+            total = sum(client.failures for client in failed)
+            record.warnings.append(
+                Notice("left_out", f"{total:,} uploads were missing or left out: {names}.")
             )
-            record.warnings.append(Notice("left_out", message))
 
 
-def _size(tensors: Tensors) -> int:
+def _count_bytes(tensors: Tensors) -> int:
     return sum(tensor.nbytes for tensor in tensors.values())

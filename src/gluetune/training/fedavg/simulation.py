@@ -1,4 +1,4 @@
-"""Clients that take turns on one copy of the model."""
+"""Simulated clients, which take turns to train one copy of the model in this process."""
 
 import hashlib
 import math
@@ -19,12 +19,14 @@ from gluetune.training.fedavg.clients import Member, Upload
 from gluetune.training.fedavg.rounds import Clients, most_steps, options_of
 from gluetune.training.fedavg.shards import deal
 
-# Calibrating takes seconds, so among more sizes than this, each rate is accounted as the next of a few.
+# Calibrating the noise for a sampling rate takes seconds, so more rates than this are rounded up to a grid.
 _MOST_RATES, _RATES_PER_DOUBLING = 8, 4
 
 
 @dataclass
 class Simulation(Clients):
+    """The clients of `--simulate-clients`, each of which holds a shard of `examples`."""
+
     examples: Sequence[Example]
     clients: int
     ledger: Ledger | None = None
@@ -32,6 +34,7 @@ class Simulation(Clients):
     _recipe: Recipe = field(init=False)
 
     def sizes(self) -> list[int]:
+        """Return the shards' sizes as if the rows were split evenly, and refuse more clients than rows."""
         if self.clients > len(self.examples):
             raise UsageError(
                 "too_many_clients",
@@ -43,46 +46,48 @@ class Simulation(Clients):
     def enrol(
         self, recipe: Recipe, pretrained: Pretrained | None = None, *, resumed: bool = False
     ) -> list[Client]:
-        hands = deal(self.examples, self.clients, recipe.batch_size, options_of(recipe), recipe.data_seed)
+        """Partition the rows among the clients, and open each one's privacy account if there is a budget."""
+        shards = deal(self.examples, self.clients, recipe.batch_size, options_of(recipe), recipe.data_seed)
         self._recipe = recipe
         self.members = [
-            Member(number, [self.examples[row] for row in hand], account)
-            for number, (hand, account) in enumerate(zip(hands, self._accounts(hands), strict=True))
+            Member(number, [self.examples[row] for row in shard], account)
+            for number, (shard, account) in enumerate(zip(shards, self._accounts(shards), strict=True))
         ]
-        return [Client(name=f"client {own.number + 1}", rows=len(own.examples)) for own in self.members]
+        return [Client(name=f"client {number}", rows=len(shard)) for number, shard in enumerate(shards, 1)]
 
     def exchange(
         self, model: Model, round: int, drawn: Sequence[int], state: Tensors
     ) -> Iterator[tuple[int, Upload]]:
+        """Train each drawn client in turn, from `state`, and yield its number and upload."""
         return ((number, self.members[number].train(model, self._recipe, round, state)) for number in drawn)
 
     def privacy(self, clients: Sequence[Client]) -> Privacy | None:
-        spenders = [
-            (client, member.account, client.rounds * self._recipe.local_steps)
-            for client, member in zip(clients, self.members, strict=True)
-            if member.account
-        ]
-        for client, account, steps in spenders:
-            client.epsilon = account.spent(steps).epsilon
+        """Set each client's ε from its finished rounds, and return the worst client's guarantee."""
+        spenders = []
+        for client, member in zip(clients, self.members, strict=True):
+            if member.account:
+                steps = client.rounds * self._recipe.local_steps
+                client.epsilon = member.account.spent(steps).epsilon
+                spenders.append((client.epsilon, member.account, steps))
         if not spenders:
             return None
-        _, account, steps = max(spenders, key=lambda spender: spender[0].epsilon or 0.0)
+        _, account, steps = max(spenders, key=lambda spender: spender[0])
         return account.statement(steps)
 
-    def _accounts(self, hands: Sequence[Indices]) -> Sequence[Account | None]:
+    def _accounts(self, shards: Sequence[Indices]) -> Sequence[Account | None]:
+        """Open a privacy account for each shard, or return None for each if the run is not private."""
         recipe = self._recipe
         if recipe.privacy is None or self.ledger is None:
-            return [None] * len(hands)
+            return [None] * len(shards)
         self.ledger.check()
-        rates = [sample_rate(recipe.batch_size, len(hand)) for hand in hands]
+        rates = [sample_rate(recipe.batch_size, len(shard)) for shard in shards]
         if len(set(rates)) > _MOST_RATES:
-            rates = [
-                2 ** (math.ceil(math.log2(own) * _RATES_PER_DOUBLING) / _RATES_PER_DOUBLING) for own in rates
-            ]
-        held = [sorted(tuple(self.examples[row].fields.values()) for row in hand) for hand in hands]
-        division = hashlib.sha256(ascii(held).encode()).hexdigest()[:16]
-        steps = most_steps(recipe, len(hands))
+            grid_points = [math.ceil(math.log2(rate) * _RATES_PER_DOUBLING) for rate in rates]
+            rates = [2 ** (point / _RATES_PER_DOUBLING) for point in grid_points]
+        texts = [sorted(tuple(self.examples[row].fields.values()) for row in shard) for shard in shards]
+        partition = hashlib.sha256(ascii(texts).encode()).hexdigest()[:16]
+        steps = most_steps(recipe, len(shards))
         return [
-            Account.calibrated(self.ledger, recipe.privacy, rate, steps, Holder(division, str(number)))
+            Account.calibrated(self.ledger, recipe.privacy, rate, steps, Holder(partition, str(number)))
             for number, rate in enumerate(rates)
         ]

@@ -7,8 +7,8 @@ from itertools import takewhile
 from typing import Any
 
 from gluetune.data.tables import names
-from gluetune.data.tables.containers import as_container
-from gluetune.data.tables.formats.annotations import blank_is_unlabelled, first_filled, map_rows
+from gluetune.data.tables.cells import as_container
+from gluetune.data.tables.formats.annotations import blank_is_unlabelled, first_filled, map_rows, parsed
 from gluetune.data.tables.table import Table
 from gluetune.errors import UsageError
 
@@ -20,7 +20,10 @@ _CODE_FENCE = re.compile(r"\s*```\w*\n(.*)```\s*", re.DOTALL)
 
 
 def matches(table: Table) -> bool:
-    """A conversation that has a label beside it is itself what is classified."""
+    """Return whether the table holds conversations, and no separate text or label column.
+
+    A conversation that has a label beside it is itself what is classified.
+    """
     labelled = any(names.fold(column) in names.LABEL | {"text"} for column in table.columns)
     return not labelled and _column(table) is not None
 
@@ -34,6 +37,7 @@ def read(table: Table) -> Table:
 
 
 def _column(table: Table) -> str | None:
+    """Return the name of the column that holds conversations, or None."""
     for column in _COLUMNS:
         turns = as_container(first_filled(table, column))
         first = turns[0] if isinstance(turns, list) and turns else None
@@ -44,8 +48,7 @@ def _column(table: Table) -> str | None:
 
 def _exchange(cell: Any) -> tuple[str, str | None]:
     """Return what the user said since the assistant last spoke, and the closing answer if there is one."""
-    turns = cell if (parsed := as_container(cell)) is None else parsed
-    said = [((turn.get("role") or turn["from"]).strip().casefold(), _content(turn)) for turn in turns]
+    said = [((turn.get("role") or turn["from"]).strip().casefold(), _content(turn)) for turn in parsed(cell)]
     answer = said.pop()[1] if said and said[-1][0] in _ASSISTANT else None
     if fenced := _CODE_FENCE.fullmatch(answer or ""):
         answer = fenced[1]
@@ -54,11 +57,13 @@ def _exchange(cell: Any) -> tuple[str, str | None]:
 
 
 def _content(turn: Mapping[str, Any]) -> str:
+    """Return the text of one message, joining its parts if it has several."""
     content = turn.get("content") or turn.get("value") or turn.get("parts") or ""
     return content if isinstance(content, str) else "\n".join(part["text"] for part in content)
 
 
 def _labels(table: Table, column: str) -> list[Any]:
+    """Return the assistant's last messages as the labels, and refuse them if they are free text."""
     answers = [answer for answer in table.cells(column) if answer]
     words = sum(len(answer.split()) for answer in answers)
     if words > _MOST_WORDS_IN_A_LABEL * len(answers) and 2 * len(set(answers)) > len(answers):

@@ -25,14 +25,16 @@ _LAYOUTS = (
 #: These are doccano's only if they are all the columns, or the first ones.
 _OLD_CSV, _WITH_DATA = ("id", "text", "label", "user"), ("id", "data", "label")
 # CSV joins labels by `#`, which may also end a name such as `C#` or start one such as `#1`.
-_JOINT = re.compile(r"(?<=[^\s#])#(?=[^\s#])|(?<=#)#(?=[^\s#])")
+_JOINING_HASH = re.compile(r"(?<=[^\s#])#(?=[^\s#])|(?<=#)#(?=[^\s#])")
 
 
 def matches(table: Table) -> bool:
+    """Return whether the table has the columns of any version of doccano's export."""
     return _columns(table) is not None
 
 
 def read(table: Table) -> Table:
+    """Mark which columns of a doccano export hold the text and the labels."""
     if (columns := _columns(table)) is None:
         return table
     text, label = columns
@@ -40,6 +42,7 @@ def read(table: Table) -> Table:
 
 
 def _columns(table: Table) -> tuple[str, str] | None:
+    """Return the names of the text and label columns if the table is a doccano export, or else None."""
     annotations = first_filled(table, "annotations")
     first = annotations[0] if isinstance(annotations, list) else None
     if "text" in table.columns and isinstance(first, Mapping) and {"label", "user"} <= first.keys():
@@ -53,9 +56,9 @@ def _columns(table: Table) -> tuple[str, str] | None:
 
 
 def _labels(table: Table, column: str) -> list[Any]:
+    """Return each row's labels, taking the annotators' majority and splitting labels joined by `#`."""
     if column == "annotations":
-        votes = map_rows(table, _TOOL, lambda row: [_vote(each) for each in row[column] or []])
-        return [_agreed(each) for each in votes]
+        return list(map(_agreed, map_rows(table, _TOOL, lambda row: list(map(_vote, row[column] or [])))))
     cells = table.cells(column)
     if {"id", "text", "user"} <= set(table.columns):  # The old CSV has a row for each label of each user.
         ids, texts, users = (list(map(as_text, table.cells(name))) for name in ("id", "text", "user"))
@@ -63,10 +66,10 @@ def _labels(table: Table, column: str) -> list[Any]:
         if len(set(documents)) < len(documents):
             return merged(documents, list(zip(users, cells, strict=True)), _agreed)
     written = {cell for cell in cells if isinstance(cell, str)}
-    parts = {part for cell in written if _JOINT.search(cell) for part in _JOINT.split(cell)}
+    parts = {part for cell in written if _JOINING_HASH.search(cell) for part in _JOINING_HASH.split(cell)}
     # Other tables have the columns `id,data,label` too, and classes such as `FOOD#QUALITY`.
     if parts and (table.columns[:3] != _WITH_DATA or parts & written):
-        cells = [_JOINT.split(cell) if isinstance(cell, str) and cell else cell for cell in cells]
+        cells = [_JOINING_HASH.split(cell) if isinstance(cell, str) and cell else cell for cell in cells]
     if len({as_text(cell) for cell in cells if not is_blank(cell) and cell != []}) == 1:
         return cells  # In a project with one label, its absence is the other answer.
     return [UNLABELLED if is_blank(cell) or cell == [] else cell for cell in cells]
@@ -79,6 +82,7 @@ def _vote(annotation: Mapping[str, Any]) -> tuple[str, Any]:
 
 
 def _agreed(votes: list[tuple[str, Any]]) -> Any:
+    """Return the set of labels that most annotators chose, given `(annotator, label)` votes."""
     by_user = defaultdict(list)
     for user, label in votes:
         if not is_blank(label):

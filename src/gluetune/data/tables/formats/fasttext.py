@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from itertools import islice
 
 from gluetune.data.tables.formats.annotations import blank_is_unlabelled
-from gluetune.data.tables.table import Table, in_pieces
-from gluetune.data.tables.text import Text
+from gluetune.data.tables.table import Table, in_chunks
+from gluetune.data.tables.text_file import TextFile
 
 PREFIX = "__label__"
 _LABEL = re.compile(rf"(?<!\S){PREFIX}(\S+)\s*")
@@ -17,8 +17,11 @@ _COMMENTS = re.compile(r"(?<!\S)__comment__.*")
 _SAMPLE_LINES = 1000
 
 
-def matches(text: Text, *, may_have_header: bool) -> bool:
-    """A file may start with lines that have no label yet, but in a `.csv` or `.tsv` that is a header."""
+def matches(text: TextFile, *, may_have_header: bool) -> bool:
+    """Return whether a file's sample has lines in fastText's format.
+
+    Its first lines may have no label yet. With `may_have_header`, as in a `.csv`, the first must have one.
+    """
     if PREFIX not in text.sample:
         return False
     lines = [line[0] for line in islice(re.finditer(r"[^\r\n]+", text.sample), _SAMPLE_LINES)]
@@ -26,14 +29,15 @@ def matches(text: Text, *, may_have_header: bool) -> bool:
     return any("\t" not in _split(line)[0] for line in labelled)  # Otherwise there are further columns.
 
 
-def read(text: Text) -> Iterator[Table]:
+def read(text: TextFile) -> Iterator[Table]:
+    """Yield a fastText file as chunks of a table with the columns `text` and `label`."""
     lines = ((number, line) for number, line in enumerate(text.lines(), 1) if line.strip())
-    for piece in in_pieces(lines):
+    for chunk in in_chunks(lines):
         yield Table(
             text.name,
             ("text", "label"),
-            [_split(line) for _, line in piece],
-            [number for number, _ in piece],
+            [_split(line) for _, line in chunk],
+            [number for number, _ in chunk],
             ["fastText", *text.notes],
             label_columns=("label",),
             read_labels=blank_is_unlabelled,
@@ -41,4 +45,5 @@ def read(text: Text) -> Iterator[Table]:
 
 
 def _split(line: str) -> tuple[str, list[str] | None]:
+    """Separate a line into its text and its list of labels, which is None if it has none."""
     return _COMMENTS.sub("", _LABEL.sub("", line)).strip(), _LABEL.findall(line) or None

@@ -4,9 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from gluetune.data.tables.cells import as_text, is_blank
-from gluetune.data.tables.containers import as_container
-from gluetune.data.tables.formats.annotations import Row, consensus, first_filled, map_rows, merged
+from gluetune.data.tables.cells import as_container, as_text, is_blank
+from gluetune.data.tables.formats.annotations import Row, consensus, first_filled, map_rows, merged, parsed
 from gluetune.data.tables.names import fold
 from gluetune.data.tables.table import NoLabel, Table, column_names
 
@@ -14,7 +13,7 @@ _TOOL = "Label Studio"
 #: The kinds of control that answer for a whole text. Each is also the key of its value.
 _CONTROLS = ("choices", "taxonomy", "rating", "number")
 _TASK_KEYS = {"annotations", "completions", "predictions"}  # Versions before 1.0 say `completions`.
-_BOOKKEEPING = {
+_METADATA = {
     "id",
     "annotationid",
     "annotator",
@@ -28,32 +27,27 @@ _CANCELLED = NoLabel("whose annotations were all skipped or rejected")
 
 
 def matches_tasks(table: Table) -> bool:
-    """Tasks that are yet to be imported have nothing but `data`."""
+    """Return whether the rows are Label Studio's JSON tasks. Unannotated ones have nothing but `data`."""
     annotated = bool(_TASK_KEYS & set(table.columns))
     if annotated and _flattened_fields(table):
         return True
     is_task = annotated or set(table.columns) <= {"id", "data", "meta"}
-    return is_task and isinstance(_parsed(first_filled(table, "data")), Mapping)
+    return is_task and isinstance(parsed(first_filled(table, "data")), Mapping)
 
 
 def _flattened_fields(table: Table) -> tuple[str, ...]:
-    """pandas' `json_normalize` leaves a column for each field, in place of `data`."""
+    """Return the `data.*` columns that pandas' `json_normalize` leaves in place of `data`."""
     fields = tuple(column for column in table.columns if column.startswith("data."))
     return () if "data" in table.columns else fields
 
 
-def _parsed(cell: Any) -> Any:
-    """Return the list or object that pandas printed into a cell, or else the cell."""
-    return cell if (container := as_container(cell)) is None else container
-
-
 def read_tasks(table: Table) -> Table:
-    """Add a column for each field of `data`, and one for each control under the name that it has."""
+    """Add a column for each field of the tasks' `data`, and one for each labelling control's answers."""
     flattened = _flattened_fields(table)
-    data = map_rows(table, _TOOL, lambda task: {} if flattened else dict(_parsed(task["data"]).items()))
+    data = map_rows(table, _TOOL, lambda task: {} if flattened else dict(parsed(task["data"]).items()))
     annotations = map_rows(table, _TOOL, _annotations)
-    fields = dict.fromkeys(key for each in data for key in each)
-    controls = dict.fromkeys(name for task in annotations for each in task or () for name in each)
+    fields = dict.fromkeys(key for values in data for key in values)
+    controls = dict.fromkeys(name for task in annotations for answers in task or () for name in answers)
     titles = [*table.columns, *(f"data.{key}" for key in fields), *controls]
     added = column_names(titles)[len(table.columns) :]
     control_of = dict(zip(added[len(fields) :], controls, strict=True))
@@ -61,11 +55,12 @@ def read_tasks(table: Table) -> Table:
     def labels(_: Table, column: str) -> list[Any]:
         name = control_of[column]
         return [
-            _CANCELLED if task is None else consensus(each.get(name) for each in task) for task in annotations
+            _CANCELLED if task is None else consensus(answers.get(name) for answers in task)
+            for task in annotations
         ]
 
-    cells = [[each.get(key) for each in data] for key in fields]
-    cells += [[_shown(label) for label in labels(table, column)] for column in control_of]
+    cells = [[values.get(key) for values in data] for key in fields]
+    cells += [[_as_cell(label) for label in labels(table, column)] for column in control_of]
     return replace(
         table.with_columns(dict(zip(added, cells, strict=True))),
         text_columns=flattened or added[: len(fields)],
@@ -75,27 +70,29 @@ def read_tasks(table: Table) -> Table:
 
 
 def _annotations(task: Row) -> list[dict[str, Any]] | None:
-    """Return each counted annotation's answers by control, or None if every annotation was withdrawn."""
-    every = _parsed(task.get("annotations") or task.get("completions") or [])
-    kept = [
-        each
-        for each in every
-        if not (each.get("was_cancelled") or each.get("skipped") or each.get("last_action") == "rejected")
-    ]
-    if every and not kept:
+    """Return each annotation's answers by control, or None if all were withdrawn. Ground truth overrules."""
+    given = parsed(task.get("annotations") or task.get("completions") or [])
+    kept = [annotation for annotation in given if not _is_withdrawn(annotation)]
+    if given and not kept:
         return None
+    ground_truth = [annotation for annotation in kept if annotation.get("ground_truth")]
     return [
         {
             str(result["from_name"]): answer
-            for result in each.get("result") or []
+            for result in annotation.get("result") or []
             if (answer := _answer(result.get("value"))) is not None
         }
-        for each in [each for each in kept if each.get("ground_truth")] or kept
+        for annotation in ground_truth or kept
     ]
 
 
+def _is_withdrawn(annotation: Row) -> bool:
+    cancelled = annotation.get("was_cancelled") or annotation.get("skipped")
+    return bool(cancelled) or annotation.get("last_action") == "rejected"
+
+
 def _answer(value: Any) -> list[str] | float | None:
-    """Read a control's value. One with offsets is about a span, and so is no answer for the whole text."""
+    """Return a control's choices or number, or None if it is about a span instead of the whole text."""
     if not isinstance(value, Mapping) or value.get("start") is not None:
         return None
     control = next((name for name in _CONTROLS if value.get(name) is not None), None)
@@ -104,29 +101,32 @@ def _answer(value: Any) -> list[str] | float | None:
     if control in ("rating", "number"):
         return float(value[control])
     # A taxonomy's choice, or a nested one, is a path from the root.
-    return [" / ".join(each) if isinstance(each, list) else each for each in value[control][:]]
+    return [" / ".join(choice) if isinstance(choice, list) else choice for choice in value[control][:]]
 
 
-def _shown(label: Any) -> Any:
+def _as_cell(label: Any) -> Any:
+    """Return a label as a table's cell: None for no label, and a lone choice without its list."""
     if isinstance(label, NoLabel):
         return None
     return label[0] if isinstance(label, list) and len(label) == 1 else label
 
 
 def matches_rows(table: Table) -> bool:
+    """Return whether the table is Label Studio's CSV or JSON-MIN export, with an annotation per row."""
     return all(map(table.find, ("id", "annotation_id", "annotator")))
 
 
 def read_rows(table: Table) -> Table:
-    """These exports do not say which columns were imported and which were annotated."""
-    others = tuple(column for column in table.columns if fold(column) not in _BOOKKEEPING)
+    """Mark every column that is not metadata as a possible text or label, since these exports do not say."""
+    others = tuple(column for column in table.columns if fold(column) not in _METADATA)
     return replace(table, text_columns=others, label_columns=others, read_labels=_row_labels)
 
 
 def _row_labels(table: Table, column: str) -> list[Any]:
+    """Give each task's first row the majority answer of all its rows, and leave out the others."""
     answers = map_rows(table, _TOOL, lambda row: _cell_answer(row[column]))
     if any(isinstance(answer, list) for answer in answers):  # A lone choice is bare, and may hold a comma.
-        answers = [[each] if isinstance(each, str) and not is_blank(each) else each for each in answers]
+        answers = [[cell] if isinstance(cell, str) and not is_blank(cell) else cell for cell in answers]
     tasks = [as_text(cell) or index for index, cell in enumerate(table.cells("id"))]
     return merged(tasks, answers, consensus)
 

@@ -4,8 +4,7 @@ from collections import Counter
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from gluetune.data.tables.cells import as_text
-from gluetune.data.tables.containers import as_container
+from gluetune.data.tables.cells import as_container, as_text
 from gluetune.data.tables.formats.annotations import DISPUTED, Row, consensus, map_rows, merged
 from gluetune.data.tables.table import NoLabel, Table
 
@@ -16,6 +15,8 @@ _IGNORED = NoLabel("whose answer in Prodigy was ignore")
 
 
 class _Annotation(NamedTuple):
+    """One row of a Prodigy export: an annotator's answer about one text."""
+
     answer: str
     #: The binary interface asks about one label, and the choice interface gives the chosen ones.
     asked: str
@@ -23,6 +24,7 @@ class _Annotation(NamedTuple):
 
 
 def matches(table: Table) -> bool:
+    """Return whether the table has Prodigy's `answer` column, beside a label or an input hash."""
     present = set(table.columns)
     if "answer" not in present or present.isdisjoint({"label", "accept", "_input_hash"}):
         return False
@@ -31,7 +33,7 @@ def matches(table: Table) -> bool:
 
 
 def read(table: Table) -> Table:
-    """The label's column is named only for messages: its values come from `answer` as well."""
+    """Mark the label column of a Prodigy export. The labels depend on `answer` as well as on that column."""
     columns: list[str] = [column for column in ("accept", "label") if column in table.columns]
     if not {"spans", "tokens", "relations"} & set(table.columns):
         columns.append("answer")  # Without a label to ask about, the text itself was accepted or rejected.
@@ -39,21 +41,20 @@ def read(table: Table) -> Table:
 
 
 def _labels(table: Table, _: str) -> list[Any]:
+    """Give the first row about each text the label that its annotations amount to, and leave out the rest."""
     annotations = map_rows(table, _TOOL, _annotation)
-    asked = {each.asked for each in annotations if each.answer != "ignore" and each.asked}
-    yes_or_no = len(asked) <= 1 and all(each.chosen is None for each in annotations)
+    asked = {vote.asked for vote in annotations if vote.answer != "ignore" and vote.asked}
+    yes_or_no = len(asked) <= 1 and all(vote.chosen is None for vote in annotations)
 
     def combine(about_one_text: list[_Annotation]) -> Any:
-        answered = [each for each in about_one_text if each.answer != "ignore"]
+        """Return the label that all the annotations of one text amount to."""
+        answered = [vote for vote in about_one_text if vote.answer != "ignore"]
         if not answered:
             return _IGNORED if yes_or_no else _NOT_ACCEPTED
         if yes_or_no:
-            return consensus(each.answer for each in answered)
-        if choices := [
-            each.chosen for each in answered if each.answer == "accept" and each.chosen is not None
-        ]:
-            return consensus(choices)
-        return _accepted_labels(answered, asked)
+            return consensus(vote.answer for vote in answered)
+        choices = [vote.chosen for vote in answered if vote.answer == "accept" and vote.chosen is not None]
+        return consensus(choices) if choices else _accepted_labels(answered, asked)
 
     # Prodigy gives the annotations of one text, by any annotator and about any label, one input hash.
     hashes = table.cells("_input_hash") if "_input_hash" in table.columns else [None] * len(table)
@@ -70,6 +71,7 @@ def _answer(cell: Any) -> str:
 
 
 def _annotation(row: Row) -> _Annotation:
+    """Parse one row, replacing the numbers of any chosen options with their names."""
     answer = _answer(row["answer"]) or "ignore"
     if answer not in _ANSWERS:
         raise ValueError(answer)
@@ -77,16 +79,19 @@ def _annotation(row: Row) -> _Annotation:
     if accepted is None or (label and not accepted and not row.get("options")):
         return _Annotation(answer, label, None)
     options = as_container(row.get("options")) or []
-    names = {each["id"]: each.get("text") for each in options if not isinstance(each["id"], str)}
+    names = {option["id"]: option.get("text") for option in options if not isinstance(option["id"], str)}
     return _Annotation(answer, "", [names.get(option) or option for option in accepted])
 
 
 def _accepted_labels(answered: list[_Annotation], every_label: set[str]) -> Any:
-    """Rejecting some labels does not say which one applies. Rejecting them all says that none does."""
+    """Return the labels that were accepted more often than rejected, or `NoLabel` if that is unclear.
+
+    Rejecting some labels does not say which one applies. Rejecting them all says that none does.
+    """
     votes = Counter[str]()
-    for each in answered:
-        if each.asked:
-            votes[each.asked] += 1 if each.answer == "accept" else -1
+    for vote in answered:
+        if vote.asked:
+            votes[vote.asked] += 1 if vote.answer == "accept" else -1
     if 0 in votes.values():
         return DISPUTED
     accepted = [label for label, balance in votes.items() if balance > 0]

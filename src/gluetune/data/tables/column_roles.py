@@ -1,4 +1,4 @@
-"""Which column is what: from the options, else from what is already known, else by a guess."""
+"""Assigning roles to a table's columns: by the options first, then as in training, and else by a guess."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from gluetune.data.tables import names
 from gluetune.data.tables.guessing import guess_label, guess_text, listing
 from gluetune.data.tables.options import Column, TableOptions, listed
-from gluetune.data.tables.profiles import Profile, profile_columns
+from gluetune.data.tables.profiles import ColumnProfile, profile_columns
 from gluetune.data.tables.table import Table
 from gluetune.errors import UsageError
 
@@ -19,15 +19,18 @@ _POSITIONAL = re.compile(r"column \d+")
 def find_inputs(
     table: Table, options: TableOptions, fields: Sequence[str] | None = None, known: Columns | None = None
 ) -> dict[str, tuple[str, ...]]:
-    """The columns of each text field, and of `id` and `group` if there are any.
+    """Return the columns of each text field, and of `id` and `group` if there are any.
 
-    `fields` are those that a model expects; with None, the table decides between one text and a pair.
+    Args:
+        fields: The text fields that a model expects. With None, the table decides between one text and a
+            pair.
+        known: The columns that the model was trained on, or that another split has.
     """
     known = known or {}
     extras = {
         role: found
         for role, option in (("id", options.get("id")), ("group", options.get("group")))
-        if (found := _resolved(table, option) or _recalled(table, known.get(role, ())))
+        if (found := _resolved(table, option) or _find_all(table, known.get(role, ())))
     }
     if "id" not in extras and (named_id := table.find("id")):
         extras["id"] = (named_id,)
@@ -35,10 +38,12 @@ def find_inputs(
 
 
 def _resolved(table: Table, option: Column | Sequence[Column] | None) -> tuple[str, ...]:
+    """Return the columns that an option names, and refuse one that the table lacks."""
     return tuple(map(table.resolve, listed(option)))
 
 
-def _recalled(table: Table, columns: Sequence[str]) -> tuple[str, ...]:
+def _find_all(table: Table, columns: Sequence[str]) -> tuple[str, ...]:
+    """Return the table's spelling of `columns`, or nothing unless it has them all."""
     found = tuple(filter(None, map(table.find, columns)))
     return found if len(found) == len(columns) else ()
 
@@ -46,6 +51,7 @@ def _recalled(table: Table, columns: Sequence[str]) -> tuple[str, ...]:
 def _text_columns(
     table: Table, options: TableOptions, fields: Sequence[str] | None, known: Columns
 ) -> dict[str, tuple[str, ...]]:
+    """Return the columns of each text field, and refuse a table that lacks a text that the model needs."""
     chosen = [_resolved(table, options.get("text")), _resolved(table, options.get("text_pair"))]
     if fields is None:
         if not any(chosen) and (pair := _named_pair(table)):
@@ -54,11 +60,11 @@ def _text_columns(
     elif chosen[1] and len(fields) == 1:
         raise UsageError("unexpected_pair", "The model reads one text per row, so leave out --text-pair.")
 
-    columns = {field: _recalled_text(table, known.get(field, (field,))) for field in fields}
+    columns = {field: _known_text(table, known.get(field, (field,))) for field in fields}
     columns |= {field: found for field, found in zip(fields, chosen, strict=False) if found}
     if all(columns.values()):
         return columns
-    reserved = [*_label_option(table, options, required=False), *_recalled(table, known.get("label", ()))]
+    reserved = [*_label_option(table, options, required=False), *_find_all(table, known.get("label", ()))]
     reserved += [*_resolved(table, options.get("id")), *_resolved(table, options.get("group")), *chosen[1]]
     profiles = profile_columns(table, reserved)
     if len(fields) == 1 or (len(fields) == 2 and chosen[1]):
@@ -73,26 +79,32 @@ def _text_columns(
     )
 
 
-def _recalled_text(table: Table, columns: Sequence[str]) -> tuple[str, ...]:
-    """A position says less than a name: in another file without a header, it may hold the ids."""
-    found = _recalled(table, columns)
+def _known_text(table: Table, columns: Sequence[str]) -> tuple[str, ...]:
+    """Find the text `columns` of training in this table, or return nothing.
+
+    A column that is known only by position must hold words, since in another file it may hold the ids.
+    """
+    found = _find_all(table, columns)
     if any(map(_POSITIONAL.fullmatch, found)):
-        wordy = {profile.name for profile in profile_columns(table) if profile.wordy}
-        return found if wordy.issuperset(found) else ()
+        textual = {profile.name for profile in profile_columns(table) if profile.textual}
+        return found if textual.issuperset(found) else ()
     return found
 
 
 def _named_pair(table: Table) -> list[tuple[str, ...]]:
-    pair = next(filter(None, (_recalled(table, pair) for pair in names.PAIRS)), ())
+    """Return the columns of a text pair with usual names, such as `premise` and `hypothesis`, if any."""
+    pair = next(filter(None, (_find_all(table, pair) for pair in names.PAIRS)), ())
     return [(column,) for column in pair]
 
 
-def _unnamed_texts(profiles: list[Profile]) -> list[tuple[str, ...]]:
-    unnamed = [each for each in profiles if _POSITIONAL.fullmatch(each.name)]
-    return [(each.name,) for each in unnamed if each.wordy or len(unnamed) == 2]
+def _unnamed_texts(profiles: list[ColumnProfile]) -> list[tuple[str, ...]]:
+    """Return the columns that may be texts in a table without a header."""
+    unnamed = [profile for profile in profiles if _POSITIONAL.fullmatch(profile.name)]
+    return [(profile.name,) for profile in unnamed if profile.textual or len(unnamed) == 2]
 
 
 def _label_option(table: Table, options: TableOptions, *, required: bool) -> tuple[str, ...]:
+    """Return the columns that `--label` names. If one is missing, refuse if `required`, or return none."""
     option = listed(options.get("label"))
     if len(option) == 1 and isinstance(option[0], str) and table.find(option[0]) is None:
         option = tuple(option[0].split(","))
@@ -105,14 +117,17 @@ def _label_option(table: Table, options: TableOptions, *, required: bool) -> tup
 
 
 def recall_label(table: Table, options: TableOptions, known: Columns) -> tuple[str, ...]:
-    """The label's columns in a further split, which may have none. Nothing is guessed from contents."""
-    found = _label_option(table, options, required=False) or _recalled_label(table, known.get("label", ()))
+    """Return the label columns of a further split, which may have none. Contents are never guessed from."""
+    found = _label_option(table, options, required=False) or _known_label(table, known.get("label", ()))
     annotated = table.label_columns if len(table.label_columns or ()) == 1 else None
-    return found or annotated or _recalled(table, ["label"])
+    return found or annotated or _find_all(table, ["label"])
 
 
 def find_label(table: Table, options: TableOptions, inputs: Columns, known: Columns) -> tuple[str, ...]:
-    """One column, or one column of 0 and 1 for each label."""
+    """Return the label column, or one column of 0 and 1 for each label.
+
+    They come from `--label`, or else from `known`, or else from a guess among the columns not in `inputs`.
+    """
     taken = [column for role, columns in inputs.items() if role != "id" for column in columns]
     if chosen := _label_option(table, options, required=True):
         if both := [column for column in chosen if column in taken and column not in inputs.get("group", ())]:
@@ -121,14 +136,18 @@ def find_label(table: Table, options: TableOptions, inputs: Columns, known: Colu
                 f"{table.name}: {both[0]!r} is both text and label. Change --text or --label.",
             )
         return chosen
-    recalled = _recalled_label(table, known.get("label", ()))
+    recalled = _known_label(table, known.get("label", ()))
     if recalled and not set(recalled) & set(taken):
         return recalled
     return guess_label(table, [*taken, *inputs.get("id", ())])
 
 
-def _recalled_label(table: Table, columns: Sequence[str]) -> tuple[str, ...]:
-    """In a tool's export, a column of the same name may hold the labels from before the annotation."""
-    found = _recalled(table, columns)
+def _known_label(table: Table, columns: Sequence[str]) -> tuple[str, ...]:
+    """Find the label `columns` of training in this table, or return nothing.
+
+    In a labelling tool's export, a column that merely resembles them may hold labels from before annotation,
+    so it counts only if the format marks it as an annotation.
+    """
+    found = _find_all(table, columns)
     chosen_by_name = found == tuple(columns) != ("label",)
     return found if chosen_by_name or set(found) <= set(table.label_columns or found) else ()

@@ -1,4 +1,4 @@
-"""Choosing the scheme that labels are read by: from the tables themselves, or from a trained model."""
+"""Choosing the `LabelSchema` of a table: inferred from its labels, or fitted to a trained model's task."""
 
 import re
 import shlex
@@ -10,10 +10,9 @@ from gluetune.data.tables.cells import as_number
 from gluetune.data.tables.classes import chosen_classes, chosen_numbering, ordered
 from gluetune.data.tables.kinds import LabelColumn, chosen_kind
 from gluetune.data.tables.label_cells import LabelCells
-from gluetune.data.tables.labels import Scheme
+from gluetune.data.tables.labels import LabelSchema
 from gluetune.data.tables.options import TableOptions
-from gluetune.data.tables.values import Value, label_key, name_of, whole_number
-from gluetune.data.tables.vectors import vector_width
+from gluetune.data.tables.values import LabelValue, label_key, name_of, vector_width, whole_number
 from gluetune.errors import UsageError
 from gluetune.messages import first_few, log
 from gluetune.tasks.task import Kind, Task
@@ -22,11 +21,11 @@ _INTEGER = re.compile(r"-?\d{1,18}")
 _MOST_CLASSES_SHOWN = 12
 
 
-def infer_scheme(splits: Sequence[LabelCells], options: TableOptions) -> Scheme:
-    """Find one scheme for all the splits, of which the first is the one to learn from."""
-    lead, labelled = splits[0], [cells for cells in splits if cells.labelled]
-    counts = sum((cells.counts for cells in labelled), Counter[Value]())
-    declared = lead.declared_classes
+def infer_schema(splits: Sequence[LabelCells], options: TableOptions) -> LabelSchema:
+    """Infer one label schema from all the splits, of which the first is the one that is trained on."""
+    primary, labelled = splits[0], [cells for cells in splits if cells.labelled]
+    counts = sum((cells.counts for cells in labelled), Counter[LabelValue]())
+    declared = primary.declared_classes
     chosen = chosen_classes(options)
     kind = chosen_kind(options)
     width = 0 if kind == "number" or declared else vector_width(counts, multilabel=kind == "multilabel")
@@ -35,99 +34,104 @@ def infer_scheme(splits: Sequence[LabelCells], options: TableOptions) -> Scheme:
         if chosen:
             raise UsageError(
                 "bad_classes",
-                f"The labels of {lead.table.name} are read as numbers. Drop --classes, or add --kind class.",
+                f"The labels of {primary.table.name} are read as numbers. Drop --classes, or add --kind "
+                "class.",
             )
-        return Scheme(kind)
+        return LabelSchema(kind)
     if width:
         classes = chosen or tuple(map(str, range(width)))
-        return Scheme(kind, classes, _by_position(lead, classes, width, tell=bool(chosen)), width)
+        return LabelSchema(kind, classes, _by_position(primary, classes, width, announce=bool(chosen)), width)
 
-    scheme = Scheme(kind, chosen or declared, chosen_numbering(options))
-    found = set().union(*map(scheme.written_names, labelled))
-    if scheme.numbering:
-        return _as_spelled_out(scheme, found)
+    schema = LabelSchema(kind, chosen or declared, chosen_numbering(options))
+    found = set().union(*map(schema.written_names, labelled))
+    if schema.numbering:
+        return _with_given_numbering(schema, found)
     if chosen:
-        return replace(scheme, numbering=_numbering(lead, found, chosen))
-    if len(lead.columns) > 1:
-        return Scheme(kind, tuple(column for column in lead.columns if not lead.is_skipped(column)))
+        return replace(schema, numbering=_numbering(primary, found, chosen))
+    if len(primary.columns) > 1:
+        return LabelSchema(
+            kind, tuple(column for column in primary.columns if not primary.is_skipped(column))
+        )
     # Among codes such as 401.9, the zero of 250.0 is part of the code.
     if not any((number := as_number(name)) is not None and not number.is_integer() for name in found):
         found = set(map(whole_number, found))
-    kept = tuple(name for name in declared if not lead.is_skipped(name))
-    return Scheme(kind, kept + ordered(found - set(map(_spelling, declared))))
+    kept = tuple(name for name in declared if not primary.is_skipped(name))
+    return LabelSchema(kind, kept + ordered(found - {whole_number(name_of(name)) for name in declared}))
 
 
-def scheme_like(like: Task, cells: LabelCells, options: TableOptions) -> Scheme:
-    """Labels match a model's classes by name. Numbers mean what they did in training or `--classes` says."""
-    is_checkpoint = like.reading is not None and not like.columns  # Declared as a table's, but from none.
-    scheme = Scheme(like.kind, like.classes, origin="the checkpoint" if is_checkpoint else "the model")
+def schema_for_model(like: Task, cells: LabelCells, options: TableOptions) -> LabelSchema:
+    """Return the schema that reads a table's labels as the classes of a trained model's task, `like`.
+
+    Labels match classes by name. Numbers mean what they did in training, or what `--classes` says.
+    """
+    is_checkpoint = like.reading is not None and not like.columns  # Its task was made without a table.
+    schema = LabelSchema(like.kind, like.classes, origin="the checkpoint" if is_checkpoint else "the model")
     if like.kind == "number" or not cells.labelled:
-        return scheme
+        return schema
     chosen = chosen_classes(options)
     remembered = like.reading.numbering if like.reading else {}
     names = tuple(remembered[number] for number in sorted(remembered, key=int))
 
     width = vector_width(cells.counts, multilabel=like.kind == "multilabel")
-    if width and not (like.predates_reading and _are_classes(scheme, cells)):
+    if width and not (like.predates_reading and _are_classes(schema, cells)):
         numbers_only = all(map(_INTEGER.fullmatch, like.classes))
         classes = chosen or names or (like.classes if numbers_only else ())
-        return replace(scheme, numbering=_by_position(cells, classes, width), vector_width=width)
+        return replace(schema, numbering=_by_position(cells, classes, width), vector_width=width)
 
     if numbering := chosen_numbering(options):
-        scheme = replace(scheme, numbering=numbering)
-        return _as_spelled_out(scheme, scheme.written_names(cells))
-    found = set(map(whole_number, scheme.written_names(cells)))
-    if any(map(scheme.find_class, found)):
-        return scheme
+        schema = replace(schema, numbering=numbering)
+        return _with_given_numbering(schema, schema.written_names(cells))
+    found = set(map(whole_number, schema.written_names(cells)))
+    if any(map(schema.find_class, found)):
+        return schema
     same_names = list(map(label_key, chosen)) == list(map(label_key, names))
     if chosen and not (same_names and not _are_consecutive(found, len(chosen))):
         # Benchmarks number their classes from 0, and so did the first version for any run.
         from_zero = like.predates_reading or not like.columns
-        return replace(scheme, numbering=_numbering(cells, found, chosen, from_zero=from_zero))
-    return replace(scheme, numbering=_told(remembered) if found & remembered.keys() else {})
+        return replace(schema, numbering=_numbering(cells, found, chosen, from_zero=from_zero))
+    return replace(schema, numbering=_logged(remembered) if found & remembered.keys() else {})
 
 
-def _as_spelled_out(scheme: Scheme, found: set[str]) -> Scheme:
-    """Return a scheme whose numbering `--classes` gave, and show that if the table has any of its numbers."""
-    if not scheme.numbering.keys().isdisjoint(map(whole_number, found)):
-        _told(scheme.numbering)
-    return scheme
+def _with_given_numbering(schema: LabelSchema, found: set[str]) -> LabelSchema:
+    """Log the numbering that `--classes` gave, if the labels `found` use it, and return `schema`."""
+    if not schema.numbering.keys().isdisjoint(map(whole_number, found)):
+        _logged(schema.numbering)
+    return schema
 
 
 def _kind(
-    splits: Sequence[LabelCells], counts: Counter[Value], classes: Sequence[str], *, vectors: bool
+    splits: Sequence[LabelCells], counts: Counter[LabelValue], classes: Sequence[str], *, vectors: bool
 ) -> Kind:
+    """Infer the task's kind. It is `class` if every label is one of the `classes` that are already known."""
     if not counts:
         return "class"
     if len(splits[0].columns) > 1:
         return "multilabel"
-    known = Scheme("class", tuple(classes))
+    known = LabelSchema("class", tuple(classes))
     if not vectors and all(known.find_class(value.text) for value in counts):
         return "class"
 
-    def place(value: Value) -> str:
+    def place(value: LabelValue) -> str:
         return next(cells for cells in splits if value in cells.counts).place(value)
 
     return LabelColumn(splits[0].columns[0], counts, place).kind(vectors=vectors)
 
 
-def _spelling(name: str) -> str:
-    return whole_number(name_of(name))
-
-
-def _are_classes(scheme: Scheme, cells: LabelCells) -> bool:
-    """Whether the cells can be read without vectors, as a run that knew of none read them."""
-    return all(map(scheme.find_class, scheme.written_names(cells)))
+def _are_classes(schema: LabelSchema, cells: LabelCells) -> bool:
+    """Return whether every name in the cells is a class, so that they need not be read as vectors."""
+    return all(map(schema.find_class, schema.written_names(cells)))
 
 
 def _are_consecutive(found: set[str], count: int) -> bool:
+    """Return whether the whole numbers among `found` are exactly `count` consecutive ones."""
     numbers = {int(name) for name in found if _INTEGER.fullmatch(name)}
     return len(numbers) == count and max(numbers) - min(numbers) == count - 1
 
 
 def _by_position(
-    cells: LabelCells, classes: Sequence[str], width: int, *, tell: bool = True
+    cells: LabelCells, classes: Sequence[str], width: int, *, announce: bool = True
 ) -> Mapping[str, str]:
+    """Map the positions of label vectors to `classes`, and refuse if their lengths differ."""
     if len(classes) != width:
         known = f", and there are {len(classes):,} classes" if classes else ""
         raise UsageError(
@@ -136,7 +140,7 @@ def _by_position(
             "Name the class at each position with --classes.",
         )
     numbering = {str(position): name for position, name in enumerate(classes)}
-    return _told(numbering) if tell else numbering
+    return _logged(numbering) if announce else numbering
 
 
 def _numbering(
@@ -163,17 +167,18 @@ def _numbering(
                 f"number, as in {_numbered_from(0, classes)} or {_numbered_from(1, classes)}.",
             )
         numbers = [str(start + position) for position in range(len(classes))]
-    return _told(dict(zip(numbers, classes, strict=True)))
+    return _logged(dict(zip(numbers, classes, strict=True)))
 
 
 def _numbered_from(start: int, classes: Sequence[str]) -> str:
-    """Spell the `--classes` that gives these names consecutive numbers, ready for a shell."""
+    """Return a `--classes` option that numbers the classes from `start`, quoted for a shell."""
     entries = [f"{number}={name}" for number, name in enumerate(classes, start)]
     shown = entries if len(entries) <= _MOST_CLASSES_SHOWN else [*entries[:2], "..."]
     return f"--classes {shlex.quote(','.join(shown))}"
 
 
-def _told(numbering: Mapping[str, str]) -> Mapping[str, str]:
+def _logged(numbering: Mapping[str, str]) -> Mapping[str, str]:
+    """Log which class each number is read as, and return `numbering`."""
     shown = first_few(f"{number} as {name}" for number, name in numbering.items())
     log.info(f"Reading label {shown.removesuffix('.')}.")
     return numbering

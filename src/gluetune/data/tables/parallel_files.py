@@ -1,4 +1,4 @@
-"""Texts in one file and their labels in another, row for row, as TweetEval comes."""
+"""Reading texts from one file and their labels from another, row for row, as TweetEval has them."""
 
 import re
 from collections.abc import Iterator
@@ -10,10 +10,11 @@ from typing import Any, Self
 
 from gluetune.data.tables import names
 from gluetune.data.tables.cells import is_blank
+from gluetune.data.tables.mappings import read_mappings
 from gluetune.data.tables.options import TableOptions
 from gluetune.data.tables.reading import SUFFIXES, read_pieces
-from gluetune.data.tables.table import Table, in_pieces
-from gluetune.data.tables.text import Text
+from gluetune.data.tables.table import Table
+from gluetune.data.tables.text_file import TextFile
 from gluetune.data.tables.values import label_key
 from gluetune.errors import UsageError
 from gluetune.messages import Notice
@@ -26,16 +27,19 @@ _Row = tuple[int, dict[str, Any]]
 
 
 def name_words(path: Path) -> set[str]:
+    """Return the lower-case words in a file's name, such as `dev`, `labels` and `txt`."""
     return set(re.split(r"[\W_]+", path.name.casefold()))
 
 
 def is_plain(path: Path) -> bool:
-    """Whether the file is not a kind of table that names its own columns."""
+    """Return whether a file is plain text by its suffix, as opposed to a format such as CSV or JSON."""
     return path.suffix.casefold() == ".txt" or path.suffix.casefold() not in SUFFIXES
 
 
 @dataclass(frozen=True)
 class ParallelFiles:
+    """A file of texts, and a file that has the label of each in the same order."""
+
     texts: Path
     labels: Path
 
@@ -50,21 +54,19 @@ class ParallelFiles:
     def files(self) -> list[Path]:
         return [self.texts, self.labels]
 
-    def pieces(self, options: TableOptions) -> Iterator[Table]:
+    def chunks(self, options: TableOptions) -> Iterator[Table]:
+        """Yield the two files, joined row by row, as chunks of one table."""
         notices: list[Notice] = []
         notes = [f"parallel files, with the labels in {self.labels.name}"]
-        for piece in in_pieces(self._rows(options, notices)):
-            columns = tuple(dict.fromkeys(column for _, row in piece for column in row))
-            rows = [tuple(map(row.get, columns)) for _, row in piece]
-            numbers = [number for number, _ in piece]
-            yield Table(str(self.texts), columns, rows, numbers, notes, notices=notices.copy())
+        for chunk in read_mappings(str(self.texts), self._rows(options, notices), notes):
+            chunk.notices += notices
             notices.clear()
+            yield chunk
 
     def _rows(self, options: TableOptions, notices: list[Notice]) -> Iterator[_Row]:
-        texts, labels = (
-            _read(self.texts, "text", options, notices),
-            _read(self.labels, "label", options, notices),
-        )
+        """Yield each text's cells with its label's, and refuse files whose lengths or ids differ."""
+        texts = _read(self.texts, "text", options, notices)
+        labels = _read(self.labels, "label", options, notices)
         for count, (text, label) in enumerate(zip_longest(texts, labels)):
             if text is None or label is None:
                 if all(map(is_blank, (text or label or (0, {}))[1].values())):
@@ -90,19 +92,18 @@ class ParallelFiles:
 def _keys(text_columns: tuple[str, ...], label_columns: tuple[str, ...]) -> list[tuple[str, str]]:
     """Pair the columns that must agree: the shared ones, such as pandas' index, and the files' ids."""
     shared = [(column, column) for column in text_columns if column in label_columns]
-    ids = [
-        [column for column in columns[:-1] if names.is_id(column)]
-        for columns in (text_columns, label_columns)
-    ]
-    if not any(names.is_id(column) for column, _ in shared) and len(ids[0]) == len(ids[1]) == 1:
-        return [*shared, (ids[0][0], ids[1][0])]
+    text_ids = list(filter(names.is_id, text_columns[:-1]))
+    label_ids = list(filter(names.is_id, label_columns[:-1]))
+    if not any(names.is_id(column) for column, _ in shared) and len(text_ids) == len(label_ids) == 1:
+        return [*shared, (text_ids[0], label_ids[0])]
     return shared
 
 
 def _read(path: Path, column: str, options: TableOptions, notices: list[Notice]) -> Iterator[_Row]:
+    """Yield the rows of one of the two files. `column` names its last column, if the file does not."""
     if is_plain(path):
         with path.open("rb") as stream:
-            text = Text(str(path), stream, options.get("encoding"))
+            text = TextFile(str(path), stream, options.get("encoding"))
             notices += text.notices
             header = str(options.get("header") or "").strip()
             familiar = names.TEXT if column == "text" else names.LABEL
@@ -110,12 +111,11 @@ def _read(path: Path, column: str, options: TableOptions, notices: list[Notice])
                 if number > 1 or not (header == "1" if header else names.fold(line) in familiar):
                     yield number, {column: line.rstrip("\r\n")}
         return
-    for piece in read_pieces(path, options):
-        notices += piece.notices
-        *index, last = piece.columns
+    for chunk in read_pieces(path, options):
+        notices += chunk.notices
+        *index, last = chunk.columns
         # pandas calls a column without a name `0`.
-        unnamed = last == f"column {len(piece.columns)}" or last == "0"
+        unnamed = last == f"column {len(chunk.columns)}" or last == "0"
         titles = (*index, column if unnamed else last)
-        yield from zip(
-            piece.row_numbers, (dict(zip(titles, row, strict=True)) for row in piece.rows), strict=True
-        )
+        for number, row in zip(chunk.row_numbers, chunk.rows, strict=True):
+            yield number, dict(zip(titles, row, strict=True))

@@ -1,4 +1,4 @@
-"""Streamed tables come in pieces that are bounded in characters as well as in rows."""
+"""Streamed tables come in chunks that are bounded in characters as well as in rows."""
 
 import tracemalloc
 from contextlib import contextmanager
@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from gluetune.data.sources import stream_examples
-from gluetune.data.tables import decoding, limits, text
+from gluetune.data.tables import limits, text_file
 from gluetune.data.tables import table as tables
 from gluetune.errors import UsageError
 from tests.support.forms import TEXTS, WRITERS, read, table, write_csv, write_lines
@@ -36,9 +36,9 @@ STREAMED = {
 @pytest.fixture
 def like(monkeypatch):
     """Return a task to stream rows for, with every size scaled down."""
-    monkeypatch.setattr(decoding, "_SAMPLE_BYTES", 50_000)
-    monkeypatch.setattr(text, "_SAMPLE_CHARACTERS", 50_000)
-    monkeypatch.setattr(tables, "PIECE_CHARACTERS", 50_000)
+    monkeypatch.setattr(text_file, "_SAMPLE_BYTES", 50_000)
+    monkeypatch.setattr(text_file, "_SAMPLE_CHARACTERS", 50_000)
+    monkeypatch.setattr(tables, "CHUNK_CHARACTERS", 50_000)
     monkeypatch.setattr(limits, "CELL_CHARACTERS", 50_000)
     monkeypatch.setattr(limits, "LINE_CHARACTERS", 100_000)
     return read(table(text=TEXTS, label="ab"))[0]
