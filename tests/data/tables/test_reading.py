@@ -87,6 +87,14 @@ def test_delimited_files_in_any_form_give_the_same_rows(
     assert table.row_numbers[:3] == [len(title) + number for number in (2, 3, 5)]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("corner", ["#", "%", "€"])
+def test_the_first_character_does_not_decide_the_encoding(tmp_path, corner, encoding):
+    (tmp_path / "t.csv").write_text(f"{corner},text,label\n1,Café,a\n2,Thé,b\n", encoding)
+    table = read_table(tmp_path / "t.csv")
+    assert (table.columns[0], table.texts("text")) == (corner, ["Café", "Thé"])
+
+
 @seeded
 @given(rows, st.sampled_from(["records", "columns", "index", "split", "lines", "parquet", "xlsx", "frame"]))
 def test_typed_formats_give_the_same_rows(folder, rows, form):

@@ -1,6 +1,7 @@
 """Decoding a text file line by line, with a sample of its start from which its format is detected."""
 
 import io
+import math
 import re
 from collections.abc import Iterator
 from functools import partial
@@ -23,6 +24,7 @@ _DETECTION_OPTIONS: dict[str, Any] = {
     "cp_isolation": ["utf_8", "utf_16", "utf_32", _ONE_BYTE],
     "steps": 1,
     "chunk_size": 1,
+    "threshold": math.inf,  # Otherwise a first character such as # counts as noise, and rules UTF-8 out.
     "preemptive_behaviour": False,
 }
 
