@@ -1,16 +1,21 @@
 import os
 import secrets
-from contextlib import ExitStack
+import shutil
+import socket
+import threading
+from contextlib import ExitStack, contextmanager
 from itertools import count
 
+import httpx
 import pytest
+import uvicorn
 from fastapi.testclient import TestClient
 from sqlalchemy import create_engine, make_url
 
 from gluetune.board.server import state
 from gluetune.board.server.app import application
 from gluetune.board.store import Board
-from tests.support.boards import Contest, write_messages
+from tests.support.boards import Contest, wait_for, write_messages
 
 POSTGRES = os.environ.get("GLUETUNE_TEST_POSTGRES")
 
@@ -73,3 +78,48 @@ def served(contest, database, connect):
         return made
 
     return make
+
+
+@contextmanager
+def _listening(folder):
+    """Serve a board on loopback from a thread, which starts seconds sooner than a process."""
+    with Board(folder) as opened, socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        server = uvicorn.Server(uvicorn.Config(application(opened, 0), log_config=None, lifespan="on"))
+        thread = threading.Thread(target=server.run, args=[[listener]])
+        thread.start()
+        try:
+            wait_for(lambda: server.started)
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+@pytest.fixture
+def online(contest):
+    """Makes a board on SQLite that a browser can reach at `url`, with `http` as a client of its server."""
+    with ExitStack() as stack:
+
+        def make(*tasks, **options):
+            made = contest(*tasks, **options)
+            made.url = stack.enter_context(_listening(made.folder))
+            made.http = stack.enter_context(httpx.Client(base_url=made.url, trust_env=False, timeout=60))
+            return made
+
+        yield make
+
+
+@pytest.fixture(scope="module")
+def browser():
+    playwright = pytest.importorskip("playwright.sync_api", reason="playwright is not installed")
+    chromium = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
+    if chromium is None:
+        pytest.skip("Chromium is not on PATH")
+    with playwright.sync_playwright() as driver:
+        # Playwright turns off the back/forward cache, which people's browsers have.
+        launched = driver.chromium.launch(
+            executable_path=chromium, ignore_default_args=["--disable-back-forward-cache"]
+        )
+        yield launched
+        launched.close()

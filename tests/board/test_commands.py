@@ -15,6 +15,7 @@ import pytest
 from gluetune import UsageError, board
 from gluetune.board import client
 from gluetune.board.server import workers
+from gluetune.cli import run
 from tests.support.boards import as_zip, read_csv, serving, wait_for, write_csv, write_messages
 
 
@@ -106,6 +107,31 @@ print(json.dumps([sorted(client), sorted(sys.modules)]))
     assert not {"alembic", "fastapi", "sqlalchemy", "uvicorn"} & set(client_modules)
     assert "uvicorn" in modules
     assert not {"torch", "transformers"} & set(modules)
+
+
+def test_submit_says_what_will_count_and_nominate_changes_it(online, tmp_path, monkeypatch, capsys):
+    made = online()
+    monkeypatch.setenv("GLUETUNE_TOKEN", made.tokens["Ada"])
+
+    def say(*arguments, status=0):
+        assert run(["board", *map(str, arguments)]) == status
+        return capsys.readouterr().out
+
+    def submit(errors):
+        (tmp_path / "mine.csv").write_bytes(made.file(errors))
+        return say("submit", made.url, tmp_path / "mine.csv")
+
+    assert "Submission 1 will count for the final ranking." in submit(40)
+    second = submit(38)
+    assert all(words in second for words in ("better or worse", "5 points", f"nominate {made.url} 2"))
+    assert say("nominate", made.url, 2).startswith("Submission 2 will count")
+    third = submit(0)
+    assert "Submission 2 will count for the final ranking, because you nominated it." in third
+    say(*third.split("instead: gluetune board ")[1].splitlines()[0].split())
+    assert [each["nominated"] for each in made.account()["submissions"]] == [True, False, False]
+    assert "Even a perfect file" in submit(1) and "Even a perfect file" not in second
+    for wrong in ("best", 5):
+        say("nominate", made.url, wrong, status=2)
 
 
 def test_a_missing_extra_is_named(cli, monkeypatch, tmp_path):

@@ -43,6 +43,22 @@ def test_a_lone_file_is_wholly_hidden_and_its_order_and_ids_tell_nothing(contest
     assert stat.S_IMODE(made.folder.stat().st_mode) == 0o700
 
 
+@pytest.mark.parametrize(
+    ("count", "options", "words"),
+    [
+        (103, {}, ["has only 31", "gain 16.1 points", "above 83.9 can never improve", "lower --private"]),
+        (800, {}, ["has only 240", "gain 2.08 points", "give --private 0.6"]),
+        (100, {"kind": "number", "metric": "mae"}, ["gain 16.7% of the standing error to stand. "]),
+        (1000, {}, []),
+    ],
+)
+def test_the_organiser_is_told_when_too_few_rows_are_public(tmp_path, count, options, words):
+    rows = [{"text": f"message number {row}", "label": row % 2} for row in range(count)]
+    messages = [each.message for each in board.create(tmp_path / "board", rows, **options).warnings]
+    assert len(messages) == bool(words)
+    assert all(word in messages[0] for word in words)
+
+
 def test_without_a_seed_each_board_draws_afresh(contest):
     first, second = contest(seed=None), contest(seed=None)
     assert {row.source_id for row in first.public} != {row.source_id for row in second.public}
@@ -89,7 +105,12 @@ def test_the_printed_commands_read_the_download_as_the_boards_task(
     made = contest(tmp_path / "rated", label="stars", kind="number", metric="mae", **options)
     download = unpacked(made)
     assert list(read_csv(download / "test.csv")[0]) == ["id", *shown]
-    assert list(read_csv(download / "train.csv")[2].values()) == ["2", "first text 2", "second text 2", "2"]
+    assert list(read_csv(download / "train.csv")[2].values()) == [
+        "train-2",
+        "first text 2",
+        "second text 2",
+        "2",
+    ]
     _, _, *reading, _, metric, _, _ = shlex.split(next(next_steps(made.created, "URL", str(download))))
     checked = cli("check", *reading)[1]
     assert (checked["kind"], metric) == ("number", "mae")

@@ -11,7 +11,7 @@ from tests.support.boards import serving
 def test_the_api_page_lists_every_route(served):
     made = served()
     page, paths = made.http.get("/docs").text, made.http.get("/openapi.json").json()["paths"]
-    assert len(paths) == 9
+    assert len(paths) == 10
     assert all(f"{method.upper()} {path}<" in page for path, methods in paths.items() for method in methods)
     assert made.http.get("/health").json() == {"status": "ok"}
 

@@ -106,3 +106,26 @@ def test_an_endless_body_is_cut_off_while_it_streams():
     with pytest.raises(UsageError, match=r"limit of 0\.5 MB"):
         asyncio.run(upload())
     assert len(chunks) < 10
+
+
+def test_every_form_ends_in_a_redirect_and_any_server_shows_its_refusal(served, connect):
+    made = served()
+    secret = sign_in(made)
+    forms = [
+        ("/sign-in", {"token": "gt_wrong"}, None),
+        ("/submit", {"secret": "old"}, None),
+        ("/nominate", {"secret": secret, "number": "7"}, None),
+        ("/rename", {"secret": secret, "number": "7"}, None),
+        ("/submit", {"secret": secret, "method": "Zoë\0"}, {"file": ("a.csv", made.file())}),
+        ("/submit", {"secret": secret, "method": "First try"}, {"file": ("a.csv", b"id,prediction\n0,eggs")}),
+    ]
+    for route, data, files in forms:
+        reply = made.http.post(route, data=data, files=files, follow_redirects=False)
+        assert reply.status_code == 303
+    address, other = f"/{reply.headers['location']}", connect(made.folder)
+    other.post("/sign-in", data={"token": made.tokens["Boris"]})
+    assert "eggs" not in other.get(address).text
+    other.post("/sign-in", data={"token": made.tokens["Ada"]})
+    assert all(words in other.get(address).text for words in ("eggs", 'value="First try"'))
+    made.send(made.file())
+    assert "eggs" not in other.get(address).text

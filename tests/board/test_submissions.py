@@ -1,4 +1,5 @@
 import json
+import re
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -7,12 +8,9 @@ from zipfile import ZIP_DEFLATED
 import pytest
 
 from gluetune import board
-from gluetune.analysis.submitted.official import official_text
 from gluetune.board import creation, deadlines, scoring
-from gluetune.data.dataset import Split
 from gluetune.data.tables.writing import write_table
-from gluetune.tasks.catalog import BENCHMARKS
-from tests.support.boards import as_csv, as_zip, write_csv, write_messages
+from tests.support.boards import as_csv, as_zip, read_csv, write_csv, write_messages
 
 
 def travel(monkeypatch, **span):
@@ -122,7 +120,15 @@ def test_rejections_have_their_own_limit(served, monkeypatch):
     made = served()
     assert [made.send(b"nonsense").status_code for _ in range(4)] == [400, 400, 400, 429]
     assert made.send(made.file(), "Boris").status_code == 200
-    travel(monkeypatch, minutes=61)
+    travel(monkeypatch, minutes=20)
+    refused = made.send(made.file())
+    assert re.search(
+        r"Try again after \d+ \w+ \d+, \d\d:\d\d UTC, in (39|40) minutes\.$",
+        refused.json()["error"]["message"],
+    )
+    wait = int(refused.headers["retry-after"])
+    assert 2300 < wait <= 2400
+    travel(monkeypatch, seconds=wait)
     assert made.send(made.file()).json()["remaining"] == 4
 
 
@@ -193,6 +199,57 @@ def test_sending_a_file_again_under_its_key_counts_once(served):
     assert made.send(made.file(9), "Boris", key="k").json()["remaining"] == 1
 
 
+def test_every_receipt_says_what_stands_and_what_will_count(served):
+    made = served()
+
+    def send(errors):
+        receipt = made.send(made.file(errors), key="k").json()
+        return [
+            receipt[name] for name in ("number", "stands", "standing", "nominated", "nomination", "score")
+        ]
+
+    assert send(40) == [1, True, 1, 1, None, 60]
+    assert send(38) == [2, False, 1, 1, None, 60]
+    made.http.put("/api/nomination/2", headers=made.bearer())
+    assert send(5) == [3, True, 3, 2, 2, 95]
+    assert send(40) == [1, False, 3, 2, 2, 95]  # A retry of the first upload no longer says that it stands.
+
+
+def test_an_entrant_has_a_position_and_equal_scores_share_one(served, tmp_path):
+    made = served(names=["Ada", "Boris", "Chen", "Dora"])
+    for name, errors in (("Ada", (30, 0)), ("Boris", (10, 70)), ("Chen", (10, 140)), ("Dora", (0, 7))):
+        made.send(made.file(*errors), name)
+    assert [row["position"] for row in made.ranking()["rows"]] == [1, 2, 2, 4]
+    board.hide(made.folder, "Dora")
+    ada = made.account()
+    assert (ada["public"]["position"], ada["entries"], ada["final"]) == (3, 3, None)
+    board.close(made.folder)
+    assert [made.account()["final"][key] for key in ("position", "score")] == [1, 100]
+    dora = made.account("Dora")["final"]
+    assert (dora["position"], round(dora["score"])) == (None, 97)
+    board.results(made.folder, private=True, out=tmp_path / "grades.csv")
+    assert [row["position"] for row in read_csv(tmp_path / "grades.csv")] == ["1", "2", "3", ""]
+
+
+def test_only_its_sender_renames_a_method_and_the_history_keeps_file_names(served):
+    made = served()
+    made.send(made.file(), filename="C:\\runs\\Zoë's try.csv", method="LoAR", code="https://example.org")
+
+    def rename(number, name="Ada", **form):
+        return made.http.patch(f"/api/submissions/{number}", headers=made.bearer(name), data=form)
+
+    assert rename(1, "Boris", method="Mine").json()["error"]["code"] == "unknown_submission"
+    assert [rename(1).status_code, rename(1, method="m" * 81).status_code] == [400, 400]
+    assert made.ranking()["rows"][0]["method"] == "LoAR"
+    (entry,) = rename(1, method=" LoRA ").json()["submissions"]
+    assert (entry["filename"], entry["method"], entry["code"]) == (
+        "Zoë's try.csv",
+        "LoRA",
+        "https://example.org",
+    )
+    assert made.ranking()["rows"][0]["method"] == "LoRA"
+
+
 def test_before_closing_no_response_depends_on_a_private_label_and_no_error_on_any(served):
     made = served()
     made.send(made.file(20, 50))
@@ -236,12 +293,7 @@ def test_several_tasks_take_a_zip_and_are_ranked_by_their_mean(served, tmp_path,
 @pytest.mark.parametrize(("suite", "human"), [("glue", 87.05), ("superglue", 89.79)])
 def test_a_suite_shows_its_mean_its_diagnostics_and_the_human_baseline(served, made_up_data, suite, human):
     made = served(suite, data_dir=made_up_data, private=0)
-    files = {}
-    for summary, hidden in zip(made.created.tasks, made.hidden_test.tasks, strict=True):
-        for name, rows in zip(summary.answer_files, hidden.rows.values(), strict=True):
-            labels = [row.label[0] if isinstance(row.label, tuple) else row.label for row in rows]
-            split = Split("test", [row.example() for row in rows], len(rows))
-            files[name] = official_text(BENCHMARKS[summary.name], split, labels)
+    files = made.suite_files()
     assert made.send(as_zip(files), filename="all.zip").json()["tasks"] == {
         task.name: 100 for task in made.created.tasks
     }

@@ -9,10 +9,15 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from random import Random
+from string import ascii_lowercase
 from zipfile import ZipFile
 
 import gluetune.board
+from gluetune.analysis.submitted.official import official_text
 from gluetune.board.store import Board
+from gluetune.data.dataset import Split
+from gluetune.tasks.catalog import BENCHMARKS
 
 CLASSES = ("ham", "spam")
 NAMES = ("Ada", "Boris", "Chen")
@@ -72,6 +77,21 @@ class Contest:
     def file(self, public_errors=0, private_errors=0):
         return as_csv(self.answers(public_errors, private_errors))
 
+    def downloaded(self, name):
+        """Return the rows of a CSV file in the download."""
+        with ZipFile(self.folder / "download.zip") as archive:
+            return list(csv.DictReader(io.StringIO(archive.read(name).decode())))
+
+    def suite_files(self):
+        """Return perfect predictions for a suite in its official format, by file name."""
+        files = {}
+        for summary, hidden in zip(self.created.tasks, self.hidden_test.tasks, strict=True):
+            for name, rows in zip(summary.answer_files, hidden.rows.values(), strict=True):
+                labels = [row.label[0] if isinstance(row.label, tuple) else row.label for row in rows]
+                split = Split("test", [row.example() for row in rows], len(rows))
+                files[name] = official_text(BENCHMARKS[summary.name], split, labels)
+        return files
+
     def bearer(self, name="Ada"):
         return {"Authorization": f"Bearer {self.tokens[name]}"}
 
@@ -113,3 +133,17 @@ def serving(folder, log, *flags):
     finally:
         process.send_signal(signal.SIGINT)
         process.wait(60)
+
+
+def write_splits(folder, size=100):
+    """Write train, validation and test files of one size, with three labels and no ids of their own."""
+    random = Random(1)
+    for split in ("train", "validation", "test"):
+        labels = random.choices(("billing", "returns", "shipping"), k=size)
+        words = ("".join(random.choices(ascii_lowercase, k=8)) for _ in labels)
+        rows = [
+            (f"My {word} order has a {label} problem", label)
+            for word, label in zip(words, labels, strict=True)
+        ]
+        write_csv(folder / f"{split}.csv", ("text", "label"), rows)
+    return folder

@@ -1,8 +1,8 @@
 """Host or enter a leaderboard whose test labels entrants never see.
 
-Each function does what the `gluetune board` command of its name does. `download` and `submit` are for
-entrants, and need no extra. The organiser's functions need the `board` extra, so all are imported on first
-use.
+Each function does what the `gluetune board` command of its name does. `download`, `submit` and `nominate` are
+for entrants, and need no extra. The organiser's functions need the `board` extra, so all are imported on
+first use.
 """
 
 from importlib import import_module
@@ -12,8 +12,8 @@ from gluetune.errors import needing_extra
 
 if TYPE_CHECKING:
     from gluetune.board.accounts import invite, reissue, revoke
-    from gluetune.board.admin import baseline, close, deadline, hide, results
-    from gluetune.board.client import download, submit
+    from gluetune.board.admin import baseline, close, deadline, edit, hide, results
+    from gluetune.board.client import download, nominate, submit
     from gluetune.board.corrections import correct
     from gluetune.board.creation import create
     from gluetune.board.server.app import serve
@@ -25,8 +25,10 @@ __all__ = [
     "create",
     "deadline",
     "download",
+    "edit",
     "hide",
     "invite",
+    "nominate",
     "reissue",
     "results",
     "revoke",
@@ -36,8 +38,8 @@ __all__ = [
 
 _MODULES = {
     **dict.fromkeys(("invite", "reissue", "revoke"), "accounts"),
-    **dict.fromkeys(("download", "submit"), "client"),
-    **dict.fromkeys(("baseline", "close", "deadline", "hide", "results"), "admin"),
+    **dict.fromkeys(("download", "nominate", "submit"), "client"),
+    **dict.fromkeys(("baseline", "close", "deadline", "edit", "hide", "results"), "admin"),
     "correct": "corrections",
     "create": "creation",
     "serve": "server.app",

@@ -1,4 +1,4 @@
-"""The organiser's commands on an existing board: `results`, `close`, `deadline`, `hide` and `baseline`."""
+"""The organiser's commands on an existing board: `results`, `close`, `deadline`, `edit` and others."""
 
 from collections.abc import Iterator
 from datetime import datetime
@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
-from sqlalchemy import func, select
+from sqlalchemy import func, select, update
 from sqlalchemy.orm import Session
 
 from gluetune.api.outputs import check_output
 from gluetune.board import accounts, deadlines, ranking, scoring
+from gluetune.board.about import read_settings
 from gluetune.board.hidden_test import unpack_predictions
-from gluetune.board.models import Entrant, Submission
+from gluetune.board.models import BoardState, Entrant, Submission
 from gluetune.board.schemas import Details, Part, Ranking, RankingRow, Rules, Scores
 from gluetune.board.store import MANIFEST, Board
 from gluetune.board.uploads import read_upload
@@ -86,6 +87,31 @@ def deadline(folder: PathLike, closes: str | datetime, *, reopen: bool = False) 
                     "them. To open it again all the same, add --reopen.",
                 )
             state.closes, state.time_zone = moment, zone
+        return board.rules()
+
+
+def edit(
+    folder: PathLike,
+    *,
+    about: PathLike | None = None,
+    contact: str | None = None,
+    members_only: bool | None = None,
+) -> Rules:
+    """Change what a board says about itself, and return its rules. What is not given stays as it is.
+
+    Args:
+        folder: The board's folder.
+        about: A Markdown file that describes the task. An empty string removes the description.
+        contact: How to reach the organiser. An empty string removes it.
+        members_only: Whether only entrants who have signed in see the rankings.
+    """
+    if not (settings := read_settings(about, contact, members_only)):
+        raise UsageError(
+            "bad_option", "Say what to change: --about, --contact, --members-only or --everyone."
+        )
+    with Board(folder) as board:
+        with board.writing() as (session, _):
+            session.execute(update(BoardState).values(settings))
         return board.rules()
 
 
@@ -180,4 +206,5 @@ def _grades(board: Board, ranked: list[RankingRow], hidden: list[RankingRow]) ->
             "status": status if row else "no submission",
             **{field: row and getattr(row, field) for field in Details.model_fields},
             "submitted": row and row.submitted.isoformat(timespec="seconds"),
+            "position": row and row.position,
         }

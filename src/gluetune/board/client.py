@@ -1,4 +1,4 @@
-"""The entrant's HTTP client, for `board download` and `board submit`, and the commands to suggest next."""
+"""The entrant's HTTP client, for `board download`, `submit` and `nominate`, and the commands to suggest."""
 
 import io
 import os
@@ -15,7 +15,16 @@ from zipfile import ZIP_DEFLATED, BadZipFile, ZipFile
 import httpx
 from pydantic import BaseModel, ValidationError
 
-from gluetune.board.schemas import Description, Details, Failure, Receipt, Rules, TaskSummary, too_large
+from gluetune.board.schemas import (
+    Account,
+    Description,
+    Details,
+    Failure,
+    Receipt,
+    Rules,
+    TaskSummary,
+    too_large,
+)
 from gluetune.data.tables.reading import SUFFIXES
 from gluetune.errors import GluetuneError, RunError, UsageError
 from gluetune.files import replacing
@@ -120,6 +129,21 @@ def submit(
             log.warning("%s Trying again in %s s.", error, pause)
             time.sleep(pause)
     return send()
+
+
+def nominate(url: str, number: int | None, *, token: str | None = None, allow_http: bool = False) -> Account:
+    """Choose which of your submissions counts for the final ranking, and return your account.
+
+    Args:
+        url: The address of the board's first page.
+        number: The submission's number, or None for whichever stands at closing.
+        token: The entrant's token. By default it comes from `GLUETUNE_TOKEN`.
+        allow_http: Allow sending the token unencrypted to another machine.
+    """
+    board = _BoardClient(url, token, allow_http=allow_http)
+    if number is None:
+        return board.read(Account, "DELETE", "api/nomination")
+    return board.read(Account, "PUT", f"api/nomination/{number:d}")
 
 
 def _read_upload(path: Path) -> tuple[str, bytes]:

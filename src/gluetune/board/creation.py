@@ -4,6 +4,7 @@ import math
 import secrets
 import shutil
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from random import Random, SystemRandom
@@ -17,18 +18,20 @@ from sqlalchemy.orm import Session
 from gluetune.analysis.submitted import official_file
 from gluetune.analysis.submitted.archive import MAX_MEMBERS
 from gluetune.board import database, passwords
+from gluetune.board.about import read_settings
 from gluetune.board.deadlines import parse_deadline
 from gluetune.board.download_files import train_options, write_download
 from gluetune.board.hidden_test import HiddenTask, HiddenTest, as_benchmark
 from gluetune.board.models import BoardState
-from gluetune.board.schemas import Description, Limits, Name, Rules, TaskSummary
+from gluetune.board.schemas import Description, Limits, Name, Rules, TaskSummary, format_gain
 from gluetune.board.shuffling import hide_split
 from gluetune.board.sources import TaskSource, open_sources
-from gluetune.board.store import DOWNLOAD, MANIFEST, Manifest
+from gluetune.board.store import DOWNLOAD, MANIFEST, Manifest, current_rules
 from gluetune.data.tables.options import TableOptions
 from gluetune.errors import UsageError
 from gluetune.messages import Notice
 from gluetune.recipes.arguments import Count, Keywords, PathLike, parse
+from gluetune.tasks.task import Example
 
 REJECTIONS_PER_HOUR = 30
 _FEW_PUBLIC_ROWS = 300
@@ -63,6 +66,9 @@ def create(
     total: int = 50,
     database: str | None = None,
     title: str | None = None,
+    about: PathLike | None = None,
+    contact: str = "",
+    members_only: bool = False,
     metric: str | None = None,
     max_upload_mb: int | None = None,
     data_dir: PathLike | None = None,
@@ -81,6 +87,9 @@ def create(
         total: An entrant's scored submissions in all.
         database: The address of an empty PostgreSQL database. By default the board uses SQLite in `folder`.
         title: The pages' heading.
+        about: A Markdown file that describes the task to entrants.
+        contact: How to reach the organiser, which every page shows.
+        members_only: Show the rankings only to entrants who have signed in.
         metric: The metric to rank by, in place of the task's.
         max_upload_mb: The largest upload. By default it follows the size of the test rows.
         data_dir: The folder that holds the benchmarks' files.
@@ -94,6 +103,7 @@ def create(
     given = {name: value for name, value in locals().items() if name in _Options.model_fields}
     options, table = parse(_Options, given | dict(table))
     deadline = None if closes is None else parse_deadline(closes)
+    settings = read_settings(about or "", contact, members_only)
     target = Path(folder).expanduser()
     _check_free(target, database)
     suite, sources = open_sources(tasks, split, metric, None if data_dir is None else Path(data_dir), table)
@@ -122,24 +132,22 @@ def create(
         )
         state = BoardState(
             id=secrets.token_hex(8),
-            description=description.model_dump(mode="json"),
+            description=description.model_dump(mode="json", exclude={"least_gain"}),
             closes=deadline.moment if deadline else None,
             time_zone=deadline.zone if deadline else "UTC",
             hidden_test=hidden_test.pack(),
+            **settings,
         )
         manifest = Manifest(id=state.id, database=passwords.without_password(database))
         (draft / MANIFEST).write_text(manifest.model_dump_json(indent=2), encoding="utf-8")
         _fill_database(draft, database, state)
         _move(draft, target)
     return Created(
-        **dict(description),
-        closes=state.closes,
-        time_zone=state.time_zone,
-        closed=False,
+        **dict(current_rules(description, state)),
         folder=str(target),
         warnings=[
             *(notice for source in sources for notice in source.notices),
-            *_notices(sources, summaries),
+            *_notices(sources, description),
             *([] if manifest.database == database else [passwords.NOT_STORED]),
         ],
     )
@@ -174,6 +182,9 @@ def _hide_task(
         task=task, diagnostic=source.diagnostic, rows={name: kept for name, (_, kept) in shuffled.items()}
     )
     released = {name: split.examples for name, split in source.released.items()}
+    if task.columns:
+        test_ids = {row.id for row in hidden.rows["test"]}
+        released = {name: _with_distinct_ids(name, rows, test_ids) for name, rows in released.items()}
     paths = write_download(
         download, task, released | {name: shown for name, (shown, _) in shuffled.items()}, alone=alone
     )
@@ -196,6 +207,12 @@ def _hide_task(
         diagnostic=source.diagnostic,
         human=benchmark.human if task.metrics == benchmark.task.metrics else None,
     )
+
+
+def _with_distinct_ids(split: str, rows: Sequence[Example], test_ids: set[str]) -> list[Example]:
+    """Prefix a split's ids with its name if any is also a test id, so that no id means two rows."""
+    prefix = "" if test_ids.isdisjoint(row.id for row in rows) else f"{split}-"
+    return [replace(row, id=prefix + row.id) for row in rows]
 
 
 def _limits(sources: Sequence[TaskSource], megabytes: int | None) -> Limits:
@@ -237,14 +254,23 @@ def _move(draft: Path, target: Path) -> None:
         shutil.move(path, target / path.name)
 
 
-def _notices(sources: Sequence[TaskSource], summaries: Sequence[TaskSummary]) -> Iterator[Notice]:
+def _notices(sources: Sequence[TaskSource], description: Description) -> Iterator[Notice]:
     """Yield warnings about a public part that is too small, and about labels that are published."""
-    few = [f"{each.name} has {each.public_rows}" for each in summaries if each.public_rows < _FEW_PUBLIC_ROWS]
-    if few:
+    if few := [task for task in description.tasks if task.public_rows < _FEW_PUBLIC_ROWS]:
+        counts = ", ".join(f"{task.name} has only {task.public_rows}" for task in few)
+        gain = format_gain(description.least_gain, description.higher_is_better)
+        message = f"Too few rows are public: {counts}. Scores are noisy, and one must gain {gain} to stand"
+        if description.higher_is_better and description.least_gain >= 1:
+            message += (
+                f", so a public score above {max(100 - description.least_gain, 0):.3g} can never improve"
+            )
+        # A value is suggested only if it leaves at least half of the rows for the final ranking.
+        private = math.floor(10 * (1 - _FEW_PUBLIC_ROWS / min(task.rows for task in few))) / 10
+        lower = f"give --private {private:g}" if private >= 0.5 else "lower --private"
         yield Notice(
             "few_public_rows",
-            f"Under {_FEW_PUBLIC_ROWS} public rows, scores are noisy and a gain must be large to stand: "
-            f"{', '.join(few)}. Add rows, or lower --private.",
+            f"{message}. Aim for {_FEW_PUBLIC_ROWS} public rows: create the board again with more test rows, "
+            f"or {lower}.",
         )
     splits = [split for source in sources if not source.task.columns for split in source.hidden.values()]
     if any(split.name.startswith("validation") for split in splits):

@@ -59,6 +59,23 @@ def format_time(moment: datetime, zone: str) -> str:
     return f"{local.day} {local:%b %Y, %H:%M} {local.tzname() if zone[0] in '+-' else zone}"
 
 
+def time_left(moment: datetime) -> str:
+    """Return the time until `moment` in its two largest units, such as `2 days 3 hours`."""
+    minutes = int((moment - now()).total_seconds() // 60)
+    counts = {"day": minutes // 1440, "hour": minutes // 60 % 24, "minute": minutes % 60}
+    words = [f"{count} {unit}{'s' * (count != 1)}" for unit, count in counts.items() if count]
+    return " ".join(words[:2]) if minutes > 0 else "under a minute"
+
+
+def format_wait(moment: datetime, zone: str) -> str:
+    """Return when a wait ends, such as `after 1 Mar 2031, 17:01 UTC, in 40 minutes`.
+
+    The time is rounded up to the minute, so that nobody who follows it comes too early.
+    """
+    rounded = (moment + timedelta(minutes=1, microseconds=-1)).replace(second=0, microsecond=0)
+    return f"after {format_time(rounded, zone)}, in {time_left(rounded)}"
+
+
 def _read(text: str) -> datetime:
     """Parse an ISO date and time that may end in a zone's name or an offset."""
     time, _, name = text.rpartition(" ")

@@ -53,6 +53,9 @@ class BoardState(Base):
     description: Mapped[Json] = mapped_column(deferred=True)
     closes: Mapped[datetime | None]
     time_zone: Mapped[str]
+    about: Mapped[str] = mapped_column(default="", deferred=True)
+    contact: Mapped[str] = mapped_column(default="")
+    members_only: Mapped[bool] = mapped_column(default=False)
     hidden_test: Mapped[bytes] = mapped_column("exam", deferred=True)
     labels_version: Mapped[int] = mapped_column("exam_version", default=0)
     revision: Mapped[int] = mapped_column(default=0)
@@ -72,6 +75,7 @@ class Entrant(Base):
         folded_name: The normalised name, which must be unique.
         token_hash: None for a baseline, and for an entrant whose token was revoked.
         nominated: The number of the submission for the final ranking. None means the standing one.
+        refusal: The last form that was refused, which the page shows after its redirect.
     """
 
     __tablename__ = "entrants"
@@ -83,6 +87,7 @@ class Entrant(Base):
     baseline: Mapped[bool] = mapped_column(default=False)
     hidden: Mapped[bool] = mapped_column(default=False)
     nominated: Mapped[int | None]
+    refusal: Mapped[Json | None] = mapped_column(deferred=True)
 
 
 class Submission(Base):
@@ -104,6 +109,7 @@ class Submission(Base):
     number: Mapped[int]
     key: Mapped[str | None]
     received: Mapped[datetime]
+    filename: Mapped[str] = mapped_column(default="")
     details: Mapped[Json]
     public: Mapped[Json | None]
     private: Mapped[Json | None]

@@ -1,7 +1,7 @@
 """Build the rankings from stored scores. Rank ranges and private scores are slow, and are separate steps."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import NamedTuple
@@ -70,6 +70,7 @@ def snapshot(board: Board, state: BoardState, part: Part) -> Snapshot:
     scored = [(entry, _row(entry, scores)) for entry in counted if (scores := getattr(entry, part))]
     scored.sort(key=lambda pair: (-sort_value(board.description, pair[1].score), pair[0].received))
     complete = len(scored) == len(counted)
+    _set_positions([row for entry, row in scored if not entry.entrant.hidden])
     visible = tuple(entry.id for entry in counted if not entry.entrant.hidden)
     return Snapshot(
         revision=state.revision,
@@ -130,6 +131,13 @@ def _counted(entries: list[Submission], part: Part) -> list[Submission]:
 def _row(entry: Submission, scores: Json) -> RankingRow:
     name, baseline = entry.entrant.name, entry.entrant.baseline
     return RankingRow(**scores, **entry.details, name=name, baseline=baseline, submitted=entry.received)
+
+
+def _set_positions(rows: Sequence[RankingRow]) -> None:
+    """Number rows that are sorted best first. Equal scores share a position, as in 1, 2, 2, 4."""
+    positions: dict[float | None, int] = {}
+    for number, row in enumerate(rows, 1):
+        row.position = positions.setdefault(row.score, number)
 
 
 def _records(description: Description, entries: Iterable[Submission]) -> Iterator[BestScore]:

@@ -6,7 +6,7 @@ from datetime import datetime
 from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BaseModel, Field, model_validator
+from pydantic import AfterValidator, BaseModel, Field, computed_field, model_validator
 
 from gluetune.errors import UsageError
 from gluetune.messages import Notice
@@ -15,17 +15,19 @@ from gluetune.tasks.task import OF_POSITIVE_CLASS, Kind
 Part = Literal["public", "private"]
 
 MAX_NAME, MAX_LINK = 80, 300
+#: The Ladder's least step. With only a standard error to beat, many small edits could climb a row at a time.
+ROWS_TO_GAIN = 5
 # Control characters, lone surrogates, and the bidirectional overrides that reverse the text after them.
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
 
 
-def clean_name(text: str) -> str:
+def clean_name(text: str, longest: int = MAX_NAME) -> str:
     """Return a name with its spacing normalised, or raise `ValueError` if it is unprintable or too long."""
     line = " ".join(unicodedata.normalize("NFC", text).split())
     if _UNPRINTABLE.search(line):
         raise ValueError("it should hold no control characters")
-    if len(line) > MAX_NAME:
-        raise ValueError(f"it should have at most {MAX_NAME} characters")
+    if len(line) > longest:
+        raise ValueError(f"it should have at most {longest} characters")
     return line
 
 
@@ -41,6 +43,7 @@ def _link(text: str) -> str:
 
 Name = Annotated[str, Field(max_length=MAX_NAME), AfterValidator(clean_name)]
 Link = Annotated[str, Field(max_length=MAX_LINK), AfterValidator(_link)]
+Contact = Annotated[str, AfterValidator(lambda text: clean_name(text, MAX_LINK))]
 
 
 class Details(BaseModel):
@@ -134,19 +137,54 @@ class Description(BaseModel):
         """The tasks that count for the score, which leaves out diagnostic sets."""
         return [task for task in self.tasks if not task.diagnostic]
 
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def least_gain(self) -> float:
+        """The least gain that replaces a standing score: points or, for an error, a percentage of it."""
+        return 100 * ROWS_TO_GAIN / sum(task.public_rows for task in self.ranked_tasks)
+
+
+def format_gain(least_gain: float, higher_is_better: bool) -> str:
+    """Return a board's least gain with its unit, such as `16.1 points`."""
+    figure = f"{least_gain:.3g}"
+    return (
+        f"{figure} point{'s' * (figure != '1')}" if higher_is_better else f"{figure}% of the standing error"
+    )
+
+
+def is_unbeatable(score: float | None, least_gain: float, higher_is_better: bool) -> bool:
+    """Return whether even perfect predictions would gain too little to replace a standing `score`."""
+    # The margin allows for the rounding of stored scores.
+    return higher_is_better and score is not None and score + least_gain > 100.001
+
 
 class Rules(Description):
-    """A board's settings, with its current deadline."""
+    """A board's settings, with those that the organiser can change.
+
+    Attributes:
+        about: The organiser's description of the task, in Markdown.
+        members_only: Whether the rankings need a token.
+    """
 
     closes: datetime | None
     time_zone: str
     closed: bool
+    about: str = ""
+    contact: str = ""
+    members_only: bool = False
 
 
 class RankingRow(Scores, Details):
-    """One entry in a ranking. `ranks` holds the best and the worst rank that paired tests allow."""
+    """One entry in a ranking.
+
+    Attributes:
+        position: Its place in order of score, from 1. Equal scores share a place, and a hidden entry has
+            none.
+        ranks: The best and the worst rank that paired tests allow.
+    """
 
     name: str
+    position: int | None = None
     ranks: tuple[int, int] | None = None
     baseline: bool
     submitted: datetime
@@ -190,10 +228,25 @@ class Quota(BaseModel):
 
 
 class Receipt(Scores, Quota):
-    """The reply to an upload, with the scores of the standing submission: this one only if it `stands`."""
+    """The reply to an upload, with the scores of the standing submission: this one only if it `stands`.
+
+    A board on an older release leaves out the fields that have defaults.
+
+    Attributes:
+        standing: The number of the standing submission.
+        nominated: The number of the submission that will count for the final ranking.
+        nomination: The number that the entrant chose. Null means whichever stands at closing.
+        least_gain: The least gain that replaces a standing score: points or, for an error, a percentage of
+            it.
+    """
 
     number: int
     stands: bool
+    standing: int | None = None
+    nominated: int | None = None
+    nomination: int | None = None
+    least_gain: float | None = None
+    higher_is_better: bool = True
 
 
 class SubmissionSummary(Details):
@@ -206,24 +259,33 @@ class SubmissionSummary(Details):
 
     number: int
     submitted: datetime
+    filename: str = ""
     marks: Scores | None
     standing: bool
     nominated: bool
 
 
 class Account(Quota):
-    """An entrant's quota and submissions.
+    """An entrant's quota, submissions and places in the rankings.
 
     Attributes:
         nomination: The number of the submission for the final ranking. Null means whichever stands at
             closing.
         submissions: The history, newest first.
+        public: The entrant's row in the public ranking.
+        final: Their row in the final ranking, once the board has closed.
+        entries: How many rows the rankings have.
+        next_upload: If too many files were refused, the time at which the entrant may try again.
     """
 
     name: str
     hidden: bool
     nomination: int | None
     submissions: list[SubmissionSummary]
+    public: RankingRow | None = None
+    final: RankingRow | None = None
+    entries: int = 0
+    next_upload: datetime | None = None
 
 
 class Failure(BaseModel):

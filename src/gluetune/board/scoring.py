@@ -12,13 +12,11 @@ from gluetune.analysis.significance import ranks
 from gluetune.analysis.significance.differences import differences, noise_of
 from gluetune.analysis.significance.resampled import Resampled, resample
 from gluetune.board.hidden_test import HiddenTask, HiddenTest, Predictions
-from gluetune.board.schemas import Part, Scores
+from gluetune.board.schemas import ROWS_TO_GAIN, Part, Scores
 from gluetune.tasks.metrics import Answers, headline_metrics
 
 #: Scores are rounded, because each further digit of a correlation or an error reveals more about the labels.
 _DECIMALS, _DIGITS = 4, 6
-#: With the standard error as the only bar, many small edits could still climb a row or two at a time.
-_ROWS_TO_GAIN = 5
 _ROUNDING = 1e-9
 #: Permutation tests need draws in proportion to the pairs, so their cost is quartic in the entries.
 _MAX_PERMUTATION_ENTRIES = 22
@@ -62,7 +60,7 @@ def beats_standing(hidden_test: HiddenTest, new: Predictions, standing: Predicti
     )
     # An error has the label's unit, so a row is worth its share of the standing error.
     gain, all_rows = (score - to_beat, 100) if hidden_test.higher_is_better else (to_beat - score, to_beat)
-    if gain <= 0 or gain < _ROWS_TO_GAIN * all_rows / rows - _ROUNDING:
+    if gain <= 0 or gain < ROWS_TO_GAIN * all_rows / rows - _ROUNDING:
         return False
     challenger, holder = _resampled(hidden_test, [new, standing], "public")
     return gain >= math.sqrt(noise_of([challenger], [holder]).row_variance)

@@ -8,9 +8,10 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, ValidationError
 from sqlalchemy import select, update
-from sqlalchemy.orm import Session
+from sqlalchemy.orm import Session, undefer
 
 from gluetune.board import database, passwords
+from gluetune.board.download_reader import Download
 from gluetune.board.hidden_test import HiddenTest, Predictions, unpack_predictions
 from gluetune.board.models import BoardState, Submission
 from gluetune.board.schemas import Description, Rules
@@ -41,6 +42,7 @@ class Board:
         self.folder = Path(folder).expanduser()
         manifest = _drop_stored_password(_read_manifest(self.folder), self.folder)
         self.id = manifest.id
+        self.download = Download(self.folder / DOWNLOAD)
         url = database.database_url(manifest.database, self.folder)
         self._engine = database.connect(url)
         self._exam: tuple[int, HiddenTest] | None = None
@@ -78,11 +80,10 @@ class Board:
             return session.get_one(BoardState, self.id)
 
     def rules(self) -> Rules:
-        """Return the board's description with its current deadline."""
-        state = self.state()
-        return Rules(
-            **dict(self.description), closes=state.closes, time_zone=state.time_zone, closed=state.closed
-        )
+        """Return the board's description with its current deadline, contact and other changeable settings."""
+        with self.reading() as session:
+            state = session.get_one(BoardState, self.id, options=[undefer(BoardState.about)])
+        return current_rules(self.description, state)
 
     def predictions(self, submission_id: int) -> Predictions:
         """Read the predictions of one submission."""
@@ -116,6 +117,12 @@ class Board:
             f"The database {self._engine.url.set(query={})} does not hold the board in {self.folder}. "
             f"Restore it from a backup, or correct `database` in {self.folder / MANIFEST}.",
         )
+
+
+def current_rules(description: Description, state: BoardState) -> Rules:
+    """Combine the settings that are fixed at creation with those that `state` holds."""
+    changeable = {name: getattr(state, name) for name in Rules.model_fields.keys() - dict(description)}
+    return Rules(**dict(description), **changeable)
 
 
 def _drop_stored_password(manifest: Manifest, folder: Path) -> Manifest:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
-from sqlalchemy import delete, func, select
+from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
 from gluetune.board import deadlines, scoring
@@ -31,6 +31,13 @@ class Upload:
     received: datetime
     details: Details
     key: str | None = None
+    filename: str = ""
+
+
+class RateLimitError(UsageError):
+    """A refusal that ends by itself at the time `until`."""
+
+    until: datetime
 
 
 def admit(board: Board, upload: Upload) -> Receipt | None:
@@ -40,17 +47,15 @@ def admit(board: Board, upload: Upload) -> Receipt | None:
         The earlier receipt if this upload is a retry of a recorded one, or else None.
     """
     with board.reading() as session:
-        history = _history(session, upload.entrant.id)
-        if receipt := _receipt_if_repeated(board.description, history, upload):
-            return receipt
-        _check_allowed(board.description, session.get_one(BoardState, board.id), history, upload)
-        recent = (Rejection.entrant_id == upload.entrant.id, Rejection.received > deadlines.now() - _HOUR)
-        rejections = session.scalar(select(func.count()).where(*recent)) or 0
-    if rejections >= (limit := board.description.limits.rejections_per_hour):
-        raise UsageError(
-            "too_many_rejections",
-            f"{limit} of your uploads were rejected in the last hour, which is the limit. Try again later.",
-        )
+        entrant, history = session.get_one(Entrant, upload.entrant.id), _history(session, upload.entrant.id)
+        if earlier := _same_upload(history, upload):
+            return _receipt(board.description, entrant, history, earlier)
+        state = session.get_one(BoardState, board.id)
+        _check_allowed(board.description, state, history, upload)
+        if until := _next_upload(board.description, session, entrant):
+            limit = board.description.limits.rejections_per_hour
+            cause = f"{limit} of your uploads were refused in the last hour, which is the limit. Try again"
+            raise _rate_limit("too_many_rejections", cause, until, state)
     return None
 
 
@@ -76,10 +81,11 @@ def record(board: Board, upload: Upload, packed: bytes) -> Receipt:
         scores = scoring.score_if_standing(hidden_test, predictions, rival)
 
         with board.writing() as (session, state):
-            history = _history(session, upload.entrant.id)
-            if receipt := _receipt_if_repeated(board.description, history, upload):
-                return receipt
-            if session.get_one(Entrant, upload.entrant.id).token_hash != upload.entrant.token_hash:
+            entrant = session.get_one(Entrant, upload.entrant.id)
+            history = _history(session, entrant.id)
+            if earlier := _same_upload(history, upload):
+                return _receipt(board.description, entrant, history, earlier)
+            if entrant.token_hash != upload.entrant.token_hash:
                 raise bad_token()
             _check_allowed(board.description, state, history, upload)
             if state.labels_version != version or _number(standing(history)) != _number(before):
@@ -89,14 +95,16 @@ def record(board: Board, upload: Upload, packed: bytes) -> Receipt:
                 number=len(history) + 1,
                 key=upload.key,
                 received=upload.received,
+                filename=upload.filename,
                 details=upload.details.model_dump(),
                 public=scores,
                 predictions=packed,
             )
             session.add(submission)
+            entrant.refusal = None
             if scores:
                 state.revision += 1
-        return _receipt(board.description, [*history, submission], submission)
+        return _receipt(board.description, entrant, [*history, submission], submission)
 
 
 def account(board: Board, entrant: Entrant) -> Account:
@@ -104,12 +112,14 @@ def account(board: Board, entrant: Entrant) -> Account:
     with board.reading() as session:
         entrant = session.get_one(Entrant, entrant.id)
         history = _history(session, entrant.id)
+        next_upload = _next_upload(board.description, session, entrant)
     stands = _number(standing(history))
     attempts = [
         SubmissionSummary(
             **each.details,
             number=each.number,
             submitted=each.received,
+            filename=each.filename,
             marks=Scores(**each.public) if each.public else None,
             standing=each.number == stands,
             nominated=each.number == (entrant.nominated or stands),
@@ -123,18 +133,26 @@ def account(board: Board, entrant: Entrant) -> Account:
         hidden=entrant.hidden,
         nomination=entrant.nominated,
         submissions=attempts,
+        next_upload=next_upload,
     )
 
 
-def nominate(board: Board, entrant: Entrant, number: int | None) -> Account:
+def nominate(board: Board, entrant: Entrant, number: int | None) -> None:
     """Choose an entrant's submission for the final ranking. None means whichever stands at closing."""
     with board.writing() as (session, state):
         _check_open(state, deadlines.now())
-        if number is not None and not 1 <= number <= len(_history(session, entrant.id)):
-            raise UsageError("unknown_submission", f"You have no submission number {number}.")
+        if number is not None:
+            _numbered(session, entrant, number)
         session.get_one(Entrant, entrant.id).nominated = number
         state.revision += 1
-    return account(board, entrant)
+
+
+def rename(board: Board, entrant: Entrant, number: int, method: str) -> None:
+    """Correct the method's name of a submission. It changes no score, so it also works after closing."""
+    with board.writing() as (session, state):
+        submission = _numbered(session, entrant, number)
+        submission.details = submission.details | {"method": method}
+        state.revision += 1
 
 
 def standing(history: Sequence[Submission]) -> Submission | None:
@@ -151,17 +169,51 @@ def _history(session: Session, entrant_id: int) -> Sequence[Submission]:
     return session.scalars(query).all()
 
 
-def _receipt_if_repeated(rules: Description, history: Sequence[Submission], upload: Upload) -> Receipt | None:
-    """Return the receipt of an earlier submission with the same key, if there is one."""
-    earlier = next((each for each in history if upload.key and each.key == upload.key), None)
-    return _receipt(rules, history, earlier) if earlier else None
+def _numbered(session: Session, entrant: Entrant, number: int) -> Submission:
+    """Return an entrant's submission by its number, or refuse a number that they do not have."""
+    history = _history(session, entrant.id)
+    if not 1 <= number <= len(history):
+        raise UsageError("unknown_submission", f"You have no submission number {number}.")
+    return history[number - 1]
 
 
-def _receipt(rules: Description, history: Sequence[Submission], submission: Submission) -> Receipt:
-    """Return a submission's receipt, with the scores that stood once it was recorded."""
-    scores = next(each.public for each in reversed(history[: submission.number]) if each.public)
-    quota = _quota(rules, history, deadlines.now())
-    return Receipt(**scores, **dict(quota), number=submission.number, stands=submission.public is not None)
+def _same_upload(history: Sequence[Submission], upload: Upload) -> Submission | None:
+    """Return the earlier submission that `upload` is a retry of, if there is one."""
+    return next((each for each in history if upload.key and each.key == upload.key), None)
+
+
+def _receipt(
+    rules: Description, entrant: Entrant, history: Sequence[Submission], submission: Submission
+) -> Receipt:
+    """Return a submission's receipt as things are now, so that a repeated one is never out of date."""
+    current = standing(history)
+    assert current is not None and current.public  # A first submission always stands.
+    return Receipt(
+        **current.public,
+        **dict(_quota(rules, history, deadlines.now())),
+        number=submission.number,
+        stands=submission is current,
+        standing=current.number,
+        nominated=entrant.nominated or current.number,
+        nomination=entrant.nominated,
+        least_gain=rules.least_gain,
+        higher_is_better=rules.higher_is_better,
+    )
+
+
+def _next_upload(rules: Description, session: Session, entrant: Entrant) -> datetime | None:
+    """Return when an entrant who has reached the hourly limit of refused files may upload again."""
+    recent = (Rejection.entrant_id == entrant.id, Rejection.received > deadlines.now() - _HOUR)
+    times = sorted(session.scalars(select(Rejection.received).where(*recent)))
+    limit = rules.limits.rejections_per_hour
+    return times[-limit] + _HOUR if len(times) >= limit else None
+
+
+def _rate_limit(code: str, cause: str, until: datetime, state: BoardState) -> RateLimitError:
+    """Return a refusal that completes the sentence `cause` with the time to try again."""
+    error = RateLimitError(code, f"{cause} {deadlines.format_wait(until, state.time_zone)}.")
+    error.until = until
+    return error
 
 
 def _quota(rules: Description, history: Sequence[Submission], moment: datetime) -> Quota:
@@ -189,10 +241,7 @@ def _check_allowed(
     _check_open(state, upload.received)
     quota = _quota(rules, history, upload.received)
     if quota.next_submission:
-        raise UsageError(
-            "quota_spent",
-            f"You have used the quota of {rules.per_day} in 24 hours. The next submission is free after "
-            f"{deadlines.format_time(quota.next_submission, state.time_zone)}.",
-        )
+        cause = f"You have used the quota of {rules.per_day} in 24 hours. The next submission is free"
+        raise _rate_limit("quota_spent", cause, quota.next_submission, state)
     if not quota.remaining:
         raise UsageError("quota_spent", f"You have used the whole quota of {rules.total}.")

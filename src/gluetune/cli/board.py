@@ -1,5 +1,6 @@
 """The `gluetune board` commands, for hosting and entering a leaderboard."""
 
+import shlex
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -12,7 +13,7 @@ from gluetune.errors import UsageError
 if TYPE_CHECKING:
     from pydantic import BaseModel
 
-    from gluetune.board.schemas import Rules, Scores, TaskSummary
+    from gluetune.board.schemas import Receipt, Rules, Scores, TaskSummary
 
 app = typer.Typer(help="Host or enter a leaderboard over hidden test labels.", no_args_is_help=True)
 
@@ -39,6 +40,11 @@ _CREATE = {
     "database": Flag(str, "URL", "An empty PostgreSQL database, in place of SQLite in the folder."),
     "title": Flag(str, "TEXT", "The pages' heading."),
     "max_upload_mb": Flag(int, "N", "The largest upload. By default, it follows the test rows' size."),
+}
+_ABOUT = {
+    "about": Flag(str, "FILE.md", "A description of the task for entrants, in Markdown."),
+    "contact": Flag(str, "TEXT", "How to reach the organiser, which every page shows."),
+    "members_only": Flag(bool, None, "Show the rankings only to entrants who have signed in."),
 }
 _SERVE = {
     "host": Flag(str, "H", "The address to listen on. By default, 127.0.0.1: this machine only."),
@@ -84,8 +90,49 @@ def _closing(rules: "Rules") -> str:
     )
 
 
+def _least_gain(source: "Rules | Receipt") -> str:
+    from gluetune.board.schemas import format_gain
+
+    return format_gain(source.least_gain or 0, source.higher_is_better)
+
+
+def _outcome(receipt: "Receipt") -> str:
+    """Return the sentences that say whether a submission stands, and what that says about its score."""
+    from gluetune.board.schemas import is_unbeatable
+
+    score = _format_scores(receipt)
+    if receipt.stands:
+        return f"Submission {receipt.number} stands: public score {score}."
+    if receipt.standing and receipt.standing > receipt.number:
+        return f"Submission {receipt.number} was saved before. Submission {receipt.standing} stands: {score}."
+    rule = ""
+    if receipt.least_gain:
+        rule = f" To be clearly better, it must gain {_least_gain(receipt)} and a standard error."
+        if is_unbeatable(receipt.score, receipt.least_gain, receipt.higher_is_better):
+            rule += " Even a perfect file cannot gain that much, so choose for yourself which one counts."
+    return (
+        f"Submission {receipt.number} is saved, but its score is not shown. It may be better or worse than "
+        f"your standing {score}.{rule}"
+    )
+
+
+def _what_counts(receipt: "Receipt", url: str) -> list[str]:
+    """Return the lines that say which submission counts for the final ranking, and how to change that."""
+    if receipt.nominated is None:
+        return []
+    reason = ", because you nominated it" if receipt.nomination else ""
+    lines = [f"Submission {receipt.nominated} will count for the final ranking{reason}."]
+    if receipt.nominated != receipt.number:
+        choice = "standing" if receipt.stands else receipt.number
+        lines.append(
+            f"To count submission {receipt.number} instead: gluetune board nominate {shlex.quote(url)} "
+            f"{choice}"
+        )
+    return lines
+
+
 @app.command()
-@command(_CREATE | flags.METRIC | flags.DATA)
+@command(_CREATE | _ABOUT | flags.METRIC | flags.DATA)
 def create(
     folder: _FOLDER,
     tasks: Annotated[list[str], _argument("TASK...|SUITE", "Labelled tasks, or glue or superglue.")],
@@ -98,6 +145,7 @@ def create(
     return _output(
         made,
         *printing.table([["task", "hidden rows", "public", "scored by"], *rows]),
+        f"A new public score must gain at least {_least_gain(made)} to stand.",
         _closing(made),
         f"Next: gluetune board invite {folder} ROSTER --out tokens.csv, then gluetune board serve {folder}",
     )
@@ -160,11 +208,19 @@ def results(folder: _FOLDER, **given: Any) -> Output:
         ]
 
     rows = [
-        ["-".join(map(str, dict.fromkeys(row.ranks or ()))), row.name, *cells(row), row.method]
+        [
+            str(row.position),
+            "-".join(map(str, dict.fromkeys(row.ranks or ()))),
+            row.name,
+            *cells(row),
+            row.method,
+        ]
         for row in ranking.rows
     ]
-    human = [["", "Human baseline", *cells(ranking.human), ""]] if ranking.human else []
-    table = printing.table([["rank", "name", f"{ranking.part} score", *tasks, "method"], *human, *rows])
+    human = [["", "", "Human baseline", *cells(ranking.human), ""]] if ranking.human else []
+    table = printing.table(
+        [["position", "rank", "name", f"{ranking.part} score", *tasks, "method"], *human, *rows]
+    )
     return _output(ranking, *(table if rows else ["Nobody has submitted."]))
 
 
@@ -191,15 +247,45 @@ def download(url: _URL, *, out: str, **given: Any) -> Output:
 def submit(url: _URL, file: _FILE, **given: Any) -> Output:
     """Send predictions for the test rows."""
     receipt = board.submit(url, file, **given)
-    outcome = (
-        "stands: public score" if receipt.stands else "is saved, but not clearly better than your standing"
-    )
     tasks = [[name, printing.figure(score)] for name, score in receipt.tasks.items()]
     return _output(
         receipt,
-        f"Submission {receipt.number} {outcome} {_format_scores(receipt)}.",
+        _outcome(receipt),
         *(printing.table(tasks, "  ") if len(tasks) > 1 else []),
+        *_what_counts(receipt, url),
         f"Submissions left: {receipt.remaining} today, {receipt.remaining_in_total} in all.",
+    )
+
+
+@app.command()
+@command(_ALLOW_HTTP)
+def nominate(
+    url: _URL,
+    number: Annotated[str, _argument("NUMBER|standing", "A submission, or whichever stands at closing.")],
+    **given: Any,
+) -> Output:
+    """Choose which of your submissions counts for the final ranking."""
+    if number != "standing" and not (number.isdecimal() and len(number) < 10):
+        raise UsageError("bad_option", f"{number!r} is not a submission's number. Give one, or `standing`.")
+    account = board.nominate(url, None if number == "standing" else int(number), **given)
+    chosen = (
+        f"Submission {account.nomination}" if account.nomination else "Whichever submission stands at closing"
+    )
+    return _output(account, f"{chosen} will count for the final ranking.")
+
+
+@app.command()
+@command(_ABOUT | {"everyone": Flag(bool, None, "Show the rankings to visitors again.")})
+def edit(folder: _FOLDER, *, everyone: bool = False, **given: Any) -> Output:
+    """Change the description, the contact, or who sees the rankings."""
+    if everyone and given.setdefault("members_only", False):
+        raise UsageError("bad_option", "Give --members-only or --everyone, not both.")
+    rules = board.edit(folder, **given)
+    return _output(
+        rules,
+        f"Description: {f'{len(rules.about):,} characters' if rules.about else 'none'}",
+        f"Contact: {rules.contact or 'none'}",
+        f"Rankings: shown to {'entrants only' if rules.members_only else 'everyone'}",
     )
 
 

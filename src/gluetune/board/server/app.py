@@ -13,7 +13,7 @@ from fastapi.exceptions import RequestValidationError
 from pydantic import Field
 from starlette.exceptions import HTTPException
 
-from gluetune.board.server import api, errors, pages
+from gluetune.board.server import api, errors, forms, pages
 from gluetune.board.server.security import SecurityHeaders
 from gluetune.board.server.state import ServerState, log
 from gluetune.board.store import Board
@@ -58,6 +58,7 @@ def application(board: Board, workers: int) -> FastAPI:
     app.state.server = server
     app.include_router(api.router)
     app.include_router(pages.router)
+    app.include_router(forms.router)
     app.add_middleware(SecurityHeaders)
     for kind in (GluetuneError, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, errors.error_response)

@@ -1,5 +1,6 @@
 """Turn every exception into a reply: JSON for programs, and a page for browsers."""
 
+import math
 from http import HTTPStatus
 
 from fastapi import Request, Response
@@ -7,10 +8,12 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
+from gluetune.board import deadlines
 from gluetune.board.schemas import Failure
 from gluetune.board.server.rendering import render
 from gluetune.board.server.security import SECURITY_HEADERS
 from gluetune.board.server.state import log
+from gluetune.board.submissions import RateLimitError
 from gluetune.errors import RunError, UsageError
 from gluetune.messages import Notice
 
@@ -24,11 +27,25 @@ _STATUS = {
     "quota_spent": HTTPStatus.TOO_MANY_REQUESTS,
     "too_many_rejections": HTTPStatus.TOO_MANY_REQUESTS,
 }
+_FOR_PROGRAMS = (
+    "This address is for programs",
+    "The API page says how to call it. Your entry has the same for a browser.",
+)
+#: What a page says in place of an HTTP status, as a heading and a message.
+_FOR_PEOPLE = {
+    HTTPStatus.NOT_FOUND: ("There is no such page", "The address may be mistyped or cut off."),
+    HTTPStatus.UNAUTHORIZED: _FOR_PROGRAMS,
+    HTTPStatus.METHOD_NOT_ALLOWED: _FOR_PROGRAMS,
+    HTTPStatus.SERVICE_UNAVAILABLE: (
+        "The board is not available",
+        "Try again in a minute. If you were uploading, look in your entry to see whether the file arrived.",
+    ),
+}
 
 
-def status_of(error: UsageError) -> HTTPStatus:
-    """Return the HTTP status for a user's error."""
-    return _STATUS.get(error.code, HTTPStatus.BAD_REQUEST)
+def status_of(code: str) -> HTTPStatus:
+    """Return the HTTP status for the code of a user's error."""
+    return _STATUS.get(code, HTTPStatus.BAD_REQUEST)
 
 
 def error_response(request: Request, error: Exception) -> Response:
@@ -39,9 +56,12 @@ def error_response(request: Request, error: Exception) -> Response:
         headers |= error.headers or {}
     if status == HTTPStatus.UNAUTHORIZED:
         headers["WWW-Authenticate"] = "Bearer"
+    if isinstance(error, RateLimitError):
+        headers["Retry-After"] = str(max(math.ceil((error.until - deadlines.now()).total_seconds()), 1))
     if "text/html" not in request.headers.get("accept", ""):
         return JSONResponse(Failure(error=notice).model_dump(), status, headers)
-    page = render(request, "failure.html", status=status, message=notice.message)
+    heading, message = _FOR_PEOPLE.get(status, ("That did not work", notice.message))
+    page = render(request, "failure.html", status=status, heading=heading, message=message)
     page.headers.update(headers)
     return page
 
@@ -50,7 +70,7 @@ def _explain(error: Exception) -> tuple[HTTPStatus, Notice]:
     """Return an error's status and message. Server faults may quote labels, so they are only logged."""
     match error:
         case UsageError():
-            return status_of(error), Notice(error.code, error.message)
+            return status_of(error.code), Notice(error.code, error.message)
         case HTTPException():
             status = HTTPStatus(error.status_code)
             return status, Notice(status.name.lower(), f"{status.description}.")

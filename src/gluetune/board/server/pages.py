@@ -1,49 +1,38 @@
-"""The HTML pages and their forms. Signing in puts the token in a cookie that scripts cannot read."""
+"""The HTML pages: the rankings, the task and its rules, an entrant's page and the list of API routes."""
 
-import asyncio
 import secrets
-from functools import partial
 from http import HTTPStatus
 from importlib.resources import files
-from typing import Annotated, Any
 
-from fastapi import APIRouter, Depends, Request, Response
-from fastapi.responses import RedirectResponse
-from starlette.datastructures import FormData
+from fastapi import APIRouter, Request, Response
 
-from gluetune.board import accounts, submissions
-from gluetune.board.models import Entrant
-from gluetune.board.schemas import Details
+from gluetune.board.diagnosis import ACCEPTED
+from gluetune.board.server import sessions, task_page
 from gluetune.board.server.api import download_response
 from gluetune.board.server.errors import status_of
 from gluetune.board.server.ranking_page import SortOrder, interval_scale, progress
-from gluetune.board.server.receiving import receive_upload
 from gluetune.board.server.rendering import render
-from gluetune.board.server.security import check_csrf_token, check_same_origin, csrf_token, read_form
+from gluetune.board.server.security import csrf_token
+from gluetune.board.server.sessions import Refusal
 from gluetune.board.server.state import Server, ServerState
-from gluetune.board.uploads import ACCEPTED
-from gluetune.errors import UsageError
 
 router = APIRouter(include_in_schema=False)
-_form_route = partial(router.post, dependencies=[Depends(check_same_origin)])
 
 _STYLE = (files(__package__) / "templates" / "board.css").read_text(encoding="utf-8")
-
-
-def _cookie(server: ServerState) -> str:
-    # Browsers share cookies between ports, where other boards may be.
-    return f"gluetune_{server.board.id}"
-
-
-def _token(server: ServerState, request: Request) -> str:
-    return request.cookies.get(_cookie(server), "")
-
-
-async def _signed_in(server: Server, request: Request) -> Entrant:
-    return await server.entrant(_token(server, request))
-
-
-SignedIn = Annotated[Entrant, Depends(_signed_in)]
+#: Refusals that need no stored message, by the word in the page's address.
+_PROBLEMS = {
+    "wrong_token": Refusal(
+        code="bad_token",
+        message="That token is mistyped, or is no longer valid. Paste all of it, starting with gt_, or ask "
+        "the organiser for a new one.",
+    ),
+    "signed_out": Refusal(
+        code="bad_token", message="You are no longer signed in, so nothing was saved. Sign in, and try again."
+    ),
+    "stale_form": Refusal(
+        code="cross_site", message="That page was out of date, so nothing was saved. Try again on this one."
+    ),
+}
 
 
 @router.get("/board.css")
@@ -55,7 +44,9 @@ async def style() -> Response:
 @router.get("/public")
 def ranking_page(server: Server, request: Request, sort: str = "") -> Response:
     """Show the public ranking or, at `/` after closing, the final one."""
-    rules = server.board.rules()
+    rules, entrant = server.board.rules(), sessions.viewer(server.board, request)
+    if rules.members_only and entrant is None:
+        return _sign_in_page(server, request, for_ranking=True)
     ranking = server.ranking(
         "private" if rules.closed and not request.url.path.endswith("/public") else "public"
     )
@@ -65,6 +56,8 @@ def ranking_page(server: Server, request: Request, sort: str = "") -> Response:
         "ranking.html",
         rules=rules,
         ranking=ranking,
+        lead=task_page.lead(rules),
+        mine=next((row for row in ranking.rows if entrant and row.name == entrant.name), None),
         order=order,
         rows=order.sorted(ranking.rows),
         bars=interval_scale(ranking),
@@ -74,7 +67,10 @@ def ranking_page(server: Server, request: Request, sort: str = "") -> Response:
 
 @router.get("/rules")
 def rules(server: Server, request: Request) -> Response:
-    return render(request, "rules.html", rules=server.board.rules())
+    """Describe the task and the rules. Like the download, the organiser's rows are only for entrants."""
+    rules, signed_in = server.board.rules(), sessions.viewer(server.board, request) is not None
+    guides = [task_page.guide(server.board.download, task, signed_in=signed_in) for task in rules.tasks]
+    return render(request, "rules.html", rules=rules, about=task_page.markdown(rules.about), guides=guides)
 
 
 @router.get("/docs")
@@ -84,103 +80,57 @@ def docs(server: Server, request: Request) -> Response:
 
 
 @router.get("/entry")
-def entry(server: Server, request: Request, receipt: str = "") -> Response:
-    return _entry(server, request, receipt=receipt)
+def entry(
+    server: Server, request: Request, receipt: str = "", refusal: str = "", problem: str = ""
+) -> Response:
+    """Show the entrant's page, with the receipt or the refusal that the address names."""
+    if (entrant := sessions.viewer(server.board, request)) is None:
+        return _sign_in_page(server, request, _PROBLEMS.get(problem))
+    error = sessions.load_refusal(server.board, entrant, refusal) if refusal else None
+    if problem == "stale_form":
+        error = _PROBLEMS[problem]
+    account = server.account(entrant)
+    return render(
+        request,
+        "entry.html",
+        status=status_of(error.code) if error else HTTPStatus.OK,
+        rules=server.board.rules(),
+        error=error,
+        account=account,
+        receipt=next((each for each in account.submissions if str(each.number) == receipt), None),
+        typed=(error and error.typed) or dict(account.submissions[0] if account.submissions else ()),
+        secret=csrf_token(sessions.session_token(server.board, request)),
+        key=secrets.token_hex(16),
+        accepted=ACCEPTED,
+    )
 
 
 @router.get("/download")
-async def download(server: Server, request: Request) -> Response:
+def download(server: Server, request: Request) -> Response:
     """Send the data to a signed-in entrant, and anyone else to the sign-in page."""
-    try:
-        await _signed_in(server, request)
-    except UsageError:
-        return _to_entry()
-    return download_response(server)
+    return download_response(server) if sessions.viewer(server.board, request) else sessions.to_entry()
 
 
-@_form_route("/sign-in")
-async def sign_in(server: Server, request: Request) -> Response:
-    """Check the token that was typed, and keep it in a cookie."""
-    async with read_form(request) as form:
-        token = str(form.get("token")).strip()
-    try:
-        await server.entrant(token)
-    except UsageError as error:
-        return await asyncio.to_thread(_entry, server, request, error)
-    response = _to_entry()
-    response.set_cookie(_cookie(server), token, httponly=True, secure=request.url.scheme == "https")
-    return response
+@router.get("/sign-in")
+@router.get("/sign-out")
+@router.get("/submit")
+@router.get("/nominate")
+@router.get("/rename")
+async def form_address() -> Response:
+    """Send someone who opens a form's address, from a bookmark or by guessing, to the page with the form."""
+    return sessions.to_entry()
 
 
-@_form_route("/sign-out")
-async def sign_out(server: Server, request: Request) -> Response:
-    async with read_form(request) as form:
-        check_csrf_token(_token(server, request), form)
-    response = _to_entry()
-    response.delete_cookie(_cookie(server))
-    return response
-
-
-@_form_route("/submit")
-async def submit(server: Server, request: Request, entrant: SignedIn) -> Response:
-    """Score an uploaded file and redirect to its receipt, or show the form again with the refusal."""
-    typed: dict[str, Any] = {}
-
-    def check(form: FormData) -> None:
-        check_csrf_token(_token(server, request), form)
-        typed.update({name: form[name] for name in Details.model_fields if name in form})
-
-    try:
-        receipt = await receive_upload(server, request, entrant, check)
-    except UsageError as error:
-        return await asyncio.to_thread(_entry, server, request, error, typed=typed)
-    return _to_entry(f"?receipt={receipt.number}")
-
-
-@_form_route("/nominate")
-async def nominate(server: Server, request: Request, entrant: SignedIn) -> Response:
-    """Nominate the submission in the form's `number`, or withdraw the nomination if there is none."""
-    async with read_form(request) as form:
-        check_csrf_token(_token(server, request), form)
-        number = str(form.get("number", ""))[:9]
-    chosen = int(number) if number.isdecimal() else None
-    await asyncio.to_thread(submissions.nominate, server.board, entrant, chosen)
-    return _to_entry("#history")
-
-
-def _to_entry(ending: str = "") -> Response:
-    # Every link is relative, so the board also works under a proxy's path.
-    return RedirectResponse(f"entry{ending}", HTTPStatus.SEE_OTHER)
-
-
-def _entry(
-    server: ServerState,
-    request: Request,
-    error: UsageError | None = None,
-    *,
-    receipt: str = "",
-    typed: dict[str, Any] | None = None,
+def _sign_in_page(
+    server: ServerState, request: Request, error: Refusal | None = None, *, for_ranking: bool = False
 ) -> Response:
-    """Render the entrant's page, or the sign-in page. `typed` refills the form after a refusal."""
-    page = partial(
-        render,
+    """Render the sign-in form. A cookie that is still there holds a token that was reissued or revoked."""
+    return render(
         request,
-        status=status_of(error) if error else HTTPStatus.OK,
+        "sign_in.html",
+        status=status_of(error.code) if error else HTTPStatus.OK,
         rules=server.board.rules(),
         error=error,
-    )
-    try:
-        account = submissions.account(
-            server.board, accounts.authenticate(server.board, _token(server, request))
-        )
-    except UsageError:
-        return page("sign_in.html")
-    return page(
-        "entry.html",
-        account=account,
-        receipt=next((each for each in account.submissions if str(each.number) == receipt), None),
-        typed=typed or dict(account.submissions[0] if account.submissions else ()),
-        secret=csrf_token(_token(server, request)),
-        key=secrets.token_hex(16),
-        accepted=ACCEPTED,
+        replaced=bool(sessions.session_token(server.board, request)),
+        for_ranking=for_ranking,
     )

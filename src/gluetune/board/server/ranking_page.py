@@ -102,8 +102,11 @@ class SortOrder:
         return sorted(rows, key=self._keys[self.column], reverse=self._reversed)
 
     def link(self, column: str) -> str:
-        """Return the query string that sorts by `column`, or reverses it if it is the current one."""
-        return f"?sort={'-' if column == self.column and not self._reversed else ''}{column}"
+        """Return the link that sorts by `column`, or reverses it if it is the current one.
+
+        Its fragment makes a narrow screen scroll back to that column.
+        """
+        return f"?sort={'-' if column == self.column and not self._reversed else ''}{column}#{column}"
 
     @property
     def direction(self) -> str:

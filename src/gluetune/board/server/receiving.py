@@ -12,6 +12,7 @@ from pydantic import ValidationError
 from starlette.datastructures import FormData, UploadFile
 
 from gluetune.board import deadlines, submissions
+from gluetune.board.diagnosis import ACCEPTED
 from gluetune.board.models import Entrant
 from gluetune.board.schemas import Details, Receipt, too_large
 from gluetune.board.server.security import read_form
@@ -39,7 +40,8 @@ async def receive_upload(
             if check:
                 check(form)
             file = _file(form, limit)
-            upload = Upload(entrant, received, _details(form), await asyncio.to_thread(_key, form, file))
+            key = await asyncio.to_thread(_key, form, file)
+            upload = Upload(entrant, received, read_details(form), key, clean_filename(file.filename or ""))
             async with server.workers.one() as worker:
                 # Admit only once a worker is free, or parallel uploads would all pass before any is counted.
                 repeated = await worker.run(submissions.admit, upload)
@@ -61,7 +63,7 @@ def _file(form: FormData, limit: int) -> UploadFile:
     return file
 
 
-def _details(form: FormData) -> Details:
+def read_details(form: FormData) -> Details:
     """Return the method's name and links from the form, refusing invalid ones."""
     try:
         return Details.model_validate({name: form[name] for name in Details.model_fields if form.get(name)})
@@ -84,18 +86,18 @@ def _key(form: FormData, file: UploadFile) -> str | None:
 async def _score(worker: Worker, upload: Upload, file: UploadFile) -> Receipt:
     """Read and record an upload in a worker, counting a refused file against the rate limit."""
     try:
-        packed = await _read(worker, file)
+        packed = await _read(worker, file, upload.filename)
     except UsageError:
         await worker.run(submissions.count_rejection, upload.entrant)
         raise
     return await worker.run(submissions.record, upload, packed)
 
 
-async def _read(worker: Worker, file: UploadFile) -> bytes:
+async def _read(worker: Worker, file: UploadFile, name: str) -> bytes:
     """Save the upload to a temporary file, and have the worker read it within its time and memory limits."""
-    name = clean_filename(file.filename or "")
+    suffix = Path(name).suffix
     with TemporaryDirectory(prefix="gluetune-") as folder:
-        path = Path(folder, "upload").with_suffix(Path(name).suffix)
+        path = Path(folder, "upload").with_suffix(suffix if suffix.casefold() in ACCEPTED else "")
         await file.seek(0)
         with path.open("wb") as copy:
             await asyncio.to_thread(shutil.copyfileobj, file.file, copy)

@@ -1,5 +1,6 @@
 """Render the pages' Jinja templates, with every value escaped."""
 
+import re
 from datetime import datetime
 from http import HTTPStatus
 from typing import Any
@@ -7,10 +8,11 @@ from typing import Any
 from fastapi import Request
 from fastapi.responses import HTMLResponse
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup, escape
 
 from gluetune.board import deadlines
 from gluetune.board.client import next_steps
-from gluetune.board.schemas import MAX_LINK, MAX_NAME, Rules
+from gluetune.board.schemas import MAX_LINK, MAX_NAME, ROWS_TO_GAIN, Rules, format_gain, is_unbeatable
 
 
 def _figure(value: float | None) -> str:
@@ -26,12 +28,9 @@ def _short_time(moment: datetime, zone: str) -> str:
     return f"{local.day} {local:%b %H:%M}"
 
 
-def _time_left(moment: datetime) -> str:
-    """Return the time until `moment` in its two largest units, such as `2 days 3 hours`."""
-    minutes = int((moment - deadlines.now()).total_seconds() // 60)
-    counts = {"day": minutes // 1440, "hour": minutes // 60 % 24, "minute": minutes % 60}
-    words = [f"{count} {unit}{'s' * (count != 1)}" for unit, count in counts.items() if count]
-    return " ".join(words[:2]) if minutes > 0 else "under a minute"
+def _with_code(message: str) -> Markup:
+    """Escape a message, and set the words that it has between backticks as code."""
+    return Markup(re.sub(r"`(\w+)`", r"<code>\1</code>", str(escape(message))))
 
 
 _TEMPLATES = Environment(
@@ -42,14 +41,23 @@ _TEMPLATES = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_TEMPLATES.globals |= {"MAX_NAME": MAX_NAME, "MAX_LINK": MAX_LINK, "next_steps": next_steps}
+_TEMPLATES.globals |= {
+    "MAX_NAME": MAX_NAME,
+    "MAX_LINK": MAX_LINK,
+    "is_unbeatable": is_unbeatable,
+    "next_steps": next_steps,
+    "ROWS_TO_GAIN": ROWS_TO_GAIN,
+}
 _TEMPLATES.filters |= {
     "short_time": _short_time,
+    "least_gain": lambda rules: format_gain(rules.least_gain, rules.higher_is_better),
+    "with_code": _with_code,
     "thousands": "{:,}".format,
     "figure": _figure,
     "megabytes": lambda size: f"{size / 1e6:,g} MB",
     "format_time": deadlines.format_time,
-    "time_left": _time_left,
+    "time_left": deadlines.time_left,
+    "format_wait": deadlines.format_wait,
 }
 
 

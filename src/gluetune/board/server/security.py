@@ -75,7 +75,7 @@ async def read_form(request: Request, *, file_bytes: int = 0) -> AsyncIterator[F
         await form.close()
 
 
-async def check_same_origin(request: Request) -> None:
+def check_same_origin(request: Request) -> None:
     """Refuse a form that another site sent. This also guards signing in, which has no CSRF token."""
     if (site := request.headers.get("sec-fetch-site")) is not None:
         same = site in ("same-origin", "none")

@@ -9,10 +9,10 @@ from typing import Annotated
 
 from fastapi import Depends, Request
 
-from gluetune.board import accounts, ranking
+from gluetune.board import accounts, ranking, submissions
 from gluetune.board.models import Entrant
 from gluetune.board.ranking import Ranges, RankInputs, Snapshot
-from gluetune.board.schemas import Part, Ranking
+from gluetune.board.schemas import Account, Part, Ranking, RankingRow
 from gluetune.board.server.workers import Workers
 from gluetune.board.store import Board
 
@@ -57,6 +57,20 @@ class ServerState:
         snapshot = self._snapshot(part)
         inputs, ranges = self._ranges.get(part, (None, {}))
         return snapshot.ranking(ranges, updating=inputs != snapshot.inputs or not snapshot.complete)
+
+    def account(self, entrant: Entrant) -> Account:
+        """Return an entrant's account, with their rows in the rankings that can be shown."""
+        account = submissions.account(self.board, entrant)
+        account.public = self._row(entrant, "public")
+        if self.board.state().closed:
+            account.final = self._row(entrant, "private")
+        account.entries = len(self._snapshot("public").rows)
+        return account
+
+    def _row(self, entrant: Entrant, part: Part) -> RankingRow | None:
+        """Return an entrant's row in a ranking, even if the organiser has hidden it from others."""
+        rows = (*self.ranking(part).rows, *self._snapshot(part).hidden)
+        return next((row for row in rows if row.name == entrant.name), None)
 
     def _snapshot(self, part: Part) -> Snapshot:
         """Return the cached ranking, reading it again if the board has changed."""

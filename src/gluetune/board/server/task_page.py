@@ -1,0 +1,139 @@
+"""Prepare what the pages say about a task: its description, labels, example rows and a sample file."""
+
+import csv
+import io
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import cycle
+from typing import NamedTuple
+
+from markdown_it import MarkdownIt
+from markdown_it.token import Token
+from markupsafe import Markup
+
+from gluetune.board import glossary
+from gluetune.board.download_reader import Download, LabelledRow
+from gluetune.board.schemas import Rules, TaskSummary
+from gluetune.data.tables.writing import LIST_SEPARATOR
+from gluetune.tasks.benchmark import Benchmark
+from gluetune.tasks.catalog import BENCHMARKS
+
+#: With `html` off, raw HTML stays text. The library also refuses `javascript:` links.
+_MARKDOWN = MarkdownIt("commonmark", {"html": False}).enable(["table", "strikethrough"])
+_FEWEST_EXAMPLES, _MOST_EXAMPLES = 3, 12
+#: How many training rows are searched for an example of each label. A user's file may be sorted by label.
+_ROWS_SEARCHED, _BENCHMARK_ROWS_SEARCHED = 20_000, 200
+_SAMPLE_ROWS = 3
+
+
+class Guide(NamedTuple):
+    """What an entrant needs to know about one task.
+
+    Attributes:
+        question: One sentence that says what is to be predicted.
+        labels: What each label means, where that is known.
+        metrics: Each metric's full name and meaning.
+        examples: A few training rows, or None if only entrants may see them.
+        sample: The first lines of a submission, with made-up predictions.
+    """
+
+    task: TaskSummary
+    benchmark: Benchmark | None
+    question: str
+    labels: dict[str, str]
+    metrics: list[tuple[str, str]]
+    examples: list[LabelledRow] | None
+    sample: str
+
+
+def guide(download: Download, task: TaskSummary, *, signed_in: bool) -> Guide:
+    """Return the guide to a task. A visitor gets example rows only of a benchmark, which is published."""
+    return Guide(
+        task=task,
+        benchmark=BENCHMARKS[task.name] if task.is_benchmark else None,
+        question=_question(task),
+        labels=glossary.label_meanings(task),
+        metrics=[glossary.metric_meaning(task, name) for name in task.metrics],
+        examples=_examples(download, task) if signed_in or task.is_benchmark else None,
+        sample=_sample(task),
+    )
+
+
+@lru_cache(maxsize=4)
+def markdown(text: str) -> Markup:
+    """Render the organiser's Markdown as HTML that fits into a page and loads nothing from elsewhere."""
+    return Markup(_MARKDOWN.renderer.render(_parse(text), _MARKDOWN.options, {}))
+
+
+def lead(rules: Rules) -> str:
+    """Return the ranking page's opening words: the description's first paragraph, or the task's question."""
+    if paragraph := _first_paragraph(rules.about):
+        return paragraph
+    if len(rules.tasks) > 1:
+        return f"Predict the test rows of {len(rules.ranked_tasks)} tasks."
+    return _question(rules.tasks[0])
+
+
+@lru_cache(maxsize=4)
+def _first_paragraph(text: str) -> Markup:
+    tokens = _parse(text)
+    starts = [
+        index for index, token in enumerate(tokens) if token.type == "paragraph_open" and token.level == 0
+    ]
+    return Markup(_MARKDOWN.renderer.render([tokens[starts[0] + 1]], _MARKDOWN.options, {}) if starts else "")
+
+
+def _parse(text: str) -> list[Token]:
+    """Parse Markdown, and adapt it to the page and its content security policy."""
+    tokens = _MARKDOWN.parse(text)
+    for token in tokens:
+        if token.type in ("heading_open", "heading_close"):  # The board's title is the only h1.
+            token.tag = f"h{min(int(token.tag[1]) + 1, 6)}"
+        if alignment := token.attrs.pop("style", None):  # The policy allows no inline styles.
+            token.attrSet("class", str(alignment).removeprefix("text-align:"))
+        if token.children:
+            token.children = [part for child in token.children for part in _image_as_link(child)]
+    return tokens
+
+
+def _image_as_link(token: Token) -> Sequence[Token]:
+    """Replace an image from another address with a link to it. Any other token stays."""
+    source = str(token.attrs.get("src"))
+    if token.type != "image" or source.startswith("data:"):
+        return [token]
+    text = Token("text", "", 0, content=token.content or source)
+    return [Token("link_open", "a", 1, attrs={"href": source}), text, Token("link_close", "a", -1)]
+
+
+def _question(task: TaskSummary) -> str:
+    if task.is_benchmark:
+        return BENCHMARKS[task.name].summary
+    if task.kind == "number":
+        return "Predict a number for each test row."
+    return (
+        f"Give each test row {'any' if task.kind == 'multilabel' else 'one'} of {len(task.classes):,} labels."
+    )
+
+
+def _examples(download: Download, task: TaskSummary) -> list[LabelledRow]:
+    """Return the first training row of each label, and then others if those are too few."""
+    rows = download.rows(task, "train", _BENCHMARK_ROWS_SEARCHED if task.is_benchmark else _ROWS_SEARCHED)
+    first_of_label: dict[str, LabelledRow] = {}
+    for row in rows:
+        first_of_label.setdefault(row.label, row)
+    chosen = list(first_of_label.values())[: _MOST_EXAMPLES if task.kind == "class" else _FEWEST_EXAMPLES]
+    others = [row for row in rows[:_FEWEST_EXAMPLES] if row not in chosen]
+    return [*chosen, *others][: max(len(chosen), _FEWEST_EXAMPLES)]
+
+
+def _sample(task: TaskSummary) -> str:
+    """Return the first lines of a valid submission. Its predictions are made up, and tell nothing."""
+    answers = {
+        "number": ("2.5", "0.75", "4"),
+        "entity": ("Lisbon", "Marie Curie", "NASA"),
+        "multilabel": (LIST_SEPARATOR.join(task.classes[:2]), *task.classes[-1:], ""),
+    }.get(task.kind, task.classes)
+    text = io.StringIO()
+    rows = zip(range(min(_SAMPLE_ROWS, task.rows)), cycle(answers), strict=False)
+    csv.writer(text, lineterminator="\n").writerows([("id", "prediction"), *rows])
+    return text.getvalue()
