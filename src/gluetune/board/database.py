@@ -14,6 +14,13 @@ from sqlalchemy import URL, Connection, Engine, create_engine, event, exc, make_
 from gluetune.errors import RunError, UsageError, needing_extra
 
 _TIMEOUT_SECONDS = 30
+#: The statement that keeps two processes from migrating at once, by database.
+_MIGRATION_LOCK = {
+    # The write also makes the driver begin a transaction, so an interrupted migration changes nothing.
+    "sqlite": "UPDATE board SET revision = revision",
+    # A lock on the row would deadlock, since ALTER TABLE waits for every process that is waiting for the row.
+    "postgresql": "LOCK TABLE board IN ACCESS EXCLUSIVE MODE",
+}
 
 
 def database_url(given: str | None, folder: Path) -> URL:
@@ -100,4 +107,6 @@ def migrate(connection: Connection) -> None:
             "newer_format",
             f"The board's database has format {version}, which is newer than this gluetune. Upgrade it.",
         )
+    if version is not None:
+        connection.exec_driver_sql(_MIGRATION_LOCK[connection.dialect.name])
     command.upgrade(config, "head")
