@@ -1,4 +1,8 @@
-"""What a plug-in needs. A file given to `--plugin` defines a `Part`, `Step` or `Router`, and registers it."""
+"""The public names for plug-ins.
+
+A file that is given to `--plugin` subclasses `Part`, `Step` or `Router`, describes the subclass in a `Spec`,
+and passes that to `register`. Each name documents its arguments, shapes and results where it is defined.
+"""
 
 from gluetune.core.batch import Batch
 from gluetune.core.forward import Clock, Pass, Site, Where

@@ -27,7 +27,7 @@ SENTENCES = [Example(str(row), {"sentence": text}, "positive") for row, text in 
 ON_CPU = Runtime(device="cpu", precision="fp32")
 
 
-def stock(folder, kind):
+def hf_model(folder, kind):
     return AUTO_CLASSES[kind].from_pretrained(folder).eval(), transformers.AutoTokenizer.from_pretrained(
         folder
     )
@@ -38,7 +38,7 @@ def test_classifier_logits_and_gradients_equal_those_of_separate_rows(tiny, fami
     task = find("rte").task
     folder = tiny(family, labels=task.classes)
     ours, _ = load_stock(Pretrained.find(folder), task, ON_CPU)
-    theirs, tokenizer = stock(folder, "classifier")
+    theirs, tokenizer = hf_model(folder, "classifier")
     expected = torch.cat(
         [theirs(**tokenizer(*row.fields.values(), return_tensors="pt")).logits for row in PAIRS]
     )
@@ -78,7 +78,7 @@ def test_prompted_scores_equal_plain_likelihoods(tiny, family):
     }
     task = replace(task, prompts={kind: replace(task.prompts[kind], answers=words[kind])})
     ours, _ = build(tiny(family), task, "zero-shot")
-    theirs, tokenizer = stock(tiny(family), kind)
+    theirs, tokenizer = hf_model(tiny(family), kind)
     expected = [[plain_score(theirs, tokenizer, kind, text, word) for word in words[kind]] for text in TEXTS]
     torch.testing.assert_close(scores_of(ours, SENTENCES), torch.tensor(expected), atol=1e-4, rtol=1e-5)
 
@@ -120,7 +120,7 @@ def test_text_that_spells_an_end_token_is_ordinary_text(tiny, family):
     assert not torch.allclose(alone, scores_of(model, [second]))
 
 
-def test_packed_attention_refuses_to_run_without_the_lines(tiny):
+def test_packed_attention_refuses_to_run_without_the_sequences(tiny):
     model, _ = build(tiny("bert"), find("sst2").task)
     with pytest.raises(TypeError, match="packing"):
         model.backbone.hf_model(torch.tensor([[0, 5, 2]]))

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from gluetune.backbones import flash
+from gluetune.backbones import attention
 from gluetune.core.forward import Clock
 from gluetune.training.build import make_step, place
 from tests.support.tiny import batch_of, build, separable
@@ -15,18 +15,22 @@ CUDA = torch.device("cuda")
 @pytest.mark.parametrize("family", ["bert", "distilbert", "modernbert", "gpt2", "llama", "qwen2"])
 def test_flash_attention_gives_the_scores_and_gradients_of_padded_blocks(tiny, family, monkeypatch):
     task, examples = separable()
-    examples = [replace(own, fields={"text": "a good film " * (row + 1)}) for row, own in enumerate(examples)]
+    examples = [
+        replace(example, fields={"text": "a good film " * (row + 1)}) for row, example in enumerate(examples)
+    ]
     model = place(build(tiny(family), task, precision="bf16")[0], CUDA)
-    calls, attend = [], flash.attend
-    monkeypatch.setattr(flash, "attend", lambda *given, **named: calls.append(1) or attend(*given, **named))
+    calls, attend = [], attention.Packing._flash_attend
+    monkeypatch.setattr(attention.Packing, "_flash_attend", lambda *args: calls.append(1) or attend(*args))
 
     def scores_and_gradient():
         model.zero_grad()
         (scores := model(batch_of(model, examples)).scores).square().sum().backward()
-        return scores, torch.cat([own.grad.flatten() for own in model.parameters() if own.grad is not None])
+        return scores, torch.cat(
+            [weight.grad.flatten() for weight in model.parameters() if weight.grad is not None]
+        )
 
     fused = scores_and_gradient()
-    monkeypatch.setattr(flash, "accepts", lambda _: False)
+    monkeypatch.setattr(attention, "_flash_supports", lambda _: False)
     padded = scores_and_gradient()
     assert len(calls) == 2
     for ours, expected in zip(fused, padded, strict=True):

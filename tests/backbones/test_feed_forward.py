@@ -15,11 +15,11 @@ def scores_and_gradients(model, **options):
     model.zero_grad()
     scores = model(batch_of(model, EXAMPLES), **options).scores
     scores.square().sum().backward()
-    return scores, {name: own.grad for name, own in model.trained().items() if own.grad is not None}
+    return scores, {name: weight.grad for name, weight in model.trained().items() if weight.grad is not None}
 
 
 @pytest.mark.parametrize(("family", "settings"), [*LISTED, GATED_T5])
-def test_the_site_and_its_copy_compute_what_the_stock_block_does(tiny, family, settings):
+def test_the_site_and_its_copy_compute_what_the_hf_block_does(tiny, family, settings):
     model, _ = build(tiny(family, **settings), TASK)
     sites = model.backbone.sites("ffn")
     assert {site[1:] for site in sites} == {site[1:] for site in model.backbone.sites("ffn_out")}
@@ -27,9 +27,9 @@ def test_the_site_and_its_copy_compute_what_the_stock_block_does(tiny, family, s
     wrapped = scores_and_gradients(model, edits=dict.fromkeys(sites, lambda inner, x, where: inner(x)))
     torch.testing.assert_close(wrapped, (scores, gradients), atol=1e-4, rtol=1e-4)
 
-    copies = {site: own.module.copied() for site, own in sites.items()}
-    for own in sites.values():
-        for weight in own.module.parameters():
+    copies = {site: network.module.copied() for site, network in sites.items()}
+    for network in sites.values():
+        for weight in network.module.parameters():
             weight.detach().zero_()
     batch = batch_of(model, EXAMPLES)
     replaced = model(batch, edits=dict.fromkeys(sites, lambda inner, x, where: copies[where.site](x)))

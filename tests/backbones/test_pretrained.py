@@ -38,8 +38,8 @@ def publish(hub, folder):
 
 
 def load(name=NAME, **permissions):
-    stock, _ = Pretrained.find(str(name), **permissions).load_stock("masked")
-    return stock.get_input_embeddings().weight
+    hf_model, _ = Pretrained.find(str(name), **permissions).load_stock("masked")
+    return hf_model.get_input_embeddings().weight
 
 
 @pytest.mark.parametrize(
@@ -64,13 +64,13 @@ def test_each_refusal_by_the_hub_is_told_for_what_it_is(hub, folder, file, statu
 
 
 def test_shards_are_fetched_and_then_load_offline(hub, folder, tmp_path, monkeypatch):
-    stock = transformers.AutoModelForMaskedLM.from_pretrained(folder)
-    stock.save_pretrained(tmp_path / "shards", max_shard_size="20KB")
+    hf_model = transformers.AutoModelForMaskedLM.from_pretrained(folder)
+    hf_model.save_pretrained(tmp_path / "shards", max_shard_size="20KB")
     publish(hub, tmp_path / "shards")
-    assert torch.equal(load(), stock.get_input_embeddings().weight)
+    assert torch.equal(load(), hf_model.get_input_embeddings().weight)
     assert sum(name.endswith(".safetensors") for name in hub.downloads) > 1
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert torch.equal(load(), stock.get_input_embeddings().weight)
+    assert torch.equal(load(), hf_model.get_input_embeddings().weight)
 
 
 @pytest.mark.parametrize("file", ["tokenizer_config.json", "tokenizer.json", "chat_template.jinja"])

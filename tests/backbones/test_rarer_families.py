@@ -19,7 +19,7 @@ PROPER = {"fnet": {"padding": "max_length", "max_length": 48}}
 
 @pytest.mark.parametrize("family", RARER)
 @torch.no_grad()
-def test_logits_in_a_batch_equal_the_stock_models_on_each_row_alone(tiny, family):
+def test_logits_in_a_batch_equal_the_hf_models_on_each_row_alone(tiny, family):
     folder = tiny(family, labels=TASK.classes)
     ours, _ = load_stock(Pretrained.find(folder), TASK, Runtime(device="cpu", precision="fp32"))
     theirs = transformers.AutoModelForSequenceClassification.from_pretrained(folder).eval()

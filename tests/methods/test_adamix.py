@@ -86,7 +86,7 @@ def test_the_loss_is_one_task_loss_and_half_of_each_kl_with_its_target_held(mixe
     else:
         p, q = first.scores.log_softmax(-1), second.scores.log_softmax(-1)
     both = sum(
-        kl_div(own, other.detach(), reduction="sum", log_target=True) for own, other in ((p, q), (q, p))
+        kl_div(one, other.detach(), reduction="sum", log_target=True) for one, other in ((p, q), (q, p))
     )
     losses = model.loss(batch, dropout=0), model.readout.loss(first) + both / 2
     torch.testing.assert_close(*losses)

@@ -48,17 +48,17 @@ def seen_by(module, model):
 def test_it_comes_before_the_residual_and_the_norm_of_a_post_norm_block(tiny):
     model = randomised(build(tiny("bert"), TASK, "adapter")[0], "adapter")
     (a, x), output = seen_by(model.backbone.hf_model.bert.encoder.layer[0].output, model)
-    stock = transformers.AutoModel.from_pretrained(tiny("bert")).encoder.layer[0].output
+    hf_model = transformers.AutoModel.from_pretrained(tiny("bert")).encoder.layer[0].output
     adapter = model.parts["adapter"].adapters["main_0_ffn_out"]
-    torch.testing.assert_close(output, stock.LayerNorm(x + adapted(adapter, stock.dense(a))))
+    torch.testing.assert_close(output, hf_model.LayerNorm(x + adapted(adapter, hf_model.dense(a))))
 
 
 def test_it_comes_before_the_residual_of_a_pre_norm_block(tiny):
     model = randomised(build(tiny("t5"), TASK, "adapter")[0], "adapter")
     (x,), output = seen_by(model.backbone.hf_model.encoder.block[0].layer[1], model)
-    stock = transformers.AutoModel.from_pretrained(tiny("t5")).encoder.block[0].layer[1]
+    hf_model = transformers.AutoModel.from_pretrained(tiny("t5")).encoder.block[0].layer[1]
     adapter = model.parts["adapter"].adapters["main_0_ffn_out"]
-    torch.testing.assert_close(output, x + adapted(adapter, stock.DenseReluDense(stock.layer_norm(x))))
+    torch.testing.assert_close(output, x + adapted(adapter, hf_model.DenseReluDense(hf_model.layer_norm(x))))
 
 
 def test_it_starts_small_and_within_two_deviations():

@@ -37,8 +37,8 @@ def test_each_half_of_tfidf_equals_scikit_learns():
     joined = Tokens.join([[line] for line in lines])
     ours = backbone.matrix(joined.ids, joined.types, joined.lengths).toarray()
     for half in (0, 1):
-        own = [[term for term in row if term % 2 == half] for row in rows]
-        theirs = TfidfVectorizer(analyzer=list, sublinear_tf=True).fit_transform(own).toarray()
+        terms = [[term for term in row if term % 2 == half] for row in rows]
+        theirs = TfidfVectorizer(analyzer=list, sublinear_tf=True).fit_transform(terms).toarray()
         np.testing.assert_allclose(ours[:, backbone.terms.numpy() % 2 == half], theirs, atol=1e-6)
 
 
@@ -99,7 +99,7 @@ def test_setfits_loss_is_the_squared_error_of_the_cosine(tiny):
 
 
 @pytest.mark.parametrize(("kind", "method"), [("class", "zero-shot"), ("multilabel", "zero-shot+entailment")])
-def test_zero_shot_from_class_names_equals_the_stock_pipeline(train, tiny, kind, method):
+def test_zero_shot_from_class_names_equals_the_hf_pipeline(train, tiny, kind, method):
     folder = tiny("bart", labels=("contradiction", "neutral", "entailment"))
     texts = [row["text"] for row in SEPARABLE]
     run = train(

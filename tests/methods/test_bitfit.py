@@ -13,8 +13,8 @@ def test_a_step_moves_biases_and_nothing_else(tiny, family):
     model, recipe = build(tiny(family), TASK, "bitfit", options={} if family == "t5" else FROZEN_HEAD)
     moved = moved_by_a_step(model, recipe, EXAMPLES)
     assert moved and all(name.endswith(".bias") for name in moved)
-    own = {name for name in model.tensors() if name.endswith(".bias") and not name.startswith("readout.")}
-    assert own - model.trained().keys() <= {"backbone.classifier.dense.bias"}
+    biases = {name for name in model.tensors() if name.endswith(".bias") and not name.startswith("readout.")}
+    assert biases - model.trained().keys() <= {"backbone.classifier.dense.bias"}
 
 
 @pytest.mark.parametrize("family", ["t5", "llama", "modernbert"])
@@ -26,7 +26,7 @@ def test_added_biases_start_silent_and_all_learn(tiny, family):
     model.loss(batch_of(model, EXAMPLES), dropout=None).sum().backward()
     added = model.parts["bitfit"].added
     # A bias on the keys moves all of a query's scores alike, unless positions rotate it.
-    assert added and all(own.bias.grad.any() for name, own in added.items() if not name.endswith("key"))
+    assert added and all(layer.bias.grad.any() for name, layer in added.items() if not name.endswith("key"))
     assert ("vocabulary" in added) == (family != "modernbert")
     moved_by_a_step(model, recipe, EXAMPLES)
     assert not torch.allclose(scores_of(model, EXAMPLES), start)

@@ -32,7 +32,7 @@ def bridged(folder, name, method="peft", **request):
 
 
 @pytest.mark.parametrize("name", TYPES)
-def test_each_type_computes_what_it_does_inside_peft_and_folds(tiny, name):
+def test_each_type_computes_what_it_does_inside_peft_and_merges(tiny, name):
     folder = tiny("roberta", labels=TASK.classes)
     ours = randomised(bridged(folder, name), "peft", spread=0.1)
     config = ours.parts["peft"].tuner.peft_config["default"]
@@ -47,8 +47,8 @@ def test_each_type_computes_what_it_does_inside_peft_and_folds(tiny, name):
     targets = {"target_modules": list(path_of.values())}
     if name == "ia3":
         targets["feedforward_modules"] = [path for path in path_of.values() if path.endswith("dense")]
-    stock = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
-    theirs = peft.get_peft_model(stock, replace(config, **targets)).eval()
+    hf_model = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
+    theirs = peft.get_peft_model(hf_model, replace(config, **targets)).eval()
     state = {
         ".".join(path_of.get(step, step) for step in key.split(".")): tensor
         for key, tensor in ours.parts["peft"].tuner.state_dict().items()
@@ -59,7 +59,7 @@ def test_each_type_computes_what_it_does_inside_peft_and_folds(tiny, name):
     expected = theirs(**inputs).logits
     assert not torch.allclose(expected, scores_of(build(folder, TASK)[0], EXAMPLES), atol=1e-4)
     torch.testing.assert_close(scores_of(ours, EXAMPLES), expected, atol=1e-5, rtol=1e-4)
-    assert ours.parts["peft"].fold(ours)
+    assert ours.parts["peft"].merge(ours)
     torch.testing.assert_close(scores_of(ours, EXAMPLES), expected, atol=1e-5, rtol=1e-4)
 
 
@@ -69,8 +69,8 @@ def test_each_type_learns_in_bf16_and_is_whole_in_what_a_run_saves(tiny, name):
     other.restore(randomised(model, "peft", spread=0.1).saved())
     saved = model.saved().values()
     assert len({tensor.data_ptr() for tensor in saved}) == len(saved)
-    for own in (model, other):
-        place(own, torch.device("cpu"))
+    for each in (model, other):
+        place(each, torch.device("cpu"))
     assert scores_of(model, EXAMPLES).equal(scores_of(other, EXAMPLES))
     model.loss(batch_of(model, EXAMPLES), dropout=0).sum().backward()
     assert all(parameter.grad.any() for parameter in model.trained().values())
@@ -101,15 +101,18 @@ def test_a_type_whose_layers_share_tensors_resumes_exactly(train, name, family):
 def test_the_backbone_keeps_its_names_and_its_other_edits(tiny):
     alone, beside = build(tiny("gpt2"), TASK, "lora")[0], bridged(tiny("gpt2"), "loha", "peft+lora")
     assert beside.backbone.weights().keys() == alone.backbone.weights().keys()
-    torch.testing.assert_close(*(scores_of(randomised(own, "lora"), EXAMPLES) for own in (alone, beside)))
+    torch.testing.assert_close(*(scores_of(randomised(each, "lora"), EXAMPLES) for each in (alone, beside)))
 
 
-def test_a_types_own_options_come_from_the_command_line(cli, tiny, reviews, tmp_path):
+def test_a_types_own_options_come_from_the_command_sequence(cli, tiny, reviews, tmp_path):
     settings = [f"--set=peft.{each}" for each in ("type=LoRA", "r=3", "use_rslora=true", "sites=ffn_in")]
     arguments = ["--model", tiny("bert"), "--method", "peft", "--steps", 1, "--out", tmp_path / "run"]
     assert cli("train", reviews, *arguments, *settings)[0] == 0
     saved = runs.weights(gluetune.load(tmp_path / "run"))
-    assert {tuple(own.shape) for name, own in saved.items() if name.startswith("peft.")} == {(3, 32), (64, 3)}
+    assert {tuple(tensor.shape) for name, tensor in saved.items() if name.startswith("peft.")} == {
+        (3, 32),
+        (64, 3),
+    }
 
 
 @pytest.mark.parametrize("name", [*REFUSED, "PREFIX_TUNING", "no-such"])

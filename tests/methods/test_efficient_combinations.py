@@ -3,7 +3,7 @@
 import pytest
 
 import gluetune
-from tests.methods.test_private_step import EXAMPLES, assert_one_pass_tells_examples_apart, private
+from tests.methods.test_dp_sgd import EXAMPLES, assert_one_pass_tells_examples_apart, private
 from tests.support import runs
 
 SHORT = {"prompt-tuning": {"length": 4}}

@@ -21,6 +21,6 @@ def test_a_step_reaches_the_embeddings_and_the_first_query(tiny):
 def test_tied_weights_count_once_and_stay_tied(train, family):
     run = train(family=family, method="full+prompted", steps=1, lr=1e-2)
     folder = RunFolder(run.path)
-    stock = load_run(folder, folder.read(), Runtime(device="cpu"))[0].backbone.hf_model
-    assert stock.get_output_embeddings().weight is stock.get_input_embeddings().weight
-    assert run.cost.trained_values == stock.num_parameters()
+    hf_model = load_run(folder, folder.read(), Runtime(device="cpu"))[0].backbone.hf_model
+    assert hf_model.get_output_embeddings().weight is hf_model.get_input_embeddings().weight
+    assert run.cost.trained_values == hf_model.num_parameters()

@@ -25,7 +25,7 @@ def shown(folder, count=3, task=TASK, examples=EXAMPLES, **request):
 
 
 def text_of(model, example):
-    line = model.readout.encode([example])[0].source[0].spelled_out()
+    line = model.readout.encode([example])[0].source[0].without_prefix()
     return model.backbone.tokenizer.decode(line.ids)
 
 
@@ -61,7 +61,7 @@ def test_a_shared_prefix_is_read_once_and_changes_no_score(tiny, made_up_data, f
     monkeypatch.setattr("gluetune.backbones.attention._GROUP_TOKENS", 40)
     shared, cut = score_table(model, examples, batch_size=5)
     rows = model.readout.encode(examples)
-    whole = [row._replace(source=[line.spelled_out() for line in row.source]) for row in rows]
+    whole = [row._replace(source=[line.without_prefix() for line in row.source]) for row in rows]
     assert (len(passes), cut) == (1, 0)
     assert_close(shared, model(model.batch(whole)).scores, rtol=0, atol=1e-4)
 
@@ -72,15 +72,17 @@ def test_overlong_input_loses_demonstrations_from_the_left(tiny, family):
     opening = "<s>" * (family == "bert")
     for example, row in zip(EXAMPLES, tight.readout.encode(EXAMPLES), strict=True):
         kept = text_of(tight, example)
-        assert row.cut and len(row.source[0].spelled_out().ids) <= 40
+        assert row.cut and len(row.source[0].without_prefix().ids) <= 40
         assert kept.startswith(opening) and "\n\n" in kept
         assert text_of(roomy, example).endswith("\n\n" + kept.removeprefix(opening))
-    assert_close(scores_of(tight, EXAMPLES), torch.cat([scores_of(tight, [own]) for own in EXAMPLES]))
+    assert_close(scores_of(tight, EXAMPLES), torch.cat([scores_of(tight, [row]) for row in EXAMPLES]))
 
 
 def test_only_the_scored_rows_are_said_to_be_cut(train):
     run = train(method="icl", family="gpt2", max_length=40)
-    (message,) = (own["message"] for own in runs.record(run)["warnings"] if own["code"] == "truncated")
+    (message,) = (
+        notice["message"] for notice in runs.record(run)["warnings"] if notice["code"] == "truncated"
+    )
     assert "8 scored rows" in message
 
 

@@ -47,6 +47,11 @@ def test_trained_values(method, model, options, values):
 def test_adamix_once_averaged(model, width, values):
     adapters = weightless(CONFIGS[model], "adamix", width=width).parts["adamix"].adapters.values()
     assert (
-        sum(each.numel() for own in adapters for side in (own.down, own.up) for each in side.averaged())
+        sum(
+            each.numel()
+            for adapter in adapters
+            for side in (adapter.down, adapter.up)
+            for each in side.averaged()
+        )
         == values
     )

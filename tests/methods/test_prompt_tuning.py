@@ -27,7 +27,9 @@ def test_a_prompt_of_embeddings_is_those_tokens_in_front(tiny, family):
     plain, _ = build(tiny(family), TASK, "full+prompted")
     rows = [
         row._replace(
-            source=[TokenSequence([*IDS, *own.ids], read=[at + 3 for at in own.read]) for own in row.source]
+            source=[
+                TokenSequence([*IDS, *text.ids], read=[at + 3 for at in text.read]) for text in row.source
+            ]
         )
         for row in plain.readout.encode([*EXAMPLES, LONG])
     ]
@@ -44,11 +46,13 @@ def test_a_row_scores_the_same_alone_and_in_a_batch(tiny, family):
 @pytest.mark.parametrize("family", ["bert", "mpnet"])
 def test_a_head_reads_the_texts_first_token_and_not_the_prompts(tiny, family):
     model, _ = tuned(tiny(family, labels=TASK.classes))
-    stock = transformers.AutoModelForSequenceClassification.from_pretrained(tiny(family, labels=TASK.classes))
+    hf_model = transformers.AutoModelForSequenceClassification.from_pretrained(
+        tiny(family, labels=TASK.classes)
+    )
     ids = torch.tensor(model.readout.encode(EXAMPLES[:1])[0].source[0].ids)
     embedded = torch.cat([model.parts["prompt-tuning"].prompt, model.backbone.embed(ids)])
-    states = stock.base_model(inputs_embeds=embedded[None]).last_hidden_state[:, 3:]
-    expected = stock.classifier(stock.bert.pooler(states) if family == "bert" else states)
+    states = hf_model.base_model(inputs_embeds=embedded[None]).last_hidden_state[:, 3:]
+    expected = hf_model.classifier(hf_model.bert.pooler(states) if family == "bert" else states)
     torch.testing.assert_close(scores_of(model, EXAMPLES[:1]), expected)
 
 
@@ -59,9 +63,9 @@ def test_only_the_prompt_trains(tiny, family):
     assert moved_by_a_step(model, recipe, EXAMPLES) == {"prompt-tuning.prompt"}
 
 
-def with_peft(stock, task_type, model):
+def with_peft(hf_model, task_type, model):
     config = peft.PromptTuningConfig(task_type=task_type, num_virtual_tokens=3, num_transformer_submodules=1)
-    theirs = peft.get_peft_model(stock, config).eval()
+    theirs = peft.get_peft_model(hf_model, config).eval()
     theirs.prompt_encoder.default.embedding.weight = model.parts["prompt-tuning"].prompt
     return theirs
 
@@ -102,7 +106,7 @@ def test_a_new_head_learns_more_slowly_unless_another_part_sets_the_rate(tiny):
 
 
 def test_a_layer_on_a_pretrained_pooler_keeps_the_whole_rate(tiny):
-    with_pooler, without = (tuned(tiny("bert", **own))[0] for own in ({"labels": TASK.classes}, {}))
+    with_pooler, without = (tuned(tiny("bert", **config))[0] for config in ({"labels": TASK.classes}, {}))
     assert not with_pooler.parts["prompt-tuning"].lr_multipliers(with_pooler)
     assert without.parts["prompt-tuning"].lr_multipliers(without)
 
@@ -122,7 +126,7 @@ class MeanOfText(SoftPrompt):
 
 
 @pytest.mark.parametrize("family", ["gpt2", "t5"])
-def test_a_prompt_per_line_sees_its_own_text_and_no_candidate_answer(tiny, family):
+def test_a_prompt_per_sequence_sees_its_own_text_and_no_candidate_answer(tiny, family):
     words = {"prompted": {"words": "very good,dull film"}}
     model, _ = build(tiny(family), TASK, "lora+prompted", options=words)
     model.attach("mean", MeanOfText(None))

@@ -1,4 +1,4 @@
-"""A forward-only step on any function of a few float64 tensors, with no model."""
+"""A zeroth-order step on any function of a few float64 tensors, with no model."""
 
 from types import SimpleNamespace
 
@@ -22,11 +22,14 @@ class Toy:
         spec = registry.find(method)
         self.function, self.total, self.steps, self.seen = function, total, 0, []
         self.tensors = [
-            torch.nn.Parameter(torch.as_tensor(own, dtype=torch.float64).clone()) for own in starts
+            torch.nn.Parameter(torch.as_tensor(tensor, dtype=torch.float64).clone()) for tensor in starts
         ]
         self.step = spec.make(spec.options(**options), dict(zip("abc", self.tensors, strict=False)), rate, 0)
         model = SimpleNamespace(
-            parts={}, readouts={"toy": None}, backbone=SimpleNamespace(sites=lambda _: {})
+            parts={},
+            lr_multipliers=dict,
+            readouts={"toy": None},
+            backbone=SimpleNamespace(sites=lambda _: {}),
         )
         self.step.attach(model, SimpleNamespace(pieces={"step": {method: {}}}, batch_size=16))
 
@@ -34,17 +37,17 @@ class Toy:
         assert dropout is None
         self.passes += 1
         if self.watches:
-            self.seen.append([own.clone() for own in self.tensors])
+            self.seen.append([tensor.clone() for tensor in self.tensors])
         return torch.as_tensor(self.function(*self.tensors), dtype=torch.float64).reshape(1)
 
     def advance(self, steps=1, *, watch=True):
         """Returns how each tensor changed. Watching reads the tensors whole."""
-        before = [own.detach().clone() for own in self.tensors]
+        before = [tensor.detach().clone() for tensor in self.tensors]
         for _ in range(steps):
             self.seen, self.passes, self.watches = [], 0, watch
             self.step(self.loss, [self.rows], Clock(self.steps, self.total))
             self.steps += 1
-        return [own.detach() - old for own, old in zip(self.tensors, before, strict=True)]
+        return [tensor.detach() - old for tensor, old in zip(self.tensors, before, strict=True)]
 
     def probed(self, ahead=0, behind=1):
         """The direction that the last step measured, from the two passes of a central difference."""
@@ -53,7 +56,7 @@ class Toy:
 
     def inject(self, *draws):
         """The step's next draws of noise."""
-        waiting = [torch.tensor(own, dtype=torch.float64) for own in draws]
+        waiting = [torch.tensor(tensor, dtype=torch.float64) for tensor in draws]
 
         def noise(*_, **__):
             values = waiting.pop(0)

@@ -1,1 +1,1 @@
-"""Stock transformers models, run on flat batches."""
+"""Backbones that run unmodified Hugging Face transformers on gluetune's unpadded batches."""

@@ -1,4 +1,4 @@
-"""Dropout that is several times cheaper on a CPU, where torch draws a whole float for each entry."""
+"""Dropout that is several times faster on a CPU than torch's, which draws a whole float for each entry."""
 
 from typing import Any
 
@@ -9,18 +9,19 @@ _LEVELS = 2**16
 
 
 def dropout(x: Tensor, probability: float) -> Tensor:
+    """Apply dropout to `x`. On a CPU it draws 16 random bits for each entry, and elsewhere it is torch's."""
     if x.device.type != "cpu" or not 0 < probability < 1:
         return nn.functional.dropout(x, probability)
     count = x.numel()
     words = torch.empty((count + 3) // 4, dtype=torch.int64).random_(-(2**63), None)
     dropped = min(round(probability * _LEVELS), _LEVELS - 1)
-    # In place, since a comparison that yields booleans is not vectorised.
+    # The comparison is made in place, because one that returns booleans is not vectorised.
     kept = words.view(torch.int16)[:count].view(x.shape).ge_(dropped - _LEVELS // 2)
     return _Masked.apply(x, kept.to(torch.uint8), _LEVELS / (_LEVELS - dropped))
 
 
 class _Masked(torch.autograd.Function):
-    """Keeps one byte per entry for the backward pass, where a plain product would keep four."""
+    """Multiplies by a dropout mask, and saves one byte per entry for the backward pass in place of four."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, kept: Tensor, scale: float) -> Tensor:
@@ -35,11 +36,14 @@ class _Masked(torch.autograd.Function):
 
 
 class Dropout(nn.Dropout):
+    """A replacement for `nn.Dropout` that is faster on a CPU."""
+
     def forward(self, input: Tensor) -> Tensor:
         return dropout(input, self.p) if self.training and self.p else input
 
 
 def use_cheap_dropout(model: nn.Module) -> None:
+    """Replace every `nn.Dropout` in `model` with the faster `Dropout`."""
     for parent in list(model.modules()):
         for name, child in parent.named_children():
             if type(child) is nn.Dropout:

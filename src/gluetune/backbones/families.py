@@ -1,8 +1,9 @@
-"""Where each family of transformers keeps its linear layers, and whether its rows can be packed."""
+"""A table of transformer families: where each keeps its linear layers, and whether it can be packed."""
 
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import product
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -13,72 +14,90 @@ from gluetune.core.forward import Site
 from gluetune.core.interfaces import Projection
 
 _ATTENTION = ("query", "key", "value", "attention_out")
-_FUSED = "query+key+value"
+
+#: By stack, the path of its list of blocks, and the path of each kind of site inside a block.
+Stacks = Mapping[str, tuple[str, Mapping[str, str]]]
 
 
-class Hidden(NamedTuple):
-    """What happens between a feed-forward network's layers. Paths start at the module that holds `ffn_in`."""
+class FfnLayout(NamedTuple):
+    """Where a family keeps the activation and dropout of its feed-forward network.
+
+    Attributes:
+        activation: The activation's attribute name in the module that holds `ffn_in`.
+        dropout: The attribute path from that module to the dropout probability, if there is one.
+        halves: Whether the first half of `ffn_in`'s outputs gates the second.
+    """
 
     activation: str = "act"
-    #: The path of a probability.
     dropout: str | None = None
-    #: The first half of `ffn_in`'s outputs gates the second.
     halves: bool = False
 
-    def join(self, holder: nn.Module, layers: Mapping[str, nn.Module]) -> FeedForward:
-        dropout = attrgetter(self.dropout)(holder) if self.dropout else 0.0
-        return FeedForward(layers, getattr(holder, self.activation), dropout, halves=self.halves)
+    def build(self, parent: nn.Module, layers: Mapping[str, nn.Module]) -> FeedForward:
+        """Return one module for the network whose linear `layers` belong to `parent`."""
+        dropout = attrgetter(self.dropout)(parent) if self.dropout else 0.0
+        return FeedForward(layers, getattr(parent, self.activation), dropout, halves=self.halves)
 
 
-_BERT_HIDDEN = Hidden("intermediate_act_fn")
+_BERT_FFN = FfnLayout("intermediate_act_fn")
 
 
 @dataclass(frozen=True)
 class Family:
-    #: By stack: the pattern of a block's path, and each site's path inside the block.
-    stacks: Mapping[str, tuple[str, Mapping[str, str]]] = field(default_factory=dict)
-    #: An allow-list, because a model that ignores our attention function would silently mix rows.
-    packed: bool = False
-    #: RoBERTa counts positions from the padding token's id plus one.
-    positions_follow_padding: bool = False
-    #: The part of the base model that yields token states, where a pooler follows it.
-    trunk: str = ""
-    #: The model was pretrained to answer in words, so it is read that way unless told otherwise.
-    text_to_text: bool = False
-    #: A LayerNorm follows the embeddings, so the states that enter the first block have a size near 1.
-    normalises_embeddings: bool = True
-    hidden: Hidden = _BERT_HIDDEN
+    """What gluetune knows of one transformer architecture.
 
-    #: Settings that replace the checkpoint's.
+    Attributes:
+        stacks: Where its linear layers are. If it is empty, methods such as LoRA cannot find them.
+        packed: Whether its sequences may be packed. A model that ignored the custom attention function would
+            silently mix them, so each family must opt in.
+        positions_follow_padding: Whether position ids start at the padding token's id plus one, as in
+            RoBERTa.
+        trunk: The submodule of the base model that returns token states, where a pooler follows it.
+        text_to_text: Whether it was pretrained to answer in words, which is then its default readout.
+        normalises_embeddings: Whether a LayerNorm follows the embeddings, so that their scale is about 1.
+        ffn_layout: Where its feed-forward activation and dropout are.
+        overrides: Configuration values that replace the checkpoint's.
+        rigid_length: For a model that cannot mask padding, a function of its configuration that returns the
+            one length to pad to, or 0 to never pad.
+    """
+
+    stacks: Stacks = field(default_factory=dict)
+    packed: bool = False
+    positions_follow_padding: bool = False
+    trunk: str = ""
+    text_to_text: bool = False
+    normalises_embeddings: bool = True
+    ffn_layout: FfnLayout = _BERT_FFN
     overrides: Mapping[str, Any] = field(default_factory=dict)
-    #: For a model that padding would reach, given its configuration: the one length to pad to, or 0 for none.
     rigid_length: Callable[[Any], int] | None = None
 
     def blocks(self, model: nn.Module) -> nn.ModuleList:
-        """Those of the main stack."""
+        """Return the transformer blocks of the main stack of `model`."""
         path, _ = self.stacks["main"]
-        (found,) = (own for name, own in model.named_modules() if f".{name}".endswith(f".{path}"))
+        (found,) = (module for name, module in model.named_modules() if f".{name}".endswith(f".{path}"))
         assert isinstance(found, nn.ModuleList)
         return found
 
     def locate(self, model: nn.Module) -> dict[Site, Projection]:
-        sites, holders = {}, {}
-        for path, module in model.named_modules():
-            for stack, (block, inside) in self.stacks.items():
-                for kinds, suffix in inside.items():
-                    if match := re.search(rf"(?:^|\.){block}\.(\d+)\.(?:{suffix})$", path):
-                        fused = kinds.split("+")
-                        for share, kind in enumerate(fused):
-                            sites[Site(kind, int(match[1]), stack)] = Projection(module, share, len(fused))
-                        holder = model.get_submodule(path.rpartition(".")[0])
-                        if kinds == "ffn_in":
-                            holders[Site("ffn", int(match[1]), stack)] = holder
-                        if "query" in fused and self.packed:
-                            sites[Site("scores", int(match[1]), stack)] = Projection(holder)
-        for whole, holder in holders.items():
-            inner = (whole._replace(kind=kind) for kind in LAYERS)
+        """Return the module at each site of `model`, found by matching module paths against `stacks`."""
+        sites, ffn_parents = {}, {}
+        patterns = [
+            (stack, kinds.split("+"), re.compile(rf"(?:^|\.){block}\.(\d+)\.(?:{suffix})$"))
+            for stack, (block, suffixes) in self.stacks.items()
+            for kinds, suffix in suffixes.items()
+        ]
+        for (path, module), (stack, kinds, pattern) in product(model.named_modules(), patterns):
+            if match := pattern.search(path):
+                layer, parent = int(match[1]), model.get_submodule(path.rpartition(".")[0])
+                for chunk, kind in enumerate(kinds):
+                    sites[Site(kind, layer, stack)] = Projection(module, chunk, len(kinds))
+                if "ffn_in" in kinds:
+                    ffn_parents[Site("ffn", layer, stack)] = parent
+                if "query" in kinds and self.packed:
+                    sites[Site("scores", layer, stack)] = Projection(parent)
+        for ffn_site, parent in ffn_parents.items():
+            inner = (ffn_site._replace(kind=kind) for kind in LAYERS)
             layers = {site.kind: sites[site].module for site in inner if site in sites}
-            sites[whole] = Projection(self.hidden.join(holder, layers))
+            sites[ffn_site] = Projection(self.ffn_layout.build(parent, layers))
         return sites
 
 
@@ -86,11 +105,15 @@ def _attention(prefix: str, *names: str) -> dict[str, str]:
     return {kind: f"{prefix}.{name}" for kind, name in zip(_ATTENTION, names, strict=True)}
 
 
-def _stack(block: str, sites: Mapping[str, str], **ffn: str) -> dict[str, tuple[str, Mapping[str, str]]]:
+def _fused_attention(qkv: str, out: str) -> dict[str, str]:
+    return {"query+key+value": f"attn.{qkv}", "attention_out": f"attn.{out}"}
+
+
+def _stack(block: str, sites: Mapping[str, str], **ffn: str) -> Stacks:
     return {"main": (block, {**sites, **ffn})}
 
 
-def _bert_shaped(*attention: str) -> dict[str, tuple[str, Mapping[str, str]]]:
+def _bert_shaped(*attention: str) -> Stacks:
     sites = _attention("attention", *attention)
     return _stack("encoder.layer", sites, ffn_in="intermediate.dense", ffn_out="output.dense")
 
@@ -102,7 +125,10 @@ def _t5_block(ffn_layer: int) -> dict[str, str]:
 
 
 def _nystrom_length(config: Any) -> int:
-    """Its convolution takes no mask. With fewer landmarks than tokens, they are means of fixed segments."""
+    """Return the length that Nyströmformer must be padded to, or 0 if it must not be padded.
+
+    Its convolution takes no mask. With fewer landmarks than tokens, they are means of fixed segments.
+    """
     return 0 if config.num_landmarks == config.segment_means_seq_len else config.segment_means_seq_len
 
 
@@ -119,7 +145,7 @@ _LLAMA = Family(
     ),
     packed=True,
     normalises_embeddings=False,
-    hidden=Hidden("act_fn"),
+    ffn_layout=FfnLayout("act_fn"),
 )
 _T5 = Family(
     {
@@ -129,7 +155,7 @@ _T5 = Family(
     },
     text_to_text=True,
     normalises_embeddings=False,
-    hidden=Hidden(dropout="dropout.p"),
+    ffn_layout=FfnLayout(dropout="dropout.p"),
 )
 _BART_BLOCK = _attention("self_attn", *_PROJECTIONS, "out_proj") | {"ffn_in": "fc1", "ffn_out": "fc2"}
 
@@ -137,7 +163,7 @@ _FAMILIES = {
     "bert": _BERT,
     "ernie": _BERT,
     "electra": replace(_BERT, trunk=""),
-    # Its blocks are one block, used again and again, so no site belongs to a layer.
+    # ALBERT shares one block among all its layers, so it has no sites that belong to a layer.
     "albert": Family(packed=True, trunk="encoder"),
     "roberta": _ROBERTA,
     "xlm-roberta": _ROBERTA,
@@ -149,34 +175,27 @@ _FAMILIES = {
             ffn_out="ffn.lin2",
         ),
         packed=True,
-        hidden=Hidden("activation"),
+        ffn_layout=FfnLayout("activation"),
     ),
     "modernbert": Family(
-        _stack(
-            "layers", {_FUSED: "attn.Wqkv", "attention_out": "attn.Wo"}, ffn_in="mlp.Wi", ffn_out="mlp.Wo"
-        ),
+        _stack("layers", _fused_attention("Wqkv", "Wo"), ffn_in="mlp.Wi", ffn_out="mlp.Wo"),
         packed=True,
-        hidden=Hidden(dropout="drop.p", halves=True),
+        ffn_layout=FfnLayout(dropout="drop.p", halves=True),
     ),
     "gpt2": Family(
-        _stack(
-            "h",
-            {_FUSED: "attn.c_attn", "attention_out": "attn.c_proj"},
-            ffn_in="mlp.c_fc",
-            ffn_out="mlp.c_proj",
-        ),
+        _stack("h", _fused_attention("c_attn", "c_proj"), ffn_in="mlp.c_fc", ffn_out="mlp.c_proj"),
         packed=True,
         normalises_embeddings=False,
-        hidden=Hidden(),
+        ffn_layout=FfnLayout(),
     ),
     "llama": _LLAMA,
     "qwen2": _LLAMA,
     "qwen3": _LLAMA,
     "deberta-v2": Family(_bert_shaped("self.query_proj", "self.key_proj", "self.value_proj", "output.dense")),
     "mpnet": Family(_bert_shaped("attn.q", "attn.k", "attn.v", "attn.o"), positions_follow_padding=True),
-    # Up to 704 tokens its sparse attention is the full one, to which a short batch would switch it for good.
+    # BigBird switches to full attention for good at the first batch of up to 704 tokens, so it starts there.
     "big_bird": replace(_BERT, packed=False, overrides={"attention_type": "original_full"}),
-    # Its Fourier transform takes no mask, and was pretrained at one length.
+    # FNet's Fourier transform takes no mask, and it was pretrained at one length.
     "fnet": Family(rigid_length=attrgetter("max_position_embeddings"), trunk="encoder"),
     "nystromformer": Family(rigid_length=_nystrom_length),
     "squeezebert": Family(trunk="encoder"),
@@ -188,11 +207,11 @@ _FAMILIES = {
             "decoder": ("decoder.layers", _BART_BLOCK),
             "cross": ("decoder.layers", _attention("encoder_attn", *_PROJECTIONS, "out_proj")),
         },
-        hidden=Hidden("activation_fn", "activation_dropout"),
+        ffn_layout=FfnLayout("activation_fn", "activation_dropout"),
     ),
 }
 
 
 def family_of(model_type: str) -> Family:
-    """A family that the table lacks has no sites, and still fine-tunes fully, padded."""
+    """Return the family of a `config.model_type`. An unknown one has no sites, and can still train fully."""
     return _FAMILIES.get(model_type, Family())

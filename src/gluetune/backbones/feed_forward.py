@@ -11,53 +11,59 @@ from gluetune.backbones.matmul import linear
 
 LAYERS = ("ffn_in", "ffn_gate", "ffn_out")
 
-#: `through(kind, x)` stands in for the network's linear layer of that kind.
-Through = Callable[[str, Tensor], Tensor]
+#: `run_layer(kind, x)` is called in place of the network's linear layer of that kind.
+LayerRunner = Callable[[str, Tensor], Tensor]
 
 
 class FeedForward(nn.Module):
-    """From the input of the first linear layer to the output of the last.
+    """Runs a feed-forward network from the input of its first linear layer to the output of its last.
 
-    The dropout, the residual and the norm that follow are the stock block's. The layers are the stock
-    model's own modules, so this is a view of it until it is copied.
+    The dropout, residual and norm that follow stay with the Hugging Face block. The layers are that model's
+    modules, so this shares their weights until it is copied.
     """
 
     def __init__(
         self, layers: Mapping[str, nn.Module], activation: nn.Module, hidden_dropout: float, *, halves: bool
     ) -> None:
-        """With `halves`, the first half of `ffn_in`'s outputs gates the second."""
+        """Wrap `layers`, which are keyed by site kind. With `halves`, half of `ffn_in` gates the other."""
         super().__init__()
         self.layers = nn.ModuleDict(layers)
         self.activation = activation
         self.hidden_dropout = hidden_dropout
         self.halves = halves
 
-    def forward(self, x: Tensor, through: Through | None = None, early_dropout: float = 0.0) -> Tensor:
-        """`early_dropout` comes before the activation, where no stock model has any."""
-        through = through or self.layer
-        hidden, gated = through("ffn_in", x), None
+    def forward(self, x: Tensor, run_layer: LayerRunner | None = None, early_dropout: float = 0.0) -> Tensor:
+        """Return the network's output, `[n, width]`.
+
+        Args:
+            x: `[n, width]`.
+            run_layer: Runs each linear layer. By default they run without their edits.
+            early_dropout: The probability of an extra dropout before the activation.
+        """
+        run_layer = run_layer or self.layer
+        hidden, gated = run_layer("ffn_in", x), None
         if self.halves:
             hidden, gated = hidden.chunk(2, -1)
         elif "ffn_gate" in self.layers:
-            hidden, gated = through("ffn_gate", x), hidden
+            hidden, gated = run_layer("ffn_gate", x), hidden
         hidden = self.activation(self._drop(hidden, early_dropout))
-        return through(
-            "ffn_out", self._drop(hidden if gated is None else hidden * gated, self.hidden_dropout)
-        )
+        if gated is not None:
+            hidden = hidden * gated
+        return run_layer("ffn_out", self._drop(hidden, self.hidden_dropout))
 
     def layer(self, kind: str, x: Tensor) -> Tensor:
-        """One linear layer, without its edits."""
+        """Run the linear layer of that `kind` on `x`, bypassing its edits."""
         layer = self.layers[kind]
         return linear(layer, x) if type(layer) is nn.Linear else type(layer).forward(layer, x)
 
     def copied(self) -> Self:
-        """With weights of its own, and no tie to the backbone."""
+        """Return a deep copy that has separate weights and none of the backbone's edits."""
         edited = [layer.forward for layer in self.layers.values()]
-        twin = copy.deepcopy(self, dict.fromkeys(map(id, edited)))
-        for layer in twin.layers.values():
+        duplicate = copy.deepcopy(self, dict.fromkeys(map(id, edited)))
+        for layer in duplicate.layers.values():
             vars(layer).pop("forward", None)
-        return twin
+        return duplicate
 
     def _drop(self, x: Tensor, probability: float) -> Tensor:
-        # A view is not among the model's modules, so only its layers are told the mode.
+        # This module is not registered in the model, so only its layers know the training mode.
         return dropout(x, probability) if probability and self.layers["ffn_out"].training else x

@@ -1,4 +1,4 @@
-"""Lines of similar length, so that little of a padded block is padding."""
+"""Group sequences by length and lay them out in padded blocks, with as little padding as possible."""
 
 import numpy as np
 import torch
@@ -6,35 +6,46 @@ from numpy.typing import NDArray
 
 from gluetune.core.batch import Indices
 
-#: The share of its group's longest line that each line reaches, where padding costs as much as text.
-TIGHT = 0.75
+#: Where padding costs as much as text, each sequence is at least this fraction of its group's longest.
+MIN_LENGTH_RATIO = 0.75
 _FREE_PADDING = 8
 
+Grid = tuple[Indices, NDArray[np.bool_]]
 
-def similar_lengths(lengths: Indices, device: torch.device, shortest_share: float = TIGHT) -> list[Indices]:
-    """Indices into `lengths`, in groups, longest first."""
-    if device.type != "cpu":  # An accelerator pays more for another launch than for padding.
-        shortest_share = 0.0
+
+def similar_lengths(
+    lengths: Indices, device: torch.device, min_length_ratio: float = MIN_LENGTH_RATIO
+) -> list[Indices]:
+    """Group sequences of similar length, and return each group's indices into `lengths`, longest first."""
+    if device.type != "cpu":  # On an accelerator, another kernel launch costs more than padding.
+        min_length_ratio = 0.0
     groups = []
     rest = np.argsort(-lengths, kind="stable")
     while len(rest):
         longest = lengths[rest[0]]
-        size = np.count_nonzero(lengths[rest] >= min(shortest_share * longest, longest - _FREE_PADDING))
+        size = np.count_nonzero(lengths[rest] >= min(min_length_ratio * longest, longest - _FREE_PADDING))
         groups.append(rest[:size])
         rest = rest[size:]
     return groups
 
 
 def equal_lengths(lengths: Indices) -> list[Indices]:
+    """Group sequences of exactly equal length, and return each group's indices into `lengths`."""
     return [np.flatnonzero(lengths == length) for length in np.unique(lengths)]
 
 
-def grid(
-    starts: Indices, lengths: Indices, *, left: bool = False, width: int = 0
-) -> tuple[Indices, NDArray[np.bool_]]:
-    """Lay spans of flat tokens out as rows: each cell's token, and which cells are real.
+def grid(starts: Indices, lengths: Indices, *, left: bool = False, width: int = 0) -> Grid:
+    """Lay spans of flat tokens out as the rows of a padded block.
 
-    Padding repeats the row's own first token, since masking would not stop another row's NaN.
+    Args:
+        starts: `[S]`, the index of each span's first token.
+        lengths: `[S]`, the length of each span.
+        left: Whether to pad on the left.
+        width: The least width of the block.
+
+    Returns:
+        Each cell's token index and whether the cell is real, both `[S, width]`. Padding repeats its row's
+        first token, since masking would not stop a NaN from another row.
     """
     width = max(width, lengths.max())
     offsets = np.arange(width) - (width - lengths)[:, None] * left

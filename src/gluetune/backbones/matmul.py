@@ -1,4 +1,4 @@
-"""Cheaper linear layers. With no gradient they go through oneDNN where it beats torch's default, MKL."""
+"""Faster linear layers for passes without gradients."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -16,20 +16,22 @@ _AVAILABLE = (
     and torch.backends.mkldnn.is_available()
     and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 )
-# Each new shape costs oneDNN a set-up, which small products do not repay.
-_FEWEST_INPUTS = 2**15
-# Processors lie far to either side of this, so that every process on one machine rounds alike.
-_CLEAR_SPEEDUP = 1.3
+# oneDNN prepares a kernel for each new shape, which a small matmul does not repay.
+_MIN_INPUT_SIZE = 2**15
+# Measured speed-ups lie far from this threshold, so every process on a machine makes the same choice.
+_MIN_SPEEDUP = 1.3
 
 
 def linear(layer: nn.Linear, x: Tensor) -> Tensor:
-    return product(x, layer.weight, layer.bias)
+    """Run `layer` on `x` through `fast_linear`, bypassing any patch of its `forward`."""
+    return fast_linear(x, layer.weight, layer.bias)
 
 
-def product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def fast_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Return `x Wᵀ + bias`. Without gradients, large fp32 inputs use oneDNN where it beats torch's MKL."""
     plain = x.is_cpu and x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    watched = torch.is_grad_enabled() or torch.compiler.is_compiling()
-    if plain and not watched and x.numel() >= _FEWEST_INPUTS and _onednn_is_faster():
+    traced = torch.is_grad_enabled() or torch.compiler.is_compiling()
+    if plain and not traced and x.numel() >= _MIN_INPUT_SIZE and _onednn_is_faster():
         return _onednn(x, weight, bias)
     return nn.functional.linear(x, weight, bias)
 
@@ -40,23 +42,23 @@ def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 @cache
 def _onednn_is_faster() -> bool:
-    """It is about twice as fast on AMD's processors with AVX-512, and a little slower on those without."""
-    return _AVAILABLE and speedup(torch.device("cpu"), _onednn) > _CLEAR_SPEEDUP
+    """Measure whether oneDNN beats MKL here. It does on AMD processors with AVX-512, about twofold."""
+    return _AVAILABLE and speedup(torch.device("cpu"), _onednn) > _MIN_SPEEDUP
 
 
 @contextmanager
-def scoring_only(head: nn.Linear, words: Sequence[int]) -> Iterator[None]:
-    """Inside, a language-model head reads the rows of `words` alone, and rules every other word out."""
+def restricted_vocabulary(head: nn.Linear, token_ids: Sequence[int]) -> Iterator[None]:
+    """Make a language-model `head` compute only the logits of `token_ids`. Others become `ABSENT`."""
 
     def forward(x: Tensor) -> Tensor:
-        rows = torch.tensor(words, device=x.device)
+        rows = torch.tensor(token_ids, device=x.device)
         bias = None if head.bias is None else head.bias[rows]
         logits = nn.functional.linear(x, nn.functional.embedding(rows, head.weight), bias)
         return logits.new_full((*x.shape[:-1], head.out_features), ABSENT).index_copy_(-1, rows, logits)
 
     module: nn.Module = head
-    usual, module.forward = module.forward, forward
+    original, module.forward = module.forward, forward
     try:
         yield
     finally:
-        module.forward = usual
+        module.forward = original

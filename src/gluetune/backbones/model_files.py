@@ -1,4 +1,4 @@
-"""A pretrained model's files, in a folder or on the Hugging Face hub.
+"""Fetch and hash the files of a pretrained model, in a folder or on the Hugging Face hub.
 
 huggingface_hub downloads, retries and caches them. As in `data.hub`, its errors are caught as `Exception`.
 """
@@ -22,7 +22,7 @@ from gluetune.data.hub import cause_of, http_status
 from gluetune.errors import UsageError, unknown
 from gluetune.files import digest, joint_digest
 
-_WELL_KNOWN = (
+_SUGGESTED_MODELS = (
     "FacebookAI/roberta-base",
     "FacebookAI/roberta-large",
     "FacebookAI/xlm-roberta-base",
@@ -58,48 +58,53 @@ _SETTINGS = (
     "modeling_*.py",
     "tokenization_*.py",
 )
-_STAMPS = ("transformers_version", "_name_or_path", "name_or_path", "is_local", "local_files_only")
+_SAVE_METADATA = ("transformers_version", "_name_or_path", "name_or_path", "is_local", "local_files_only")
 _HASH_LENGTH, _LARGEST_PARSED_BYTES = 16, 2**20
 
 
 def hub_commit(name: str, revision: str | None) -> str:
+    """Return the commit hash of a hub model at `revision`, or at its main branch."""
     try:
         return Path(hf_hub_download(name, "config.json", revision=revision)).parent.name
     except RemoteEntryNotFoundError:
         raise UsageError("unknown_model", f"{name} is not a whole model: it has no config.json.") from None
     except Exception as error:
-        raise _failure(name, "config.json", revision, error) from None
+        raise _download_error(name, "config.json", revision, error) from None
 
 
 def hash_weights(folder: Path) -> str:
+    """Return one hash of all the weight files in a model folder."""
     return joint_digest(sorted([*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")]))[:40]
 
 
 def fetch_tokenizer(model: str, revision: str) -> bool:
-    """Returns whether all of it was here already, so that transformers need not ask the hub.
+    """Download the tokenizer's files, and return whether they were all cached already.
 
-    transformers takes a file that it cannot reach for one that does not exist, and falls back on defaults.
+    Left to itself, transformers takes a file that it cannot reach for a missing one, and uses defaults.
     """
     if Path(model).is_dir() or is_offline_mode():
         return True
-    settled = try_to_load_from_cache(model, _TOKENIZER_SETTINGS, revision=revision) is not None
-    if settled and _is_cached(model, _TOKENIZER, revision):
+    settings_known = try_to_load_from_cache(model, _TOKENIZER_SETTINGS, revision=revision) is not None
+    if settings_known and _is_cached(model, _TOKENIZER, revision):
         return True
-    for file in (*_TOKENIZER_EXTRAS, _TOKENIZER_SETTINGS, _TOKENIZER):  # The last two vouch for the others.
+    # The two files that are checked above come last, so that their presence proves a complete download.
+    for file in (*_TOKENIZER_EXTRAS, _TOKENIZER_SETTINGS, _TOKENIZER):
         _pinned_file(model, file, revision)
     return False
 
 
 def has_adapter(model: str, revision: str) -> bool:
-    with suppress(UsageError):  # transformers will not find one that is out of reach either.
+    """Return whether the model comes with a peft adapter."""
+    with suppress(UsageError):  # If the hub is out of reach, transformers will not find an adapter either.
         return _pinned_file(model, "adapter_config.json", revision) is not None
     return False
 
 
 def fetch_safe_weights(model: str, revision: str, named: str | None) -> bool:
-    """Returns whether there are any. transformers would fetch them too, but it is silenced as it loads.
+    """Download the model's safetensors weights, and return whether all its weights are in that format.
 
-    It unpickles a file that the configuration has `named`, or that an index lists, whatever it is told.
+    transformers would unpickle a file that the configuration has `named` or that a shard index lists,
+    whatever it is told, so such a file gives False. Downloading here also shows a progress bar.
     """
     if named not in (None, _WEIGHTS, _SHARD_INDEX):
         return False
@@ -129,7 +134,10 @@ def _is_cached(name: str, file: str, commit: str) -> bool:
 
 
 def _pinned_file(name: str, file: str, commit: str) -> Path | None:
-    """None if the commit lacks it. The cache may know that, but `hf_hub_download` would ask again."""
+    """Return the local path of one of a model's files, downloading it if need be, or None if it lacks it.
+
+    The cache is asked first, because `hf_hub_download` goes online even for a file known to be missing.
+    """
     if (folder := Path(name)).is_dir():
         return folder / file if (folder / file).is_file() else None
     if (cached := try_to_load_from_cache(name, file, revision=commit)) is not None:
@@ -137,17 +145,18 @@ def _pinned_file(name: str, file: str, commit: str) -> Path | None:
     try:
         return Path(hf_hub_download(name, file, revision=commit))
     except Exception as error:
-        if http_status(_unwrapped(error)) == 404:
+        if http_status(_root_cause(error)) == 404:
             return None
-        raise _failure(name, file, commit, error) from None
+        raise _download_error(name, file, commit, error) from None
 
 
-def _unwrapped(error: Exception) -> BaseException:
-    """Most failures come inside one that says only that the file is not cached."""
+def _root_cause(error: Exception) -> BaseException:
+    """Return the real failure behind an error that says only that a file is not cached."""
     return error.__cause__ or error if isinstance(error, LocalEntryNotFoundError) else error
 
 
-def _failure(name: str, file: str, revision: str | None, error: Exception) -> UsageError:
+def _download_error(name: str, file: str, revision: str | None, error: Exception) -> UsageError:
+    """Return the error that tells the user why a model's file could not be downloaded, and what to do."""
     if isinstance(error, HFValidationError):
         return UsageError("unknown_model", f"There is no model folder or run at {name}.")
     if isinstance(error, GatedRepoError):
@@ -160,9 +169,9 @@ def _failure(name: str, file: str, revision: str | None, error: Exception) -> Us
             f"The hub no longer has the revision {revision} of {name}, which the run was trained on. "
             "Restore it to the hub's cache, or train again.",
         )
-    cause = _unwrapped(error)
+    cause = _root_cause(error)
     if http_status(cause) in (401, 403, 404):
-        refusal = unknown("model", name, _WELL_KNOWN)
+        refusal = unknown("model", name, _SUGGESTED_MODELS)
         return UsageError(refusal.code, f"{refusal} A private or gated model needs `hf auth login`.")
     return UsageError(
         "hub_unreachable",
@@ -172,7 +181,7 @@ def _failure(name: str, file: str, revision: str | None, error: Exception) -> Us
 
 
 def hash_settings(folder: Path) -> dict[str, str]:
-    """Return, by file name, a hash of each file that says how a model's weights are used or text is read."""
+    """Return a hash of each configuration, tokenizer and code file in a model folder, by file name."""
     files = {file for pattern in _SETTINGS for file in folder.glob(pattern) if file.is_file()}
     return {file.name: _hash_content(file) for file in sorted(files)}
 
@@ -186,15 +195,16 @@ def hash_hub_files(name: str, commit: str) -> dict[str, str]:
 
 
 def hash_weight_file(file: Path) -> str:
+    """Return the start of a weight file's SHA-256."""
     blob = file.resolve().name  # The hub's cache names a large file by its SHA-256.
     return (blob if re.fullmatch(r"[0-9a-f]{64}", blob) else digest(file))[:_HASH_LENGTH]
 
 
 def _hash_content(file: Path) -> str:
-    """Saving a file again, with other line ends or by another version of transformers, changes nothing."""
+    """Hash a settings file, ignoring its line ends and the metadata that transformers adds on saving."""
     content = file.read_bytes().replace(b"\r\n", b"\n")
     if file.suffix == ".json" and len(content) < _LARGEST_PARSED_BYTES:
         with suppress(ValueError, AttributeError):
-            settings = {key: value for key, value in json.loads(content).items() if key not in _STAMPS}
+            settings = {key: value for key, value in json.loads(content).items() if key not in _SAVE_METADATA}
             content = json.dumps(settings, sort_keys=True).encode()
     return hashlib.sha256(content).hexdigest()[:_HASH_LENGTH]

@@ -1,4 +1,4 @@
-"""Lines in a few padded blocks of similar length, for the families that cannot be packed."""
+"""Padded batches, for the model families that cannot be packed."""
 
 import inspect
 from functools import cached_property
@@ -6,33 +6,26 @@ from functools import cached_property
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel
 
-from gluetune.backbones.hooks import Frame, View
-from gluetune.backbones.lengths import TIGHT, equal_lengths, grid, similar_lengths
-from gluetune.backbones.transformer import Top, Transformer
+from gluetune.backbones.hooks import ModelCall, TokenView
+from gluetune.backbones.lengths import MIN_LENGTH_RATIO, Grid, equal_lengths, grid, similar_lengths
+from gluetune.backbones.transformer import Transformer
 from gluetune.core.batch import Indices, Tokens, on
 from gluetune.core.forward import Pass
 
 
 class Block:
-    """Spans of flat tokens, each padded to the longest."""
+    """Some of a batch's sequences, laid out as the rows of a padded `[sequences, length]` input."""
 
-    def __init__(
-        self,
-        tokens: Tokens,
-        starts: Indices,
-        lengths: Indices,
-        device: torch.device,
-        left: bool,
-        width: int = 0,
-    ):
+    def __init__(self, tokens: Tokens, layout: Grid, device: torch.device) -> None:
         self.tokens = tokens
         self.device = device
-        self.cell_tokens, self.real = grid(starts, lengths, left=left, width=width)
+        self.cell_tokens, self.real = layout
         self.real_cells = np.flatnonzero(self.real)
 
     def fill(self, values: Indices, padding: int) -> Tensor:
+        """Lay out `values`, `[T]`, as `[sequences, length]`, with `padding` in the empty cells."""
         return on(self.device, np.where(self.real, values[self.cell_tokens], padding))
 
     @cached_property
@@ -40,88 +33,75 @@ class Block:
         return on(self.device, self.real.astype(np.int64))
 
     @cached_property
-    def view(self) -> View:
-        return View(
-            self.tokens, self.cell_tokens[self.real], self.real.shape, on(self.device, self.real_cells)
-        )
+    def view(self) -> TokenView:
+        cells = on(self.device, self.real_cells)
+        return TokenView(self.tokens, self.cell_tokens[self.real], self.real.shape, cells)
 
     def find(self, wanted: Indices) -> tuple[Indices, Indices]:
-        """Which of the `wanted` flat tokens this block holds, and in which cells."""
+        """Return which of the `wanted` token indices are in this block, and their flattened cells."""
         cell_of = np.full(len(self.tokens.ids), -1)
         cell_of[self.cell_tokens[self.real]] = self.real_cells
-        held = np.flatnonzero(cell_of[wanted] >= 0)
-        return held, cell_of[wanted[held]]
+        found = np.flatnonzero(cell_of[wanted] >= 0)
+        return found, cell_of[wanted[found]]
 
 
 class PaddedTransformer(Transformer):
-    shortest_share = TIGHT
+    """Runs a batch as a few padded blocks of similar length, and joins their outputs in order."""
 
-    def __init__(
-        self, hf_model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, top: Top, missing: set[str]
-    ) -> None:
-        super().__init__(hf_model, tokenizer, top, missing)
-        config = hf_model.config
+    min_length_ratio = MIN_LENGTH_RATIO
+
+    def _configure(self) -> None:
+        config, accepted = self.hf_model.config, inspect.signature(self.hf_model.forward).parameters
         self._padding = getattr(config, "pad_token_id", None) or 0
-        takes_types = "token_type_ids" in inspect.signature(hf_model.forward).parameters
-        typed = "token_type_ids" in tokenizer.model_input_names
-        self._has_types = typed and takes_types and getattr(config, "type_vocab_size", 2) > 1
-        self._pads_left = top == "classifier" and getattr(config, "summary_type", None) == "last"
-        self._rigid = self.family.rigid_length(config) if self.family.rigid_length else None
-        self._masks = "attention_mask" in inspect.signature(hf_model.forward).parameters
+        takes_types = "token_type_ids" in accepted and "token_type_ids" in self.tokenizer.model_input_names
+        self._has_types = takes_types and getattr(config, "type_vocab_size", 2) > 1
+        self._pads_left = self.top == "classifier" and getattr(config, "summary_type", None) == "last"
+        self._fixed_length = self.family.rigid_length(config) if self.family.rigid_length else None
+        self._takes_mask = "attention_mask" in accepted
 
     def forward(self, run: Pass) -> Tensor:
         if self.hf_model.training and self.device.type == "mps":
             self._use_eager_attention()
         lengths = run.batch.source.lengths
-        groups = (
-            equal_lengths(lengths)
-            if self._rigid == 0
-            else similar_lengths(lengths, self.device, self.shortest_share)
-        )
-        outputs, places = zip(*(self._run_lines(run, lines) for lines in groups), strict=True)
+        if self._fixed_length == 0:
+            groups = equal_lengths(lengths)
+        else:
+            groups = similar_lengths(lengths, self.device, self.min_length_ratio)
+        outputs, places = zip(*(self._run_group(run, group) for group in groups), strict=True)
         return torch.cat(outputs).index_select(0, on(self.device, np.argsort(np.concatenate(places))))
 
     def _use_eager_attention(self) -> None:
-        """On MPS, torch's fused attention refuses dropout whenever none of its inputs needs a gradient."""
+        """Avoid torch's fused attention, which on MPS refuses dropout if no input needs a gradient."""
         for module in self.hf_model.modules():  # T5's stacks have their own copies of the config.
             if isinstance(module, PreTrainedModel) and module.config._attn_implementation == "sdpa":
                 module.set_attn_implementation("eager")
 
-    def _run_lines(self, run: Pass, lines: Indices) -> tuple[Tensor, Indices]:
-        """The outputs for some of the batch's lines, and their places among all its outputs."""
+    def _run_group(self, run: Pass, group: Indices) -> tuple[Tensor, Indices]:
+        """Run one group of sequences, and return its outputs and their indices among the batch's."""
         tokens = run.batch.source
-        source = self._sources(tokens, lines)
+        source = self._source_block(tokens, group)
         inputs = {"input_ids": source.fill(tokens.ids, self._padding)}
-        if self._masks:
+        if self._takes_mask:
             inputs["attention_mask"] = source.mask
         if self._has_types:
             inputs["token_type_ids"] = source.fill(tokens.types, 0)
-        frame = Frame(run, lambda _: source.view, tokens.example[lines, None], tokens.example[lines])
+        call = ModelCall(run, lambda _: source.view, tokens.example[group, None], tokens.example[group])
         if self.top == "mean":
-            line = np.where(source.real, np.arange(len(lines))[:, None], -1).ravel()
-            return self._call(frame, self._average(line, tokens.lengths[lines]), **inputs), lines
+            row_index = np.where(source.real, np.arange(len(group))[:, None], -1).ravel()
+            return self._call(call, self._average(row_index, tokens.lengths[group]), **inputs), group
+        # A head that reads the first position would read the soft prompt, and not the text's first token.
+        reads_first = not (self._pads_left or self.hf_model.config.is_encoder_decoder)
         if self.top != "classifier":
             read = tokens.read
-        elif self.reads_last:
-            read = tokens.starts + tokens.lengths - 1
-        elif (
-            tokens.num_virtual_tokens and not self._pads_left and not self.hf_model.config.is_encoder_decoder
-        ):
-            read = (
-                tokens.starts + tokens.num_virtual_tokens
-            )  # The stock head would read the prompt's first row.
+        elif self.reads_last or (reads_first and tokens.num_virtual_tokens):
+            read = self._summary_tokens(tokens)
         else:
-            return self._call(frame, None, **inputs), lines
+            return self._call(call, None, **inputs), group
         places, cells = source.find(read)
-        frame = frame._replace(read_owners=run.batch.output_example_index[places])
-        return self._call(frame, self._take(cells), **inputs), places
+        call = call._replace(read_example_index=run.batch.output_example_index[places])
+        return self._call(call, self._take(cells), **inputs), places
 
-    def _sources(self, tokens: Tokens, lines: Indices) -> Block:
-        return Block(
-            tokens,
-            tokens.starts[lines],
-            tokens.lengths[lines],
-            self.device,
-            self._pads_left,
-            self._rigid or 0,
-        )
+    def _source_block(self, tokens: Tokens, group: Indices) -> Block:
+        starts, lengths = tokens.starts[group], tokens.lengths[group]
+        layout = grid(starts, lengths, left=self._pads_left, width=self._fixed_length or 0)
+        return Block(tokens, layout, self.device)

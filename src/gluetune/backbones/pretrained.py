@@ -1,4 +1,4 @@
-"""A pretrained checkpoint: finding it, what its configuration says, and loading it safely."""
+"""Find a pretrained checkpoint, read its configuration, and load it safely."""
 
 import os
 from collections.abc import Iterator
@@ -12,18 +12,8 @@ import torch
 import transformers
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from gluetune.backbones import model_files
 from gluetune.backbones.families import Family, family_of
-from gluetune.backbones.model_files import (
-    TOKENIZER_FILES,
-    fetch_safe_weights,
-    fetch_tokenizer,
-    has_adapter,
-    hash_hub_files,
-    hash_settings,
-    hash_weight_file,
-    hash_weights,
-    hub_commit,
-)
 from gluetune.backbones.packed import PackedTransformer
 from gluetune.backbones.padded import PaddedTransformer
 from gluetune.backbones.text_to_text import TextToTextTransformer
@@ -41,29 +31,34 @@ _CLASSES = {
     "causal": "AutoModelForCausalLM",
     "seq2seq": "AutoModelForSeq2SeqLM",
 }
-_LONGEST_REASON = 300
+_MAX_REASON_LENGTH = 300
 
 
 @dataclass(frozen=True)
 class Pretrained:
-    #: A hub id, or a folder's absolute path.
+    """A pretrained checkpoint that is pinned to one revision. Its files are loaded when first needed.
+
+    Attributes:
+        id: A hub id, or a folder's absolute path.
+        revision: The hub's commit, or a hash of the folder's weights.
+    """
+
     id: str
-    #: The hub's commit, or a hash of the folder's weights.
     revision: str
     trust_remote_code: bool = False
     allow_pickle: bool = False
 
     @classmethod
     def find(cls, name: str, revision: str | None = None, **permissions: bool) -> "Pretrained":
-        """Pin `name` to what it is now or, given the `revision` of a hub model, to that."""
+        """Pin the hub model or folder `name` to its current revision, or a hub model to `revision`."""
         folder = Path(name).expanduser()
         if revision or not folder.is_dir():
-            return cls(name, hub_commit(name, revision), **permissions)
-        if (folder / "run.json").is_file() and not (folder / "config.json").is_file():
-            raise UsageError("unknown_model", f"{folder} is a run. To start from it, use --init-from.")
+            return cls(name, model_files.hub_commit(name, revision), **permissions)
         if not (folder / "config.json").is_file():
+            if (folder / "run.json").is_file():
+                raise UsageError("unknown_model", f"{folder} is a run. To start from it, use --init-from.")
             raise UsageError("unknown_model", f"{folder} is not a model folder: it has no config.json.")
-        return cls(str(folder.resolve()), hash_weights(folder), **permissions)
+        return cls(str(folder.resolve()), model_files.hash_weights(folder), **permissions)
 
     @classmethod
     def of_run(cls, pinned: PinnedModel, runtime: Runtime) -> "Pretrained":
@@ -106,18 +101,21 @@ class Pretrained:
 
     def pinned(self) -> PinnedModel:
         """Return what a run records of this model. Of a hub model, only the files fetched so far count."""
-        files = hash_settings(Path(self.id)) if self.is_folder else hash_hub_files(self.id, self.revision)
+        if self.is_folder:
+            files = model_files.hash_settings(Path(self.id))
+        else:
+            files = model_files.hash_hub_files(self.id, self.revision)
         return PinnedModel(id=self.id, revision=self.revision, files=files)
 
     @property
     def cache_key(self) -> list[str]:
-        """Changes with anything that would change this model's answers."""
+        """Hashes for a cache key, which change with anything that would change this model's answers."""
         return [self.revision, *(self.pinned().files.values() if self.is_folder else ())]
 
     def difference(self, pinned: PinnedModel) -> str | None:
         """Return how this folder differs from the model that a run pinned, or None if it is that model."""
         folder, wanted = Path(self.id), pinned.files
-        found = hash_settings(folder)
+        found = model_files.hash_settings(folder)
         if pinned.revision == self.revision:
             names = sorted(found.keys() | wanted.keys()) if wanted else []  # Format 1 pinned only weights.
         elif Path(pinned.id).is_absolute():
@@ -125,12 +123,10 @@ class Pretrained:
         else:
             wanted = wanted or self._hub_files(pinned)
             # The hub may have other files that were never fetched, but these are fetched if it has them.
-            names = sorted(wanted.keys() | (found.keys() & set(TOKENIZER_FILES)))
-            found |= {
-                name: hash_weight_file(folder / name)
-                for name in wanted.keys() - found
-                if (folder / name).is_file()
-            }
+            names = sorted(wanted.keys() | (found.keys() & set(model_files.TOKENIZER_FILES)))
+            for name in wanted.keys() - found:
+                if (folder / name).is_file():
+                    found[name] = model_files.hash_weight_file(folder / name)
         for name in names:
             if found.get(name) != wanted.get(name):
                 return f"{'no' if name not in found else 'another' if name in wanted else 'a new'} {name}"
@@ -138,25 +134,25 @@ class Pretrained:
 
     @staticmethod
     def _hub_files(pinned: PinnedModel) -> dict[str, str]:
-        """A run of format 1 pinned only a commit, so its files must come from the hub or from the cache."""
-        commit = hub_commit(pinned.id, pinned.revision)
-        fetch_tokenizer(pinned.id, commit)
-        fetch_safe_weights(pinned.id, commit, None)
-        return hash_hub_files(pinned.id, commit)
+        """Fetch and hash a hub model's files, for a run of format 1, which recorded only their commit."""
+        commit = model_files.hub_commit(pinned.id, pinned.revision)
+        model_files.fetch_tokenizer(pinned.id, commit)
+        model_files.fetch_safe_weights(pinned.id, commit, None)
+        return model_files.hash_hub_files(pinned.id, commit)
 
     @cached_property
     def config(self) -> PreTrainedConfig:
         with self._loading():
-            return transformers.AutoConfig.from_pretrained(self.id, **self._source)
+            return transformers.AutoConfig.from_pretrained(self.id, **self._load_arguments)
 
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase:
-        whole = fetch_tokenizer(self.id, self.revision) and not self.trust_remote_code
+        cached = model_files.fetch_tokenizer(self.id, self.revision) and not self.trust_remote_code
         with self._loading():
             tokenizer = transformers.AutoTokenizer.from_pretrained(
-                self.id, local_files_only=whole, **self._source
+                self.id, local_files_only=cached, **self._load_arguments
             )
-        if len(tokenizer) <= len(tokenizer.all_special_ids):  # What transformers makes of absent files.
+        if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes an empty one without files.
             raise UsageError(
                 "bad_model", f"{self.id} has no tokenizer files. Save the tokenizer beside the model."
             )
@@ -168,11 +164,12 @@ class Pretrained:
 
     @property
     def width(self) -> int:
+        """The model's hidden size."""
         return self.config.get_text_config().hidden_size
 
     @property
     def language_model(self) -> Literal["masked", "causal", "seq2seq"] | None:
-        """The kind of prompt that the model can answer."""
+        """The kind of language model that the architecture has, or None if it cannot answer prompts."""
         if self.config.is_encoder_decoder:
             return "seq2seq" if self.family.text_to_text else None
         if type(self.config) in transformers.MODEL_FOR_MASKED_LM_MAPPING:
@@ -181,14 +178,14 @@ class Pretrained:
 
     @property
     def labels(self) -> tuple[str, ...]:
-        """The names of the checkpoint's own outputs, if it is a classifier."""
+        """The names of the checkpoint's classes if it is a classifier, and otherwise empty."""
         if not any(name.endswith("ForSequenceClassification") for name in self.config.architectures or ()):
             return ()
         return tuple(str(name) for _, name in sorted((self.config.id2label or {}).items()))
 
     @property
     def longest_line(self) -> int | None:
-        """How many tokens the model has positions for. None if its positions are relative."""
+        """The longest sequence that the model has position embeddings for, or None if it has no limit."""
         positions = getattr(self.config, "max_position_embeddings", 0)
         if positions <= 0:
             return None
@@ -199,7 +196,13 @@ class Pretrained:
         return min(positions, self.tokenizer.model_max_length)
 
     def load(self, top: Top, *, new_head: bool = False) -> Transformer:
-        """With `new_head`, even a language model's head may be new, because the caller will train it."""
+        """Load the model as a backbone, packed if its family allows.
+
+        Args:
+            top: Which outputs it returns.
+            new_head: Whether the checkpoint may lack its language-model head, because the caller will train
+                one.
+        """
         hf_model, missing = self.load_stock(top, new_head=new_head)
         for module in hf_model.modules():
             if isinstance(module, PreTrainedModel):  # T5's stacks have their own copies of the config.
@@ -207,8 +210,11 @@ class Pretrained:
         return backbone_of(hf_model, self.tokenizer, top, missing)
 
     def load_stock(self, top: Top, *, new_head: bool = False) -> tuple[PreTrainedModel, set[str]]:
-        """The model in fp32, and the names of its new weights, which come from the global generator."""
-        if has_adapter(self.id, self.revision):
+        """Return the Hugging Face model in fp32, and the names of the weights that the checkpoint lacks.
+
+        Those weights are initialised from the global generator. The arguments are those of `load`.
+        """
+        if model_files.has_adapter(self.id, self.revision):
             raise UsageError(
                 "bad_model",
                 f"{self.id} has a peft adapter beside its weights, which would be applied only where peft is "
@@ -223,7 +229,7 @@ class Pretrained:
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,
                 **self.family.overrides,
-                **self._source,
+                **self._load_arguments,
             )
         missing = set(report["missing_keys"])
         self._check_complete(hf_model, top, missing, [name for name, *_ in report["mismatched_keys"]])
@@ -238,13 +244,11 @@ class Pretrained:
     def _check_complete(
         self, hf_model: PreTrainedModel, top: Top, missing: set[str], misshapen: list[str]
     ) -> None:
-        """Only a new head may start at random. transformers would fill any other gap with noise too."""
+        """Refuse a checkpoint that lacks any weight but a new head's, which transformers would randomise."""
         base = set(map(id, hf_model.base_model.parameters()))
-        in_base = [
-            name for name, weight in hf_model.named_parameters() if name in missing and id(weight) in base
-        ]
-        claimed = missing if top == "classifier" and self.labels else ()
-        if lacking := [*misshapen, *claimed, *(name for name in in_base if "pooler" not in name)]:
+        in_base = missing & {name for name, weight in hf_model.named_parameters() if id(weight) in base}
+        in_head = missing if top == "classifier" and self.labels else ()
+        if lacking := [*misshapen, *in_head, *(name for name in in_base if "pooler" not in name)]:
             raise UsageError(
                 "bad_model",
                 f"{self.id} does not fit its config.json: {min(lacking)} is missing or misshapen. "
@@ -252,15 +256,16 @@ class Pretrained:
             )
 
     @property
-    def _source(self) -> dict[str, Any]:
+    def _load_arguments(self) -> dict[str, Any]:
         pinned = {} if Path(self.id).is_dir() else {"revision": self.revision}
         return {"trust_remote_code": self.trust_remote_code, **pinned}
 
     def _has_safe_weights(self) -> bool:
+        """Fetch the safetensors weights and return whether they exist. Refuse a pickle unless allowed."""
         named = getattr(self.config, "transformers_weights", None)
         # Out of the hub's reach, a pickle that is allowed may still be in the cache.
         with suppress(UsageError) if self.allow_pickle else nullcontext():
-            if fetch_safe_weights(self.id, self.revision, named):
+            if model_files.fetch_safe_weights(self.id, self.revision, named):
                 return True
         if not self.allow_pickle:
             raise UsageError(
@@ -274,7 +279,7 @@ class Pretrained:
 
     @contextmanager
     def _loading(self) -> Iterator[None]:
-        """Silence the report on new heads, which are expected, and explain failures."""
+        """Silence transformers' report on new heads, and turn a failure to load into a clear message."""
         logging = transformers.logging
         verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
         logging.set_verbosity_error()
@@ -286,7 +291,7 @@ class Pretrained:
                 raise UsageError(
                     "remote_code", f"{self.id} brings code of its own. Pass --trust-remote-code to run it."
                 ) from None
-            reason = " ".join(str(error).split())[:_LONGEST_REASON] or type(error).__name__
+            reason = " ".join(str(error).split())[:_MAX_REASON_LENGTH] or type(error).__name__
             raise UsageError("bad_model", f"{self.id} cannot be loaded: {reason}") from error
         finally:
             logging.set_verbosity(verbosity)
@@ -297,6 +302,7 @@ class Pretrained:
 def backbone_of(
     hf_model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, top: Top, missing: set[str]
 ) -> Transformer:
+    """Wrap a Hugging Face model in the backbone class that suits its family and `top`."""
     if top == "seq2seq":
         return TextToTextTransformer(hf_model, tokenizer, top, missing)
     kind = PackedTransformer if family_of(hf_model.config.model_type).packed else PaddedTransformer

@@ -1,5 +1,6 @@
-"""What the packed and the padded backbones share: a stock model, its sites, and where it is read."""
+"""The base class of the packed and the padded transformer backbones."""
 
+from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal, Self, cast
@@ -11,52 +12,54 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from gluetune.backbones.dropout import use_cheap_dropout
 from gluetune.backbones.families import family_of
-from gluetune.backbones.hooks import Editor, Frame
-from gluetune.core.batch import Indices, on
-from gluetune.core.forward import (
-    EMBEDDINGS,
-    Edit,
-    Layer,
-    Site,
-    Where,
-    set_example_index,
-    tracking_examples,
-    widened,
-)
+from gluetune.backbones.hooks import Editor, ModelCall
+from gluetune.core.batch import Indices, Tokens, on
+from gluetune.core.forward import EMBEDDINGS, Edit, Site, Where, set_example_index, tracking_examples, widened
 from gluetune.core.interfaces import Backbone, Projection
 from gluetune.errors import UsageError
 
-#: What the model puts out. `classifier`: the features under its stock head's last layer, per line.
-#: `mean`: the mean of a line's states. Per position read, `states` are the last ones, `depths` those of
-#: every depth side by side, and the rest a language model's logits.
+#: Which outputs the backbone returns. `Transformer` describes each.
 Top = Literal["classifier", "mean", "states", "depths", "masked", "causal", "seq2seq"]
 
-#: Reduces a call's states, as `[cells, width]`, to the rows that go on to the model's head.
-Reduce = Layer
+#: Reduces the hidden states of one call, `[cells, width]`, to the rows that go on to the model's head.
+Reduce = Callable[[Tensor], Tensor]
 
 
 class Transformer(Backbone):
-    """The stock head runs as it is, but on the states that are read and no others."""
+    """A backbone around a Hugging Face model, whose head runs only on the hidden states that are read.
 
-    #: Whether the head is known to read each line's first token alone.
+    Attributes:
+        top: Which outputs it returns. For each sequence, `classifier` gives the input of the classification
+            head's last layer, and `mean` the mean hidden state. For each position read, `states` gives the
+            last hidden state, `depths` those of all layers side by side, and `masked`, `causal` or `seq2seq`
+            a language model's logits.
+        reads_first: Whether the head is known to read only each sequence's first token.
+        reads_last: Whether the head reads each sequence's last token, as a decoder's does.
+    """
+
     reads_first = False
 
     def __init__(
         self, hf_model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, top: Top, missing: set[str]
     ) -> None:
-        """`missing` names the weights that the checkpoint lacked."""
+        """Wrap and freeze `hf_model`. `missing` names the weights that its checkpoint lacked."""
         super().__init__()
         self.hf_model = hf_model.requires_grad_(False)
         self.tokenizer = tokenizer
         self.top = top
         self.family = family_of(hf_model.config.model_type)
-        # A decoder's stock head finds a line's end by token id, which text can imitate. So it is bypassed.
+        # A decoder's head is bypassed, since it finds a sequence's end by a token id that text can contain.
         self.reads_last = top == "classifier" and hasattr(hf_model, "score")
         self._last_layer = [_detach_last_layer(hf_model)] if top == "classifier" else []
         self.altered = {self._name(path) for path in missing} & self.weights().keys()
-        self._drops = True
+        self._uses_dropout = True
         self._find_sites()
         use_cheap_dropout(hf_model)
+        self._configure()
+
+    @abstractmethod
+    def _configure(self) -> None:
+        """Adapt the Hugging Face model to the subclass's way of laying tokens out."""
 
     def _find_sites(self) -> None:
         self._sites = self.family.locate(self.hf_model)
@@ -70,7 +73,7 @@ class Transformer(Backbone):
         return self.hf_model.config.num_hidden_layers
 
     def keep_blocks(self, kept: Sequence[int]) -> None:
-        """Drop the other blocks. It must come before any edit."""
+        """Delete every block whose index is not in `kept`. This must be called before any edit."""
         self._editor.release()
         blocks, config = self.family.blocks(self.hf_model), self.hf_model.config
         for layer in reversed(range(len(blocks))):
@@ -83,7 +86,7 @@ class Transformer(Backbone):
 
     @property
     def last_layer(self) -> nn.Linear:
-        """The layer that was taken off the stock classification head."""
+        """The final linear layer of the classification head, which was removed for a readout to replace."""
         return self._last_layer[0]
 
     @property
@@ -96,9 +99,8 @@ class Transformer(Backbone):
         return cast(nn.Embedding, encoder.get_input_embeddings())
 
     def norms(self) -> list[nn.Module]:
-        return [
-            module for module in self.hf_model.base_model.modules() if type(module).__name__.endswith("Norm")
-        ]
+        modules = self.hf_model.base_model.modules()
+        return [module for module in modules if type(module).__name__.endswith("Norm")]
 
     def tokenise(self, text: str) -> list[int]:
         return self.tokenizer(text, add_special_tokens=False, split_special_tokens=True)["input_ids"]
@@ -113,7 +115,7 @@ class Transformer(Backbone):
         return {self._name(path): parameter for path, parameter in self.hf_model.named_parameters()}
 
     def head_weights(self) -> dict[str, nn.Parameter]:
-        """The weights that lie on top of the base model, or that its checkpoint lacked."""
+        """Return the weights that lie on top of the base model or that its checkpoint lacked, by name."""
         base = {id(parameter) for parameter in self.hf_model.base_model.parameters()}
         return {
             name: parameter
@@ -128,7 +130,7 @@ class Transformer(Backbone):
         self._editor.edits[site].append(edit)
 
     def watch_states(self, watch: Callable[[Tensor, Where], None]) -> None:
-        """In every pass from now on, show `watch` the last layer's states of each stack."""
+        """Call `watch` in every later pass with each stack's last hidden states, `[n, width]`."""
         hf_model = self.hf_model
         if hf_model.config.is_encoder_decoder:
             stacks = {"main": hf_model.get_encoder(), "decoder": hf_model.get_decoder()}
@@ -142,36 +144,40 @@ class Transformer(Backbone):
             module.register_forward_hook(partial(show, Site("states", 0, stack)))
 
     def watch_blocks(self, watch: Callable[[Tensor, Where], None]) -> None:
-        """Likewise for what goes into the first block, at depth 0, and what comes out of each."""
+        """Call `watch` in every later pass with the first block's input and with each block's output.
+
+        The states are `[n, width]`. `where.site.layer` is 0 for that input, and counts the blocks from 1.
+        """
 
         def show(depth: int, states: Tensor | tuple[Tensor, ...]) -> None:
             self._editor.show(Site("depth", depth), states[0] if isinstance(states, tuple) else states, watch)
 
         blocks = self.family.blocks(self.hf_model)
         blocks[0].register_forward_pre_hook(
-            lambda _, given, named: show(0, given or named["hidden_states"]), with_kwargs=True
+            lambda _, args, kwargs: show(0, args or kwargs["hidden_states"]), with_kwargs=True
         )
         for depth, block in enumerate(blocks, 1):
-            block.register_forward_hook(lambda _block, _given, output, depth=depth: show(depth, output))
+            block.register_forward_hook(lambda _block, _args, output, depth=depth: show(depth, output))
 
     def turn_off_dropout(self) -> None:
-        self._drops = False
+        self._uses_dropout = False
         self.hf_model.eval()
 
     def train(self, mode: bool = True) -> Self:
         self.training = mode
-        self.hf_model.train(mode and self._drops)
+        self.hf_model.train(mode and self._uses_dropout)
         return self
 
+    def all_blocks(self) -> list[nn.Module]:
+        """Return the transformer blocks of every stack, found by their type."""
+        return [block for block in self.hf_model.modules() if isinstance(block, GradientCheckpointingLayer)]
+
     def recompute_activations(self) -> None:
-        blocks = [
-            module for module in self.hf_model.modules() if isinstance(module, GradientCheckpointingLayer)
-        ]
-        if not blocks:
+        if not (blocks := self.all_blocks()):
             raise UsageError(
                 "unsupported",
-                f"--recompute finds no blocks in a {self.hf_model.config.model_type} model. "
-                "Lower --micro-batch-size instead.",
+                f"--recompute (gradient checkpointing) finds no blocks in a "
+                f"{self.hf_model.config.model_type} model. Lower --micro-batch-size instead.",
             )
         self.recomputes = True
         for block in blocks:
@@ -180,20 +186,23 @@ class Transformer(Backbone):
     def narrow_frozen_weights(self) -> None:
         """Store frozen linear layers in bf16, which saves half their memory and a cast in every pass."""
         unsaved = {id(weight) for name, weight in self.weights().items() if name not in self.altered}
-        for projection in (own for site, own in self._sites.items() if site.kind != "scores"):
+        for projection in (layer for site, layer in self._sites.items() if site.kind != "scores"):
             for parameter in projection.module.parameters():
                 if id(parameter) in unsaved and not parameter.requires_grad:
                     parameter.data = parameter.data.bfloat16()
 
-    def _call(self, frame: Frame, reduce: Reduce | None, **inputs: Any) -> Tensor:
-        """Run the stock model once. Without `reduce`, its own classification head does the pooling."""
+    def _call(self, call: ModelCall, reduce: Reduce | None, **inputs: Any) -> Tensor:
+        """Call the Hugging Face model once, and return the outputs that `top` names.
+
+        `reduce` selects or pools the hidden states. Without it, the model's classification head pools them.
+        """
         if self.hf_model.config.is_encoder_decoder and self.top != "seq2seq" and reduce:
             base = self.hf_model.get_encoder()
         else:
             base = self.hf_model.base_model
-        with self._editor.during(frame), tracking_examples(frame.example_index):
+        with self._editor.during(call), tracking_examples(call.example_index):
             if reduce is None:
-                with base.register_forward_hook(lambda *_: set_example_index(frame.read_owners)):
+                with base.register_forward_hook(lambda *_: set_example_index(call.read_example_index)):
                     return self.hf_model(**inputs).logits
             if self.top == "depths":
                 depths = base(**inputs, output_hidden_states=True).hidden_states
@@ -201,32 +210,38 @@ class Transformer(Backbone):
             if self.top in ("mean", "states") or self.reads_last:
                 return reduce(base(**inputs).last_hidden_state.flatten(0, 1))
 
-            def as_lines_of_one_token(_module: nn.Module, _args: Any, output: Any) -> None:
+            def keep_read_states(_module: nn.Module, _args: Any, output: Any) -> None:
                 output.last_hidden_state = reduce(output.last_hidden_state.flatten(0, 1))[:, None]
-                set_example_index(frame.read_owners)
+                set_example_index(call.read_example_index)
 
             decoding = self.top in ("causal", "seq2seq")
             trunk = self.hf_model.get_decoder() if decoding else base.get_submodule(self.family.trunk)
-            with trunk.register_forward_hook(as_lines_of_one_token):
+            with trunk.register_forward_hook(keep_read_states):
                 return self.hf_model(**inputs).logits.squeeze(1)
 
+    def _summary_tokens(self, tokens: Tokens) -> Indices:
+        """Return the token that stands for each sequence: a decoder's last, or the first after any prompt."""
+        return tokens.starts + (tokens.lengths - 1 if self.reads_last else tokens.num_virtual_tokens)
+
     def _take(self, cells: Indices) -> Reduce:
+        """Return a function that selects the hidden states at `cells`."""
         index = on(self.device, cells)
         return lambda states: states.index_select(0, index)
 
-    def _average(self, line: Indices, lengths: Indices) -> Reduce:
-        """The mean of each line's cells, where `line` gives each cell's line, or -1 in padding."""
-        slot, counts = on(self.device, line + 1), on(self.device, lengths)[:, None]
+    def _average(self, sequence_index: Indices, lengths: Indices) -> Reduce:
+        """Return a function that mean-pools by sequence. `sequence_index` is -1 for a padding cell."""
+        bins, counts = on(self.device, sequence_index + 1), on(self.device, lengths)[:, None]
 
         def mean(states: Tensor) -> Tensor:
-            """By sums, since a product with a matrix of members would pass one line's NaN to all."""
+            # A matmul with a membership matrix would spread one sequence's NaN to all the others.
             wide = widened(states)
-            return wide.new_zeros(1 + len(counts), wide.shape[1]).index_add(0, slot, wide)[1:] / counts
+            return wide.new_zeros(1 + len(counts), wide.shape[1]).index_add(0, bins, wide)[1:] / counts
 
         return mean
 
 
 def _detach_last_layer(hf_model: PreTrainedModel) -> nn.Linear:
+    """Replace the last linear layer of the classification head with the identity, and return it."""
     base = set(hf_model.base_model.modules())
     path, layer = [
         (path, module)

@@ -1,1 +1,1 @@
-"""The interfaces that backbones, readouts, parts and steps meet."""
+"""The model, its batches, and the interfaces that every fine-tuning method implements."""

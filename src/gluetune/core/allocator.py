@@ -1,9 +1,10 @@
-"""glibc hands freed tensors back to the kernel, and then pays a page fault for each page to have it again."""
+"""Tune glibc's allocator to keep freed memory, which otherwise costs a page fault for each page reused."""
 
 import ctypes
 import platform
 from functools import cache
 
+# These are the parameter numbers of `mallopt`, from glibc's malloc.h.
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
 _MB = 2**20
 _DEFAULT_MMAP_MAX = 65536
@@ -12,27 +13,30 @@ _KEPT_ACTIVATIONS = 256 * _MB
 
 @cache
 def keep_freed_memory() -> None:
-    """Enough for a pass's activations."""
-    _set({_MMAP_THRESHOLD: 32 * _MB, _TRIM_THRESHOLD: _KEPT_ACTIVATIONS})
+    """Make glibc keep enough freed memory for the activations of one forward pass."""
+    _mallopt({_MMAP_THRESHOLD: 32 * _MB, _TRIM_THRESHOLD: _KEPT_ACTIVATIONS})
 
 
 @cache
 def keep_freed_gradients() -> None:
-    """Blocks of any size too. Each step makes a word table's gradient anew, at a tenth of its time."""
+    """Make glibc keep freed blocks of any size, such as the gradient of an embedding table.
+
+    Allocating that gradient anew would take a tenth of each training step.
+    """
     keep_freed_memory()
-    _set({_MMAP_MAX: 0, _TRIM_THRESHOLD: 1024 * _MB})
+    _mallopt({_MMAP_MAX: 0, _TRIM_THRESHOLD: 1024 * _MB})
 
 
 def release_freed_memory() -> None:
-    """Give the kernel all that has been freed, and stop keeping large blocks until a step asks again."""
+    """Return all freed memory to the kernel, and stop keeping large blocks until the next training step."""
     if keep_freed_gradients.cache_info().currsize:
-        _set({_MMAP_MAX: _DEFAULT_MMAP_MAX, _TRIM_THRESHOLD: _KEPT_ACTIVATIONS})
+        _mallopt({_MMAP_MAX: _DEFAULT_MMAP_MAX, _TRIM_THRESHOLD: _KEPT_ACTIVATIONS})
         keep_freed_gradients.cache_clear()
     if glibc := _glibc():
         glibc.malloc_trim(0)
 
 
-def _set(options: dict[int, int]) -> None:
+def _mallopt(options: dict[int, int]) -> None:
     if glibc := _glibc():
         for option, value in options.items():
             glibc.mallopt(option, value)

@@ -1,8 +1,8 @@
-"""What the machine has, and what is fast on it."""
+"""Find the device to run on, and measure what is fast on it."""
 
 import os
 import platform
-import time
+import timeit
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -16,37 +16,41 @@ from gluetune.core.peak_memory import peak_memory_mb as peak_memory_mb
 from gluetune.core.peak_memory import reset_peak_memory as reset_peak_memory
 from gluetune.errors import UsageError
 
-#: `product(x, weight)` is `x Wᵀ`.
-Product = Callable[[Tensor, Tensor], Tensor]
+#: `matmul(x, weight)` returns `x Wᵀ`.
+Matmul = Callable[[Tensor, Tensor], Tensor]
 
-# Rounding and casts must be paid for by a clear gain in the products.
+# bf16 costs precision and casts, so it is chosen only if its matmuls are clearly faster.
 _WORTHWHILE_SPEEDUP = 1.5
 
-# oneDNN and torch each keep the set-ups of 1,024 shapes, which takes most of a gigabyte. Packed batches
-# seldom repeat a shape from step to step, so one step's worth is enough. These are read at the first product.
+# oneDNN and torch each cache kernels for 1,024 shapes, which takes most of a gigabyte. Packed batches seldom
+# repeat a shape from step to step, so one step's worth is enough. Both settings are read at the first matmul.
 os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")
 os.environ.setdefault("LRU_CACHE_CAPACITY", "128")
 
 
 def find_device(name: str | None) -> torch.device:
-    """The device that `--device` names, or else the best one here."""
+    """Return the device that `--device` names or, by default, an accelerator if the machine has one."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if name in (None, "auto"):
         return accelerator or torch.device("cpu")
-    here = ["cpu"]
+    available = ["cpu"]
     if accelerator:
-        here += [accelerator.type]
-        here += [f"{accelerator.type}:{index}" for index in range(torch.accelerator.device_count())]
-    if name not in here:
+        numbered = (f"{accelerator.type}:{index}" for index in range(torch.accelerator.device_count()))
+        available += [accelerator.type, *numbered]
+    if name not in available:
         raise UsageError(
-            "unknown_device", f"--device {name} is not on this machine. It has: {', '.join(here)}."
+            "unknown_device", f"--device {name} is not on this machine. It has: {', '.join(available)}."
         )
     return torch.device(name)
 
 
 @cache
 def bf16_is_fast(device: torch.device) -> bool:
-    """Measured, since bf16 is several times faster than fp32 on some processors and far slower on others."""
+    """Return whether bf16 matmuls are clearly faster than fp32 ones on `device`.
+
+    Outside CUDA this is measured, since bf16 is several times faster on some processors and far slower on
+    others.
+    """
     if device.type == "cuda":
         with torch.cuda.device(device):  # torch answers for the current device, which may be another kind.
             return torch.cuda.is_bf16_supported(including_emulation=False)
@@ -56,25 +60,24 @@ def bf16_is_fast(device: torch.device) -> bool:
         return False
 
 
-def speedup(device: torch.device, product: Product, dtype: torch.dtype = torch.float32) -> float:
-    """How many times as fast `product` is in `dtype` as torch's own linear layer in fp32."""
+def speedup(device: torch.device, matmul: Matmul, dtype: torch.dtype = torch.float32) -> float:
+    """Measure how many times as fast `matmul` is in `dtype` as torch's linear layer is in fp32."""
     threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # On a busy machine, several would time their waits for each other.
+    torch.set_num_threads(1)  # On a busy machine, several threads would mostly wait for each other.
     try:
-        return _product_seconds(device, linear, torch.float32) / _product_seconds(device, product, dtype)
+        return _matmul_seconds(device, linear, torch.float32) / _matmul_seconds(device, matmul, dtype)
     finally:
         torch.set_num_threads(threads)
 
 
-def _product_seconds(device: torch.device, product: Product, dtype: torch.dtype) -> float:
+def _matmul_seconds(device: torch.device, matmul: Matmul, dtype: torch.dtype) -> float:
     rows, weight = (torch.ones(size, 512, device=device, dtype=dtype) for size in (256, 512))
-    times = []
-    for _ in range(6):
-        start = time.perf_counter()
-        product(rows, weight)
+
+    def multiply() -> None:
+        matmul(rows, weight)
         synchronise(device)
-        times.append(time.perf_counter() - start)
-    return min(times)
+
+    return min(timeit.repeat(multiply, number=1, repeat=6))
 
 
 def synchronise(device: torch.device) -> None:
@@ -83,13 +86,14 @@ def synchronise(device: torch.device) -> None:
 
 
 def tokens_per_pass(device: torch.device, *, training: bool = True) -> int:
-    """Enough to keep the device busy. On a CPU, more only costs memory and cache misses."""
+    """Return the token budget of one micro-batch. It keeps `device` busy without wasting memory or cache."""
     if device.type == "cpu":
         return 2048 if training else 1024
     return 16384
 
 
 def describe_hardware(device: torch.device) -> dict[str, Any]:
+    """Return the description of the machine that is stored with a run."""
     return {
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
         "processor": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}",

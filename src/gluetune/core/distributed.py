@@ -1,41 +1,45 @@
-"""The processes that `torchrun` started, which share each step's rows. Alone, all of this does nothing."""
+"""Collective operations for data-parallel training under `torchrun`.
+
+Outside `collective()`, a process counts as rank 0 of 1, so the same code serves a single process.
+"""
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import timedelta
+from itertools import compress
 from typing import TypeVar
 
 import torch
-import torch.distributed as group
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from gluetune.errors import RunError
 
 _Item = TypeVar("_Item")
-# The others wait while the first process reads data, trains sources or scores.
+# The timeout is long because the other ranks wait while rank 0 reads data, trains stages or scores.
 _TIMEOUT = timedelta(days=7)
-_collective = ContextVar("together", default=False)
+_collective = ContextVar("collective", default=False)
 
 
 @contextmanager
 def process_group() -> Iterator[None]:
-    """Connect to the other processes. Tensors on a CUDA device go through NCCL, and the rest through gloo."""
-    ours = not group.is_initialized()
-    if ours:
+    """Join the process group for the duration of the block. CUDA tensors use NCCL, and others use gloo."""
+    started_here = not dist.is_initialized()
+    if started_here:
         nccl = torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-        group.init_process_group("cpu:gloo,cuda:nccl" if nccl else "gloo", timeout=_TIMEOUT)
+        dist.init_process_group("cpu:gloo,cuda:nccl" if nccl else "gloo", timeout=_TIMEOUT)
     try:
         yield
     finally:
-        if ours:
-            group.destroy_process_group()
+        if started_here:
+            dist.destroy_process_group()
 
 
 @contextmanager
 def collective() -> Iterator[None]:
-    """Inside, every process must make the same calls. Outside, the first one works alone."""
+    """Mark a block that all the ranks run together, so each of them must make the same collective calls."""
     token = _collective.set(True)
     try:
         yield
@@ -44,47 +48,51 @@ def collective() -> Iterator[None]:
 
 
 def rank() -> int:
-    return group.get_rank() if _collective.get() else 0
+    return dist.get_rank() if _collective.get() else 0
 
 
 def world_size() -> int:
-    return group.get_world_size() if _collective.get() else 1
+    return dist.get_world_size() if _collective.get() else 1
 
 
 def shard(rows: Sequence[_Item]) -> Sequence[_Item]:
+    """Return this rank's part of `rows`."""
     return rows[rank() :: world_size()]
 
 
 def all_reduce(values: Tensor) -> Tensor:
-    """The sum of each process's `values`."""
+    """Return the sum of `values` over all the ranks."""
     if world_size() > 1:
-        group.all_reduce(values := values.detach().clone())
+        dist.all_reduce(values := values.detach().clone())
     return values
 
 
 def all_reduce_gradients(parameters: Iterable[nn.Parameter]) -> None:
-    """A parameter that no process used keeps no gradient, since a zero one would move it under AdamW."""
+    """Sum each parameter's gradient over all the ranks, in place.
+
+    A parameter that no rank used keeps no gradient, since even a zero gradient would move it under AdamW.
+    """
     if world_size() == 1:
         return
-    every = list(parameters)
-    users = all_reduce(torch.tensor([int(parameter.grad is not None) for parameter in every])).tolist()
+    parameters = list(parameters)
+    has_gradient = torch.tensor([int(parameter.grad is not None) for parameter in parameters])
     pending = []
-    for parameter in (parameter for parameter, count in zip(every, users, strict=True) if count):
+    for parameter in compress(parameters, all_reduce(has_gradient).tolist()):
         if parameter.grad is None:
             parameter.grad = torch.zeros_like(parameter)
-        pending.append(group.all_reduce(parameter.grad, async_op=True))
+        pending.append(dist.all_reduce(parameter.grad, async_op=True))
     for work in pending:
         work.wait()
 
 
 def broadcast(message: bytes = b"") -> bytes:
-    """The first process's `message`, in every process."""
+    """Send `message` from rank 0 to every rank, and return it."""
     length = torch.tensor(len(message))
     try:
-        group.broadcast(length, 0)
-    except RuntimeError as error:  # The others wait here whenever the first process works alone.
+        dist.broadcast(length, 0)
+    except RuntimeError as error:  # The other ranks wait here whenever rank 0 works alone.
         raise RunError("process_lost", "Another of the run's processes stopped. See its message.") from error
     content = bytearray(message) or bytearray(int(length))
     if content:
-        group.broadcast(torch.frombuffer(content, dtype=torch.uint8), 0)
+        dist.broadcast(torch.frombuffer(content, dtype=torch.uint8), 0)
     return bytes(content)

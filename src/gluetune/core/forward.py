@@ -1,4 +1,4 @@
-"""One forward pass, and the ways in which a method may change it."""
+"""The state of one forward pass, and the types through which a method hooks into its layers."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
@@ -14,30 +14,40 @@ from gluetune.core.batch import Batch, Indices, Tokens, on
 
 
 class Clock(NamedTuple):
-    """Where training stands. Everything counts from 0, and `step` up to `total`."""
+    """The position of a step within training.
+
+    Attributes:
+        step: The index of the step, from 0 to `total - 1`.
+        total: The number of steps in the run.
+        steps_per_epoch: The number of steps in one pass over the training rows.
+        steps_per_round: The number of steps between two FedAvg averages. Central training counts rounds too.
+    """
 
     step: int
     total: int
     steps_per_epoch: int = 1
-    #: Federated clients are averaged after each round. Central training keeps the same count.
     steps_per_round: int = 1
 
     @property
     def round(self) -> int:
+        """The index of the round that this step belongs to, from 0."""
         return self.step // self.steps_per_round
 
     @property
     def local_step(self) -> int:
+        """The index of this step within its round, from 0."""
         return self.step % self.steps_per_round
 
 
 class Site(NamedTuple):
-    """A place in a backbone.
+    """The address of a layer that a method can edit. It is the same in every model family.
 
-    `kind` is `embeddings`; a linear layer: `query`, `key`, `value`, `attention_out`, `ffn_in`, `ffn_gate`
-    or `ffn_out`; `ffn`, the last three with the activation between them; or `scores`, the attention's
-    before masking and softmax, as `[pairs, heads]`, line by line and then query by query.
-    `stack` is `main`, or in an encoder-decoder also `decoder` and `cross`.
+    Attributes:
+        kind: `embeddings`; a linear layer (`query`, `key`, `value`, `attention_out`, `ffn_in`, `ffn_gate` or
+            `ffn_out`); `ffn`, the whole feed-forward network; or `scores`, the attention scores before
+            masking and softmax, which are `[pairs, heads]` in order of sequence, query and key.
+        layer: The index of the transformer block, from 0.
+        stack: `main` or, in an encoder-decoder, also `decoder` or `cross` (the decoder's cross-attention).
     """
 
     kind: str
@@ -50,85 +60,107 @@ EMBEDDINGS = Site("embeddings")
 
 @dataclass(frozen=True)
 class Where:
-    """What an edit is being shown. A padded backbone shows a batch's tokens over several calls."""
+    """The context of one call of an edit: which pass, layer and tokens its `[n, width]` input belongs to.
+
+    An edit is a function `edit(inner, x, where)` that is called in place of a layer's `inner(x)`. A padded
+    backbone calls it several times in a pass, each time with some of the batch's tokens.
+
+    Attributes:
+        run: The forward pass in progress.
+        site: The layer that is being called.
+        lines: The batch's source tokens or, in a decoder, its target tokens.
+        places: `[n]`, the index of each input row among those tokens, as a NumPy array. It is empty if the
+            rows are not tokens, as when DeBERTa projects its relative positions.
+        device: The device of the input.
+        repeated: Whether gradient checkpointing is repeating this call, which must then have no side effects.
+    """
 
     run: "Pass"
     site: Site
-    #: The batch's source or its target.
     lines: Tokens
-    #: [n], the rows' places among those flat tokens. Empty for rows that are no tokens, as when DeBERTa
-    #: projects its relative positions.
     places: Indices
     device: torch.device
-    #: The backward pass is computing this call again, which must have no effects.
     repeated: bool = False
 
     @property
     def tokens(self) -> Tensor:
+        """`[n]`, the index of each input row among the batch's tokens, on the input's device."""
         return on(self.device, self.places)
 
     @property
     def example(self) -> Tensor:
-        """[n], the example that each row belongs to."""
+        """`[n]`, the example that each input row belongs to."""
         return on(self.device, self.lines.example_index[self.places])
 
     @property
     def commit(self) -> bool:
-        """Whether this call may change buffers."""
+        """Whether this call may update buffers, such as running statistics."""
         return self.run.commit and not self.repeated
 
     def note(self, key: Hashable, value: Tensor) -> None:
-        """Leave `value` in the pass's notes, for a loss term or a later layer."""
+        """Append `value` to `run.notes[key]`, for a loss term or a later layer to read."""
         if not self.repeated:
             self.run.notes.setdefault(key, []).append(value)
 
     def record(self, rows: Tensor) -> None:
-        """Leave the site's `rows` for `Pass.recorded`."""
+        """Save `rows`, `[n, width]`, so that `Pass.recorded` can return them for the whole batch."""
         self.note(self.site, rows)
         self.note((self.site, "tokens"), self.tokens)
 
 
 Layer = Callable[[Tensor], Tensor]
-
-#: `edit(inner, x, where)` stands in for `inner(x)`. It sees real tokens only, as `[n, width]`.
+#: `edit(inner, x, where)` is called in place of the layer `inner(x)`. `x` is `[n, width]`, with no padding.
 Edit = Callable[[Layer, Tensor, Where], Tensor]
-
-#: `weights(name, parameter)` gives the value that a pass uses in place of a trained parameter.
+#: `weights(name, parameter)` returns the value that a pass uses in place of a trained parameter.
 Weights = Callable[[str, nn.Parameter], Tensor]
 
 
 @dataclass
 class Pass:
-    """All that belongs to one forward pass, so that none of it is left on the modules."""
+    """The inputs, settings and results of one forward pass, which calling a `Model` returns.
+
+    Nothing of a pass is kept on the modules, so a loss term may run further passes.
+
+    Attributes:
+        batch: The micro-batch of E examples.
+        dropout: The seed of the dropout masks, with which another pass can repeat them. None turns dropout
+            off.
+        edits: The edits that apply in this pass only, by site.
+        commit: Whether this pass may update buffers. Only one of the passes over a training batch may.
+        notes: The tensors that edits have saved with `Where.note`, by key.
+        outputs: `[outputs, width]`, what the backbone gave the readout. It is set once the backbone has run.
+        scores: `[E, answers]`, the logits in at least fp32, or `[E, 1]` for a number. It is set last.
+    """
 
     batch: Batch
-    #: Draws the dropout masks, so that another pass can repeat them. None turns dropout off.
     dropout: int | None = None
     edits: Mapping[Site, Edit] = field(default_factory=dict)
-    #: Of the passes over one training batch, only this one may change buffers.
     commit: bool = False
     notes: dict[Hashable, list[Tensor]] = field(default_factory=dict)
-    #: What the readout was given, once the backbone has run.
     outputs: Tensor = field(init=False)
-    #: [E, answers] in fp32 or better, once the readout has run.
     scores: Tensor = field(init=False)
 
     def recorded(self, site: Site) -> Tensor:
-        """`[T, width]`, in the tokens' order however many calls they came in."""
+        """Return the rows that edits saved at `site` with `Where.record`, as `[T, width]` in token order."""
         return torch.cat(self.notes[site])[torch.cat(self.notes[site, "tokens"]).argsort()]
 
 
 def widened(x: Tensor) -> Tensor:
-    """In fp32 or better."""
+    """Return `x` in fp32, or unchanged if it is already more precise."""
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
-_example_index: ContextVar[Indices | None] = ContextVar("owners", default=None)
+_example_index: ContextVar[Indices | None] = ContextVar("example_index", default=None)
 
 
 @contextmanager
 def tracking_examples(example_index: Indices | None) -> Iterator[None]:
-    """`example_index` is shaped like the leading axes of the tensors inside, or is None if unknown."""
+    """Declare which example each row of the tensors in this block belongs to, for DP-SGD to look up.
+
+    Args:
+        example_index: Shaped like the leading axes of those tensors, or None if the rows belong to no
+            example.
+    """
     token = _example_index.set(example_index)
     try:
         yield
@@ -137,16 +169,19 @@ def tracking_examples(example_index: Indices | None) -> Iterator[None]:
 
 
 def set_example_index(example_index: Indices | None) -> None:
-    """Other owners for the rest of the enclosing `tracking_examples`."""
+    """Replace the example index for the rest of the enclosing `tracking_examples` block."""
     _example_index.set(example_index)
 
 
-def example_index_of(rows: tuple[int, ...]) -> Indices | None:
-    """The example of each row of a tensor whose leading axes are `rows`, flattened. None if in doubt."""
+def example_index_of(shape: tuple[int, ...]) -> Indices | None:
+    """Return the example of each row of a tensor whose leading axes are `shape`, flattened.
+
+    The result is None unless the tracked index fits that shape.
+    """
     example_index = _example_index.get()
     if example_index is None:
         return None
-    if example_index.shape in (rows, (1, *rows)) or rows == (*example_index.shape, 1):
+    if example_index.shape in (shape, (1, *shape)) or shape == (*example_index.shape, 1):
         return example_index.ravel()
-    padded = len(rows) == 2 and example_index.shape == (rows[0], 1)
-    return np.repeat(example_index, rows[1]) if padded else None
+    padded = len(shape) == 2 and example_index.shape == (shape[0], 1)
+    return np.repeat(example_index, shape[1]) if padded else None

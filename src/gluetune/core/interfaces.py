@@ -1,4 +1,8 @@
-"""The axes along which methods differ. A method is a choice of one or more pieces on each."""
+"""The base classes that fine-tuning methods implement.
+
+A run combines one `Backbone`, a `Readout` for each task, any number of `Part`s, a `BatchSampler` and a
+`Step`. Shapes use E for the number of examples in a micro-batch.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -11,6 +15,7 @@ from torch import Tensor, nn
 from gluetune.core.batch import Batch, Encoded
 from gluetune.core.forward import EMBEDDINGS, Clock, Edit, Pass, Site, Weights
 from gluetune.data.dataset import Split
+from gluetune.errors import UsageError
 from gluetune.messages import Notice
 from gluetune.recipes.recipe import Recipe
 from gluetune.runs import record
@@ -21,39 +26,62 @@ if TYPE_CHECKING:
     from gluetune.core.model import Model
 
 
-#: The score of an answer that an example does not have. Finite, so that differences stay defined.
+#: The logit of an answer that an example does not have. It is finite, so that differences stay defined.
 ABSENT = -1e9
+_RENAMED_HOOKS = {
+    "filter": "transform_gradients",
+    "fold": "merge",
+    "idle": "inactive_parameters",
+    "observations": "log_metrics",
+    "rescore": "adjust_logits",
+    "shares_of_rate": "lr_multipliers",
+}
 
 
 class Lesson(NamedTuple):
-    """What a part is told of the data."""
+    """The training data and its context, which a part gets in `prepare` and `finish`.
+
+    Attributes:
+        rows: The training split. `rows.examples` holds its examples.
+        data_seed: The seed for any sampling or splitting of those rows.
+        metric: The metric that `--metric` names, or None for the task's default.
+        protocol: The run's record of how the data was used. A part that fits on the rows notes that here.
+        sources: The folders of the runs that a staged method trained in its earlier stages.
+        teacher: A function that loads a task's teacher model, or None if the run has no teacher.
+        scored: The examples that will be evaluated. A method may read their text, but never their labels.
+    """
 
     rows: Split
     data_seed: int
-    #: The headline metric, where it is not the task's own.
     metric: str | None
-    #: Where a part that learns from the rows says so.
     protocol: record.Protocol
-    #: The finished runs of a staged method's earlier stages.
     sources: Sequence[RunFolder] = ()
-    #: Loads a task's teacher, for a method that needs more of it than its answers.
     teacher: "Callable[[Task], Model] | None" = None
-    #: The rows that will be scored. Only their words may be looked at.
     scored: Sequence[Example] = ()
 
 
 @dataclass
 class Findings:
-    """What the pieces have to say of a finished run."""
+    """The figures and warnings that `report` hooks add to a finished run.
 
-    #: Kept in `run.json`, for the report.
+    Attributes:
+        figures: JSON values, usually under the method's name. They are stored in `run.json` for the report.
+        warnings: Notices for the user, each with a code and a message.
+    """
+
     figures: record.Json = field(default_factory=dict)
     warnings: list[Notice] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class Projection:
-    """A linear layer at a site. Where query, key and value are fused, it is one `share` of the module."""
+    """The linear layer at a site, with one weight layout for every model family.
+
+    Attributes:
+        module: The torch module. At an `ffn` site it is the whole network, and at `scores` the attention.
+        share: Which of the module's equal chunks of outputs this layer is, from 0.
+        shares: How many chunks the module has: 3 where query, key and value are fused, and otherwise 1.
+    """
 
     module: Any
     share: int = 0
@@ -61,201 +89,364 @@ class Projection:
 
     @property
     def weight(self) -> Tensor:
-        """A view of the weights as `[outputs, inputs]`, which is not how GPT-2 stores them."""
-        whole = self.module.weight if isinstance(self.module, nn.Linear) else self.module.weight.T
-        return whole.chunk(self.shares)[self.share] if self.shares > 1 else whole
+        """A view of the weight as `[outputs, inputs]`, even where it is stored transposed, as in GPT-2."""
+        fused = self.module.weight if isinstance(self.module, nn.Linear) else self.module.weight.T
+        return fused.chunk(self.shares)[self.share] if self.shares > 1 else fused
 
     @property
     def bias(self) -> Tensor | None:
+        """A view of the bias, `[outputs]`, or None if the layer has none."""
         return None if self.module.bias is None else self.module.bias.chunk(self.shares)[self.share]
 
 
 class Backbone(nn.Module, ABC):
-    """Turns tokens into one row of outputs per position read, or per line where none is."""
+    """The network that turns tokens into outputs, such as a pretrained transformer.
 
-    #: The names of the weights that the base checkpoint lacks, or no longer holds the values of.
+    Attributes:
+        altered: The names of the weights that the base checkpoint lacks or has other values for. A run saves
+            these even if they are frozen.
+        accelerated: Whether the backbone can use a GPU. If not, it runs on the CPU whatever `--device` says.
+        skips_unread_tokens: Whether the last block may skip the tokens whose outputs nothing reads.
+        lightness: In prediction, a micro-batch holds this many times the usual number of tokens.
+        recomputes: Whether gradient checkpointing is on.
+    """
+
     altered: set[str]
-    #: False where the work is done by the host whatever devices there are.
     accelerated = True
-    #: Whether the last block may leave out the tokens that nothing reads.
     skips_unread_tokens = True
-    #: In prediction, a pass takes this many times the usual tokens.
     lightness = 1
-    #: Whether the backward pass computes the activations again.
     recomputes = False
 
     @abstractmethod
-    def forward(self, run: Pass) -> Tensor: ...
+    def forward(self, run: Pass) -> Tensor:
+        """Run the network on `run.batch`, applying the pass's edits.
+
+        Returns:
+            `[outputs, width]`, with a row for each position that is read, or one for a sequence that names
+            none.
+        """
 
     @abstractmethod
     def weights(self) -> dict[str, nn.Parameter]:
-        """Every parameter once, under a name that does not depend on the readout."""
+        """Return every parameter once, under the name that it has in saved weights with any readout."""
 
     def prepare(self, lesson: Lesson) -> None:
-        """Runs once before any row is encoded, for a vocabulary that comes from the data."""
+        """Build what comes from the data in `lesson`, such as a vocabulary. Called once, before encoding."""
 
     def report(self, findings: Findings) -> None:
-        """Runs once, when the model has been scored."""
+        """Add figures or warnings to `findings`. Called once, after the model has been evaluated."""
 
     def narrow_frozen_weights(self) -> None:
-        """Called when passes will run in bf16, once it is settled what trains."""
+        """Store frozen weights in bf16 where possible. Called in bf16 runs, once every part is attached."""
 
     def mark_altered(self, weight: Tensor) -> None:
-        self.altered.update(name for name, own in self.weights().items() if own is weight)
+        """Record that `weight` no longer equals the base checkpoint's, so that the run saves it."""
+        self.altered.update(name for name, parameter in self.weights().items() if parameter is weight)
 
     def turn_off_dropout(self) -> None:
-        """In every pass from now on."""
+        """Turn dropout off in every later pass, including training passes."""
 
     def recompute_activations(self) -> None:
-        """Trade time for memory in the backward pass."""
+        """Turn on gradient checkpointing, which saves memory by recomputing activations for gradients."""
 
     def sites(self, kind: str) -> Mapping[Site, Projection]:
+        """Return the layers of one kind, in every block and stack.
+
+        Args:
+            kind: A `Site.kind`, such as `query` or `ffn_out`.
+
+        Returns:
+            The layers by site. It is empty if the model has none of that kind.
+        """
         return {}
 
     def norms(self) -> list[nn.Module]:
-        """The normalisation layers, apart from any in a head."""
+        """Return the normalisation layers, apart from any in a head."""
         return []
 
     def tokenise(self, text: str) -> list[int]:
+        """Return the token ids of `text`, with no special tokens. Raises KeyError without embeddings."""
         raise KeyError(EMBEDDINGS)
 
     def embed(self, ids: Tensor) -> Tensor:
-        """What the `embeddings` site makes of `ids` when nothing edits it."""
+        """Return the input embeddings, `[n, width]`, of `ids`, `[n]`. Raises KeyError without embeddings."""
         raise KeyError(EMBEDDINGS)
 
     def edit(self, site: Site, edit: Edit) -> None:
-        """Apply `edit` in every pass from now on, outside the site's earlier edits."""
+        """Wrap the layer at `site` in every later pass. A later edit wraps the earlier ones.
+
+        Args:
+            site: A key of `sites(kind)`, or `Site("embeddings")`. Any other raises KeyError.
+            edit: `edit(inner, x, where)` is called in place of `inner(x)`. It gets real tokens only, as `[n,
+                inputs]` (or `[n]` ids at the embeddings), and returns `[n, outputs]`.
+        """
         raise KeyError(site)
 
 
 class Answer(nn.Module, ABC):
-    """What `[E, answers]` scores mean, for one kind of answer."""
+    """Interprets `[E, answers]` scores for one kind of label: a class, a set of classes or a number."""
 
     @abstractmethod
-    def gold(self, examples: Sequence[Example]) -> Tensor: ...
+    def gold(self, examples: Sequence[Example]) -> Tensor:
+        """Return the labels of `examples` in the form that `loss` takes, with E rows, on the CPU."""
 
     @abstractmethod
     def loss(self, scores: Tensor, gold: Tensor) -> Tensor:
-        """[E]"""
+        """Return each example's task loss.
+
+        Args:
+            scores: `[E, answers]`, the model's logits.
+            gold: The labels, as `gold` returns them.
+
+        Returns:
+            `[E]`.
+        """
 
     @abstractmethod
     def distance(self, scores: Tensor, target: Tensor) -> Tensor:
-        """[E], how far `scores` lie from the `target` scores: KL(target ‖ scores), or half a squared gap."""
+        """Return how far `scores` lie from `target`: KL(target ‖ scores), or half the squared error.
+
+        Args:
+            scores: `[E, answers]`, the logits to compare.
+            target: `[E, answers]`, the reference logits. They are not detached.
+
+        Returns:
+            `[E]`.
+        """
 
     @abstractmethod
     def scores_for(self, predictions: Sequence[Prediction], examples: Sequence[Example]) -> Tensor:
-        """[E, answers], scores that would give another model's `predictions`."""
+        """Return `[E, answers]` logits that reproduce another model's `predictions` for `examples`."""
 
     def divergence(self, scores: Tensor, others: Tensor) -> Tensor:
-        """[E], the distance both ways."""
+        """Return the sum of `distance` in both directions, `[E]`, between two `[E, answers]` logits."""
         return self.distance(scores, others) + self.distance(others, scores)
 
     @abstractmethod
-    def predictions(self, scores: Tensor, examples: Sequence[Example]) -> list[Prediction]: ...
+    def predictions(self, scores: Tensor, examples: Sequence[Example]) -> list[Prediction]:
+        """Turn `scores`, `[E, answers]`, into a calibrated prediction for each of `examples`."""
 
 
 class Readout(nn.Module, ABC):
-    """Puts a task's examples to a backbone, and turns its outputs into scores."""
+    """Tokenises one task's examples for a backbone, and turns the backbone's outputs into logits.
+
+    Attributes:
+        task: The task that it reads.
+        answer: The loss and the predictions that follow from its logits.
+        compares_rows: Whether its loss compares the examples of a batch. If so, a batch is split for gradient
+            accumulation only when the user sets `--micro-batch-size`.
+    """
 
     task: Task
     answer: Answer
-    #: Its loss sets a batch's rows against each other, so a batch is cut up only if the user says so.
     compares_rows = False
 
     @abstractmethod
     def load_backbone(self) -> Backbone:
-        """The backbone whose outputs this reads."""
+        """Load and return a backbone whose outputs this readout can read."""
 
     def attach(self, backbone: Backbone) -> None:
-        """Make the readout's own weights. Another task's readout may have loaded `backbone`."""
+        """Create the readout's weights to fit `backbone`, which another task's readout may have loaded."""
 
     def prepare(self, lesson: Lesson) -> None:
-        """Runs once before any row is encoded, for a prompt that comes from the data."""
+        """Build whatever comes from the data in `lesson`, such as a prompt. Called once, before encoding."""
 
     def leave_room(self, tokens: int, option: str) -> None:
-        """Keep each line this much shorter than the length limit, or refuse the `option` that asks for it."""
+        """Keep each sequence shorter than the length limit, to make room for a soft prompt.
+
+        Args:
+            tokens: The number of positions to keep free.
+            option: The option to name in the refusal if no room is left for the text.
+        """
 
     @abstractmethod
-    def encode(self, examples: Sequence[Example]) -> list[Encoded]: ...
+    def encode(self, examples: Sequence[Example]) -> list[Encoded]:
+        """Tokenise `examples`, and return one `Encoded` for each, in order."""
 
     @abstractmethod
     def forward(self, outputs: Tensor, batch: Batch) -> Tensor:
-        """[E, answers]"""
+        """Turn the backbone's outputs into logits.
+
+        Args:
+            outputs: `[outputs, width]` in at least fp32. `batch.output_example_index` gives each row's
+                example.
+            batch: The micro-batch that they came from.
+
+        Returns:
+            `[E, answers]`, with `ABSENT` for an answer that an example does not have.
+        """
 
     def loss(self, run: Pass) -> Tensor:
-        """[E]"""
+        """Return each example's task loss, `[E]`, for a forward pass over a labelled batch."""
         return self.answer.loss(run.scores, run.batch.columns["gold"])
 
 
 class Part(nn.Module):
-    """Chooses what trains, adds to the model, or adds to the loss. Every hook is optional.
+    """A piece of a method that chooses what trains, adds modules or adds to the loss.
 
-    A part's own parameters and buffers are saved with the run, unless only training needs the part.
+    Every hook is optional. A part's parameters and buffers are saved with the run, unless its slot is `term`
+    or `schedule`, which only training needs.
+
+    Attributes:
+        options: The validated instance of its `Spec.options`.
     """
 
     def __init__(self, options: Any) -> None:
         super().__init__()
         self.options = options
 
+    def __init_subclass__(cls) -> None:
+        """Refuse a subclass that defines a hook only under its former name, which nothing would call."""
+        super().__init_subclass__()
+        for old, new in _RENAMED_HOOKS.items():
+            if any(callable(vars(base).get(old)) and new not in vars(base) for base in cls.__mro__):
+                fault = f"{cls.__name__} defines the hook {old}, which gluetune now calls {new}."
+                raise UsageError("bad_plugin", f"{fault} Rename the method. Its arguments are the same.")
+
     def attach(self, model: "Model") -> None:
-        """Make parameters, edit sites and set `requires_grad`. The backbone starts frozen."""
+        """Create parameters, edit layers and set `requires_grad`. Called whenever the model is built.
+
+        Args:
+            model: Its backbone starts frozen. `model.backbone.sites` finds layers, and `edit` wraps one.
+        """
 
     def prepare(self, model: "Model", lesson: Lesson) -> None:
-        """Runs once before the first step, for weights that start from the data.
+        """Initialise weights from the data. Called once, before the first step.
 
-        For a part that only training needs, it also runs whenever training resumes.
+        For a part that only training needs, it is also called whenever training resumes.
+
+        Args:
+            model: The model, with every part attached.
+            lesson: The training rows and their context.
         """
 
     def lr_multipliers(self, model: "Model") -> Mapping[nn.Parameter, float]:
-        """The parameters that learn at another multiple of the run's rate than 1."""
+        """Return the parameters that need a different learning rate. Called once by the optimiser.
+
+        Args:
+            model: The model. Any of its trained parameters may be listed, not only this part's.
+
+        Returns:
+            Each such parameter's multiple of the run's learning rate. Those left out have 1.
+        """
         return {}
 
     def inactive_parameters(self, model: "Model", clock: Clock) -> Iterable[nn.Parameter]:
-        """The trained parameters that sit this step out."""
+        """Return the trained parameters to freeze for one step. Called before each step.
+
+        Args:
+            model: The model that is about to be updated.
+            clock: The position of that step.
+
+        Returns:
+            Parameters that get no gradient and no update in this step.
+        """
         return ()
 
     def adjust_logits(self, run: Pass) -> Tensor:
-        """May change the readout's scores, in every pass."""
+        """Change the readout's logits. Called in every forward pass, in training and in prediction.
+
+        Args:
+            run: The pass in progress. `run.scores` holds the logits so far, `[E, answers]`.
+
+        Returns:
+            The new logits, `[E, answers]`.
+        """
         return run.scores
 
     def weigh(self, model: "Model", run: Pass) -> Tensor | float:
-        """Multiplies the task's own loss: [E], or a number."""
+        """Return a factor on the task loss. Called once per training micro-batch.
+
+        Args:
+            model: The model, set to the batch's task.
+            run: The forward pass just made. `run.scores` holds the logits, `[E, answers]`.
+
+        Returns:
+            One weight per example, `[E]`, or a number. With the number 0, the task loss is not computed.
+        """
         return 1.0
 
     def term(self, model: "Model", run: Pass) -> Tensor | float:
-        """Added to each loss: [E], or a scalar if it mixes examples. It may call the model again."""
+        """Return a loss to add to the task loss. Called once per training micro-batch.
+
+        Args:
+            model: The model, set to the batch's task. It may be called again, as for a second dropout pass.
+            run: The forward pass just made. `run.scores` holds the logits, `[E, answers]`.
+
+        Returns:
+            One loss per example, `[E]`, or a scalar if the loss couples examples. Such a method must declare
+            the trait `mixes_examples`, so that DP-SGD refuses it.
+        """
         return 0.0
 
     def transform_gradients(self, model: "Model") -> None:
-        """May change the gradients, after any noise and before the optimiser sees them."""
+        """Change gradients in place. Called after clipping and DP-SGD's noise, just before the update.
+
+        A zeroth-order step has no gradients, and does not call it.
+
+        Args:
+            model: Each of `model.trained()` holds its gradient in `.grad`, or None if it was not used.
+        """
 
     def after(self, model: "Model", clock: Clock, forget: Callable[[nn.Parameter], None]) -> None:
-        """Runs when a step has updated the weights. `forget` clears a parameter's optimiser state."""
+        """React to an update of the weights. Called after each step.
+
+        Args:
+            model: The updated model.
+            clock: The position of the step just made.
+            forget: Clears a parameter's optimiser state, for a part that has re-initialised that parameter.
+        """
 
     def log_metrics(self) -> record.Json:
-        """Goes into the log's line for the step just made."""
+        """Return JSON values, by name, to add to the line of `log.jsonl` for the step just made."""
         return {}
 
     def finish(self, model: "Model", lesson: Lesson) -> None:
-        """Runs whenever training pauses or ends and the model is about to be scored."""
+        """Get the model ready for evaluation. Called whenever training pauses or ends before one.
+
+        Args:
+            model: The model as trained so far.
+            lesson: The training rows and their context.
+        """
 
     def predicting(self) -> AbstractContextManager[None]:
-        """Surrounds the passes over one set of rows. What adapts to those rows is put back at its end."""
+        """Return a context manager that surrounds the prediction of one set of rows.
+
+        A part that adapts to those rows must restore its state when the context exits.
+        """
         return nullcontext()
 
     def report(self, model: "Model", findings: Findings) -> None:
-        """Runs once, when the model has been scored."""
+        """Add figures or warnings to the run. Called once, after the model has been evaluated.
+
+        Args:
+            model: The trained model.
+            findings: The figures and warnings so far, which the hook changes in place.
+        """
 
     def merge(self, model: "Model") -> bool:
-        """Write the part's effect into the backbone's weights and stop editing, if that can be done."""
+        """Merge the part into the backbone's weights and stop editing its layers. Called before export.
+
+        Args:
+            model: The trained model. Pass each weight that changes to `model.backbone.mark_altered`.
+
+        Returns:
+            Whether the backbone now gives the same answers without the part. By default, that is true only of
+            a part with no parameters or buffers.
+        """
         return not self.state_dict()
 
     def state(self) -> dict[str, Tensor]:
-        """The live tensors that resuming needs and prediction does not."""
+        """Return, by name, the tensors that resuming needs and prediction does not.
+
+        They must be the live tensors, not copies, since resuming writes the checkpoint's values into them.
+        """
         return {}
 
 
 class Loss(Protocol):
+    """The training loss that a `Step` is given, which runs a forward pass and adds the parts' terms."""
+
     def __call__(
         self,
         batch: Batch,
@@ -265,15 +456,35 @@ class Loss(Protocol):
         weights: Weights | None = None,
         commit: bool = False,
     ) -> Tensor:
-        """[E], each example's task loss plus the parts' terms."""
+        """Run one forward pass and return each example's loss.
+
+        Args:
+            batch: A labelled micro-batch of E examples.
+            dropout: The seed of the dropout masks, or None to turn dropout off.
+            edits: Edits of layers for this pass only, by site.
+            weights: `weights(name, parameter)` returns the value to use in place of each trained parameter.
+            commit: Whether the pass may update buffers. Set it in one pass over each micro-batch.
+
+        Returns:
+            `[E]`, the weighted task loss plus the parts' terms.
+        """
 
 
-#: The rows of a step, as a function of the clock alone, so that resuming needs no state.
+#: Returns the examples of one step. It depends on the clock alone, so that resuming needs no sampler state.
 BatchSampler = Callable[[Clock], Sequence[Example]]
 
 
 class Step(ABC):
-    """Turns the micro-batches of one batch into one update."""
+    """An optimiser step, which turns the micro-batches of one batch into one update of the weights.
+
+    Attributes:
+        options: The validated instance of its `Spec.options`.
+        parameters: The trained parameters, by name.
+        rate: The peak learning rate. Any schedule is the step's to apply.
+        seed: The run's seed, from which the step derives any random draws.
+        model: The model, once `attach` has been called.
+        recipe: The run's resolved settings, once `attach` has been called.
+    """
 
     model: "Model"
     recipe: Recipe
@@ -285,29 +496,46 @@ class Step(ABC):
         self.seed = seed
 
     def attach(self, model: "Model", recipe: Recipe) -> None:
+        """Keep the `model` and the run's `recipe`. Called once, before the first step."""
         self.model, self.recipe = model, recipe
 
     @abstractmethod
     def __call__(self, loss: Loss, batches: Sequence[Batch], clock: Clock) -> Tensor | None:
-        """Update the parameters that require a gradient, and return the mean loss unless it is private.
+        """Update the parameters that require a gradient in this step.
 
-        Under `torchrun`, `batches` are this process's share, and may be none: see `core.team`.
+        Args:
+            loss: Runs a forward pass on a micro-batch, and returns its examples' losses, `[E]`.
+            batches: The micro-batches of the step, for gradient accumulation. Under `torchrun` they are this
+                rank's, and there may be none: see `core.distributed`.
+            clock: The position of this step.
+
+        Returns:
+            The mean loss over the batch as a scalar, or None if it must not be logged, as under DP-SGD.
         """
 
     def measure_rate(self, loss: Loss, batches: Sequence[Batch]) -> float:
-        """The default rate of a step that has the trait `measured_rate`. It must change no weight."""
+        """Measure a default learning rate. Called only on a step with the trait `measured_rate`.
+
+        Args:
+            loss: The training loss, as in `__call__`.
+            batches: Micro-batches of training rows. The measurement must change no weight.
+
+        Returns:
+            The learning rate to use when `--lr` is not given.
+        """
         raise NotImplementedError
 
     def forget(self, parameter: nn.Parameter) -> None:  # noqa: B027
-        """Drop whatever past steps have left behind for `parameter`."""
+        """Clear the optimiser state of `parameter`, such as its momentum."""
 
     def report(self, findings: Findings) -> None:  # noqa: B027
-        """Runs once, after the last step."""
+        """Add figures or warnings to `findings`. Called once, after the last step."""
 
     def state(self) -> dict[str, Tensor]:
-        """What resuming needs."""
+        """Return, by name, the tensors that a checkpoint must hold, such as an optimiser's moments."""
         return {}
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
+        """Load what `state` returned from a checkpoint. By default it is copied into the live tensors."""
         for name, tensor in self.state().items():
             tensor.copy_(state[name])

@@ -1,4 +1,4 @@
-"""The peak memory of one run, in a process that may have made others before it or make others inside it."""
+"""Measure the peak memory of one run, in a process that may make other runs before it or inside it."""
 
 import gc
 import re
@@ -103,7 +103,7 @@ class _Meter:
                 measurement.cuda = max(measurement.cuda, torch.cuda.max_memory_allocated(measurement.device))
 
     def _release_memory(self, device: torch.device) -> None:
-        """An earlier run's model has reference cycles, so it stays in memory until it is collected."""
+        """Free what earlier runs left behind. Their models have reference cycles, so that may take a GC."""
 
         def in_use() -> int:
             release_freed_memory()
@@ -149,6 +149,7 @@ def _resident() -> int:
 
 
 def _lifetime_peak() -> int:
+    """Return the peak RSS of the process since it started, in bytes."""
     if sys.platform == "win32":
         return psutil.Process().memory_info().peak_wset
     import resource

@@ -1,4 +1,4 @@
-"""Randomness as a function of the seed and a purpose, so that nothing depends on what ran before."""
+"""Derive each random stream from the seed and a purpose, so that none depends on what ran before."""
 
 import hashlib
 from collections.abc import Iterator
@@ -10,17 +10,18 @@ _CPU = torch.device("cpu")
 
 
 def derive(*purpose: object) -> int:
-    """A seed for `purpose`, such as `derive(seed, "dropout", step)`."""
+    """Return a 63-bit seed that is a hash of `purpose`, as in `derive(seed, "dropout", step)`."""
     return int.from_bytes(hashlib.blake2b(repr(purpose).encode(), digest_size=8).digest()) >> 1
 
 
 def generator(*purpose: object, device: torch.device = _CPU) -> torch.Generator:
+    """Return a torch generator on `device`, seeded with `derive(*purpose)`."""
     return torch.Generator(device).manual_seed(derive(*purpose))
 
 
 @contextmanager
 def seeded(seed: int, device: torch.device = _CPU) -> Iterator[None]:
-    """Seed the global generators, which dropout and initialisers use, and put them back afterwards."""
+    """Seed torch's global generators, which dropout and initialisers use, and restore them afterwards."""
     accelerators = [] if device.type == "cpu" else [device]
     with torch.random.fork_rng(accelerators, device_type=device.type):
         torch.default_generator.manual_seed(seed)

@@ -1,4 +1,4 @@
-"""Running a model at other weights, without a second copy and without touching the first."""
+"""Run a model with other values for its weights, without copying the model or changing its weights."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -7,29 +7,30 @@ from typing import Any
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-_QUESTIONS = frozenset({"__get__", "__hash__", "dim", "is_floating_point", "numel", "size"})
+_METADATA_QUERIES = frozenset({"__get__", "__hash__", "dim", "is_floating_point", "numel", "size"})
 
 
 class Substitute(ABC):
-    """A value that is cheaper to use than to write out."""
+    """A lazy value for a weight, which embeddings and linear layers can use without materialising it."""
 
     @abstractmethod
-    def whole(self) -> Tensor: ...
+    def materialize(self) -> Tensor:
+        """Return the value as an ordinary tensor."""
 
     @abstractmethod
     def rows(self, ids: Tensor) -> Tensor:
-        """`whole()[ids]`"""
+        """Return `materialize()[ids]`, as an embedding look-up would."""
 
     @abstractmethod
     def linear(self, x: Tensor, bias: Tensor | None, *, transposed: bool) -> Tensor:
-        """`x Wᵀ + bias`, or `x W + bias` for a layer that is stored `transposed`, as GPT-2's are."""
+        """Return `x Wᵀ + bias`, or `x W + bias` for a weight that is stored `transposed`, as GPT-2's are."""
 
 
 class Substitution(TorchFunctionMode):
-    """Hands each torch operation `weights(name, parameter)` in place of a parameter.
+    """A context in which each torch operation gets `weights(name, parameter)` in place of a parameter.
 
-    Acting on operations, not modules, also catches a weight that is tied or is read outside its own
-    module. Each substitute lives for one operation.
+    Because it acts on operations, it also catches a weight that is tied or is read outside its module. Each
+    substitute lives for one operation.
     """
 
     def __init__(
@@ -48,35 +49,35 @@ class Substitution(TorchFunctionMode):
         if not self._holds_parameter(args) and not self._holds_parameter(kwargs.values()):
             return func(*args, **kwargs)
         operation = getattr(func, "__name__", "")
-        if operation in _QUESTIONS:
-            answer = func(*args, **kwargs)
-            if not isinstance(answer, Tensor):  # A shape or a dtype is not worth a substitute.
-                return answer
-        swapped = [self._swap(value) for value in args]
-        match operation, swapped:
+        if operation in _METADATA_QUERIES:
+            result = func(*args, **kwargs)
+            if not isinstance(result, Tensor):  # A substitute has the same shape and dtype.
+                return result
+        replaced = [self._replace(value) for value in args]
+        match operation, replaced:
             case "embedding", [Tensor() as ids, Substitute() as table]:
                 return table.rows(ids)
             case "linear" | "_linear_pointwise", [Tensor() as x, Substitute() as weight, *rest]:
-                bias = rest[0] if rest else self._swap(kwargs.get("bias"))
-                return weight.linear(x, _written_out(bias), transposed=False)
+                bias = rest[0] if rest else self._replace(kwargs.get("bias"))
+                return weight.linear(x, _materialized(bias), transposed=False)
             case "addmm", [bias, Tensor() as x, Substitute() as weight] if not kwargs:
-                return weight.linear(x, _written_out(bias), transposed=True)
-        named = {key: _written_out(self._swap(value)) for key, value in kwargs.items()}
-        return func(*map(_written_out, swapped), **named)
+                return weight.linear(x, _materialized(bias), transposed=True)
+        named = {key: _materialized(self._replace(value)) for key, value in kwargs.items()}
+        return func(*map(_materialized, replaced), **named)
 
     def _holds_parameter(self, values: Iterable[Any]) -> bool:
-        """Asked of every operation, most of which hold none."""
+        """Return whether any of `values` is a substituted parameter. This runs for every operation."""
         for value in values:
             if id(value) in self._names or (type(value) in (list, tuple) and self._holds_parameter(value)):
                 return True
         return False
 
-    def _swap(self, value: Any) -> Any:
+    def _replace(self, value: Any) -> Any:
         if type(value) in (list, tuple):
-            return type(value)(_written_out(self._swap(item)) for item in value)
+            return type(value)(_materialized(self._replace(item)) for item in value)
         name = self._names.get(id(value))
         return value if name is None else self._weights(name, value)
 
 
-def _written_out(value: Any) -> Any:
-    return value.whole() if isinstance(value, Substitute) else value
+def _materialized(value: Any) -> Any:
+    return value.materialize() if isinstance(value, Substitute) else value

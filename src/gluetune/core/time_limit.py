@@ -1,4 +1,4 @@
-"""The clock of `--time-limit`, and the refusal of work that could not end within it."""
+"""Keep track of `--time-limit`, and refuse work that could not end within it."""
 
 import math
 import time
@@ -10,13 +10,14 @@ from typing import NamedTuple
 from gluetune.errors import UsageError
 
 # Estimates are rough, so work is refused only if it would overrun by more than this.
-_GRACE_SECONDS, _GRACE_SHARE = 2.0, 0.05
+_GRACE_SECONDS, _GRACE_FRACTION = 2.0, 0.05
 # A suggested limit must still be enough on the next try, when the machine may be slower.
 _SUGGESTION_MARGIN = 1.5
 
 
 class TimeLimit(NamedTuple):
-    #: When the command began, by `time.monotonic`.
+    """A limit of `seconds` on a command that `started` at a time of `time.monotonic`."""
+
     started: float
     seconds: float
 
@@ -36,12 +37,12 @@ class TimeLimit(NamedTuple):
             remedy: What would help besides more time.
         """
         left = max(0.0, self.seconds - self.elapsed)
-        if seconds > left + _GRACE_SECONDS + _GRACE_SHARE * self.seconds:
+        if seconds > left + _GRACE_SECONDS + _GRACE_FRACTION * self.seconds:
             raise UsageError(
                 "no_time",
-                f"{work} would take about {_spelled(seconds)} on this machine, and the time limit of "
-                f"{_spelled(self.seconds)} does not leave that much. Give --time-limit "
-                f"{_spelled(_SUGGESTION_MARGIN * (self.elapsed + enough))}, or {remedy}.",
+                f"{work} would take about {_duration(seconds)} on this machine, and the time limit of "
+                f"{_duration(self.seconds)} does not leave that much. Give --time-limit "
+                f"{_duration(_SUGGESTION_MARGIN * (self.elapsed + enough))}, or {remedy}.",
             )
 
 
@@ -50,7 +51,7 @@ _enforced: ContextVar[TimeLimit | None] = ContextVar("time_limit", default=None)
 
 @contextmanager
 def enforcing(limit: TimeLimit | None) -> Iterator[None]:
-    """Inside, a long pass over rows is refused as soon as it is clear that it would outlast `limit`."""
+    """Apply `limit` to inference in this block, which is refused once it is clear that it would overrun."""
     token = _enforced.set(limit)
     try:
         yield
@@ -59,10 +60,11 @@ def enforcing(limit: TimeLimit | None) -> Iterator[None]:
 
 
 def enforced() -> TimeLimit | None:
+    """Return the limit of the enclosing `enforcing` block, if there is one."""
     return _enforced.get()
 
 
-def _spelled(seconds: float) -> str:
+def _duration(seconds: float) -> str:
     """Return a duration as `--time-limit` takes it, rounded up."""
     size, unit = (3600, "h") if seconds > 3 * 3600 else (60, "m") if seconds > 180 else (1, "s")
     return f"{math.ceil(round(seconds / size, 1))}{unit}"

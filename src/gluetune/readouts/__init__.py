@@ -1,1 +1,1 @@
-"""How a task is put to a backbone, and how its outputs become an answer."""
+"""Readouts, which tokenise a task's examples for a backbone and turn its outputs into answers."""

@@ -1,4 +1,4 @@
-"""The kinds of answer: one of several, any of several, or a number."""
+"""The losses and predictions for each kind of label: one class, several classes or a number."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,7 +13,7 @@ from gluetune.core.interfaces import ABSENT, Answer
 from gluetune.tasks.task import Example, Prediction, Task
 
 # A probability that has been rounded to 0 or 1 would stand for an infinite score.
-_LEAST_CHANCE = 1e-7
+_MIN_PROBABILITY = 1e-7
 
 
 def _kl(scores: Tensor, target: Tensor) -> Tensor:
@@ -22,9 +22,10 @@ def _kl(scores: Tensor, target: Tensor) -> Tensor:
 
 
 class Decision(Answer):
-    """Named answers. Probabilities come from `scores / temperature + shift`, and decisions add `offsets`.
+    """The base class of answers that are named classes, which holds their calibration.
 
-    The offsets are the logarithms of class weights or, with several labels, the negated thresholds.
+    Probabilities come from `scores / temperature + shift`, and decisions also add `offsets`. The offsets are
+    the logarithms of class weights or, with several labels, the negated thresholds.
     """
 
     temperature: Tensor
@@ -39,39 +40,40 @@ class Decision(Answer):
         self.register_buffer("offsets", torch.zeros(len(task.classes) or 1))
 
     def gold(self, examples: Sequence[Example]) -> Tensor:
-        """[E, answers], true at each example's right answers."""
+        """Return a mask, `[E, answers]`, that is true at each example's correct answers."""
         widest = max(len(self.task.answers(example)) for example in examples)
-        marks = np.zeros((len(examples), widest), dtype=bool)
-        for row, example in zip(marks, examples, strict=True):
-            right = example.label if isinstance(example.label, tuple) else (example.label,)
+        mask = np.zeros((len(examples), widest), dtype=bool)
+        for row, example in zip(mask, examples, strict=True):
+            correct = example.label if isinstance(example.label, tuple) else (example.label,)
             names = self.task.answers(example)
-            row[: len(names)] = [name in right for name in names]
-        return torch.from_numpy(marks)
+            row[: len(names)] = [name in correct for name in names]
+        return torch.from_numpy(mask)
 
-    def _chances(self, predictions: Sequence[Prediction], examples: Sequence[Example]) -> Tensor:
-        """[E, answers], matched by name, and NaN for the answers that an example does not have."""
+    def _probabilities(self, predictions: Sequence[Prediction], examples: Sequence[Example]) -> Tensor:
+        """Return the predicted probabilities, `[E, answers]`, with NaN for answers an example lacks."""
         rows = [
-            torch.tensor([(each.probabilities or {})[name] for name in self.task.answers(example)])
-            for each, example in zip(predictions, examples, strict=True)
+            torch.tensor([(given.probabilities or {})[name] for name in self.task.answers(example)])
+            for given, example in zip(predictions, examples, strict=True)
         ]
         return nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=torch.nan)
 
     def calibrated(self, scores: Tensor) -> Tensor:
+        """Return `scores` with the fitted temperature and shift applied."""
         return scores / self.temperature.to(scores.device) + self.shift.to(scores.device)
 
 
 class OneOf(Decision):
-    """A class, a choice or an entity. Where several are right, any of them will do."""
+    """Picks one class, choice or entity by softmax. If several are correct, the loss accepts any of them."""
 
     def loss(self, scores: Tensor, gold: Tensor) -> Tensor:
-        right = scores.log_softmax(-1).masked_fill(~gold, ABSENT)
-        return -right.logsumexp(-1) * gold.any(-1)
+        correct = scores.log_softmax(-1).masked_fill(~gold, ABSENT)
+        return -correct.logsumexp(-1) * gold.any(-1)
 
     def distance(self, scores: Tensor, target: Tensor) -> Tensor:
         return _kl(scores, target)
 
     def scores_for(self, predictions: Sequence[Prediction], examples: Sequence[Example]) -> Tensor:
-        logits = self._chances(predictions, examples).clamp(min=_LEAST_CHANCE).log()
+        logits = self._probabilities(predictions, examples).clamp(min=_MIN_PROBABILITY).log()
         return (logits - logits.nanmean(-1, keepdim=True)).nan_to_num(ABSENT)
 
     def predictions(self, scores: Tensor, examples: Sequence[Example]) -> list[Prediction]:
@@ -85,18 +87,20 @@ class OneOf(Decision):
 
 
 class AnyOf(Decision):
-    """Several labels per row, each decided on its own. A row is as sure as its least sure decision."""
+    """Decides each label by a sigmoid (multi-label). A row's confidence is that of its least sure label."""
 
     def loss(self, scores: Tensor, gold: Tensor) -> Tensor:
-        each = nn.functional.binary_cross_entropy_with_logits(scores, gold.to(scores.dtype), reduction="none")
-        return each.sum(-1)
+        losses = nn.functional.binary_cross_entropy_with_logits(
+            scores, gold.to(scores.dtype), reduction="none"
+        )
+        return losses.sum(-1)
 
     def distance(self, scores: Tensor, target: Tensor) -> Tensor:
         yes_or_no = (torch.stack([logits, torch.zeros_like(logits)], -1) for logits in (scores, target))
         return _kl(*yes_or_no).sum(-1)
 
     def scores_for(self, predictions: Sequence[Prediction], examples: Sequence[Example]) -> Tensor:
-        return self._chances(predictions, examples).logit(_LEAST_CHANCE)
+        return self._probabilities(predictions, examples).logit(_MIN_PROBABILITY)
 
     def predictions(self, scores: Tensor, examples: Sequence[Example]) -> list[Prediction]:
         logits, names = self.calibrated(scores), self.task.classes
@@ -111,7 +115,7 @@ class AnyOf(Decision):
 
 
 class Number(Answer):
-    """A score of 0 is `centre` and a score of 1 lies `unit` above it, so one rate suits any scale."""
+    """Predicts a number as `centre + unit * score`, so that one learning rate suits labels of any scale."""
 
     def __init__(self, centre: float = 0.0, unit: float = 1.0) -> None:
         super().__init__()
@@ -120,6 +124,7 @@ class Number(Answer):
 
     @classmethod
     def within(cls, low: float, high: float) -> "Number":
+        """Return the scaling that maps labels from `low` to `high` onto scores from -2 to 2."""
         return cls((low + high) / 2, (high - low) / 4 or 1.0)
 
     def gold(self, examples: Sequence[Example]) -> Tensor:
@@ -139,19 +144,19 @@ class Number(Answer):
 
 
 class NumberInWords(Answer):
-    """Each word stands for one of `values`, and the prediction is their mean under the model."""
+    """Predicts a number as the expectation over label words, each of which stands for one of `values`."""
 
     def __init__(self, values: Sequence[float], *, rounded: bool) -> None:
-        """A label is shared between the two nearest words, or if `rounded` given to the nearer."""
+        """Split each label between the two nearest words or, if `rounded`, give it to the nearer."""
         super().__init__()
         self.values = np.array(values)
         self.rounded = rounded
 
     def gold(self, examples: Sequence[Example]) -> Tensor:
         ranks = np.arange(len(self.values))
-        places = np.interp([cast(float, example.label) for example in examples], self.values, ranks)
-        places = places.round() if self.rounded else places
-        return torch.from_numpy((1 - abs(places[:, None] - ranks)).clip(0)).float()
+        positions = np.interp([cast(float, example.label) for example in examples], self.values, ranks)
+        positions = positions.round() if self.rounded else positions
+        return torch.from_numpy((1 - abs(positions[:, None] - ranks)).clip(0)).float()
 
     def loss(self, scores: Tensor, gold: Tensor) -> Tensor:
         return nn.functional.kl_div(scores.log_softmax(-1), gold.to(scores.dtype), reduction="none").sum(-1)
@@ -160,17 +165,18 @@ class NumberInWords(Answer):
         return _kl(scores, target)
 
     def scores_for(self, predictions: Sequence[Prediction], examples: Sequence[Example]) -> Tensor:
-        return self.gold(_as_labels(predictions, examples)).clamp(min=_LEAST_CHANCE).log()
+        return self.gold(_as_labels(predictions, examples)).clamp(min=_MIN_PROBABILITY).log()
 
     def predictions(self, scores: Tensor, examples: Sequence[Example]) -> list[Prediction]:
         return [Prediction(mean) for mean in (scores.softmax(-1).cpu().numpy() @ self.values).tolist()]
 
 
 def _as_labels(predictions: Sequence[Prediction], examples: Sequence[Example]) -> list[Example]:
-    return [replace(row, label=each.prediction) for each, row in zip(predictions, examples, strict=True)]
+    return [replace(row, label=given.prediction) for given, row in zip(predictions, examples, strict=True)]
 
 
 def answer_for(task: Task) -> Answer:
+    """Return the default `Answer` for the task's kind of label."""
     if task.kind == "number":
         return Number.within(*task.bounds) if task.bounds else Number()
     return AnyOf(task) if task.kind == "multilabel" else OneOf(task)

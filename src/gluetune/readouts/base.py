@@ -1,4 +1,4 @@
-"""What the readouts share."""
+"""The base classes of the readouts."""
 
 from torch import Tensor
 
@@ -12,7 +12,7 @@ from gluetune.tasks.task import Task
 
 
 class TaskReadout(Readout):
-    """It gives the task's usual kind of answer, unless a subclass sets another."""
+    """A readout whose `answer` suits its task's kind of label, unless a subclass sets another."""
 
     def __init__(self, task: Task) -> None:
         super().__init__()
@@ -21,7 +21,7 @@ class TaskReadout(Readout):
 
 
 class TransformerReadout(TaskReadout):
-    """Makes lines for a pretrained transformer, and reads the outputs that `top` names."""
+    """A readout that tokenises for a pretrained transformer, and reads the outputs that `top` names."""
 
     top: Top
 
@@ -34,7 +34,7 @@ class TransformerReadout(TaskReadout):
         open_ended: bool = False,
         separator: str = "",
     ) -> None:
-        """The keywords are those of `SequenceBuilder`."""
+        """Set up tokenisation within `max_length`. The keywords are passed to `SequenceBuilder`."""
         super().__init__(task)
         self._pretrained = pretrained
         self._lines = SequenceBuilder(
@@ -49,10 +49,9 @@ class TransformerReadout(TaskReadout):
 
 
 def picked_scores(values: Tensor, batch: Batch, answers: int) -> Tensor:
-    """[E, answers], the weighted sums of `values` that the batch's picks name."""
+    """Return logits, `[E, answers]`, as the weighted sums of `values` that the batch's `Pick`s name."""
     example, answer, row, column = batch.columns["picks"]
-    shares = values[row, column] * batch.columns["pick_weights"]
+    terms = values[row, column] * batch.columns["pick_weights"]
     scores = values.new_full((len(batch) * answers,), ABSENT)
-    return scores.scatter_reduce(0, example * answers + answer, shares, "sum", include_self=False).view(
-        -1, answers
-    )
+    scores = scores.scatter_reduce(0, example * answers + answer, terms, "sum", include_self=False)
+    return scores.view(-1, answers)

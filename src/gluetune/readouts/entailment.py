@@ -1,4 +1,4 @@
-"""Classes from their names alone, through a natural language inference model (Yin et al. 2019)."""
+"""Zero-shot classification from class names, with a natural language inference model (Yin et al. 2019)."""
 
 from collections.abc import Sequence
 from copy import deepcopy
@@ -16,7 +16,10 @@ from gluetune.tasks.task import Example, Task
 
 
 class Entailment(TransformerReadout):
-    """A class's score is the logit of entailment. With several labels, that of contradiction is taken off."""
+    """Scores each class by the logit that the text entails a hypothesis about that class.
+
+    In a multi-label task, the logit of contradiction is subtracted.
+    """
 
     top = "classifier"
 
@@ -28,13 +31,11 @@ class Entailment(TransformerReadout):
         max_length: int,
         words: Sequence[str] = (),
     ) -> None:
-        """`words` go into the hypotheses, in place of the class names."""
+        """Build a hypothesis for each class, from its name or else from the matching one of `words`."""
         super().__init__(task, pretrained, max_length)
         templates.check(options.hypothesis, ())
-        self._hypotheses = [
-            self._hypothesis(options, word)
-            for word in words or [name.replace("_", " ") for name in task.classes]
-        ]
+        words = words or [name.replace("_", " ") for name in task.classes]
+        self._hypotheses = [self._hypothesis(options, word) for word in words]
         labels = [label.casefold() for label in pretrained.labels]
         self.entailed = labels.index("entailment")
         self._signs = {self.entailed: 1.0}
@@ -43,7 +44,7 @@ class Entailment(TransformerReadout):
             self._signs[against] = -1.0
 
     def _hypothesis(self, options: EntailmentOptions, word: str) -> list[templates.Piece]:
-        """Return the statement about one class. None of it is a field, so none of it is ever cut."""
+        """Return the hypothesis about one class, as template text that is never truncated."""
         pieces = templates.render(options.hypothesis, Example("", {}), word)
         marked = self._lines.with_special_tokens(pieces) if options.special_tokens else pieces
         joined: list[templates.Piece] = []
@@ -57,18 +58,14 @@ class Entailment(TransformerReadout):
 
     def encode(self, examples: Sequence[Example]) -> list[Encoded]:
         premises = (templates.render(" ".join(self.task.inputs), example) for example in examples)
-        made = iter(
-            self._lines.make([[premise, claim] for premise in premises for claim in self._hypotheses])
-        )
-        classes = range(len(self._hypotheses))
-        picks = [
-            Pick(answer, answer, column, sign) for answer in classes for column, sign in self._signs.items()
-        ]
+        pairs = [[premise, hypothesis] for premise in premises for hypothesis in self._hypotheses]
+        made, classes = iter(self._lines.make(pairs)), len(self._hypotheses)
+        picks = [Pick(i, i, column, sign) for i in range(classes) for column, sign in self._signs.items()]
         encoded = []
         for example in examples:
-            own = list(islice(made, len(classes)))
-            lines = [each.lines[0] for each in own]
-            encoded.append(Encoded(example, lines, picks=picks, cut=any(each.cut for each in own)))
+            by_class = list(islice(made, classes))
+            source = [windows[0] for windows, _ in by_class]
+            encoded.append(Encoded(example, source, picks=picks, cut=any(cut for _, cut in by_class)))
         return encoded
 
     def forward(self, outputs: Tensor, batch: Batch) -> Tensor:

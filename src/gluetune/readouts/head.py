@@ -1,4 +1,4 @@
-"""A linear layer over a summary of each line."""
+"""The classification head: a linear layer on a pooled representation of each sequence."""
 
 from collections.abc import Mapping, Sequence
 from itertools import islice
@@ -16,16 +16,16 @@ from gluetune.readouts.options import HeadOptions
 from gluetune.tasks.task import Example, Task
 from gluetune.tasks.templates import render
 
-_INITIAL_SPREAD = 0.02
+_INIT_STD = 0.02
 
 
 class LinearReadout(TaskReadout):
-    """A readout that ends in one linear layer, which can therefore be solved for."""
+    """A readout that ends in one linear layer, which `probe` can fit in place of gradient descent."""
 
     layer: nn.Linear
 
     def features(self, model: Model, examples: Sequence[Example]) -> Any:
-        """[E, inputs], what the layer is given, as a NumPy array or a SciPy sparse one."""
+        """Return the layer's inputs for `examples`, `[E, inputs]`, as a NumPy or a SciPy sparse array."""
         layer = self.layer
         self.add_module("layer", nn.Identity())
         try:
@@ -35,7 +35,7 @@ class LinearReadout(TaskReadout):
 
 
 class Head(TransformerReadout, LinearReadout):
-    """One line gives the score of every class, or each choice gets a line and one score."""
+    """Scores all classes from one sequence or, in a multiple-choice task, each choice from its own."""
 
     def __init__(self, options: HeadOptions, task: Task, pretrained: Pretrained, max_length: int) -> None:
         super().__init__(task, pretrained, max_length, separator=options.separator)
@@ -48,44 +48,45 @@ class Head(TransformerReadout, LinearReadout):
         if self.options.pooling == "mean":
             self.layer = _new_layer(self._pretrained.width, outputs, bias=True)
         else:
-            stock = backbone.last_layer
-            self.layer = _new_layer(stock.in_features, outputs, bias=stock.bias is not None)
-            self._take_rows(stock.state_dict(), self._pretrained.labels)
+            pretrained = backbone.last_layer
+            self.layer = _new_layer(pretrained.in_features, outputs, bias=pretrained.bias is not None)
+            self._copy_rows(pretrained.state_dict(), self._pretrained.labels)
             for parameter in backbone.head_weights().values():
                 parameter.requires_grad_(self.options.trains == "all")
         self.layer.requires_grad_(self.options.trains != "none")
 
     def keep_stock_layer(self, backbone: Any) -> None:
-        """Answer exactly as the checkpoint's own head does."""
+        """Use the checkpoint's final layer as it is, to answer exactly as the checkpoint does."""
         self.layer = backbone.last_layer
         if self.task.kind == "number":
             self.answer = Number()
 
     def continue_from(self, task: Task, saved: Mapping[str, Tensor], prefix: str) -> None:
-        """Start from the head that a run learned for `task`, where its outputs mean the same as ours."""
+        """Copy the head that an earlier run learned, wherever its outputs mean the same as this one's.
+
+        Args:
+            task: The earlier run's task.
+            saved: That run's saved weights.
+            prefix: The prefix of its readout's keys in `saved`.
+        """
         layer = {name: saved[f"{prefix}layer.{name}"] for name in self.layer.state_dict()}
         if task.kind != self.task.kind:
             return
         if task.kind in ("class", "multilabel"):
-            self._take_rows(layer, task.classes, partly=bool(task.columns and self.task.columns))
+            self._copy_rows(layer, task.classes, partly=bool(task.columns and self.task.columns))
             return
-        if isinstance(self.answer, Number):  # The same function, in this task's unit and about its centre.
-            ours, theirs = self.answer, Number.within(*task.bounds) if task.bounds else Number()
-            layer = {name: values * theirs.unit / ours.unit for name, values in layer.items()}
+        if isinstance(self.answer, Number):  # Keep the predictions, although the two tasks' scales differ.
+            new, old = self.answer, Number.within(*task.bounds) if task.bounds else Number()
+            layer = {name: values * old.unit / new.unit for name, values in layer.items()}
             if "bias" in layer:
-                layer["bias"] += (theirs.centre - ours.centre) / ours.unit
+                layer["bias"] += (old.centre - new.centre) / new.unit
         self.layer.load_state_dict(layer)
 
-    def _take_rows(
-        self, layer: Mapping[str, Tensor], classes: Sequence[str], *, partly: bool = False
-    ) -> None:
-        """Copy the rows of `layer` by class name: all of them or, with `partly`, as many as match."""
+    def _copy_rows(self, layer: Mapping[str, Tensor], classes: Sequence[str], partly: bool = False) -> None:
+        """Copy `layer`'s rows by class name, if every class matches or, with `partly`, for those that do."""
         row_of = {name.casefold(): row for row, name in enumerate(classes)}
-        known = {
-            row: row_of[name.casefold()]
-            for row, name in enumerate(self.task.classes)
-            if name.casefold() in row_of
-        }
+        names = (name.casefold() for name in self.task.classes)
+        known = {row: row_of[name] for row, name in enumerate(names) if name in row_of}
         if known and (partly or len(known) == len(self.task.classes)) and not self._by_choice:
             for name, values in self.layer.state_dict().items():
                 values[list(known)] = layer[name][list(known.values())].to(values)
@@ -94,16 +95,16 @@ class Head(TransformerReadout, LinearReadout):
         choices = [example.choices if self._by_choice else ("",) for example in examples]
         texts = [
             [render(template, example, choice) for template in self.task.inputs]
-            for example, own in zip(examples, choices, strict=True)
-            for choice in own
+            for example, row_choices in zip(examples, choices, strict=True)
+            for choice in row_choices
         ]
         made = iter(self._lines.make(texts, windows=self.options.chunks))
         encoded = []
-        for example, own in zip(examples, choices, strict=True):
+        for example, row_choices in zip(examples, choices, strict=True):
             source: list[TokenSequence] = []
             picks: list[Pick] = []
             any_cut = False
-            for choice, (windows, cut) in enumerate(islice(made, len(own))):
+            for choice, (windows, cut) in enumerate(islice(made, len(row_choices))):
                 picks += [Pick(choice, len(source) + at, 0, 1 / len(windows)) for at in range(len(windows))]
                 source += windows
                 any_cut |= cut
@@ -111,20 +112,20 @@ class Head(TransformerReadout, LinearReadout):
         return encoded
 
     def line_of(self, segments: Sequence[Sequence[int]]) -> TokenSequence:
-        """From tokens that were made elsewhere."""
-        return self._lines.fitted(segments)
+        """Return the input sequence for one or two segments that were tokenised elsewhere."""
+        return self._lines.truncate(segments)
 
     def forward(self, outputs: Tensor, batch: Batch) -> Tensor:
         scores = self.layer(outputs)
         if self._by_choice:
             return picked_scores(scores, batch, max(len(example.choices) for example in batch.examples))
-        example, shares = batch.columns["picks"][0], batch.columns["pick_weights"][:, None]
-        return scores.new_zeros(len(batch), scores.shape[1]).index_add(0, example, scores * shares)
+        example, weights = batch.columns["picks"][0], batch.columns["pick_weights"][:, None]
+        return scores.new_zeros(len(batch), scores.shape[1]).index_add(0, example, scores * weights)
 
 
 def _new_layer(inputs: int, outputs: int, *, bias: bool) -> nn.Linear:
     layer = nn.Linear(inputs, outputs, bias=bias)
-    nn.init.normal_(layer.weight, std=_INITIAL_SPREAD)
+    nn.init.normal_(layer.weight, std=_INIT_STD)
     if bias:
         nn.init.zeros_(layer.bias)
     return layer

@@ -1,7 +1,8 @@
-"""A model's own pretraining task on unlabelled text: hidden tokens, next tokens or hidden spans."""
+"""Readouts that continue a model's pretraining on unlabelled text, with its original objective."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,17 +20,20 @@ from gluetune.recipes.spec import Options
 from gluetune.tasks.task import Example, Task
 from gluetune.tasks.templates import Piece
 
-#: The tag that, with a row's id, decides which of its tokens are hidden.
+#: The name of the tag that, together with a row's id, seeds which of its tokens are masked.
 DRAW = "draw"
 
-_HIDDEN_SHARE = 0.15
+_CORRUPTED_FRACTION = 0.15
 _MASKED, _SWAPPED = 0.8, 0.1
-_SPAN = 3
+_MEAN_SPAN = 3
 _SENTINELS = 100
+
+#: The source sequence, the decoder's sequence if there is one, and the target token at each position read.
+Corrupted = tuple[TokenSequence, list[TokenSequence], Sequence[int]]
 
 
 class Likelihood(Number):
-    """A text's score is the mean log-probability of the tokens that the model had to guess."""
+    """Treats a text's score as the mean log-probability of its target tokens, and maximises that."""
 
     def gold(self, examples: Sequence[Example]) -> Tensor:
         return torch.zeros(len(examples))
@@ -39,6 +43,8 @@ class Likelihood(Number):
 
 
 class LanguageModel(TransformerReadout):
+    """The base class of readouts that hide some of a text's tokens and score the model on predicting them."""
+
     def __init__(self, task: Task, pretrained: Pretrained, max_length: int) -> None:
         super().__init__(task, pretrained, max_length)
         self.answer = Likelihood()
@@ -48,102 +54,97 @@ class LanguageModel(TransformerReadout):
         return self._pretrained.load(self.top, new_head=True)
 
     def attach(self, backbone: Backbone) -> None:
-        """A sentence encoder is often saved without this head. What it lacks is learned along the way."""
+        """Train any language-model head weights that the checkpoint lacks, as a sentence encoder's may."""
         for name in backbone.altered:
             backbone.weights()[name].requires_grad_(True)
 
     def encode(self, examples: Sequence[Example]) -> list[Encoded]:
         made = self._lines.make([[[Piece(example.fields["text"].strip(), "text")]] for example in examples])
         encoded = []
-        for example, ((line,), cut) in zip(examples, made, strict=True):
-            draws = np.random.default_rng(derive(example.id, (example.tags or {}).get(DRAW)))
-            source, target, wanted = self._hide(line, draws)
-            picks = [Pick(0, row, token, 1 / len(wanted)) for row, token in enumerate(wanted)]
+        for example, ((text,), cut) in zip(examples, made, strict=True):
+            rng = np.random.default_rng(derive(example.id, (example.tags or {}).get(DRAW)))
+            source, target, labels = self._corrupt(text, rng)
+            picks = [Pick(0, row, token, 1 / len(labels)) for row, token in enumerate(labels)]
             encoded.append(Encoded(example, [source], target, picks, cut))
         return encoded
 
     def forward(self, outputs: Tensor, batch: Batch) -> Tensor:
         return picked_scores(outputs.log_softmax(-1), batch, 1)
 
-    def _words(self, line: TokenSequence) -> list[int]:
-        """The positions that hold text."""
-        return [at for at, token in enumerate(line.ids) if token not in self._special] or [0]
+    def _text_positions(self, text: TokenSequence) -> list[int]:
+        """Return the positions that are not special tokens, or the first one if all are."""
+        return [at for at, token in enumerate(text.ids) if token not in self._special] or [0]
 
     @abstractmethod
-    def _hide(
-        self, line: TokenSequence, draws: np.random.Generator
-    ) -> tuple[TokenSequence, list[TokenSequence], Sequence[int]]:
-        """The source line, any decoder's line, and the token that is wanted at each position read."""
+    def _corrupt(self, text: TokenSequence, rng: np.random.Generator) -> Corrupted:
+        """Hide some tokens of `text`, and return the model's inputs with the tokens to predict."""
 
 
-class HiddenTokens(LanguageModel):
-    """BERT's: of 15% of the tokens, eight in ten are masked, one is swapped at random and one is kept."""
+class MaskedLM(LanguageModel):
+    """Predicts 15% of the tokens, as BERT does: 80% of those are masked, 10% swapped and 10% left alone."""
 
     top = "masked"
 
-    def _hide(
-        self, line: TokenSequence, draws: np.random.Generator
-    ) -> tuple[TokenSequence, list[TokenSequence], Sequence[int]]:
-        tokenizer, words, ids = self._lines.tokenizer, self._words(line), list(line.ids)
-        hidden = sorted(draws.choice(words, _how_many(len(words)), replace=False).tolist())
-        for at, chance in zip(hidden, draws.random(len(hidden)), strict=True):
+    def _corrupt(self, text: TokenSequence, rng: np.random.Generator) -> Corrupted:
+        tokenizer, words, ids = self._lines.tokenizer, self._text_positions(text), list(text.ids)
+        masked = sorted(rng.choice(words, _num_corrupted(len(words)), replace=False).tolist())
+        for at, chance in zip(masked, rng.random(len(masked)), strict=True):
             if chance < _MASKED:
                 ids[at] = tokenizer.mask_token_id
             elif chance < _MASKED + _SWAPPED:
-                ids[at] = int(draws.integers(tokenizer.vocab_size))
-        return line._replace(ids=ids, read=hidden), [], [line.ids[at] for at in hidden]
+                ids[at] = int(rng.integers(tokenizer.vocab_size))
+        return text._replace(ids=ids, read=masked), [], [text.ids[at] for at in masked]
 
 
-class NextTokens(LanguageModel):
+class CausalLM(LanguageModel):
+    """Predicts each token from those before it."""
+
     top = "causal"
 
-    def _hide(
-        self, line: TokenSequence, draws: np.random.Generator
-    ) -> tuple[TokenSequence, list[TokenSequence], Sequence[int]]:
-        ids = line.ids if len(line.ids) > 1 else [*line.ids, self._lines.tokenizer.eos_token_id or 0]
+    def _corrupt(self, text: TokenSequence, rng: np.random.Generator) -> Corrupted:
+        ids = text.ids if len(text.ids) > 1 else [*text.ids, self._lines.tokenizer.eos_token_id or 0]
         return TokenSequence(ids[:-1], read=range(len(ids) - 1)), [], ids[1:]
 
 
-class HiddenSpans(LanguageModel):
-    """T5's: 15% of the tokens, in spans of about three, give way to sentinels for the decoder to fill."""
+class SpanCorruption(LanguageModel):
+    """Replaces 15% of the tokens, in spans of about three, with sentinels for the decoder, as T5 does."""
 
     top = "seq2seq"
 
     def __init__(self, task: Task, pretrained: Pretrained, max_length: int) -> None:
         super().__init__(task, pretrained, max_length)
         tokenizer = pretrained.tokenizer
-        known, stand_in = tokenizer.get_vocab(), tokenizer.mask_token_id or tokenizer.unk_token_id or 0
+        known, fallback = tokenizer.get_vocab(), tokenizer.mask_token_id or tokenizer.unk_token_id or 0
         names = (f"<extra_id_{number}>" for number in range(_SENTINELS))
-        self._sentinels = [known.get(name, known.get(f"▁{name}", stand_in)) for name in names]
+        self._sentinels = [known.get(name, known.get(f"▁{name}", fallback)) for name in names]
 
-    def _hide(
-        self, line: TokenSequence, draws: np.random.Generator
-    ) -> tuple[TokenSequence, list[TokenSequence], Sequence[int]]:
-        words = self._words(line)[-1] + 1
-        hidden = _how_many(words)
-        spans = min(max(1, round(hidden / _SPAN)), _SENTINELS)
-        lengths = 1 + draws.multinomial(hidden - spans, [1 / spans] * spans)
+    def _corrupt(self, text: TokenSequence, rng: np.random.Generator) -> Corrupted:
+        words = self._text_positions(text)[-1] + 1
+        masked = _num_corrupted(words)
+        spans = min(max(1, round(masked / _MEAN_SPAN)), _SENTINELS)
+        lengths = 1 + rng.multinomial(masked - spans, [1 / spans] * spans)
         # Each span follows another number of kept tokens, so that no two spans touch.
-        kept_before = np.sort(draws.choice(words - hidden + 1, spans, replace=False))
+        kept_before = np.sort(rng.choice(words - masked + 1, spans, replace=False))
         starts = kept_before + np.cumsum(lengths) - lengths
         source: list[int] = []
-        wanted: list[int] = []
+        labels: list[int] = []
         end = 0
         for sentinel, start, length in zip(self._sentinels, starts.tolist(), lengths.tolist(), strict=False):
-            source += [*line.ids[end:start], sentinel]
+            source += [*text.ids[end:start], sentinel]
             end = start + length
-            wanted += [sentinel, *line.ids[start:end]]
-        wanted += line.ids[words:]
-        fed = [self._pretrained.config.decoder_start_token_id, *wanted[:-1]]
-        return TokenSequence([*source, *line.ids[end:]]), [TokenSequence(fed, read=range(len(fed)))], wanted
+            labels += [sentinel, *text.ids[start:end]]
+        labels += text.ids[words:]
+        fed = [self._pretrained.config.decoder_start_token_id, *labels[:-1]]
+        source += text.ids[end:]
+        return TokenSequence(source), [TokenSequence(fed, read=range(len(fed)))], labels
 
 
-def _how_many(words: int) -> int:
-    return max(1, round(_HIDDEN_SHARE * words))
+def _num_corrupted(words: int) -> int:
+    return max(1, round(_CORRUPTED_FRACTION * words))
 
 
 def language_model(_: Options, task: Task, pretrained: Pretrained, max_length: int) -> LanguageModel:
-    """The readout that suits the kind of language model."""
+    """Return the readout for the pretraining objective of `pretrained`: masked, causal or span corruption."""
     if task.metrics:
         raise UsageError(
             "bad_combination",
@@ -156,7 +157,5 @@ def language_model(_: Options, task: Task, pretrained: Pretrained, max_length: i
             f"{pretrained.id} is no language model that gluetune can train on text. Use an encoder, a "
             "decoder or T5.",
         )
-    readouts: dict[str, type[LanguageModel]] = {
-        own.top: own for own in (HiddenTokens, NextTokens, HiddenSpans)
-    }
-    return readouts[kind](task, pretrained, max_length)
+    readout: Any = {"masked": MaskedLM, "causal": CausalLM, "seq2seq": SpanCorruption}[kind]
+    return readout(task, pretrained, max_length)

@@ -1,4 +1,4 @@
-"""The readouts' options, apart from their code so that listing them imports no torch."""
+"""The readouts' options. They are kept apart from the readouts so that listing them imports no torch."""
 
 from typing import Literal
 
@@ -8,6 +8,8 @@ from gluetune.recipes.spec import Options, Several
 
 
 class HeadOptions(Options):
+    """The options that `--set head.KEY=VALUE` changes."""
+
     pooling: Literal["stock", "mean"] = "stock"
     """`stock` is the family's own classification head; `mean` a linear layer on the mean of the tokens."""
     trains: Literal["all", "last", "none"] = "all"
@@ -19,6 +21,8 @@ class HeadOptions(Options):
 
 
 class PromptedOptions(Options):
+    """The options that `--set prompted.KEY=VALUE` changes."""
+
     template: str | None = None
     """Replaces the task's template, such as `{text} It was[MASK].`"""
     special_tokens: bool = True
@@ -28,6 +32,8 @@ class PromptedOptions(Options):
 
 
 class EntailmentOptions(Options):
+    """The options that `--set entailment.KEY=VALUE` changes."""
+
     hypothesis: str = Field("This text is about {choice}.", pattern=r"\{choice")
     """The statement that is tested for each class, whose name stands at `{choice}`."""
     special_tokens: bool = True

@@ -1,4 +1,4 @@
-"""Answers in words, through the pretrained language-model head."""
+"""Readouts that put each example into a prompt, and score label words with the language-model head."""
 
 from abc import abstractmethod
 from bisect import bisect
@@ -20,26 +20,30 @@ from gluetune.tasks import templates
 from gluetune.tasks.task import Example, Prompt, Task
 from gluetune.tasks.templates import Piece
 
-#: The tokens of each answer open to one example.
+#: The token ids of each candidate answer of one example.
 Candidates = list[list[int]]
 
 
 def fixed_answers(prompt: Prompt) -> list[str]:
-    """The words that every row may answer with. There are none where each row has its own choices."""
+    """Return the prompt's label words, or nothing if each row has its own choices."""
     answers = prompt.answers if len(prompt.answers) > 1 else ()
     return [templates.render_text(answer, Example("", {})) for answer in answers]
 
 
 class Prompted(TransformerReadout):
+    """The base class of readouts that score each candidate answer by its log-probability in a prompt.
+
+    Attributes:
+        demonstrations: Returns the token ids of the in-context examples that go before each row.
+        has_special_tokens: Whether a special token that is spelt in the template is read as that token.
+    """
+
     def __init__(self, task: Task, prompt: Prompt, pretrained: Pretrained, max_length: int) -> None:
         super().__init__(task, pretrained, max_length, open_ended=self.top == "causal")
         self.prompt = prompt
-        self.answer = (
-            NumberInWords(prompt.values, rounded=prompt.loss == "gold") if prompt.values else OneOf(task)
-        )
-        #: Gives the tokens of each solved example that goes before a row.
+        rounded = prompt.loss == "gold"
+        self.answer = NumberInWords(prompt.values, rounded=rounded) if prompt.values else OneOf(task)
         self.demonstrations: Callable[[], list[list[int]]] = list
-        #: Whether the template is the user's, in which a special token's spelling means that token.
         self.has_special_tokens = False
         self._fixed: Candidates | None = None
         if words := fixed_answers(prompt):
@@ -47,76 +51,74 @@ class Prompted(TransformerReadout):
             self._check_answers(words, self._fixed)
 
     @property
-    def shortlist(self) -> list[int] | None:
-        """The label words, if the loss only weighs them against each other and so needs no other logit."""
-        if self._fixed and self.prompt.loss == "contrast" and all(len(own) == 1 for own in self._fixed):
+    def label_token_ids(self) -> list[int] | None:
+        """The label words' token ids if the loss needs no other logit of the vocabulary, or else None."""
+        if self._fixed and self.prompt.loss == "contrast" and all(len(ids) == 1 for ids in self._fixed):
             return [token for (token,) in self._fixed]
         return None
 
     def encode(self, examples: Sequence[Example]) -> list[Encoded]:
         candidates = [self._fixed or self._choices(example) for example in examples]
         texts = [[self._rendered(example)] for example in examples]
-        made = self._lines.make(texts, spare=[self._room_for(own) for own in candidates])
+        made = self._lines.make(texts, spare=[self._room_for(answers) for answers in candidates])
         rows = [
-            self._encode(example, lines[0], own)._replace(cut=cut)
-            for example, (lines, cut), own in zip(examples, made, candidates, strict=True)
+            self._encode(example, source[0], answers)._replace(cut=cut)
+            for example, (source, cut), answers in zip(examples, made, candidates, strict=True)
         ]
-        return self._demonstrated(rows, shown) if (shown := self.demonstrations()) else rows
+        return self._with_demonstrations(rows, shown) if (shown := self.demonstrations()) else rows
 
     def _rendered(self, example: Example) -> list[Piece]:
-        pieces = templates.render(self.prompt.template, example)
+        return self._marked(templates.render(self.prompt.template, example))
+
+    def _marked(self, pieces: list[Piece]) -> list[Piece]:
         return self._lines.with_special_tokens(pieces) if self.has_special_tokens else pieces
 
-    def solved(self, examples: Sequence[Example], separator: str) -> list[list[int]]:
-        """Each example's prompt with its right answer in place, and then `separator`."""
+    def tokenise_demonstrations(self, examples: Sequence[Example], separator: str) -> list[list[int]]:
+        """Return the token ids of each example's prompt with its correct answer, and then `separator`."""
         texts = []
         for example, gold in zip(examples, self.answer.gold(examples), strict=True):
-            right = int(gold.float().argmax())
+            correct = int(gold.float().argmax())
             if self._fixed:
-                answer = templates.render_text(self.prompt.answers[right], example)
+                answer = templates.render_text(self.prompt.answers[correct], example)
             else:
-                answer = templates.render_text(self.prompt.answers[0], example, example.choices[right])
+                answer = templates.render_text(self.prompt.answers[0], example, example.choices[correct])
             pieces = self._rendered(example)
             blank = pieces.index(templates.BLANK) if templates.BLANK in pieces else len(pieces)
             before, after = pieces[:blank], pieces[blank + 1 :]
-            gap = (
-                " " if self.top == "seq2seq" or "".join(piece.text for piece in before).endswith(" ") else ""
-            )
+            if self.top == "seq2seq" or "".join(piece.text for piece in before).endswith(" "):
+                answer = " " + answer.lstrip(" ")
             while before and not before[-1].text.strip(" "):
                 before.pop()
             before[-1:] = [piece._replace(text=piece.text.rstrip(" ")) for piece in before[-1:]]
-            closing = (
-                self._lines.with_special_tokens([Piece(separator)])
-                if self.has_special_tokens
-                else [Piece(separator)]
-            )
-            texts.append(
-                [*before, Piece(gap + answer.lstrip(" ") if gap else answer, "answer"), *after, *closing]
-            )
-        return self._lines.closed(texts)
+            texts.append([*before, Piece(answer, "answer"), *after, *self._marked([Piece(separator)])])
+        return self._lines.tokenise_in_context(texts)
 
-    def _demonstrated(self, rows: Sequence[Encoded], shown: Sequence[list[int]]) -> list[Encoded]:
-        """Rows lose whole demonstrations from the left, so that those of similar length share a prefix."""
-        opening, shares = self._lines.opening, self.top == "causal" and self._pretrained.family.packed
+    def _with_demonstrations(self, rows: Sequence[Encoded], shown: Sequence[list[int]]) -> list[Encoded]:
+        """Put as many demonstrations as fit before each row.
+
+        Whole demonstrations are dropped from the left, so that rows of similar length share a KV cache.
+        """
+        opening = self._lines.opening
+        uses_kv_cache = self.top == "causal" and self._pretrained.family.packed
         sizes = [0, *accumulate(map(len, reversed(shown)))]
 
         @cache
         def last(count: int) -> tuple[int, ...]:
             return tuple(chain.from_iterable(shown[len(shown) - count :]))
 
-        def after(count: int, line: TokenSequence) -> TokenSequence:
-            read = [place - opening for place in line.read]
-            moved = TokenSequence(
-                line.ids[opening:], line.types[opening:], read, (*line.ids[:opening], *last(count))
-            )
-            return moved if shares and min(read) >= 0 else moved.spelled_out()
+        def prefixed(count: int, sequence: TokenSequence) -> TokenSequence:
+            read = [position - opening for position in sequence.read]
+            prefix = (*sequence.ids[:opening], *last(count))
+            moved = TokenSequence(sequence.ids[opening:], sequence.types[opening:], read, prefix)
+            return moved if uses_kv_cache and min(read) >= 0 else moved.without_prefix()
 
-        def with_room_filled(row: Encoded) -> Encoded:
-            count = bisect(sizes, self._lines.max_length - max(len(line.ids) for line in row.source)) - 1
-            lines = [after(count, line) for line in row.source] if count else row.source
-            return row._replace(source=lines, cut=row.cut or count < len(shown))
-
-        return list(map(with_room_filled, rows))
+        result = []
+        for row in rows:
+            longest = max(len(sequence.ids) for sequence in row.source)
+            count = bisect(sizes, self._lines.max_length - longest) - 1
+            source = [prefixed(count, sequence) for sequence in row.source] if count else row.source
+            result.append(row._replace(source=source, cut=row.cut or count < len(shown)))
+        return result
 
     def forward(self, outputs: Tensor, batch: Batch) -> Tensor:
         answers = len(self._fixed) if self._fixed else max(len(example.choices) for example in batch.examples)
@@ -130,11 +132,11 @@ class Prompted(TransformerReadout):
 
     def _choices(self, example: Example) -> Candidates:
         (template,) = self.prompt.answers
-        return self._tokenise_answers(
-            [templates.render_text(template, example, one) for one in example.choices]
-        )
+        answers = [templates.render_text(template, example, choice) for choice in example.choices]
+        return self._tokenise_answers(answers)
 
     def _check_answers(self, words: Sequence[str], candidates: Candidates) -> None:
+        """Refuse label words that have no tokens or the same tokens as another."""
         for word, tokens in zip(words, candidates, strict=True):
             if not tokens or candidates.count(tokens) > 1:
                 raise _bad_word(word, "cannot be told from the other answers by this model's tokeniser")
@@ -143,14 +145,16 @@ class Prompted(TransformerReadout):
         return self._lines.continuations(answers)
 
     def _room_for(self, candidates: Candidates) -> int:
+        """Return how many tokens to keep free after the prompt for the longest candidate."""
         return 0
 
     @abstractmethod
-    def _encode(self, example: Example, prompt: TokenSequence, candidates: Candidates) -> Encoded: ...
+    def _encode(self, example: Example, prompt: TokenSequence, candidates: Candidates) -> Encoded:
+        """Return the sequences and picks that score each of `candidates` after the tokenised `prompt`."""
 
 
 class Cloze(Prompted):
-    """A masked language model fills the blank with one of the label words."""
+    """Scores each label word by its log-probability at the mask token of a masked language model."""
 
     top = "masked"
 
@@ -167,7 +171,7 @@ class Cloze(Prompted):
 
 
 class Continuation(Prompted):
-    """A decoder scores each answer by the mean log-probability of its tokens after the prompt."""
+    """Scores each answer by the mean log-probability that a decoder gives its tokens after the prompt."""
 
     top = "causal"
 
@@ -175,49 +179,45 @@ class Continuation(Prompted):
         return max(map(len, candidates)) - 1
 
     def _encode(self, example: Example, prompt: TokenSequence, candidates: Candidates) -> Encoded:
-        # An answer's last token is only predicted, never read in. So one-token answers share a line.
+        # An answer's last token is predicted and never fed in, so one-token answers share a sequence.
         first_row: dict[tuple[int, ...], int] = {}
-        lines, picks, rows = [], [], 0
+        source, picks, rows = [], [], 0
         for answer, tokens in enumerate(candidates):
             lead = tuple(tokens[:-1])
             if lead not in first_row:
                 first_row[lead] = rows
                 rows += len(lead) + 1
                 ids = [*prompt.ids, *lead]
-                lines.append(TokenSequence(ids, read=range(len(prompt.ids) - 1, len(ids))))
-            picks += [
-                Pick(answer, first_row[lead] + at, token, 1 / len(tokens)) for at, token in enumerate(tokens)
-            ]
-        return Encoded(example, lines, picks=picks)
+                source.append(TokenSequence(ids, read=range(len(prompt.ids) - 1, len(ids))))
+            for row, token in enumerate(tokens, first_row[lead]):
+                picks.append(Pick(answer, row, token, 1 / len(tokens)))
+        return Encoded(example, source, picks=picks)
 
 
 class TextToText(Prompted):
-    """T5 scores each answer by the sum of its tokens' log-probabilities, its end included."""
+    """Scores each answer by the total log-probability that T5 gives its tokens and the end token."""
 
     top = "seq2seq"
 
     def _tokenise_answers(self, answers: Sequence[str]) -> Candidates:
-        return [list(self._lines.framed([ids]).ids) for ids in self._lines.tokenise(answers)]
+        return [list(self._lines.add_special_tokens([ids]).ids) for ids in self._lines.tokenise(answers)]
 
     def _encode(self, example: Example, prompt: TokenSequence, candidates: Candidates) -> Encoded:
         start = self._pretrained.config.decoder_start_token_id
         target = [TokenSequence([start, *tokens[:-1]], read=range(len(tokens))) for tokens in candidates]
         steps = [(answer, token) for answer, tokens in enumerate(candidates) for token in tokens]
-        return Encoded(
-            example, [prompt], target, [Pick(answer, row, token) for row, (answer, token) in enumerate(steps)]
-        )
+        picks = [Pick(answer, row, token) for row, (answer, token) in enumerate(steps)]
+        return Encoded(example, [prompt], target, picks)
 
 
 def prompted(options: PromptedOptions, task: Task, pretrained: Pretrained, max_length: int) -> Prompted:
-    """The readout that suits the kind of language model."""
+    """Return the prompted readout that suits `pretrained`: a cloze, a continuation or text-to-text."""
     kind = pretrained.language_model
-    if kind is None or kind not in task.prompts:
-        reason = (
-            f"{task.name} has no prompt for a {kind} language model"
-            if kind
-            else f"{pretrained.id} takes no prompts"
-        )
-        raise UsageError("no_prompt", f"{reason}. Use the head readout: add +head to a method that trains.")
+    remedy = "Use the head readout: add +head to a method that trains."
+    if kind is None:
+        raise UsageError("no_prompt", f"{pretrained.id} takes no prompts. {remedy}")
+    if kind not in task.prompts:
+        raise UsageError("no_prompt", f"{task.name} has no prompt for a {kind} language model. {remedy}")
     prompt = _customised(task.prompts[kind], options, task, kind)
     readouts: dict[str, type[Prompted]] = {"masked": Cloze, "causal": Continuation, "seq2seq": TextToText}
     readout = readouts[kind](task, prompt, pretrained, max_length)
@@ -226,17 +226,16 @@ def prompted(options: PromptedOptions, task: Task, pretrained: Pretrained, max_l
 
 
 def _customised(prompt: Prompt, options: PromptedOptions, task: Task, kind: str) -> Prompt:
+    """Return the task's prompt with `prompted.template` and `prompted.words` checked and applied."""
     if options.template is not None:
         templates.check(options.template, task.fields)
         if not templates.fields_of(options.template):
             raise UsageError(
                 "bad_template", f"prompted.template reads no text. Put {{{task.fields[0]}}} in it."
             )
-        blanks = 1 if kind == "masked" else 0
-        if options.template.count(templates.MASK) != blanks:
-            needs = (
-                f"exactly one {templates.MASK}" if blanks else f"no {templates.MASK}: the answer follows it"
-            )
+        mask, masked = templates.MASK, kind == "masked"
+        if options.template.count(mask) != int(masked):
+            needs = f"exactly one {mask}" if masked else f"no {mask}: the answer follows it"
             raise UsageError("bad_template", f"For a {kind} language model, prompted.template needs {needs}.")
         prompt = replace(prompt, template=options.template)
     if options.words is not None:

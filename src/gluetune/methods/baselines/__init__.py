@@ -1,4 +1,4 @@
-"""Methods that take seconds or minutes, and that a fine-tuned model should have to beat."""
+"""Declarations of the quick baselines, which a fine-tuned model should have to beat."""
 
 from typing import Literal
 
@@ -8,6 +8,8 @@ from gluetune.recipes.spec import Options, Rate, Spec
 
 
 class ProbeOptions(Options):
+    """The options that `--set probe.KEY=VALUE` changes."""
+
     when: Literal["before", "after"] = "before"
     """With a method that also trains the backbone, whether the head is solved for before that or after."""
     rows_per_class: int | None = Field(None, ge=1)
@@ -15,6 +17,8 @@ class ProbeOptions(Options):
 
 
 class TfidfOptions(Options):
+    """The options that `--set tfidf.KEY=VALUE` changes."""
+
     terms: int = Field(100_000, ge=1)
     """How many of the commonest terms to keep."""
     combining_marks: bool = True
@@ -25,11 +29,12 @@ _QUICK_ROWS_PER_CLASS, _SMALLEST_SAMPLE = 32, 128
 
 
 def sample_size(rows_per_class: int, classes: int) -> int:
+    """Return how many rows `probe` fits its head on, given `probe.rows_per_class`."""
     return max(_SMALLEST_SAMPLE, rows_per_class * classes)
 
 
 def _quick_epochs(rows: float, classes: int) -> int:
-    """Where the head was solved on every row, they are too few for one pass of training to add much."""
+    """Return the epochs of `quick`: 1, or 0 if the rows are so few that the probe has used them all."""
     return int(rows > sample_size(_QUICK_ROWS_PER_CLASS, classes))
 
 
@@ -38,7 +43,7 @@ SPECS = (
         name="quick",
         slot="part",
         summary="The least time to a good score: a solved head, then one pass of lora on the upper blocks.",
-        build="gluetune.methods.baselines.quick:Quick",
+        build="gluetune.methods.baselines.probe:Quick",
         includes=("lora", "probe"),
         settings={
             "lora": {"upper": 0.5, "sites": ("query", "value", "ffn_in", "ffn_out")},
@@ -87,7 +92,7 @@ SPECS = (
     Spec(
         name="pairs",
         slot="feed",
-        summary="Each row with a random partner, of its own class half the time. SetFit's feed.",
+        summary="Each row with a random partner, of its own class half the time. SetFit's sampler.",
         build="gluetune.methods.baselines.setfit:pairs",
         needs={"pairs"},
     ),

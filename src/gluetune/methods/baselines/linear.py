@@ -1,4 +1,4 @@
-"""Solving for a linear layer: logistic regression on embeddings, an SVM on terms, ridge for numbers."""
+"""Fit a linear layer with scikit-learn: logistic regression, an SVM on sparse terms, or ridge regression."""
 
 import warnings
 from typing import Any, NamedTuple
@@ -14,11 +14,13 @@ from gluetune.tasks.task import Kind
 
 Floats = NDArray[np.floating[Any]]
 
-# The score of an answer that no training row has, or minus that of one that they all have.
-_NEVER = -10.0
+# This is the logit of a class that no training row has.
+_UNSEEN_LOGIT = -10.0
 
 
 class Layer(NamedTuple):
+    """A fitted linear layer in NumPy. Calling it on `[E, inputs]` features returns `[E, answers]` scores."""
+
     weight: Floats  # [answers, inputs]
     bias: Floats  # [answers]
 
@@ -26,44 +28,52 @@ class Layer(NamedTuple):
         return np.asarray(features @ self.weight.T + self.bias, dtype=np.float32)
 
 
-def strengths(features: Any) -> tuple[float, ...]:
-    """The values of C worth trying, from the most regularised. The second is a sound guess."""
+def c_values(features: Any) -> tuple[float, ...]:
+    """Return the values of C to try, from the most regularised. The second is the default."""
     return (0.25, 1.0) if sparse.issparse(features) else (1.0, 4.0, 16.0, 64.0, 256.0)
 
 
-def solve(kind: Kind, features: Any, gold: NDArray[Any], strength: float) -> Layer:
-    """`gold` marks each row's classes, or holds its number."""
+def solve(kind: Kind, features: Any, gold: NDArray[Any], c: float) -> Layer:
+    """Fit and return a linear layer.
+
+    Args:
+        kind: The task's kind of label.
+        features: `[E, inputs]`, dense or sparse.
+        gold: `[E, classes]`, a mask of each row's classes, or `[E]` numbers.
+        c: The inverse of the regularisation strength.
+    """
     centre, scale = np.zeros(features.shape[1], dtype=np.float32), 1.0
-    if not sparse.issparse(features):  # Rows of about unit length, so that one grid suits every encoder.
+    if not sparse.issparse(features):  # Rows are scaled to about unit length, so one grid of C suits all.
         centre = features.mean(0)
         scale = float(np.sqrt(features.var(0).sum())) or 1.0
         features = (features - centre) / scale
     if kind == "number":
-        ridge = Ridge(alpha=1 / strength).fit(features, gold)
+        ridge = Ridge(alpha=1 / c).fit(features, gold)
         weight, bias = ridge.coef_[None], np.atleast_1d(ridge.intercept_)
     elif kind == "class":
-        weight, bias = _classify(features, gold.argmax(1), gold.shape[1], strength)
+        weight, bias = _classify(features, gold.argmax(1), gold.shape[1], c)
     else:
-        each = [_classify(features, column.astype(int), 2, strength) for column in gold.T]
-        weight, bias = (np.stack([own[1] - own[0] for own in values]) for values in zip(*each, strict=True))
+        binary = [_classify(features, column.astype(int), 2, c) for column in gold.T]
+        weight, bias = (np.stack([yes - no for no, yes in values]) for values in zip(*binary, strict=True))
     return Layer((weight / scale).astype(np.float32), (bias - weight @ centre / scale).astype(np.float32))
 
 
-def _classify(features: Any, labels: NDArray[Any], classes: int, strength: float) -> Layer:
-    weight, bias = np.zeros((classes, features.shape[1]), dtype=np.float32), np.full(classes, _NEVER)
+def _classify(features: Any, labels: NDArray[Any], classes: int, c: float) -> Layer:
+    """Fit a classifier to integer `labels`, with one row of weights for each class, seen or not."""
+    weight, bias = np.zeros((classes, features.shape[1]), dtype=np.float32), np.full(classes, _UNSEEN_LOGIT)
     seen = np.unique(labels)
     if len(seen) == 1:
         bias[seen] = 0
         return Layer(weight, bias)
     if sparse.issparse(features):
-        classifier = LinearSVC(C=strength, tol=1e-2, dual=True, random_state=0)
+        classifier = LinearSVC(C=c, tol=1e-2, dual=True, random_state=0)
     else:
-        classifier = LogisticRegression(C=strength, max_iter=200)
+        classifier = LogisticRegression(C=c, max_iter=200)
     with warnings.catch_warnings():
-        # Held-out rows judge the fit, so neither an early stop nor many small classes is news.
+        # Held-out rows measure the fit, so warnings of an early stop or of many classes would add nothing.
         warnings.simplefilter("ignore", ConvergenceWarning)
         warnings.filterwarnings("ignore", "The number of unique classes")
         classifier.fit(features, labels)
-    shares = np.array([-0.5, 0.5]) if len(seen) == 2 else np.ones(len(seen))
-    weight[seen], bias[seen] = shares[:, None] * classifier.coef_, shares * classifier.intercept_
+    factors = np.array([-0.5, 0.5]) if len(seen) == 2 else np.ones(len(seen))
+    weight[seen], bias[seen] = factors[:, None] * classifier.coef_, factors * classifier.intercept_
     return Layer(weight, bias)

@@ -1,4 +1,4 @@
-"""A head that is solved for, with its regularisation and its calibration chosen on held-out rows."""
+"""The linear probe: a head that is fitted on frozen features, and tuned and calibrated on held-out rows."""
 
 import math
 import time
@@ -21,26 +21,33 @@ from gluetune.data.dataset import Split
 from gluetune.data.units import classes_of
 from gluetune.errors import UsageError
 from gluetune.methods.baselines import ProbeOptions, sample_size
-from gluetune.methods.baselines.linear import Layer, solve, strengths
+from gluetune.methods.baselines.linear import Layer, c_values, solve
 from gluetune.readouts.answers import Decision
 from gluetune.readouts.calibration import calibrate, fit_temperature
 from gluetune.tasks.task import Example, Task
 
 _FOLDS = 5
-_MOST_ROWS_CROSS_VALIDATED = 2500
-_MOST_HELD_ROWS = 2000
+_MAX_CROSS_VALIDATED_ROWS = 2500
+_MAX_HELD_OUT_ROWS = 2000
 
 
 class HeldOut(NamedTuple):
-    #: The rows of each fold in turn.
+    """The out-of-fold results of fitting a head.
+
+    Attributes:
+        examples: The rows of each fold in turn.
+        scores: `[E, answers]`, their calibrated logits, each from the head that was fitted without its fold.
+        first_layer: The calibrated head that was fitted without the first fold.
+    """
+
     examples: Sequence[Example]
-    #: Their scores, each from the head that was solved without its fold.
     scores: Tensor
-    #: The calibrated head that never saw the first fold.
     first_layer: Layer
 
 
 class Probe(Part):
+    """Fits the readout's linear layer with a convex solver, before or after any training of the backbone."""
+
     options: ProbeOptions
 
     def prepare(self, model: Model, lesson: Lesson) -> None:
@@ -59,7 +66,7 @@ class Probe(Part):
             lesson.protocol.trained_rows = len(rows)
 
     def _rows(self, task: Task, lesson: Lesson) -> Split:
-        """A class that a sample missed could hardly be learned later, so rare ones are topped up."""
+        """Return the rows to fit on: all of them, or a random sample with a few rows of every rare class."""
         rows = lesson.rows
         if self.options.rows_per_class is None:
             return rows
@@ -75,13 +82,13 @@ class Probe(Part):
 
 
 def held_out_folds(task: Task, rows: Split, seed: int) -> list[Indices]:
-    """Up to five folds of small data, one fold of large data, and none where the rows are too few."""
-    if len(rows) <= _MOST_ROWS_CROSS_VALIDATED and not task.has_phrases:
+    """Return folds of row indices: up to five for small data, one for large data, and none for too little."""
+    if len(rows) <= _MAX_CROSS_VALIDATED_ROWS and not task.has_phrases:
         for count in range(_FOLDS, 1, -1):
             with suppress(UsageError):
                 return sampling.folds(task, rows, count, seed)
     try:
-        _, held = sampling.hold_out(task, rows, 1 / _FOLDS, seed, name="held", at_most=_MOST_HELD_ROWS)
+        _, held = sampling.hold_out(task, rows, 1 / _FOLDS, seed, name="held", at_most=_MAX_HELD_OUT_ROWS)
     except UsageError:
         return []
     chosen = set(map(id, held.examples))
@@ -95,47 +102,54 @@ def fit_head(
     metric: str | None,
     seconds: float = math.inf,
 ) -> HeldOut | None:
-    """Solve for the head on all of `examples`, at the strength whose held-out loss is lowest.
+    """Fit the model's linear head on all of `examples`, with the C whose held-out loss is lowest.
 
-    To spend about `seconds` at most on solving, it uses only the first fold, and then fewer strengths.
+    Args:
+        model: Its readout must be a `LinearReadout`.
+        examples: The labelled rows.
+        folds: Indices into `examples`, each held out in turn. With none, the default C is used.
+        metric: The metric for which decision thresholds are chosen, or None for the task's default.
+        seconds: A rough time budget. To meet it, only the first fold is used, and then fewer values of C.
+
+    Returns:
+        The out-of-fold results, or None without folds.
     """
     readout: Any = model.readout
     answer, kind = readout.answer, readout.task.kind
     features, gold = readout.features(model, examples), answer.gold(examples).numpy()
     if not folds:
-        set_head(model, solve(kind, features, gold, strengths(features)[1]))
+        set_head(model, solve(kind, features, gold, c_values(features)[1]))
         return None
 
     @cache
-    def without(fold: int, strength: float) -> Layer:
+    def solve_without(fold: int, c: float) -> Layer:
         rows = np.setdiff1d(np.arange(len(examples)), folds[fold])
-        return solve(kind, features[rows], gold[rows], strength)
+        return solve(kind, features[rows], gold[rows], c)
 
     began = time.monotonic()
-    without(0, strengths(features)[0])
-    each_solve = time.monotonic() - began
-    if each_solve * len(folds) * len(strengths(features)) > seconds:
+    solve_without(0, c_values(features)[0])
+    solve_seconds = time.monotonic() - began
+    if solve_seconds * len(folds) * len(c_values(features)) > seconds:
         folds = folds[:1]
     held = [examples[row] for fold in folds for row in fold]
     lowest = math.inf
-    for strength in strengths(features):
-        each = [without(index, strength)(features[fold]) for index, fold in enumerate(folds)]
-        scores = torch.from_numpy(np.concatenate(each))
+    for c in c_values(features):
+        by_fold = [solve_without(index, c)(features[fold]) for index, fold in enumerate(folds)]
+        scores = torch.from_numpy(np.concatenate(by_fold))
         if (loss := fit_temperature(answer, scores, held)) >= lowest:
             break
-        lowest, best = loss, (strength, scores, without(0, strength))
-        without.cache_clear()
-        if time.monotonic() - began + each_solve * (len(folds) + 1) > seconds:
+        lowest, best = loss, (c, scores, solve_without(0, c))
+        solve_without.cache_clear()
+        if time.monotonic() - began + solve_seconds * (len(folds) + 1) > seconds:
             break
-    strength, scores, first_layer = best
-    layer = solve(kind, features, gold, strength)
+    c, scores, first_layer = best
+    layer = solve(kind, features, gold, c)
     calibrate(answer, scores, held, metric)
     if isinstance(answer, Decision):
-        # Folded into the weights, so that any training that follows starts from a calibrated loss.
+        # The calibration is merged into the weights, so that later training starts from a calibrated loss.
         temperature, shift = answer.temperature.item(), answer.shift.item()
-        layer, first_layer = (
-            Layer(own.weight / temperature, own.bias / temperature + shift) for own in (layer, first_layer)
-        )
+        layer = Layer(layer.weight / temperature, layer.bias / temperature + shift)
+        first_layer = Layer(first_layer.weight / temperature, first_layer.bias / temperature + shift)
         scores = answer.calibrated(scores)
         answer.temperature.fill_(1)
         answer.shift.zero_()
@@ -144,7 +158,15 @@ def fit_head(
 
 
 def set_head(model: Model, layer: Layer) -> None:
+    """Put a fitted `layer` into the model's linear head."""
     head: Any = model.readout.layer
     head.weight.data = torch.tensor(layer.weight, device=model.device)
     if head.bias is not None:
         head.bias.data = torch.tensor(layer.bias, device=model.device)
+
+
+class Quick(Part):
+    """Turns dropout off for `quick`, which reads each row once and so cannot overfit it."""
+
+    def attach(self, model: Model) -> None:
+        model.backbone.turn_off_dropout()

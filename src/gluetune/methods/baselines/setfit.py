@@ -1,11 +1,11 @@
-"""SetFit (Tunstall et al. 2022).
+"""SetFit, which fine-tunes a sentence encoder on contrastive pairs (Tunstall et al. 2022).
 
 The authors list their pairs in advance. Here a step draws its own, so memory stays linear in the rows.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import groupby
 
 import numpy as np
 import torch
@@ -25,35 +25,37 @@ from gluetune.tasks.task import Example, Task
 
 @dataclass(frozen=True, kw_only=True)
 class Pair(Example):
+    """An example together with the partner that it is compared with."""
+
     partner: Example
 
 
 def pairs(options: Options, examples: Sequence[Example], batch_size: int, seed: int) -> BatchSampler:
+    """Return a sampler that gives each row a random partner, alternately of its class and of another."""
     anchors = shuffled(options, examples, batch_size, seed)
     by_class = sorted(examples, key=lambda example: str(example.label))
     spans, start = {}, 0
-    for label, members in groupby(by_class, lambda example: example.label):
-        size = sum(1 for _ in members)
+    for label, size in Counter(example.label for example in by_class).items():
         spans[label], start = (start, size), start + size
 
-    def feed(clock: Clock) -> list[Example]:
-        draws = np.random.default_rng(derive(seed, "partners", clock.step))
-        made: list[Example] = []
-        for place, anchor in enumerate(anchors(clock), clock.step):
+    def sample(clock: Clock) -> list[Example]:
+        rng = np.random.default_rng(derive(seed, "partners", clock.step))
+        batch: list[Example] = []
+        for index, anchor in enumerate(anchors(clock), clock.step):
             start, size = spans[anchor.label]
             others = len(by_class) - size
-            if place % 2 or not others:
-                partner = by_class[start + draws.integers(size)]
+            if index % 2 or not others:
+                partner = by_class[start + rng.integers(size)]
             else:
-                partner = by_class[(start + size + draws.integers(others)) % len(by_class)]
-            made.append(Pair(anchor.id, anchor.fields, anchor.label, spans=anchor.spans, partner=partner))
-        return made
+                partner = by_class[(start + size + rng.integers(others)) % len(by_class)]
+            batch.append(Pair(anchor.id, anchor.fields, anchor.label, spans=anchor.spans, partner=partner))
+        return batch
 
-    return feed
+    return sample
 
 
 class PairHead(Head):
-    """A pair's score is the cosine of its two mean states, trained towards 1 within a class and 0 across."""
+    """A mean-pooled head that scores a pair by its cosine, trained to 1 within a class and 0 across."""
 
     def __init__(self, _: Options, task: Task, pretrained: Pretrained, max_length: int) -> None:
         super().__init__(HeadOptions(pooling="mean"), task, pretrained, max_length)
@@ -63,10 +65,8 @@ class PairHead(Head):
         partners = super().encode([example.partner for example in examples if isinstance(example, Pair)])
         if not partners:
             return rows
-        return [
-            row._replace(source=[*row.source, *other.source])
-            for row, other in zip(rows, partners, strict=True)
-        ]
+        paired = zip(rows, partners, strict=True)
+        return [row._replace(source=[*row.source, *partner.source]) for row, partner in paired]
 
     def forward(self, outputs: Tensor, batch: Batch) -> Tensor:
         if not isinstance(batch.examples[0], Pair):
@@ -74,5 +74,7 @@ class PairHead(Head):
         return torch.cosine_similarity(outputs[::2], outputs[1::2])[:, None]
 
     def loss(self, run: Pass) -> Tensor:
-        alike = [pair.label == pair.partner.label for pair in run.batch.examples if isinstance(pair, Pair)]
-        return (run.scores[:, 0] - run.scores.new_tensor(alike)).square()
+        same_class = [
+            pair.label == pair.partner.label for pair in run.batch.examples if isinstance(pair, Pair)
+        ]
+        return (run.scores[:, 0] - run.scores.new_tensor(same_class)).square()

@@ -1,4 +1,4 @@
-"""TF-IDF as a backbone, under a linear head."""
+"""The TF-IDF baseline: a backbone of word and character n-gram features, under a linear head."""
 
 from array import array
 from collections import Counter
@@ -20,18 +20,18 @@ from gluetune.readouts.head import LinearReadout
 from gluetune.tasks.task import Example, Task
 from gluetune.tasks.templates import render_text
 
-#: From this many characters, a row may have more distinct terms than is safe to count.
+# A row of this many characters is filtered by the vocabulary first, to bound the memory for counting terms.
 _HUGE_ROW = 100_000
 
 
 def counted(ids: Iterator[int]) -> TokenSequence:
-    """Return a line of the distinct terms, with how often each occurs as its `types`."""
+    """Return a sequence of the distinct term ids, with how often each occurs as its `types`."""
     counts = Counter(ids)
     return TokenSequence(array("q", counts), array("i", counts.values()))
 
 
 class Tfidf(Backbone):
-    """`(1 + ln count) · idf`, with a row's words and its character n-grams each scaled to unit length."""
+    """Weighs each term by `(1 + ln count) · idf`. Words and character n-grams are normalised separately."""
 
     accelerated = False
 
@@ -44,18 +44,23 @@ class Tfidf(Backbone):
     def weights(self) -> dict[str, nn.Parameter]:
         return dict(self.named_parameters())
 
-    def learn(self, rows: Sequence[TokenSequence], most: int) -> None:
+    def learn(self, rows: Sequence[TokenSequence], max_terms: int) -> None:
+        """Set the vocabulary to the `max_terms` terms that occur in the most rows, and compute their idf."""
         terms, frequencies = np.unique(np.concatenate([row.ids for row in rows]), return_counts=True)
         if not len(terms):
             raise UsageError("no_text", "The training rows have no text. Name its column with --text.")
-        kept = np.sort(np.argsort(-frequencies, kind="stable")[:most])
+        kept = np.sort(np.argsort(-frequencies, kind="stable")[:max_terms])
         self.terms.data = torch.from_numpy(terms[kept])
         self.idf.data = torch.from_numpy(np.log((1 + len(rows)) / (1 + frequencies[kept])) + 1).float()
 
-    def matrix(
-        self, ids: Indices, occurrences: Indices, lengths: Sequence[int] | Indices
-    ) -> sparse.csr_array:
-        """Return `[rows, terms]` from the rows' distinct terms, end to end, and how often each occurs."""
+    def matrix(self, ids: Indices, occurrences: Indices, lengths: Indices) -> sparse.csr_array:
+        """Return the TF-IDF features, `[rows, terms]`.
+
+        Args:
+            ids: Each row's distinct term ids, end to end.
+            occurrences: How often each of them occurs in its row.
+            lengths: `[rows]`, the number of distinct terms in each row.
+        """
         terms = self.terms.numpy()
         column = np.searchsorted(terms, ids).clip(max=len(terms) - 1).astype(np.int32)
         row = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
@@ -77,6 +82,8 @@ class Tfidf(Backbone):
 
 
 class TermHead(LinearReadout):
+    """A linear layer on TF-IDF features, which needs no pretrained model."""
+
     def __init__(self, options: TfidfOptions, task: Task, _pretrained: None, _max_length: None) -> None:
         super().__init__(task)
         self.options = options
@@ -97,17 +104,17 @@ class TermHead(LinearReadout):
         return encoded
 
     def features(self, model: Model, examples: Sequence[Example]) -> sparse.csr_array:
-        """These rows also set the vocabulary."""
+        """Learn the vocabulary from `examples`, and return their TF-IDF features, `[E, terms]`."""
         assert isinstance(model.backbone, Tfidf)
         rows = [counted(self._ids(example)) for example in examples]
         model.backbone.learn(rows, self.options.terms)
         ids, counts = np.concatenate([row.ids for row in rows]), np.concatenate([row.types for row in rows])
-        return model.backbone.matrix(ids, counts, [len(row.ids) for row in rows])
+        return model.backbone.matrix(ids, counts, np.array([len(row.ids) for row in rows]))
 
     def forward(self, outputs: Tensor, batch: Batch) -> Tensor:
         row, column = outputs.indices()
-        shares = (self.layer.weight[:, column] * outputs.values()).T
-        return self.layer.bias.repeat(len(batch), 1).index_add_(0, row, shares)
+        terms = (self.layer.weight[:, column] * outputs.values()).T
+        return self.layer.bias.repeat(len(batch), 1).index_add_(0, row, terms)
 
     def _ids(self, example: Example) -> Iterator[int]:
         texts = [render_text(template, example) for template in self.task.inputs]

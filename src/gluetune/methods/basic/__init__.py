@@ -1,4 +1,4 @@
-"""What a run uses unless it names something else."""
+"""Declarations of the default pieces: the readouts, full fine-tuning, the batch samplers and AdamW."""
 
 from typing import Literal
 
@@ -9,19 +9,23 @@ from gluetune.recipes.spec import Options, Rate, Spec
 
 
 class AdamWOptions(Options):
+    """The options that `--set adamw.KEY=VALUE` changes."""
+
     weight_decay: float = Field(0.01, ge=0)
-    """Applied to matrices, and not to biases or norms."""
+    """The weight decay, which applies to matrices and not to biases or norms."""
     warmup: float = Field(0.06, ge=0, le=1)
-    """The share of the steps over which the rate rises from zero."""
+    """The fraction of the steps over which the learning rate rises from zero."""
     schedule: Literal["linear", "constant"] = "linear"
-    """What the rate does after that."""
+    """What the learning rate does after the warm-up."""
     clip: float = Field(1.0, ge=0)
     """The largest norm of the whole gradient. 0 turns clipping off."""
     optimiser: Literal["adamw", "adamax", "sgd", "adagrad", "adadelta"] = "adamw"
-    """The last three, which older and federated papers use, need an --lr of their own."""
+    """The update rule. The last three, which older and federated papers use, need their own --lr."""
 
 
 class MixtureOptions(Options):
+    """The options that `--set mixture.KEY=VALUE` changes."""
+
     sampling: Literal["size", "even", "temperature"] = "size"
     """A task's chance is its size, the same for all, or its size to the power 1 / temperature."""
     temperature: float = Field(2.0, gt=0)

@@ -1,4 +1,4 @@
-"""The ordinary step: backpropagation, clipping and AdamW."""
+"""The default step: backpropagation with gradient accumulation, clipping and AdamW."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -26,6 +26,8 @@ _OPTIMISERS: Mapping[str, Callable[..., torch.optim.Optimizer]] = {
 
 
 class AdamW(Step):
+    """Backpropagates, and updates with AdamW or another torch optimiser, under warm-up and linear decay."""
+
     options: AdamWOptions
 
     def __call__(self, loss: Loss, batches: Sequence[Batch], clock: Clock) -> Tensor | None:
@@ -34,79 +36,78 @@ class AdamW(Step):
         for part in self.model.parts.values():
             part.transform_gradients(self.model)
         for group in self._optimiser.param_groups:
-            group["lr"] = self.rate * group["share"] * self._share_of_rate(clock)
-            for table in (own for own in group["params"] if own.grad is not None and own.grad.is_sparse):
-                update_rows(table, self._optimiser.state[table], group["lr"])
+            group["lr"] = self.rate * group["lr_multiplier"] * self._schedule(clock)
+            for parameter in group["params"]:
+                if parameter.grad is not None and parameter.grad.is_sparse:
+                    update_rows(parameter, self._optimiser.state[parameter], group["lr"])
         self._optimiser.step()
         self._optimiser.zero_grad()
         return mean_loss
 
     def differentiate(self, loss: Loss, batches: Sequence[Batch], clock: Clock) -> Tensor | None:
-        """Leave the gradient in each `.grad`, and return the mean loss."""
-        rows = int(distributed.all_reduce(torch.tensor(sum(map(len, batches)))))
+        """Accumulate the clipped gradient of the batch's mean loss in each `.grad`, and return that loss."""
+        batch_size = int(distributed.all_reduce(torch.tensor(sum(map(len, batches)))))
         mean_loss = torch.zeros((), device=self.model.device)
         for index, batch in enumerate(batches):
-            share = loss(batch, dropout=self.dropout_seed(clock, index), commit=True).sum() / rows
-            share.backward()
-            mean_loss += share.detach()
-        by_rows = self.options.optimiser == "adamw" and distributed.world_size() == 1
-        for table in self.parameters.values():
-            if table.grad is not None and table.grad.is_sparse:
-                table.grad = table.grad.coalesce() if by_rows else table.grad.to_dense()
+            scaled_loss = loss(batch, dropout=self.dropout_seed(clock, index), commit=True).sum() / batch_size
+            scaled_loss.backward()
+            mean_loss += scaled_loss.detach()
+        sparse_update = self.options.optimiser == "adamw" and distributed.world_size() == 1
+        for parameter in self.parameters.values():
+            if parameter.grad is not None and parameter.grad.is_sparse:
+                parameter.grad = parameter.grad.coalesce() if sparse_update else parameter.grad.to_dense()
         distributed.all_reduce_gradients(self.parameters.values())
         if self.options.clip:
             self._clip()
         return distributed.all_reduce(mean_loss)
 
     def _clip(self) -> None:
-        found = (own.grad for own in self.parameters.values() if own.grad is not None)
-        if gradients := [own.values() if own.is_sparse else own for own in found]:
+        """Scale all the gradients, sparse ones too, so that their joint norm is at most `options.clip`."""
+        found = (parameter.grad for parameter in self.parameters.values() if parameter.grad is not None)
+        if gradients := [gradient.values() if gradient.is_sparse else gradient for gradient in found]:
             norm = nn.utils.get_total_norm(gradients)
             torch._foreach_mul_(gradients, (self.options.clip / (norm + 1e-6)).clamp(max=1))
 
     def dropout_seed(self, clock: Clock, micro_batch: int) -> int:
-        return derive(
-            self.seed, "dropout", clock.step, micro_batch * distributed.world_size() + distributed.rank()
-        )
+        """Return the dropout seed of a micro-batch, which differs by step and by rank."""
+        global_index = micro_batch * distributed.world_size() + distributed.rank()
+        return derive(self.seed, "dropout", clock.step, global_index)
 
     @cached_property
     def _optimiser(self) -> torch.optim.Optimizer:
-        shares: dict[nn.Parameter, float] = {}
-        for part in self.model.parts.values():
-            shares |= part.lr_multipliers(self.model)
-        alike = defaultdict(list)
+        multipliers, by_settings = self.model.lr_multipliers(), defaultdict(list)
         for parameter in self.parameters.values():
-            alike[self.options.weight_decay * (parameter.ndim > 1), shares.get(parameter, 1.0)].append(
-                parameter
-            )
+            decay = self.options.weight_decay if parameter.ndim > 1 else 0.0
+            by_settings[decay, multipliers.get(parameter, 1.0)].append(parameter)
         groups = [
-            {"params": own, "weight_decay": decay, "share": share} for (decay, share), own in alike.items()
+            {"params": parameters, "weight_decay": decay, "lr_multiplier": multiplier}
+            for (decay, multiplier), parameters in by_settings.items()
         ]
         return _OPTIMISERS[self.options.optimiser](groups, lr=self.rate)
 
-    def _share_of_rate(self, clock: Clock) -> float:
+    def _schedule(self, clock: Clock) -> float:
+        """Return the fraction of the peak learning rate to use at this step."""
         warmup = int(self.options.warmup * clock.total)
         if clock.step < warmup:
             return (clock.step + 1) / (warmup + 1)
-        return (
-            (clock.total - clock.step) / (clock.total - warmup) if self.options.schedule == "linear" else 1.0
-        )
+        if self.options.schedule == "constant":
+            return 1.0
+        return (clock.total - clock.step) / (clock.total - warmup)
 
     def forget(self, parameter: nn.Parameter) -> None:
         self._optimiser.state.pop(parameter, None)
 
     def state(self) -> dict[str, Tensor]:
         return {
-            f"{name}/{slot}": tensor
+            f"{name}/{moment}": tensor
             for name, parameter in self.parameters.items()
-            for slot, tensor in self._optimiser.state.get(parameter, {}).items()
+            for moment, tensor in self._optimiser.state.get(parameter, {}).items()
         }
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
         for key, tensor in state.items():
-            name, _, slot = key.rpartition("/")
+            name, _, moment = key.rpartition("/")
             parameter = self.parameters[name]
-            on_host = slot == "step" and not self._optimiser.defaults.get("fused")
-            self._optimiser.state[parameter][slot] = tensor.to(
-                "cpu" if on_host else parameter.device, copy=True
-            )
+            on_host = moment == "step" and not self._optimiser.defaults.get("fused")
+            device = "cpu" if on_host else parameter.device
+            self._optimiser.state[parameter][moment] = tensor.to(device, copy=True)

@@ -1,4 +1,4 @@
-"""The feed of several tasks."""
+"""The batch sampler of multi-task training."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -15,25 +15,25 @@ from gluetune.tasks.task import Example
 
 
 def mixture(options: MixtureOptions, examples: Sequence[Example], batch_size: int, seed: int) -> BatchSampler:
-    """Each task is an endless stream of its shuffled rows, and each step draws which streams it reads."""
+    """Return a sampler that draws tasks for each step, and reads on in each one's endlessly shuffled rows."""
     by_task = defaultdict(list)
     for example in examples:
         by_task[example.task].append(example)
     tasks = list(by_task.values())
-    chances = task_chances(options, [len(rows) for rows in tasks])
+    probabilities = task_probabilities(options, [len(rows) for rows in tasks])
 
     @cache
     def positions(steps: int) -> Indices:
-        """[steps + 1, tasks], how far each stream has been read before each step."""
-        draws = np.random.default_rng(derive(seed, "tasks"))
-        counts = [_counts(options, chances, batch_size, draws) for _ in range(steps)]
+        """Return how many rows of each task have been read before each step, `[steps + 1, tasks]`."""
+        rng = np.random.default_rng(derive(seed, "tasks"))
+        counts = [_rows_per_task(options, probabilities, batch_size, rng) for _ in range(steps)]
         return np.cumsum([np.zeros(len(tasks), np.int64), *counts], axis=0)
 
     @lru_cache(maxsize=2 * len(tasks))
     def order(task: int, epoch: int) -> Indices:
         return np.random.default_rng(derive(seed, "order", task, epoch)).permutation(len(tasks[task]))
 
-    def feed(clock: Clock) -> list[Example]:
+    def sample(clock: Clock) -> list[Example]:
         starts, ends = positions(clock.total)[clock.step : clock.step + 2].tolist()
         return [
             rows[order(task, at // len(rows))[at % len(rows)]]
@@ -41,18 +41,26 @@ def mixture(options: MixtureOptions, examples: Sequence[Example], batch_size: in
             for at in range(starts[task], ends[task])
         ]
 
-    return feed
+    return sample
 
 
-def task_chances(options: MixtureOptions, sizes: Sequence[int]) -> list[float]:
+def task_probabilities(options: MixtureOptions, sizes: Sequence[int]) -> list[float]:
+    """Return the probability of sampling each task, given how many rows each has."""
     power = {"size": 1.0, "even": 0.0, "temperature": 1 / options.temperature}[options.sampling]
     weights = np.minimum(sizes, options.cap) ** power
     return (weights / weights.sum()).tolist()
 
 
-def _counts(options: MixtureOptions, chances: list[float], rows: int, draws: np.random.Generator) -> Indices:
+def _rows_per_task(
+    options: MixtureOptions, probabilities: list[float], rows: int, rng: np.random.Generator
+) -> Indices:
+    """Draw how many of one step's `rows` come from each task, `[tasks]`."""
     if options.batches == "mixed":
-        return draws.multinomial(rows, chances)
-    parts = draws.integers(min(2, len(chances)), len(chances) + 1) if options.batches == "several" else 1
-    drawn = draws.choice(len(chances), parts, p=chances)
-    return np.bincount(drawn[np.arange(rows) % parts], minlength=len(chances))
+        return rng.multinomial(rows, probabilities)
+    tasks = (
+        rng.integers(min(2, len(probabilities)), len(probabilities) + 1)
+        if options.batches == "several"
+        else 1
+    )
+    drawn = rng.choice(len(probabilities), tasks, p=probabilities)
+    return np.bincount(drawn[np.arange(rows) % tasks], minlength=len(probabilities))

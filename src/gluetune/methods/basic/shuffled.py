@@ -1,4 +1,4 @@
-"""The ordinary feed."""
+"""The default batch sampler."""
 
 import math
 from collections.abc import Sequence
@@ -15,15 +15,15 @@ from gluetune.tasks.task import Example
 
 
 def shuffled(_: Options, examples: Sequence[Example], batch_size: int, seed: int) -> BatchSampler:
-    """Every row once per epoch, in a new order each time."""
+    """Return a sampler that gives every row once per epoch, in a new order each time."""
     steps_per_epoch = math.ceil(len(examples) / batch_size)
 
     @lru_cache(maxsize=1)
     def order(epoch: int) -> Indices:
         return np.random.default_rng(derive(seed, "order", epoch)).permutation(len(examples))
 
-    def feed(clock: Clock) -> list[Example]:
-        epoch, place = divmod(clock.step, steps_per_epoch)
-        return [examples[row] for row in order(epoch)[place * batch_size :][:batch_size]]
+    def sample(clock: Clock) -> list[Example]:
+        epoch, step = divmod(clock.step, steps_per_epoch)
+        return [examples[row] for row in order(epoch)[step * batch_size :][:batch_size]]
 
-    return feed
+    return sample

@@ -1,4 +1,4 @@
-"""Adam on just the rows of a table that a step read. A dense update would be most of a small model's step."""
+"""Sparse Adam for embedding tables, whose dense update would take most of a small model's step."""
 
 import torch
 from torch import Tensor, nn
@@ -8,14 +8,16 @@ _BETAS, _EPSILON = (0.9, 0.999), 1e-8
 
 @torch.no_grad()
 def update_rows(table: nn.Parameter, state: dict[str, Tensor], rate: float) -> None:
-    """The rule of `torch.optim.SparseAdam`, in AdamW's own state. It takes the gradient away."""
+    """Update the rows of `table` that have a sparse gradient, and clear that gradient.
+
+    It follows the rule of `torch.optim.SparseAdam`, and keeps its moments in AdamW's `state`.
+    """
     assert table.grad is not None
     (rows,), gradient = table.grad.indices(), table.grad.values()
     table.grad = None
     if not state:
-        state.update(
-            step=table.new_zeros(()), exp_avg=torch.zeros_like(table), exp_avg_sq=torch.zeros_like(table)
-        )
+        state["step"] = table.new_zeros(())
+        state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(table), torch.zeros_like(table)
     step = state["step"].add_(1)
     mean = state["exp_avg"].index_select(0, rows).lerp_(gradient, 1 - _BETAS[0])
     square = state["exp_avg_sq"].index_select(0, rows).lerp_(gradient.square(), 1 - _BETAS[1])

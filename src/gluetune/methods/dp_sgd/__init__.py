@@ -1,4 +1,4 @@
-"""Differential privacy, which `--epsilon` switches on."""
+"""Declarations of DP-SGD, the differentially private training that `--epsilon` switches on."""
 
 from pydantic import Field
 
@@ -7,6 +7,8 @@ from gluetune.recipes.spec import Spec
 
 
 class DpSgdOptions(AdamWOptions):
+    """The options that `--set dp-sgd.KEY=VALUE` changes."""
+
     clip: float = Field(1.0, gt=0)
     """C, the largest norm of one row's gradient, over all trained values together."""
 
@@ -16,7 +18,7 @@ SPECS = (
         name="dp-sgd",
         slot="step",
         switched_on_by="budget",
-        summary="Clip each row's gradient and add noise, before AdamW. --epsilon turns it on.",
+        summary="DP-SGD: clip each row's gradient and add noise, before AdamW. --epsilon turns it on.",
         build="gluetune.methods.dp_sgd.dp_sgd:DpSgd",
         options=DpSgdOptions,
         has={"gradients", "updates"},
@@ -33,7 +35,7 @@ SPECS = (
     Spec(
         name="poisson",
         slot="feed",
-        summary="Each row joins each batch by chance, from the system's entropy. The feed of dp-sgd.",
+        summary="Poisson sampling for DP-SGD: each row joins each batch by chance, with no seed.",
         build="gluetune.methods.dp_sgd.dp_sgd:poisson",
         needs={"budget"},
     ),

@@ -1,39 +1,45 @@
-"""Parameter-efficient methods: the backbone stays frozen and something small trains."""
+"""Declarations of the parameter-efficient methods, which freeze the backbone and train something small."""
 
 from typing import Any, Literal
 
 from pydantic import Field
 
 from gluetune.methods.peft.bridge_options import BridgeOptions
-from gluetune.methods.peft.site_names import LinearSite
-from gluetune.recipes.spec import Options, Rate, Several, Spec
+from gluetune.methods.peft.site_names import LinearSites
+from gluetune.recipes.spec import Options, Rate, Spec
 
 Activation = Literal["gelu", "gelu-tanh", "relu", "swish"]
 PromptInit = Literal["vocabulary", "labels", "random"]
 
 
 class LoraOptions(Options):
+    """The options that `--set lora.KEY=VALUE` changes."""
+
     rank: int = Field(8, ge=1)
     """r, the rank of each update."""
     alpha: float = Field(16.0, gt=0)
     """The update is scaled by alpha / rank."""
     dropout: float = Field(0.0, ge=0, lt=1)
-    """On the update's input."""
-    sites: Several[LinearSite] = Field(("query", "value"), min_length=1)
+    """The dropout probability on the update's input."""
+    sites: LinearSites = Field(("query", "value"), min_length=1)
     """The linear layers that get an update."""
     upper: float = Field(1.0, gt=0, le=1)
-    """The share of the blocks that get updates, from the top. The backward pass stops below them."""
+    """The fraction of the blocks that get updates, from the top. No gradient is computed below them."""
 
 
 class AdapterOptions(Options):
+    """The options that `--set adapter.KEY=VALUE` changes."""
+
     width: int | None = Field(None, ge=1)
-    """The bottleneck. Unless given, 64, or on T5 a 32nd of the model's width."""
+    """The bottleneck's width. Unless given, 64, or on T5 a 32nd of the model's width."""
     activation: Activation = "gelu"
 
 
 class AdaMixOptions(Options):
+    """The options that `--set adamix.KEY=VALUE` changes."""
+
     width: int = Field(48, ge=1)
-    """The bottleneck."""
+    """The bottleneck's width."""
     copies: int = Field(4, ge=1)
     """M, how many down-projections each block routes among."""
     share_up: bool = True
@@ -43,22 +49,26 @@ class AdaMixOptions(Options):
 
 
 class BitFitOptions(Options):
+    """The options that `--set bitfit.KEY=VALUE` changes."""
+
     reduced: bool = False
     """Train only the biases of the queries, of the first feed-forward layers and of the pooler."""
 
 
 class PromptOptions(Options):
+    """The options that `--set prompt-tuning.KEY=VALUE` changes."""
+
     length: int = Field(100, ge=1)
     """How many vectors go in front of the text, within --max-length. Under a head, 20 unless given."""
     init: PromptInit = "vocabulary"
     """The embeddings of common tokens; those of the labels first and then such tokens; or uniform in ±0.5."""
 
 
-ONE_PROMPT = {"soft_prompt": "a line has room for one prompt"}
+ONE_PROMPT = {"soft_prompt": "a sequence has room for one prompt"}
 #: What the Specs of prompt tuning and of the methods that build on it have in common.
 PROMPT_DEFAULTS: dict[str, Any] = {
     "rates": {"adamw": Rate(7.5e-3, power=2, text_to_text=0.3)},
-    # T5's hundred vectors would be most of a short line, and cost several times as much as its text.
+    # The 100 vectors that suit T5 would cost several times as much as a short text, so a head gets 20.
     "defaults_with": {"linear_head": {"length": 20}},
 }
 

@@ -1,4 +1,4 @@
-"""AdaMix (Wang et al. 2022)."""
+"""AdaMix, a mixture of adapters with random routing (Wang et al. 2022)."""
 
 import torch
 from torch import Tensor, nn
@@ -18,21 +18,21 @@ _LOGITS = "adamix.logits"
 
 
 class Copies(nn.ModuleList):
-    """Linear layers of one shape. A training pass takes one of them, and any other their average."""
+    """Several linear layers of one shape. A training pass uses one, and prediction uses their mean."""
 
     def __init__(self, inputs: int, outputs: int, copies: int) -> None:
         super().__init__(linear_layer(inputs, outputs, "normal") for _ in range(copies))
 
     def averaged(self) -> list[Tensor]:
-        """The weight and the bias."""
-        return [torch.stack([own.get_parameter(name) for own in self]).mean(0) for name in ("weight", "bias")]
+        """Return the mean weight and the mean bias of the copies."""
+        return [torch.stack([getattr(layer, name) for layer in self]).mean(0) for name in ("weight", "bias")]
 
     def forward(self, x: Tensor, route: int | None) -> Tensor:
         return linear(x, *self.averaged()) if route is None else self[route % len(self)](x)
 
 
 class MixedAdapter(nn.Module):
-    """`h + up(GELU(downᵢ(h)))`, on a feed-forward layer's output."""
+    """Turns a feed-forward layer's output h into `h + up(GELU(downᵢ(h)))`, for a random copy i."""
 
     def __init__(self, inputs: int, options: AdaMixOptions) -> None:
         super().__init__()
@@ -41,13 +41,16 @@ class MixedAdapter(nn.Module):
 
     def forward(self, inner: Layer, x: Tensor, where: Where) -> Tensor:
         h, seed = inner(x), where.run.dropout
-        # From the pass's seed, so that each of its padded blocks, and a recomputation, take the same route.
+        # The route comes from the pass's seed, so all its padded blocks and any recomputation agree on it.
         down, up = (None if seed is None else derive(seed, where.site, side) for side in ("down", "up"))
         return h + self.up(gelu(self.down(h, down)), up)
 
 
 class AdaMix(Part):
-    """Adds `½ [KL(sg q ‖ p) + KL(sg p ‖ q)]`, where q comes from a second pass with routes of its own."""
+    """Adds a `MixedAdapter` to each block, and a loss that asks two random routes to agree.
+
+    The loss is `½ [KL(sg q ‖ p) + KL(sg p ‖ q)]`, where q comes from a second pass and sg stops the gradient.
+    """
 
     options: AdaMixOptions
 
@@ -57,31 +60,31 @@ class AdaMix(Part):
             self.adapters[site_name(site)] = adapter = MixedAdapter(len(projection.weight), self.options)
             model.backbone.edit(site, adapter)
         if transformer_of(model).top in ("causal", "seq2seq"):
-            model.backbone.register_forward_hook(_note_logits)
+            model.backbone.register_forward_hook(_record_logits)
 
     def term(self, model: Model, run: Pass) -> Tensor | float:
         answer = model.readout.answer
         if run.dropout is None or not self.options.consistency or isinstance(answer, Number):
             return 0.0
         other = model(run.batch, dropout=derive(run.dropout, "second route"))
-        gap = _token_gap if _LOGITS in run.notes else _answer_gap
-        return self.options.consistency / 2 * (gap(model, run, other) + gap(model, other, run))
+        kl = _token_kl if _LOGITS in run.notes else _answer_kl
+        return self.options.consistency / 2 * (kl(model, run, other) + kl(model, other, run))
 
 
-def _note_logits(_backbone: nn.Module, inputs: tuple[Pass], logits: Tensor) -> None:
+def _record_logits(_backbone: nn.Module, inputs: tuple[Pass], logits: Tensor) -> None:
     inputs[0].notes[_LOGITS] = [logits]
 
 
-def _answer_gap(model: Model, run: Pass, target: Pass) -> Tensor:
+def _answer_kl(model: Model, run: Pass, target: Pass) -> Tensor:
     return model.readout.answer.distance(run.scores, target.scores.detach())
 
 
-def _token_gap(model: Model, run: Pass, target: Pass) -> Tensor:
-    """Over the vocabulary at each token of the right answer, weighted as those tokens are in its score."""
+def _token_kl(model: Model, run: Pass, target: Pass) -> Tensor:
+    """Return `[E]`, the KL over the vocabulary at the correct answer's tokens, weighted as in its score."""
     columns = run.batch.columns
     example, answer, row, _ = columns["picks"]
-    ours, theirs = (own.notes[_LOGITS][0].to(run.scores.dtype).log_softmax(-1) for own in (run, target))
-    gaps = nn.functional.kl_div(ours, theirs.detach(), reduction="none", log_target=True).sum(-1)
-    gold = columns["gold"].to(gaps.dtype)
-    shares = (gold / gold.sum(-1, keepdim=True).clamp(min=1))[example, answer] * columns["pick_weights"]
-    return gaps.new_zeros(len(run.batch)).index_add(0, example, shares * gaps[row])
+    log_p, log_q = (one.notes[_LOGITS][0].to(run.scores.dtype).log_softmax(-1) for one in (run, target))
+    token_kl = nn.functional.kl_div(log_p, log_q.detach(), reduction="none", log_target=True).sum(-1)
+    gold = columns["gold"].to(token_kl.dtype)
+    weights = (gold / gold.sum(-1, keepdim=True).clamp(min=1))[example, answer] * columns["pick_weights"]
+    return token_kl.new_zeros(len(run.batch)).index_add(0, example, weights * token_kl[row])

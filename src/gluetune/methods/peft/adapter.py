@@ -10,7 +10,7 @@ _WIDTH, _T5_REDUCTION = 64, 32
 
 
 class Adapter(Part):
-    """Two bottlenecks per block, which train together with every norm."""
+    """Adds a bottleneck after each block's attention and feed-forward layers, and also trains the norms."""
 
     options: AdapterOptions
 

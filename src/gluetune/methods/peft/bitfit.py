@@ -1,13 +1,10 @@
-"""BitFit (Ben Zaken et al. 2022)."""
+"""BitFit, which fine-tunes only the biases (Ben Zaken et al. 2022)."""
 
-from collections.abc import Iterator
 from typing import Any, get_args
 
 import torch
 from torch import Tensor, nn
-from transformers.modeling_layers import GradientCheckpointingLayer
 
-from gluetune.backbones.transformer import Transformer
 from gluetune.core.forward import Layer, Where
 from gluetune.core.interfaces import Part
 from gluetune.core.model import Model
@@ -18,7 +15,7 @@ from gluetune.methods.transformer import transformer_of
 
 
 class AddedBias(nn.Module):
-    """For a layer that has none. It belongs to the part, because the stock class has no place for it."""
+    """A trainable bias for a layer that has none, which is applied as an edit or as a forward hook."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -35,7 +32,7 @@ class AddedBias(nn.Module):
 
 
 class BitFit(Part):
-    """Trains the biases. Where the blocks lack them, as in T5 and Llama, it adds some, at zero."""
+    """Trains the biases. Where the blocks have none, as in T5 and Llama, it adds some that start at zero."""
 
     options: BitFitOptions
 
@@ -44,7 +41,7 @@ class BitFit(Part):
         self.added = nn.ModuleDict()
         for kind in ("query", "ffn_in") if reduced else get_args(LinearSite):
             for site, projection in backbone.sites(kind).items():
-                # A fused layer's own bias would also move its keys and values.
+                # Training a fused QKV layer's bias would also move the keys and values, so one is added.
                 if (reduced and projection.shares > 1) or not _train_bias(projection.module):
                     backbone.edit(site, self._add(site_name(site), len(projection.weight)).edit)
         base = backbone.hf_model.base_model
@@ -53,9 +50,11 @@ class BitFit(Part):
                 _train_bias(module)
         if reduced:
             return
-        for place, norm in enumerate(_norms_in_blocks(backbone)):
+        norms = set(backbone.norms())
+        in_blocks = (module for block in backbone.all_blocks() for module in block.modules())
+        for index, norm in enumerate(module for module in in_blocks if module in norms):
             if not _train_bias(norm):
-                norm.register_forward_hook(self._add(f"norm_{place}", len(norm.get_parameter("weight"))).hook)
+                norm.register_forward_hook(self._add(f"norm_{index}", len(norm.get_parameter("weight"))).hook)
         head: Any = backbone.hf_model.get_output_embeddings()
         if head is not None and not _train_bias(head) and self.added:
             head.register_forward_hook(self._add("vocabulary", head.out_features).hook)
@@ -66,16 +65,12 @@ class BitFit(Part):
 
 
 def _train_bias(layer: nn.Module) -> bool:
-    """False if it has none. By attribute, since names such as `relative_attention_bias` mislead."""
+    """Unfreeze the layer's bias, and return whether it has one.
+
+    It goes by attribute, because parameter names such as `relative_attention_bias` mislead.
+    """
     bias = getattr(layer, "bias", None)
     if not isinstance(bias, nn.Parameter):
         return False
     bias.requires_grad_(True)
     return True
-
-
-def _norms_in_blocks(backbone: Transformer) -> Iterator[nn.Module]:
-    norms = set(backbone.norms())
-    for block in backbone.modules():
-        if isinstance(block, GradientCheckpointingLayer):
-            yield from (module for module in block.modules() if module in norms)

@@ -1,4 +1,4 @@
-"""Bottleneck modules, and where they go."""
+"""Bottleneck adapters, which several methods insert into a backbone's blocks."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -11,8 +11,6 @@ from gluetune.core.model import Model
 from gluetune.methods.peft import Activation
 from gluetune.methods.peft.sites import site_name
 
-#: `houlsby`: N(0, 0.01), cut at two deviations. `normal`: N(0, 0.02), as BERT draws its own weights.
-#: `zero`: torch's Kaiming-uniform on the way down and zeros on the way up, so that it starts silent.
 Init = Literal["houlsby", "normal", "zero"]
 
 _ACTIVATIONS: dict[Activation, Callable[[], nn.Module]] = {
@@ -24,7 +22,14 @@ _ACTIVATIONS: dict[Activation, Callable[[], nn.Module]] = {
 
 
 def linear_layer(inputs: int, outputs: int, init: Init) -> nn.Linear:
-    """With a bias of zero."""
+    """Return a linear layer with a zero bias.
+
+    Args:
+        inputs: The input width.
+        outputs: The output width.
+        init: `houlsby` draws N(0, 0.01) cut at two deviations, and `normal` draws N(0, 0.02) as BERT does.
+            `zero` keeps torch's default here, and makes a `Bottleneck` zero its up-projection.
+    """
     layer = nn.Linear(inputs, outputs)
     nn.init.zeros_(layer.bias)
     if init == "houlsby":
@@ -35,7 +40,7 @@ def linear_layer(inputs: int, outputs: int, init: Init) -> nn.Linear:
 
 
 class Bottleneck(nn.Module):
-    """`up(activation(down(x)))`, from `inputs` through `width` to `outputs`, which default to `inputs`."""
+    """Computes `up(activation(down(x)))`, from `inputs` through `width` to `outputs`, or back to `inputs`."""
 
     def __init__(
         self,
@@ -60,9 +65,15 @@ class Bottleneck(nn.Module):
 def adapt_sublayers(
     model: Model, make: Callable[[int], nn.Module], kinds: Sequence[str] = ("attention_out", "ffn_out")
 ) -> nn.ModuleDict:
-    """Turn the output h of those sublayers into `h + branch(h)`, ahead of their dropout and residual.
+    """Turn the output h of some sublayers into `h + branch(h)`, before their dropout and residual.
 
-    `make` gets the width of h and returns a branch. Cross-attention gets none.
+    Args:
+        model: The model whose backbone is edited. Its cross-attention is left alone.
+        make: Returns a new branch, given the width of h.
+        kinds: The kinds of site to adapt.
+
+    Returns:
+        The branches by site name, which the calling part must keep as an attribute.
     """
     branches = nn.ModuleDict()
     for kind in kinds:

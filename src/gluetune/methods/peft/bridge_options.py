@@ -1,43 +1,48 @@
-"""The peft types that the bridge takes, apart from its code so that a refusal needs no torch."""
+"""The options of `--method peft`. They are kept apart from the bridge so that a refusal needs no torch."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from pydantic import ConfigDict, Field, field_validator
 
-from gluetune.methods.peft.site_names import LinearSite
-from gluetune.recipes.spec import Options, Several
+from gluetune.methods.peft.site_names import LinearSite, LinearSites
+from gluetune.recipes.spec import Options
 
 
-class Bridged(NamedTuple):
-    #: Its `peft.PeftType`.
+class PeftType(NamedTuple):
+    """A supported adapter type, with its default configuration and sites.
+
+    Attributes:
+        name: Its `peft.PeftType`.
+    """
+
     name: str
     settings: Mapping[str, Any] = {}
     sites: tuple[LinearSite, ...] = ("query", "value")
 
 
-#: An allow-list, because a type that counts on peft's own model or trainer would silently be another method.
+#: Only these are allowed, because a type that relies on peft's model or trainer would silently go wrong.
 TYPES = {
-    "boft": Bridged("BOFT"),
-    "c3a": Bridged("C3A", {"block_size": 32}),
-    "delora": Bridged("DELORA"),
-    "dora": Bridged("LORA", {"use_dora": True}),
-    "fourierft": Bridged("FOURIERFT"),
-    "gralora": Bridged("GRALORA"),
-    "hira": Bridged("HIRA"),
-    "ia3": Bridged("IA3", sites=("key", "value", "ffn_out")),
-    "loha": Bridged("LOHA"),
-    "lokr": Bridged("LOKR"),
-    "lora": Bridged("LORA"),
-    "oft": Bridged("OFT"),
-    "randlora": Bridged("RANDLORA"),
-    "road": Bridged("ROAD"),
-    "rslora": Bridged("LORA", {"use_rslora": True}),
-    "vblora": Bridged("VBLORA"),
-    "vera": Bridged("VERA"),
+    "boft": PeftType("BOFT"),
+    "c3a": PeftType("C3A", {"block_size": 32}),
+    "delora": PeftType("DELORA"),
+    "dora": PeftType("LORA", {"use_dora": True}),
+    "fourierft": PeftType("FOURIERFT"),
+    "gralora": PeftType("GRALORA"),
+    "hira": PeftType("HIRA"),
+    "ia3": PeftType("IA3", sites=("key", "value", "ffn_out")),
+    "loha": PeftType("LOHA"),
+    "lokr": PeftType("LOKR"),
+    "lora": PeftType("LORA"),
+    "oft": PeftType("OFT"),
+    "randlora": PeftType("RANDLORA"),
+    "road": PeftType("ROAD"),
+    "rslora": PeftType("LORA", {"use_rslora": True}),
+    "vblora": PeftType("VBLORA"),
+    "vera": PeftType("VERA"),
 }
 
-_OBSTACLES = {
+_REFUSAL_REASONS = {
     "it is a soft prompt, which --method prompt-tuning and mpt provide": (
         "prompt-tuning multitask-prompt-tuning p-tuning cpt"
     ),
@@ -51,22 +56,22 @@ _OBSTACLES = {
     "it routes by the whole batch, so a row's answer would depend on its neighbours": "lily",
     "it starts from the data or rewrites the pretrained weights": "pissa olora loftq eva corda",
 }
-REFUSED = {name: reason for reason, names in _OBSTACLES.items() for name in names.split()}
+REFUSED = {name: reason for reason, names in _REFUSAL_REASONS.items() for name in names.split()}
 
 
 class BridgeOptions(Options):
-    """Any other key, such as `peft.r`, goes to that type's configuration."""
+    """The options of `peft`. Any other key, such as `peft.r`, goes to the type's configuration."""
 
     model_config = ConfigDict(extra="allow")
 
     type: str = "dora"
     """The adapter type, such as dora, ia3, vera, loha or oft. Its own options follow, as in peft.r=4."""
-    sites: Several[LinearSite] | None = Field(None, min_length=1)
+    sites: LinearSites | None = Field(None, min_length=1)
     """The linear layers that it adapts. Unless given, query and value, or for ia3 key, value and ffn_out."""
 
     @field_validator("type")
     @classmethod
-    def _bridged(cls, given: str) -> str:
+    def _supported(cls, given: str) -> str:
         name = given.strip().lower().replace("_", "-")
         if name not in TYPES:
             reason = REFUSED.get(name, "the bridge has no such type")

@@ -1,4 +1,4 @@
-"""LoRA (Hu et al. 2021)."""
+"""LoRA, low-rank adaptation (Hu et al. 2021)."""
 
 import math
 from collections.abc import Collection, Iterable
@@ -17,7 +17,7 @@ from gluetune.methods.peft.sites import chosen_sites, site_name
 
 
 class LowRankUpdate(nn.Module):
-    """`y = W x + b + (α / r) B A dropout(x)`, with `A: [r, inputs]` and `B: [outputs, r]`."""
+    """Edits a linear layer to `W x + b + (α / r) B A dropout(x)`. A is `[r, inputs]`, B `[outputs, r]`."""
 
     def __init__(self, projection: Projection, options: LoraOptions) -> None:
         super().__init__()
@@ -28,22 +28,25 @@ class LowRankUpdate(nn.Module):
         self.dropout = Dropout(options.dropout)
         self.scale = options.alpha / options.rank
         self.projection = projection
-        self.folded = False
+        self.merged = False
 
     def forward(self, inner: Layer, x: Tensor, where: Where) -> Tensor:
-        if self.folded:
+        if self.merged:
             return inner(x)
         return torch.add(inner(x), linear(linear(self.dropout(x), self.a), self.b), alpha=self.scale)
 
 
 class Lora(Part):
-    """A starts uniform in ±1/√inputs, as in the authors' code; their paper draws it from a Gaussian."""
+    """Trains a low-rank update beside each chosen linear layer.
+
+    A starts uniform in ±1/√inputs, as in the authors' code. Their paper draws it from a Gaussian.
+    """
 
     options: LoraOptions
 
     def attach(self, model: Model) -> None:
         self.updates = nn.ModuleDict()
-        self._elsewhere: list[nn.Module] = []
+        self._delegated: list[nn.Module] = []
         sites = chosen_sites(model, self.options.sites, "lora.sites")
         depths = {site.stack: site.layer + 1 for site in sorted(sites)}
         for site, projection in sites.items():
@@ -53,20 +56,24 @@ class Lora(Part):
             model.backbone.edit(site, update)
 
     def set_example_index(self, layers: Collection[nn.Module], successors: Iterable[nn.Module]) -> None:
-        """Leave `layers` to another part's updates, which then follow any schedule that these do."""
+        """Drop the updates of `layers`, which another part replaces with `successors`.
+
+        The successors still count among `factors`, so they follow a schedule such as RoLoRA's.
+        """
         for name, update in list(self.updates.items()):
             if isinstance(update, LowRankUpdate) and update.projection.module in layers:
                 del self.updates[name]
-        self._elsewhere += successors
+        self._delegated += successors
 
     def factors(self, name: Literal["a", "b"]) -> list[nn.Parameter]:
-        return [update.get_parameter(name) for update in (*self.updates.values(), *self._elsewhere)]
+        """Return the A or the B matrix of every update, including the delegated ones."""
+        return [update.get_parameter(name) for update in (*self.updates.values(), *self._delegated)]
 
     @torch.no_grad()
     def merge(self, model: Model) -> bool:
         for update in self.modules():
-            if isinstance(update, LowRankUpdate) and not update.folded:
+            if isinstance(update, LowRankUpdate) and not update.merged:
                 update.projection.weight.add_(update.b @ update.a, alpha=update.scale)
-                update.folded = True
+                update.merged = True
                 model.backbone.mark_altered(update.projection.module.weight)
         return True

@@ -16,65 +16,77 @@ from gluetune.methods.peft import PromptInit, PromptOptions
 from gluetune.methods.transformer import transformer_of
 from gluetune.readouts.prompted import Prompted, fixed_answers
 
-_COMMONEST = 5000
+_COMMON_TOKENS = 5000
 _RANDOM_BOUND = 0.5
-# T5's embeddings are hundreds of times larger than a head's weights, and so is its prompt's rate.
-_HEAD_SHARE, _HEAD_SHARE_ON_T5 = 0.1, 0.003
+# A head learns at this multiple of the prompt's rate. T5's embeddings, and so its rate, are far larger.
+_HEAD_LR, _HEAD_LR_ON_T5 = 0.1, 0.003
 
 
 class Text(NamedTuple):
-    """The input of the S lines that one call shows: no padding, no slots and no candidate answer."""
+    """The embedded input text of S sequences, without padding, soft prompt or candidate answers.
 
-    #: [n, width]
+    Attributes:
+        embeddings: `[n, width]`.
+        line: `[n]`, which of the S sequences each token belongs to.
+        examples: `[S]`, the example that each sequence belongs to.
+    """
+
     embeddings: Tensor
-    #: [n], which of the S lines each token belongs to.
     line: Tensor
-    #: [S], the example that each line belongs to.
     examples: Indices
 
 
 class SoftPrompt(Part):
-    """Puts vectors in front of each source line. A subclass calls `reserve` in `attach`, and gives `rows`."""
+    """The base class of parts that put trained vectors in front of each input sequence.
+
+    A subclass calls `reserve` in `attach`, and implements `rows`.
+    """
 
     def reserve(self, model: Model, length: int, option: str = "the prompt") -> None:
-        """A refusal for lack of room tells the user to shorten `option`."""
+        """Make room for a prompt of `length` vectors. If none is left, the refusal names `option`."""
         model.reserve_prompt(length, option)
         model.backbone.edit(EMBEDDINGS, self._fill)
 
     def rows(self, text: Text, where: Where) -> Tensor:
-        """The prompt: `[length, width]` for every line, or `[S, length, width]`."""
+        """Return the prompt for `text`: `[length, width]` for all its sequences, or `[S, length, width]`."""
         raise NotImplementedError
 
     def lr_multipliers(self, model: Model) -> Mapping[nn.Parameter, float]:
-        """A prompt's rate would wreck a new head. Beside another trained part, the run has that part's."""
+        """Lower the head's learning rate, since a prompt's is far too high for a new head.
+
+        If another part trains too, the run already has that part's lower rate, and nothing is changed.
+        """
         backbone = transformer_of(model)
-        head = {own for readout in model.readouts.values() for own in readout.parameters()}
+        head = {parameter for readout in model.readouts.values() for parameter in readout.parameters()}
         head.update(backbone.head_weights().values())
         if set(model.trained().values()) - head - set(self.parameters()):
             return {}
         # A frozen pooler's outputs are bounded and differ little, so a layer on them needs the whole rate.
         if _reads_frozen_pooler(backbone):
             return {}
-        return dict.fromkeys(head, _HEAD_SHARE_ON_T5 if backbone.family.text_to_text else _HEAD_SHARE)
+        return dict.fromkeys(head, _HEAD_LR_ON_T5 if backbone.family.text_to_text else _HEAD_LR)
 
     def _fill(self, embed: Layer, ids: Tensor, where: Where) -> Tensor:
+        """Embed `ids`, `[n]`, and replace the placeholders' embeddings with the prompt."""
         tokens, device = where.lines, where.device
         embedded, positions = embed(ids), tokens.positions[where.places]
-        is_slot, line = positions < tokens.num_virtual_tokens, np.cumsum(positions == 0) - 1
+        is_virtual, sequence = positions < tokens.num_virtual_tokens, np.cumsum(positions == 0) - 1
         # A decoder is fed its answer, token by token, from the first position that is read.
         answers = tokens.read[1:][np.diff(tokens.read) == 1]
-        own = np.flatnonzero(~is_slot & ~np.isin(where.places, answers))
+        text = np.flatnonzero(~is_virtual & ~np.isin(where.places, answers))
         examples = tokens.example_index[where.places[positions == 0]]
-        rows = self.rows(Text(embedded[on(device, own)], on(device, line[own]), examples), where)
-        slot = np.minimum(positions, tokens.num_virtual_tokens - 1)
+        rows = self.rows(Text(embedded[on(device, text)], on(device, sequence[text]), examples), where)
+        index = np.minimum(positions, tokens.num_virtual_tokens - 1)
         if rows.ndim == 3:
-            rows, slot = rows.flatten(0, 1), slot + line * tokens.num_virtual_tokens
-        # A look-up for every token, because private training can tell a look-up's gradient by example.
-        prompt = nn.functional.embedding(on(device, slot), rows)
-        return torch.where(on(device, is_slot)[:, None], prompt, embedded)
+            rows, index = rows.flatten(0, 1), index + sequence * tokens.num_virtual_tokens
+        # The prompt is looked up as an embedding, because DP-SGD can trace per-example gradients through one.
+        prompt = nn.functional.embedding(on(device, index), rows)
+        return torch.where(on(device, is_virtual)[:, None], prompt, embedded)
 
 
 class PromptTuning(SoftPrompt):
+    """Trains one soft prompt, which every input shares."""
+
     options: PromptOptions
 
     def attach(self, model: Model) -> None:
@@ -87,7 +99,7 @@ class PromptTuning(SoftPrompt):
 
 @torch.no_grad()
 def initial_prompt(model: Model, length: int, init: PromptInit) -> Tensor:
-    """`[length, width]`, drawn from the global generator."""
+    """Return the starting value of a soft prompt, `[length, width]`, drawn from the global generator."""
     backbone = transformer_of(model)
     common = _common_tokens(backbone)
     rows = backbone.embed(common[torch.randint(len(common), (length,))].to(model.device))
@@ -101,20 +113,18 @@ def initial_prompt(model: Model, length: int, init: PromptInit) -> Tensor:
 
 
 def _reads_frozen_pooler(backbone: Transformer) -> bool:
-    pooled = (
-        backbone.top == "classifier" and getattr(backbone.hf_model.base_model, "pooler", None) is not None
-    )
-    return pooled and not any(own.requires_grad for own in backbone.head_weights().values())
+    if backbone.top != "classifier" or getattr(backbone.hf_model.base_model, "pooler", None) is None:
+        return False
+    return not any(weight.requires_grad for weight in backbone.head_weights().values())
 
 
 def _common_tokens(backbone: Transformer) -> Tensor:
-    """Vocabularies are roughly in order of frequency, once special and never-trained entries are left out."""
+    """Return the ids of common tokens: the vocabulary's first, apart from special and unused ones."""
     tokenizer = backbone.tokenizer
-    names = tokenizer.convert_ids_to_tokens(list(range(min(_COMMONEST, len(tokenizer)))))
+    names = tokenizer.convert_ids_to_tokens(list(range(min(_COMMON_TOKENS, len(tokenizer)))))
     special = set(tokenizer.all_special_tokens)
-    return torch.tensor(
-        [token for token, name in enumerate(names) if name not in special and not name.startswith("[unused")]
-    )
+    ids = [id for id, name in enumerate(names) if name not in special and not name.startswith("[unused")]
+    return torch.tensor(ids)
 
 
 def _label_words(readout: Readout) -> list[str]:

@@ -1,4 +1,4 @@
-"""Choosing a backbone's linear layers, and naming what is put at them."""
+"""Find the linear layers that an option names, and name the modules that are added to them."""
 
 from collections.abc import Iterable
 
@@ -9,15 +9,17 @@ from gluetune.errors import UsageError
 
 
 def site_name(site: Site) -> str:
-    """As it stands in a run's saved weights."""
+    """Return the name that a site has in saved weights, such as `main_0_query`."""
     return f"{site.stack}_{site.layer}_{site.kind}"
 
 
 def chosen_sites(model: Model, kinds: Iterable[str], option: str) -> dict[Site, Projection]:
-    """Every site of the `kinds` that `option` names."""
+    """Return the layers of all those `kinds`, or refuse `option` if the model lacks one of the kinds."""
     chosen: dict[Site, Projection] = {}
     for kind in kinds:
         if not (sites := model.backbone.sites(kind)):
-            raise UsageError("bad_option", f"{option} names {kind}, and this model has no such layer.")
+            raise UsageError(
+                "bad_option", f"{option} names {kind}, and this model has no such layer. Drop it."
+            )
         chosen |= sites
     return chosen

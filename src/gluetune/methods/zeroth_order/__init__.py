@@ -1,4 +1,4 @@
-"""Learning from forward passes alone, for models too large to backpropagate through."""
+"""Zeroth-order methods, which learn from forward passes alone when backpropagation would not fit."""
 
 import math
 from typing import Literal
@@ -8,21 +8,27 @@ from pydantic import Field
 from gluetune.recipes.spec import Options, Spec
 
 
-class ProbingOptions(Options):
+class ZerothOrderOptions(Options):
+    """The options that every zeroth-order step has."""
+
     scale: float = Field(1e-3, gt=0)
-    """ε, the size of each probe."""
+    """ε, the size of each random perturbation of the weights (a probe)."""
     objective: Literal["loss", "metric"] = "loss"
     """`metric` optimises the run's own score on each batch, although it has no gradient."""
     keep_noise: bool = False
     """Draw each direction once a step and keep it, which is faster and costs a copy of the trained values."""
 
 
-class MezoOptions(ProbingOptions):
+class MezoOptions(ZerothOrderOptions):
+    """The options that `--set mezo.KEY=VALUE` changes."""
+
     weight_decay: float = Field(0.0, ge=0)
-    """Applied to matrices, and not to biases or norms."""
+    """The weight decay, which applies to matrices and not to biases or norms."""
 
 
 class LozoOptions(MezoOptions):
+    """The options that `--set lozo.KEY=VALUE` changes."""
+
     rank: int = Field(2, ge=1)
     """The rank of each matrix's probe."""
     interval: int = Field(50, ge=1)
@@ -30,27 +36,35 @@ class LozoOptions(MezoOptions):
 
 
 class LozoMOptions(LozoOptions):
+    """The options that `--set lozo-m.KEY=VALUE` changes."""
+
     momentum: float = Field(0.9, ge=0, lt=1)
-    """The share of the momentum that a step keeps."""
+    """The fraction of the momentum that a step keeps."""
 
 
 class HizooOptions(MezoOptions):
+    """The options that `--set hizoo.KEY=VALUE` changes."""
+
     smoothing: float = Field(1e-8, ge=0, lt=1)
     """α, the weight of each step's curvature in the running estimate. At 0 this is mezo."""
 
 
-class ConmezoOptions(ProbingOptions):
+class ConmezoOptions(ZerothOrderOptions):
+    """The options that `--set conmezo.KEY=VALUE` changes."""
+
     angle: float = Field(1.35, ge=0, le=math.pi / 2)
     """φ, the cone's half-angle in radians. At π/2 this is mezo."""
     momentum: float = Field(0.99, ge=0, lt=1)
-    """The share of the momentum that a step keeps."""
+    """The fraction of the momentum that a step keeps."""
     warmup: float = Field(0.1, ge=0, le=1)
-    """The share of the steps over which the momentum rises from 0.1."""
+    """The fraction of the steps over which the momentum rises from 0.1."""
 
 
-class AgzoOptions(ProbingOptions):
+class AgzoOptions(ZerothOrderOptions):
+    """The options that `--set agzo.KEY=VALUE` changes."""
+
     scale: float = Field(1e-4, gt=0)
-    """ε, the size of each probe."""
+    """ε, the size of each random perturbation of the weights (a probe)."""
     rank: int = Field(1, ge=1)
     """How many directions of a layer's inputs its probe may use."""
     iterations: int = Field(3, ge=0)
@@ -59,16 +73,20 @@ class AgzoOptions(ProbingOptions):
     """`central` costs a third pass, and cancels the curvature."""
 
 
-class FzooOptions(ProbingOptions):
+class FzooOptions(ZerothOrderOptions):
+    """The options that `--set fzoo.KEY=VALUE` changes."""
+
     scale: float = Field(1e-4, gt=0)
-    """ε, the size of each probe."""
+    """ε, the size of each random perturbation of the weights (a probe)."""
     directions: int = Field(8, ge=2)
-    """N. A step makes N + 1 passes."""
+    """N, the number of probes. A step makes N + 1 forward passes."""
 
 
 class IclOptions(Options):
+    """The options that `--set icl.KEY=VALUE` changes."""
+
     demonstrations: int = Field(32, ge=0)
-    """How many solved training rows go before each row. --seed draws them."""
+    """How many labelled training rows go before each row. --seed draws them."""
     separator: str = "\n\n"
     """Goes between the demonstrations."""
 
@@ -82,6 +100,7 @@ def _step(
     steps: int = 2000,
     copies: int = 0,
 ) -> Spec:
+    """Return the `Spec` of a zeroth-order step, whose `build` is `module:Class` within this package."""
     return Spec(
         name=name,
         slot="step",
@@ -104,7 +123,7 @@ SPECS = (
         "mezo:Mezo",
         MezoOptions,
         "2305.17333",
-        "Two forward passes a step and no gradients, in little more memory than inference.",
+        "Zeroth-order SGD: two forward passes a step, in little more memory than inference.",
     ),
     _step(
         "lozo",
@@ -135,20 +154,20 @@ SPECS = (
         "agzo:Agzo",
         AgzoOptions,
         "2601.17261",
-        "Two forward passes a step, probing each linear layer along its strongest inputs.",
+        "Zeroth-order SGD that probes each linear layer along its strongest inputs.",
     ),
     _step(
         "fzoo",
         "fzoo:Fzoo",
         FzooOptions,
         "2506.09034",
-        "Several probes of ±1 a step, normalised by the spread of their losses.",
+        "Zeroth-order SGD with several ±1 probes a step, normalised by the spread of their losses.",
         steps=500,
     ),
     Spec(
         name="icl",
         slot="part",
-        summary="Train nothing: put solved training rows in front of the prompt.",
+        summary="In-context learning: train nothing, and put labelled rows in front of the prompt.",
         build=f"{__name__}.icl:InContext",
         options=IclOptions,
         has={"data_state"},

@@ -1,4 +1,4 @@
-"""One tensor's share of a direction Δ, and the tensor as a probe sees it: W + εΔ, with W left untouched."""
+"""Perturbations Δ of single tensors, which let a forward pass use W + εΔ without changing W."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -7,16 +7,19 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gluetune.backbones.matmul import product
+from gluetune.backbones.matmul import fast_linear
 from gluetune.core.substitution import Substitute
 from gluetune.methods.zeroth_order.noise import Rows
 
-# No temporary is much larger than this, whatever the size of the vocabulary.
+# Large tensors are perturbed in blocks of about this many values, which bounds the temporary memory.
 _BLOCK_VALUES = 2**22
 
 
 def blocks(tensor: Tensor) -> list[Rows]:
-    """An accelerator cannot draw some rows without the others, so there a tensor is one block."""
+    """Return indices that split a large tensor into blocks of rows.
+
+    An accelerator cannot draw some rows of noise without the others, so there a tensor is one block.
+    """
     if tensor.ndim < 2 or tensor.numel() <= _BLOCK_VALUES or not tensor.is_cpu:
         return [...]
     rows = max(1, _BLOCK_VALUES // tensor[0].numel())
@@ -24,42 +27,47 @@ def blocks(tensor: Tensor) -> list[Rows]:
 
 
 def add_scaled(target: Tensor, values: Tensor, factor: float) -> None:
-    if factor:  # Even adding zero would change a bit, the sign of −0.
+    """Add `factor * values` to `target` in place."""
+    if factor:  # Adding zero would still change a bit, by turning −0 into +0.
         target.add_(values, alpha=factor)
 
 
-class Share(ABC):
+class Perturbation(ABC):
+    """The part of a direction Δ that belongs to one parameter, and has its shape."""
+
     @abstractmethod
     def __call__(self, rows: Rows = ...) -> Tensor:
-        """A new tensor, which the caller may overwrite."""
+        """Return those `rows` of Δ as a new tensor, which the caller may overwrite."""
 
     def add_to(self, weight: Tensor, factor: float) -> None:
+        """Add `factor · Δ` to `weight` in place."""
         for rows in blocks(weight):
             add_scaled(weight[rows], self(rows), factor)
 
     def shift(self, weight: Tensor, offset: float, rows: Rows = ...) -> Tensor:
-        """Those rows of `weight + offset · Δ`."""
+        """Return those `rows` of `weight + offset · Δ`."""
         values = self(rows)
         return torch.add(weight[rows], values, alpha=offset, out=values)
 
-    def linear(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, offset: float, transposed: bool
-    ) -> Tensor:
+    def linear(self, x: Tensor, w: Tensor, bias: Tensor | None, offset: float, transposed: bool) -> Tensor:
+        """Return the output of a linear layer with the weight `w + offset · Δ`, a block at a time."""
         if transposed:
-            return product(x, self.shift(weight, offset).T, bias)
+            return fast_linear(x, self.shift(w, offset).T, bias)
         outputs = [
-            product(x, self.shift(weight, offset, rows), None if bias is None else bias[rows])
-            for rows in blocks(weight)
+            fast_linear(x, self.shift(w, offset, rows), None if bias is None else bias[rows])
+            for rows in blocks(w)
         ]
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, -1)
 
 
-#: By name, the share of each tensor that moves.
-Direction = Mapping[str, Share]
+#: A direction Δ in parameter space, as the perturbation of each active parameter by name.
+Direction = Mapping[str, Perturbation]
 
 
 @dataclass(frozen=True)
-class Dense(Share):
+class Dense(Perturbation):
+    """A perturbation whose rows are computed anew at each use, so that it takes no memory."""
+
     draw: Callable[[Rows], Tensor]
 
     def __call__(self, rows: Rows = ...) -> Tensor:
@@ -67,7 +75,9 @@ class Dense(Share):
 
 
 @dataclass(frozen=True)
-class Kept(Share):
+class Cached(Perturbation):
+    """A perturbation that is held in memory."""
+
     values: Tensor
 
     def __call__(self, rows: Rows = ...) -> Tensor:
@@ -83,8 +93,8 @@ class Kept(Share):
 
 
 @dataclass(frozen=True)
-class LowRank(Share):
-    """`left rightᵀ`, which a linear layer never writes out: x (W + ε U Vᵀ)ᵀ = x Wᵀ + ε (x V) Uᵀ."""
+class LowRank(Perturbation):
+    """The perturbation `U Vᵀ`, which a linear layer applies in factors: `x Wᵀ + ε (x V) Uᵀ`."""
 
     left: Tensor  # [rows, r]
     right: Tensor  # [..., r], with a row's shape in front
@@ -98,28 +108,28 @@ class LowRank(Share):
         elif factor:
             weight.addmm_(self.left, self.right.T, alpha=factor)
 
-    def linear(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, offset: float, transposed: bool
-    ) -> Tensor:
+    def linear(self, x: Tensor, w: Tensor, bias: Tensor | None, offset: float, transposed: bool) -> Tensor:
         inward, outward = (self.left, self.right) if transposed else (self.right, self.left)
-        y = product(x, weight.T if transposed else weight, bias)
-        thin = inward.T.contiguous() @ x.reshape(-1, x.shape[-1]).T  # The way round that BLAS is quick at.
+        y = fast_linear(x, w.T if transposed else w, bias)
+        thin = inward.T.contiguous() @ x.reshape(-1, x.shape[-1]).T  # BLAS is quicker in this order.
         y.view(-1, y.shape[-1]).addmm_(thin.T, outward.T, alpha=offset)
         return y
 
 
 @dataclass(frozen=True)
-class Shifted(Substitute):
+class PerturbedWeight(Substitute):
+    """The lazy value `weight + offset · delta`, which a forward pass uses in place of `weight`."""
+
     weight: Tensor
-    share: Share
+    delta: Perturbation
     offset: float
 
-    def whole(self) -> Tensor:
-        return self.share.shift(self.weight, self.offset)
+    def materialize(self) -> Tensor:
+        return self.delta.shift(self.weight, self.offset)
 
     def rows(self, ids: Tensor) -> Tensor:
-        distinct, places = ids.unique(return_inverse=True)
-        return self.share.shift(self.weight, self.offset, distinct)[places]
+        distinct, inverse = ids.unique(return_inverse=True)
+        return self.delta.shift(self.weight, self.offset, distinct)[inverse]
 
     def linear(self, x: Tensor, bias: Tensor | None, *, transposed: bool) -> Tensor:
-        return self.share.linear(x, self.weight, bias, self.offset, transposed)
+        return self.delta.linear(x, self.weight, bias, self.offset, transposed)

@@ -11,9 +11,10 @@ from gluetune.readouts.prompted import Prompted
 
 
 class InContext(Part):
-    """The run keeps its demonstrations as tokens, so it predicts without its training rows.
+    """Puts labelled training rows before each prompt as demonstrations, and trains nothing.
 
-    MeZO's code draws new ones for each row. Here one draw serves every row, so a decoder reads it once.
+    The run saves their tokens, so it predicts without its training rows. MeZO's code draws new ones for each
+    row. Here one draw serves every row, so a decoder reads it once into a KV cache.
     """
 
     options: IclOptions
@@ -29,13 +30,13 @@ class InContext(Part):
     def prepare(self, model: Model, lesson: Lesson) -> None:
         order = np.random.default_rng(self._seed).permutation(len(lesson.rows))
         drawn = [lesson.rows.examples[row] for row in order[: self.options.demonstrations]]
-        solved = _prompted(model).solved(drawn, self.options.separator) if drawn else []
-        self.tokens = self.tokens.new_tensor([token for own in solved for token in own])
-        self.lengths = self.lengths.new_tensor([len(own) for own in solved])
+        solved = _prompted(model).tokenise_demonstrations(drawn, self.options.separator) if drawn else []
+        self.tokens = self.tokens.new_tensor([token for ids in solved for token in ids])
+        self.lengths = self.lengths.new_tensor([len(ids) for ids in solved])
         lesson.protocol.trained_rows = len(drawn)
 
     def _demonstrations(self) -> list[list[int]]:
-        return [own.tolist() for own in self.tokens.split(self.lengths.tolist())] if len(self.lengths) else []
+        return [ids.tolist() for ids in self.tokens.split(self.lengths.tolist())] if len(self.lengths) else []
 
 
 def _prompted(model: Model) -> Prompted:

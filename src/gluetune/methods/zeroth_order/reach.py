@@ -1,7 +1,6 @@
-"""The length of a method's directions, in the one norm that means the same for every model and part.
+"""Measure how strongly random directions act on a model, which sets the default learning rate.
 
-The Euclidean norm of Δ is mostly embedding rows that no batch reads, and ignores how strongly the rest act.
-So a direction is measured by what it does: its reach is the ε at which θ + εΔ has moved the scores a set way.
+The Euclidean norm of Δ is a poor guide, since it is mostly embedding rows that no batch reads.
 """
 
 import math
@@ -14,33 +13,41 @@ from gluetune.errors import UsageError
 from gluetune.methods.zeroth_order.directions import Direction
 from gluetune.methods.zeroth_order.probed_loss import ProbedLoss
 
-# A KL divergence from an even guess. Between two classes, it is a shift of about 0.4 in the log-odds.
+# The target is this KL divergence from a uniform guess. For two classes, the log-odds shift by about 0.4.
 _DISTANCE = 0.02
 _FIRST_GUESS, _LARGEST_CORRECTION = 1e-3, 30.0
-_ROUGH_ROUNDS, _ROUGH_SHARE = 3, 8
-# So far apart that no method holds any of a direction from one trial to the next.
+_ROUGH_ROUNDS, _ROUGH_DIVISOR = 3, 8
+# Trials use step numbers this far apart, so that no two share a subspace, as nearby steps do in LOZO.
 _STEPS_APART = 10**9
 
 
 def measure_reach(probe: ProbedLoss, direction: Callable[[ProbedLoss, int], Direction], trials: int) -> float:
-    """Rough rounds come first, because the scores need not be linear in ε: lora's are quadratic."""
-    unmoved = [probe.scores(batch) for batch in probe.batches]
+    """Return the reach of a method's directions: the ε at which θ + εΔ moves the logits by a fixed KL.
+
+    It is refined over a few rounds, because the logits need not be linear in ε. LoRA's are quadratic.
+
+    Args:
+        probe: The objective on some training rows.
+        direction: Returns the method's direction for a step.
+        trials: How many directions to try in all.
+    """
+    baseline = [probe.scores(batch) for batch in probe.batches]
 
     def distance(trial: int, offset: float) -> float:
-        along, each = direction(probe, trial * _STEPS_APART), []
-        for batch, before in zip(probe.batches, unmoved, strict=True):
+        along, distances = direction(probe, trial * _STEPS_APART), []
+        for batch, before in zip(probe.batches, baseline, strict=True):
             shift = (probe.scores(batch, along, offset) - before).cpu().double()
-            each += probe.model.readouts[batch.task].answer.distance(shift, torch.zeros_like(shift)).tolist()
-        return fmean(each)
+            answer = probe.model.readouts[batch.task].answer
+            distances += answer.distance(shift, torch.zeros_like(shift)).tolist()
+        return fmean(distances)
 
-    rough = trials // _ROUGH_SHARE
+    rough = trials // _ROUGH_DIVISOR
     reach, done = _FIRST_GUESS, 0
     for count in [*[rough] * _ROUGH_ROUNDS, trials - rough * _ROUGH_ROUNDS]:
         moved = fmean(distance(trial, reach) for trial in range(done + 1, done + count + 1))
         reach *= min(math.sqrt(_DISTANCE / moved), _LARGEST_CORRECTION) if moved > 0 else _LARGEST_CORRECTION
         done += count
     if not 0 < moved < math.inf:
-        raise UsageError(
-            "no_rate", "The trained weights do not move the scores, so no rate follows. Give --lr."
-        )
+        cause = "The trained weights do not move the scores, so no default learning rate can be measured."
+        raise UsageError("no_rate", f"{cause} Give --lr.")
     return reach

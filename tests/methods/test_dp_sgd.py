@@ -4,7 +4,7 @@ import torch
 
 from gluetune.core.forward import Clock, tracking_examples
 from gluetune.methods.dp_sgd.dp_sgd import poisson
-from gluetune.methods.dp_sgd.per_example import together
+from gluetune.methods.dp_sgd.per_example import in_one_pass
 from gluetune.tasks.catalog import find
 from gluetune.tasks.task import Example
 from gluetune.training.build import make_step
@@ -38,17 +38,17 @@ def separately(model, examples):
     parameters = list(model.trained().values())
     losses = [model.loss(batch_of(model, [example]), dropout=None).sum() for example in examples]
     each = [torch.autograd.grad(loss, parameters, materialize_grads=True) for loss in losses]
-    return torch.stack([torch.cat([part.ravel() for part in own]) for own in each])
+    return torch.stack([torch.cat([part.ravel() for part in gradients]) for gradients in each])
 
 
 def assert_one_pass_tells_examples_apart(model, examples):
     parameters, batch = list(model.trained().values()), batch_of(model, examples)
-    found = together(lambda: model.loss(batch, dropout=None), len(examples), parameters)
+    found = in_one_pass(lambda: model.loss(batch, dropout=None), len(examples), parameters)
     expected = separately(model, examples)
     torch.testing.assert_close(found.norms(), expected.norm(dim=1), rtol=1e-4, atol=1e-6)
     for row, weights in enumerate(torch.eye(len(examples), dtype=torch.float64)):
         sums = found.weighted_sums(weights)
-        ours = torch.cat([sums.get(own, torch.zeros_like(own)).ravel() for own in parameters])
+        ours = torch.cat([sums.get(weight, torch.zeros_like(weight)).ravel() for weight in parameters])
         torch.testing.assert_close(ours, expected[row], rtol=1e-4, atol=1e-5)
 
 
@@ -72,7 +72,7 @@ def test_per_example_gradients_are_those_of_separate_passes(tiny, monkeypatch, f
     assert_one_pass_tells_examples_apart(private(tiny(family), method)[0], EXAMPLES[2:6])
 
 
-def test_an_example_of_several_lines_is_one_example(tiny):
+def test_an_example_of_several_sequences_is_one_example(tiny):
     task = find("superglue/copa").task
     examples = [
         Example(

@@ -1,4 +1,4 @@
-"""The forward-only steps on real architectures."""
+"""The zeroth-order steps on real architectures."""
 
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from gluetune.studies.design import read_design
 from gluetune.training.build import make_step
 from gluetune.training.rates import measure_rate
 from tests.support import runs
-from tests.support.tiny import batch_of, build, separable
+from tests.support.tiny import SEPARABLE, batch_of, build, separable
 
 TASK, EXAMPLES = separable()
 CLOCK = Clock(3, 10)
@@ -101,14 +101,16 @@ def test_a_tied_weight_moves_once(tiny):
 
 @pytest.mark.parametrize("method", STEPS)
 def test_no_bit_changes_at_rate_zero_even_from_a_half_precision_checkpoint(tiny, method):
-    options = {"fzoo": {"directions": 2}} if method == "fzoo" else {}
+    # With these, a few steps reach every branch, including LOZO's redrawing of its subspace.
+    special = {"fzoo": {"directions": 2}, "lozo": {"interval": 5}, "lozo-m": {"interval": 5}}
+    options = {method: special.get(method, {})}
     folder = tiny("bert", dtype=torch.bfloat16, num_hidden_layers=1)
     model, step = started(folder, method, lr=0.0, options=options)
     for weight in model.trained().values():
         weight.data.view(-1)[0] = -0.0
     before, batches = values(model), [batch_of(model, EXAMPLES[:1])]
-    for index in range(100):
-        step(model.loss, batches, Clock(index, 100))
+    for index in range(12):
+        step(model.loss, batches, Clock(index, 12))
     for name, weight in values(model).items():
         assert torch.equal(weight.view(torch.int32), before[name].view(torch.int32))
 
@@ -116,8 +118,8 @@ def test_no_bit_changes_at_rate_zero_even_from_a_half_precision_checkpoint(tiny,
 @pytest.mark.parametrize("family", ["gpt2", "deberta-v2"])
 def test_agzo_guides_every_linear_layer_by_real_tokens_only(tiny, family):
     model, step = started(tiny(family), "agzo")
-    batch, reduced, strongest = batch_of(model, EXAMPLES), {}, step.strongest
-    step.strongest = lambda inputs, step, name: strongest(reduced.setdefault(name, inputs), step, name)
+    batch, reduced, strongest = batch_of(model, EXAMPLES), {}, step.top_directions
+    step.top_directions = lambda inputs, step, name: strongest(reduced.setdefault(name, inputs), step, name)
     with torch.no_grad():
         direction = step.direction(step.probe(model.loss, [batch]), 0)
     names = {id(weight): name for name, weight in model.trained().items()}
@@ -142,8 +144,8 @@ class Counting(Part):
 def test_buffers_change_once_per_batch_and_never_between_probes(tiny, method):
     (plain, plain_step), (model, step) = (started(tiny("bert"), method) for _ in range(2))
     model.attach("counting", Counting(None))
-    for own, own_step in ((plain, plain_step), (model, step)):
-        own_step(own.loss, [batch_of(own, EXAMPLES[:3]), batch_of(own, EXAMPLES[3:])], CLOCK)
+    for trained, trained_step in ((plain, plain_step), (model, step)):
+        trained_step(trained.loss, [batch_of(trained, EXAMPLES[:3]), batch_of(trained, EXAMPLES[3:])], CLOCK)
     assert model.parts["counting"].count == 2
     assert_close(values(model), values(plain), rtol=0, atol=0)
 
@@ -163,11 +165,19 @@ def test_every_step_can_follow_the_metric(tiny, method):
     )
     before, batches = values(model), [batch_of(model, EXAMPLES)]
     errors = [step(model.loss, batches, Clock(index, 3)).item() * 2 * len(EXAMPLES) for index in range(3)]
-    assert errors == pytest.approx([round(own) for own in errors])  # Over one pass or two.
+    assert errors == pytest.approx([round(error) for error in errors])  # Over one pass or two.
     assert not any(torch.equal(weight, before[name]) for name, weight in values(model).items())
 
 
-def test_the_metric_alone_is_enough_to_learn_from(train):
+def test_the_metric_alone_is_enough_to_get_every_row_right(train):
+    options = {"fzoo.objective": "metric", "fzoo.scale": 0.03}
+    run = train(method="fzoo", family="llama", options=options, lr=0.02, steps=20, batch_size=8, device="cpu")
+    assert [answer.prediction for answer in run.predict(SEPARABLE)] == [row["label"] for row in SEPARABLE]
+    assert run.score == 100
+
+
+@pytest.mark.skipif(not torch.accelerator.is_available(), reason="The test above is stricter on a CPU.")
+def test_the_metric_alone_is_enough_to_learn_from_with_an_accelerators_noise(train):
     options = {"fzoo.objective": "metric", "fzoo.scale": 0.03}
     start, end = (
         train(method="fzoo+head", family="llama", options=options, steps=steps, batch_size=8, out=str(steps))

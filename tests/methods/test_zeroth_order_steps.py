@@ -1,4 +1,4 @@
-"""Each forward-only step against formulas that a look-alike would fail."""
+"""Each zeroth-order step against formulas that a look-alike would fail."""
 
 import math
 
@@ -65,16 +65,16 @@ def test_a_parameter_that_sits_a_step_out_is_neither_probed_nor_moved(method):
     toy = Toy(method, bowl, G + 1, drawn(4), rate=1e-3)
     toy.advance()
     toy.tensors[0].requires_grad_(False)
-    kept = {slot: own.clone() for slot, own in toy.step.kept["a"].items()}
+    kept = {slot: tensor.clone() for slot, tensor in toy.step.buffers["a"].items()}
     idle, busy = toy.advance()
     assert busy.all() and not idle.any()
     assert all(torch.equal(seen[0], toy.tensors[0]) for seen in toy.seen)
-    assert_close(toy.step.kept["a"], kept, rtol=0, atol=0)
+    assert_close(toy.step.buffers["a"], kept, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("method", PASSES)
 def test_keeping_the_noise_changes_nothing(method, monkeypatch):
-    monkeypatch.setattr("gluetune.methods.zeroth_order.base._KEPT_VALUES", 0)
+    monkeypatch.setattr("gluetune.methods.zeroth_order.base._MAX_CACHED_SIZE", 0)
     monkeypatch.setattr("gluetune.methods.zeroth_order.directions._BLOCK_VALUES", 20)
     redrawn = path(method)
     monkeypatch.undo()
@@ -85,7 +85,7 @@ def test_keeping_the_noise_changes_nothing(method, monkeypatch):
 def test_lozo_stays_in_one_subspace_per_window(windows, rank):
     toy = Toy("lozo", tilted, torch.zeros(8, 9), rank=2, interval=5)
     (change,) = toy.advance(5 * windows)
-    held = torch.cat([toy.step.held("a", 5 * window) for window in range(windows)], 1)
+    held = torch.cat([toy.step.right_factor("a", 5 * window) for window in range(windows)], 1)
     assert torch.linalg.matrix_rank(change, rtol=1e-9) == rank
     assert_close(change @ held @ held.pinverse(), change)
 
@@ -105,11 +105,11 @@ def test_lozo_m_without_momentum_is_lozo():
 def test_lozo_m_carries_its_momentum_into_a_new_subspace(sits_out):
     toy = Toy("lozo-m", tilted, torch.zeros(8, 9), interval=1)
     toy.advance()
-    first = tilted(*toy.probed()) * toy.step.fresh("a", 0)
-    assert_close(toy.step.kept["a"]["momentum"], first)
+    first = tilted(*toy.probed()) * toy.step.left_factor("a", 0)
+    assert_close(toy.step.buffers["a"]["momentum"], first)
     toy.function, toy.steps = lambda w: 0.0, 1 + sits_out
     (change,) = toy.advance()
-    old, new = toy.step.held("a", 0), toy.step.held("a", 1 + sits_out)
+    old, new = toy.step.right_factor("a", 0), toy.step.right_factor("a", 1 + sits_out)
     assert_close(change, -0.1 * (0.9 * first @ old.T @ new / 9) @ new.T)
 
 
@@ -141,8 +141,8 @@ def test_conmezo_normalises_its_momentum_over_all_tensors():
     toy.step.momentum("a").mul_(100)
     momenta = [toy.step.momentum(name).clone() for name in "ab"]
     toy.advance()
-    norm = torch.cat([own.flatten() for own in momenta]).norm()
-    assert_close(toy.probed(), [math.sqrt(76) * own / norm for own in momenta])
+    norm = torch.cat([m.flatten() for m in momenta]).norm()
+    assert_close(toy.probed(), [math.sqrt(76) * m / norm for m in momenta])
 
 
 def test_conmezo_ignores_the_size_of_its_momentum_and_averages_its_estimates_into_it():
@@ -213,7 +213,7 @@ def test_fzoo_divides_by_the_spread_and_not_by_the_scale(scale):
 
 
 def test_fzoo_probes_signs_and_ignores_the_unit_of_the_loss():
-    plain, scaled = (Toy("fzoo", own, torch.zeros(8, 9)) for own in (tilted, lambda w: 10 * tilted(w) + 3))
+    plain, scaled = (Toy("fzoo", loss, torch.zeros(8, 9)) for loss in (tilted, lambda w: 10 * tilted(w) + 3))
     assert_close(plain.advance(), scaled.advance())
     probes = torch.stack([seen for (seen,) in plain.seen[1:]])
     assert len(probes.unique(dim=0)) == 8 and (probes.abs() == 1e-4).all()
@@ -251,4 +251,6 @@ def test_a_finished_run_says_which_way_to_move_the_rate(drift, advice):
     toy.function = lambda x: 0.5 + drift * toy.steps + 0.01 * (-1) ** toy.steps + x.sum()
     toy.advance(400)
     toy.step.report(findings)
-    assert [word for word in ("Lower", "Raise") for own in findings.warnings if word in own.message] == advice
+    assert [
+        word for word in ("Lower", "Raise") for notice in findings.warnings if word in notice.message
+    ] == advice
