@@ -8,7 +8,7 @@ import transformers
 
 import gluetune
 from gluetune.core.forward import Clock
-from gluetune.methods.few_shot.contrast import contrast
+from gluetune.methods.few_shot.supcon import supcon_loss
 from gluetune.tasks.catalog import find
 from gluetune.tasks.task import Example
 from gluetune.training.build import make_step
@@ -45,8 +45,8 @@ def test_efl_describes_every_one_of_several_classes(tiny):
 
 def test_identical_features_cost_the_log_of_the_other_views():
     features, labels = torch.ones(8, 3), torch.tensor([0, 1] * 4)
-    torch.testing.assert_close(contrast(features, features, labels, 0.07), torch.full([8], math.log(7)))
-    assert contrast(features, features, torch.tensor([0] * 7 + [1]), 0.07)[-1] == 0
+    torch.testing.assert_close(supcon_loss(features, features, labels, 0.07), torch.full([8], math.log(7)))
+    assert supcon_loss(features, features, torch.tensor([0] * 7 + [1]), 0.07)[-1] == 0
 
 
 @pytest.fixture
@@ -65,8 +65,8 @@ def test_lm_cppf_reads_the_masked_models_logits_after_one_demonstration_per_clas
         transformers.AutoModelForMaskedLM.from_pretrained(tiny("roberta")),
     )
     (line,) = model.readout.encode(rows[:1])[0].source
-    own, first, second, _ = tokenizer.decode(line.ids).split("</s>")
-    assert (own, first[-13:], second[-16:]) == (
+    prompt, first, second, _ = tokenizer.decode(line.ids).split("</s>")
+    assert (prompt, first[-13:], second[-16:]) == (
         "<s>good good It was<mask>.",
         "It was great.",
         "It was terrible.",
@@ -90,7 +90,7 @@ def test_each_batch_advances_both_optimisers_once(cppf):
     model, recipe, rows = cppf
     step = make_step(model, recipe)
     list(fit(model, lambda _: rows, step, [Clock(0, 2), Clock(1, 2)]))
-    counts = {key: own.item() for key, own in step.state().items() if key.endswith("/step")}
+    counts = {key: value.item() for key, value in step.state().items() if key.endswith("/step")}
     table = "backbone.embeddings.word_embeddings.weight/step"
     assert counts[table] == counts[f"first:{table}"] == counts["first:readout.projection.weight/step"] == 2
     assert "readout.projection.weight/step" not in counts
@@ -110,8 +110,7 @@ def test_paraphrases_come_from_a_column_with_no_model(tiny, tmp_path):
 
 def test_dualcl_swaps_its_logits_with_its_label_tokens(tiny):
     straight, swapped = (
-        scores_of(build(tiny(family), TASK, "dualcl", options={"dualcl": {"words": words}})[0], EXAMPLES)
-        for family in ["roberta"]
+        scores_of(build(tiny("roberta"), TASK, "dualcl", options={"dualcl": {"words": words}})[0], EXAMPLES)
         for words in ("good,bad", "bad,good")
     )
     torch.testing.assert_close(straight, swapped.flip(1), atol=1e-4, rtol=1e-5)

@@ -32,7 +32,7 @@ def seen_at(model, sites, examples):
 )
 def test_a_graft_starts_as_its_backbone(tiny, method, family):
     grafted, plain = (
-        scores_of(build(tiny(family), TASK, own)[0], [*EXAMPLES, LONG]) for own in (method, "full")
+        scores_of(build(tiny(family), TASK, name)[0], [*EXAMPLES, LONG]) for name in (method, "full")
     )
     torch.testing.assert_close(grafted, plain)
 
@@ -46,7 +46,7 @@ def test_a_run_says_that_it_is_a_graft(train):
 def test_floater_learns_both_matrices_and_a_bias_that_varies(tiny):
     model, recipe = build(tiny("bert"), TASK, "floater", lr=1e-2, options={"adamw": {"weight_decay": 0}})
     part = model.parts["floater"]
-    assert sum(own.numel() for own in part.parameters()) == 2 * 32 * 34 + 3 * 2 * 32
+    assert sum(weight.numel() for weight in part.parameters()) == 2 * 32 * 34 + 3 * 2 * 32
     before = [layer.weight.detach().clone() for layer in part.dynamics.children()]
     list(fit(model, lambda _: EXAMPLES, make_step(model, recipe), [Clock(step, 9) for step in range(3)]))
     assert not any(
@@ -66,7 +66,7 @@ def test_floater_shifts_each_projection_by_its_own_bias_whatever_the_length(tiny
     model = randomised(build(tiny("bert"), TASK, "floater")[0], "floater")
     sites, path = [Site(kind) for kind in ("query", "key", "value")], model.parts["floater"].solve(64)
     for rows in ([EXAMPLES[0]], [LONG]):
-        shifted, plain = (seen_at(own, sites, rows) for own in (model, build(tiny("bert"), TASK)[0]))
+        shifted, plain = (seen_at(each, sites, rows) for each in (model, build(tiny("bert"), TASK)[0]))
         for row, ours, theirs in zip((0, 2, 4), shifted, plain, strict=True):
             torch.testing.assert_close((ours - theirs)[:4], path[:4, row], atol=1e-5, rtol=1e-4)
 
@@ -84,7 +84,7 @@ def test_realformer_passes_on_the_running_sum(tiny):
         for parameter in model.backbone.sites("query")[Site("query", layer)].module.parameters():
             parameter.data.zero_()
     first, *later = seen_at(model, [Site("scores", layer) for layer in range(3)], EXAMPLES)
-    assert first.any() and all(torch.equal(first, own) for own in later)
+    assert first.any() and all(torch.equal(first, scores) for scores in later)
 
 
 @pytest.mark.parametrize("alpha", [0, 1, -2])

@@ -55,8 +55,8 @@ def test_an_mt_dnn_step_leaves_the_other_heads_alone_despite_momentum(tiny):
 
 def test_an_mt_dnn_epoch_takes_every_batch_once_and_interleaves_them(tiny):
     rows = rows_of(TASKS[0], 6) + rows_of(TASKS[1], 2)
-    feed = make_sampler(joint(tiny("bert"), "mt-dnn")[1], rows)
-    batches = [feed(Clock(step, 16)) for step in range(16)]
+    sampler = make_sampler(joint(tiny("bert"), "mt-dnn")[1], rows)
+    batches = [sampler(Clock(step, 16)) for step in range(16)]
     assert Counter(row.id for batch in batches for row in batch) == Counter(row.id for row in rows)
     assert all(len({row.task for row in batch}) == 1 for batch in batches)
     assert len(list(groupby(batch[0].task for batch in batches))) > 3
@@ -85,11 +85,11 @@ def test_muppet_makes_an_even_guess_cost_one(tiny, task):
 
 def test_one_muppet_step_moves_every_head(tiny):
     model, recipe = joint(tiny("bert"), "muppet")
-    feed = make_sampler(
+    sampler = make_sampler(
         recipe.model_copy(update={"batch_size": 24}), [row for task in TASKS for row in rows_of(task)]
     )
     before = heads(model)
-    next(fit(model, feed, make_step(model, recipe), [Clock(0, 1)]))
+    next(fit(model, sampler, make_step(model, recipe), [Clock(0, 1)]))
     assert not any(map(torch.equal, before, heads(model)))
 
 
@@ -103,7 +103,9 @@ def test_a_slice_head_learns_from_its_members_alone(tiny):
 
     _, plain = gradients("full")
     model, unsliced = gradients("metal", metal={"slices": "but,ver"})
-    assert torch.equal(plain, unsliced) and all(own.grad is None for own in model.parts["metal"].parameters())
+    assert torch.equal(plain, unsliced) and all(
+        weight.grad is None for weight in model.parts["metal"].parameters()
+    )
     model, sliced = gradients("metal", metal={"slices": "but,VERY"})
     assert not torch.allclose(plain, sliced)
     assert [head.weight.grad is None for head in model.parts["metal"].heads[0]] == [True, False]

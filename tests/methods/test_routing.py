@@ -14,7 +14,7 @@ HEADS = ["heinsen-vectors", "heinsen-matrices"]
 @pytest.mark.parametrize("kind", [VectorRouting, MatrixRouting])
 def test_each_input_shares_out_its_activation_and_iterating_matters(kind, inputs, monkeypatch):
     torch.manual_seed(0)
-    layer, x, present, log = kind(inputs, 3, 8, 4), torch.randn(2, 6, 8), torch.rand(2, 6), []
+    layer, x, presence, log = kind(inputs, 3, 8, 4), torch.randn(2, 6, 8), torch.rand(2, 6), []
 
     def watched(active, *rest):
         used, phi = credit(active, *rest)
@@ -22,7 +22,7 @@ def test_each_input_shares_out_its_activation_and_iterating_matters(kind, inputs
         return used, phi
 
     def outputs():
-        return layer(x, present) if kind is VectorRouting else layer(present, x)[1]
+        return layer(x, presence) if kind is VectorRouting else layer(presence, x)[1]
 
     monkeypatch.setattr(f"{kind.__module__}.credit", watched)
     iterated = outputs()
@@ -46,7 +46,7 @@ def test_the_head_reads_a_middle_depth_and_the_backbone_stays_frozen(tiny, metho
     assert run.outputs.shape == (len(batch.source.ids), 3 * 32)
     assert not torch.allclose(model.readout(altered, batch), run.scores)
     model.loss(batch, dropout=1).sum().backward()
-    assert all(own.grad is None for own in model.backbone.parameters())
+    assert all(weight.grad is None for weight in model.backbone.parameters())
 
 
 def test_mixup_blends_rows_in_training_only(tiny):

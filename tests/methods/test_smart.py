@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from gluetune.core.forward import Clock, Site
-from gluetune.methods.robust.nudging import scores_at
+from gluetune.methods.robust.perturbation import perturbed_scores
 from tests.support.tiny import batch_of, build, separable
 
 TASK, EXAMPLES = separable()
@@ -19,8 +19,8 @@ def radii(model, run):
     return torch.cat([0.01 * line.square().mean().sqrt().expand(len(line), 1) for line in lines]).detach()
 
 
-def gap(model, smart, run, delta):
-    return model.readout.answer.divergence(scores_at(delta, model, run), run.scores).sum()
+def divergence(model, smart, run, delta):
+    return model.readout.answer.divergence(perturbed_scores(delta, model, run), run.scores).sum()
 
 
 def test_the_perturbation_stays_in_its_ball_and_beats_noise(tiny):
@@ -28,8 +28,8 @@ def test_the_perturbation_stays_in_its_ball_and_beats_noise(tiny):
     delta, radius = smart.perturbation(model, run), radii(model, run)
     assert (delta.abs() <= radius * (1 + 1e-9)).all()
     torch.manual_seed(0)
-    noise = [gap(model, smart, run, radius * torch.randn_like(delta).sign()) for _ in range(10)]
-    assert gap(model, smart, run, delta) > 3 * max(noise)
+    noise = [divergence(model, smart, run, radius * torch.randn_like(delta).sign()) for _ in range(10)]
+    assert divergence(model, smart, run, delta) > 3 * max(noise)
 
 
 def test_the_radius_follows_the_size_of_the_embeddings(tiny):
@@ -44,7 +44,7 @@ def test_fp32_resolves_the_default_radius_and_not_the_papers(tiny):
         model, smart, run = start(tiny("bert"), form=form)
         delta, gradients = smart.perturbation(model, run), []
         for dtype in (torch.float64, torch.float32):
-            term = gap(model.to(dtype), smart, model(run.batch), delta.to(dtype))
+            term = divergence(model.to(dtype), smart, model(run.batch), delta.to(dtype))
             each = torch.autograd.grad(term, list(model.trained().values()), materialize_grads=True)
             gradients.append(torch.cat([gradient.flatten().double() for gradient in each]))
         return (gradients[0] - gradients[1]).norm() / gradients[0].norm()

@@ -1,4 +1,4 @@
-"""The conformance suite's table, one module per family of methods."""
+"""The table of methods that the conformance tests run over, with one module per family of methods."""
 
 import importlib
 import pkgutil

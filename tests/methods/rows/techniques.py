@@ -5,10 +5,7 @@ METHODS = {
     "muppet": ("distilbert", {"lr": 3e-3, "tasks": 2}),
     "metal": ("roberta", {"lr": 3e-3, "options": {"metal": {"slices": "very"}}}),
     "efl": ("bert", {"lr": 3e-3, "labels": ("contradiction", "entailment", "neutral")}),
-    "lm-cppf": (
-        "roberta",
-        {"lr": 3e-3, "steps": 80, "paraphraser": True, "options": {"lm-cppf": {"draws": 2}}},
-    ),
+    "lm-cppf": ("roberta", {"lr": 3e-3, "paraphraser": True, "options": {"lm-cppf": {"draws": 2}}}),
     "dualcl": ("bert", {"lr": 3e-3, "steps": 80}),
     "heinsen-vectors": ("gpt2", {"lr": 1e-2, "options": {"heinsen-vectors": _SMALL_HEAD}}),
     "heinsen-matrices": ("bert", {"lr": 1e-2, "options": {"heinsen-matrices": _SMALL_HEAD}}),

@@ -149,11 +149,11 @@ def test_hidden_spans_and_their_answer_make_up_the_text(tiny):
             else:
                 span.append(token)
         assert list(spans) == [1000, 1001] and sum(map(len, spans.values())) == 6
-        assert [own for token in row.source[0].ids for own in spans.get(token, [token])] == ids
+        assert [filled for token in row.source[0].ids for filled in spans.get(token, [token])] == ids
 
 
 def test_other_tokens_are_hidden_each_time_that_a_text_comes_up(tiny):
     model, _, recipe = first_stage(tiny("bert"))
-    feed = make_sampler(recipe, TEXTS[2:])
-    hidden = [model.readout.encode(feed(Clock(step, 2)))[0].source[0].read for step in (0, 1, 0)]
+    sampler = make_sampler(recipe, TEXTS[2:])
+    hidden = [model.readout.encode(sampler(Clock(step, 2)))[0].source[0].read for step in (0, 1, 0)]
     assert hidden[0] == hidden[2] != hidden[1]

@@ -3,8 +3,7 @@ import torch
 from torch.testing import assert_close
 
 from gluetune.core.forward import EMBEDDINGS, Site
-from gluetune.methods.transfer.pemt import sparsity_loss
-from gluetune.methods.transfer.stages import describe
+from gluetune.methods.transfer.pemt import describe, sparsity_loss
 from gluetune.tasks.catalog import BENCHMARKS
 from tests.support import runs
 from tests.support.parts import moved_by_a_step
@@ -17,7 +16,7 @@ OPTIONS = {"rank": 3, "description": "good film"}
 def pemt(tiny, family="bert", readout="", *, gated=False):
     model, part, recipe = with_part(tiny(family), "pemt", readout=readout, **OPTIONS)
     part.source_rows, part.source_of_row = torch.empty(5, 32), torch.tensor([0, 0, 1, 1, 1])
-    gates = [own.gate for own in part.mixtures.values()] * gated
+    gates = [mixture.gate for mixture in part.mixtures.values()] * gated
     fill_at_random(part.source_rows, *part.mixtures.buffers(), *gates, spread=0.3)
     return model, part, recipe
 
@@ -50,7 +49,7 @@ def test_a_gate_reads_the_prompt_of_its_own_row(tiny, stack):
     contexts, _ = seen_at(model, site if stack == "main" else Site("key", 1, "cross"), batch)
     for a, z, where in seen_at(model, site, batch)[0]:
         for example in where.example.unique():
-            context = torch.cat([x[own.example == example] for x, _, own in contexts])[: len(part.prompt)]
+            context = torch.cat([x[call.example == example] for x, _, call in contexts])[: len(part.prompt)]
             gates, mine = (mixture.gate @ context.mean(0)).softmax(0), where.example == example
             mixed = stock_layer(model, site, a[mine]) + torch.tensordot(
                 gates, experts_of(mixture, a[mine]), 1
@@ -74,7 +73,7 @@ def test_the_prompt_attends_to_each_source_apart(tiny):
     def fed():
         return seen_at(model, EMBEDDINGS, batch_of(model, EXAMPLES[:1]))[0][0][1][: len(part.prompt)]
 
-    attended = sum((part.prompt @ own.T).softmax(-1) @ own for own in part.source_rows.split([2, 3]))
+    attended = sum((part.prompt @ source.T).softmax(-1) @ source for source in part.source_rows.split([2, 3]))
     assert_close(fed(), part.prompt + attended)
     part.source_rows, part.source_of_row = part.source_rows[:2], torch.tensor([0, 1])
     assert_close(fed(), part.prompt + part.source_rows.sum(0))
@@ -132,7 +131,7 @@ def test_a_source_starts_from_its_description_and_two_random_factors(tiny):
     model, part, _ = with_part(tiny("t5"), "pemt-source", None, **OPTIONS)
     ids = [*model.backbone.tokenise("good film"), model.backbone.tokenizer.eos_token_id]
     assert part.prompt.equal(model.backbone.embed(torch.tensor(ids)))
-    assert all(own.a.any() and own.b.any() and own.scale == 1 for own in part.experts.values())
+    assert all(expert.a.any() and expert.b.any() and expert.scale == 1 for expert in part.experts.values())
 
 
 def test_descriptions_come_from_the_task():

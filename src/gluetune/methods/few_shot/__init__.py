@@ -1,4 +1,4 @@
-"""Readouts that make the most of a few labelled rows."""
+"""Few-shot methods, which put a task to the model in a form that needs few labelled rows."""
 
 from pydantic import Field
 
@@ -24,7 +24,7 @@ class LmCppfOptions(PromptedOptions):
     instruction: str = Field("Paraphrase this sentence: {text}", pattern=r"\{text\}")
     """What the paraphraser is told. `{text}` stands for the row's text."""
     temperature: float = Field(0.07, gt=0)
-    """τ, in the contrastive loss."""
+    """τ, the temperature of the contrastive loss."""
     draws: int = Field(4, ge=1)
     """A prediction is the mean over this many draws of demonstrations."""
 
@@ -33,11 +33,11 @@ class DualClOptions(Options):
     words: Several[str] | None = None
     """One token per class, in order. Unless given, a benchmark's label words, or the class names."""
     alpha: float = Field(0.5, ge=0, le=1)
-    """The contrastive terms' share of the loss."""
+    """α, the weight of the contrastive terms. The cross-entropy has weight 1 − α."""
     temperature: float = Field(0.1, gt=0)
-    """τ, in the contrastive terms."""
+    """τ, the temperature of the contrastive terms."""
     dropout: bool = False
-    """The paper has it on. Its noise in the labels' states then drowns their difference in a short run."""
+    """Train with dropout, as the paper does. In a short run its noise hides how the label words differ."""
     label_position: int = Field(1, ge=0, le=1)
     """The position that the label words share. At the paper's 0, a sentence encoder takes them for [CLS]."""
 
@@ -57,9 +57,9 @@ SPECS = (
     Spec(
         name="lm-cppf",
         slot="readout",
-        summary="A cloze with demonstrations, which also draws each text and its paraphrase to their class.",
+        summary="A cloze prompt with demonstrations, and a contrastive loss on texts and their paraphrases.",
         build=f"{_HERE}.lm_cppf:LmCppf",
-        rows=f"{_HERE}.paraphrases:paraphrased_rows",
+        rows=f"{_HERE}.paraphrases:add_paraphrases",
         options=LmCppfOptions,
         has={"mixes_examples", "data_state", "views"},
         needs={"encoder", "one_class"},
@@ -71,8 +71,8 @@ SPECS = (
     Spec(
         name="contrast-first",
         slot="step",
-        summary="Two updates per batch, each by its own AdamW: lm-cppf's contrast, then the labels.",
-        build=f"{_HERE}.contrast_first:ContrastFirst",
+        summary="lm-cppf's step: one AdamW update for the contrastive loss, then one for the labels.",
+        build=f"{_HERE}.lm_cppf:ContrastFirst",
         options=AdamWOptions,
         has={"gradients", "updates"},
         needs={"trains", "views"},

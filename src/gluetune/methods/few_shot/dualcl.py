@@ -1,4 +1,13 @@
-"""Dual contrastive learning (Chen et al. 2022). The authors' code leaves a constant in each denominator."""
+"""DualCL: dual contrastive learning (Chen et al. 2022).
+
+The input is `[CLS] label words [SEP] text`. With z the last state of [CLS] and θ_k that of class k's label
+word, the logit of class k is `z·θ_k`, so each example brings its own classifier. With θ* the state of the
+true label, the loss is
+
+    (1 − α)·CE + α/2·[SupCon(θ*, z) + SupCon(z, θ*)]
+
+The authors' code leaves a constant in each denominator of SupCon, which this does not.
+"""
 
 from collections.abc import Sequence
 
@@ -10,19 +19,19 @@ from gluetune.core.forward import Pass
 from gluetune.core.interfaces import Backbone
 from gluetune.errors import UsageError
 from gluetune.methods.few_shot import DualClOptions
-from gluetune.methods.few_shot.contrast import contrast
-from gluetune.methods.few_shot.words import label_words
+from gluetune.methods.few_shot.label_words import label_words
+from gluetune.methods.few_shot.supcon import supcon_loss
 from gluetune.readouts.base import TransformerReadout
 from gluetune.tasks.task import Example, Task
 from gluetune.tasks.templates import render
 
 
 class DualCl(TransformerReadout):
-    """A line is `[CLS] labels [SEP] text`, and class k scores `z·θ_k`.
+    """A readout that scores each class by the product of the [CLS] state and its label word's state.
 
-    z is the state of [CLS], and θ_k that of class k's label word. The labels share one position, so their
-    order does not matter. The paper gives them position 0, where some models turn any token into nearly the
-    state of [CLS], which leaves little difference between the classes to learn from.
+    The label words share one position id, so their order does not matter. The paper gives them position 0,
+    where some models turn any token into nearly the state of [CLS], which leaves little difference between
+    the classes to learn from.
     """
 
     top = "states"
@@ -33,14 +42,14 @@ class DualCl(TransformerReadout):
         self.options = options
         words = label_words(task, options.words, "dualcl.words")
         tokens = self._lines.continuations([f" {word}" for word in words])
-        for word, own in zip(words, tokens, strict=True):
-            if len(own) != 1 or tokens.count(own) > 1:
+        for word, ids in zip(words, tokens, strict=True):
+            if len(ids) != 1 or tokens.count(ids) > 1:
                 raise UsageError(
                     "bad_words",
-                    f"The label word {word!r} is not one token of its own in {pretrained.id}. "
+                    f"The label word {word!r} is not a single, distinct token in {pretrained.id}. "
                     "Choose others with --set dualcl.words=A,B.",
                 )
-        self.labels = [token for (token,) in tokens]
+        self.label_ids = [token for (token,) in tokens]
 
     def attach(self, backbone: Backbone) -> None:
         if not self.options.dropout:
@@ -48,34 +57,39 @@ class DualCl(TransformerReadout):
 
     def encode(self, examples: Sequence[Example]) -> list[Encoded]:
         texts = [[render(template, example) for template in self.task.inputs] for example in examples]
-        made = self._lines.make(texts, spare=[len(self.labels) + 1] * len(texts))
+        encoded = self._lines.make(texts, spare=[len(self.label_ids) + 1] * len(texts))
         return [
-            Encoded(example, [self._with_labels(lines[0])], cut=cut)
-            for example, (lines, cut) in zip(examples, made, strict=True)
+            Encoded(example, [self._with_labels(lines[0])], cut=truncated)
+            for example, (lines, truncated) in zip(examples, encoded, strict=True)
         ]
 
     def _with_labels(self, line: TokenSequence) -> TokenSequence:
+        """Insert the label words and a separator after [CLS], and mark [CLS] and the labels to be read."""
         first, *rest = line.ids
-        lead, shared = [first, *self.labels], self.options.label_position
+        prefix, label_position = [first, *self.label_ids], self.options.label_position
         return TokenSequence(
-            [*lead, rest[-1], *rest],
-            [0] * len(lead) + list(line.types),
-            read=range(len(lead)),
-            positions=[0, *[shared] * len(self.labels), *range(shared + 1, shared + len(rest) + 2)],
+            [*prefix, rest[-1], *rest],
+            [0] * len(prefix) + list(line.types),
+            read=range(len(prefix)),
+            positions=[
+                0,
+                *[label_position] * len(self.label_ids),
+                *range(label_position + 1, label_position + len(rest) + 2),
+            ],
         )
 
     def _features(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
-        """z as `[E, width]`, and θ as `[E, classes, width]`."""
-        states = outputs.unflatten(0, (-1, 1 + len(self.labels)))
+        """Split the outputs into z, `[examples, width]`, and θ, `[examples, classes, width]`."""
+        states = outputs.unflatten(0, (-1, 1 + len(self.label_ids)))
         return states[:, 0], states[:, 1:]
 
     def forward(self, outputs: Tensor, batch: Batch) -> Tensor:
-        text, labels = self._features(outputs)
-        return (labels * text[:, None]).sum(-1)
+        z, theta = self._features(outputs)
+        return (theta * z[:, None]).sum(-1)
 
     def loss(self, run: Pass) -> Tensor:
-        (text, labels), gold = self._features(run.outputs), run.batch.columns["gold"]
-        right, classes = (labels * gold[..., None]).sum(1), gold.int().argmax(-1)
-        alpha, temperature = self.options.alpha, self.options.temperature
-        dual = contrast(right, text, classes, temperature) + contrast(text, right, classes, temperature)
+        z, theta = self._features(run.outputs)
+        gold, alpha, tau = run.batch.columns["gold"], self.options.alpha, self.options.temperature
+        gold_theta, classes = (theta * gold[..., None]).sum(1), gold.int().argmax(-1)
+        dual = supcon_loss(gold_theta, z, classes, tau) + supcon_loss(z, gold_theta, classes, tau)
         return (1 - alpha) * super().loss(run) + alpha / 2 * dual

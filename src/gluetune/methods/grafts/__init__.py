@@ -1,4 +1,4 @@
-"""Changes of architecture, grafted onto a pretrained model so that it starts out computing what it did."""
+"""Changes of architecture that are added to a pretrained model, and at first leave its outputs unchanged."""
 
 from typing import Literal
 
@@ -10,7 +10,7 @@ from gluetune.recipes.spec import Options, Spec
 
 class FloaterOptions(Options):
     substeps: int = Field(1, ge=1)
-    """Midpoint steps from one position to the next. The authors take 5."""
+    """The ODE solver's midpoint steps from one position to the next. The authors take 5."""
 
 
 class RealFormerOptions(Options):
@@ -19,6 +19,7 @@ class RealFormerOptions(Options):
 
 
 def graft_notice(name: str) -> Notice:
+    """Return the warning that method `name` was added at fine-tuning, where its paper pretrains with it."""
     return Notice(
         "graft",
         f"{name} was grafted on for fine-tuning. The published system was pretrained with it, so this run "

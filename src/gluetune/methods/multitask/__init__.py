@@ -1,4 +1,4 @@
-"""Recipes for learning several tasks at once."""
+"""Multi-task learning: recipes that train one model on several tasks at once."""
 
 from pydantic import Field
 
@@ -9,7 +9,7 @@ _HERE = "gluetune.methods.multitask"
 
 class MetalOptions(Options):
     slices: Several[str] = Field(("but", "however", "although", "not", "n't", "no", "never"), min_length=1)
-    """Each word or ending makes a slice, of the rows that have it."""
+    """The words or endings that define the slices. A slice is the rows that contain one of them."""
 
 
 SPECS = (
@@ -35,7 +35,7 @@ SPECS = (
     Spec(
         name="muppet",
         slot="term",
-        summary="Every step mixes the tasks by their sizes, with losses on one scale and r3f.",
+        summary="Mix the tasks in every step by their sizes, put their losses on one scale, and add r3f.",
         build=f"{_HERE}.muppet:Muppet",
         needs={"several_tasks"},
         includes=("mixture", "r3f"),

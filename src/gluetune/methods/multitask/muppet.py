@@ -1,4 +1,9 @@
-"""MUPPET's pre-finetuning (Aghajanyan et al. 2021)."""
+"""MUPPET: multi-task pre-finetuning (Aghajanyan et al. 2021).
+
+Every update mixes the tasks in proportion to their sizes, adds R3F's term, and divides the cross-entropy of a
+task with n classes by ln n. This module holds that loss scaling. The paper's sub-batches are of one task
+each, whereas here each row draws its own task.
+"""
 
 import math
 
@@ -10,10 +15,7 @@ from gluetune.core.model import Model
 
 
 class Muppet(Part):
-    """Scales each loss so that an even guess costs 1 in every task. A number's loss is near that already.
-
-    The paper's sub-batches are of one task each. Here each row draws its own task.
-    """
+    """Scales each task's loss so that a uniform guess costs 1. A regression loss is near 1 already."""
 
     def weigh(self, model: Model, run: Pass) -> Tensor | float:
         task = model.readout.task

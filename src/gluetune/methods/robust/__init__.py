@@ -12,7 +12,7 @@ class SmartOptions(Options):
     form: Literal["scaled", "paper", "code"] = "scaled"
     """`scaled` sizes the perturbation by the embeddings; `paper` and `code` are the authors' two forms."""
     radius: float = Field(0.01, gt=0)
-    """In the `scaled` form, the largest perturbation as a share of the embeddings' RMS."""
+    """In the `scaled` form, the largest perturbation as a fraction of the embeddings' RMS."""
     smoothness: float = Field(1.0, ge=0)
     """λ, the weight of the adversarial term."""
     proximity: float = Field(1.0, ge=0)
@@ -23,23 +23,23 @@ class R3fOptions(Options):
     form: Literal["scaled", "code"] = "scaled"
     """`scaled` sizes Gaussian noise by the embeddings; `code` is the authors' uniform ±1e-5."""
     noise: float = Field(0.1, gt=0)
-    """In the `scaled` form, its deviation as a share of the embeddings' RMS."""
+    """In the `scaled` form, the noise's standard deviation as a fraction of the embeddings' RMS."""
     smoothness: float = Field(1.0, ge=0)
-    """λ, the weight of the term."""
+    """λ, the weight of the divergence between the clean and the noisy answers."""
 
 
 class AsaOptions(Options):
     tau: float = Field(0.5, ge=0)
-    """τ. The higher, the fewer links the adversary dares to cut."""
+    """τ, the penalty on masking. The higher it is, the fewer attention links the adversary masks."""
 
 
 class SubRegWeighOptions(StagedOptions):
     draws: int = Field(500, ge=1)
     """N, the tokenisations drawn of each text."""
     kept: int = Field(10, ge=1)
-    """K, how many of them the scout answers."""
+    """K, how many of those tokenisations the scout model classifies."""
     dropout: float = Field(0.1, gt=0, lt=1)
-    """The chance of passing over a merge, or a longest match."""
+    """The probability of skipping a BPE merge, or a longest match in other vocabularies."""
     floor: float = Field(1 / 3, ge=0, le=1)
     """The least weight of a row."""
 
@@ -48,7 +48,7 @@ SPECS = (
     Spec(
         name="smart",
         slot="term",
-        summary="Keep answers smooth under an adversarial nudge, and near those of recent weights.",
+        summary="Keep answers steady under adversarial perturbation, and near those of recent weights.",
         build="gluetune.methods.robust.smart:Smart",
         options=SmartOptions,
         has={"part_state"},
@@ -68,20 +68,20 @@ SPECS = (
     Spec(
         name="asa",
         slot="term",
-        summary="Keep answers steady when an adversary cuts the attention's links.",
+        summary="Keep answers steady when an adversary masks links of the attention.",
         build="gluetune.methods.robust.asa:Asa",
         options=AsaOptions,
         needs={"gradients", "attention_scores"},
-        # The adversaries' gradients would be nearly all of the norm.
+        # Clipping is off, because the adversaries' gradients would make up nearly all of the norm.
         settings={"adamw": {"clip": 0}},
         paper="https://arxiv.org/abs/2206.12608",
     ),
     Spec(
         name="subregweigh",
         slot="term",
-        summary="Trust a row less where a scout, reading other tokenisations of it, doubts its label.",
+        summary="Down-weight a row when a scout model, given other tokenisations of it, misses its label.",
         build="gluetune.methods.robust.subregweigh:SubRegWeigh",
-        rows="gluetune.methods.robust.subregweigh:weighed_rows",
+        rows="gluetune.methods.robust.subregweigh:weight_rows",
         options=SubRegWeighOptions,
         has={"data_state"},
         needs={"updates", "transformer", "head", "linear_head", "one_class"},

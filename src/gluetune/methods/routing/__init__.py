@@ -9,14 +9,14 @@ from gluetune.recipes.spec import Options, Rate, Spec
 
 class RoutingOptions(Options):
     capsules: int = Field(64, ge=1)
-    """How many there are in a hidden layer."""
+    """The number of capsules in each hidden routing layer."""
     mixup: float = Field(0.65, ge=0)
-    """Pairs of rows are blended by a share drawn from Beta(mixup, mixup). 0 turns that off."""
+    """Mixup blends pairs of rows, with a weight drawn from Beta(mixup, mixup). 0 turns it off."""
 
 
 class MatrixOptions(RoutingOptions):
     mixup: float = Field(0.2, ge=0)
-    """Pairs of rows are blended by a share drawn from Beta(mixup, mixup). 0 turns that off."""
+    """Mixup blends pairs of rows, with a weight drawn from Beta(mixup, mixup). 0 turns it off."""
 
 
 _HEAD: dict[str, Any] = {

@@ -1,4 +1,14 @@
-"""What Heinsen's two heads share: their input, the credit that routing assigns, and mixup."""
+"""The routing loop and the readout that Heinsen's two heads share.
+
+The backbone is frozen, and every token's state at every depth is an input capsule. Input i has an activation
+a_i and casts a vote for each output j. Routing probabilities R_ij, which start uniform, split the activation
+into a used part and an ignored part, and from them comes the credit φ of each vote:
+
+    U_ij = σ(a_i)·R_ij
+    φ_ij = β_use·U_ij − β_ignore·(σ(a_i) − U_ij)
+
+The heads train with mixup. Their optimiser is AdamW, where the author's is RAdam with a one-cycle schedule.
+"""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -18,13 +28,20 @@ from gluetune.tasks.templates import render
 
 
 def credit(active: Tensor, routes: Tensor, use: Tensor, ignore: Tensor) -> tuple[Tensor, Tensor]:
-    """U and φ, `[rows, inputs, outputs]`. `routes` split each input's `active` share among the outputs."""
+    """Return the used activation U and the credit φ, each `[examples, inputs, outputs]`.
+
+    Args:
+        active: σ(a), `[examples, inputs]`.
+        routes: R, which sums to 1 over the outputs and broadcasts to the result's shape.
+        use: β_use, the benefit of each unit that an output uses.
+        ignore: β_ignore, the cost of each unit that an output ignores.
+    """
     used = active[..., None] * routes
     return used, use * used - ignore * (active[..., None] - used)
 
 
 class RoutingHead(TransformerReadout):
-    """The optimiser is AdamW, where the author's is RAdam under a one-cycle schedule."""
+    """A readout that routes the hidden states of all tokens and depths to the classes' scores."""
 
     top = "depths"
 
@@ -32,49 +49,65 @@ class RoutingHead(TransformerReadout):
         super().__init__(task, pretrained, max_length, separator="\n")
         self.options = options
         self.width, self.depths = pretrained.width, pretrained.config.num_hidden_layers + 1
-        self.answers = len(task.classes) or 1
+        self.num_outputs = len(task.classes) or 1
 
     @abstractmethod
-    def route(self, states: Tensor, present: Tensor) -> Tensor:
-        """Scores from `[rows, length, depths, width]`, of which `[rows, length]` says how much is there."""
+    def route(self, states: Tensor, presence: Tensor) -> Tensor:
+        """Return the scores, `[examples, classes]`, of a padded group of examples.
+
+        Args:
+            states: `[examples, length, depths, width]`.
+            presence: `[examples, length]`: 1 at real tokens, 0 in padding, and in between under mixup.
+        """
 
     def encode(self, examples: Sequence[Example]) -> list[Encoded]:
-        made = self._lines.make(
-            [[render(template, row) for template in self.task.inputs] for row in examples]
-        )
+        texts = [[render(template, row) for template in self.task.inputs] for row in examples]
         return [
-            Encoded(row, [line._replace(read=range(len(line.ids)))], cut=cut)
-            for row, ((line,), cut) in zip(examples, made, strict=True)
+            Encoded(row, [line._replace(read=range(len(line.ids)))], cut=truncated)
+            for row, ((line,), truncated) in zip(examples, self._lines.make(texts), strict=True)
         ]
 
     def forward(self, outputs: Tensor, batch: Batch) -> Tensor:
-        return self._blended(outputs, batch, np.arange(len(batch)), np.ones(len(batch), np.float32))
+        return self._mixup_scores(outputs, batch, np.arange(len(batch)), np.ones(len(batch), np.float32))
 
     def loss(self, run: Pass) -> Tensor:
+        """Return each example's loss. In training, mixup blends its states and its label with a partner's."""
         if run.dropout is None or not self.options.mixup:
             return super().loss(run)
-        draws, gold = np.random.default_rng(run.dropout), run.batch.columns["gold"]
-        partners = draws.permutation(len(gold))
-        shares = draws.beta(self.options.mixup, self.options.mixup, len(gold)).astype(np.float32)
-        scores, own = self._blended(run.outputs, run.batch, partners, shares), on(gold.device, shares)
-        other = gold[on(gold.device, partners)]
-        return own * self.answer.loss(scores, gold) + (1 - own) * self.answer.loss(scores, other)
+        rng, gold = np.random.default_rng(run.dropout), run.batch.columns["gold"]
+        partners = rng.permutation(len(gold))
+        weights = rng.beta(self.options.mixup, self.options.mixup, len(gold)).astype(np.float32)
+        scores, weight = (
+            self._mixup_scores(run.outputs, run.batch, partners, weights),
+            on(gold.device, weights),
+        )
+        partner_gold = gold[on(gold.device, partners)]
+        return weight * self.answer.loss(scores, gold) + (1 - weight) * self.answer.loss(scores, partner_gold)
 
-    def _blended(self, outputs: Tensor, batch: Batch, partners: Indices, shares: np.ndarray) -> Tensor:
-        """The scores of each row's states, blended place by place with its partner's."""
+    def _mixup_scores(self, outputs: Tensor, batch: Batch, partners: Indices, weights: np.ndarray) -> Tensor:
+        """Return the scores of the examples after blending their states with their partners', token by token.
+
+        Args:
+            outputs: The states of all the batch's tokens, `[tokens, depths × width]`.
+            batch: Says which example each token belongs to.
+            partners: The index of each example's partner.
+            weights: Each example's weight in its blend. Its partner gets the rest, so 1 means no mixup.
+        """
         device, lengths = outputs.device, np.bincount(batch.output_example_index)
-        starts, longer = np.cumsum(lengths) - lengths, np.maximum(lengths, lengths[partners])
+        starts, mixed_lengths = np.cumsum(lengths) - lengths, np.maximum(lengths, lengths[partners])
 
-        def padded(rows: Indices, share: np.ndarray, width: int) -> tuple[Tensor, Tensor]:
+        def padded(rows: Indices, weight: np.ndarray, width: int) -> tuple[Tensor, Tensor]:
             cells, real = grid(starts[rows], lengths[rows], width=width)
-            present = on(device, real * share[:, None]).to(outputs.dtype)
-            return outputs[on(device, cells)] * present[..., None], present
+            presence = on(device, real * weight[:, None]).to(outputs.dtype)
+            return outputs[on(device, cells)] * presence[..., None], presence
 
-        groups, scores = similar_lengths(longer, device), []
+        groups, scores = similar_lengths(mixed_lengths, device), []
         for rows in groups:
-            states, present = padded(rows, shares[rows], longer[rows].max())
-            if (shares[rows] < 1).any():
-                more, also = padded(partners[rows], 1 - shares[rows], longer[rows].max())
-                states, present = states + more, present + also
-            scores.append(self.route(states.unflatten(-1, (self.depths, self.width)), present))
+            states, presence = padded(rows, weights[rows], mixed_lengths[rows].max())
+            if (weights[rows] < 1).any():
+                partner_states, partner_presence = padded(
+                    partners[rows], 1 - weights[rows], mixed_lengths[rows].max()
+                )
+                states, presence = states + partner_states, presence + partner_presence
+            scores.append(self.route(states.unflatten(-1, (self.depths, self.width)), presence))
         return torch.cat(scores)[on(device, np.argsort(np.concatenate(groups)))]

@@ -1,4 +1,12 @@
-"""Routing capsules in all domains (Heinsen 2019)."""
+"""The matrix routing head of "An Algorithm for Routing Capsules in All Domains" (Heinsen 2019).
+
+Input capsule μ_i votes `V_ij = μ_i·W_ij + B_ij`. Output j has the activation `a_j = Σ_i φ_ij`, and fits a
+Gaussian to its votes, weighted by U. As in EM, the next iteration routes each input by
+
+    R_ij = softmax_j(ln σ(a_j) + ln N(V_ij; μ_j, σ²_j))
+
+`head.py` defines U and φ.
+"""
 
 from typing import Any
 
@@ -8,48 +16,61 @@ from torch.nn.functional import logsigmoid
 
 from gluetune.methods.routing.head import RoutingHead, credit
 
-_EMBEDDED, _CAPSULE, _TINY = 64, 2, 1e-5
+_EMBEDDING_WIDTH, _CAPSULE_WIDTH, _EPSILON = 64, 2, 1e-5
 
 
 class MatrixRouting(nn.Module):
-    """Votes `V_ij = μ_i·W_ij + B_ij` are fitted by a Gaussian per output, whose activation is `Σ_i φ_ij`.
+    """One layer that routes input capsules to `outputs` Gaussian capsules.
 
-    With a fixed number of `inputs`, each has parameters of its own. Without, they share them.
+    If the number of `inputs` is fixed, each input has its own parameters. If it is None, they share them.
     """
 
     def __init__(
         self, inputs: int | None, outputs: int, width: int, output_width: int, iterations: int = 3
     ) -> None:
         super().__init__()
-        each, self.iterations = inputs or 1, iterations
-        self.w = nn.Parameter(torch.randn(each, width, outputs, output_width) / width)
-        self.b = nn.Parameter(torch.zeros(each, outputs, output_width))
-        self.use, self.ignore = (nn.Parameter(torch.zeros(each, outputs)) for _ in range(2))
+        num_inputs, self.iterations = inputs or 1, iterations
+        self.w = nn.Parameter(torch.randn(num_inputs, width, outputs, output_width) / width)
+        self.b = nn.Parameter(torch.zeros(num_inputs, outputs, output_width))
+        self.use, self.ignore = (nn.Parameter(torch.zeros(num_inputs, outputs)) for _ in range(2))
 
     def forward(self, active: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
-        """From σ(a) and μ of the inputs, to a and μ of the outputs."""
+        """Route the input capsules.
+
+        Args:
+            active: The inputs' activations after the sigmoid, `[examples, inputs]`.
+            x: The input capsules, `[examples, inputs, width]`.
+
+        Returns:
+            The outputs' activations before the sigmoid, `[examples, outputs]`, and their capsules,
+            `[examples, outputs, output_width]`.
+        """
         votes = torch.einsum("rid,idoh->rioh", x, self.w) + self.b
         routes = x.new_full(votes.shape[:3], 1 / votes.shape[2])
-        for left in reversed(range(self.iterations)):
+        for remaining in reversed(range(self.iterations)):
             used, phi = credit(active, routes, self.use, self.ignore)
-            activations, shares = phi.sum(1), (used / (used.sum(1, keepdim=True) + _TINY))[..., None]
-            mean = (shares * votes).sum(1, keepdim=True)
-            if left:
+            activations, weights = phi.sum(1), (used / (used.sum(1, keepdim=True) + _EPSILON))[..., None]
+            mean = (weights * votes).sum(1, keepdim=True)
+            if remaining:
                 squares = (votes - mean).square()
-                variance = (shares * squares).sum(1, keepdim=True) + _TINY
-                likelihood = -(squares / variance + variance.log()).sum(-1) / 2
-                routes = (logsigmoid(activations)[:, None] + likelihood).softmax(-1)
+                variance = (weights * squares).sum(1, keepdim=True) + _EPSILON
+                log_likelihood = -(squares / variance + variance.log()).sum(-1) / 2
+                routes = (logsigmoid(activations)[:, None] + log_likelihood).softmax(-1)
         return activations, mean[:, 0]
 
 
 class MatrixHead(RoutingHead):
+    """Embeds every state with its depth, and routes through one hidden layer to a capsule per class."""
+
     def attach(self, backbone: Any) -> None:
         self.depth = nn.Parameter(torch.zeros(self.depths, self.width))
-        self.embed = nn.Sequential(nn.Linear(self.width, _EMBEDDED), nn.SiLU(), nn.LayerNorm(_EMBEDDED))
-        self.hidden = MatrixRouting(None, self.options.capsules, _EMBEDDED, _CAPSULE)
-        self.last = MatrixRouting(self.options.capsules, self.answers, _CAPSULE, _CAPSULE)
+        self.embed = nn.Sequential(
+            nn.Linear(self.width, _EMBEDDING_WIDTH), nn.SiLU(), nn.LayerNorm(_EMBEDDING_WIDTH)
+        )
+        self.hidden = MatrixRouting(None, self.options.capsules, _EMBEDDING_WIDTH, _CAPSULE_WIDTH)
+        self.last = MatrixRouting(self.options.capsules, self.num_outputs, _CAPSULE_WIDTH, _CAPSULE_WIDTH)
 
-    def route(self, states: Tensor, present: Tensor) -> Tensor:
+    def route(self, states: Tensor, presence: Tensor) -> Tensor:
         x = self.embed(states + self.depth).flatten(1, 2)
-        activations, capsules = self.hidden(present.repeat_interleave(self.depths, 1), x)
+        activations, capsules = self.hidden(presence.repeat_interleave(self.depths, 1), x)
         return self.last(activations.sigmoid(), capsules)[0]

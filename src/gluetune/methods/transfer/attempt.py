@@ -1,4 +1,14 @@
-"""ATTEMPT (Asai et al. 2022)."""
+"""ATTEMPT: attentional mixtures of soft prompts (Asai et al. 2022).
+
+Each input x gets its own prompt, by attention over the frozen source prompts and the trained target prompt
+P_t, which is one of the P_j:
+
+    P(x) = P_t + Σ_j a_j·P_j
+    a = softmax(⟨max P_j, LN(W_up·SiLU(W_down·max E(x)))⟩ / T)
+
+E(x) are the input's embeddings, and each maximum is over positions. In a multi-task run each task has its own
+P_t, and all share the attention. The authors' code leaves LN frozen, and takes the maximum over padding too.
+"""
 
 import math
 from collections.abc import Mapping
@@ -10,63 +20,63 @@ from gluetune.core.forward import Where
 from gluetune.core.interfaces import Lesson
 from gluetune.core.model import Model
 from gluetune.methods.peft.prompt import SoftPrompt, Text, initial_prompt
-from gluetune.methods.transfer.options import AttemptOptions
-from gluetune.methods.transfer.sources import arrays, prompt_of
-from gluetune.methods.transfer.weighing import Weighing
+from gluetune.methods.transfer.options import (
+    AttemptOptions,
+)
+from gluetune.methods.transfer.source_weights import ReportsSourceWeights
+from gluetune.methods.transfer.sources import arrays, choose_sources, prompt_stage, saved_prompt, source_names
+from gluetune.recipes.stages import Stage, StagedOptions, StageRunner, Start
 
-_INITIAL_SPREAD = 0.01
+_INIT_STD = 0.01
 
 
-class Attempt(SoftPrompt, Weighing):
-    """`P(x) = P_t + Σ a_j P_j`, over the frozen source prompts and P_t itself.
-
-    `a = softmax(⟨max P_j, LN(W_up SiLU(W_down max E(x)))⟩ / T)`, each maximum being over positions. In a
-    joint run each task has its own P_t, and all share the attention. The authors' code leaves LN frozen and
-    takes the maximum over padding too.
-    """
+class Attempt(SoftPrompt, ReportsSourceWeights):
+    """A soft prompt that adds, for each input, an attention-weighted mixture of prompts to the task's."""
 
     options: AttemptOptions
-    #: [K, length, width]
+    #: The frozen source prompts, `[sources, length, width]`.
     sources: Tensor
 
     def attach(self, model: Model) -> None:
         options = self.options
         self.reserve(model, options.length, "attempt.length")
-        first = initial_prompt(model, options.length, options.init)
-        width = first.shape[1]
+        initial = initial_prompt(model, options.length, options.init)
+        width = initial.shape[1]
         self._tasks = list(model.readouts)
         self._temperature = options.temperature or width * math.e
-        self.prompts = nn.ParameterList(first.clone() for _ in self._tasks)
-        self.register_buffer("sources", first.repeat(len(options.sources), 1, 1))
+        self.prompts = nn.ParameterList(initial.clone() for _ in self._tasks)
+        self.register_buffer("sources", initial.repeat(len(options.sources), 1, 1))
         down = nn.Linear(width, options.bottleneck, bias=False)
         up = nn.Linear(options.bottleneck, width, bias=False)
         for layer in (down, up):
-            nn.init.normal_(layer.weight, std=_INITIAL_SPREAD)
+            nn.init.normal_(layer.weight, std=_INIT_STD)
         self.attention = nn.Sequential(down, nn.SiLU(), up, nn.LayerNorm(width))
 
     @torch.no_grad()
     def prepare(self, model: Model, lesson: Lesson) -> None:
+        """Load the sources' prompts and any pretrained attention. Each target prompt starts as the first."""
         if not lesson.sources:
             return
         for source, run in zip(self.sources, lesson.sources, strict=False):
-            source.copy_(torch.from_numpy(prompt_of(run)))
+            source.copy_(torch.from_numpy(saved_prompt(run)))
         for prompt in self.prompts:
             prompt.copy_(self.sources[0])
         if self.options.pretrain_attention:
             learned = arrays(lesson.sources[-1], "attempt.attention.")
-            self.attention.load_state_dict({name: torch.from_numpy(own) for name, own in learned.items()})
+            self.attention.load_state_dict({name: torch.from_numpy(array) for name, array in learned.items()})
 
     def rows(self, text: Text, where: Where) -> Tensor:
-        own = self.prompts[self._tasks.index(where.run.batch.task)]
-        prompts = torch.cat([self.sources, own[None]])
-        # In fp32, or the weights of near rivals would round alike and the prompt's updates would be lost.
-        with torch.autocast(own.device.type, enabled=False):
+        """Return the prompt P(x) of each sequence, `[sequences, length, width]`."""
+        target = self.prompts[self._tasks.index(where.run.batch.task)]
+        prompts = torch.cat([self.sources, target[None]])
+        # In bf16, close attention weights would round to one value, and small updates would be lost.
+        with torch.autocast(target.device.type, enabled=False):
             weights = self.attend(text, prompts)
-            self.weighed(weights, where)
-            return own + torch.tensordot(weights, prompts, 1)
+            self.record_weights(weights, where)
+            return target + torch.tensordot(weights, prompts, 1)
 
     def attend(self, text: Text, prompts: Tensor) -> Tensor:
-        """[S, K + 1]"""
+        """Return each sequence's attention weights over `prompts`, `[sequences, sources + 1]`."""
         tokens = text.embeddings
         pooled = tokens.new_zeros(len(text.examples), tokens.shape[1]).scatter_reduce(
             0, text.line[:, None].expand_as(tokens), tokens, "amax", include_self=False
@@ -74,5 +84,15 @@ class Attempt(SoftPrompt, Weighing):
         return (self.attention(pooled) @ prompts.amax(1).T / self._temperature).softmax(-1)
 
     def lr_multipliers(self, model: Model) -> Mapping[nn.Parameter, float]:
-        own = dict.fromkeys(self.attention.parameters(), self.options.attention_rate)
-        return {**super().lr_multipliers(model), **own}
+        attention = dict.fromkeys(self.attention.parameters(), self.options.attention_rate)
+        return {**super().lr_multipliers(model), **attention}
+
+
+def train_sources(options: AttemptOptions, runner: StageRunner) -> Start:
+    """Train a prompt on each source and then, with `pretrain_attention`, the attention on all of them."""
+    sources = choose_sources(runner)
+    stages = [prompt_stage(source, options) for source in sources]
+    if options.pretrain_attention:
+        settings = options.model_dump(exclude={*StagedOptions.model_fields, "pretrain_attention"})
+        stages.append(Stage("attempt", sources, settings, after=tuple(stages)))
+    return Start(runner.train(stages), source_names(sources))

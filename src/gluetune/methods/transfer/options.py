@@ -1,4 +1,4 @@
-"""The staged methods' options, apart from their code so that listing them imports no torch."""
+"""The options of the transfer methods, kept apart from their code so that listing them imports no torch."""
 
 from typing import Annotated, Literal
 
@@ -22,7 +22,7 @@ class StagedPromptOptions(StagedOptions, PromptOptions):
 
 class SpotOptions(StagedPromptOptions):
     retrieval: Literal["none", "average", "best", "mixture"] = "none"
-    """Learn all sources as one mixture, or rank them by likeness to the task and use the top ones: their
+    """Learn all sources as one mixture, or rank them by similarity to the task and use the top ones: their
     prompts' weighted average, the one that then tunes best, or a mixture of them and the task."""
     top: int | None = Field(None, ge=1)
     """How many sources retrieval keeps. Unless given, 3, or 12 for a mixture."""
@@ -31,7 +31,7 @@ class SpotOptions(StagedPromptOptions):
     early_steps: int = Field(250, ge=1)
     """Retrieval compares prompts after this many steps."""
     weights: tuple[float, ...] = ()
-    """Each source's share of the first prompt, which the run fills in."""
+    """Each source's weight in the initial prompt, which the run fills in."""
 
 
 class AttemptOptions(StagedPromptOptions):
@@ -49,21 +49,21 @@ class MptOptions(StagedPromptOptions):
     distillation: float = Field(0.9, ge=0)
     """λ, the weight of the teachers' outputs and states in the source stage. 0 saves their pass."""
     temperature: float = Field(2.0, gt=0)
-    """Softens both sides' outputs."""
+    """The distillation temperature, which divides the teacher's and the student's logits."""
     vector_rate: float | None = Field(None, ge=0)
     """u and v learn at this multiple of the run's rate. Unless given, 4/3, or on T5 a 25th."""
 
 
 class PemtSourceOptions(Options):
     rank: int = Field(64, ge=1)
-    """Of each expert."""
+    """The rank of each low-rank expert."""
     description: Sentence | None = None
     """The sentence whose embeddings start the task's prompt. Unless given, one made from the task."""
 
 
 class PemtOptions(StagedOptions, PemtSourceOptions):
     source_descriptions: Sentences = ()
-    """The same for each --source in order, joined by |."""
+    """A description of each --source, in order and joined by |."""
     width: int | None = Field(None, ge=1)
     """The task adapters' bottleneck. Unless given, a 16th of the model's width."""
     sparsity: float = Field(0.1, ge=0)
@@ -83,4 +83,4 @@ class MixdaOptions(StagedOptions, DomainOptions):
     width: int | None = Field(None, ge=1)
     """The task adapters' bottleneck. Unless given, a 16th of the model's width."""
     gate: Literal["paper", "code"] = "paper"
-    """Two layers and a sigmoid on the attention's output, or the authors' four and a softmax."""
+    """`paper` is two layers and a sigmoid on the attention's output. `code` is four layers and a softmax."""

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import gluetune
 from gluetune.core.forward import EMBEDDINGS
-from gluetune.methods.transfer.retrieval import shares, similarity
+from gluetune.methods.transfer.spot import proportional_weights, similarity
 from gluetune.recipes.arguments import Runtime
 from gluetune.runs.folder import RunFolder
 from gluetune.training import saved
@@ -28,7 +28,7 @@ def sources(tmp_path):
 
 def stages():
     """The cache's runs by their folders' titles."""
-    found = [gluetune.load(own.run) for own in gluetune.cache().stages]
+    found = [gluetune.load(stage.run) for stage in gluetune.cache().stages]
     return {run.path.name.rpartition("-")[0]: run for run in found}
 
 
@@ -56,10 +56,10 @@ def test_similarity_compares_all_pairs_of_rows():
     assert similarity(np.eye(2), np.eye(2), "token") == pytest.approx(0.5)
 
 
-def test_shares_are_proportional():
-    assert shares([0.6, 0.2]) == pytest.approx([0.75, 0.25])
-    assert shares([0.6, -0.2]) == [1, 0]
-    assert shares([-0.1, -0.2]) == [0.5, 0.5]
+def test_source_weights_are_proportional_to_similarity():
+    assert proportional_weights([0.6, 0.2]) == pytest.approx([0.75, 0.25])
+    assert proportional_weights([0.6, -0.2]) == [1, 0]
+    assert proportional_weights([-0.1, -0.2]) == [0.5, 0.5]
 
 
 def retrieving(train, sources, how, **more):
@@ -72,11 +72,11 @@ def test_retrieval_weighs_the_final_prompts_by_the_early_ones(train, sources):
     early = {
         name: prompt_in(cached[f"prompt-tuning-on-{name}-early"]) for name in ("reviews", "meals", "trips")
     }
-    alike = {
+    similarities = {
         name: torch.cosine_similarity(early["reviews"].mean(0), early[name].mean(0), 0).item()
         for name in ("meals", "trips")
     }
-    weights = {name: value / sum(alike.values()) for name, value in alike.items()}
+    weights = {name: value / sum(similarities.values()) for name, value in similarities.items()}
     assert runs.record(run)["findings"]["source_weights"] == pytest.approx(weights)
     wanted = sum(weight * prompt_in(cached[f"prompt-tuning-on-{name}"]) for name, weight in weights.items())
     assert_close(prompt_in(run, "spot.prompt"), wanted)
@@ -90,7 +90,7 @@ def test_retrieval_finds_the_like_task_and_trains_no_other_in_full(train, source
 
 def test_retrieval_may_mix_the_top_sources_with_the_task(train, sources):
     run = retrieving(train, sources, "mixture", top=1)
-    (mixture,) = (own for own in stages().values() if own.further_tasks)
+    (mixture,) = (stage for stage in stages().values() if stage.further_tasks)
     assert [mixture.task, mixture.further_tasks[0].task] == run.protocol.sources
     assert run.protocol.sources[1] == "reviews"
     assert prompt_in(run, "spot.prompt").equal(prompt_in(mixture))
@@ -102,7 +102,7 @@ def test_retrieval_may_keep_the_source_that_tunes_best_on_held_out_rows(train, s
         assert record.result.split == "holdout"
         return record.protocol.sources == ["trips"]
 
-    monkeypatch.setattr("gluetune.methods.transfer.retrieval._mean_score", favour_trips)
+    monkeypatch.setattr("gluetune.methods.transfer.spot._mean_score", favour_trips)
     assert retrieving(train, sources, "best").protocol.sources == ["trips"]
 
 
@@ -137,8 +137,8 @@ def test_attempt_without_attention_takes_the_mean(tiny):
     model, part, _ = attempt(tiny)
     part.attention[2].weight.zero_()
     part.attention[3].bias.zero_()
-    own = part.prompts[0]
-    assert_close(prompts_fed(model, EXAMPLES[:1])[0], own + (part.sources.sum(0) + own) / 3)
+    target = part.prompts[0]
+    assert_close(prompts_fed(model, EXAMPLES[:1])[0], target + (part.sources.sum(0) + target) / 3)
 
 
 def test_attempt_copies_its_first_source_and_moves_only_the_copy(train, tiny, sources):
@@ -182,7 +182,7 @@ def test_mpt_starts_from_the_mean_vectors_and_trains_all_three(train, sources):
     options = {"mpt": SHORT | {"source_steps": 4, "source_lr": 0.2}}
     start = runs.weights(train(method="mpt", source=sources, options=options, steps=0, out="start"))
     stage = stages()["mpt-source-on-meals-trips"]
-    source = {name.removeprefix("mpt-source."): own for name, own in runs.weights(stage).items()}
+    source = {name.removeprefix("mpt-source."): weight for name, weight in runs.weights(stage).items()}
     prompt = start["mpt.shared"] * torch.outer(start["mpt.u.0"], start["mpt.v.0"])
     u, v = (torch.stack([source[f"{name}.0"], source[f"{name}.1"]]) for name in "uv")
     assert_close(prompt, source["shared"] * torch.outer(u.mean(0), v.mean(0)))
@@ -209,7 +209,10 @@ def test_distillation_vanishes_only_at_the_teacher(train, tiny, family):
     part.prepare(model, lesson_from(teacher))
     learned = runs.weights(teacher)
     model.restore(
-        {name.replace("prompt-tuning.prompt", "mpt-source.shared"): own for name, own in learned.items()}
+        {
+            name.replace("prompt-tuning.prompt", "mpt-source.shared"): weight
+            for name, weight in learned.items()
+        }
     )
     batch = batch_of(model, EXAMPLES)
     assert all(term.abs().max() < 1e-6 for term in part.distillation(model, model(batch)))

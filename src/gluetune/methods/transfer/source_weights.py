@@ -1,4 +1,4 @@
-"""The weight that each source received, for the report."""
+"""Reporting how much weight a transfer method gave to each of its sources."""
 
 from collections.abc import Iterable, Sequence
 
@@ -15,16 +15,17 @@ _WEIGHTS = "source weights"
 
 
 def report_weights(findings: Findings, names: Sequence[str], weights: Iterable[float]) -> None:
+    """Add the sources' weights to the run's report. Any weights beyond the named sources are left out."""
     findings.figures["source_weights"] = dict(zip(names, weights, strict=False))
 
 
-class Weighing(Part):
-    """A part whose weights depend on the row. It reports their mean over a sample of the training rows."""
+class ReportsSourceWeights(Part):
+    """A part whose source weights depend on the input, and which reports their mean on training rows."""
 
     _rows: Sequence[Example] = ()
 
-    def weighed(self, weights: Tensor, where: Where) -> None:
-        """`weights` is `[n, at least the sources]`."""
+    def record_weights(self, weights: Tensor, where: Where) -> None:
+        """Keep the `weights` that this pass used, `[rows, choices]`, whose first columns are the sources'."""
         where.note((self, _WEIGHTS), weights.detach())
 
     def finish(self, model: Model, lesson: Lesson) -> None:
@@ -32,5 +33,5 @@ class Weighing(Part):
 
     @torch.no_grad()
     def report(self, model: Model, findings: Findings) -> None:
-        if seen := [own for run in survey(model, self._rows) for own in run.notes[self, _WEIGHTS]]:
+        if seen := [weights for run in survey(model, self._rows) for weights in run.notes[self, _WEIGHTS]]:
             report_weights(findings, self.options.sources, torch.cat(seen).float().mean(0).tolist())

@@ -23,14 +23,14 @@ def test_pemt():
     assert source.trained_values() == 5_898_240 + 768 * source.num_virtual_tokens
     model = weightless(CONFIGS["t5-base"], "pemt", **SIX)
     assert model.trained_values() == 2_113_152 + 768 * model.num_virtual_tokens
-    assert sum(own.numel() for own in model.parts["pemt"].mixtures.buffers()) == 6 * 5_898_240
+    assert sum(factors.numel() for factors in model.parts["pemt"].mixtures.buffers()) == 6 * 5_898_240
 
 
 def test_mixda():
     model = weightless(CONFIGS["roberta-large"], "mixda", head="none", sources=("a",), gate="code")
     part = model.parts["mixda"]
     assert list(part.mixtures) == ["main_7_ffn_out", "main_11_ffn_out"]
-    assert {(values(own.domains), values(own.gate)) for own in part.mixtures.values()} == {
+    assert {(values(mixture.domains), values(mixture.gate)) for mixture in part.mixtures.values()} == {
         (1_312_000, 4_329_218)
     }
     assert values(part.adapters) == 3_171_840
