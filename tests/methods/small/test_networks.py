@@ -1,4 +1,4 @@
-"""Each network against what a look-alike would get wrong."""
+"""Tests of what sets each small network apart, which a similar but wrong network would fail."""
 
 from dataclasses import replace
 from itertools import product
@@ -6,10 +6,10 @@ from itertools import product
 import pytest
 import torch
 
-from gluetune.methods.small.backbone import Text, kept_lengths
-from gluetune.methods.small.networks import nse
-from gluetune.methods.small.networks.layers import backwards
-from gluetune.methods.small.networks.routing import length, route
+from gluetune.methods.small.backbone import Text, truncated_lengths
+from gluetune.methods.small.networks import memory
+from gluetune.methods.small.networks.capsules import capsule_length, route
+from gluetune.methods.small.networks.layers import reverse_tokens
 from gluetune.tasks.catalog import find
 from gluetune.tasks.task import Example
 from tests.support.parts import moved_by_a_step
@@ -40,7 +40,7 @@ def changed(vectors, place):
     return vectors.index_add(0, torch.tensor([place]), torch.ones(1, 16))
 
 
-def said(model, *texts):
+def scores_for(model, *texts):
     return scores_of(model, [Example("", {"text": text}) for text in texts])
 
 
@@ -50,8 +50,8 @@ def test_empty_short_and_long_texts_get_their_own_scores_in_any_batch(name):
     for parameter in model.parameters():  # Some start at zero.
         parameter.data += 0.05 * torch.randn_like(parameter)
     texts = ["", "good", "a b c", "very bad " * 4, "a very lovely b " * 3, "c dull " * 40]
-    alone = torch.cat([said(model, text) for text in texts])
-    torch.testing.assert_close(said(model, *texts), alone, atol=2e-5, rtol=1e-4)
+    alone = torch.cat([scores_for(model, text) for text in texts])
+    torch.testing.assert_close(scores_for(model, *texts), alone, atol=2e-5, rtol=1e-4)
     assert len(alone.unique(dim=0)) == len(texts)
 
 
@@ -63,7 +63,7 @@ def test_pairs_and_numbers_train(name):
     ]
     model, recipe = build_small(name, find("stsb").task, rows)
     assert scores_of(model, rows).shape == (8, 1)
-    assert any(own.startswith("backbone.network") for own in moved_by_a_step(model, recipe, rows))
+    assert any(key.startswith("backbone.network") for key in moved_by_a_step(model, recipe, rows))
 
 
 @pytest.mark.parametrize("most", [8, 9])
@@ -72,7 +72,7 @@ def test_a_pair_is_cut_as_an_exports_tokeniser_cuts_it(most):
     tokenizer.enable_truncation(most)
     for lengths in product([0, 2, 3, 4, 6], repeat=2):
         types = tokenizer.encode(*("a " * count for count in lengths)).type_ids
-        assert kept_lengths(lengths, most - 2) == [types.count(0) - 1, types.count(1) - 1]
+        assert truncated_lengths(lengths, most - 2) == [types.count(0) - 1, types.count(1) - 1]
 
 
 def test_with_no_parse_a_trees_words_are_the_tokenisers():
@@ -98,9 +98,9 @@ def test_a_recurrent_filter_reads_its_window_alone():
 
 
 def test_c_lstm_gets_one_unpooled_step_per_window():
-    own, x, steps = network("c-lstm"), torch.randn(7, 16), []
-    own.lstm.register_forward_pre_hook(lambda _, given: steps.append(given[0][0]))
-    own(text_of(x)), own(text_of(changed(x, 4)))
+    net, x, steps = network("c-lstm"), torch.randn(7, 16), []
+    net.lstm.register_forward_pre_hook(lambda _, given: steps.append(given[0][0]))
+    net(text_of(x)), net(text_of(changed(x, 4)))
     assert (steps[0] != steps[1]).any(-1).tolist() == [False, False, True, True, True]
 
 
@@ -110,17 +110,17 @@ def test_the_2d_map_is_pooled_along_both_axes():
 
 
 def test_the_lstm_never_looks_ahead_and_both_layers_learn():
-    own, x = network("lstm"), torch.randn(6, 16)
+    net, x = network("lstm"), torch.randn(6, 16)
     first_four = text_of(x)._replace(mask=(torch.arange(6) < 4)[None])
-    torch.testing.assert_close(own(first_four), own(text_of(x[:4])))
-    own(first_four)[:, 16:].sum().backward()
-    assert all(layer.weight_hh_l0.grad.any() for layer in own.layers)
+    torch.testing.assert_close(net(first_four), net(text_of(x[:4])))
+    net(first_four)[:, 16:].sum().backward()
+    assert all(layer.weight_hh_l0.grad.any() for layer in net.layers)
 
 
 def test_swem_ignores_order_and_its_maximum_ignores_padding():
-    own, x = network("swem", hidden=0), -torch.rand(5, 16) - 0.1
-    torch.testing.assert_close(own(text_of(x, padding=3)), own(text_of(x.flip(0))))
-    assert (own(text_of(x, padding=3)) < 0).all()
+    net, x = network("swem", hidden=0), -torch.rand(5, 16) - 0.1
+    torch.testing.assert_close(net(text_of(x, padding=3)), net(text_of(x.flip(0))))
+    assert (net(text_of(x, padding=3)) < 0).all()
 
 
 def test_an_upper_cas_layer_reads_the_cell_below_unless_its_share_is_zero():
@@ -134,53 +134,53 @@ def test_an_upper_cas_layer_reads_the_cell_below_unless_its_share_is_zero():
         "bias_ih_l0": plain.from_input.bias,
     }
     in_torchs_order = {
-        name: torch.cat([own.chunk(4)[at] for at in (1, 2, 0, 3)]) for name, own in ours.items()
+        name: torch.cat([weight.chunk(4)[at] for at in (1, 2, 0, 3)]) for name, weight in ours.items()
     }
     stock.load_state_dict(in_torchs_order | {"bias_hh_l0": torch.zeros(64)})
     torch.testing.assert_close(plain(x, cells)[0], stock(x)[0])
 
 
 def test_the_suffix_states_equal_a_loop_over_slices():
-    own, x = network("suffix-bilstm"), torch.randn(5, 16)
-    states = own.states(*text_of(x, padding=2)[:2])[0]
+    net, x = network("suffix-bilstm"), torch.randn(5, 16)
+    states = net.states(*text_of(x, padding=2)[:2])[0]
 
     def end(lstm, words):
         return lstm(words[None])[0][0, -1]
 
     for at in range(5):
-        ahead = torch.maximum(end(own.ahead.prefix, x[: at + 1]), end(own.ahead.suffix, x[at:]))
-        back = torch.maximum(end(own.back.prefix, x[at:].flip(0)), end(own.back.suffix, x[: at + 1].flip(0)))
+        ahead = torch.maximum(end(net.ahead.prefix, x[: at + 1]), end(net.ahead.suffix, x[at:]))
+        back = torch.maximum(end(net.back.prefix, x[at:].flip(0)), end(net.back.suffix, x[: at + 1].flip(0)))
         torch.testing.assert_close(states[at], torch.cat([ahead, back]))
-    assert not torch.allclose(own.states(*text_of(changed(x, 4))[:2])[0, 0, :16], states[0, :16])
+    assert not torch.allclose(net.states(*text_of(changed(x, 4))[:2])[0, 0, :16], states[0, :16])
 
 
 def test_bcns_pools_coincide_on_one_word_and_are_ordered_on_more():
-    own, given = network("bcn"), []
-    own.integrate.register_forward_pre_hook(lambda _, inputs: given.append(inputs[0]))
-    first, *rest = own.pooled(text_of(torch.randn(1, 16), padding=2))
+    net, given = network("bcn"), []
+    net.integrate.register_forward_pre_hook(lambda _, inputs: given.append(inputs[0]))
+    first, *rest = net.pooled(text_of(torch.randn(1, 16), padding=2))
     assert not given[0][0, 0, 16:32].any() and all(torch.allclose(first, pool) for pool in rest)
-    most, least, mean, _ = own.pooled(text_of(torch.randn(6, 16), padding=2))
+    most, least, mean, _ = net.pooled(text_of(torch.randn(6, 16), padding=2))
     assert (least < mean).all() and (mean < most).all()
 
 
 def test_nse_writes_where_it_read(monkeypatch):
-    memory, written = torch.randn(1, 3, 4), torch.randn(1, 4)
-    after = nse.rewritten(memory, torch.tensor([[0.0, 1, 0]]), written)
-    torch.testing.assert_close(after, torch.stack([memory[:, 0], written, memory[:, 2]], 1))
-    own, text = network("nse"), text_of(torch.randn(4, 16))
-    writing = own(text)
-    monkeypatch.setattr(nse, "rewritten", lambda memory, *_: memory)
-    assert not torch.allclose(own(text), writing)
+    slots, written = torch.randn(1, 3, 4), torch.randn(1, 4)
+    after = memory.write_memory(slots, torch.tensor([[0.0, 1, 0]]), written)
+    torch.testing.assert_close(after, torch.stack([slots[:, 0], written, slots[:, 2]], 1))
+    net, text = network("nse"), text_of(torch.randn(4, 16))
+    writing = net(text)
+    monkeypatch.setattr(memory, "write_memory", lambda slots, *_: slots)
+    assert not torch.allclose(net(text), writing)
 
 
 def test_a_closed_gate_skips_its_word_and_the_second_pass_has_other_gates():
-    own, facts, seen = network("dmn"), torch.randn(1, 4, 16), []
+    net, facts, seen = network("dmn"), torch.randn(1, 4, 16), []
     gates = torch.tensor([0.5, 0, 1, 0.3])[None, :, None]
     torch.testing.assert_close(
-        own.episode(facts, gates), own.episode(facts[:, [0, 2, 3]], gates[:, [0, 2, 3]])
+        net.episode(facts, gates), net.episode(facts[:, [0, 2, 3]], gates[:, [0, 2, 3]])
     )
-    own.gate.register_forward_hook(lambda _module, _inputs, output: seen.append(output))
-    own(text_of(facts[0]))
+    net.gate.register_forward_hook(lambda _module, _inputs, output: seen.append(output))
+    net(text_of(facts[0]))
     assert len(seen) == 2 and not torch.allclose(*seen)
 
 
@@ -190,7 +190,11 @@ def test_couplings_sum_to_one_over_the_right_axis(reverse, axis):
     capsules, couplings = route(3 * torch.randn(1, 4, 7, 8), mask[None], reverse=reverse)
     totals = couplings[..., :5].sum(axis)
     torch.testing.assert_close(totals, torch.ones_like(totals))
-    assert not couplings[..., 5:].any() and couplings[..., :5].std() > 0.05 and (length(capsules) < 1).all()
+    assert (
+        not couplings[..., 5:].any()
+        and couplings[..., :5].std() > 0.05
+        and (capsule_length(capsules) < 1).all()
+    )
 
 
 def test_capsule_b_scores_by_length_under_the_margin_loss():
@@ -207,14 +211,14 @@ def test_mpad_sees_the_graph_and_not_the_sequence():
     model, _ = build_small("mpad", TASK, ROWS)
     for parameter in model.parameters():
         parameter.data += 0.3 * torch.randn_like(parameter)
-    same, graph, one, other = said(model, "a b a c a", "a c a b a", "a b", "b a")
+    same, graph, one, other = scores_for(model, "a b a c a", "a c a b a", "a b", "b a")
     torch.testing.assert_close(same, graph)
     assert not torch.allclose(one, other, atol=1e-3)
 
 
 def test_reversing_keeps_the_padding_on_the_right():
     x, mask = torch.arange(4.0).view(1, 4, 1), torch.tensor([[True, True, True, False]])
-    assert backwards(x, mask).flatten().tolist() == [2, 1, 0, 3]
+    assert reverse_tokens(x, mask).flatten().tolist() == [2, 1, 0, 3]
 
 
 def parsed_row(parse):
@@ -249,12 +253,12 @@ def test_a_tree_models_loss_sums_over_every_labelled_node_with_a_neutral_output(
 
 
 def test_each_matrix_of_mv_rnn_acts_on_the_other_words_vector():
-    own = network("mv-rnn")
-    left, right = own.leaves(torch.randn(2, 16), torch.zeros(2, own.own_values))[:, None]
+    net = network("mv-rnn")
+    left, right = net.leaves(torch.randn(2, 16), torch.zeros(2, net.parameters_per_word))[:, None]
     a, b, matrix = left[0, :8], right[0, :8], torch.randn(8, 8)
-    torch.testing.assert_close(own.parents(left, right)[0, :8], (own.w @ torch.cat([a, b])).tanh())
+    torch.testing.assert_close(net.parents(left, right)[0, :8], (net.w @ torch.cat([a, b])).tanh())
     left = torch.cat([a, matrix.flatten()])[None]
-    torch.testing.assert_close(own.parents(left, right)[0, :8], (own.w @ torch.cat([a, matrix @ b])).tanh())
+    torch.testing.assert_close(net.parents(left, right)[0, :8], (net.w @ torch.cat([a, matrix @ b])).tanh())
 
 
 def test_a_very_deep_tree_trains():
@@ -263,4 +267,7 @@ def test_a_very_deep_tree_trains():
     model.loss(
         batch_of(model, [parsed_row("(0 (0 a) " * 1500 + "(0 b)" + ")" * 1500)]), dropout=0
     ).sum().backward()
-    assert model.backbone.vectors.table.grad.to_dense().isfinite().all() and not model.backbone._made_up_trees
+    assert (
+        model.backbone.vectors.table.grad.to_dense().isfinite().all()
+        and not model.backbone._used_balanced_trees
+    )

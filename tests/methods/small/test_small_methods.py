@@ -19,15 +19,20 @@ def test_the_rule_moves_the_odds_by_the_last_clause_and_starts_with_no_weight():
     model, _ = build_small("cnn", TASK, [*EXAMPLES, TURNING], "logic-rules")
     batch = batch_of(model, [TURNING, EXAMPLES[0]])
     run = model(batch)
-    ruled, clause = model.parts["logic-rules"].ruled(model, run), replace(TURNING, fields={"text": "lovely"})
-    moved = (ruled - run.scores).diff().flatten()
+    teacher_scores, clause = (
+        model.parts["logic-rules"].teacher_scores(model, run),
+        replace(TURNING, fields={"text": "lovely"}),
+    )
+    moved = (teacher_scores - run.scores).diff().flatten()
     torch.testing.assert_close(
         moved, torch.tensor([6 * (2 * scores_of(model, [clause]).softmax(-1)[0, 1] - 1), 0])
     )
     plain = model.readout.loss(run)
     torch.testing.assert_close(model.loss(batch, dropout=None), plain)
     with model.at(Clock(15, 99, steps_per_epoch=10)):
-        expected = 0.95**1.5 * plain + (1 - 0.95**1.5) * model.readout.answer.distance(run.scores, ruled)
+        expected = 0.95**1.5 * plain + (1 - 0.95**1.5) * model.readout.answer.distance(
+            run.scores, teacher_scores
+        )
         torch.testing.assert_close(model.loss(batch, dropout=None), expected)
 
 
@@ -50,13 +55,13 @@ def test_towe_without_its_term_is_cbow_and_with_it_parts_the_classes():
         torch.manual_seed(0)
         return part.learn(texts, classes, torch.randn(7, 16))
 
-    def gap(table):
+    def separation(table):
         torch.manual_seed(0)
-        return towe.class_gap(table, torch.arange(7), classes, 50)
+        return towe.class_separation(table, torch.arange(7), classes, 50)
 
     plain = learned(0, classes)
     assert torch.equal(plain, learned(0.1, torch.full([7], -1)))
-    assert gap(learned(0.1, classes)) > gap(plain) + 50
+    assert separation(learned(0.1, classes)) > separation(plain) + 50
 
 
 def test_a_lexicon_answers_for_words_that_training_never_saw_and_stays_in_the_run(train, reviews, tmp_path):
@@ -114,7 +119,7 @@ def test_a_method_that_needs_a_transformer_is_refused_by_name(train, method):
 def test_a_model_is_no_method_but_is_listed(train):
     with pytest.raises(gluetune.UsageError, match="--model cnn"):
         train(method="cnn")
-    assert {own["name"] for own in gluetune.list_methods()} >= SMALL.keys()
+    assert {method["name"] for method in gluetune.list_methods()} >= SMALL.keys()
     assert "filters" in gluetune.list_methods("cnn")[0]["options"]
 
 
@@ -131,17 +136,18 @@ def test_a_warm_start_keeps_the_words_and_the_head(train, reviews, tmp_path):
 
 def test_a_tree_model_says_when_it_made_its_trees_up(train, tmp_path):
     run = train(family="tree-lstm")
-    assert "balanced_trees" in [own.code for own in run.warnings]
+    assert "balanced_trees" in [warning.code for warning in run.warnings]
     with pytest.raises(gluetune.UsageError, match="another graph for each text"):
         gluetune.export(run, format="onnx", out=tmp_path / "export")
 
 
-_USUAL = ("cnn-multichannel", "c-lstm")
+_ALWAYS_EXPORTED = ("cnn-multichannel", "c-lstm")
 _TRACEABLE = sorted(SMALL.keys() - {"tree-lstm", "mv-rnn", "mpad"})
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(own, marks=() if own in _USUAL else pytest.mark.grid) for own in _TRACEABLE]
+    "name",
+    [pytest.param(name, marks=() if name in _ALWAYS_EXPORTED else pytest.mark.grid) for name in _TRACEABLE],
 )
 def test_the_onnx_export_gives_the_runs_probabilities_at_any_length(train, tmp_path, name):
     pytest.importorskip("onnxruntime")
@@ -154,5 +160,5 @@ def test_the_onnx_export_gives_the_runs_probabilities_at_any_length(train, tmp_p
     texts = ["?", "good", "very dull " * 40]
     for batch in (texts, texts[1:2]):
         given = [(text, "bad bad") for text in batch] if paired else batch
-        found = torch.tensor([list(own["probabilities"].values()) for own in example["predict"](given)])
+        found = torch.tensor([list(answer["probabilities"].values()) for answer in example["predict"](given)])
         torch.testing.assert_close(found, runs.probabilities(run.predict(given)), atol=1e-5, rtol=0)

@@ -22,7 +22,7 @@ SAVED = {
 def test_a_file_gives_the_same_vectors_however_it_was_saved(tmp_path, form):
     (file := tmp_path / "vectors.txt").write_bytes(SAVED[form])
     found = read_vectors(file, {"good", "bad", "absent"})
-    assert {word: own.tolist() for word, own in found.items()} == {
+    assert {word: vector.tolist() for word, vector in found.items()} == {
         "good": [1, 0.5],
         "bad": pytest.approx([-1, 0.2]),
     }
@@ -65,7 +65,10 @@ def test_a_run_warns_when_it_knows_few_of_the_words(train, tmp_path):
     first = train(family="swem")
     rows = [{"text": f"sehr {word}", "label": word} for word in ("gut", "schlecht")]
     second = gluetune.train(rows, init_from=first, steps=1, validation=0, out=tmp_path / "second")
-    assert ["unknown_words" in [own.code for own in run.warnings] for run in (first, second)] == [False, True]
+    assert ["unknown_words" in [warning.code for warning in run.warnings] for run in (first, second)] == [
+        False,
+        True,
+    ]
 
 
 def test_a_source_that_does_not_exist_is_refused_by_the_options_name(train):
@@ -106,4 +109,4 @@ def test_an_accent_matches_however_it_is_composed(tmp_path, listed, written):
     model, _ = build_small(
         "swem", separable()[0], [Example("", {"text": written}, "great")], "lexicon", **options
     )
-    assert model.backbone.vectors.end == 2 and model.parts["lexicon"].pooled(written)[0] == 1
+    assert model.backbone.vectors.end_id == 2 and model.parts["lexicon"].pooled(written)[0] == 1

@@ -67,16 +67,10 @@ class DualCl(TransformerReadout):
         """Insert the label words and a separator after [CLS], and mark [CLS] and the labels to be read."""
         first, *rest = line.ids
         prefix, label_position = [first, *self.label_ids], self.options.label_position
-        return TokenSequence(
-            [*prefix, rest[-1], *rest],
-            [0] * len(prefix) + list(line.types),
-            read=range(len(prefix)),
-            positions=[
-                0,
-                *[label_position] * len(self.label_ids),
-                *range(label_position + 1, label_position + len(rest) + 2),
-            ],
-        )
+        text_positions = range(label_position + 1, label_position + len(rest) + 2)
+        positions = [0, *[label_position] * len(self.label_ids), *text_positions]
+        types = [0] * len(prefix) + list(line.types)
+        return TokenSequence([*prefix, rest[-1], *rest], types, read=range(len(prefix)), positions=positions)
 
     def _features(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
         """Split the outputs into z, `[examples, width]`, and θ, `[examples, classes, width]`."""

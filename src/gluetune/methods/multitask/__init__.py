@@ -17,7 +17,7 @@ SPECS = (
         name="interleaved",
         slot="feed",
         summary="Cut each task into batches, and take them all once per epoch in a random order.",
-        build=f"{_HERE}.interleaved:interleaved",
+        build=f"{_HERE}.task_mixing:interleaved",
     ),
     Spec(
         name="mt-dnn",
@@ -36,7 +36,7 @@ SPECS = (
         name="muppet",
         slot="term",
         summary="Mix the tasks in every step by their sizes, put their losses on one scale, and add r3f.",
-        build=f"{_HERE}.muppet:Muppet",
+        build=f"{_HERE}.task_mixing:Muppet",
         needs={"several_tasks"},
         includes=("mixture", "r3f"),
         settings={"mixture": {"batches": "mixed", "cap": 2**40}},

@@ -40,10 +40,10 @@ class SubwordSampler:
         words = [text]
         if backend.pre_tokenizer:
             words = [word for word, _ in backend.pre_tokenizer.pre_tokenize_str(text)]
-        segmentations = list(map(self._segmentations, words))
+        by_word = list(map(self._segmentations, words))
         chosen = rng.integers(_SAMPLES_PER_WORD, size=(count, len(words))).tolist()
         return [
-            tuple(id for ways, i in zip(segmentations, row, strict=True) for id in ways[i]) for row in chosen
+            tuple(id for of_word, i in zip(by_word, row, strict=True) for id in of_word[i]) for row in chosen
         ]
 
     def _sample_segmentations(self, word: str) -> list[Ids]:
@@ -51,9 +51,7 @@ class SubwordSampler:
         rng = random.Random(derive(self._seed, word))
         segment = self._bpe_dropout if self._ranks else self._maxmatch_dropout
         default = tuple(token.id for token in self._backend.model.tokenize(word))
-        drawn = (
-            [self._ids.get(subword, -1) for subword in segment(word, rng)] for _ in range(_SAMPLES_PER_WORD)
-        )
+        drawn = ([self._ids.get(token, -1) for token in segment(word, rng)] for _ in range(_SAMPLES_PER_WORD))
         return [default if -1 in ids else tuple(ids) for ids in drawn]
 
     def _bpe_dropout(self, word: str, rng: random.Random) -> list[str]:
@@ -72,11 +70,9 @@ class SubwordSampler:
         """Segment a word by longest match first, skipping each match with the dropout probability."""
         subwords, start = [], 0
         while start < len(word):
-            prefix = self._continuation_prefix if start else ""
-            matches = (
-                end for end in range(len(word), start + 1, -1) if prefix + word[start:end] in self._ids
-            )
-            end = next((end for end in matches if rng.random() >= self._dropout), start + 1)
-            subwords.append(prefix + word[start:end])
+            mark = self._continuation_prefix if start else ""
+            ends = (end for end in range(len(word), start + 1, -1) if mark + word[start:end] in self._ids)
+            end = next((end for end in ends if rng.random() >= self._dropout), start + 1)
+            subwords.append(mark + word[start:end])
             start = end
         return subwords

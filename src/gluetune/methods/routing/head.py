@@ -77,10 +77,8 @@ class RoutingHead(TransformerReadout):
         rng, gold = np.random.default_rng(run.dropout), run.batch.columns["gold"]
         partners = rng.permutation(len(gold))
         weights = rng.beta(self.options.mixup, self.options.mixup, len(gold)).astype(np.float32)
-        scores, weight = (
-            self._mixup_scores(run.outputs, run.batch, partners, weights),
-            on(gold.device, weights),
-        )
+        scores = self._mixup_scores(run.outputs, run.batch, partners, weights)
+        weight = on(gold.device, weights)
         partner_gold = gold[on(gold.device, partners)]
         return weight * self.answer.loss(scores, gold) + (1 - weight) * self.answer.loss(scores, partner_gold)
 
@@ -103,11 +101,10 @@ class RoutingHead(TransformerReadout):
 
         groups, scores = similar_lengths(mixed_lengths, device), []
         for rows in groups:
-            states, presence = padded(rows, weights[rows], mixed_lengths[rows].max())
+            length = mixed_lengths[rows].max()
+            states, presence = padded(rows, weights[rows], length)
             if (weights[rows] < 1).any():
-                partner_states, partner_presence = padded(
-                    partners[rows], 1 - weights[rows], mixed_lengths[rows].max()
-                )
+                partner_states, partner_presence = padded(partners[rows], 1 - weights[rows], length)
                 states, presence = states + partner_states, presence + partner_presence
             scores.append(self.route(states.unflatten(-1, (self.depths, self.width)), presence))
         return torch.cat(scores)[on(device, np.argsort(np.concatenate(groups)))]

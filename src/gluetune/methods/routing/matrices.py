@@ -16,7 +16,7 @@ from torch.nn.functional import logsigmoid
 
 from gluetune.methods.routing.head import RoutingHead, credit
 
-_EMBEDDING_WIDTH, _CAPSULE_WIDTH, _EPSILON = 64, 2, 1e-5
+_INPUT_WIDTH, _CAPSULE_WIDTH, _EPSILON = 64, 2, 1e-5
 
 
 class MatrixRouting(nn.Module):
@@ -64,10 +64,8 @@ class MatrixHead(RoutingHead):
 
     def attach(self, backbone: Any) -> None:
         self.depth = nn.Parameter(torch.zeros(self.depths, self.width))
-        self.embed = nn.Sequential(
-            nn.Linear(self.width, _EMBEDDING_WIDTH), nn.SiLU(), nn.LayerNorm(_EMBEDDING_WIDTH)
-        )
-        self.hidden = MatrixRouting(None, self.options.capsules, _EMBEDDING_WIDTH, _CAPSULE_WIDTH)
+        self.embed = nn.Sequential(nn.Linear(self.width, _INPUT_WIDTH), nn.SiLU(), nn.LayerNorm(_INPUT_WIDTH))
+        self.hidden = MatrixRouting(None, self.options.capsules, _INPUT_WIDTH, _CAPSULE_WIDTH)
         self.last = MatrixRouting(self.options.capsules, self.num_outputs, _CAPSULE_WIDTH, _CAPSULE_WIDTH)
 
     def route(self, states: Tensor, presence: Tensor) -> Tensor:

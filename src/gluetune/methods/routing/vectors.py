@@ -40,10 +40,8 @@ class VectorRouting(nn.Module):
         self.b = nn.Parameter(torch.zeros(outputs, output_width))
         self.g, self.g_scale = _normal(output_width, width, fan_in=output_width), _normal(outputs, width)
         self.g_bias = nn.Parameter(torch.zeros(outputs, width))
-        self.s, self.c = (
-            _normal(num_inputs, outputs, fan_in=width),
-            nn.Parameter(torch.zeros(num_inputs, outputs)),
-        )
+        self.s = _normal(num_inputs, outputs, fan_in=width)
+        self.c = nn.Parameter(torch.zeros(num_inputs, outputs))
         self.table = _normal(inputs, 2 * outputs) if inputs else None
         self.betas = None if inputs else nn.Linear(width, 2 * outputs)
 

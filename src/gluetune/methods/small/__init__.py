@@ -1,5 +1,6 @@
 """Small networks over word vectors, which `--model` names, and the methods that were made for them."""
 
+from dataclasses import replace
 from typing import Any
 
 from gluetune.methods.small import options
@@ -7,62 +8,68 @@ from gluetune.recipes.spec import Options, Rate, Spec
 
 _HERE = "gluetune.methods.small"
 _FROZEN = {"vectors": {"trains": False}}
-_WAS_UNPADDED = {"padding": False}
-_KIM = "https://arxiv.org/abs/1408.5882"
 
 
 def _model(
-    name: str, build: str, own: type[Options], rate: float, paper: str, summary: str, **more: Any
+    name: str, build: str, option_class: type[Options], rate: float, paper: str, summary: str, **extra: Any
 ) -> Spec:
+    """Declare a small model.
+
+    Args:
+        name: What --model calls it.
+        build: Its `Network`, as `module:Class` under `networks`.
+        option_class: Its options.
+        rate: Its default learning rate under AdamW.
+        paper: A URL or an arXiv id.
+        summary: Its line in the list of methods.
+        extra: Further fields of its `Spec`.
+    """
     return Spec(
         name=name,
         slot="backbone",
         summary=summary,
         build=f"{_HERE}.networks.{build}.backbone",
-        options=own,
-        has={"words", *more.pop("has", ())},
-        includes=("vectors", "word-head", *more.pop("includes", ())),
+        options=option_class,
+        has={"words", *extra.pop("has", ())},
+        includes=("vectors", "word-head", *extra.pop("includes", ())),
         rates={"adamw": Rate(rate)},
+        # Runs that were stored before the option `padding` existed did not pad.
+        stored_defaults={"padding": False} if "padding" in option_class.model_fields else {},
         paper=paper if paper.startswith("https") else f"https://arxiv.org/abs/{paper}",
-        **more,
+        **extra,
     )
 
 
+_CNN = _model(
+    "cnn",
+    "cnn:Cnn",
+    options.CnnOptions,
+    5e-3,
+    "1408.5882",
+    "Filters of a few widths, and the maximum of each.",
+    includes=["max-norm"],
+)
+
 SPECS = (
-    _model(
-        "cnn",
-        "cnn:Cnn",
-        options.CnnOptions,
-        5e-3,
-        _KIM,
-        "Filters of a few widths, and the maximum of each.",
-        includes=["max-norm"],
-        stored_defaults=_WAS_UNPADDED,
-    ),
-    _model(
-        "cnn-multichannel",
-        "cnn:Cnn",
-        options.CnnOptions,
-        5e-3,
-        _KIM,
-        "cnn over a frozen and a trained copy of the vectors.",
-        includes=["max-norm"],
-        stored_defaults=_WAS_UNPADDED,
+    _CNN,
+    replace(
+        _CNN,
+        name="cnn-multichannel",
+        summary="cnn over a frozen and a trained copy of the vectors.",
         settings={"vectors": {"frozen_copy": True}},
     ),
     _model(
         "cnn-rnf",
-        "rnf:Rnf",
+        "cnn_lstm:Rnf",
         options.RnfOptions,
         3e-3,
         "1808.09315",
         "A CNN whose filter is an LSTM.",
-        stored_defaults=_WAS_UNPADDED,
         settings=_FROZEN,
     ),
     _model(
         "c-lstm",
-        "c_lstm:CLstm",
+        "cnn_lstm:CLstm",
         options.CLstmOptions,
         2e-3,
         "1511.08630",
@@ -70,18 +77,23 @@ SPECS = (
     ),
     _model(
         "blstm-2dcnn",
-        "blstm_2dcnn:Blstm2dCnn",
+        "cnn_lstm:Blstm2dCnn",
         options.Blstm2dOptions,
         1e-3,
         "1611.06639",
         "A two-dimensional CNN over a BiLSTM's states.",
     ),
     _model(
-        "lstm", "lstm:Lstm", options.LstmOptions, 3e-3, "1503.00075", "Stacked LSTMs, read at the last word."
+        "lstm",
+        "baselines:Lstm",
+        options.LstmOptions,
+        3e-3,
+        "1503.00075",
+        "Stacked LSTMs, read at the last word.",
     ),
     _model(
         "bilstm",
-        "lstm:BiLstm",
+        "baselines:BiLstm",
         options.BiLstmOptions,
         3e-3,
         "1903.12136",
@@ -89,7 +101,7 @@ SPECS = (
     ),
     _model(
         "swem",
-        "swem:Swem",
+        "baselines:Swem",
         options.SwemOptions,
         2e-3,
         "1805.09843",
@@ -97,7 +109,7 @@ SPECS = (
     ),
     _model(
         "cas-lstm",
-        "cas_lstm:BiCasLstm",
+        "lstm_variants:BiCasLstm",
         options.CasOptions,
         2e-3,
         "1809.02279",
@@ -105,7 +117,7 @@ SPECS = (
     ),
     _model(
         "suffix-bilstm",
-        "suffix_bilstm:SuffixBiLstm",
+        "lstm_variants:SuffixBiLstm",
         options.SuffixOptions,
         3e-3,
         "1805.07340",
@@ -122,7 +134,7 @@ SPECS = (
     ),
     _model(
         "nse",
-        "nse:Nse",
+        "memory:Nse",
         options.NseOptions,
         2e-3,
         "1607.04315",
@@ -130,7 +142,7 @@ SPECS = (
     ),
     _model(
         "dmn",
-        "dmn:Dmn",
+        "memory:Dmn",
         options.DmnOptions,
         3e-3,
         "1506.07285",
@@ -138,7 +150,7 @@ SPECS = (
     ),
     _model(
         "dr-agg",
-        "dr_agg:DrAgg",
+        "capsules:DrAgg",
         options.DrAggOptions,
         1e-3,
         "1806.01501",
@@ -146,12 +158,11 @@ SPECS = (
     ),
     _model(
         "capsule-b",
-        "capsule_b:CapsuleB",
+        "capsules:CapsuleB",
         options.CapsuleOptions,
         3e-3,
         "1804.00538",
         "Three branches of capsules, routed to one capsule per class.",
-        stored_defaults=_WAS_UNPADDED,
         bars={"several_tasks": "its last capsules are one task's classes"},
     ),
     _model(
@@ -166,7 +177,7 @@ SPECS = (
     ),
     _model(
         "tree-lstm",
-        "tree_lstm:TreeLstm",
+        "recursive:TreeLstm",
         options.TreeLstmOptions,
         3e-3,
         "1503.00075",
@@ -175,7 +186,7 @@ SPECS = (
     ),
     _model(
         "mv-rnn",
-        "mv_rnn:MvRnn",
+        "recursive:MvRnn",
         options.MvRnnOptions,
         3e-3,
         "https://aclanthology.org/D13-1170",
@@ -189,7 +200,7 @@ SPECS = (
         options=options.VectorOptions,
         has={"data_state"},
         needs={"words"},
-        settle=f"{_HERE}.vocabulary:settled",
+        settle=f"{_HERE}.vocabulary:settle_width",
     ),
     Spec(
         name="word-head",
@@ -201,8 +212,8 @@ SPECS = (
     Spec(
         name="max-norm",
         slot="term",
-        summary="After each step, shorten the last layer's rows to a norm. It comes with cnn.",
-        build=f"{_HERE}.max_norm:MaxNorm",
+        summary="After each step, limit the L2 norm of the last layer's rows. It comes with cnn.",
+        build=f"{_HERE}.networks.cnn:MaxNorm",
         options=options.MaxNormOptions,
         needs={"words"},
     ),
@@ -220,7 +231,7 @@ SPECS = (
     Spec(
         name="stm",
         slot="part",
-        summary="A small CNN student of a teacher's logits, whose vectors are squeezed to a width of 50.",
+        summary="A small CNN student of a teacher's logits, with word vectors projected to a width of 50.",
         build=f"{_HERE}.stm:Stm",
         needs={"words"},
         includes=("distill",),
@@ -235,7 +246,7 @@ SPECS = (
     Spec(
         name="towe",
         slot="part",
-        summary="Learn word vectors from the rows by CBOW, drawing each class's telling words together.",
+        summary="Learn word vectors from the rows by CBOW, drawing each class's salient words together.",
         build=f"{_HERE}.towe:Towe",
         options=options.ToweOptions,
         needs={"words", "one_class"},

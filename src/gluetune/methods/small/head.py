@@ -1,4 +1,4 @@
-"""The readout of a small model."""
+"""The readout of the small models: a linear layer over the network's features."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +12,7 @@ from gluetune.core.forward import Pass, widened
 from gluetune.core.interfaces import Backbone
 from gluetune.errors import UsageError
 from gluetune.methods.small.backbone import WordBackbone
+from gluetune.methods.small.networks.layers import hidden_layer
 from gluetune.methods.small.trees import PHRASES, TreeBackbone
 from gluetune.readouts.head import LinearReadout
 from gluetune.recipes.spec import Options
@@ -19,20 +20,23 @@ from gluetune.tasks.task import Example, Task
 from gluetune.tasks.templates import render_text
 
 _PAIR_UNITS = 300
-#: Turns a score from 0 to 1 into a logit.
-_SHARPNESS = 10.0
+#: A network's score s, from 0 to 1, becomes the logit `_LOGIT_SCALE·(s − ½)`.
+_LOGIT_SCALE = 10.0
 # Tokenising takes over 100 bytes of memory for each character, so texts are cut first, and taken a few at a
 # time. The cut lies so far out that the token limit comes before it in any ordinary text.
-_CHARACTERS_PER_TOKEN, _FEWEST_CHARACTERS, _ROWS_AT_ONCE = 100, 50_000, 32
+_CHARACTERS_PER_TOKEN, _MIN_CHARACTERS, _ROWS_AT_ONCE = 100, 50_000, 32
 
 
 def most_characters(max_length: int) -> int:
-    """Return how much of a text is tokenised for a model that reads `max_length` tokens."""
-    return max(_CHARACTERS_PER_TOKEN * max_length, _FEWEST_CHARACTERS)
+    """Return how many characters of a text are tokenised for a model that reads `max_length` tokens."""
+    return max(_CHARACTERS_PER_TOKEN * max_length, _MIN_CHARACTERS)
 
 
 class WordHead(LinearReadout):
-    """Two texts' features u and v go as `[u; v; |u − v|; u ⊙ v]` through ReLU units."""
+    """A readout that scores a text by a linear layer over a small network's features.
+
+    The two texts of a pair are encoded separately, and their features are then combined by a ReLU layer.
+    """
 
     def __init__(self, _: Options, task: Task, _pretrained: None, max_length: int) -> None:
         super().__init__(task)
@@ -50,46 +54,48 @@ class WordHead(LinearReadout):
                 "no_room", f"--max-length {self.max_length} leaves no room for the text. Raise it."
             )
         self.dropout = Dropout(network.options.dropout)
-        self.compare = (
-            nn.Sequential(nn.Linear(4 * network.features, _PAIR_UNITS), nn.ReLU()) if paired else None
-        )
+        self.compare = hidden_layer(4 * network.features, _PAIR_UNITS) if paired else None
         self.layer = nn.Linear(_PAIR_UNITS if paired else network.features, len(self.task.classes) or 1)
-        #: For the phrases of a parse that belong to none of the classes.
+        #: An extra logit for the phrases of a parse that belong to none of the classes.
         self.neutral = nn.Linear(network.features, 1) if isinstance(backbone, TreeBackbone) else None
-        if network.answers:
-            self.layer.weight.data = _SHARPNESS * torch.eye(network.features)
-            self.layer.bias.data.fill_(-_SHARPNESS / 2)
+        if network.outputs_scores:
+            self.layer.weight.data = _LOGIT_SCALE * torch.eye(network.features)
+            self.layer.bias.data.fill_(-_LOGIT_SCALE / 2)
             self.layer.requires_grad_(False)
 
     def encode(self, examples: Sequence[Example]) -> list[Encoded]:
-        most, encoded = most_characters(self.max_length), []
+        limit, encoded = most_characters(self.max_length), []
         for start in range(0, len(examples), _ROWS_AT_ONCE):
             rows = examples[start : start + _ROWS_AT_ONCE]
             whole = [[render_text(template, row) for template in self.task.inputs] for row in rows]
-            shortened = [[text[:most] for text in texts] for texts in whole]
-            made = self._backbone[0].lines(rows, shortened, self.max_length)
+            shortened = [[text[:limit] for text in texts] for texts in whole]
+            tokenised = self._backbone[0].lines(rows, shortened, self.max_length)
             encoded += [
-                Encoded(row, lines, cut=cut or max(map(len, texts)) > most)
-                for row, texts, (lines, cut) in zip(rows, whole, made, strict=True)
+                Encoded(row, lines, cut=cut or max(map(len, texts)) > limit)
+                for row, texts, (lines, cut) in zip(rows, whole, tokenised, strict=True)
             ]
         return encoded
 
     def joined(self, first: Tensor, second: Tensor) -> Tensor:
+        """Combine the features u and v of a pair's texts, by a ReLU layer over `[u; v; |u − v|; u ⊙ v]`."""
         assert self.compare is not None
         return self.compare(torch.cat([first, second, (first - second).abs(), first * second], -1))
 
     def forward(self, outputs: Tensor, batch: Batch) -> Tensor:
-        return self.layer(
-            self.dropout(outputs if self.compare is None else self.joined(outputs[::2], outputs[1::2]))
-        )
+        features = outputs if self.compare is None else self.joined(outputs[::2], outputs[1::2])
+        return self.layer(self.dropout(features))
 
     def loss(self, run: Pass) -> Tensor:
-        if (network := self._backbone[0].network).answers:
-            # From the scores, to which a part may have added.
-            return network.loss(run.scores / _SHARPNESS + 0.5, run.batch.columns["gold"])
+        """Return each example's loss: the network's own if it has one, or else the task's.
+
+        A tree model adds the cross-entropy of every labelled phrase in the example's parse.
+        """
+        if (network := self._backbone[0].network).outputs_scores:
+            # Convert the logits back, and do not use the network's outputs, so that what a part added counts.
+            return network.loss(run.scores / _LOGIT_SCALE + 0.5, run.batch.columns["gold"])
         if self.neutral is None or PHRASES not in run.notes:
             return super().loss(run)
         features, labels, example = run.notes[PHRASES]
         scores = torch.cat([layer(widened(features)) for layer in (self.layer, self.neutral)], 1)
-        of_phrases = nn.functional.cross_entropy(scores, labels, reduction="none")
-        return super().loss(run).index_add(0, example, of_phrases)
+        phrase_losses = nn.functional.cross_entropy(scores, labels, reduction="none")
+        return super().loss(run).index_add(0, example, phrase_losses)

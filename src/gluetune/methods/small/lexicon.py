@@ -1,4 +1,8 @@
-"""Word scores beside a model's own features. The built-in list is VADER's (Hutto and Gilbert 2014)."""
+"""Lexicon features: word scores from a sentiment lexicon, added to a model's own features.
+
+A text has five features: the sum of its words' positive scores, the sum of their negative scores, and their
+maximum, minimum and mean. The built-in lexicon is VADER's (Hutto and Gilbert 2014).
+"""
 
 import json
 import re
@@ -17,18 +21,19 @@ from gluetune.core.interfaces import Lesson, Part
 from gluetune.core.model import Model
 from gluetune.data.sources import open_dataset
 from gluetune.errors import UsageError, needing_extra
+from gluetune.methods.small.backbone import texts_of
 from gluetune.methods.small.options import LexiconOptions
-from gluetune.methods.small.stored import as_tensor, as_text
+from gluetune.methods.small.vectors import tensor_to_text, text_to_tensor
 
-_POOLS = 5
+_NUM_FEATURES = 5
 
 
-def _plain(text: str) -> str:
+def _normalised(text: str) -> str:
     return normalize("NFC", text).lower().replace("’", "'")
 
 
 def word_scores(file: str | None) -> dict[str, float]:
-    """In lower case, and scaled to a largest magnitude of 1."""
+    """Read a lexicon from `file`, or VADER's, with words in lower case and scores scaled into [−1, 1]."""
     if file is None:
         with needing_extra("lexicon", "VADER's lexicon"):
             lines = files("vaderSentiment").joinpath("vader_lexicon.txt").read_text("utf-8").splitlines()
@@ -41,32 +46,33 @@ def word_scores(file: str | None) -> dict[str, float]:
             raise UsageError(error.code, f"lexicon.file: {error} {remedy}") from None
         pairs = [(row.fields["text"], cast(float, row.label)) for row in split.examples]
     largest = max(abs(score) for _, score in pairs) or 1.0
-    return {_plain(word).strip(): score / largest for word, score in pairs}
+    return {_normalised(word).strip(): score / largest for word, score in pairs}
 
 
 class Lexicon(Part):
-    """Adds a linear layer over the positive sum, negative sum, maximum, minimum and mean of a text's scores.
+    """Adds a linear function of a text's five lexicon features to the logits.
 
-    That is the same as joining them to the last layer's inputs. The run keeps the list.
+    That is the same as appending the features to the last layer's input.
     """
 
     options: LexiconOptions
+    #: The word scores as JSON bytes, so that the run needs no other file.
     stored: Tensor
 
     def attach(self, model: Model) -> None:
-        self.register_buffer("stored", as_tensor())
+        self.register_buffer("stored", text_to_tensor())
         self._tasks = list(model.readouts)
-        tasks = (readout.task for readout in model.readouts.values())
-        self.layers = nn.ModuleList(nn.Linear(_POOLS, len(own.classes) or 1, bias=False) for own in tasks)
+        outputs = (len(readout.task.classes) or 1 for readout in model.readouts.values())
+        self.layers = nn.ModuleList(nn.Linear(_NUM_FEATURES, count, bias=False) for count in outputs)
         for weight in self.parameters():
             nn.init.zeros_(weight)
 
     def prepare(self, model: Model, lesson: Lesson) -> None:
-        if len(self.stored):  # A warm start has its source's list.
+        """Read and store the lexicon, and refuse one that scores none of the training words."""
+        if len(self.stored):  # A warm start keeps the lexicon of the earlier run.
             return
-        self.stored = as_tensor(json.dumps(word_scores(self.options.file))).to(model.device)
-        texts = (text for row in lesson.rows.examples for text in row.fields.values())
-        if not any(any(self.pooled(text)) for text in texts):
+        self.stored = text_to_tensor(json.dumps(word_scores(self.options.file))).to(model.device)
+        if not any(any(self.pooled(text)) for text in texts_of(lesson.rows.examples)):
             raise UsageError(
                 "bad_lexicon",
                 f"{self.options.file or 'VADER'} scores none of the rows' words. "
@@ -75,14 +81,16 @@ class Lexicon(Part):
 
     @cached_property
     def _scores(self) -> Mapping[str, float]:
-        scores = json.loads(as_text(self.stored))
+        scores = json.loads(tensor_to_text(self.stored))
         return {self._visible(word): score for word, score in scores.items()}
 
     def _visible(self, text: str) -> str:
+        """Remove invisible characters such as joiners from a text, if `combining_marks` is on."""
         return re.sub(INVISIBLE, "", text) if self.options.combining_marks else text
 
     def _words(self, text: str) -> Iterator[str]:
-        for block in map(_plain, map(self._visible, blocks(text))):
+        """Yield a text's words in lower case. A long text is read in blocks, to bound the memory used."""
+        for block in map(_normalised, map(self._visible, blocks(text))):
             marks = marks_in(block) if self.options.combining_marks else ""
             word = re.compile(rf"\w[\w{marks}]*(?:['-]\w[\w{marks}]*)*")
             # What stands between spaces is tried whole first, because lists also score the likes of ":(".
@@ -90,13 +98,14 @@ class Lexicon(Part):
                 yield from [token] if token in self._scores else word.findall(token)
 
     def pooled(self, *texts: str) -> list[float]:
+        """Return the five lexicon features of the `texts` together. A word that is not listed scores 0."""
         counts = Counter(self._scores.get(word, 0.0) for text in texts for word in self._words(text))
         counts = counts or Counter([0.0])
         sums = [sum(score * n for score, n in counts.items() if sign * score > 0) for sign in (1, -1)]
         return [*sums, max(counts), min(counts), sum(sums) / counts.total()]
 
     def adjust_logits(self, run: Pass) -> Tensor:
-        # An earlier part runs the model as it prepares, while these layers are zero.
+        # Another part may run the model before `prepare` has read the lexicon. The layers are zero then.
         if not len(self.stored):
             return run.scores
         pooled = run.scores.new_tensor([self.pooled(*row.fields.values()) for row in run.batch.examples])

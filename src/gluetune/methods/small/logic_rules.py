@@ -1,4 +1,14 @@
-"""Harnessing a network with a logic rule (Hu et al. 2016). The student predicts."""
+"""Harnessing a neural network with a logic rule (Hu et al. 2016).
+
+The rule says that in "A but B", clause B decides. It turns the student p into a teacher
+`q ∝ p·exp(C·λ·p(·|B))`, with q = p for any other text, and the student imitates that teacher more as training
+goes on:
+
+    loss = (1 − π)·CE(y, p) + π·CE(q, p),  π = 1 − 0.95^epochs
+
+The second term is computed as a KL divergence, which has the same gradient. The student makes the
+predictions. The authors' code applies the rule twice, which this does not.
+"""
 
 import re
 from dataclasses import replace
@@ -14,30 +24,28 @@ from gluetune.methods.small.options import LogicOptions
 
 
 class LogicRules(Part):
-    """`(1 − π)·CE(y, p) + π·CE(q, p)`, with `q ∝ p·exp(C·λ·p(·|B))` for "A but B", and q = p otherwise.
-
-    The authors' code adds the rule twice. The second term is here a KL, which has the same gradient.
-    """
+    """Trains the model towards a copy of itself that has been corrected by the "A but B" rule."""
 
     options: LogicOptions
 
     def weigh(self, model: Model, run: Pass) -> float:
+        """Return 1 − π, the weight of the labels' loss, which decays with the epochs."""
         return self.options.decay ** (model.clock.step / model.clock.steps_per_epoch)
 
     def term(self, model: Model, run: Pass) -> Tensor:
-        gap = model.readout.answer.distance(run.scores, self.ruled(model, run))
-        return (1 - self.weigh(model, run)) * gap
+        divergence = model.readout.answer.distance(run.scores, self.teacher_scores(model, run))
+        return (1 - self.weigh(model, run)) * divergence
 
     @torch.no_grad()
-    def ruled(self, model: Model, run: Pass) -> Tensor:
-        """The scores of q."""
+    def teacher_scores(self, model: Model, run: Pass) -> Tensor:
+        """Return the teacher's logits, `[examples, classes]`, by running the model on each clause B."""
         field = model.readout.task.fields[0]
         word = "|".join(re.escape(normalize(form, self.options.word)) for form in ("NFC", "NFD"))
         rule = re.compile(rf"\S\s+(?:{word})\s+(\S.*)", re.I | re.S)
         clauses = {
-            at: replace(row, fields={**row.fields, field: found[1]}, parse=None)
-            for at, row in enumerate(run.batch.examples)
-            if not row.spans and (found := rule.search(row.fields[field]))
+            index: replace(row, fields={**row.fields, field: match[1]}, parse=None)
+            for index, row in enumerate(run.batch.examples)
+            if not row.spans and (match := rule.search(row.fields[field]))
         }
         scores = run.scores.clone()
         if clauses:

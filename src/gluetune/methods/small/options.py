@@ -1,4 +1,4 @@
-"""The small models' options. Sizes are their papers' unless the docs say otherwise."""
+"""The options of the small models. Default sizes are those of their papers, unless the docs say otherwise."""
 
 from typing import Annotated, Literal
 
@@ -7,7 +7,7 @@ from pydantic import Field
 from gluetune.recipes.spec import Options, Several
 
 Size = Annotated[int, Field(ge=1)]
-Chance = Annotated[float, Field(ge=0, lt=1)]
+Probability = Annotated[float, Field(ge=0, lt=1)]
 
 
 class VectorOptions(Options):
@@ -25,10 +25,10 @@ class VectorOptions(Options):
 
 
 class NetworkOptions(Options):
-    dropout: Chance = 0.5
-    """On the features that the last layer reads."""
-    input_dropout: Chance = 0.2
-    """On the word vectors."""
+    dropout: Probability = 0.5
+    """The dropout rate on the features that the last layer reads."""
+    input_dropout: Probability = 0.2
+    """The dropout rate on the word vectors."""
 
 
 class ConvolutionOptions(NetworkOptions):
@@ -38,23 +38,23 @@ class ConvolutionOptions(NetworkOptions):
 
 class CnnOptions(ConvolutionOptions):
     widths: Several[Size] = Field((3, 4, 5), min_length=1)
-    """The words that a filter spans, for each set of filters."""
+    """The number of words that a filter spans, for each set of filters."""
     filters: Size = 100
-    """The filters of each width."""
+    """The number of filters of each width."""
     hidden: int = Field(0, ge=0)
-    """The ReLU units before the last layer, if any."""
+    """The number of ReLU units before the last layer, or 0 for none."""
 
 
 class RnfOptions(ConvolutionOptions):
     window: Size = 6
-    """The words that a filter spans."""
+    """The number of words that a filter spans."""
     units: Size = 300
     """The width of an LSTM's state."""
 
 
 class CLstmOptions(NetworkOptions):
     window: Size = 3
-    """The words that a filter spans."""
+    """The number of words that a filter spans."""
     filters: Size = 150
     """The number of filters."""
     units: Size = 150
@@ -74,32 +74,32 @@ class LstmOptions(NetworkOptions):
     units: Size = 120
     """The width of an LSTM's state."""
     layers: Size = 2
-    """The LSTMs in the stack."""
+    """The number of stacked LSTM layers."""
 
 
 class BiLstmOptions(NetworkOptions):
     units: Size = 150
     """The width of an LSTM's state."""
     hidden: int = Field(200, ge=0)
-    """The ReLU units before the last layer, if any."""
+    """The number of ReLU units before the last layer, or 0 for none."""
 
 
 class SwemOptions(NetworkOptions):
     pooling: Literal["concat", "mean"] = "concat"
     """The mean beside the maximum, or the mean alone."""
     hidden: int = Field(300, ge=0)
-    """The ReLU units before the last layer, if any."""
+    """The number of ReLU units before the last layer, or 0 for none."""
 
 
 class CasOptions(NetworkOptions):
     units: Size = 150
     """The width of an LSTM's state."""
     layers: Size = 2
-    """The LSTMs in the stack."""
+    """The number of stacked LSTM layers."""
     share: float = Field(0.5, ge=0, le=1)
-    """λ, the lower cell's share of what a cell keeps."""
+    """λ, the weight of the cell below. The layer's previous cell has weight 1 − λ."""
     hidden: int = Field(300, ge=0)
-    """The ReLU units before the last layer, if any."""
+    """The number of ReLU units before the last layer, or 0 for none."""
 
 
 class SuffixOptions(NetworkOptions):
@@ -112,20 +112,20 @@ class SuffixOptions(NetworkOptions):
 
 
 class BcnOptions(NetworkOptions):
-    dropout: Chance = 0.1
-    """On the features that the last layer reads."""
+    dropout: Probability = 0.1
+    """The dropout rate on the features that the last layer reads."""
     units: Size = 150
     """The width of an LSTM's state."""
 
 
 class NseOptions(NetworkOptions):
-    dropout: Chance = 0.3
-    """On the features that the last layer reads."""
+    dropout: Probability = 0.3
+    """The dropout rate on the features that the last layer reads."""
 
 
 class DmnOptions(NetworkOptions):
-    dropout: Chance = 0.2
-    """On the features that the last layer reads."""
+    dropout: Probability = 0.2
+    """The dropout rate on the features that the last layer reads."""
     units: Size = 100
     """The width of the states and of the memory."""
     passes: Size = 2
@@ -134,22 +134,22 @@ class DmnOptions(NetworkOptions):
 
 class DrAggOptions(NetworkOptions):
     routing: Literal["standard", "reverse"] = "standard"
-    """Each word shares itself among the capsules, or each capsule among the words."""
+    """`standard` normalises the couplings over the capsules, and `reverse` over the words."""
     units: Size = 200
     """The width of an LSTM's state."""
     capsules: Size = 5
     """How many capsules the states are routed to."""
     hidden: int = Field(300, ge=0)
-    """The ReLU units before the last layer, if any."""
+    """The number of ReLU units before the last layer, or 0 for none."""
 
 
 class CapsuleOptions(ConvolutionOptions):
-    dropout: Chance = 0.0
-    """On the features that the last layer reads."""
+    dropout: Probability = 0.0
+    """The dropout rate on the features that the last layer reads."""
     widths: Several[Size] = Field((3, 4, 5), min_length=1)
-    """The words that a filter spans, for each set of filters."""
+    """The number of words that a filter spans, for each set of filters."""
     filters: Size = 32
-    """The filters of each width."""
+    """The number of filters of each width."""
     capsules: Size = 8
     """The capsules at each position."""
     size: Size = 16
@@ -169,8 +169,8 @@ class TreeLstmOptions(NetworkOptions):
 
 
 class MvRnnOptions(NetworkOptions):
-    dropout: Chance = 0.0
-    """On the features that the last layer reads."""
+    dropout: Probability = 0.0
+    """The dropout rate on the features that the last layer reads."""
     units: Size = 30
     """The width of a phrase's vector."""
     rank: Size = 3
@@ -179,27 +179,27 @@ class MvRnnOptions(NetworkOptions):
 
 class MaxNormOptions(Options):
     norm: float = Field(3.0, gt=0)
-    """The greatest length of a class's weights in the last layer."""
+    """The largest L2 norm of a class's weights in the last layer."""
 
 
 class LogicOptions(Options):
     word: str = Field("but", min_length=1)
     """The clause after this word should decide."""
     strength: float = Field(6.0, ge=0)
-    """C·λ."""
+    """C·λ, how strongly the rule moves the teacher's answer."""
     decay: float = Field(0.95, ge=0, le=1)
-    """The labels' share of the loss is this to the power of the epochs so far."""
+    """The weight of the labels' loss is this to the power of the epochs so far."""
 
 
 class ToweOptions(Options):
     weight: float = Field(0.1, ge=0)
     """λ, the weight of the class-salient words' term. 0 is plain CBOW."""
     passes: Size = 20
-    """Over the texts, to learn the vectors."""
+    """The passes over the texts that learn the vectors."""
     window: Size = 5
     """The words of context on each side."""
     negatives: Size = 25
-    """The wrong words that a step draws."""
+    """The negative samples that a step draws."""
     pairs: Size = 50
     """The salient words that a step draws from a word's own class, and as many from the others."""
 

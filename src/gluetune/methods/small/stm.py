@@ -1,4 +1,9 @@
-"""Teacher-student embedding distillation (Shin et al. 2019). Its CNN pools over the whole text."""
+"""STM: teacher-student embedding distillation (Shin et al. 2019).
+
+A small CNN learns a teacher's logits, and reads word vectors that a network has projected to a much smaller
+width. The projection starts as the encoder of an autoencoder of the vectors, and an export folds it into the
+table. This CNN pools over the whole text.
+"""
 
 from typing import cast
 
@@ -13,7 +18,7 @@ _STEPS, _WORDS_PER_STEP, _RATE = 300, 256, 3e-3
 
 
 class Stm(Part):
-    """The projection starts as the first half of an autoencoder of the table. Exports fold it in."""
+    """Pretrains the projection of the word vectors as an autoencoder, unless the run is a warm start."""
 
     def prepare(self, model: Model, lesson: Lesson) -> None:
         vectors = vectors_of(model)
@@ -22,10 +27,10 @@ class Stm(Part):
             return
         units = cast(nn.Linear, encoder[0]).out_features
         decoder = nn.Sequential(nn.Linear(vectors.width, units), nn.ReLU(), nn.Linear(units, table.shape[1]))
-        both = nn.Sequential(encoder, decoder.to(table.device))
-        optimiser = torch.optim.Adam(both.parameters(), _RATE)
+        autoencoder = nn.Sequential(encoder, decoder.to(table.device))
+        optimiser = torch.optim.Adam(autoencoder.parameters(), _RATE)
         for _ in range(min(_STEPS, len(table))):
-            rows = table[torch.randint(len(table), (_WORDS_PER_STEP,))]
-            nn.functional.mse_loss(both(rows), rows).backward()
+            batch = table[torch.randint(len(table), (_WORDS_PER_STEP,))]
+            nn.functional.mse_loss(autoencoder(batch), batch).backward()
             optimiser.step()
             optimiser.zero_grad()

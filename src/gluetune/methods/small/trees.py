@@ -1,4 +1,7 @@
-"""Networks that build a text's features from its phrases', a whole level of every tree at a time."""
+"""The backbone of the recursive networks, which compose a text's features along its parse tree.
+
+All the nodes of one height, across the batch's trees, are computed in one call.
+"""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -14,35 +17,42 @@ from gluetune.core.batch import Indices, Tokens, TokenSequence, on
 from gluetune.core.forward import Pass
 from gluetune.core.interfaces import Findings, Lesson
 from gluetune.messages import Notice
-from gluetune.methods.small.backbone import Network, WordBackbone, kept_lengths
+from gluetune.methods.small.backbone import Network, WordBackbone, truncated_lengths
 from gluetune.methods.small.options import VectorOptions
 from gluetune.tasks.task import Example, Task
 from gluetune.tasks.trees import Tree, balanced, parsed
 
-#: In a labelled pass's notes: the features, labels and examples of the labelled phrases below the roots.
+#: The key under which a labelled pass notes the features, labels and examples of the phrases below the roots.
 PHRASES = "phrases"
-_OWN_SPREAD = 0.05
+#: The key, in saved weights, of the table of each word's extra parameters.
+_WORD_PARAMETERS = "own"
+_INIT_STD = 0.05
 
 
 class TreeNetwork(Network):
-    """A node's state is one row, whose first `features` values are what a head reads."""
+    """The base class of recursive networks, which define the state of a leaf and of a parent.
 
-    #: How many trained values each word has beside its vector.
-    own_values = 0
+    A node's state is one vector, whose first `features` values are what the head reads.
+    """
+
+    #: How many trained values each word has beside its vector, such as the factors of MV-RNN's matrices.
+    parameters_per_word = 0
 
     @classmethod
     def backbone(cls, options: Any, vectors: VectorOptions, task: Task) -> "TreeBackbone":
         return TreeBackbone(cls, options, vectors, task)
 
-    def leaves(self, vectors: Tensor, own: Tensor) -> Tensor:
+    def leaves(self, vectors: Tensor, word_parameters: Tensor) -> Tensor:
+        """Return the words' states, `[words, state]`, from their vectors and their extra parameters."""
         raise NotImplementedError
 
     def parents(self, left: Tensor, right: Tensor) -> Tensor:
+        """Return the states of parent nodes, `[nodes, state]`, from those of their two children."""
         raise NotImplementedError
 
 
 class Forest:
-    """The nodes of several trees, numbered so that every word comes first and then each level in turn."""
+    """The nodes of several trees, numbered so that all the words come first, and then each level in turn."""
 
     def __init__(self, trees: Sequence[Tree]) -> None:
         firsts = np.cumsum([0, *(len(tree.labels) for tree in trees)])
@@ -54,70 +64,66 @@ class Forest:
             + first
             for tree, first in zip(trees, firsts, strict=False)
         ]
-        #: Per level above the words, `[nodes, 2]`.
-        self.levels: list[Indices] = np.split(
-            number[np.concatenate(children)[order]], np.cumsum(np.bincount(heights))[:-1]
-        )[1:]
+        pairs = number[np.concatenate(children)[order]]
+        #: For each level above the words, the two children of each of its nodes, `[nodes, 2]`.
+        self.levels: list[Indices] = np.split(pairs, np.cumsum(np.bincount(heights))[:-1])[1:]
         self.roots: Indices = number[firsts[1:] - 1]
         self.labels: Indices = np.concatenate([tree.labels for tree in trees])[order]
         self.tree: Indices = np.repeat(np.arange(len(trees)), np.diff(firsts))[order]
 
 
 class TreeBackbone(WordBackbone):
-    """A word is the mean of its tokens. A line's `types` say which word each token is of."""
+    """A backbone that runs a `TreeNetwork` over each text's parse, and returns the root's features.
+
+    A word's vector is the mean of its tokens'. A sequence's `types` hold the index of each token's word.
+    """
 
     network: TreeNetwork
 
     def __init__(self, network: type[Network], options: Any, vectors: VectorOptions, task: Task) -> None:
         super().__init__(network, options, vectors, task)
-        self.own = nn.Parameter(torch.empty(0, self.network.own_values), requires_grad=False)
+        empty = torch.empty(0, self.network.parameters_per_word)
+        self.register_parameter(_WORD_PARAMETERS, nn.Parameter(empty, requires_grad=False))
         self.phrase_dropout = Dropout(options.dropout)
-        self.altered.add("own")
-        self._made_up_trees = False
+        self.altered.add(_WORD_PARAMETERS)
+        self._used_balanced_trees = False
 
     def prepare(self, lesson: Lesson) -> None:
         super().prepare(lesson)
-        if not len(self.own):
-            self.own.data = _OWN_SPREAD * torch.randn(len(self.vectors.table), self.network.own_values)
+        if not len(table := getattr(self, _WORD_PARAMETERS)):
+            table.data = _INIT_STD * torch.randn(len(self.vectors.table), self.network.parameters_per_word)
 
     def lines(
-        self, examples: Sequence[Example], texts: Sequence[Sequence[str]], most: int
+        self, examples: Sequence[Example], texts: Sequence[Sequence[str]], max_length: int
     ) -> list[tuple[list[TokenSequence], bool]]:
-        made = []
-        for example, own in zip(examples, texts, strict=True):
-            whole = [self._line(text, example.parse) for text in own]
+        results = []
+        for example, segments in zip(examples, texts, strict=True):
+            whole = [self._tokenise_words(text, example.parse) for text in segments]
             lengths = [len(line.ids) for line in whole]
-            kept = kept_lengths(lengths, most)
-            lines = [
-                TokenSequence(line.ids[:count], line.types[:count])
-                for line, count in zip(whole, kept, strict=True)
-            ]
-            made.append((lines, kept != lengths))
-        return made
+            kept = truncated_lengths(lengths, max_length)
+            lines = [TokenSequence(s.ids[:n], s.types[:n]) for s, n in zip(whole, kept, strict=True)]
+            results.append((lines, kept != lengths))
+        return results
 
-    def _line(self, text: str, parse: str | None) -> TokenSequence:
+    def _tokenise_words(self, text: str, parse: str | None) -> TokenSequence:
+        """Tokenise a text, or the words of its parse, and put each token's word index in `types`."""
         words = parsed(parse).words if parse else text.split()
         tokens = self.vectors.tokenizer.encode(" ".join(words), add_special_tokens=False)
         ends = list(accumulate(len(word) + 1 for word in words))
         types = [bisect_left(ends, stop + 1) for _, stop in tokens.offsets]
-        if not parse:  # The tokeniser also parts words at punctuation, and in scripts with no spaces.
-            places: dict[object, int] = {}
-            types = [
-                places.setdefault(word, len(places)) for word in zip(types, tokens.word_ids, strict=True)
-            ]
-        return TokenSequence(tokens.ids or [self.vectors.end], types or [0])
+        if not parse:  # The tokeniser also splits words at punctuation, and in scripts with no spaces.
+            keys = list(zip(types, tokens.word_ids, strict=True))
+            numbers = {key: number for number, key in enumerate(dict.fromkeys(keys))}
+            types = [numbers[key] for key in keys]
+        return TokenSequence(tokens.ids or [self.vectors.end_id], types or [0])
 
     def forward(self, run: Pass) -> Tensor:
         tokens, network, device = run.batch.source, self.network, self.vectors.table.device
         words = tokens.types[tokens.starts + tokens.lengths - 1] + 1
-        forest = Forest(
-            [
-                self._tree(run.batch.examples[row], count)
-                for row, count in zip(tokens.example, words, strict=True)
-            ]
-        )
-        vectors, own = self._word_values(tokens, words)
-        states = network.leaves(self.dropout(vectors), own)
+        examples = [run.batch.examples[index] for index in tokens.example]
+        forest = Forest(list(map(self._tree, examples, words)))
+        vectors, word_parameters = self._word_values(tokens, words)
+        states = network.leaves(self.dropout(vectors), word_parameters)
         for level in forest.levels:
             left, right = nn.functional.embedding(on(device, level.T), states)
             states = torch.cat([states, network.parents(left, right).to(states.dtype)])
@@ -132,23 +138,29 @@ class TreeBackbone(WordBackbone):
         return features[on(device, forest.roots)]
 
     def _tree(self, example: Example, words: int) -> Tree:
-        """A text that was cut no longer fits its parse."""
+        """Return the example's parse tree, or a balanced tree if it has none or its text was truncated."""
         if example.parse and len((tree := parsed(example.parse)).words) == words:
             return tree
-        self._made_up_trees = True
+        self._used_balanced_trees = True
         return balanced(words)
 
     def _word_values(self, tokens: Tokens, words: Indices) -> tuple[Tensor, Tensor]:
-        device, word = self.own.device, (np.cumsum(words) - words)[tokens.line] + tokens.types
-        ids, shares = self._read(tokens), on(device, 1 / np.bincount(word).astype(np.float32)[word])
+        """Return each word's vector and its extra parameters, both averaged over its tokens.
+
+        `words` holds the number of words in each sequence.
+        """
+        table = getattr(self, _WORD_PARAMETERS)
+        device, word = table.device, (np.cumsum(words) - words)[tokens.line] + tokens.types
+        ids = self._count_and_move(tokens)
+        weights = on(device, 1 / np.bincount(word).astype(np.float32)[word])
         vectors = self.vectors(ids)
-        own = [nn.functional.embedding(ids, self.own, sparse=True)] if self.own.numel() else []
-        values = torch.cat([vectors, *own], 1) * shares[:, None]
+        extra = [nn.functional.embedding(ids, table, sparse=True)] if table.numel() else []
+        values = torch.cat([vectors, *extra], 1) * weights[:, None]
         means = values.new_zeros(words.sum(), values.shape[1]).index_add(0, on(device, word), values)
         return means[:, : vectors.shape[1]], means[:, vectors.shape[1] :]
 
     def report(self, findings: Findings) -> None:
         super().report(findings)
-        if self._made_up_trees:
-            message = "Texts that had no parse, or were cut, got a balanced tree, which knows no grammar."
+        if self._used_balanced_trees:
+            message = "Some texts had no parse or were truncated, so they got a balanced binary tree instead."
             findings.warnings.append(Notice("balanced_trees", message))

@@ -20,11 +20,15 @@ from gluetune.core.forward import Where
 from gluetune.core.interfaces import Lesson
 from gluetune.core.model import Model
 from gluetune.methods.peft.prompt import SoftPrompt, Text, initial_prompt
-from gluetune.methods.transfer.options import (
-    AttemptOptions,
+from gluetune.methods.transfer import AttemptOptions
+from gluetune.methods.transfer.sources import (
+    ReportsSourceWeights,
+    arrays,
+    choose_sources,
+    prompt_stage,
+    saved_prompt,
+    source_names,
 )
-from gluetune.methods.transfer.source_weights import ReportsSourceWeights
-from gluetune.methods.transfer.sources import arrays, choose_sources, prompt_stage, saved_prompt, source_names
 from gluetune.recipes.stages import Stage, StagedOptions, StageRunner, Start
 
 _INIT_STD = 0.01

@@ -24,17 +24,8 @@ from gluetune.errors import UsageError
 from gluetune.methods.basic.shuffled import shuffled
 from gluetune.methods.peft.bottleneck import Bottleneck, adapt_sublayers
 from gluetune.methods.peft.sites import site_name
-from gluetune.methods.transfer.options import (
-    DomainOptions,
-    MixdaOptions,
-)
-from gluetune.methods.transfer.source_weights import ReportsSourceWeights
-from gluetune.methods.transfer.sources import (
-    arrays,
-    check_run,
-    finished_runs,
-    source_names,
-)
+from gluetune.methods.transfer import DomainOptions, MixdaOptions
+from gluetune.methods.transfer.sources import ReportsSourceWeights, arrays, check_runs, source_names
 from gluetune.readouts.language_model import DRAW
 from gluetune.recipes.spec import Options
 from gluetune.recipes.stages import Stage, StageRunner, Start
@@ -186,12 +177,7 @@ def train_domains(options: MixdaOptions, runner: StageRunner) -> Start:
     domains = runner.given or runner.targets
     general = runner.source(options.general) if options.general else None
     settings = options.model_dump(mode="json", include=set(DomainOptions.model_fields))
-    for run in finished_runs(domains):
-        check_run(run, ["mixda-domain"], layers=settings["layers"])
-    stages = [
-        domain
-        if domain.run
-        else Stage("mixda-domain", [domain], settings, kind="text", general=general or domain)
-        for domain in domains
-    ]
+    check_runs(domains, ["mixda-domain"], layers=settings["layers"])
+    stage = partial(Stage, "mixda-domain", options=settings, kind="text")
+    stages = [domain if domain.run else stage([domain], general=general or domain) for domain in domains]
     return Start(runner.train(stages), source_names(domains))

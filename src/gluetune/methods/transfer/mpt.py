@@ -22,16 +22,13 @@ from gluetune.core.interfaces import Findings, Lesson
 from gluetune.core.model import BACKBONE, Model, readout_prefix
 from gluetune.errors import UsageError
 from gluetune.methods.peft.prompt import SoftPrompt, Text, initial_prompt
-from gluetune.methods.transfer.options import (
-    MptOptions,
-)
-from gluetune.methods.transfer.source_weights import report_weights
+from gluetune.methods.transfer import MptOptions
 from gluetune.methods.transfer.sources import (
     arrays,
-    check_run,
+    check_runs,
     choose_sources,
-    finished_runs,
     prompt_stage,
+    report_weights,
     saved_prompt,
     source_names,
     trained_method,
@@ -171,16 +168,15 @@ class MptSource(DecomposedPrompt):
         temperature = self.options.temperature
         outputs = model.readout.answer.distance(run.scores / temperature, teacher_run.scores / temperature)
         states = torch.zeros_like(outputs)
-        for stack in (stack for stack in ("main", "decoder") if (self, stack) in run.notes):
-            ours, theirs = (
-                torch.cat(each.notes[self, stack]).to(states.dtype) for each in (run, teacher_run)
-            )
-            example = torch.cat(run.notes[self, stack, "example"])
-            errors = (ours - theirs).square().mean(-1)
-            by_example = torch.zeros_like(states).scatter_reduce(
-                0, example, errors, "mean", include_self=False
-            )
-            states = states + by_example
+        for stack in ("main", "decoder"):
+            if (self, stack) in run.notes:
+                student, teacher = (
+                    torch.cat(run.notes[self, stack]),
+                    torch.cat(teacher_run.notes[self, stack]),
+                )
+                errors = (student.to(states.dtype) - teacher.to(states.dtype)).square().mean(-1)
+                example, zeros = torch.cat(run.notes[self, stack, "example"]), torch.zeros_like(states)
+                states = states + zeros.scatter_reduce(0, example, errors, "mean", include_self=False)
         return outputs, states
 
     def state(self) -> dict[str, Tensor]:
@@ -191,9 +187,9 @@ def train_sources(options: MptOptions, runner: StageRunner) -> Start:
     """Train the teachers and the `mpt-source` stage, unless --source is one finished `mpt-source` run."""
     sources = choose_sources(runner)
     if len(sources) == 1 and (run := sources[0].run) and trained_method(run)[0] == "mpt-source":
-        check_run(run, ["mpt-source"], length=options.length)
+        check_runs(sources, ["mpt-source"], length=options.length)
         return Start([run], [learned.task.name for learned in run.read().learned])
-    teachers = _teacher_stages(sources, options, runner)
+    teachers = _teachers(sources, options, runner)
     settings = options.model_dump(exclude=set(StagedOptions.model_fields))
     shared = Stage("mpt-source", sources, settings, after=teachers)
     return Start(runner.train([shared]), source_names(sources))
@@ -208,17 +204,15 @@ def train_teachers(options: MptOptions, runner: StageRunner) -> Start:
             f"mpt-source needs a teacher for each of its {len(runner.targets)} task(s), and --source names "
             f"{len(sources)}. Give one per task in the same order, or none.",
         )
-    return Start(runner.train(_teacher_stages(sources, options, runner)), source_names(sources))
+    return Start(runner.train(_teachers(sources, options, runner)), source_names(sources))
 
 
-def _teacher_stages(
-    sources: Sequence[Source], options: MptOptions, runner: StageRunner
-) -> list[Stage | Source]:
+def _teachers(sources: Sequence[Source], options: MptOptions, runner: StageRunner) -> list[Stage | Source]:
     """Return a prompt-tuning stage for each source, and refuse a finished run with another readout."""
-    for run in finished_runs(sources):
-        check_run(run, ["prompt-tuning", "spot"])
+    check_runs(sources, ["prompt-tuning", "spot"])
+    ((wanted, our_options),) = runner.recipe.pieces["readout"].items()
+    for run in [source.run for source in sources if source.run]:
         ((readout, their_options),) = run.read().recipe["pieces"]["readout"].items()
-        ((wanted, our_options),) = runner.recipe.pieces["readout"].items()
         if (readout, their_options.get("pooling")) != (wanted, our_options.get("pooling")):
             raise UsageError(
                 "bad_source",

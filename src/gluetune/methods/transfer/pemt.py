@@ -29,12 +29,14 @@ from gluetune.methods.peft.bottleneck import Bottleneck
 from gluetune.methods.peft.lora import LowRankUpdate
 from gluetune.methods.peft.prompt import SoftPrompt, Text
 from gluetune.methods.peft.sites import site_name
-from gluetune.methods.transfer.options import (
-    PemtOptions,
-    PemtSourceOptions,
+from gluetune.methods.transfer import PemtOptions, PemtSourceOptions
+from gluetune.methods.transfer.sources import (
+    ReportsSourceWeights,
+    arrays,
+    check_runs,
+    choose_sources,
+    source_names,
 )
-from gluetune.methods.transfer.source_weights import ReportsSourceWeights
-from gluetune.methods.transfer.sources import arrays, check_run, choose_sources, finished_runs, source_names
 from gluetune.methods.transformer import transformer_of
 from gluetune.recipes.stages import Stage, StageRunner, Start
 from gluetune.tasks import catalog
@@ -151,9 +153,8 @@ class Pemt(DescriptionPrompt, ReportsSourceWeights):
             self.mixtures[site_name(site)] = mixture
             model.backbone.edit(site, partial(self._mix, mixture))
             if in_decoder:
-                model.backbone.edit(
-                    site._replace(kind="key", stack="cross"), partial(_gate_on_encoder, mixture)
-                )
+                cross_keys = site._replace(kind="key", stack="cross")
+                model.backbone.edit(cross_keys, partial(_gate_on_encoder, mixture))
         for norm in model.backbone.norms():
             norm.requires_grad_(True)
 
@@ -222,25 +223,23 @@ def train_sources(options: PemtOptions, runner: StageRunner) -> Start:
             f"pemt.source_descriptions has {len(descriptions)} sentence(s) for "
             f"{', '.join(source_names(sources))}. Give one for each, joined by |.",
         )
-    for run in finished_runs(sources):
-        check_run(run, ["pemt-source"], rank=options.rank)
+    check_runs(sources, ["pemt-source"], rank=options.rank)
     stages = [
         source if source.run else Stage("pemt-source", [source], {"rank": options.rank, "description": text})
         for source, text in zip(sources, descriptions, strict=True)
     ]
-    return Start(runner.train(stages), source_names(sources), _description_option(options, runner))
+    description = options.description or describe(runner.tasks[0])
+    return Start(runner.train(stages), source_names(sources), {"description": description})
 
 
 def describe_source(options: PemtSourceOptions, runner: StageRunner) -> Start:
-    """Settle the description of a `pemt-source` run, and refuse --source, since it has no sources."""
+    """Return the description for a `pemt-source` run to store, since it sets the prompt's length.
+
+    That method has no sources, so --source is refused.
+    """
     if runner.given:
         raise UsageError("unused_option", "pemt-source learns from no sources. Drop --source, or use pemt.")
-    return Start((), (), _description_option(options, runner))
-
-
-def _description_option(options: PemtSourceOptions, runner: StageRunner) -> dict[str, str]:
-    """Return the description as an option for the run to store, since it sets the prompt's length."""
-    return {"description": options.description or describe(runner.tasks[0])}
+    return Start((), (), {"description": options.description or describe(runner.tasks[0])})
 
 
 def describe(task: Task) -> str:

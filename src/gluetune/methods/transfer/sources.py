@@ -1,23 +1,31 @@
-"""Choosing the source tasks of a transfer method, and reading what their runs learned."""
+"""A transfer method's sources: choosing them, reading what they learned, and reporting their weights."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from safetensors import SafetensorError
 from safetensors.numpy import load_file
+from torch import Tensor
 
+from gluetune.core.forward import Where
+from gluetune.core.interfaces import Findings, Lesson, Part
+from gluetune.core.model import Model
 from gluetune.errors import UsageError
 from gluetune.methods.peft import PromptOptions
+from gluetune.methods.survey import survey
 from gluetune.recipes.stages import Source, Stage, StageRunner
 from gluetune.runs.folder import RunFolder, damaged
+from gluetune.tasks.task import Example
 
 Array = NDArray[np.float32]
 
 #: The source tasks of the papers, which also use SQuAD.
 _DEFAULT_SOURCES = ("glue/mnli", "glue/qnli", "glue/qqp", "glue/sst2", "superglue/record")
 _PROMPT_METHODS = ("prompt-tuning", "spot", "mpt")
+_WEIGHTS = "source weights"
 
 
 def choose_sources(runner: StageRunner, limit: int | None = None) -> Sequence[Source]:
@@ -34,34 +42,30 @@ def source_names(sources: Sequence[Source]) -> list[str]:
     return [source.name for source in sources]
 
 
-def finished_runs(sources: Sequence[Source]) -> list[RunFolder]:
-    """Return the runs of those sources that were given as finished runs, and not as tasks."""
-    return [source.run for source in sources if source.run]
-
-
 def trained_method(run: RunFolder) -> tuple[str, dict[str, Any]]:
     """Return the names of a run's parts, joined by +, and the options of the first part."""
     parts = run.read().recipe["pieces"].get("part", {})
     return "+".join(parts), next(iter(parts.values()), {})
 
 
-def check_run(run: RunFolder, methods: Collection[str], **wanted: Any) -> None:
-    """Refuse a source run that was not trained by one of `methods`, or not with the `wanted` options."""
-    method, options = trained_method(run)
-    if method not in methods:
-        raise UsageError(
-            "bad_source",
-            f"--source {run.path} is a run of {run.read().recipe['method']}, and this method learns from "
-            f"{' or '.join(methods)}. Give its task as the source instead.",
-        )
-    for key, value in wanted.items():
-        if options[key] != value:
-            what = "prompt length" if key == "length" else key
+def check_runs(sources: Iterable[Source], methods: Collection[str], **wanted: Any) -> None:
+    """Refuse a source that is a finished run of none of `methods`, or of other options than `wanted`."""
+    for run in [source.run for source in sources if source.run]:
+        method, options = trained_method(run)
+        if method not in methods:
             raise UsageError(
                 "bad_source",
-                f"--source {run.path} has {what} {options[key]}, and this run has {value}. "
-                f"Set this method's {key} to match with --set, or give the task as the source instead.",
+                f"--source {run.path} is a run of {run.read().recipe['method']}, and this method learns from "
+                f"{' or '.join(methods)}. Give its task as the source instead.",
             )
+        for key, value in wanted.items():
+            if options[key] != value:
+                what = "prompt length" if key == "length" else key
+                raise UsageError(
+                    "bad_source",
+                    f"--source {run.path} has {what} {options[key]}, and this run has {value}. "
+                    f"Set this method's {key} to match with --set, or give the task as the source instead.",
+                )
 
 
 def prompt_options(options: PromptOptions) -> dict[str, Any]:
@@ -74,10 +78,8 @@ def prompt_stage(source: Source, options: PromptOptions) -> Stage | Source:
 
     SPoT, ATTEMPT and MPT all ask for the same stage, so they share their cached prompts.
     """
-    if source.run is None:
-        return Stage("prompt-tuning", [source], prompt_options(options))
-    check_run(source.run, _PROMPT_METHODS, length=options.length)
-    return source
+    check_runs([source], _PROMPT_METHODS, length=options.length)
+    return source if source.run else Stage("prompt-tuning", [source], prompt_options(options))
 
 
 def arrays(run: RunFolder, prefix: str = "") -> dict[str, Array]:
@@ -94,3 +96,26 @@ def saved_prompt(run: RunFolder) -> Array:
     method, _ = trained_method(run)
     saved = arrays(run, f"{method}.")
     return saved["shared"] * np.outer(saved["u.0"], saved["v.0"]) if method == "mpt" else saved["prompt"]
+
+
+def report_weights(findings: Findings, names: Sequence[str], weights: Iterable[float]) -> None:
+    """Add the sources' weights to the run's report. Any weights beyond the named sources are left out."""
+    findings.figures["source_weights"] = dict(zip(names, weights, strict=False))
+
+
+class ReportsSourceWeights(Part):
+    """A part whose source weights depend on the input, and which reports their mean on training rows."""
+
+    _rows: Sequence[Example] = ()
+
+    def record_weights(self, weights: Tensor, where: Where) -> None:
+        """Keep the `weights` that this pass used, `[rows, choices]`, whose first columns are the sources'."""
+        where.note((self, _WEIGHTS), weights.detach())
+
+    def finish(self, model: Model, lesson: Lesson) -> None:
+        self._rows = lesson.rows.examples
+
+    @torch.no_grad()
+    def report(self, model: Model, findings: Findings) -> None:
+        if seen := [weights for run in survey(model, self._rows) for weights in run.notes[self, _WEIGHTS]]:
+            report_weights(findings, self.options.sources, torch.cat(seen).float().mean(0).tolist())

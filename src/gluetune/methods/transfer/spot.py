@@ -20,14 +20,13 @@ from gluetune.errors import UsageError
 from gluetune.messages import log
 from gluetune.methods.basic import MixtureOptions
 from gluetune.methods.peft.prompt import PromptTuning, initial_prompt
-from gluetune.methods.transfer.options import SpotOptions
-from gluetune.methods.transfer.source_weights import report_weights
+from gluetune.methods.transfer import SpotOptions
 from gluetune.methods.transfer.sources import (
     Array,
     choose_sources,
-    finished_runs,
     prompt_options,
     prompt_stage,
+    report_weights,
     saved_prompt,
     source_names,
 )
@@ -58,12 +57,12 @@ class Spot(PromptTuning):
 
 def train_sources(options: SpotOptions, runner: StageRunner) -> Start:
     """Choose the sources as `spot.retrieval` says, and train the prompts that the run starts from."""
-    sources = choose_sources(runner, most=1 if options.retrieval == "none" else None)
+    sources = choose_sources(runner, limit=1 if options.retrieval == "none" else None)
     prompts = {source: prompt_stage(source, options) for source in sources}
     if options.retrieval == "none":
         if len(sources) == 1:
             return _start(runner.train([*prompts.values()]), sources, [1.0])
-        if trained := finished_runs(sources):
+        if trained := [source.run for source in sources if source.run]:
             raise UsageError(
                 "bad_source",
                 f"spot learns several sources as one mixture, and --source {trained[0].path} is already "

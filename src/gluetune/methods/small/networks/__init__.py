@@ -1,1 +1,1 @@
-"""One module per architecture."""
+"""The small networks, each of which turns a batch of word vectors into one feature vector per text."""

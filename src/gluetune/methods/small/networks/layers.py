@@ -1,4 +1,8 @@
-"""What several networks are built from. `mask` is always `[lines, length]`, and true at real tokens."""
+"""The pooling, windowing and recurrence that several networks share.
+
+Throughout, `x` is `[sequences, length, width]`, padded on the right, and `mask` is `[sequences, length]` and
+true at real tokens.
+"""
 
 from collections.abc import Callable, Sequence
 
@@ -10,79 +14,92 @@ from gluetune.core.interfaces import ABSENT
 State = tuple[Tensor, ...]
 
 
-def maximum(x: Tensor, mask: Tensor) -> Tensor:
+def max_pool(x: Tensor, mask: Tensor) -> Tensor:
+    """Return the maximum of `x` over each sequence's real tokens, `[sequences, width]`."""
     return x.masked_fill(~mask[..., None], ABSENT).amax(1)
 
 
-def mean(x: Tensor, mask: Tensor) -> Tensor:
+def mean_pool(x: Tensor, mask: Tensor) -> Tensor:
+    """Return the mean of `x` over each sequence's real tokens, `[sequences, width]`."""
     return (x * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
 
 
-def attended(x: Tensor, scores: Tensor, mask: Tensor) -> Tensor:
-    """The mean of `x` under the softmax of `[lines, length, 1]` scores."""
+def attention_pool(x: Tensor, scores: Tensor, mask: Tensor) -> Tensor:
+    """Return the mean of `x` weighted by the softmax of `scores`, `[sequences, length, 1]`."""
     return (x * scores.masked_fill(~mask[..., None], ABSENT).softmax(1)).sum(1)
 
 
-def at(x: Tensor, places: Tensor) -> Tensor:
-    """`x[line, places[line]]`, for `[lines, count]` places."""
-    return x.gather(1, places[..., None].expand(-1, -1, x.shape[-1]))
+def gather_positions(x: Tensor, positions: Tensor) -> Tensor:
+    """Return each sequence's vectors at its `positions`, `[sequences, count]`."""
+    return x.gather(1, positions[..., None].expand(-1, -1, x.shape[-1]))
 
 
-def last(x: Tensor, mask: Tensor) -> Tensor:
-    return at(x, mask.sum(1, keepdim=True) - 1)[:, 0]
+def last_state(x: Tensor, mask: Tensor) -> Tensor:
+    """Return the vector at each sequence's last real token, `[sequences, width]`."""
+    return gather_positions(x, mask.sum(1, keepdim=True) - 1)[:, 0]
 
 
-def backwards(x: Tensor, mask: Tensor) -> Tensor:
-    """Each line reversed, with its padding still on the right."""
-    places = torch.arange(mask.shape[1], device=x.device)
-    return at(x, torch.where(mask, mask.sum(1, keepdim=True) - 1 - places, places))
+def reverse_tokens(x: Tensor, mask: Tensor) -> Tensor:
+    """Reverse each sequence's real tokens, leaving its padding on the right."""
+    positions = torch.arange(mask.shape[1], device=x.device)
+    return gather_positions(x, torch.where(mask, mask.sum(1, keepdim=True) - 1 - positions, positions))
 
 
-def whole_windows(mask: Tensor, size: int) -> Tensor:
-    """Which runs of `size` tokens lie inside their line. A shorter line has just its first."""
-    inside = mask[:, size - 1 :]
-    return inside | (torch.arange(inside.shape[1], device=mask.device) == 0)
+def window_mask(mask: Tensor, size: int) -> Tensor:
+    """Return which windows of `size` tokens lie inside their sequence. The first window always counts."""
+    valid = mask[:, size - 1 :]
+    return valid | (torch.arange(valid.shape[1], device=mask.device) == 0)
 
 
 def windows(x: Tensor, mask: Tensor, size: int) -> tuple[Tensor, Tensor]:
-    """Each run of `size` vectors side by side, and which of the runs count."""
+    """Return each window of `size` tokens as a vector, `[sequences, windows, size × width]`, and a mask."""
     count = x.shape[1] - size + 1
-    return torch.cat([x[:, start : start + count] for start in range(size)], -1), whole_windows(mask, size)
+    return torch.cat([x[:, start : start + count] for start in range(size)], -1), window_mask(mask, size)
 
 
 def hidden_layer(inputs: int, units: int) -> nn.Module:
-    """ReLU units or, with none, nothing."""
+    """Return a layer of `units` ReLU units, or the identity if `units` is 0."""
     return nn.Sequential(nn.Linear(inputs, units), nn.ReLU()) if units else nn.Identity()
 
 
-def recur(
+def run_recurrence(
     step: Callable[[State, State], tuple[State, Tensor]], state: State, inputs: Sequence[Tensor]
 ) -> Tensor:
-    """`step(state, inputs at one position)` gives the next state and an output. Returns the outputs."""
+    """Run a recurrent cell over the positions, in a way that can be exported to ONNX.
+
+    Args:
+        step: Takes the state and the inputs at one position, and returns the next state and an output.
+        state: The initial state.
+        inputs: Each is `[sequences, length, ...]`.
+
+    Returns:
+        The outputs at all positions, `[sequences, length, ...]`.
+    """
     by_position = tuple(x.transpose(0, 1) for x in inputs)
     if torch.compiler.is_exporting():  # A traced loop would fix the length.
         from torch._higher_order_ops.scan import scan
 
-        def apart(state: State, now: State) -> tuple[State, Tensor]:
-            state, output = step(state, now)
-            return state, output.clone()
+        def step_with_copy(state: State, current: State) -> tuple[State, Tensor]:
+            state, output = step(state, current)
+            return state, output.clone()  # `scan` refuses an output that is also part of the state.
 
-        first = tuple(own.clone() for own in state)
-        _, scanned = scan(apart, first, tuple(x.contiguous() for x in by_position))
+        initial = tuple(tensor.clone() for tensor in state)
+        _, scanned = scan(step_with_copy, initial, tuple(x.contiguous() for x in by_position))
         return scanned.transpose(0, 1)
     outputs = []
-    for now in zip(*by_position, strict=True):
-        state, output = step(state, now)
+    for current in zip(*by_position, strict=True):
+        state, output = step(state, current)
         outputs.append(output)
     return torch.stack(outputs, 1)
 
 
-class BothWays(nn.Module):
-    """Two LSTMs, of which the second starts at each line's own end."""
+class BidirectionalLstm(nn.Module):
+    """A forward and a backward LSTM. The backward one starts at each sequence's last real token."""
 
     def __init__(self, inputs: int, units: int) -> None:
         super().__init__()
         self.ahead, self.back = (nn.LSTM(inputs, units, batch_first=True) for _ in range(2))
 
     def forward(self, x: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-        return self.ahead(x)[0], backwards(self.back(backwards(x, mask))[0], mask)
+        """Return the forward and the backward states, each `[sequences, length, units]` in reading order."""
+        return self.ahead(x)[0], reverse_tokens(self.back(reverse_tokens(x, mask))[0], mask)

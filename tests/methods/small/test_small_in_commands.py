@@ -31,7 +31,7 @@ def test_a_tree_model_says_so_whenever_it_answers_rows_with_no_parse(train, tmp_
     run = train("sst/binary", "tree-lstm", data_dir=write(tmp_path))
     rows = [{"sentence": "a new and fine film", "label": "positive"}]
     for result in (gluetune.predict(run, rows), gluetune.evaluate(run, rows)):
-        assert "balanced_trees" in [own.code for own in result.warnings]
+        assert "balanced_trees" in [warning.code for warning in result.warnings]
 
 
 def test_unlabelled_trees_lose_their_grades(train, tmp_path):

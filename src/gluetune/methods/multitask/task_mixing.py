@@ -1,7 +1,11 @@
-"""The batch order of MT-DNN (Liu et al. 2019) and of Snorkel MeTaL.
+"""How MT-DNN and MUPPET balance several tasks in one run.
 
-Each epoch shuffles every task's rows, splits them into single-task batches, and takes all the batches in a
-random order. A task is therefore sampled in proportion to its size.
+MT-DNN (Liu et al. 2019) interleaves them, as Snorkel MeTaL does. Each epoch shuffles every task's rows,
+splits them into single-task batches, and takes all the batches in a random order.
+
+MUPPET's pre-finetuning (Aghajanyan et al. 2021) mixes the tasks within every update, in proportion to their
+sizes. It divides the cross-entropy of a task with n classes by ln n, and adds R3F's term. The paper's
+sub-batches are of one task each, whereas here each row draws its own task.
 """
 
 import math
@@ -10,9 +14,11 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 import numpy as np
+from torch import Tensor
 
-from gluetune.core.forward import Clock
-from gluetune.core.interfaces import BatchSampler
+from gluetune.core.forward import Clock, Pass
+from gluetune.core.interfaces import BatchSampler, Part
+from gluetune.core.model import Model
 from gluetune.core.seeds import derive
 from gluetune.recipes.spec import Options
 from gluetune.tasks.task import Example
@@ -39,3 +45,15 @@ def interleaved(_: Options, examples: Sequence[Example], batch_size: int, seed: 
         return batches(epoch)[step]
 
     return sample
+
+
+class Muppet(Part):
+    """Scales each task's loss so that a uniform guess costs 1. A regression loss is near 1 already."""
+
+    def weigh(self, model: Model, run: Pass) -> Tensor | float:
+        task = model.readout.task
+        if task.kind == "number":
+            return 1.0
+        if task.kind == "multilabel":
+            return 1 / (len(task.classes) * math.log(2))
+        return 1 / run.scores.new_tensor([max(2, len(task.answers(row))) for row in run.batch.examples]).log()
