@@ -105,8 +105,8 @@ class SuffixBiLstm(Network):
 
     def states(self, x: Tensor, mask: Tensor) -> Tensor:
         """Return h at every position, `[sequences, length, 2 × units]`."""
-        backward = self.back(layers.reverse_tokens(x, mask), mask)
-        return torch.cat([self.ahead(x, mask), layers.reverse_tokens(backward, mask)], -1)
+        forward, backward = self.ahead(x, mask), self.back(layers.reverse_tokens(x, mask), mask)
+        return torch.cat([forward, layers.reverse_tokens(backward, mask)], -1)
 
     def forward(self, text: Text) -> Tensor:
         return layers.max_pool(self.states(text.vectors, text.mask), text.mask)
