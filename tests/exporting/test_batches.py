@@ -9,12 +9,12 @@ from tests.exporting.support import TEXTS, assert_same, card_predict, table, uns
 @pytest.mark.parametrize(
     ("family", "method"),
     [
-        ("bert", "full"),
         ("cnn", "full"),
         ("lstm", "full"),
         *(
             pytest.param(family, method, marks=pytest.mark.grid)
             for family, method in [
+                ("bert", "full"),
                 ("bert", "q8bert"),
                 ("gpt2", "full"),
                 ("deberta-v2", "full"),

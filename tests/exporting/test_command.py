@@ -8,7 +8,7 @@ from markdown_it import MarkdownIt
 
 import gluetune
 from gluetune import UsageError
-from gluetune.exporting import folding, stock
+from gluetune.exporting import classifier, merging
 from tests.exporting.support import table
 
 
@@ -42,7 +42,7 @@ def test_the_rows_come_from_the_task_then_the_source_then_built_in_texts(cli, tf
 def test_an_export_that_differs_is_warned_of(train, tmp_path, monkeypatch):
     run = train(steps=30, lr=3e-3)
     monkeypatch.setattr(
-        stock, "deciding_layer", lambda model: [-own for own in folding.deciding_layer(model)]
+        classifier, "deciding_layer", lambda model: [-x for x in merging.deciding_layer(model)]
     )
     result = gluetune.export(run, format="transformers", out=tmp_path / "out")
     assert result.agreement == 0
@@ -92,6 +92,22 @@ def test_a_refusal_names_the_formats_that_fit_and_leaves_nothing(train, tmp_path
     with pytest.raises(UsageError, match=f"It can take {remedy}\\."):
         gluetune.export(run, format=format, out=tmp_path / "out")
     assert [entry.name for entry in tmp_path.iterdir()] == ["run"]
+
+
+@pytest.mark.parametrize(
+    ("training", "reason"),
+    [
+        ({"family": "tree-lstm"}, "tree-lstm builds another graph for each text"),
+        ({"family": "mv-rnn"}, "mv-rnn builds another graph"),
+        ({"family": "mpad"}, "mpad builds another graph"),
+        ({"family": "swem"}, "it has no transformer"),
+        ({"method": "tfidf", "steps": None}, "it has no transformer"),
+        ({"method": "setfit"}, "its head reads the mean"),
+    ],
+)
+def test_a_refusal_gives_the_reason_that_the_method_declares(train, tmp_path, training, reason):
+    with pytest.raises(UsageError, match=reason):
+        gluetune.export(train(**{"steps": 1} | training), format="transformers", out=tmp_path / "out")
 
 
 def test_an_adapter_cannot_carry_a_warm_start(train, tmp_path):

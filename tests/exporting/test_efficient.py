@@ -15,7 +15,7 @@ from tests.exporting.support import TEXTS, assert_same, card_predict, table, uns
         ("peft", "bert", "transformers"),
     ],
 )
-def test_what_folds_keeps_its_probabilities(train, tmp_path, monkeypatch, method, family, format):
+def test_what_merges_keeps_its_probabilities(train, tmp_path, monkeypatch, method, family, format):
     run = unsettle(train(table("class"), family, method=method, steps=1, max_length=24), offsets=False)
     assert gluetune.export(run, format=format, out=tmp_path / "out", limit=8).agreement == 100
     assert_same(card_predict(tmp_path / "out", monkeypatch)(TEXTS), gluetune.load(run).predict(TEXTS))

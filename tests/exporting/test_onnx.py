@@ -45,28 +45,26 @@ def test_tfidf_needs_only_onnxruntime(tmp_path, kind, paired):
         ("llama", "lora", "number", False),
     ],
 )
-def test_a_transformer_needs_no_torch(train, tiny, tmp_path, family, method, kind, paired):
+def test_a_transformer_needs_no_torch(train, tiny, tmp_path, monkeypatch, family, method, kind, paired):
     model = tiny(family, num_hidden_layers=1)
     run = unsettle(train(table(kind, paired=paired), model=model, method=method, kind=kind, max_length=24))
     assert gluetune.export(run, format="onnx", out=tmp_path / "out", limit=20).agreement == 100
     assert sys.prefix.encode() not in (tmp_path / "out" / "model.onnx").read_bytes()
     rows = [*PAIRS, ("", "good")] if paired else TEXTS
-    assert_same(predict_alone(tmp_path / "out", rows), gluetune.load(run).predict(rows))
+    expected = gluetune.load(run).predict(rows)
+    assert_same(predict_alone(tmp_path / "out", rows), expected)
+    assert_same(card_predict(tmp_path / "out", monkeypatch, "predict_many")(rows, batch_size=4), expected)
 
 
-@pytest.mark.parametrize(("family", "paired"), [("bert", True), ("distilbert", False)])
-def test_many_rows_come_back_in_their_own_order(train, tmp_path, monkeypatch, family, paired):
-    run = unsettle(train(table("class", paired=paired), family, steps=1, max_length=24))
+def test_many_rows_come_back_in_order_from_a_standard_head(train, tmp_path, monkeypatch):
+    run = unsettle(train(table("class", paired=True), "bert", steps=1, max_length=24))
     gluetune.export(run, format="onnx", out=tmp_path / "out", limit=8)
-    rows, predict_many = (
-        PAIRS if paired else TEXTS,
-        card_predict(tmp_path / "out", monkeypatch, "predict_many"),
-    )
-    assert_same(predict_many(rows, batch_size=4), gluetune.load(run).predict(rows))
+    predict_many = card_predict(tmp_path / "out", monkeypatch, "predict_many")
+    assert_same(predict_many(PAIRS, batch_size=4), gluetune.load(run).predict(PAIRS))
 
 
 @pytest.mark.parametrize("method", ["tfidf", "full"])
-def test_int8_stores_bytes_and_stays_close(train, tiny, tmp_path, monkeypatch, method):
+def test_int8_stores_bytes_and_stays_close_in_any_batch(train, tiny, tmp_path, monkeypatch, method):
     if method == "tfidf":
         run = unsettle(gluetune.train(table("class"), method=method, out=tmp_path / "run"))
     else:
@@ -79,9 +77,10 @@ def test_int8_stores_bytes_and_stays_close(train, tiny, tmp_path, monkeypatch, m
         each for each in tensors if len(each.dims) == 2 and max(each.dims) > 32 and min(each.dims) > 1
     ]
     assert {each.data_type for each in matrices} - {onnx.TensorProto.UINT8} == {onnx.TensorProto.INT8}
-    answers = card_predict(tmp_path / "out", monkeypatch)(TEXTS)
-    for answer, expected in zip(answers, gluetune.load(run).predict(TEXTS), strict=True):
-        assert answer["probabilities"] == pytest.approx(expected.probabilities, abs=0.03)
+    predict = card_predict(tmp_path / "out", monkeypatch)
+    for text, answer, exact in zip(TEXTS, predict(TEXTS), gluetune.load(run).predict(TEXTS), strict=True):
+        assert answer["probabilities"] == pytest.approx(exact.probabilities, abs=0.03)
+        assert predict([text])[0]["probabilities"] == pytest.approx(answer["probabilities"], abs=1e-6)
 
 
 def test_large_weights_go_beside_the_graph_even_over_an_earlier_export(tmp_path, monkeypatch):
@@ -97,7 +96,7 @@ def test_large_weights_go_beside_the_graph_even_over_an_earlier_export(tmp_path,
 @pytest.mark.parametrize(
     "family", ["distilbert", "modernbert", "deberta-v2", "gpt2", "qwen2", "qwen3", "albert"]
 )
-def test_the_stock_heads_of_other_families(train, tmp_path, monkeypatch, family):
+def test_the_standard_heads_of_other_families(train, tmp_path, monkeypatch, family):
     run = unsettle(train(table("class"), family, steps=1, max_length=24))
     gluetune.export(run, format="onnx", out=tmp_path / "out", limit=8)
     predict = card_predict(tmp_path / "out", monkeypatch)

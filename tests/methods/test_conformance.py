@@ -4,6 +4,7 @@ Each method runs on one family and each family runs `full` and `lora`. `pytest -
 """
 
 import json
+import os
 import subprocess
 import sys
 from itertools import product
@@ -12,9 +13,10 @@ import pytest
 import torch
 
 import gluetune
-from gluetune.backbones.families import family_of
 from gluetune.methods import compose, registry
-from tests.methods.rows import ALWAYS, METHODS
+from gluetune.runs.folder import RunFolder
+from tests.methods.refused_families import REFUSALS
+from tests.methods.rows import ALWAYS, CUDA_STEPS, METHODS
 from tests.support import runs
 from tests.support.tiny import FAMILIES, SEPARABLE, SMALL, UNSEEN
 
@@ -43,18 +45,17 @@ def train(train, tiny, reviews, remarks, teacher):
     return run
 
 
+@pytest.fixture(scope="session")
+def finished_runs(tmp_path_factory):
+    """A folder, common to all of xdist's workers, for runs that one test trains and another can reuse."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "conformance-runs"
+    folder.mkdir(exist_ok=True)
+    return folder
+
+
 def _refused(method, family):
-    specs = compose.completed(registry.parse(method))
-    if family in SMALL:
-        return False
-    needs = {trait for spec in specs for trait in spec.needs}
-    own = family_of(family)
-    has = {"layers": own.stacks, "attention_scores": own.stacks and own.packed, "words": False}
-    has["encoder"] = own.packed and FAMILIES[family][0] == "masked"
-    if any("encoder_decoder" in spec.bars for spec in specs) and FAMILIES[family][0] == "seq2seq":
-        return True
-    prompted = any(spec.name in ("prompted", "mixda") for spec in specs)
-    return any(not has.get(trait, True) for trait in needs) or (prompted and family == "bart")
+    return (method, family) in REFUSALS
 
 
 def _trains(method):
@@ -85,15 +86,15 @@ def test_every_method_has_a_row():
 
 @cases(_refused)
 def test_what_cannot_work_is_refused_by_name(train, method, family):
-    with pytest.raises(
-        gluetune.UsageError, match=r"needs |cannot be combined|takes no prompts|is no language model"
-    ):
+    with pytest.raises(gluetune.UsageError, match=REFUSALS[method, family]):
         train(family=family, method=method)
 
 
 @cases(lambda method, family: method not in ("zero-shot", "icl") and not _refused(method, family))
 def test_fits_separable_rows(train, method, family):
     options = {"steps": 40 * _trains(method)} | METHODS[method][1]
+    if method in CUDA_STEPS and torch.cuda.is_available():
+        options["steps"] = CUDA_STEPS[method]
     if method == "full" and family in SMALL:
         options["lr"] = 2e-2
     answers = train(family=family, method=method, batch_size=8, **options).predict(SEPARABLE)
@@ -113,9 +114,10 @@ def test_batch_neighbours_do_not_change_a_reloaded_prediction(train, method, fam
 
 
 @cases(lambda method, family: _trains(method) and not _refused(method, family))
-def test_resumed_run_ends_like_an_unbroken_one_whatever_ran_before(train, method, family):
-    options = {"family": family, "method": method, "steps": 6, "lr": 1e-3}
-    unbroken = train(out="unbroken", **options)
+def test_resumed_run_ends_like_an_unbroken_one_whatever_ran_before(train, finished_runs, method, family):
+    options = {"family": family, "method": method, "steps": 6, "lr": 1e-3, "seed": 7}
+    unbroken = train(out=finished_runs / f"{method}-{family}", **options)
+    (finished_runs / f"{method}-{family}.done").touch()
     torch.manual_seed(123)
     # Three steps make an epoch, so this stops once in mid-epoch and once at an epoch's end.
     for step in (3, 4):
@@ -160,18 +162,20 @@ def test_recomputing_activations_changes_nothing(train, method, family):
         runs.assert_same_weights(train(out="plain", **options), train(recompute=True, **options))
 
 
-def test_another_process_reloads_every_run(train, tmp_path):
-    trained = [
-        train(family=family, method=method, out=f"{method}-{family}", lr=1e-3 * _trains(method), seed=7)
-        for method, family in sorted(USUAL)
-        if not _refused(method, family)
-    ]
+def test_another_process_reloads_every_run(train, finished_runs):
+    def trained_run(method, family):
+        name = f"{method}-{family}"
+        if (finished_runs / f"{name}.done").exists():
+            return RunFolder(finished_runs / name)
+        return train(family=family, method=method, out=name, lr=1e-3 * _trains(method), seed=7)
+
+    trained = [trained_run(*pair) for pair in sorted(USUAL) if not _refused(*pair)]
     script = (
         "import json, sys, torch, gluetune; torch.manual_seed(1); texts, *paths = sys.argv[1:]\n"
         "answers = (gluetune.load(path).predict(json.loads(texts)) for path in paths)\n"
-        "print(json.dumps([[list(each.probabilities.values()) for each in own] for own in answers]))"
+        "print(json.dumps([[list(each.probabilities.values()) for each in run] for run in answers]))"
     )
-    command = [sys.executable, "-c", script, json.dumps(TEXTS), *trained]
+    command = [sys.executable, "-c", script, json.dumps(TEXTS), *(run.path for run in trained)]
     reloaded = json.loads(subprocess.run(command, capture_output=True, text=True, check=True).stdout)
     for run, probabilities in zip(trained, reloaded, strict=True):
         torch.testing.assert_close(

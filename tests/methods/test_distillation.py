@@ -8,7 +8,7 @@ import torch
 import gluetune
 from gluetune.core.forward import Clock, Site
 from gluetune.methods.distillation import kept_blocks
-from gluetune.methods.distillation.augmentation import altered_copies
+from gluetune.methods.distillation.distill import augmented_copies
 from gluetune.methods.distillation.tinybert import matched_depths
 from gluetune.pipeline.stages.cached_results import memo_files
 from gluetune.pipeline.stages.teachers import Teacher, Teachers
@@ -78,8 +78,8 @@ def test_soft_targets_are_the_teachers_own_whatever_its_vocabulary_and_order(tra
     checkpoint = tiny("roberta", labels=("TERRIBLE", "GREAT"))
     run = train(family="cnn", method=None, teacher=checkpoint, precision="fp32")
     alone = gluetune.predict(checkpoint, [row["text"] for row in SEPARABLE], precision="fp32").rows
-    for row, own in zip(rows_trained_on, alone, strict=True):
-        expected = {name.lower(): chance for name, chance in own["probabilities"].items()}
+    for row, answer in zip(rows_trained_on, alone, strict=True):
+        expected = {name.lower(): chance for name, chance in answer["probabilities"].items()}
         assert row.note("taught").probabilities == pytest.approx(expected)
     assert (run.method, run.protocol.teachers) == ("distill", [checkpoint])
 
@@ -118,22 +118,22 @@ def test_unlabelled_rows_without_the_tasks_choices_are_refused(train, made_up_da
 def test_teachers_with_the_same_weights_do_not_share_their_answers(train, tiny, tmp_path):
     def chances(teacher):
         answers = Teachers(TrainArguments(teacher=teacher, precision="fp32"), [TASK]).answers(EXAMPLES)
-        return torch.tensor([own.probabilities["great"] for own in answers])
+        return torch.tensor([answer.probabilities["great"] for answer in answers])
 
     prompted = [
         train(method="zero-shot", out=words, validation=0, options={"prompted.words": words})
         for words in ("good,bad", "bad,good")
     ]
-    torch.testing.assert_close(*(runs.weights(own) for own in prompted))
+    torch.testing.assert_close(*(runs.weights(run) for run in prompted))
     renamed = [tiny("bert", labels=labels) for labels in (TASK.classes, TASK.classes[::-1])]
     for first, second in (prompted, renamed):
         assert not torch.allclose(chances(first), chances(second))
 
 
 def test_copies_are_new_seeded_and_never_empty():
-    copies = altered_copies(EXAMPLES, 20, 0)
+    copies = augmented_copies(EXAMPLES, 20, 0)
     texts = [row.fields["text"] for row in copies]
-    assert copies == altered_copies(EXAMPLES, 20, 0) != altered_copies(EXAMPLES, 20, 1)
+    assert copies == augmented_copies(EXAMPLES, 20, 0) != augmented_copies(EXAMPLES, 20, 1)
     assert all(texts) and len({*texts, *(row["text"] for row in SEPARABLE)}) == len(texts) + 8
 
 

@@ -74,7 +74,9 @@ def test_ffa_lora_trades_alpha_against_the_square_root_of_the_rate(tiny):
                 [Clock(at, 3) for at in range(3)],
             )
         )
-        updates.append([own.scale * own.b @ own.a for own in model.parts["lora"].updates.values()])
+        updates.append(
+            [update.scale * update.b @ update.a for update in model.parts["lora"].updates.values()]
+        )
     assert updates[0][0].abs().max() > 0
     torch.testing.assert_close(*updates, rtol=1e-6, atol=1e-12)
 
@@ -88,7 +90,7 @@ def test_ffa_lora_trades_alpha_against_the_square_root_of_the_rate(tiny):
     ],
 )
 def test_the_filter_runs_along_one_axis_with_mirrored_edges(values, sixteenths):
-    rows, expected = (torch.tensor([own, [0] * len(own)]).float() for own in (values, sixteenths))
+    rows, expected = (torch.tensor([row, [0] * len(row)]).float() for row in (values, sixteenths))
     assert (16 * smoothed(rows, 1)).equal(expected) and (16 * smoothed(rows.T, 0)).equal(expected.T)
 
 
@@ -102,7 +104,7 @@ def test_la_lora_smooths_along_the_features_and_leaves_the_head_alone(tiny):
     model.parts["la-lora"].transform_gradients(model)
     a, b, head = (parameter.grad for parameter in trained)
     assert a[0, :3].tolist() == b[:3, 0].tolist() == [10, 5, 1]
-    assert [own.count_nonzero() for own in (a, b, head)] == [3, 3, 1]
+    assert [gradient.count_nonzero() for gradient in (a, b, head)] == [3, 3, 1]
 
 
 def test_widths_become_few_small_modes():

@@ -39,17 +39,17 @@ def arguments(pair, tiny, reviews, remarks, source, teacher):
     specs = compose.with_included(map(registry.find, pair))
     needs = {trait for spec in specs for trait in spec.needs}
     options = {spec.name: dict(_row(spec.name).get("options", {}).get(spec.name, {})) for spec in specs}
-    for own in options.values():
-        own.pop("source_steps", None)  # A stage then takes as few steps as the run.
+    for values in options.values():
+        values.pop("source_steps", None)  # A stage then takes as few steps as the run.
     for name in filter(lambda name: "paraphraser" in _row(name), options):
         options[name]["paraphraser"] = tiny("t5")
     given = {
         "task": (reviews, remarks) if "several_tasks" in needs else reviews,
         "method": "+".join(pair),
-        "options": {name: own for name, own in options.items() if own},
+        "options": {name: values for name, values in options.items() if values},
     }
     staged = any(spec.stages and issubclass(spec.options, StagedOptions) for spec in specs)
-    secret = needs & {"budget", "clients"}  # No stage may then learn from the task's own rows.
+    secret = needs & {"budget", "clients"}  # No stage may then learn from the task's rows.
     if any("source" in _row(name) for name in pair) or (staged and secret):
         given["source"] = source
     checkpoint = {"labels": _row("efl")["labels"]} if "nli" in needs else {}

@@ -5,9 +5,9 @@ import torch
 
 import gluetune
 from gluetune.core.forward import Site
+from gluetune.methods.quantised.fake_quant import affine, symmetric
 from gluetune.methods.quantised.psq import per_sample
 from gluetune.methods.quantised.q_bert import top_eigenvalue
-from gluetune.methods.quantised.rounding import affine, symmetric
 from tests.support import runs
 from tests.support.tiny import batch_of, build, separable
 
@@ -61,7 +61,7 @@ def test_ranges_follow_training_batches_and_are_then_frozen(tiny, method, moved)
         layer(scale * x, weight, commit=True)
     together = layer(torch.cat([x[:1], 1000 * x]), weight)
     torch.testing.assert_close(together[:1], layer(x[:1], weight))
-    assert part.ranges.bounds[part.place[SITE], 1].item() == pytest.approx(moved)
+    assert part.ranges.bounds[part.site_index[SITE], 1].item() == pytest.approx(moved)
 
 
 def test_power_iteration_finds_curvature_where_there_is_no_slope():
@@ -82,7 +82,7 @@ def test_q_bert_starts_from_a_fine_tuned_run_and_gives_the_sharper_block_more_bi
     run = train(method="q-bert", source=teacher(), steps=1, lr=0, options={"q-bert.bits": "8,7"})
     found = runs.record(run)["findings"]["q-bert"]
     assert run.score == 100 and min(found["sensitivity"]) > 0
-    assert found["bits"] == [8 if own == max(found["sensitivity"]) else 7 for own in found["sensitivity"]]
+    assert found["bits"] == [8 if value == max(found["sensitivity"]) else 7 for value in found["sensitivity"]]
 
 
 def test_psq_is_unbiased_and_keeps_each_rows_own_range():

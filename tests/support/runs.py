@@ -44,8 +44,8 @@ def weights(run):
 
 def assert_same_weights(run, other):
     ours, theirs = (
-        {name: value for name, value in weights(own).items() if not name.endswith(_FLAT)}
-        for own in (run, other)
+        {name: value for name, value in weights(each).items() if not name.endswith(_FLAT)}
+        for each in (run, other)
     )
     torch.testing.assert_close(ours, theirs, rtol=0, atol=_TOLERANCE)
 

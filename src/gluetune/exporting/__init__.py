@@ -1,4 +1,4 @@
-"""A run in forms that production can load without gluetune."""
+"""Exporting a run to formats that load without gluetune: transformers, peft and ONNX."""
 
 import os
 

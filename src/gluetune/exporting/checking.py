@@ -1,4 +1,4 @@
-"""An export's predictions against its run's. They come from the card's example, which is thus checked too."""
+"""Comparing an export's predictions with its run's. Running the card's example tests that example too."""
 
 from collections.abc import Sequence
 from itertools import islice
@@ -16,20 +16,23 @@ from gluetune.tasks.task import Example, Label, Prediction, Task
 from gluetune.tasks.templates import render_text
 
 _BATCH = 16
-# By quantization: the agreement that is expected, and the share of their range within which numbers agree.
+# By quantisation, the percentage of rows that should agree.
 _EXPECTED = {None: 99.5, "int8": 97.0}
+# By quantisation, the fraction of the labels' range within which two numbers agree.
 _TOLERANCE = {None: 0.001, "int8": 0.025}
 _MOST_POINTS_LOST = 1.0
 
 
 class Check(BaseModel):
+    """How closely an export matched its run on a sample of rows."""
+
     checked_on: str
     n: int
     #: The percentage of rows on which the export decides as the run does in fp32.
     agreement: float
     #: How far apart two numbers may be and still agree. None for labels.
     tolerance: float | None
-    #: Where the rows have labels, the headline score of each on them.
+    #: Where the rows have labels, the metric on which the run and the export were both scored.
     metric: str | None = None
     #: The class that the metric is about, if it is precision, recall or F1.
     positive: str | None = None
@@ -39,7 +42,10 @@ class Check(BaseModel):
 
 
 def run_example(source: str, task: Task, examples: Sequence[Example]) -> list[Prediction]:
-    """`source` is our own template, and holds none of the user's text."""
+    """Execute the card's example, and return its prediction for each of `examples`.
+
+    `source` is rendered from our template and holds none of the user's text, so it is safe to execute.
+    """
     namespace: dict[str, Any] = {"__name__": "example"}
     exec(compile(source, "<the card's example>", "exec"), namespace)
     rows = [tuple(render_text(template, example) for template in task.inputs) for example in examples]
@@ -67,14 +73,23 @@ def compare(
     metric: str | None,
     quantize: str | None,
 ) -> Check:
+    """Measure how often the export agrees with the run, and warn if that is low or it scores worse.
+
+    Args:
+        task: The task that the run was trained on.
+        sample: The rows that both predicted. They are scored only if they have labels.
+        run: The run's prediction for each row.
+        export: The export's prediction for each row.
+        metric: The run's `--metric`, if it had one.
+        quantize: `int8` or None. A quantised export is held to looser limits.
+    """
     low, high = task.bounds or (0, 1)
     tolerance = _TOLERANCE[quantize] * (high - low or 1) if task.kind == "number" else None
     agreed = sum(_agree(a.prediction, b.prediction, tolerance) for a, b in zip(run, export, strict=True))
-    check = Check(
-        checked_on=sample.origin, n=len(run), agreement=100 * agreed / len(run), tolerance=tolerance
-    )
+    agreement = 100 * agreed / len(run)
+    check = Check(checked_on=sample.origin, n=len(run), agreement=agreement, tolerance=tolerance)
     remedy = (
-        "Try it without --quantize." if quantize else "Look at the rows that were cut, or another --format."
+        "Try it without --quantize." if quantize else "Check any truncated rows, or try another --format."
     )
     if check.agreement < _EXPECTED[quantize]:
         message = (
@@ -87,7 +102,7 @@ def compare(
         metrics = headline_metrics(sample.task, metric)
         check.metric = metrics[0].name if len(metrics) == 1 else f"mean({', '.join(m.name for m in metrics)})"
         check.positive = sample.task.positive_class_for(each.name for each in metrics)
-        check.run_score, check.export_score = (_score(task, sample, own, metric) for own in (run, export))
+        check.run_score, check.export_score = (_score(task, sample, side, metric) for side in (run, export))
         lost = (check.run_score or 0) - (check.export_score or 0)
         if metrics[0].higher_is_better and lost > _MOST_POINTS_LOST:
             message = f"The export scores {lost:.2f} points under the run on {check.n:,} rows. {remedy}"
@@ -102,8 +117,8 @@ def _agree(a: Label, b: Label, tolerance: float | None) -> bool:
 
 
 def _score(task: Task, sample: Sample, predictions: Sequence[Prediction], metric: str | None) -> float | None:
+    """Return the main score of `predictions` against the sample's labels."""
     match = Match(task, sample.task)
     labels = (match.prediction(each).prediction for each in predictions)
-    return headline(
-        sample.task, [(split, list(islice(labels, len(split)))) for split in sample.splits], metric
-    )
+    by_split = [(split, list(islice(labels, len(split)))) for split in sample.splits]
+    return headline(sample.task, by_split, metric)

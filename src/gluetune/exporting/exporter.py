@@ -1,41 +1,48 @@
-"""From a run to a checked folder."""
+"""Exporting a run: writing the format's files, checking them against the run, and adding a model card."""
 
 import logging
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 
 import torch.onnx  # noqa: F401  It sets its logger's level when first imported.
 import transformers
 from transformers import PreTrainedTokenizerBase
 
-from gluetune.backbones.pretrained import Pretrained
 from gluetune.core.inference import infer
 from gluetune.core.model import Model
 from gluetune.exporting.card import Card
 from gluetune.exporting.checking import Check, compare, run_example
+from gluetune.exporting.classifier import PROBLEM_TYPES, output_names, write_classifier
 from gluetune.exporting.folder import ExportFolder, write_manifest
-from gluetune.exporting.folding import fold_parts, weight_obstacles
-from gluetune.exporting.formats import FORMATS, Format, check_fits, recipe_obstacles
+from gluetune.exporting.formats import FORMATS, Format, check_fits
+from gluetune.exporting.merging import merge_parts
+from gluetune.exporting.obstacles import known_parts, recipe_obstacles, weight_obstacles
 from gluetune.exporting.provenance import guarantee_of
 from gluetune.exporting.samples import Sample
-from gluetune.exporting.stock import PROBLEM_TYPES, output_names, write_classifier
 from gluetune.exporting.tokenizing import rigid_length, standalone_tokenizer
 from gluetune.messages import log
 from gluetune.readouts.options import HeadOptions
 from gluetune.recipes.arguments import Runtime
+from gluetune.recipes.spec import imported
 from gluetune.runs.folder import RunFolder
 from gluetune.runs.record import Record
 from gluetune.tasks.matching import Match
 from gluetune.tasks.task import Example, Prediction
+from gluetune.training.build import pieces
 from gluetune.training.saved import load_run, pretrained_of, recipe_of
 
 
 @dataclass
 class Exporter:
+    """Exports one run to one format.
+
+    Making it refuses a run whose recipe rules out every format. Other refusals wait for the weights, so that
+    they suggest only formats that really fit.
+    """
+
     run: RunFolder
     record: Record
     runtime: Runtime
@@ -43,27 +50,30 @@ class Exporter:
     quantize: str | None
 
     def __post_init__(self) -> None:
-        """Refuses at once if the recipe rules out every format. Which ones fit, only the weights tell."""
         self._recipe = recipe_of(self.run, self.record)
+        self._pretrained = pretrained_of(self.record, self.runtime)
         encoder_decoder = self._pretrained is not None and self._pretrained.config.is_encoder_decoder
         self._obstacles = recipe_obstacles(self._recipe, self.record.task, encoder_decoder=encoder_decoder)
-        if self.format == "onnx" and "q8bert" in self._recipe.pieces.get("part", {}):
+        self._integer_hooks = {
+            spec.name: spec.to_integers for spec in known_parts(self._recipe) if spec.to_integers
+        }
+        if self.format == "onnx" and self._integer_hooks:
             self.quantize = "int8"
         if len(self._obstacles) == len(FORMATS):
             check_fits(self.format, self._obstacles, self._recipe.method)
 
     def export(self, out: ExportFolder, sample: Sample) -> Check:
+        """Write the export and its model card, and compare its predictions with the run's.
+
+        Args:
+            out: Where it goes. An earlier export there is replaced only once this one is complete.
+            sample: The rows on which the two are compared.
+        """
         self._check_weights()
         task = self.record.task
         examples = list(map(Match(task, sample.task).example, sample.examples))
-        card = Card(
-            self.record,
-            self._recipe,
-            self._pretrained,
-            self.format,
-            self.quantize,
-            self.runtime.trust_remote_code,
-        )
+        trust = self.runtime.trust_remote_code
+        card = Card(self.record, self._recipe, self._pretrained, self.format, self.quantize, trust)
         with out.drafting() as draft, _libraries_silenced():
             expected = self._predict_and_write(examples, draft)
             log.info("Checking it on %s rows of %s.", f"{len(examples):,}", sample.origin)
@@ -73,30 +83,33 @@ class Exporter:
         return check
 
     def _check_weights(self) -> None:
-        """On a model of its own, since only folding a part shows that it folds."""
+        """Refuse a format that does not fit. It loads a spare model, since only a merge shows what merges."""
         model, _ = load_run(self.run, self.record, self.runtime)
-        unfolded = fold_parts(model, keeps_lora=True)
-        obstacles = {**weight_obstacles(model), **self._obstacles, **unfolded}
+        unmerged = merge_parts(model, keep_lora=True)
+        obstacles = {**weight_obstacles(model), **self._obstacles, **unmerged}
         check_fits(self.format, obstacles, self._recipe.method)
 
     def _predict_and_write(self, examples: Sequence[Example], folder: Path) -> list[Prediction]:
-        """The run predicts first, because writing takes its model apart."""
+        """Write the export's files, and return the run's predictions from before its model was altered."""
         model, _ = load_run(self.run, self.record, self.runtime)
         expected = infer(model, examples).predictions
         log.info("Writing the %s export.", self.format)
         self._write(model, folder)
         task = self.record.task
-        described = {"labels": output_names(task), "problem_type": PROBLEM_TYPES[task.kind]}
         guarantee = guarantee_of(self.record)
-        privacy = guarantee._asdict() if guarantee else None
-        write_manifest(
-            folder, {"export": self.format, "quantize": self.quantize, **described, "privacy": privacy}
-        )
+        manifest = {
+            "export": self.format,
+            "quantize": self.quantize,
+            "labels": output_names(task),
+            "problem_type": PROBLEM_TYPES[task.kind],
+            "privacy": guarantee._asdict() if guarantee else None,
+        }
+        write_manifest(folder, manifest)
         return expected
 
     def _write(self, model: Model, folder: Path) -> None:
-        """A format's libraries are an extra, so each is imported only when it is asked for."""
-        fold_parts(model, keeps_lora=self.format == "peft")
+        """Write the model in the chosen format. Optional libraries are imported only when they are needed."""
+        merge_parts(model, keep_lora=self.format == "peft")
         if self.format == "transformers":
             write_classifier(model, self._tokenizer(), folder)
         elif self.format == "peft":
@@ -108,35 +121,31 @@ class Exporter:
             self._write_onnx(model, folder)
 
     def _write_onnx(self, model: Model, folder: Path) -> None:
+        """Write the ONNX graph, and any tokenizer, of a TF-IDF model, a small model or a transformer."""
         from gluetune.exporting.graphs import write_graph
-        from gluetune.exporting.integers import use_integers
-        from gluetune.exporting.term_graph import term_graph
+        from gluetune.exporting.tfidf_graph import tfidf_graph
         from gluetune.exporting.tracing import ending_in_logits
         from gluetune.exporting.transformer_graph import transformer_graph, write_tokenizer
         from gluetune.exporting.word_graph import word_graph, write_word_tokenizer
 
         int8 = self.quantize == "int8"
         if self._recipe.model is None:
-            graph = term_graph(model, int8=int8)
+            graph = tfidf_graph(model, int8=int8)
         elif self._pretrained is None:
             write_word_tokenizer(model, folder)
             graph = ending_in_logits(word_graph(model), model, int8=int8)
         else:
             write_tokenizer(tokenizer := self._tokenizer(), rigid_length(self._pretrained), folder)
-            if already_integers := "q8bert" in model.parts:
-                use_integers(model)
-            graph = ending_in_logits(
-                transformer_graph(model, tokenizer), model, int8=int8 and not already_integers
-            )
+            for name, to_integers in self._integer_hooks.items():
+                imported(to_integers)(model.parts[name], model)
+            features = transformer_graph(model, tokenizer)
+            graph = ending_in_logits(features, model, int8=int8 and not self._integer_hooks)
         write_graph(model, graph, folder)
-
-    @cached_property
-    def _pretrained(self) -> Pretrained | None:
-        return pretrained_of(self.record, self.runtime)
 
     def _tokenizer(self) -> PreTrainedTokenizerBase:
         assert self._pretrained is not None and self._recipe.max_length is not None
-        separator = self._recipe.pieces["readout"].get("head", {}).get("separator", HeadOptions().separator)
+        ((_, options),) = pieces(self._recipe, "readout")
+        separator = (options if isinstance(options, HeadOptions) else HeadOptions()).separator
         # XLNet's head reads the last position, whether or not that is padding.
         pads_left = getattr(self._pretrained.config, "summary_type", None) == "last"
         return standalone_tokenizer(
@@ -146,11 +155,9 @@ class Exporter:
 
 @contextmanager
 def _libraries_silenced() -> Iterator[None]:
-    """Tracing, quantizing and loading a new head all warn of what is expected. The check is what counts."""
+    """Hide the routine warnings and progress bars of tracing, quantising and loading a new head."""
     bars = transformers.logging.is_progress_bar_enabled()
-    loggers = [
-        logging.getLogger(name) for name in ("transformers", "torch.onnx", "onnxscript", "onnx_ir", "")
-    ]
+    loggers = list(map(logging.getLogger, ("transformers", "torch.onnx", "onnxscript", "onnx_ir", "")))
     levels = [logger.level for logger in loggers]
     transformers.logging.disable_progress_bar()
     for logger in loggers:

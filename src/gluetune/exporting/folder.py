@@ -1,4 +1,4 @@
-"""An export's folder: its manifest, and replacing it without losing a file."""
+"""The folder that an export goes to: its manifest, and replacing an earlier export without losing a file."""
 
 import json
 import os
@@ -21,6 +21,7 @@ _WORKSPACE = f".export{UNFINISHED_SUFFIX}"
 
 
 def write_manifest(folder: Path, content: Mapping[str, Any]) -> None:
+    """Write gluetune.json with `content` and a list of the export's files, for a later `--overwrite`."""
     files = sorted({"README.md", *(file.name for file in folder.iterdir())} - {MANIFEST})
     manifest = {"format": _FORMAT, **content, "files": files}
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
@@ -38,7 +39,10 @@ def _listed_files(folder: Path) -> list[str] | None:
 
 @dataclass(frozen=True)
 class ExportFolder:
-    """The folder itself always stays, and so does whatever else was put there, such as a repository."""
+    """The `--out` folder of an export.
+
+    Only the files that an earlier export listed are ever replaced. Anything else, such as `.git`, stays.
+    """
 
     path: Path
     overwrite: bool
@@ -50,14 +54,11 @@ class ExportFolder:
                 _Workspace(self.path).close()
         if _listed_files(self.path) is not None:
             if not self.overwrite:
-                raise UsageError(
-                    "export_exists",
-                    f"{self.path} already holds an export. Pass --overwrite, or another --out.",
-                )
+                message = f"{self.path} already holds an export. Pass --overwrite, or another --out."
+                raise UsageError("export_exists", message)
         elif self.path.is_file() or any(self.path.glob("*")):
-            raise UsageError(
-                "not_an_export", f"{self.path} exists and is not an export. Choose a new or empty --out."
-            )
+            message = f"{self.path} exists and is not an export. Choose a new or empty --out."
+            raise UsageError("not_an_export", message)
 
     @contextmanager
     def drafting(self) -> Iterator[Path]:
@@ -80,6 +81,7 @@ class ExportFolder:
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
+        """Turn an `OSError` into a message that names the folder and the remedy."""
         try:
             yield
         except OSError as error:
@@ -101,12 +103,11 @@ class _Workspace:
         try:
             self._lock.acquire()
         except Timeout:
-            raise UsageError(
-                "export_in_progress",
-                f"Another export is writing to {target}. Wait for it, or choose another --out.",
-            ) from None
+            message = f"Another export is writing to {target}. Wait for it, or choose another --out."
+            raise UsageError("export_in_progress", message) from None
 
     def swap(self) -> None:
+        """Replace the earlier export's files with the draft's, unless a user's file is in the way."""
         listed = _listed_files(self.target)
         earlier = [] if listed is None else [MANIFEST, *listed]
         earlier = [name for name in earlier if (self.target / name).is_file()]

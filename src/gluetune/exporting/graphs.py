@@ -13,7 +13,7 @@ from gluetune.core.model import Model
 from gluetune.readouts.answers import Decision
 
 OPSET = 18
-#: The oldest that holds this opset, so that older runtimes load the file.
+#: The oldest file format that holds this opset, so that older runtimes load the file.
 IR_VERSION = 8
 # Protocol buffers end at 2 GiB.
 _MOST_BYTES_IN_ONE_FILE = 2_000_000_000
@@ -52,12 +52,13 @@ def extend(graph: ModelProto, source: str, constants: Mapping[str, ArrayLike]) -
 
 
 def add_constants(graph: ModelProto, constants: Mapping[str, ArrayLike]) -> None:
+    """Add named arrays to a graph as initialisers."""
     for name, values in constants.items():
         graph.graph.initializer.append(numpy_helper.from_array(np.asarray(values), name))
 
 
 def write_graph(model: Model, graph: ModelProto, folder: Path) -> None:
-    """Complete and save a `graph` that ends in `logits`."""
+    """Add the `prediction` and `probabilities` outputs to a graph that ends in `logits`, and save it."""
     answer = model.readout.answer
     constants = {"offsets": answer.offsets.numpy()} if isinstance(answer, Decision) else {}
     extend(graph, _ANSWERS[model.readout.task.kind], constants)

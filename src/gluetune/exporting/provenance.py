@@ -1,6 +1,6 @@
-"""What a model card says of the run: the rows that it used, its privacy and its warnings.
+"""What a model card says about the run: the rows that it used, its privacy and its warnings.
 
-A card gets published, so nothing here quotes a row or names a local path.
+A card gets published, so nothing here quotes a row or names a local path, and users' text is escaped.
 """
 
 import re
@@ -9,7 +9,6 @@ from pathlib import PureWindowsPath
 from typing import NamedTuple
 
 from gluetune.data.tables.reading import SUFFIXES
-from gluetune.exporting.markdown import as_code, as_prose
 from gluetune.messages import Notice
 from gluetune.runs.record import Record
 
@@ -39,25 +38,25 @@ _WITHHELD = "Its message may quote the rows or name a file, so it stays in the r
 
 
 class Guarantee(NamedTuple):
-    """The differential privacy of each training row."""
+    """The (ε, δ) differential privacy guarantee that covers each training row."""
 
     epsilon: float
     delta: float
 
 
 def guarantee_of(record: Record) -> Guarantee | None:
-    """Return what the card and the manifest state of a private run, counting the private runs upstream."""
+    """Return a private run's guarantee, counting the private runs that it builds on, or else None."""
     privacy = record.privacy
     return Guarantee(privacy.model_epsilon or privacy.epsilon, privacy.delta) if privacy else None
 
 
 def last_part(path: str) -> str:
-    """Return the name of a file or folder without its place. Either kind of slash separates."""
+    """Return the last component of a path, whichever kind of slash separates it."""
     return PureWindowsPath(path).name
 
 
 def public_warnings(record: Record) -> list[Notice]:
-    """Return each of the run's warnings in Markdown, in its own words where those are safe to publish."""
+    """Return the run's warnings as Markdown, with a summary for any message that is unsafe to publish."""
     teachers = [*record.protocol.teachers, *map(str, record.request.get("teacher", ()))]
     local_name = re.compile("|".join([r"[/\\]", *(rf"(?<!\S){re.escape(name)}(?!\w)" for name in teachers)]))
     public = []
@@ -79,7 +78,7 @@ def training_rows(record: Record) -> Iterator[str]:
     elif record.privacy:  # Which rows a private step drew, and how many, is secret.
         yield f"Its batches were drawn at random from {drawn:,} {of_all}."
     else:  # The count of a joint run covers all its tasks.
-        yield f"It learned from {'up to ' * bool(protocol.joint_with)}{protocol.trained_rows:,} {of_all}."
+        yield f"It learned from {'up to ' if protocol.joint_with else ''}{protocol.trained_rows:,} {of_all}."
     if _scored_rows_were_held_out(record) and record.result:
         yield f"{record.result.n + record.leak:,} were held out for the score."
     if holdout := record.data.get("holdout"):
@@ -100,7 +99,7 @@ def training_rows(record: Record) -> Iterator[str]:
 
 
 def scored_rows(record: Record) -> str:
-    """Return the words for the rows that gave the run's score."""
+    """Return a phrase that says which rows the run was scored on, such as "872 held-out rows"."""
     assert record.result
     count, validation = f"{record.result.n:,}", record.request.get("validation")
     if record.protocol.estimate != "direct":
@@ -113,10 +112,26 @@ def scored_rows(record: Record) -> str:
 
 
 def _scored_rows_were_held_out(record: Record) -> bool:
-    """Return whether the scored rows were cut from the training rows, and were no split of their own."""
+    """Return whether the scored rows were cut from the training rows, and not given as a split."""
     validation = record.request.get("validation")
     if record.result is None or record.protocol.estimate != "direct" or isinstance(validation, str):
         return False
     lone_file = PureWindowsPath(record.source or "").suffix.casefold() in SUFFIXES
     adds_up = sum(rows.n for rows in record.data.values()) == record.protocol.available_rows
     return bool(validation) or lone_file or (adds_up and not {"limit", "shots"} & record.request.keys())
+
+
+def as_code(text: object) -> str:
+    """Return text as a code span on one line, where neither Markdown nor HTML is read."""
+    line = _one_line(str(text))
+    fence = "`" * (1 + max(map(len, re.findall("`+", line)), default=0))
+    return f"{fence} {line} {fence}" if "`" in line else f"`{line}`"
+
+
+def as_prose(text: str) -> str:
+    """Return text on one line, with whatever Markdown or HTML would read as markup escaped."""
+    return re.sub(r"[\\`*\[\]<>&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", _one_line(text))
+
+
+def _one_line(text: str) -> str:
+    return re.sub(r"[\s\x00-\x1f\x7f-\x9f]+", " ", text)

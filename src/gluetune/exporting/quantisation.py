@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx.helper import make_node
 
 from gluetune.exporting.graphs import add_constants
 
@@ -27,7 +28,7 @@ def rows_in_int8(
 
 
 def quantise(model: ModelProto) -> None:
-    """Rewrite the linear layers and the embedding tables. Recurrences and convolutions stay in fp32."""
+    """Rewrite a graph's linear layers and embeddings in int8. Recurrences and convolutions stay fp32."""
     graph = model.graph
     rewriter = _Rewriter(graph)
     nodes = [new for node in graph.node for new in rewriter.rewritten(node)]
@@ -40,12 +41,18 @@ def quantise(model: ModelProto) -> None:
             del graph.initializer[index]
 
 
+def subgraphs(graph: GraphProto) -> list[GraphProto]:
+    """Return the graphs that are nested in this one's nodes, such as the body of a loop."""
+    return [attribute.g for node in graph.node for attribute in node.attribute if attribute.HasField("g")]
+
+
 def _inputs_of(graph: GraphProto) -> set[str]:
-    inner = (attribute.g for node in graph.node for attribute in node.attribute if attribute.HasField("g"))
-    return {name for node in graph.node for name in node.input}.union(*map(_inputs_of, inner))
+    return {name for node in graph.node for name in node.input}.union(*map(_inputs_of, subgraphs(graph)))
 
 
 class _Rewriter:
+    """Replaces fp32 nodes with int8 ones, and collects in `constants` the initialisers that those need."""
+
     def __init__(self, graph: GraphProto) -> None:
         self._matrices = {
             tensor.name: tensor
@@ -62,6 +69,7 @@ class _Rewriter:
         }
 
     def rewritten(self, node: NodeProto) -> list[NodeProto]:
+        """Return the nodes that replace `node`, or `[node]` if it reads no weight matrix."""
         attributes = {each.name: helper.get_attribute_value(each) for each in node.attribute}
         if node.op_type == "Gather" and node.input[0] in self._matrices and not attributes.get("axis"):
             return self._lookup(node)
@@ -72,32 +80,32 @@ class _Rewriter:
         return [node]
 
     def _lookup(self, node: NodeProto) -> list[NodeProto]:
+        """Return the nodes that look up rows in an int8 embedding table, and scale them back."""
         (name, ids), (y,) = node.input, node.output
         table, scales = rows_in_int8(numpy_helper.to_array(self._matrices[name]))
         self.constants |= {f"{name}.table": table, f"{name}.row_scales": scales[:, None]}
         return [
-            helper.make_node("Gather", [f"{name}.table", ids], [f"{y}.levels"]),
-            helper.make_node("Gather", [f"{name}.row_scales", ids], [f"{y}.scales"]),
-            helper.make_node("Cast", [f"{y}.levels"], [f"{y}.floats"], to=TensorProto.FLOAT),
-            helper.make_node("Mul", [f"{y}.floats", f"{y}.scales"], [y]),
+            make_node("Gather", [f"{name}.table", ids], [f"{y}.levels"]),
+            make_node("Gather", [f"{name}.row_scales", ids], [f"{y}.scales"]),
+            make_node("Cast", [f"{y}.levels"], [f"{y}.floats"], to=TensorProto.FLOAT),
+            make_node("Mul", [f"{y}.floats", f"{y}.scales"], [y]),
         ]
 
     def _product(self, node: NodeProto, *, transposed: bool) -> list[NodeProto]:
+        """Return the nodes that compute a linear layer as an integer matmul, and scale it back."""
         (x, name, *bias), (y,) = filter(None, node.input), node.output
         weight = numpy_helper.to_array(self._matrices[name])
         levels, scales = rows_in_int8(weight if transposed else weight.T, _LARGEST_WEIGHT)
-        name += ".transposed" * transposed
+        name += ".transposed" if transposed else ""
         self.constants |= {f"{name}.int8": levels.T, f"{name}.column_scales": scales}
         nodes = [
             *self._quantised_input(x),
-            helper.make_node(
-                "MatMulInteger", [f"{x}.uint8", f"{name}.int8", "int8.zero_point"], [f"{y}.sums"]
-            ),
-            helper.make_node("Cast", [f"{y}.sums"], [f"{y}.floats"], to=TensorProto.FLOAT),
-            helper.make_node("Mul", [f"{y}.floats", f"{name}.column_scales"], [f"{y}.unscaled"]),
-            helper.make_node("Mul", [f"{y}.unscaled", f"{x}.scale"], [f"{y}.product" if bias else y]),
+            make_node("MatMulInteger", [f"{x}.uint8", f"{name}.int8", "int8.zero_point"], [f"{y}.sums"]),
+            make_node("Cast", [f"{y}.sums"], [f"{y}.floats"], to=TensorProto.FLOAT),
+            make_node("Mul", [f"{y}.floats", f"{name}.column_scales"], [f"{y}.unscaled"]),
+            make_node("Mul", [f"{y}.unscaled", f"{x}.scale"], [f"{y}.product" if bias else y]),
         ]
-        return [*nodes, helper.make_node("Add", [f"{y}.product", *bias], [y])] if bias else nodes
+        return [*nodes, make_node("Add", [f"{y}.product", *bias], [y])] if bias else nodes
 
     def _quantised_input(self, x: str) -> list[NodeProto]:
         """Return the nodes that make `x.uint8` and `x.scale`. Layers with the same input share them."""
@@ -105,12 +113,10 @@ class _Rewriter:
             return []
         self._quantised_inputs.add(x)
         return [
-            helper.make_node("Abs", [x], [f"{x}.abs"]),
-            helper.make_node("ReduceMax", [f"{x}.abs", "int8.last_axis"], [f"{x}.max"]),
-            helper.make_node("Div", [f"{x}.max", "int8.largest"], [f"{x}.step"]),
-            helper.make_node("Max", [f"{x}.step", "int8.smallest_scale"], [f"{x}.scale"]),
-            helper.make_node("Div", [x, f"{x}.scale"], [f"{x}.in_steps"]),
-            helper.make_node(
-                "QuantizeLinear", [f"{x}.in_steps", "int8.one", "int8.zero_point"], [f"{x}.uint8"]
-            ),
+            make_node("Abs", [x], [f"{x}.abs"]),
+            make_node("ReduceMax", [f"{x}.abs", "int8.last_axis"], [f"{x}.max"]),
+            make_node("Div", [f"{x}.max", "int8.largest"], [f"{x}.step"]),
+            make_node("Max", [f"{x}.step", "int8.smallest_scale"], [f"{x}.scale"]),
+            make_node("Div", [x, f"{x}.scale"], [f"{x}.in_steps"]),
+            make_node("QuantizeLinear", [f"{x}.in_steps", "int8.one", "int8.zero_point"], [f"{x}.uint8"]),
         ]

@@ -1,4 +1,4 @@
-"""The rows that an export is checked on."""
+"""Choosing the rows on which an export is compared with its run."""
 
 import os
 from collections.abc import Mapping
@@ -21,15 +21,17 @@ _BUILT_IN = "example/tickets"
 
 
 class Sample(NamedTuple):
+    """The rows on which an export is checked, and where they came from."""
+
     task: Task
     splits: list[Split]
     #: Where the rows came from, in words.
     origin: str
     #: How many rows there were to draw from.
     available: int
-    #: The user chose these rows, with `--task` or `--split`.
+    #: Whether the user chose these rows, with `--task` or `--split`.
     is_given: bool = False
-    #: The run's training rows came from these.
+    #: Whether the run's training rows came from the same splits.
     was_trained_on: bool = False
 
     @property
@@ -37,16 +39,24 @@ class Sample(NamedTuple):
         return [example for split in self.splits for example in split.examples]
 
     def limited(self, rows: int, seed: int) -> "Sample":
-        each = max(1, rows // len(self.splits))
-        return self._replace(
-            splits=[sampling.limit(split, each, seed, whole_groups=True) for split in self.splits]
-        )
+        """Return a random subsample of about `rows` rows, divided evenly among the splits."""
+        per_split = max(1, rows // len(self.splits))
+        splits = [sampling.limit(split, per_split, seed, whole_groups=True) for split in self.splits]
+        return self._replace(splits=splits)
 
 
 def find_sample(
     record: Record, source: Any, split: str | None, data_dir: Path | None, table: TableOptions
 ) -> Sample:
-    """The rows of `source`, or else of what the run was trained on, or else built-in texts."""
+    """Return the rows of `source`, or else of the run's data, or else some built-in texts.
+
+    Args:
+        record: The run's record.
+        source: What `--task` names, or None.
+        split: What `--split` names, or None for the data's default.
+        data_dir: The folder that holds the benchmarks' files.
+        table: The options for reading a table.
+    """
     reading = {"like": record.task, "data_dir": data_dir, **table}
     if source is not None:
         return _read(record, source, split, reading)._replace(is_given=True)
@@ -57,13 +67,14 @@ def find_sample(
         except UsageError as error:
             if chosen:
                 raise
-            log.info("The run's own data cannot be used for the check. %s", error)
+            log.info("The run's data cannot be used for the check. %s", error)
     elif chosen:
         raise UsageError("bad_option", "The run does not say where its data is. Name the rows with --task.")
     return _built_in(record.task)
 
 
 def _read(record: Record, source: Any, split: str | None, reading: Mapping[str, Any]) -> Sample:
+    """Read a sample from `source`, with its labels if it has any, and without its blank rows."""
     try:
         dataset = open_dataset(source, **reading)
         splits = dataset.splits(split)
@@ -77,19 +88,14 @@ def _read(record: Record, source: Any, split: str | None, reading: Mapping[str, 
     splits = [kept for each in splits if len(kept := _with_text(dataset.task, each))]
     if not splits:
         raise UsageError("no_text", f"The rows of {origin} have no text. Name others with --task.")
-    is_own = isinstance(source, str | os.PathLike) and record.source in (source, str(Path(source).resolve()))
-    trained = {record.request.get("train_split") or "train", ALL}
-    return Sample(
-        dataset.task,
-        splits,
-        origin,
-        sum(map(len, splits)),
-        was_trained_on=is_own and bool(trained & {*names}),
-    )
+    is_path = isinstance(source, str | os.PathLike)
+    is_run_source = is_path and record.source in (source, str(Path(source).resolve()))
+    trained_on = is_run_source and bool({record.request.get("train_split") or "train", ALL} & {*names})
+    return Sample(dataset.task, splits, origin, sum(map(len, splits)), was_trained_on=trained_on)
 
 
 def _name_of(source: Any, task: Task) -> str:
-    """A table that is read like the run's own gets the run's task name, which would misname it."""
+    """Return the name that the card gives to `source`. For a table, `task.name` would be the run's."""
     if not task.columns:
         return task.name
     if not isinstance(source, str | os.PathLike) or source == "-":
@@ -98,17 +104,14 @@ def _name_of(source: Any, task: Task) -> str:
 
 
 def _with_text(task: Task, split: Split) -> Split:
-    """A blank row gets no answer from the run or the export, so it has nothing to compare."""
-    kept = [
-        row
-        for row in split.examples
-        if not row.is_blank and any(render_text(template, row) for template in task.inputs)
-    ]
+    """Return the split without its blank rows, which neither the run nor the export answers."""
+    filled = (row for row in split.examples if not row.is_blank)
+    kept = [row for row in filled if any(render_text(template, row) for template in task.inputs)]
     return replace(split, examples=kept)
 
 
 def _built_in(task: Task) -> Sample:
-    """Without labels. A task of several fields gets neighbouring texts in them."""
+    """Return unlabelled example texts in the task's shape. Several fields get neighbouring texts."""
     (tickets,) = open_dataset(_BUILT_IN).splits("train")
     texts = [example.fields["text"] for example in tickets.examples]
     examples = [

@@ -1,4 +1,4 @@
-"""A stock tokenizer, set up to make the lines that the run made."""
+"""Setting up a Hugging Face tokenizer to give an export the same token sequences as the run had."""
 
 from copy import deepcopy
 
@@ -18,6 +18,14 @@ def rigid_length(pretrained: Pretrained | None) -> int | None:
 def standalone_tokenizer(
     original: PreTrainedTokenizerBase, max_length: int, separator: str, *, pads_left: bool = False
 ) -> PreTrainedTokenizerBase:
+    """Return a copy of a tokenizer that truncates, pads and joins pairs as the run did, even once saved.
+
+    Args:
+        original: The pretrained model's tokenizer.
+        max_length: The run's limit on tokens.
+        separator: The text to put between a pair's texts, if the tokenizer has no separator token.
+        pads_left: Whether padding goes first, for a model that reads the last position.
+    """
     tokenizer = deepcopy(original)
     if separator:
         _separate_pairs(tokenizer, separator)
@@ -30,7 +38,7 @@ def standalone_tokenizer(
     for name, value in settings.items():
         setattr(tokenizer, name, value)
     tokenizer.init_kwargs |= settings  # Only the settings named here are saved.
-    # A decoder's stock head reads the last token that is not padding, so padding must not close a line.
+    # A decoder's head reads the last token that is not padding, so the pad token must not end a sequence.
     closing = tokenizer("a")["input_ids"][-1]
     candidates = (tokenizer.pad_token_id, tokenizer.eos_token_id, *tokenizer.all_special_ids)
     tokenizer.pad_token_id = next(token for token in candidates if token not in (None, closing))

@@ -1,4 +1,4 @@
-"""From a torch module that gives features, to an ONNX graph that gives the run's `logits`."""
+"""Tracing a torch module into an ONNX graph, and ending that graph in the run's last layer."""
 
 from collections.abc import Mapping
 
@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from gluetune.core.model import Model
 from gluetune.errors import UsageError
-from gluetune.exporting.folding import calibrated_layer
 from gluetune.exporting.graphs import OPSET, extend
-from gluetune.exporting.quantisation import quantise
+from gluetune.exporting.merging import calibrated_layer
+from gluetune.exporting.quantisation import quantise, subgraphs
 
 _LAST_LAYER = """
     last_layer (float[rows, width] features) => (float[rows, labels] logits) {
@@ -20,7 +20,14 @@ _LAST_LAYER = """
 
 
 @torch.no_grad()
-def traced(features: nn.Module, sample: Mapping[str, Tensor], kind: str) -> ModelProto:
+def traced(features: nn.Module, sample: Mapping[str, Tensor], architecture: str) -> ModelProto:
+    """Trace a module into an ONNX graph that takes any batch size and length, and outputs `features`.
+
+    Args:
+        features: Maps the inputs to what the run's last layer reads, `[rows, width]`.
+        sample: Example inputs by name, each `[rows, length]`.
+        architecture: The model's type, for the error message.
+    """
     try:
         program = torch.onnx.export(
             features.eval().requires_grad_(False),
@@ -32,10 +39,8 @@ def traced(features: nn.Module, sample: Mapping[str, Tensor], kind: str) -> Mode
             verbose=False,
         )
     except torch.onnx.OnnxExporterError as error:
-        raise UsageError(
-            "cannot_export",
-            f"torch cannot trace a {kind} model into an ONNX graph. Try another --format or --model.",
-        ) from error
+        message = f"torch cannot trace a {architecture} model into ONNX. Try another --format or --model."
+        raise UsageError("cannot_export", message) from error
     assert program is not None
     graph = program.model_proto
     _strip(graph.graph)
@@ -43,16 +48,19 @@ def traced(features: nn.Module, sample: Mapping[str, Tensor], kind: str) -> Mode
 
 
 def _strip(graph: onnx.GraphProto) -> None:
-    """The tracer's notes hold this machine's paths, and its shapes go stale when weights are quantized."""
+    """Remove the tracer's metadata, which holds local paths, and shapes that quantising would outdate."""
     del graph.value_info[:], graph.metadata_props[:]
-    for entry in (*graph.node, *graph.input, *graph.initializer):
-        del entry.metadata_props[:]
-    for inner in (own.g for node in graph.node for own in node.attribute if own.HasField("g")):
+    for item in (*graph.node, *graph.input, *graph.initializer):
+        del item.metadata_props[:]
+    for inner in subgraphs(graph):
         _strip(inner)
 
 
 def ending_in_logits(graph: ModelProto, model: Model, *, int8: bool) -> ModelProto:
-    """The last layer is not quantized: it is small, and its rounding would fall straight on the decision."""
+    """Append the run's calibrated last layer to a traced graph, after quantising that graph if `int8`.
+
+    The last layer stays in fp32: it is small, and its rounding errors would fall straight on the decision.
+    """
     if int8:
         quantise(graph)
     weight, bias = calibrated_layer(model)

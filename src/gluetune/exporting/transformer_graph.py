@@ -19,7 +19,7 @@ from gluetune.exporting.tracing import traced
 
 
 class _Features(nn.Module):
-    """What the run's linear layer reads, from padded lines. A decoder's are padded on the right."""
+    """Maps padded token ids to what the run's last layer reads. A decoder's are padded on the right."""
 
     def __init__(self, backbone: Transformer, tokenizer: PreTrainedTokenizerBase) -> None:
         super().__init__()
@@ -39,11 +39,8 @@ class _Features(nn.Module):
             inputs["token_type_ids"] = token_type_ids
         if not (self.averages or self.reads_last):
             return self.hf_model(**inputs).logits
-        base = (
-            self.hf_model.get_encoder()
-            if self.hf_model.config.is_encoder_decoder
-            else self.hf_model.base_model
-        )
+        encoder_decoder = self.hf_model.config.is_encoder_decoder
+        base = self.hf_model.get_encoder() if encoder_decoder else self.hf_model.base_model
         states = base(**inputs).last_hidden_state
         lengths = attention_mask.sum(1, keepdim=True)
         if self.averages:
@@ -52,12 +49,14 @@ class _Features(nn.Module):
 
 
 def _never_empty(ids: Tensor, mask: Tensor, filler: int) -> tuple[Tensor, Tensor]:
+    """Add a column of padding and unmask each row's first token, which is `filler` in an empty row."""
     rows = ids.shape[0]
     ids, mask = (torch.cat([each, each.new_zeros(rows, 1)], dim=1) for each in (ids, mask))
     return torch.where(mask > 0, ids, filler), torch.cat([mask.new_ones(rows, 1), mask[:, 1:]], dim=1)
 
 
 def transformer_graph(model: Model, tokenizer: PreTrainedTokenizerBase) -> ModelProto:
+    """Trace the run's transformer into a graph from the tokenizer's outputs to `features`."""
     backbone = cast(Transformer, model.backbone)
     config = backbone.hf_model.config
     names = ["input_ids", "attention_mask"]
@@ -65,13 +64,16 @@ def transformer_graph(model: Model, tokenizer: PreTrainedTokenizerBase) -> Model
         names.append("token_type_ids")
     sample = tokenizer(["a", "a b c d e"], padding=True, return_tensors="pt")
     inputs = {name: sample[name] for name in names}
-    with _sparing_unread_tokens(backbone):
+    with _first_token_only(backbone):
         return traced(_Features(backbone, tokenizer), inputs, config.model_type)
 
 
 @contextmanager
-def _sparing_unread_tokens(backbone: Transformer) -> Iterator[None]:
-    """Past its attention, the last block computes the first token alone, which the residuals broadcast."""
+def _first_token_only(backbone: Transformer) -> Iterator[None]:
+    """Make the last block compute only the first token after its attention, if the head reads no other.
+
+    The residual connections broadcast that token's result, so the shapes that follow do not change.
+    """
     with ExitStack() as hooks:
         for kind in ("attention_out", "ffn_in") if backbone.reads_first else ():
             if last := backbone.sites(kind).get(Site(kind, backbone.depth - 1)):
@@ -80,7 +82,7 @@ def _sparing_unread_tokens(backbone: Transformer) -> Iterator[None]:
 
 
 def write_tokenizer(tokenizer: PreTrainedTokenizerBase, padded_length: int | None, folder: Path) -> None:
-    """One file, which pads and truncates by itself."""
+    """Save tokenizer.json with its truncation and padding, to `padded_length` or to the longest row."""
     if not tokenizer.is_fast:
         raise UsageError(
             "cannot_export",

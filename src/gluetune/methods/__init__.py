@@ -1,1 +1,1 @@
-"""One folder per family of methods. Its `__init__` declares them without importing torch."""
+"""The methods, in one package for each family, whose `__init__` declares them without importing torch."""

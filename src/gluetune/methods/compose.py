@@ -1,4 +1,4 @@
-"""From the names in `--method` to a full set of pieces."""
+"""Expanding the names in `--method` into all the pieces of a run, with their options and learning rate."""
 
 import math
 from collections import ChainMap
@@ -11,28 +11,39 @@ from gluetune.recipes.arguments import TrainArguments, validated
 from gluetune.recipes.resolve import fits, in_order, refuse_clashes, traits
 from gluetune.recipes.spec import Rate, Slot, Spec
 
-# For a part that declares no rate. It suits new, small sets of weights under AdamW.
+_DEFAULT_FEED, _DEFAULT_STEP = "shuffled", "adamw"
+# The rate of a part that declares none. It suits small sets of new weights under AdamW.
 _USUAL_RATE = Rate(5e-4, power=1)
 
 
 def requested(args: TrainArguments, *, tasks: int = 1, federated: bool = False) -> list[Spec]:
-    """The pieces that `--method` names, and those that the other options switch on."""
+    """Return the pieces that the user asked for, through `--method`, a small `--model` or another flag.
+
+    Args:
+        args: The arguments of the run. `--epsilon`, for one, switches on DP-SGD.
+        tasks: How many tasks the run trains on. Several switch on a sampler that mixes them.
+        federated: Whether real clients train the run, which switches on federation.
+    """
     named = registry.parse(args.method)
     if small := registry.small_model(args.model):
         named.append(small)
+    has_feed = any(spec.slot == "feed" for spec in with_included(named))
     switches = {
-        "dp-sgd": args.epsilon,
-        "mixture": tasks > 1 and all(spec.slot != "feed" for spec in with_included(named)),
-        "federation": federated or args.simulate_clients,
+        "budget": args.epsilon,
+        "several_tasks": tasks > 1 and not has_feed,
+        "clients": federated or args.simulate_clients,
     }
-    return [
-        *named,
-        *(spec for name, on in switches.items() if on and (spec := registry.find(name)) not in named),
+    by_switch = {spec.switched_on_by: spec for spec in registry.BUILT_IN.values()}
+    return named + [
+        by_switch[trait] for trait, on in switches.items() if on and by_switch[trait] not in named
     ]
 
 
 def implied_model(args: TrainArguments) -> str | None:
-    """The small model that the method runs on unless told. A warm start has its source's."""
+    """Return the name of the small model that the method runs on by default, if it has one.
+
+    A run with `--init-from` has none, since it keeps the earlier run's model.
+    """
     named = [] if args.init_from else registry.parse(args.method)
     return next((spec.model for spec in with_included(named) if registry.small_model(spec.model)), None)
 
@@ -40,16 +51,23 @@ def implied_model(args: TrainArguments) -> str | None:
 def completed(
     named: Sequence[Spec], context: Sequence[Spec] = (), *, readout: str = "head", part: str = "full"
 ) -> list[Spec]:
-    """`named`, with the pieces that they include or prefer, and a default in each slot that is still empty.
+    """Return the named pieces with those that they include or prefer, and a default in each empty slot.
 
-    `context` holds the traits of the task and the backbone, once those are known.
+    Args:
+        named: The pieces that the user asked for.
+        context: Specs that hold the traits of the task and the model, once those are known.
+        readout: The name of the readout to use if none was named.
+        part: The name of the part to train if the step updates weights and no named piece has any.
+
+    Raises:
+        UsageError: Two of the pieces clash. Unmet needs are left for `resolve` to find.
     """
     specs = with_included(named)
-    for spec in named:  # What an included piece would prefer alone, its includer knows better.
+    for spec in named:  # Only these: a piece that includes another overrules that one's preferences.
         for preferred in map(registry.find, spec.prefers):
             if preferred not in specs and fits(preferred, [*context, *specs]):
                 specs.append(preferred)
-    for default in map(registry.find, [readout, "shuffled", "adamw"]):
+    for default in map(registry.find, [readout, _DEFAULT_FEED, _DEFAULT_STEP]):
         if all(spec.slot != default.slot for spec in specs):
             specs.append(default)
     if "updates" in traits(specs) and "trains" not in traits(specs):
@@ -59,6 +77,7 @@ def completed(
 
 
 def with_included(named: Iterable[Spec]) -> list[Spec]:
+    """Return the pieces, followed by all that they include, directly or through one another."""
     specs = list(named)
     for spec in specs:
         specs += [included for included in map(registry.find, spec.includes) if included not in specs]
@@ -66,6 +85,7 @@ def with_included(named: Iterable[Spec]) -> list[Spec]:
 
 
 def step_of(specs: Iterable[Spec]) -> Spec:
+    """Return the one step (the optimiser) among the completed pieces of a run."""
     (step,) = (spec for spec in specs if spec.slot == "step")
     return step
 
@@ -77,7 +97,7 @@ def reads_training_rows(args: TrainArguments) -> bool:
 
 
 def check_options(options: Mapping[str, Mapping[str, Any]]) -> None:
-    """Catch a misspelt piece, key or value, whichever pieces the run ends up with."""
+    """Refuse a misspelt method, option or value in `--set`, whether or not the run uses that method."""
     specs = registry.every_spec()
     for name, values in options.items():
         if name not in specs:
@@ -86,48 +106,56 @@ def check_options(options: Mapping[str, Mapping[str, Any]]) -> None:
 
 
 def configured(specs: Sequence[Spec], options: Mapping[str, Mapping[str, Any]]) -> dict[Slot, dict[str, Any]]:
-    """By slot, each piece's options with the defaults filled in."""
-    if unused := options.keys() - {spec.name for spec in specs}:
-        name = min(unused)
-        raise UsageError(
-            "unused_option", f"--set {name}.… has no effect here. Add +{name} to --method, or drop it."
-        )
+    """Return every piece's options with the defaults filled in, as `{slot: {piece: {option: value}}}`.
+
+    The user's `options` come first, then other pieces' `settings`, then the piece's `defaults_with`. Options
+    for a piece that is not among `specs` are refused.
+    """
+    if name := min(options.keys() - {spec.name for spec in specs}, default=None):
+        message = f"--set {name}.… has no effect, since this run does not use {name}."
+        raise UsageError("unused_option", f"{message} Add +{name} to --method, or drop the option.")
     pieces: dict[Slot, dict[str, Any]] = {}
     for spec in specs:
-        imposed = [other.settings.get(spec.name, {}) for other in specs]
-        suited = [values for trait, values in spec.defaults_with.items() if trait in traits(specs)]
-        values = ChainMap(*map(dict, [options.get(spec.name, {}), *imposed, *suited]))
+        from_others = [other.settings.get(spec.name, {}) for other in specs]
+        from_traits = [values for trait, values in spec.defaults_with.items() if trait in traits(specs)]
+        values = ChainMap(*map(dict, [options.get(spec.name, {}), *from_others, *from_traits]))
         chosen = validated(spec.options, values, piece=spec.name)
         pieces.setdefault(spec.slot, {})[spec.name] = chosen.model_dump(mode="json")
     return pieces
 
 
 def spelled(specs: Iterable[Spec]) -> str:
-    """One spelling for a method, in whatever order its pieces were named."""
-    ordered = sorted(
-        in_order(specs), key=lambda spec: (spec.slot != "step", spec.slot in ("readout", "feed"))
-    )
+    """Return the canonical name of a combination, such as `mezo+lora`, whatever order it was typed in."""
+    ordered = in_order(specs)
+    ordered.sort(key=lambda spec: (spec.slot != "step", spec.slot in ("readout", "feed")))
     return "+".join(spec.name for spec in ordered)
 
 
 def default_rate(specs: Sequence[Spec], width: int, *, text_to_text: bool) -> float:
-    """The lowest of the rates that the step and the trained parts give for each other. A small model's wins.
+    """Return the learning rate for a run without `--lr`: the lowest default of the parts that it trains.
 
-    It is 0 where none does and the step will measure its own, once there is a model.
+    A small model's rate takes the place of the parts', and each piece's `rate_factor` multiplies the result.
+
+    Args:
+        specs: The completed pieces of the run.
+        width: The model's hidden size.
+        text_to_text: Whether the model is of T5's kind.
+
+    Returns:
+        The rate, or 0 if none is declared and the step will measure one once the model has loaded.
     """
     step = step_of(specs)
     rates = []
     trained = [spec for spec in specs if "trains" in spec.has or step.name in spec.rates]
     for part in [spec for spec in trained if spec.slot == "backbone"] or trained:
-        rate, factor = part.rates.get(step.name) or step.rates.get(part.name), 1.0
-        if rate is None:
-            if "measured_rate" in step.has:
-                continue
-            if step.rate_factor is None:
-                raise UsageError(
-                    "no_rate", f"{step.name}+{part.name} has no default learning rate. Give --lr."
-                )
-            rate, factor = part.rates.get("adamw", _USUAL_RATE), step.rate_factor
-        rates.append(factor * rate.at(width, text_to_text=text_to_text))
+        if rate := part.rates.get(step.name) or step.rates.get(part.name):
+            rates.append(rate.at(width, text_to_text=text_to_text))
+        elif "measured_rate" in step.has:
+            continue
+        elif step.rate_factor is None:
+            raise UsageError("no_rate", f"{step.name}+{part.name} has no default learning rate. Give --lr.")
+        else:
+            rate = part.rates.get(_DEFAULT_STEP, _USUAL_RATE)
+            rates.append(step.rate_factor * rate.at(width, text_to_text=text_to_text))
     factor = math.prod(spec.rate_factor or 1.0 for spec in specs if spec is not step)
     return float(f"{factor * min(rates, default=0.0):.2g}")

@@ -1,4 +1,4 @@
-"""The code behind each plug-in method, so that a run can tell when that code has been edited."""
+"""Hashing the code of plug-in methods, so that a run can tell when that code has been edited."""
 
 import ast
 import hashlib
@@ -17,14 +17,16 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 _INSTALL_FOLDERS = {"site-packages", "dist-packages"}
 
 
-class Source(NamedTuple):
+class PluginCode(NamedTuple):
+    """A plug-in's source code at the time when it registered its method."""
+
     #: The file that registered the method, as it was then.
     code: bytes
-    #: A hash of that file, of the one that defines the method's class, and of the user's own that it imports.
+    #: A hash of that file, the file that defines the method's class, and the user's modules that it imports.
     digest: str
 
 
-_sources: dict[str, Source] = {}
+_sources: dict[str, PluginCode] = {}
 
 
 def remember(spec: Spec, namespace: Mapping[str, Any]) -> None:
@@ -37,20 +39,21 @@ def remember(spec: Spec, namespace: Mapping[str, Any]) -> None:
     files = dict.fromkeys([file.resolve(), *_defining_file(spec), *_imported_files(file)])
     # A checkout on Windows changes the line ends, and nothing else.
     contents = [file.read_bytes().replace(b"\r\n", b"\n") for file in files]
-    _sources[spec.name] = Source(contents[0], hashlib.sha256(b"".join(contents)).hexdigest()[:16])
+    _sources[spec.name] = PluginCode(contents[0], hashlib.sha256(b"".join(contents)).hexdigest()[:16])
 
 
-def sources(methods: Iterable[str]) -> dict[str, Source]:
+def sources(methods: Iterable[str]) -> dict[str, PluginCode]:
     """Return the code of those of `methods` that came from plug-in files."""
     return {method: _sources[method] for method in methods if method in _sources}
 
 
 def changed(stored_hashes: Mapping[str, str]) -> list[str]:
-    """Return the methods whose code is now other than a run's record says."""
+    """Return the names of the loaded plug-in methods whose code no longer has the hash that a run stored."""
     return [name for name, source in sources(stored_hashes).items() if source.digest != stored_hashes[name]]
 
 
 def _defining_file(spec: Spec) -> list[Path]:
+    """Return the file that defines `spec.build`, or an empty list if that is unknown or part of gluetune."""
     file = None
     with suppress(TypeError, OSError, ValueError, ImportError):  # A file run by --plugin is no module.
         if isinstance(spec.build, str):

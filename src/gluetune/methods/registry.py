@@ -1,4 +1,4 @@
-"""Every method by name: those built in, and those that plug-ins add."""
+"""The registry of methods by name, both those that are built in and those that plug-ins add."""
 
 import re
 import runpy
@@ -27,6 +27,7 @@ from gluetune.methods import (
     transfer,
     zeroth_order,
 )
+from gluetune.methods.peft import bridge_options
 from gluetune.recipes.spec import TRAITS, Spec
 
 _FAMILIES = (
@@ -52,25 +53,32 @@ _added: dict[str, Spec] = {}
 
 
 def register(spec: Spec) -> None:
-    """Make `spec` a method that `--method` can name and combine with others."""
+    """Add a plug-in method, which `--method` can then name and combine with others.
+
+    Args:
+        spec: Its declaration. The slot is `part`, `term` or `step`, and the name is lower-case with hyphens.
+            Registering a name again replaces the earlier plug-in.
+
+    Raises:
+        UsageError: The name is malformed or built in, or the slot or a trait is unknown.
+    """
     if spec.name in BUILT_IN:
         raise UsageError("bad_plugin", f"{spec.name} is a built-in method. Give yours another name.")
     if not re.fullmatch(r"[a-z0-9]+(-[a-z0-9]+)*", spec.name):
-        raise UsageError(
-            "bad_plugin", f"A method's name is lower-case with hyphens, which {spec.name!r} is not."
-        )
+        raise UsageError("bad_plugin", f"{spec.name!r} is no valid method name. Use a-z, 0-9 and hyphens.")
     if spec.slot not in ("part", "term", "step"):
         raise unknown("slot", spec.slot, ("part", "term", "step"))
     for trait in (*spec.has, *spec.needs, *spec.bars):
         if trait not in TRAITS:
             raise unknown("trait", trait, TRAITS)
-    if spec.slot == "term":  # Without steps it would be in the method's name, and do nothing.
+    if spec.slot == "term":  # In a run that trains nothing, a loss term would silently do nothing.
         spec = replace(spec, needs={*spec.needs, "updates"})
     _added[spec.name] = spec
     plugins.remember(spec, sys._getframe(1).f_globals)
 
 
 def load_plugins(paths: Iterable[str]) -> None:
+    """Run each `--plugin` file, so that it can register its methods."""
     for path in paths:
         if not Path(path).is_file():
             raise UsageError("bad_plugin", f"--plugin {path} is not a file.")
@@ -79,16 +87,17 @@ def load_plugins(paths: Iterable[str]) -> None:
         except GluetuneError:
             raise
         except Exception as error:
-            raise UsageError(
-                "bad_plugin", f"--plugin {path} failed: {type(error).__name__}: {error}"
-            ) from error
+            message = f"--plugin {path} failed: {type(error).__name__}: {error}"
+            raise UsageError("bad_plugin", message) from error
 
 
 def every_spec() -> dict[str, Spec]:
+    """Return the built-in and the registered methods, by name."""
     return BUILT_IN | _added
 
 
 def find(name: str) -> Spec:
+    """Return the method of this name, or refuse it and suggest the nearest names."""
     specs = every_spec()
     if name not in specs:
         raise unknown("method", name, specs)
@@ -96,21 +105,40 @@ def find(name: str) -> Spec:
 
 
 def parse(method: str | None) -> list[Spec]:
-    """The pieces that `lora+smart` names."""
+    """Return the pieces that a `--method` value such as `lora+smart` names, each once."""
     if method is None:
         return []
-    specs = [find(name) for name in dict.fromkeys(part.strip().lower() for part in method.split("+"))]
+    names = list(dict.fromkeys(name.strip().lower() for name in method.split("+")))
+    for name in names:
+        if name not in every_spec():
+            _refuse_peft_type(name, names)
+    specs = [find(name) for name in names]
     for spec in specs:
         if spec.slot == "backbone":
             raise UsageError("bad_option", f"{spec.name} is a model. Give it as --model {spec.name}.")
     return specs
 
 
+def _refuse_peft_type(name: str, names: list[str]) -> None:
+    """If `name` is a method of the peft library, say how to run it in the combination `names`, or why not."""
+    known = f"{name} is a method of the peft library"
+    if name in bridge_options.TYPES:
+        method = "+".join(dict.fromkeys("peft" if other == name else other for other in names))
+        raise UsageError("unknown_method", f"{known}. Use --method {method} --set peft.type={name}.")
+    if reason := bridge_options.REFUSED.get(name):
+        message = f"{known} that gluetune cannot run: {reason}. `gluetune methods` lists those that it can."
+        raise UsageError("unknown_method", message)
+
+
 def mentions(method: str | None, piece: str) -> bool:
+    """Return whether a `--method` value names this piece itself, and not through another that includes it."""
     return find(piece) in parse(method)
 
 
 def small_model(name: str | None) -> Spec | None:
-    """The model that is built in under `name`. A folder that is called the same is written ./name."""
+    """Return the built-in small model of this name, such as `cnn`, or None for any other `--model`.
+
+    A local folder of the same name has to be written as `./cnn`.
+    """
     spec = BUILT_IN.get((name or "").lower())
     return spec if spec and spec.slot == "backbone" else None

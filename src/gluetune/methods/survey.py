@@ -1,4 +1,4 @@
-"""Passes over a sample of the training rows, for what a part reports of itself."""
+"""Running a model on a sample of the training examples, so that a method can report how it behaves."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -13,6 +13,7 @@ _MOST_ROWS = 128
 
 
 def survey(model: Model, examples: Sequence[Example]) -> Iterator[Pass]:
+    """Yield the model's forward passes over at most 128 evenly spaced `examples`, a batch at a time."""
     sample = examples[:: math.ceil(len(examples) / _MOST_ROWS) or 1]
     rows = [row for example in sample for row in model.facing(example.task).readout.encode([example])]
     for chunk in chunks(rows, None, tokens_per_pass(model.device, training=False), model.num_virtual_tokens):

@@ -1,4 +1,4 @@
-"""The one rule that refuses combinations and drops shortcuts."""
+"""Deciding which pieces can be combined in one run, from the traits that each has, needs and bars."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import permutations
@@ -7,69 +7,98 @@ from typing import get_args
 from gluetune.errors import UsageError
 from gluetune.recipes.spec import TRAITS, Slot, Spec
 
-_SINGLE_SLOTS = ("readout", "schedule", "feed", "step")
+#: The slots that hold one piece, with the words that explain each in a refusal.
+_SINGLE_SLOTS = {
+    "readout": "a way to get answers from the model",
+    "schedule": "a rule for which weights train when",
+    "feed": "a batch sampler",
+    "step": "an optimiser",
+}
+#: By slot, the traits that its piece provides, and how a refusal says that this piece lacks one.
+_PROVIDERS = {
+    "backbone": ("layers transformer attention_scores encoder words nli", "which this {} model is not"),
+    "task": ("shared_answers classes one_class", "which {} is not"),
+    "step": ("gradients updates", "which {} does not provide"),
+    "readout": ("pretrained_answers linear_head head pairs views", "but this run's readout is {}"),
+}
 
 
 def resolve(specs: Iterable[Spec], shortcuts: Iterable[Spec] = ()) -> list[Spec]:
-    """All of `specs` in a fixed order, with those `shortcuts` that none of them bars."""
+    """Check that the pieces of a run work together, and return them in the order in which they are attached.
+
+    Args:
+        specs: The pieces, among them those that stand for the task and the model.
+        shortcuts: Optional speed-ups, such as bf16. Each is added unless a piece bars it.
+
+    Raises:
+        UsageError: Two pieces clash, or one needs a trait that no other has.
+    """
     chosen = list(specs)
     refuse_clashes(chosen)
     for spec in chosen:
-        for trait in spec.needs:
-            if trait not in traits(chosen):
-                others = ", ".join(
-                    other.name for other in chosen if other is not spec and other.slot != "feed"
-                )
-                reason = f"{spec.name} needs {TRAITS[trait]}, which it does not get from {others}"
-                raise _refusal(reason + _origins([spec], chosen))
-    chosen += [shortcut for shortcut in shortcuts if fits(shortcut, chosen)]
-    return in_order(chosen)
+        if missing := set(spec.needs) - traits(chosen):
+            trait = min(missing, key=list(TRAITS).index)
+            raise UsageError("bad_combination", _explain_unmet_need(spec, trait, chosen))
+    return in_order([*chosen, *(shortcut for shortcut in shortcuts if fits(shortcut, chosen))])
 
 
 def fits(spec: Spec, others: Sequence[Spec]) -> bool:
+    """Return whether `spec` can join `others`: nothing clashes, and they have all that it needs."""
     return not any(_clashes([*others, spec])) and set(spec.needs) <= traits(others)
 
 
 def traits(specs: Iterable[Spec]) -> set[str]:
+    """Return every trait that any of the pieces has."""
     return {trait for spec in specs for trait in spec.has}
 
 
 def needs(specs: Iterable[Spec]) -> set[str]:
+    """Return every trait that any of the pieces needs."""
     return {trait for spec in specs for trait in spec.needs}
 
 
 def in_order(specs: Iterable[Spec]) -> list[Spec]:
-    return sorted(
-        specs, key=lambda spec: (get_args(Slot).index(spec.slot), spec.last - spec.first, spec.name)
-    )
+    """Sort pieces into the order in which they are attached: by slot, then by priority, then by name."""
+    slots = get_args(Slot)
+    return sorted(specs, key=lambda spec: (slots.index(spec.slot), spec.last - spec.first, spec.name))
 
 
 def refuse_clashes(specs: Sequence[Spec]) -> None:
-    for clash in _clashes(specs):
-        raise _refusal(clash)
+    """Refuse two pieces in a slot that holds one, or a piece that has a trait which another bars."""
+    if clash := next(_clashes(specs), None):
+        raise UsageError("bad_combination", f"{clash} Drop one of the two.")
 
 
 def _clashes(specs: Sequence[Spec]) -> Iterator[str]:
+    """Yield an explanation of each clash between two of the pieces."""
     for spec, other in permutations(specs, 2):
+        clashes = [
+            f"{spec.name} cannot be combined with {other.name}: {reason}."
+            for trait, reason in spec.bars.items()
+            if trait in other.has
+        ]
         if spec.slot == other.slot and spec.slot in _SINGLE_SLOTS:
-            clash = f"{spec.name} and {other.name} are both a {spec.slot}, and a run has one"
-            yield clash + _origins([spec, other], specs)
-        for trait, reason in spec.bars.items():
-            if trait in other.has:
-                clash = f"{spec.name} cannot be combined with {other.name}: {reason}"
-                yield clash + _origins([spec, other], specs)
+            role = f"{spec.slot} ({_SINGLE_SLOTS[spec.slot]})"
+            clashes.insert(0, f"{spec.name} and {other.name} are both a {role}, and a run can have only one.")
+        yield from (clash + _origin(spec, specs) + _origin(other, specs) for clash in clashes)
 
 
-def _origins(pieces: Sequence[Spec], specs: Sequence[Spec]) -> str:
-    """The user may never have named a piece that another one brought."""
-    brought = [
-        f"{piece.name} comes with {spec.name}"
-        for piece in pieces
-        for spec in specs
-        if piece.name in spec.includes
-    ]
-    return f" ({', and '.join(brought)})" if brought else ""
+def _explain_unmet_need(spec: Spec, trait: str, specs: Sequence[Spec]) -> str:
+    """Return the refusal for a piece that needs a missing trait, naming the model, task or piece at fault."""
+    origin = "" if trait == spec.switched_on_by else _origin(spec, specs)
+    for other in specs:
+        provided, shortfall = _PROVIDERS.get(other.slot, ("", ""))
+        if trait == "layers" and "transformer" in other.has:
+            fault = f"{spec.name} cannot find the linear layers of {other.name} models"
+            return f"{fault}.{origin} Use --method full."
+        if trait in provided.split():
+            remedy = "Choose another --method" + (" or --model." if other.slot == "backbone" else ".")
+            return f"{spec.name} needs {TRAITS[trait]}, {shortfall.format(other.name)}.{origin} {remedy}"
+    return f"{spec.name} needs {TRAITS[trait]}.{origin} Add that, or choose another --method."
 
 
-def _refusal(reason: str) -> UsageError:
-    return UsageError("bad_combination", f"{reason}. `gluetune methods NAME` shows what a method needs.")
+def _origin(spec: Spec, specs: Sequence[Spec]) -> str:
+    """Return a sentence that says what brought a piece into the run, since the user may not have named it."""
+    if includers := [other.name for other in specs if spec.name in other.includes]:
+        return f" {spec.name} comes with {' and '.join(includers)}."
+    return f" {spec.name} comes with {TRAITS[spec.switched_on_by]}." if spec.switched_on_by else ""

@@ -1,4 +1,8 @@
-"""The declaration of one piece of a method."""
+"""`Spec`, the torch-free declaration of a method or of one piece of it.
+
+A run is made of pieces, such as `lora`, `head` and `adamw`, and each fills a slot. A piece declares the
+traits that it has, needs and bars, from which `recipes.resolve` decides what can be combined.
+"""
 
 import pkgutil
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -7,7 +11,9 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict
 
-#: In the order in which pieces are attached. The task and a transformer are there only for their traits.
+#: The role of a piece in a run, in the order in which pieces are attached. A `readout` turns outputs into
+#: answers, a `part` chooses what trains, a `term` adds to the loss, a `feed` samples batches, a `step` is the
+#: optimiser, a `course` is the training strategy, and a `shortcut` is a speed-up that a method may rule out.
 Slot = Literal[
     "task",
     "vectors",
@@ -22,19 +28,19 @@ Slot = Literal[
     "course",
     "shortcut",
 ]
-#: The slots whose parts prediction does not need.
+#: The slots whose pieces are attached only for training, and are not saved with the run.
 TRAINING_ONLY: tuple[Slot, ...] = ("schedule", "term")
 
 #: What a piece may have, need or bar, with the words that a refusal uses for it.
 TRAITS = {
     "gradients": "backpropagation",
     "updates": "a step that updates weights",
-    "measured_rate": "a step that measures its own default rate",
+    "measured_rate": "a step that measures its default learning rate",
     "trains": "weights to train",
     "frozen_backbone": "a frozen backbone",
-    "layers": "a model family whose layers gluetune can find",
+    "layers": "a model whose linear layers gluetune can find",
     "transformer": "a pretrained transformer",
-    "attention_scores": "a model family whose attention scores gluetune can reach, block by block",
+    "attention_scores": "a model whose attention scores gluetune can reach, such as BERT or Llama",
     "encoder": "an encoder that gluetune packs, such as BERT or RoBERTa",
     "words": "one of the small models over word vectors, such as --model cnn",
     "encoder_decoder": "an encoder-decoder",
@@ -84,21 +90,27 @@ Several = Annotated[tuple[_Item, ...], BeforeValidator(_split_commas)]
 
 
 class Options(BaseModel):
-    """A piece's own settings. `--set`, `--config` and `gluetune methods` all come from the fields."""
+    """The base class of a method's options. `--set`, `--config` and `gluetune methods` read its fields."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
 
 
 @dataclass(frozen=True)
 class Rate:
-    """A default learning rate: `base` for a model 768 wide, times `(768 / width) ** power`."""
+    """A default learning rate that scales with the hidden size, as `base * (768 / width) ** power`."""
 
     base: float
     power: float = 0.0
-    #: T5's weights are far larger than an encoder's, so it may need a rate of its own.
+    #: T5's weights are far larger than an encoder's, so it may need a separate rate.
     text_to_text: float | None = None
 
     def at(self, width: int, *, text_to_text: bool) -> float:
+        """Return the learning rate for a model, rounded to two significant digits.
+
+        Args:
+            width: The model's hidden size. The ratio `768 / width` is kept between 1/4 and 4.
+            text_to_text: Whether the model is of T5's kind.
+        """
         if text_to_text and self.text_to_text:
             return self.text_to_text
         ratio = min(max(_BASE_WIDTH / width, _WIDTH_RATIOS[0]), _WIDTH_RATIOS[1])
@@ -107,61 +119,71 @@ class Rate:
 
 @dataclass(frozen=True, kw_only=True)
 class Spec:
+    """Declares a method, or one piece of it: how to build it, its options, and what it combines with.
+
+    Only `name` and `slot` are required. Traits are the keys of `TRAITS`. Wherever a function is expected, the
+    string `module:name` may stand for it, so that the declaration does not import torch.
+    """
+
     name: str
     slot: Slot
     summary: str = ""
-    #: What makes the piece: a class, or `module:name` so that declaring it imports nothing heavy.
+    #: The class or function that builds the piece.
     build: str | Callable[..., Any] | None = None
     options: type[Options] = Options
     has: Collection[str] = ()
-    #: Traits that another piece must have.
+    #: Traits that the task, the model or another piece must have.
     needs: Collection[str] = ()
-    #: Traits that no other piece may have, each with the reason.
+    #: Traits that no other piece may have, each with the reason that the refusal gives.
     bars: Mapping[str, str] = field(default_factory=dict)
-    #: Pieces that this one is made of.
+    #: The names of pieces that always come with this one.
     includes: Sequence[str] = ()
-    #: Pieces that come with this one, each unless it would clash or lack what it needs.
+    #: The names of pieces that come with this one, unless they would clash or lack what they need.
     prefers: Sequence[str] = ()
     #: A trait of the run, such as `budget`, that adds this piece although `--method` does not name it.
     switched_on_by: str | None = None
-    #: By piece, the options that this one changes the defaults of.
+    #: New defaults for other pieces' options, as `{piece: {option: value}}`.
     settings: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    #: By trait, the defaults that this one's own options take where the run has it.
+    #: Other defaults for this piece's options in a run that has a trait, as `{trait: {option: value}}`.
     defaults_with: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     #: The values that these options have in a stored run that was trained before the option existed.
     stored_defaults: Mapping[str, Any] = field(default_factory=dict)
-    #: Is attached before the other pieces of its slot, because it changes what they build on. Among such
-    #: pieces, a higher number goes first.
+    #: Within a slot, pieces with a higher number are attached earlier, so that others build on their changes.
     first: int = 0
-    #: Is attached after the other pieces of its slot, because it depends on what they train.
+    #: Whether to attach it after the other pieces of its slot, because it depends on what they train.
     last: bool = False
     #: `check(options, config)` refuses what a model's configuration rules out, before its weights load.
     check: Callable[[Any, Any], None] | None = None
-    #: `settle(options)` gives those of its options that follow from a file, which a run must outlive.
+    #: `settle(options)` returns option values that it reads from a file, so that the run can outlive the
+    #: file.
     settle: str | Callable[[Any], Mapping[str, Any]] | None = None
-    #: A rate suits a part and a step together. Either may give it, under the other's name.
+    #: Default learning rates. A part lists them by the step's name, and a step by the part's.
     rates: Mapping[str, Rate] = field(default_factory=dict)
-    #: Multiplies the default rate. A step's applies to AdamW's rate, where neither it nor the part has one.
+    #: Multiplies the default learning rate. On a step it scales AdamW's rate, where `rates` gives none.
     rate_factor: float | None = None
-    #: A function, or its `module:name`, that trains what this method starts from. See `recipes.stages`.
+    #: `stages(options, runner)` trains the runs that this method starts from. See `recipes.stages`.
     stages: str | Callable[..., Any] | None = None
-    #: `rows(options, lab)` gives the training rows, with notes on them or more of them. Likewise.
+    #: `rows(options, runner)` returns the training examples, annotated or augmented. See `recipes.stages`.
     rows: str | Callable[..., Any] | None = None
-    #: The model that it runs on unless told: a small model's name, or `teacher` for the teacher's own.
+    #: `to_integers(part, model)` swaps in real int8 layers for ONNX, if the part trained on simulated ones.
+    to_integers: str | Callable[..., Any] | None = None
+    #: The default model: the name of a small model, or `teacher` for the model that the teacher is built on.
     model: str | None = None
-    #: For a step, how many of it a run makes unless told, where passes over the data are no guide.
+    #: For a step, the default number of steps, where a number of epochs would be no guide.
     steps: int | None = None
-    #: For a step without gradients, how many copies of the trained values it keeps.
+    #: For a zeroth-order step, how many copies of the trained weights it keeps in memory.
     copies: int = 0
-    #: `epochs(rows, classes)` gives the passes over the data that a run with this piece makes unless told.
+    #: `epochs(rows, classes)` returns the default number of epochs.
     epochs: Callable[[float, int], float] | None = None
     paper: str | None = None
 
     def make(self, *arguments: Any) -> Any:
+        """Build the piece by calling `build` with `arguments`, of which the first is its options."""
         if self.build is None:
             raise TypeError(f"{self.name} declares nothing to build")
         return imported(self.build)(*arguments)
 
 
 def imported(function: str | Callable[..., Any]) -> Callable[..., Any]:
+    """Return the function that a `module:name` string names. A callable is returned as it is."""
     return pkgutil.resolve_name(function) if isinstance(function, str) else function

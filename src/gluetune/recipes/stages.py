@@ -1,7 +1,8 @@
-"""What a method may ask for before it trains.
+"""The interface through which a method asks for work before its training starts.
 
-`Spec.stages` is a function from its options and a `StageRunner` to a `Start`.
-`Spec.rows` is one from the same arguments to the training rows.
+A stage is an ordinary run, such as the source prompt that SPoT starts from. `Spec.stages` is a function from
+a method's options and a `StageRunner` to a `Start`. `Spec.rows` is one from the same arguments to the
+training examples. Both results are cached.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
 
 
 class StagedOptions(Options):
+    """The options of every method that trains earlier stages before its final run."""
+
     source_steps: int | None = Field(None, ge=0)
     """Each earlier stage's steps. Unless given, as many as a run would take, and at most --steps."""
     source_epochs: float | None = Field(None, gt=0)
@@ -36,25 +39,25 @@ class StagedOptions(Options):
 
 @dataclass(frozen=True)
 class Source:
-    """Rows to learn from, or a finished run that has learned them."""
+    """Something to transfer from: a data set to train on, or a finished run that was trained on one."""
 
     name: str
-    #: Where the rows are, if that is known.
+    #: The task's name or the file's path, if it is known.
     address: str | None = None
     run: RunFolder | None = None
-    #: These are the rows of one of the final run's own tasks.
+    #: Whether this is one of the tasks that the final run trains on.
     is_target: bool = False
 
 
 @dataclass(frozen=True, eq=False)
 class Stage:
-    """One run that a method needs first."""
+    """A request for one run that must be trained before the method's final run."""
 
-    #: A part. The final run's readout comes with it, unless the stage reads text.
+    #: The name of the part to train. It gets the final run's readout, unless `kind` is `text`.
     method: str
     tasks: Sequence[Source]
     options: Mapping[str, Any] = field(default_factory=dict)
-    #: What the stage is given as its own --source.
+    #: The stages or runs that this stage gets as its --source.
     after: Sequence["Stage | Source"] = ()
     #: `source`: held-out rows choose its checkpoint. `early`: the first `steps` of a longer run.
     #: `trial`: trained as the final run would be, and scored on held-out training rows.
@@ -66,40 +69,52 @@ class Stage:
 
 @dataclass(frozen=True)
 class Start:
-    """What the final run begins with."""
+    """The result of a method's earlier stages, from which its final run starts."""
 
-    #: They reach `Part.prepare` as `Lesson.sources`.
+    #: The finished runs, which reach `Part.prepare` as `Lesson.sources`.
     runs: Sequence[RunFolder]
-    #: What they learned from, for the protocol and for the option `sources`.
+    #: The names of the data that they learned from, which the run records.
     names: Sequence[str]
-    #: Further options of the part, which are now settled.
+    #: Values that the stages decided for the part's options.
     options: Mapping[str, Any] = field(default_factory=dict)
 
 
 class StageRunner(Protocol):
-    #: The final run's.
+    """Gives a method the final run's data and teachers, and trains the earlier stages that it asks for."""
+
+    #: The final run's recipe.
     recipe: Recipe
-    #: Its own tasks, and their rows.
+    #: The final run's tasks, and in `targets` the same tasks as sources that a stage can train on.
     tasks: Sequence[Task]
     targets: Sequence[Source]
-    #: What --source names.
+    #: The sources that the user gave with --source.
     given: Sequence[Source]
     #: The final run's training rows.
     rows: Sequence[Example]
 
     def unlabelled(self, address: str) -> list[Example]:
-        """The rows of a file or a task, in the first task's shape, apart from any that will be scored."""
+        """Read a file or a task as unlabelled examples with the first task's fields.
+
+        Examples that the run will be scored on are left out.
+        """
 
     def taught(self, examples: Sequence[Example]) -> list[Prediction | None]:
-        """The teachers' answers, with None for the rows of a task that has no teacher."""
+        """Return the teachers' prediction for each example, or None where its task has no teacher."""
 
     def remembered(self, title: str, key: Any, make: Callable[[], Any]) -> Any:
-        """What `make` returns, as JSON, made once for this `key` and these training rows."""
+        """Return the result of `make()`, from the cache if it was computed before.
 
-    def load(self, run: RunFolder) -> "Model": ...
+        Args:
+            title: Names the work in the log and in the cache.
+            key: Everything that the result depends on, apart from the training examples.
+            make: Computes the result, which must be serialisable as JSON.
+        """
+
+    def load(self, run: RunFolder) -> "Model":
+        """Load the model of a finished run."""
 
     def source(self, spelled: str) -> Source:
-        """A task, a file or a run, as a user would name it."""
+        """Return the `Source` for a task, a file or a run, given as it would be to `--source`."""
 
     def train(self, needs: Sequence[Stage | Source]) -> list[RunFolder]:
-        """A finished run for each. Those that the cache lacks are announced together, and then trained."""
+        """Return a finished run for each of `needs`, after training those that are not in the cache."""

@@ -51,7 +51,7 @@ def stepper(model, recipe, micro_batch_size=None):
 @pytest.mark.parametrize(
     ("family", "method"),
     [
-        *((own, ROUTERS[at % 3]) for at, own in enumerate(FAMILIES) if own not in UNLISTED),
+        *((family, ROUTERS[at % 3]) for at, family in enumerate(FAMILIES) if family not in UNLISTED),
         ("gpt2", "lora+star"),
         ("llama", "lora+dynmoe"),
     ],
@@ -90,14 +90,16 @@ def test_each_expert_computes_its_own_tokens_and_no_others(tiny, method):
     assert sum(rows) == (weights.count_nonzero() if method == "dynmoe" else 4 * len(x)) < 8 * len(x)
     looped = [
         sum(
-            weight * expert(token, where) for weight, expert in zip(own, layer.experts, strict=True) if weight
+            weight * expert(token, where)
+            for weight, expert in zip(token_weights, layer.experts, strict=True)
+            if weight
         )
-        for token, own in zip(x, weights, strict=True)
+        for token, token_weights in zip(x, weights, strict=True)
     ]
     assert_close(y, torch.stack(looped))
 
     slot = next(slot for slot, column in enumerate(weights.T) if column.any() and not column.all())
-    others = copy.deepcopy([own.state_dict() for own in layer.experts])
+    others = copy.deepcopy([expert.state_dict() for expert in layer.experts])
     for parameter in layer.experts[slot].parameters():
         parameter.detach().add_(0.1)
     assert torch.equal((at_the_site(model)[1] != y).any(-1), weights[:, slot] != 0)
@@ -151,7 +153,7 @@ def test_the_basis_moves_once_a_step_however_the_step_is_computed(tiny, request_
         make_distinct(layer)
         before = copy.deepcopy(layer.router.state_dict())
         stepper(model, recipe, size)[1](Clock(0, 1))
-        assert not any(torch.equal(own, before[name]) for name, own in layer.router.state_dict().items())
+        assert not any(torch.equal(value, before[name]) for name, value in layer.router.state_dict().items())
         assert "star.main_0.router.basis" in model.saved().keys() - model.trained().keys()
         routers.append(layer.router)
     assert_close(*(router.basis for router in routers))
@@ -173,11 +175,11 @@ def test_an_added_expert_starts_afresh_and_learns_while_the_others_keep_their_mo
     slot = ("experts.0.", "vectors.0/", "thresholds.0/")
     assert (
         moments - step.state().keys()
-        == {name for name in moments if any(own in name for own in slot)}
+        == {name for name in moments if any(prefix in name for prefix in slot)}
         != set()
     )
     advance(Clock(4, 9, 4))
-    assert not any(torch.equal(own, weights[name]) for name, own in layer.experts[0].state_dict().items())
+    assert not any(torch.equal(value, weights[name]) for name, value in layer.experts[0].state_dict().items())
     assert layer.router.thresholds[0] != 0
 
 
@@ -185,7 +187,7 @@ def test_under_lora_experts_are_low_rank_updates_in_place_of_the_blocks_own(tiny
     options = {"lora": {"rank": 2, "sites": "query,ffn_in"}}
     model, _ = build(tiny("llama"), TASK, "cosine-moe+lora", options=options)
     (layer,) = model.parts["cosine-moe"].layers.values()
-    assert sum(own.numel() for own in layer.experts.parameters()) == 8 * 3 * 2 * (32 + 64)
+    assert sum(weight.numel() for weight in layer.experts.parameters()) == 8 * 3 * 2 * (32 + 64)
     assert list(model.parts["lora"].updates) == ["main_0_query", "main_1_query", "main_1_ffn_in"]
     assert not any(".mlp." in name for name in model.saved())
 

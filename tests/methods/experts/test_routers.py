@@ -67,7 +67,7 @@ def test_cosine_scale_starts_at_2_and_stops_at_100():
     assert first.abs().max().item() == pytest.approx(2)
     router.log_scale.fill_(10)
     assert_close(router.logits(x), 50 * first)
-    assert sum(own.numel() for own in router.parameters()) == 256 * (6 + 1 + 8) + 1
+    assert sum(weight.numel() for weight in router.parameters()) == 256 * (6 + 1 + 8) + 1
 
 
 def test_cosine_loss_is_the_sample_variation_of_importance_and_load():
@@ -105,14 +105,14 @@ def test_cosine_capacity_serves_first_choices_and_sure_tokens_first():
 
 def test_dynmoe_takes_the_plain_mean_and_trains_only_the_thresholds_that_fired():
     router, cosines = dynmoe(2, experts=3, pool=3), (0.5, 0.2, -0.1)
-    assign(router.vectors, [(own, math.sqrt(1 - own**2)) for own in cosines])
+    assign(router.vectors, [(cosine, math.sqrt(1 - cosine**2)) for cosine in cosines])
     assign(router.thresholds, (0, 0.3, -0.2))
     (weights,) = router(torch.tensor([[4.0, 0]])).weights
     assert weights.tolist() == [0.5, 0, 0.5]
     (weights @ torch.tensor([1.0, 2, 5])).backward()
     slope = math.exp(0.2) / (1 + math.exp(0.2)) ** 2
     # ∂y/∂g_e is (E_e − y) / k, because the count has a gradient too.
-    assert [own.grad.item() for own in router.thresholds] == pytest.approx([0.25, 0, -slope])
+    assert [threshold.grad.item() for threshold in router.thresholds] == pytest.approx([0.25, 0, -slope])
 
 
 def test_dynmoe_drops_an_unclaimed_token_in_training_and_gives_it_the_best_live_expert_otherwise():
@@ -187,10 +187,10 @@ def test_star_finds_the_uncentred_eigenvectors_in_order():
 @pytest.mark.parametrize("test_time", [False, True])
 def test_star_adapts_to_test_rows_only_if_asked_and_then_forgets_them(test_time):
     router, x = star(basis_rate=0.1, test_time=test_time).eval(), torch.randn(9, 6)
-    before = {name: own.clone() for name, own in router.state_dict().items()}
+    before = {name: value.clone() for name, value in router.state_dict().items()}
 
     def changed():
-        return [name for name, own in router.state_dict().items() if not torch.equal(own, before[name])]
+        return [name for name, value in router.state_dict().items() if not torch.equal(value, before[name])]
 
     with torch.no_grad(), router.predicting():
         first, second = router(x).weights, router(x).weights
@@ -202,8 +202,8 @@ def test_star_adapts_to_test_rows_only_if_asked_and_then_forgets_them(test_time)
 def test_star_blends_logits_and_each_ablation_removes_its_own_piece():
     x = torch.randn(9, 6)
     whole, no_r, no_gate, random = (
-        star(basis_rate=0.1, **own)
-        for own in ({}, {"mixing": False}, {"interpolation": False}, {"basis": "random"})
+        star(basis_rate=0.1, **ablation)
+        for ablation in ({}, {"mixing": False}, {"interpolation": False}, {"basis": "random"})
     )
     assert_close(whole.logits(x, whole.basis), (x @ whole.gate.T + x @ (whole.mixing @ whole.basis).T) / 2)
     assert_close(whole.mixing @ whole.mixing.T, torch.eye(3))
@@ -211,8 +211,8 @@ def test_star_blends_logits_and_each_ablation_removes_its_own_piece():
         router(x).weights.square().sum().backward()
         torch.optim.SGD(router.parameters(), 0.1).step()
         step(router, x)
-    share = no_r.blend.sigmoid()
-    assert_close(no_r.logits(x, no_r.basis), share * (x @ no_r.gate.T) + (1 - share) * (x @ no_r.basis.T))
+    blend = no_r.blend.sigmoid()
+    assert_close(no_r.logits(x, no_r.basis), blend * (x @ no_r.gate.T) + (1 - blend) * (x @ no_r.basis.T))
     assert_close(no_gate.logits(x, no_gate.basis), x @ (no_gate.mixing @ no_gate.basis).T)
     assert [name for name, _ in no_gate.named_parameters()] == ["mixing"]
     assert_close(random.basis @ random.basis.T, torch.eye(3))

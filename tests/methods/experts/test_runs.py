@@ -71,7 +71,7 @@ def test_a_collapsed_router_gets_a_warning(train):
 
     with runs.after_step(2, collapse):
         run = train(method="cosine-moe")
-    (warning,) = (own for own in runs.record(run)["warnings"] if own["code"] == "router_collapse")
+    (warning,) = (notice for notice in runs.record(run)["warnings"] if notice["code"] == "router_collapse")
     assert "layer 0 has collapsed: expert 5 gets 100%" in warning["message"]
 
 

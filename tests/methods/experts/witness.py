@@ -12,7 +12,7 @@ class WitnessOptions(Options):
 
 class Witness(Part):
     def after(self, model, clock, forget):
-        buffers = {name: own for name, own in model.named_buffers() if ".router." in name}
+        buffers = {name: buffer for name, buffer in model.named_buffers() if ".router." in name}
         save_file(
             buffers, f"{self.options.folder}/{clock.step}-{distributed.rank()}-of-{distributed.world_size()}"
         )

@@ -9,7 +9,7 @@ METHODS = {
     ),
     "hizoo": ("llama", {"lr": 3e-3, "steps": 50}),
     "conmezo": ("llama", {"lr": 2e-3, "steps": 50}),
-    "agzo": ("llama", {"lr": 4e-3, "steps": 120}),
+    "agzo": ("llama", {"lr": 4e-3, "steps": 50}),
     "fzoo": ("llama", {"lr": 0.03, "steps": 12}),
     "icl": ("gpt2", {}),
 }

@@ -1,4 +1,4 @@
-"""Students that learn from a teacher."""
+"""Knowledge distillation: students that learn from a teacher."""
 
 import math
 from typing import Any, Literal
@@ -27,7 +27,7 @@ class DistillOptions(Options):
     loss: Literal["kl", "logits"] = "kl"
     """T² times the KL divergence at that temperature, or the squared distance between logits."""
     copies: int = Field(0, ge=0)
-    """How many altered copies of each row the teacher also answers."""
+    """How many augmented copies of each row the teacher also answers."""
     unlabelled: str | None = None
     """A file or a task whose texts the teacher also answers."""
 
@@ -40,7 +40,7 @@ class TinyBertOptions(DistillOptions):
     temperature: float = Field(1.0, gt=0)
     """T, which divides both models' scores."""
     layers: float = Field(0.5, ge=0, lt=1)
-    """The share of the steps, from the first, in which only the layers are matched."""
+    """The fraction of the steps, from the first, in which only the layers are matched."""
     align: bool = True
     """Fit linear maps from the student's heads and states to the teacher's, so that any student can learn."""
 
@@ -56,11 +56,11 @@ class LayerCutOptions(Options):
 
 
 def kept_blocks(depth: int, count: int | None) -> list[int]:
-    """Evenly spaced, from the first to the last."""
+    """Return the indices of `count` evenly spaced blocks out of `depth`, or of half if `count` is None."""
     count = count or math.ceil(depth / 2)
     if count > depth:
-        raise UsageError("bad_option", f"layer-cut.layers is {count}, and the teacher has {depth} blocks.")
-    return [math.floor(place * (depth - 1) / max(1, count - 1) + 0.5) for place in range(count)]
+        raise UsageError("bad_option", f"layer-cut.layers is {count}, but the teacher has {depth} blocks.")
+    return [math.floor(index * (depth - 1) / max(1, count - 1) + 0.5) for index in range(count)]
 
 
 def _check_cut(options: LayerCutOptions, config: Any) -> None:
@@ -108,7 +108,7 @@ SPECS = (
         },
         includes=("distill", "state-cosine"),
         settings={"distill": {"hard": 2.0, "soft": 5.0}},
-        first=2,  # A cut drops all edits, so it comes even before a quantiser's.
+        first=2,  # Cutting removes other methods' hooks, so it comes even before quantisation.
         check=_check_cut,
         model="teacher",
         paper="https://arxiv.org/abs/1910.01108",

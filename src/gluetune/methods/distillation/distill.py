@@ -1,6 +1,8 @@
 """Distillation from soft targets (Hinton et al. 2015), or from logits (Tang et al. 2019)."""
 
-from collections.abc import Sequence
+import random
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from torch import Tensor
@@ -8,20 +10,61 @@ from torch import Tensor
 from gluetune.core.forward import Pass
 from gluetune.core.interfaces import Part
 from gluetune.core.model import Model
+from gluetune.core.seeds import derive
 from gluetune.methods.distillation import DistillOptions
-from gluetune.methods.distillation.augmentation import altered_copies
 from gluetune.recipes.stages import StageRunner
 from gluetune.tasks.task import Example, Prediction
 
+_DROPPED, _SWAPPED, _EXCERPTED, _LONGEST_EXCERPT = 0.1, 0.1, 0.25, 5
 
-def taught_rows(options: DistillOptions, lab: StageRunner) -> list[Example]:
-    """Each row with its teacher's answer. A row that has no label of its own takes the teacher's."""
-    further = altered_copies(lab.rows, options.copies, lab.recipe.data_seed)
-    further += lab.unlabelled(options.unlabelled) if options.unlabelled else []
-    answers = zip([*lab.rows, *further], [*lab.taught(lab.rows), *lab.taught(further)], strict=True)
+
+def augmented_copies(rows: Sequence[Example], copies: int, seed: int) -> list[Example]:
+    """Return up to `copies` new, unlabelled variants of each row, for the teacher to label.
+
+    Tang et al. (2019) mask words, and swap them within a part of speech. With no tagger and no mask token to
+    count on, a word is here dropped, or swapped for one that follows the same word elsewhere in the rows.
+    Rows with marked spans or with choices are not copied.
+    """
+    rows = [row for row in rows if copies and not (row.spans or row.choices)]
+    followers = defaultdict(list)
+    for words in (text.split() for row in rows for text in row.fields.values()):
+        for before, word in zip(["", *words], words, strict=False):
+            followers[before].append(word)
+    rng = random.Random(derive(seed, "copies"))
+    seen, made = {tuple(row.fields.values()) for row in rows}, []
+    for row in rows:
+        for copy in range(copies):
+            fields = {name: _augmented(text, followers, rng) for name, text in row.fields.items()}
+            if (texts := tuple(fields.values())) not in seen:
+                seen.add(texts)
+                made.append(replace(row, id=f"{row.id} copy {copy}", fields=fields, label=None, parse=None))
+    return made
+
+
+def _augmented(text: str, followers: Mapping[str, Sequence[str]], rng: random.Random) -> str:
+    """Drop or swap some of a text's words, and sometimes keep only a short excerpt."""
+    words, kept = text.split(), []
+    for before, word in zip(["", *words], words, strict=False):
+        if (chance := rng.random()) >= _DROPPED:
+            kept.append(rng.choice(followers[before]) if chance < _DROPPED + _SWAPPED else word)
+    if kept and rng.random() < _EXCERPTED:
+        size = rng.randint(1, min(len(kept), _LONGEST_EXCERPT))
+        start = rng.randint(0, len(kept) - size)
+        kept = kept[start : start + size]
+    return " ".join(kept) or text
+
+
+def taught_rows(options: DistillOptions, runner: StageRunner) -> list[Example]:
+    """Return the training rows and any extra ones, each with the teacher's prediction as a note.
+
+    An unlabelled row takes the teacher's label, or is left out if its task has no teacher.
+    """
+    extra = augmented_copies(runner.rows, options.copies, runner.recipe.data_seed)
+    extra += runner.unlabelled(options.unlabelled) if options.unlabelled else []
+    answers = [*runner.taught(runner.rows), *runner.taught(extra)]
     return [
         row if answer is None else _with_answer(row, answer)
-        for row, answer in answers
+        for row, answer in zip([*runner.rows, *extra], answers, strict=True)
         if answer or row.label is not None
     ]
 
@@ -32,35 +75,33 @@ def _with_answer(row: Example, answer: Prediction) -> Example:
 
 
 class Distill(Part):
-    """`hard · loss(label) + soft · T² · KL(teacher / T ‖ student / T)`.
+    """Adds the distillation loss, for a total of `hard · loss(label) + soft · T² · KL(teacher ‖ student)`.
 
-    The teacher's logits are those of its own predictions, matched by name, so its calibration carries over.
-    For one class per row they are centred on zero. A task with no teacher keeps its plain loss.
+    Both models' logits are divided by the temperature T. The teacher's are recovered from its predictions and
+    matched by class name, so its calibration carries over. For one class per row they are centred on zero. A
+    task with no teacher keeps its plain loss.
     """
 
     options: DistillOptions
 
     def weigh(self, model: Model, run: Pass) -> Tensor | float:
         rows = run.batch.examples
-        if not _taught(rows):
+        if not _has_teacher(rows):
             return 1.0
-        return self.options.hard and run.scores.new_tensor(
-            [self.options.hard * row.note("labelled") for row in rows]
-        )
+        hard = self.options.hard
+        return run.scores.new_tensor([hard * row.note("labelled") for row in rows]) if hard else 0.0
 
     def term(self, model: Model, run: Pass) -> Tensor | float:
         rows, answer, temperature = run.batch.examples, model.readout.answer, self.options.temperature
-        if not _taught(rows):
+        if not _has_teacher(rows):
             return 0.0
         target = answer.scores_for([row.note("taught") for row in rows], rows).to(run.scores)
         if self.options.loss == "logits":
             return self.options.soft * (run.scores - target).square().sum(-1)
-        return (
-            self.options.soft
-            * temperature**2
-            * answer.distance(run.scores / temperature, target / temperature)
-        )
+        divergence = answer.distance(run.scores / temperature, target / temperature)
+        return self.options.soft * temperature**2 * divergence
 
 
-def _taught(rows: Sequence[Example]) -> bool:
+def _has_teacher(rows: Sequence[Example]) -> bool:
+    """Return whether a batch's rows carry a teacher's predictions."""
     return rows[0].note("taught") is not None

@@ -9,12 +9,7 @@ from gluetune.core.forward import Pass, Site, widened
 from gluetune.core.interfaces import Lesson, Part
 from gluetune.core.model import Model
 from gluetune.methods.distillation import LayerCutOptions, StateCosineOptions, kept_blocks
-from gluetune.methods.distillation.following import (
-    record_in_training,
-    refusal,
-    same_pass,
-    teacher_of,
-)
+from gluetune.methods.distillation.teacher import bad_teacher, load_teacher, record_in_training, teacher_pass
 from gluetune.methods.transformer import transformer_of
 from gluetune.readouts.answers import Number
 from gluetune.readouts.head import Head
@@ -23,7 +18,7 @@ _LAST_STATES = Site("states")
 
 
 class LayerCut(Part):
-    """The student starts as the teacher's embeddings, head and kept blocks."""
+    """Makes a shallower student from the teacher's embeddings, its head and some of its blocks."""
 
     options: LayerCutOptions
 
@@ -34,45 +29,44 @@ class LayerCut(Part):
 
     @torch.no_grad()
     def prepare(self, model: Model, lesson: Lesson) -> None:
-        teacher = teacher_of(model, lesson, "layer-cut")
+        """Copy the teacher's weights into the student, after merging any adapters into them."""
+        teacher = load_teacher(model, lesson, "layer-cut")
         if not all(part.merge(teacher) for part in teacher.parts.values()):
-            raise refusal("layer-cut", "has parts that cannot be folded into its weights")
+            raise bad_teacher("layer-cut", "has parts that cannot be merged into its weights")
         ours, theirs = transformer_of(model), transformer_of(teacher)
         if ours.top != theirs.top:
-            raise refusal("layer-cut", "has another head.pooling than the student")
+            raise bad_teacher("layer-cut", "has another head.pooling than the student")
         if "layer-cut" in teacher.parts:
-            raise refusal("layer-cut", "was itself cut")
+            raise bad_teacher("layer-cut", "was itself cut")
         theirs.keep_blocks(self._kept)
         for name, weight in theirs.weights().items():
-            own = ours.weights()[name]
-            if not torch.equal(own.to(weight.dtype), weight):
-                own.data = widened(weight).clone()
+            parameter = ours.weights()[name]
+            if not torch.equal(parameter.to(weight.dtype), weight):
+                parameter.data = widened(weight).clone()
                 ours.altered.add(name)
         assert isinstance(model.readout, Head) and isinstance(teacher.readout, Head)
         answer, task = teacher.readout.answer, teacher.readout.task
         unscaled = isinstance(answer, Number) and (answer.centre, answer.unit) == (0, 1)
-        model.readout.continue_from(
-            replace(task, bounds=None) if unscaled else task, teacher.readout.state_dict(), ""
-        )
+        source_task = replace(task, bounds=None) if unscaled else task
+        model.readout.continue_from(source_task, teacher.readout.state_dict(), "")
 
 
 class StateCosine(Part):
-    """`1 − cos(h, h')` between the two models' last states, averaged over an example's tokens."""
+    """Adds the loss `1 − cos(h, h')` between the two models' last hidden states, averaged over tokens."""
 
     options: StateCosineOptions
 
     def prepare(self, model: Model, lesson: Lesson) -> None:
-        teacher = teacher_of(model, lesson, "state-cosine")
-        backbones = [transformer_of(own) for own in (model, teacher)]
-        if len({own.hf_model.config.hidden_size for own in backbones}) > 1:
-            raise refusal("state-cosine", "has another width than the student")
+        teacher = load_teacher(model, lesson, "state-cosine")
+        backbones = [transformer_of(model), transformer_of(teacher)]
+        if len({backbone.hf_model.config.hidden_size for backbone in backbones}) > 1:
+            raise bad_teacher("state-cosine", "has another width than the student")
         for backbone in backbones:
             backbone.watch_states(record_in_training)
-        self._teacher = [teacher]  # In a list, so that it is no part of the student.
+        self._teacher = [teacher]  # In a list, so that it is not registered as a submodule.
 
     def term(self, model: Model, run: Pass) -> Tensor:
-        ours, theirs = (
-            widened(own.recorded(_LAST_STATES)) for own in (run, same_pass(self._teacher[0], run))
-        )
-        apart = 1 - torch.cosine_similarity(ours, theirs)
-        return self.options.weight * run.batch.by_example(apart, run.batch.source.example_index)
+        states = widened(run.recorded(_LAST_STATES))
+        target = widened(teacher_pass(self._teacher[0], run).recorded(_LAST_STATES))
+        distance = 1 - torch.cosine_similarity(states, target)
+        return self.options.weight * run.batch.by_example(distance, run.batch.source.example_index)

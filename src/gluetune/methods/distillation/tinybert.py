@@ -13,23 +13,46 @@ from gluetune.core.interfaces import Lesson
 from gluetune.core.model import Model
 from gluetune.methods.distillation import TinyBertOptions
 from gluetune.methods.distillation.distill import Distill
-from gluetune.methods.distillation.following import (
-    record_in_training,
-    refusal,
-    same_pass,
-    teacher_of,
-)
-from gluetune.methods.distillation.regression import RidgeFit
+from gluetune.methods.distillation.teacher import bad_teacher, load_teacher, record_in_training, teacher_pass
 from gluetune.methods.transformer import transformer_of
 from gluetune.tasks.task import Example
 
 _ALIGNING_ROWS, _ALIGNING_TOKENS = 256, 4096
-#: A pass keeps the attention scores of every block in both models.
+#: This is small, because a pass keeps the attention scores of every block in both models.
 _TOKENS_PER_ALIGNING_PASS = 1024
+#: The ridge penalty, as a fraction of the inputs' mean variance.
+_PENALTY = 0.01
+
+
+class RidgeFit:
+    """Fits a linear layer by ridge regression, a batch at a time, in float64 on the CPU."""
+
+    def __init__(self, layer: nn.Linear) -> None:
+        self._layer = layer
+        size = layer.in_features + 1  # The last input is a constant, for the bias.
+        self._gram = torch.zeros(size, size, dtype=torch.float64)
+        self._moments = torch.zeros(size, layer.out_features, dtype=torch.float64)
+
+    def add(self, inputs: Tensor, targets: Tensor) -> None:
+        """Add `[n, in_features]` inputs and their `[n, out_features]` targets to the normal equations."""
+        inputs = nn.functional.pad(inputs.cpu().double(), (0, 1), value=1.0)
+        self._gram += inputs.T @ inputs
+        self._moments += inputs.T @ targets.cpu().double()
+
+    @torch.no_grad()
+    def solve(self) -> None:
+        """Solve the normal equations, and write the solution into the layer."""
+        count, sums = self._gram[-1, -1], self._gram[-1, :-1]
+        scatter = (self._gram.diagonal()[:-1] - sums.square() / count).mean()
+        penalty = torch.full_like(self._gram[0], _PENALTY * scatter.item() + 1e-6)
+        penalty[-1] = 0
+        solution = torch.linalg.solve(self._gram + penalty.diag(), self._moments).float()
+        self._layer.weight.copy_(solution[:-1].T)
+        self._layer.bias.copy_(solution[-1])
 
 
 class _Match(NamedTuple):
-    """The student's values at one place, which `mapping` should turn into the teacher's."""
+    """The student's and the teacher's values at one layer, and the learned map from one to the other."""
 
     mapping: nn.Module
     student: Tensor
@@ -39,20 +62,22 @@ class _Match(NamedTuple):
 
 
 def matched_depths(student: int, teacher: int) -> list[int]:
-    """The teacher's depth for each of the student's, from 0 for the embeddings."""
+    """Return the teacher's layer that each of the student's imitates. Layer 0 is the embeddings."""
     return [depth * teacher // student for depth in range(student + 1)]
 
 
 def _note_scores(inner: Layer, scores: Tensor, where: Where) -> Tensor:
+    """Keep a block's attention scores in the pass for the loss to read, if the batch has labels."""
     if where.run.batch.labelled:
         where.note(where.site, scores)
     return inner(scores)
 
 
 class TinyBert(Distill):
-    """Minimises `Σ_m MSE(A_m M_m, A'_m) + Σ_m MSE(H_m W, H'_m)` first, and then the loss of `distill`.
+    """Trains the student to match the teacher's attention and hidden states, and then its predictions.
 
-    A is the attention scores before softmax, and H the states. The paper's two stages are here two phases of
+    The first loss is `Σ_m MSE(A_m M_m, A'_m) + Σ_m MSE(H_m W, H'_m)`, where A is the attention scores before
+    softmax and H the states. The second is that of `distill`. The paper's two stages are here two phases of
     one run, under one falling rate. Each mean is over an example's real tokens, where the authors' includes
     padding.
 
@@ -65,29 +90,29 @@ class TinyBert(Distill):
     options: TinyBertOptions
 
     def prepare(self, model: Model, lesson: Lesson) -> None:
-        teacher = teacher_of(model, lesson, "tinybert")
-        ours, theirs = (transformer_of(own) for own in (model, teacher))
-        if ours.hf_model.config.num_attention_heads != theirs.hf_model.config.num_attention_heads:
-            raise refusal("tinybert", "has another number of attention heads than the student")
+        teacher = load_teacher(model, lesson, "tinybert")
+        ours, theirs = transformer_of(model), transformer_of(teacher)
+        config, teacher_config = ours.hf_model.config, theirs.hf_model.config
+        if (heads := config.num_attention_heads) != teacher_config.num_attention_heads:
+            raise bad_teacher("tinybert", "has another number of attention heads than the student")
         if theirs.depth < ours.depth:
-            raise refusal("tinybert", "has fewer blocks than the student")
+            raise bad_teacher("tinybert", "has fewer blocks than the student")
         for backbone in (ours, theirs):
             backbone.watch_blocks(record_in_training)
             for site in backbone.sites("scores"):
                 backbone.edit(site, _note_scores)
-        widths = (own.hf_model.config.hidden_size for own in (ours, theirs))
-        self.projection = nn.Linear(*widths).to(model.device)
-        heads = ours.hf_model.config.num_attention_heads
+        self.projection = nn.Linear(config.hidden_size, teacher_config.hidden_size).to(model.device)
         self.head_maps = nn.ModuleList(
             nn.Linear(heads, heads) if self.options.align else nn.Identity() for _ in range(ours.depth)
         ).to(model.device)
         self._depths = matched_depths(ours.depth, theirs.depth)
-        self._teacher = [teacher]  # In a list, so that it is no part of the student.
-        # The rehearsal that only looks for refusals comes before the teacher has answered any row.
+        self._teacher = [teacher]  # In a list, so that it is not registered as a submodule.
+        # No row has the teacher's prediction yet in the dry run that only checks the arguments.
         if self.options.align and (rows := [row for row in lesson.rows.examples if row.note("taught")]):
             self._align(model, rows)
 
     def _matching_layers(self, model: Model) -> bool:
+        """Return whether training is still in its first phase, which matches the layers."""
         return model.clock.step < self.options.layers * model.clock.total
 
     def weigh(self, model: Model, run: Pass) -> Tensor | float:
@@ -103,18 +128,16 @@ class TinyBert(Distill):
         return total
 
     def _matches(self, run: Pass) -> Iterator[_Match]:
-        tokens, taught = run.batch.source, same_pass(self._teacher[0], run)
-        for ours, theirs in enumerate(self._depths):
-            states = widened(run.recorded(Site("depth", ours)))
-            yield _Match(
-                self.projection, states, taught.recorded(Site("depth", theirs)), tokens.example_index
-            )
-            if ours:
-                (scores,), (target,) = (
-                    run.notes[Site("scores", ours - 1)],
-                    taught.notes[Site("scores", theirs - 1)],
-                )
-                yield _Match(self.head_maps[ours - 1], scores, target, tokens.pair_example_index)
+        """Run the teacher on the batch, and yield each layer's pair of states and of attention scores."""
+        tokens, taught = run.batch.source, teacher_pass(self._teacher[0], run)
+        for depth, teacher_depth in enumerate(self._depths):
+            states = widened(run.recorded(Site("depth", depth)))
+            target = taught.recorded(Site("depth", teacher_depth))
+            yield _Match(self.projection, states, target, tokens.example_index)
+            if depth:
+                (scores,) = run.notes[Site("scores", depth - 1)]
+                (target,) = taught.notes[Site("scores", teacher_depth - 1)]
+                yield _Match(self.head_maps[depth - 1], scores, target, tokens.pair_example_index)
 
     @torch.no_grad()
     def _align(self, model: Model, rows: Sequence[Example]) -> None:

@@ -1,6 +1,5 @@
-"""Feed-forward blocks that become mixtures of experts. The methods differ only in their routers."""
+"""Mixtures of experts in place of feed-forward networks. The methods differ only in their routers."""
 
-import pkgutil
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -12,7 +11,9 @@ from gluetune.methods.experts.options import (
     StarOptions,
     TopKOptions,
 )
-from gluetune.recipes.spec import Spec
+from gluetune.recipes.spec import Spec, imported
+
+_HERE = "gluetune.methods.experts"
 
 
 def router_spec(
@@ -24,14 +25,19 @@ def router_spec(
     keeps_state: bool = True,
     paper: str | None = None,
 ) -> Spec:
-    """The method that puts experts under `router`, a subclass of `Router` or its `module:name`.
+    """Return the declaration of a mixture-of-experts method with a given router, ready for `register`.
 
-    A router that learns by gradients alone may say that it keeps no state, which lets it be federated.
+    Args:
+        name: What `--method` calls it.
+        router: A subclass of `Router`, or its `module:name`.
+        summary: One line for `gluetune methods`.
+        options: The class of its options.
+        keeps_state: False if the router learns by gradients alone, which lets it be federated.
+        paper: The address of its paper.
     """
 
     def build(chosen: ExpertOptions) -> Any:
-        part = pkgutil.resolve_name("gluetune.methods.experts.part:Experts")
-        return part(chosen, pkgutil.resolve_name(router) if isinstance(router, str) else router)
+        return imported(f"{_HERE}.part:Experts")(chosen, imported(router))
 
     return Spec(
         name=name,
@@ -39,7 +45,7 @@ def router_spec(
         summary=summary,
         build=build,
         options=options,
-        has={"experts", "mixes_examples", *["data_state"] * keeps_state},
+        has={"experts", "mixes_examples"} | ({"data_state"} if keeps_state else set()),
         needs={"layers", "gradients"},
         bars={
             "experts": "a run has one router",
@@ -55,7 +61,7 @@ def router_spec(
 SPECS = (
     router_spec(
         "cosine-moe",
-        "gluetune.methods.experts.cosine:CosineRouter",
+        f"{_HERE}.cosine:CosineRouter",
         summary="Copy a feed-forward block into experts, and send each token to the nearest by cosine.",
         options=CosineOptions,
         keeps_state=False,
@@ -63,14 +69,14 @@ SPECS = (
     ),
     router_spec(
         "dynmoe",
-        "gluetune.methods.experts.dynmoe:DynMoeRouter",
+        f"{_HERE}.dynmoe:DynMoeRouter",
         summary="Experts that each fire above a threshold, and that are added and removed in training.",
         options=DynMoeOptions,
         paper="https://arxiv.org/abs/2405.14297",
     ),
     router_spec(
         "star",
-        "gluetune.methods.experts.star:StarRouter",
+        f"{_HERE}.star:StarRouter",
         summary="Experts routed by the tokens' principal subspace, blended with a linear gate.",
         options=StarOptions,
         paper="https://arxiv.org/abs/2606.08814",

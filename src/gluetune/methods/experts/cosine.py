@@ -14,9 +14,10 @@ _FIRST_SCALE, _LARGEST_SCALE = 2, 100
 
 
 class CosineRouter(Router):
-    """`ℓ_e = cos(Px + c, S_e) · exp(τ)`, with noise of deviation 1 / K in training.
+    """Routes a token to the experts that are nearest by cosine: `ℓ_e = cos(Px + c, S_e) · exp(τ)`.
 
-    The load term subtracts a logit from a probability. That is what the published figures come from.
+    In training, the logits get noise of deviation 1 / K. The load term subtracts a logit from a probability,
+    because the published figures come from code that does.
     """
 
     options: CosineOptions
@@ -47,13 +48,17 @@ class CosineRouter(Router):
 
 
 def squared_variation(values: Tensor) -> Tensor:
+    """Return the squared coefficient of variation, which is 0 when all experts are used equally."""
     return values.var() / (values.mean().square() + 1e-10)
 
 
-def _admitted(logits: Tensor, active: int, places: int) -> Tensor:
-    """Which choices find a place: first choices before second ones, and the surest tokens first."""
+def _admitted(logits: Tensor, active: int, capacity: int) -> Tensor:
+    """Return a `[n, experts]` mask of the routings that fit, if each expert takes `capacity` tokens.
+
+    First choices are served before second ones, and within each the most confident tokens first.
+    """
     probabilities, chosen = logits.softmax(-1).topk(active)
     order = probabilities[:, 0].argsort(descending=True, stable=True)
     queue = nn.functional.one_hot(chosen[order].T, logits.shape[1])  # [rank, token, expert]
-    served = queue.flatten(0, 1).cumsum(0).view_as(queue) <= places
+    served = queue.flatten(0, 1).cumsum(0).view_as(queue) <= capacity
     return (queue * served).sum(0)[order.argsort()]

@@ -12,10 +12,10 @@ from gluetune.methods.experts.router import Changes, Router, Routing, Totals
 
 
 class DynMoeRouter(Router):
-    """A token gets the plain mean of the live experts whose `cos(x, a_e)` passes their threshold `G_e`.
+    """Sends a token to every live expert whose `cos(x, a_e)` passes its threshold `G_e`, with equal weights.
 
-    Over the third quarter of each epoch it records who fired. Experts that never did are then removed,
-    and one is added for the tokens that nobody took. Each slot has parameters of its own, so that an
+    Over the third quarter of each epoch it records which experts fired. Those that never did are then
+    removed, and one is added for the tokens that none took. Each slot has separate parameters, so that an
     added one starts with no optimiser state, where the authors' inherits it.
     """
 
@@ -49,6 +49,7 @@ class DynMoeRouter(Router):
         return Routing(gates / (gates.sum(-1, keepdim=True) + ~fired.any(-1, keepdim=True)), totals)
 
     def loss(self, totals: Totals) -> Tensor:
+        """Return the paper's loss, which keeps the experts' vectors orthogonal and short."""
         vectors = torch.stack([*self.vectors])
         directions = normalize(vectors)
         overlaps = directions @ directions.T - torch.eye(len(vectors)).to(vectors)
@@ -66,6 +67,7 @@ class DynMoeRouter(Router):
         return self._adapt(forget) if step == last and (self.usage.any() or self.unrouted) else None
 
     def _adapt(self, forget: Callable[[nn.Parameter], None]) -> Changes:
+        """Remove the unused experts, and add one that points at the mean of the unrouted tokens."""
         removed = _slots(self.live & (self.usage == 0))
         self.live[removed] = False
         added = _slots(~self.live)[:1] if self.unrouted else []

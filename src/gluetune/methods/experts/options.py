@@ -1,4 +1,4 @@
-"""Which blocks become experts, and each router's settings."""
+"""The options of the mixture-of-experts methods: which blocks to convert, and each router's settings."""
 
 from typing import Annotated, Any, Literal
 
@@ -15,6 +15,8 @@ Layers = Annotated[
 
 
 class ExpertOptions(Options):
+    """The options that every mixture-of-experts method has."""
+
     layers: Layers = ()
     """The blocks to convert, counted from 0. Unless given, 10, or the second to last of fewer than 12."""
     decoder_layers: Layers = ()
@@ -24,7 +26,7 @@ class ExpertOptions(Options):
     dropout: float = Field(0.1, ge=0, lt=1)
     """Inside each expert, before the activation."""
     auxiliary: float = Field(0.01, ge=0)
-    """The weight of the router's own loss, if it has one."""
+    """The weight of the router's auxiliary loss, if it has one."""
     divide_bias: bool = False
     """Start each expert's last bias at a fraction of the dense one, as the authors' code does."""
 
@@ -35,31 +37,31 @@ class ExpertOptions(Options):
 
     @property
     def most_active(self) -> int:
+        """The most experts that one token can be sent to."""
         return self.slots
 
     def converted(self, depth: int) -> list[tuple[int, str]]:
-        """Each converted block's layer and stack, where the main stack has `depth` blocks."""
+        """Return the layer and stack of each block to convert, where the main stack has `depth` blocks."""
         named = {"main": self.layers, "decoder": self.decoder_layers}
         usual = _PAPERS_LAYER if depth >= _PAPERS_FEWEST_LAYERS else max(depth - 2, 0)
-        blocks = [(layer, stack) for stack, own in named.items() for layer in sorted(set(own))]
+        blocks = [(layer, stack) for stack, layers in named.items() for layer in sorted(set(layers))]
         return blocks or [(usual, "main")]
 
     def check(self, config: Any, *, name: str) -> None:
-        """Refuse what the options rule out together, or the model's `config` does."""
+        """Refuse options that contradict each other or the model's `config`. `name` is the method's."""
         if self.decoder_layers and not config.is_encoder_decoder:
-            raise _refusal(
-                f"{name}.decoder_layers needs an encoder-decoder, which a {config.model_type} model is not. "
-                f"Use {name}.layers."
-            )
+            fault = f"needs an encoder-decoder, which a {config.model_type} model is not"
+            raise _refusal(f"{name}.decoder_layers {fault}. Use {name}.layers.")
         decoder_depth = getattr(config, "num_decoder_layers", None) or getattr(config, "decoder_layers", 0)
         for key, depth in {"layers": config.num_hidden_layers, "decoder_layers": decoder_depth}.items():
             if (last := max(getattr(self, key), default=-1)) >= depth:
-                raise _refusal(
-                    f"{name}.{key} names {last}, and this model has 0 to {depth - 1}. Pick among those."
-                )
+                fault = f"names {last}, and this model has 0 to {depth - 1}"
+                raise _refusal(f"{name}.{key} {fault}. Pick among those blocks.")
 
 
 class TopKOptions(ExpertOptions):
+    """The options of a router that sends each token to a fixed number of experts."""
+
     active: int = Field(4, ge=1)
     """How many experts fire for each token."""
 
@@ -69,16 +71,14 @@ class TopKOptions(ExpertOptions):
 
     def check(self, config: Any, *, name: str) -> None:
         if self.active > self.experts:
-            raise _refusal(
-                f"{name}.active is {self.active}, and there are only {self.experts} experts to fire. "
-                f"Lower it, or raise {name}.experts."
-            )
+            fault = f"is {self.active}, and there are only {self.experts} experts to fire"
+            raise _refusal(f"{name}.active {fault}. Lower it, or raise {name}.experts.")
         super().check(config, name=name)
 
 
 class CosineOptions(TopKOptions):
     capacity: float | None = Field(None, ge=1)
-    """Limits an expert to this multiple of an even share (the authors' 1.5), so that batches matter."""
+    """Caps an expert at this multiple of an even load (the authors' 1.5). Rows then affect each other."""
 
 
 class DynMoeOptions(ExpertOptions):
@@ -91,10 +91,8 @@ class DynMoeOptions(ExpertOptions):
 
     def check(self, config: Any, *, name: str) -> None:
         if self.experts > self.pool:
-            raise _refusal(
-                f"{name}.experts is {self.experts}, and the pool holds {self.pool}. "
-                f"Lower it, or raise {name}.pool."
-            )
+            fault = f"is {self.experts}, and the pool holds {self.pool}"
+            raise _refusal(f"{name}.experts {fault}. Lower it, or raise {name}.pool.")
         _check_directions(self.pool, f"{name}.pool", config)
         super().check(config, name=name)
 
@@ -121,11 +119,10 @@ class StarOptions(TopKOptions):
 
 
 def _check_directions(count: int, option: str, config: Any) -> None:
+    """Refuse more experts than the model has dimensions, for a router with one direction for each."""
     if count > config.hidden_size:
-        raise _refusal(
-            f"{option} is {count}, and each needs its own direction among this model's {config.hidden_size}. "
-            "Lower it."
-        )
+        fault = f"each expert needs its own direction among this model's {config.hidden_size} dimensions"
+        raise _refusal(f"{option} is {count}, and {fault}. Lower it.")
 
 
 def _refusal(message: str) -> UsageError:

@@ -1,4 +1,4 @@
-"""Converting a model's blocks into experts, and saying how they were used."""
+"""Converting a model's feed-forward networks into mixtures of experts, and reporting how they were used."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -11,8 +11,7 @@ from gluetune.core.forward import Clock, Pass, Site
 from gluetune.core.interfaces import Findings, Lesson, Part, Projection
 from gluetune.core.model import Model
 from gluetune.messages import Notice
-from gluetune.methods.experts.kinds import Copy, LowRank
-from gluetune.methods.experts.layer import ExpertLayer
+from gluetune.methods.experts.layer import ExpertLayer, FullExpert, LoraExpert
 from gluetune.methods.experts.options import ExpertOptions
 from gluetune.methods.experts.router import Router
 from gluetune.methods.peft import LoraOptions
@@ -20,23 +19,26 @@ from gluetune.methods.peft.lora import Lora
 from gluetune.methods.survey import survey
 from gluetune.runs.record import Json
 
-#: The share of all routing weight past which one expert does the layer's work alone.
+#: A router has collapsed if one expert gets more than this fraction of all routing weight.
 _COLLAPSE = 0.9
 
 
 class Experts(Part):
-    """The recipe of Qiu et al. (2024): every expert starts as the block's whole feed-forward network."""
+    """Turns chosen blocks into mixtures of experts, each of which starts as the block's feed-forward network.
+
+    This is the recipe of Qiu et al. (2024). The methods that use it differ only in their routers.
+    """
 
     options: ExpertOptions
 
     def __init__(self, options: ExpertOptions, router: Callable[[ExpertOptions, int], Router]) -> None:
         super().__init__(options)
         self._router = router
-        #: By block, as `10` or `decoder 4`.
+        #: By the block's name, such as `10` or `decoder 4`.
         self.layers: dict[str, ExpertLayer] = {}
         self._dense: dict[str, FeedForward] = {}
         self._last_step: Json = {}
-        self._survey: Json = {}
+        self._usage: Json = {}
 
     def attach(self, model: Model) -> None:
         sites = model.backbone.sites("ffn")
@@ -53,26 +55,28 @@ class Experts(Part):
                 model.backbone.skips_unread_tokens = False
 
     def _experts(self, model: Model, dense: FeedForward) -> Sequence[nn.Module]:
-        """They take over whatever training the network had, which would now reach nothing."""
+        """Return the experts for one block: full copies if its network was trainable, or else LoRA experts.
+
+        They take over the training of that network, whose own weights or updates no longer affect the output.
+        """
         slots, dropout = range(self.options.slots), self.options.dropout
         if all(parameter.requires_grad for parameter in dense.parameters()):
             dense.requires_grad_(False)
-            return [Copy(dense, dropout) for _ in slots]
+            return [FullExpert(dense, dropout) for _ in slots]
         if not isinstance(lora := model.parts.get("lora"), Lora):
-            return [LowRank(dense, dropout, LoraOptions()) for _ in slots]
-        experts = [LowRank(dense, dropout, lora.options) for _ in slots]
-        lora.set_example_index(
-            [*dense.layers.values()], (own for each in experts for own in each.updates.values())
-        )
+            return [LoraExpert(dense, dropout, LoraOptions()) for _ in slots]
+        experts = [LoraExpert(dense, dropout, lora.options) for _ in slots]
+        updates = [update for expert in experts for update in expert.updates.values()]
+        lora.set_example_index([*dense.layers.values()], updates)
         return experts
 
     @torch.no_grad()
     def prepare(self, model: Model, lesson: Lesson) -> None:
-        """A warm start from a dense run changed the network after it was copied, so copy it again."""
+        """Copy the dense network into untrained experts again, since a warm start may have changed it."""
         weights = model.backbone.weights()
         altered = {weights[name] for name in model.backbone.altered}
         for name, layer in self.layers.items():
-            copies = [expert for expert in layer.experts if isinstance(expert, Copy)]
+            copies = [expert for expert in layer.experts if isinstance(expert, FullExpert)]
             if all(copy.is_like(copies[0]) for copy in copies[1:]):  # Trained ones would differ.
                 for copy in copies:
                     for ours, theirs in zip(copy.parameters(), self._dense[name].parameters(), strict=True):
@@ -98,9 +102,9 @@ class Experts(Part):
 
     @torch.no_grad()
     def finish(self, model: Model, lesson: Lesson) -> None:
-        """See how the model that is kept routes a sample of the training rows."""
+        """Measure how the final model routes a sample of the training rows."""
         runs = list(survey(model, lesson.rows.examples))
-        self._survey = {
+        self._usage = {
             name: {
                 "live": layer.router.live_slots(),
                 "load": (totals["load"] / totals["tokens"]).tolist(),
@@ -111,16 +115,18 @@ class Experts(Part):
         }
 
     def report(self, model: Model, findings: Findings) -> None:
-        findings.figures["experts"] = self._survey
-        for name, found in self._survey.items():
-            if (share := max(found["weight"])) > _COLLAPSE:
+        """Record each layer's use of its experts, and warn of a router that has collapsed onto one."""
+        findings.figures["experts"] = self._usage
+        for name, found in self._usage.items():
+            if (largest := max(found["weight"])) > _COLLAPSE:
                 message = (
-                    f"The router of layer {name} has collapsed: expert {found['weight'].index(share)} gets "
-                    f"{share:.0%} of the weight, so the others do next to nothing. "
+                    f"The router of layer {name} has collapsed: expert {found['weight'].index(largest)} gets "
+                    f"{largest:.0%} of the weight, so the others do next to nothing. "
                     "Try a lower --lr, another layer, or a router whose loss balances the load."
                 )
                 findings.warnings.append(Notice("router_collapse", message))
 
     def state(self) -> dict[str, Tensor]:
+        """Return the routers' non-persistent buffers, which a checkpoint needs and the saved run does not."""
         saved = self.state_dict()
         return {name: buffer for name, buffer in self.named_buffers() if name not in saved}

@@ -13,7 +13,10 @@ from gluetune.methods.experts.router import Router, Routing, Totals, top_k
 
 
 class StarRouter(Router):
-    """`ℓ = σ(α) W x + (1 − σ(α)) R V x`, where V follows the tokens' leading directions with no gradient.
+    """Routes by the tokens' principal components, blended with a linear gate.
+
+    The logits are `ℓ = σ(α) W x + (1 − σ(α)) R V x`, where the basis V follows the components by a Hebbian
+    rule, with no gradient.
 
     In training, tokens are routed by V as they themselves would update it. The update that lasts is made
     once per step from all its tokens, so it is the same however micro-batches and processes divide them.
@@ -56,6 +59,7 @@ class StarRouter(Router):
 
     @contextmanager
     def predicting(self) -> Iterator[None]:
+        """Let the basis adapt to the predicted rows if `test_time` is set, and restore it afterwards."""
         trained, self._adapting = self.basis.clone(), self.options.test_time
         try:
             yield
@@ -64,7 +68,10 @@ class StarRouter(Router):
             self.basis.copy_(trained)
 
     def _updated(self, products: Tensor, tokens: int) -> Tensor:
-        """The Generalized Hebbian Algorithm. With `Y = X Vᵀ`, `YᵀX` and `YᵀY` both follow from `XᵀX`."""
+        """Return the basis V after Generalized Hebbian updates on the tokens X, given `products = XᵀX`.
+
+        With `Y = X Vᵀ`, the rule needs `YᵀX` and `YᵀY`, which both follow from that.
+        """
         basis = self.basis
         for _ in range(self.options.iterations if tokens else 0):
             pull = basis @ products / tokens

@@ -1,4 +1,4 @@
-"""Federation, and the methods that were designed for it. Each also trains centrally, and privately."""
+"""Federated averaging (FedAvg), and methods designed for it. Each also trains centrally, and privately."""
 
 from typing import Literal
 
@@ -9,15 +9,15 @@ from gluetune.recipes.spec import Options, Rate, Spec
 
 class FederationOptions(Options):
     split: Literal["even", "dirichlet"] = "even"
-    """How a simulation deals the rows: equal random parts, or each class by shares from a Dirichlet."""
+    """How a simulation splits the rows: equally at random, or each class in proportions from a Dirichlet."""
     concentration: float = Field(0.5, gt=0)
     """The Dirichlet's β. The lower, the more the clients' labels and sizes differ."""
     share: float = Field(1.0, gt=0, le=1)
-    """The share of the clients that is drawn for each round."""
+    """The fraction of the clients that is drawn for each round."""
     weighting: Literal["size", "even"] = "size"
     """Whether an upload counts by its client's rows, or the same as every other."""
     quorum: float = Field(0.5, gt=0, le=1)
-    """The share of a round's clients that must reply, or the run stops."""
+    """The fraction of a round's clients that must reply, or the run stops."""
 
 
 class LaLoraOptions(Options):
@@ -41,8 +41,8 @@ SPECS = (
         switched_on_by="clients",
         needs={"clients", "updates"},
         bars={
-            "data_state": "only weights are averaged, and it learns more than those from the rows",
-            "part_state": "only weights are averaged, and it keeps more than those",
+            "data_state": "only weights are averaged, and it also learns other state from the rows",
+            "part_state": "only weights are averaged, and it also keeps other state",
             "several_tasks": "the clients share one task",
         },
         paper="https://arxiv.org/abs/1602.05629",

@@ -1,5 +1,7 @@
-"""Which of LoRA's two factors trains when. The mean of products BA is not the product of their means,
-unless one factor is the same on every client."""
+"""Federated variants of LoRA, which train only one of its two factors at a time.
+
+Averaging the clients' A and B does not average their products BA, unless one factor is the same on all.
+"""
 
 from typing import Literal, cast
 
@@ -19,13 +21,16 @@ def _factors(model: Model, name: Literal["a", "b"]) -> list[nn.Parameter]:
     return cast(Lora, model.parts["lora"]).factors(name)
 
 
-def _resting(model: Model, turn: int) -> list[nn.Parameter]:
-    """B goes first, since A has no gradient while B is zero."""
+def _frozen_factors(model: Model, turn: int) -> list[nn.Parameter]:
+    """Return the factors that do not train in this turn. B trains first: while it is 0, A has no gradient."""
     return _factors(model, "b" if turn % 2 else "a")
 
 
 class FfaLora(Part):
-    """FFA-LoRA (Sun et al. 2024). A keeps LoRA's uniform start, which their ablation finds no different."""
+    """FFA-LoRA (Sun et al. 2024), which freezes LoRA's A and trains only B.
+
+    A keeps LoRA's uniform initialisation, which the paper's ablation finds no different from theirs.
+    """
 
     def attach(self, model: Model) -> None:
         for factor in _factors(model, "a"):
@@ -33,22 +38,26 @@ class FfaLora(Part):
 
 
 class RoLora(Part):
-    """RoLoRA (Chen et al. 2025). The turn is the server's round, so a client that missed one agrees."""
+    """RoLoRA (Chen et al. 2025), which trains LoRA's B and A in alternate rounds.
+
+    The server's round number decides, so a client that missed a round still trains the right factor.
+    """
 
     def inactive_parameters(self, model: Model, clock: Clock) -> list[nn.Parameter]:
-        return _resting(model, clock.round)
+        return _frozen_factors(model, clock.round)
 
 
 class LaLora(Part):
-    """LA-LoRA (2026). The filter runs along the features, after any noise, and never on the head.
+    """LA-LoRA (2026), which trains LoRA's B and A in alternate steps, and low-pass filters their gradients.
 
-    The clipping bound is fixed. The paper takes a median of gradient norms, which is itself private.
+    The filter runs along the features, after any noise, and never on the head. The clipping bound is fixed,
+    where the paper takes a median of gradient norms, which is itself private.
     """
 
     options: LaLoraOptions
 
     def inactive_parameters(self, model: Model, clock: Clock) -> list[nn.Parameter]:
-        return _resting(model, clock.local_step)
+        return _frozen_factors(model, clock.local_step)
 
     def transform_gradients(self, model: Model) -> None:
         for factors, axis in ((_factors(model, "a"), 1), (_factors(model, "b"), 0)):
@@ -58,7 +67,7 @@ class LaLora(Part):
 
 
 def smoothed(values: Tensor, axis: int) -> Tensor:
-    """The binomial filter, with each edge mirrored so that constants stay as they are."""
+    """Apply a five-tap binomial filter along `axis`, with mirrored edges so that constants stay constant."""
     length = values.shape[axis]
     edges = values.narrow(axis, 0, 2).flip(axis), values.narrow(axis, length - 2, 2).flip(axis)
     padded = torch.cat([edges[0], values, edges[1]], axis)

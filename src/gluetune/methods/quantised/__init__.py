@@ -1,6 +1,7 @@
-"""Training with rounded weights and activations. The integers are simulated, so training is no faster."""
+"""Quantisation-aware training. The integers are simulated, so training is no faster."""
 
-from typing import Annotated, Any, Literal
+from functools import partial
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -19,11 +20,11 @@ class VectorwiseOptions(Options):
 
 class QBertOptions(StagedOptions):
     bits: Several[Annotated[int, Field(ge=1, le=8)]] = Field((2, 4), min_length=2, max_length=2)
-    """The weights' width in the less sensitive half of the blocks, and in the other."""
+    """The bits per weight in the less sensitive half of the blocks, and in the other."""
     groups: int = Field(128, ge=1)
-    """How many groups of a layer's outputs each have their own range."""
+    """How many groups of a layer's outputs each have a separate range."""
     sample: float = Field(0.1, gt=0, le=1)
-    """The share of the rows on which sensitivity is measured, in at most ten batches."""
+    """The fraction of the rows on which sensitivity is measured, in at most ten batches."""
 
 
 class PsqOptions(Options):
@@ -36,49 +37,40 @@ _CUT = (
     "one starts from a fine-tuned run and the other from its teacher. Cut first, export that run with "
     "--format transformers, and give the export as --model"
 )
-_QUANTISER: dict[str, Any] = {"slot": "part", "needs": {"layers", "gradients"}, "first": 1}
 _WITH_RANGES = {"quantised", "data_state"}
+_quantiser = partial(Spec, slot="part", has=_WITH_RANGES, needs={"layers", "gradients"}, bars=_BARS, first=1)
 
 SPECS = (
-    Spec(
+    _quantiser(
         name="int8-vectorwise",
         summary="Eight bits, with a scale for each token and for each row of weights.",
         build=f"{_HERE}.vectorwise:Vectorwise",
         options=VectorwiseOptions,
         has={"quantised"},
         paper="https://arxiv.org/abs/2208.07339",
-        bars=_BARS,
-        **_QUANTISER,
     ),
-    Spec(
+    _quantiser(
         name="q8bert",
         summary="Eight bits, with one scale per tensor. It exports to ONNX with real integer products.",
         build=f"{_HERE}.q8bert:Q8Bert",
-        has=_WITH_RANGES,
+        to_integers=f"{_HERE}.q8bert:to_integers",
         paper="https://arxiv.org/abs/1910.06188",
-        bars=_BARS,
-        **_QUANTISER,
     ),
-    Spec(
+    _quantiser(
         name="q-bert",
         summary="Two or four bits per weight, by how sharply the loss curves in each block.",
         build=f"{_HERE}.q_bert:QBert",
         stages=f"{_HERE}.q_bert:fine_tuned",
         options=QBertOptions,
-        has=_WITH_RANGES,
         includes=("full",),
         paper="https://arxiv.org/abs/1909.05840",
         bars=_BARS | {"cut": _CUT},
-        **_QUANTISER,
     ),
-    Spec(
+    _quantiser(
         name="psq",
         summary="Eight bits in the backward pass too, with a range per row and random rounding.",
         build=f"{_HERE}.psq:Psq",
         options=PsqOptions,
-        has=_WITH_RANGES,
         paper="https://arxiv.org/abs/2010.14298",
-        bars=_BARS,
-        **_QUANTISER,
     ),
 )

@@ -10,24 +10,30 @@ from gluetune.core.batch import on
 from gluetune.core.forward import Where, widened
 from gluetune.core.seeds import derive
 from gluetune.methods.quantised import PsqOptions
-from gluetune.methods.quantised.base import AffineQuantiser
-from gluetune.methods.quantised.rounding import affine
+from gluetune.methods.quantised.fake_quant import AffineQuantiser, affine
 
 
 def per_sample(gradient: Tensor, example: Tensor, bits: int, seed: int) -> Tensor:
-    """Each example's rows within that example's own range, rounded at random so that the mean is right."""
+    """Quantise a gradient with one range for each example, and with stochastic rounding.
+
+    Args:
+        gradient: The gradient at a layer's output, `[tokens, width]`.
+        example: The index of each token's example, `[tokens]`, counted from 0.
+        bits: The bits to round to.
+        seed: Seeds the rounding.
+    """
     wide = widened(gradient)
     low, high = (
-        own.new_zeros(len(wide)).scatter_reduce(0, example, own, how, include_self=False)[example, None]
-        for own, how in zip(wide.aminmax(dim=1), ("amin", "amax"), strict=True)
+        wide.new_zeros(len(wide)).scatter_reduce(0, example, ends, how, include_self=False)[example, None]
+        for ends, how in zip(wide.aminmax(dim=1), ("amin", "amax"), strict=True)
     )
-    draws = torch.Generator(wide.device).manual_seed(seed)
-    jitter = torch.rand(wide.shape, generator=draws, device=wide.device).sub_(0.5)
+    generator = torch.Generator(wide.device).manual_seed(seed)
+    jitter = torch.rand(wide.shape, generator=generator, device=wide.device).sub_(0.5)
     return affine(wide, low, high, bits, jitter).to(gradient.dtype)
 
 
 class Psq(AffineQuantiser):
-    """Eight bits per tensor going forward. Going back, the gradient of each layer's output is quantised."""
+    """Quantises the forward pass to eight bits, and in the backward pass each layer's output gradient."""
 
     options: PsqOptions
 

@@ -16,60 +16,62 @@ from gluetune.core.interfaces import Findings, Lesson
 from gluetune.core.model import Model
 from gluetune.errors import UsageError
 from gluetune.methods.quantised import QBertOptions
-from gluetune.methods.quantised.base import AffineQuantiser
-from gluetune.methods.quantised.rounding import affine
+from gluetune.methods.quantised.fake_quant import AffineQuantiser, affine
 from gluetune.progress import progress
 from gluetune.recipes.stages import Stage, StageRunner, Start
 from gluetune.runs.record import Record
 
-_BATCH, _MOST_BATCHES, _MOST_ITERATIONS, _SETTLED = 16, 10, 10, 0.05
+_BATCH, _MOST_BATCHES, _MOST_ITERATIONS, _TOLERANCE = 16, 10, 10, 0.05
 
 
-def fine_tuned(options: QBertOptions, lab: StageRunner) -> Start:
-    """What is measured and then quantised: a run on the same rows, or the one that --source names."""
-    if len(lab.given) > 1 or not all(own.run and _is_plain_twin(own.run.read(), lab) for own in lab.given):
+def fine_tuned(options: QBertOptions, runner: StageRunner) -> Start:
+    """Return the fully fine-tuned run that Q-BERT starts from: the one in `--source`, or else a new one."""
+    given = runner.given
+    if len(given) > 1 or not all(each.run and _is_compatible(each.run.read(), runner) for each in given):
         raise UsageError(
             "bad_source",
             "q-bert starts from one run of --method full, with this run's readout and its classes in the "
             "same order. Give that, or drop --source.",
         )
-    return Start(lab.train(lab.given or [Stage("full", lab.targets)]), [own.name for own in lab.given])
+    return Start(runner.train(given or [Stage("full", runner.targets)]), [source.name for source in given])
 
 
-def _is_plain_twin(source: Record, lab: StageRunner) -> bool:
-    """Its weights are taken over by name, so each must mean there what it means here."""
+def _is_compatible(source: Record, runner: StageRunner) -> bool:
+    """Return whether `source` is a run of `full` with this run's readout and labels, so its weights fit."""
     pieces = source.recipe["pieces"]
     ours, theirs = (
         [(task.kind, task.classes, task.bounds) for task in tasks]
-        for tasks in (lab.tasks, [own.task for own in source.learned])
+        for tasks in (runner.tasks, [learned.task for learned in source.learned])
     )
-    same_readout = pieces["readout"] == lab.recipe.pieces["readout"]
+    same_readout = pieces["readout"] == runner.recipe.pieces["readout"]
     return list(pieces.get("part", ())) == ["full"] and same_readout and ours == theirs
 
 
 def top_eigenvalue(loss: Callable[[], Tensor], weights: Sequence[Tensor]) -> float:
-    """That of largest magnitude in the Hessian of `loss`, by power iteration."""
-    slopes = torch.autograd.grad(loss(), weights, create_graph=True)
-    direction, value = [torch.randn(own.shape).to(own) for own in weights], math.inf
+    """Return the dominant eigenvalue of the Hessian of `loss` in `weights`, by power iteration."""
+    gradients = torch.autograd.grad(loss(), weights, create_graph=True)
+    direction: Sequence[Tensor] = [torch.randn(weight.shape).to(weight) for weight in weights]
+    value = math.inf
     for _ in range(_MOST_ITERATIONS):
-        if not (size := torch.nn.utils.get_total_norm(direction)):
+        if not (norm := torch.nn.utils.get_total_norm(direction)):
             return 0.0
-        unit = [own / size for own in direction]
-        direction = list(
-            torch.autograd.grad(slopes, weights, unit, retain_graph=True, materialize_grads=True)
-        )
-        before = value
-        value = sum((own * moved).sum().item() for own, moved in zip(unit, direction, strict=True))
-        if abs(value - before) <= _SETTLED * abs(value):
+        unit = [tensor / norm for tensor in direction]
+        direction = torch.autograd.grad(gradients, weights, unit, retain_graph=True, materialize_grads=True)
+        before, value = value, sum((v * hv).sum().item() for v, hv in zip(unit, direction, strict=True))
+        if abs(value - before) <= _TOLERANCE * abs(value):
             break
     return value
 
 
 class QBert(AffineQuantiser):
-    """A block's sensitivity is `|mean λ| + std λ` over batches. The embeddings are not rounded."""
+    """Mixed-precision quantisation, which gives more bits to the blocks in which the loss curves most.
+
+    A block's sensitivity is `|mean λ| + std λ` over batches, where λ is the top eigenvalue of its Hessian.
+    The embeddings are not quantised.
+    """
 
     options: QBertOptions
-    #: By block. Zero, while sensitivity is being measured, turns quantisation off.
+    #: The bits per weight in each block. They are zero, which turns quantisation off, until `prepare` ends.
     bits: Tensor
     sensitivity: Tensor
 
@@ -80,17 +82,19 @@ class QBert(AffineQuantiser):
         self.register_buffer("sensitivity", torch.zeros(len(self._blocks)))
 
     def prepare(self, model: Model, lesson: Lesson) -> None:
+        """Load the fine-tuned weights, measure each block's sensitivity, and assign the bits."""
         for source in lesson.sources:
             live = model.tensors()
             saved = load_file(source.weights).items()
-            # The source's calibration, and any rows that it shows, are in buffers and stay behind.
-            model.restore({name: own for name, own in saved if isinstance(live[name], nn.Parameter)})
+            # Buffers, which hold the source's calibration and any demonstrations, are not copied.
+            model.restore({name: value for name, value in saved if isinstance(live[name], nn.Parameter)})
             self.sensitivity.copy_(self._measure(model, lesson))
             ranks = self.sensitivity.argsort(stable=True).argsort()
             fewer, more = sorted(self.options.bits)
             self.bits.copy_(torch.where(ranks < len(ranks) // 2, fewer, more))
 
     def _measure(self, model: Model, lesson: Lesson) -> Tensor:
+        """Return the sensitivity of each block, `[blocks]`."""
         weights: dict[tuple[bool, int], dict[object, Tensor]] = defaultdict(dict)
         for site, projection in self.sites.items():
             weights[_block(site)][projection.module] = projection.module.weight
@@ -108,12 +112,11 @@ class QBert(AffineQuantiser):
         return table.mean(0).abs() + table.std(0, correction=0)
 
     def _sample(self, model: Model, lesson: Lesson) -> list[Batch]:
+        """Return the random batches of the first task's rows on which sensitivity is measured."""
         rows = [row for row in lesson.rows.examples if row.task == lesson.rows.examples[0].task]
         count = min(math.ceil(self.options.sample * len(rows)), _BATCH * _MOST_BATCHES)
         encoded = model.readout.encode(random.Random(lesson.data_seed).sample(rows, count))
-        return [
-            model.batch(encoded[start : start + _BATCH], labelled=True) for start in range(0, count, _BATCH)
-        ]
+        return [model.batch(encoded[at : at + _BATCH], labelled=True) for at in range(0, count, _BATCH)]
 
     def product(self, x: Tensor, weight: Tensor, bias: Tensor | None, where: Where) -> Tensor:
         if not self.bits.any():
@@ -130,4 +133,5 @@ class QBert(AffineQuantiser):
 
 
 def _block(site: Site) -> tuple[bool, int]:
+    """Return a key for the block that holds `site`. A decoder's cross-attention is in its decoder block."""
     return site.stack == "main", site.layer

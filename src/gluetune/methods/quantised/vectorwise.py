@@ -5,8 +5,7 @@ from torch.nn.functional import linear
 
 from gluetune.core.forward import Where
 from gluetune.methods.quantised import VectorwiseOptions
-from gluetune.methods.quantised.base import Quantiser
-from gluetune.methods.quantised.rounding import symmetric
+from gluetune.methods.quantised.fake_quant import Quantiser, symmetric
 
 
 def _by_row(x: Tensor) -> Tensor:
@@ -14,7 +13,11 @@ def _by_row(x: Tensor) -> Tensor:
 
 
 class Vectorwise(Quantiser):
-    """The paper keeps an outlier's whole column exact. Here only the outlier is, so rows stay apart."""
+    """Quantises linear layers to int8, with a scale for each token and for each row of the weight.
+
+    The paper keeps an outlier's whole column in floating point. Here only the outlier is, so that no token's
+    result depends on the others in its batch.
+    """
 
     options: VectorwiseOptions
 

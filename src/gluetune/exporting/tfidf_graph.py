@@ -7,8 +7,8 @@ from numpy.typing import ArrayLike
 from onnx import ModelProto, helper, parser
 
 from gluetune.core.model import Model
-from gluetune.exporting.folding import calibrated_layer
 from gluetune.exporting.graphs import IR_VERSION, OPSET, add_constants
+from gluetune.exporting.merging import calibrated_layer
 from gluetune.exporting.quantisation import rows_in_int8
 from gluetune.methods.baselines.tfidf import Tfidf
 
@@ -66,7 +66,8 @@ tfidf (int64[rows, length] terms) => (float[rows, labels] logits)
 """
 
 
-def term_graph(model: Model, *, int8: bool) -> ModelProto:
+def tfidf_graph(model: Model, *, int8: bool) -> ModelProto:
+    """Return a graph from `terms`, each row's term hashes padded with -1, to the run's `logits`."""
     backbone = cast(Tfidf, model.backbone)
     terms = backbone.terms.numpy()
     weight, bias = (tensor.numpy() for tensor in calibrated_layer(model))
@@ -75,7 +76,7 @@ def term_graph(model: Model, *, int8: bool) -> ModelProto:
     graph = parser.parse_model(_SOURCE)
     # Padding and unknown terms go to one more column, which weighs nothing.
     lookup = {"keys_int64s": terms.tolist(), "values_int64s": range(len(terms)), "default_int64": len(terms)}
-    graph.graph.node[0].attribute.extend(helper.make_attribute(*entry) for entry in lookup.items())
+    graph.graph.node[0].attribute.extend(helper.make_attribute(*item) for item in lookup.items())
     constants: dict[str, ArrayLike] = {
         "width": np.int64(len(terms) + 1),
         "idf": np.pad(backbone.idf.numpy(), (0, 1)),

@@ -1,0 +1,76 @@
+"""Finding out which formats a run cannot be exported to, from its methods' traits and from its weights."""
+
+from typing import get_args
+
+from gluetune.backbones.transformer import Transformer
+from gluetune.core.model import Model
+from gluetune.exporting.formats import FORMATS, Format, Obstacles
+from gluetune.exporting.merging import deciding_layer, last_layer
+from gluetune.methods import registry
+from gluetune.methods.peft.site_names import LinearSite
+from gluetune.recipes.recipe import Recipe
+from gluetune.recipes.resolve import traits
+from gluetune.recipes.spec import Spec
+from gluetune.tasks.task import Task
+from gluetune.training.build import pieces
+
+_TORCH_FORMATS: tuple[Format, ...] = ("transformers", "peft")
+
+
+def known_parts(recipe: Recipe) -> list[Spec]:
+    """Return the specs of a run's parts, without any whose plug-in is missing, which loading will refuse."""
+    return [spec for name, spec in registry.every_spec().items() if name in recipe.pieces.get("part", {})]
+
+
+def recipe_obstacles(recipe: Recipe, task: Task, *, encoder_decoder: bool) -> Obstacles:
+    """Return the obstacles that the run's recipe and task reveal, before any weights are loaded."""
+    ((readout, options),) = pieces(recipe, "readout")
+    parts = known_parts(recipe)
+    has = traits([readout, *parts, *(spec for spec, _ in pieces(recipe, "backbone"))])
+    if reason := _obstacle_to_all(recipe, task, has):
+        return dict.fromkeys(FORMATS, reason)
+    if has & {"own_backbone", "words"}:
+        return dict.fromkeys(_TORCH_FORMATS, "it has no transformer")
+    if "mean_pooling" in has or getattr(options, "pooling", None) == "mean":
+        reason = "its head reads the mean of the tokens, and a standard classifier's does not"
+        return dict.fromkeys(_TORCH_FORMATS, reason)
+    obstacles: dict[Format, str] = {}
+    if any(spec.to_integers for spec in parts):
+        obstacles |= dict.fromkeys(_TORCH_FORMATS, "a standard model does not round its activations")
+    if "lora_updates" not in has:
+        obstacles["peft"] = "that format is for runs of --method lora"
+    elif "cut" in has:
+        obstacles["peft"] = "an adapter would be loaded onto the base model with all its blocks"
+    if encoder_decoder:
+        obstacles["onnx"] = "the classification head of an encoder-decoder cannot be traced into a graph"
+    return obstacles
+
+
+def _obstacle_to_all(recipe: Recipe, task: Task, has: set[str]) -> str | None:
+    """Return why the run is not what every format is: one fixed pass over a row, ending in a linear layer."""
+    ((readout, options),) = pieces(recipe, "readout")
+    if task.kind in ("choice", "entity"):
+        return f"{task.name} needs a pass for each of a row's own choices"
+    if "nli" in readout.needs:
+        return "it needs a pass for each class (+head learns them all in one)"
+    if not has & {"linear_head", "words"}:
+        return f"its answers come from the {readout.name} readout, not a linear layer (+head gives it one)"
+    if getattr(options, "chunks", 1) > 1:
+        return "it averages several windows of a long text (head.chunks=1 reads one)"
+    if "experts" in has:
+        return "it routes each token among experts, and no standard model does"
+    return f"{recipe.model} builds another graph for each text" if "dynamic_graph" in has else None
+
+
+def weight_obstacles(model: Model) -> Obstacles:
+    """Return the obstacles that only the run's weights reveal, once its parts are merged."""
+    obstacles: dict[Format, str] = {}
+    if isinstance(backbone := model.backbone, Transformer):
+        changed = set(backbone.head_weights().values())
+        layers = [site.module for kind in get_args(LinearSite) for site in backbone.sites(kind).values()]
+        if any(weight in changed for layer in layers for weight in layer.parameters()):
+            obstacles["peft"] = "it or a run before it changed the base model, which an adapter leaves out"
+    if last_layer(model).bias is None and deciding_layer(model)[1].any():
+        reason = "a decoder's standard head has no bias for class weights, thresholds or a number's centre"
+        obstacles |= dict.fromkeys(_TORCH_FORMATS, reason)
+    return obstacles
