@@ -1,4 +1,4 @@
-"""A real SuperLink and SuperNodes on loopback. Every letter starts a process, so the rounds are few."""
+"""A real SuperLink and SuperNodes on loopback. Every message starts a process, so the rounds are few."""
 
 import json
 import shutil
@@ -13,10 +13,11 @@ import pytest
 
 import gluetune
 from gluetune import sites
-from gluetune.sites import keys, post, shim
-from gluetune.sites.cohort import Sites
-from gluetune.sites.folders import Roster, Serving
-from gluetune.sites.gate import KEY_HEADER, key_header
+from gluetune.sites import keys
+from gluetune.sites.flower import bundle, ipc
+from gluetune.sites.flower.proxy import KEY_HEADER, key_header
+from gluetune.sites.folders import FederationConfig, ServerInfo
+from gluetune.sites.remote_clients import RemoteClients
 from tests.support.boards import wait_for
 from tests.support.ray_cluster import family, kill
 from tests.support.runs import assert_same_weights
@@ -41,7 +42,7 @@ def train(message, context):
 @server.main()
 def main(grid, context):
     replies = grid.send_and_receive([Message(RecordDict(), node, "train") for node in grid.get_node_ids()])
-    codes = [own.error.code if own.has_error() else "ran" for own in replies]
+    codes = [reply.error.code if reply.has_error() else "ran" for reply in replies]
     Path({outcome!r}).write_text(json.dumps(codes))
 """
 
@@ -79,7 +80,7 @@ def test_three_sites_train_while_all_else_is_refused(federation, tiny, tmp_path,
     from flwr.proto.fab_pb2 import Fab
     from flwr.proto.fleet_pb2 import ActivateNodeRequest
 
-    roster, options = Roster.read(federation), OPTIONS | {"model": tiny("bert"), "classes": CLASSES}
+    config, options = FederationConfig.read(federation), OPTIONS | {"model": tiny("bert"), "classes": CLASSES}
     with Deployment(federation, tiny("bert")) as deployment:
         deployment.start("serve", "serve", federation)
         for name in "ABC":
@@ -92,13 +93,13 @@ def test_three_sites_train_while_all_else_is_refused(federation, tiny, tmp_path,
         assert (status, output["error"]["code"]) == (2, "unknown_site")
 
         outcome = tmp_path / "outcome.json"
-        project = shim.PROJECT.replace("gluetune.sites.relay", "unsigned")
-        bundle = shim.bundled(
+        project = bundle.PROJECT.replace("gluetune.sites.relay", "unsigned")
+        content = bundle.build_bundle(
             {"pyproject.toml": project, "unsigned.py": _UNSIGNED.format(outcome=str(outcome))}
         )
-        start_run = StartRunRequest(fab=Fab(content=bundle)).SerializeToString()
+        start_run = StartRunRequest(fab=Fab(content=content)).SerializeToString()
         register = RegisterNodeRequest(public_key=keys.public_key(stranger / "site.key").encode())
-        as_a_site = _PROTOBUF | {KEY_HEADER: key_header(roster.sites["A"])}
+        as_a_site = _PROTOBUF | {KEY_HEADER: key_header(config.sites["A"])}
         for path, content, expected in [
             ("/v1/control/start-run", start_run, 404),
             ("/v1/control/register-node", register.SerializeToString(), 404),
@@ -106,11 +107,11 @@ def test_three_sites_train_while_all_else_is_refused(federation, tiny, tmp_path,
             ("/v1/fleet/activate-node", ActivateNodeRequest().SerializeToString(), 401),
         ]:
             assert (
-                deployment.post(roster.port, path, content=content, headers=as_a_site).status_code == expected
+                deployment.post(config.port, path, content=content, headers=as_a_site).status_code == expected
             )
 
         # The coordinator itself can start other code, and no site runs it.
-        operators = Serving.read(federation).port
+        operators = ServerInfo.read(federation).port
         deployment.post(
             operators, "/v1/control/start-run", content=start_run, headers=_PROTOBUF
         ).raise_for_status()
@@ -122,33 +123,37 @@ def test_three_sites_train_while_all_else_is_refused(federation, tiny, tmp_path,
 
         assert_same_weights(sites.run(federation, rounds=2, out=tmp_path / "real", **options), simulated)
 
-        wait, started = post._reply, family(deployment.processes["B"])
+        wait, started = ipc._receive_reply, family(deployment.processes["B"])
 
-        def kill_b_once_its_letter_is_on_the_way(*given):
-            monkeypatch.setattr(post, "_reply", wait)
+        def kill_b_once_its_message_is_on_the_way(*given):
+            monkeypatch.setattr(ipc, "_receive_reply", wait)
             deployment.processes["B"].kill()
             deployment.hears("B has left")
             deployment.join("B")
             return wait(*given)
 
-        def exchange(cohort, model, round, *rest, usual=Sites.exchange):
+        def exchange(clients, model, round, *rest, usual=RemoteClients.exchange):
             if round == 0:
-                monkeypatch.setattr(post, "_reply", kill_b_once_its_letter_is_on_the_way)
+                monkeypatch.setattr(ipc, "_receive_reply", kill_b_once_its_message_is_on_the_way)
             else:
                 deployment.hears("B has joined", 2)
-            return usual(cohort, model, round, *rest)
+            return usual(clients, model, round, *rest)
 
-        monkeypatch.setattr(Sites, "exchange", exchange)
+        monkeypatch.setattr(RemoteClients, "exchange", exchange)
         survived = sites.run(federation, rounds=2, out=tmp_path / "survived", **options)
-        assert [(own.rounds, own.failures) for own in survived.federation.clients] == [(2, 0), (2, 1), (2, 0)]
+        assert [(client.rounds, client.failures) for client in survived.federation.clients] == [
+            (2, 0),
+            (2, 1),
+            (2, 0),
+        ]
 
         started += [member for process in deployment.processes.values() for member in family(process)]
         printed = {}
         for group in ("ABC", ["serve"]):
-            for own in group:
-                deployment.processes[own].terminate()
+            for name in group:
+                deployment.processes[name].terminate()
             printed |= {
-                own: json.loads(deployment.processes[own].communicate(timeout=120)[0]) for own in group
+                name: json.loads(deployment.processes[name].communicate(timeout=120)[0]) for name in group
             }
         assert [process.returncode for process in deployment.processes.values()] == [0] * 4
         assert [printed[name]["rounds"] for name in "ABC"] == [4, 1, 4]

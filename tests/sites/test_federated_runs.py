@@ -1,4 +1,4 @@
-"""`federate run` against real `Site`s in this process."""
+"""`federate run` against real `SiteClient`s in this process."""
 
 import os
 import signal
@@ -9,8 +9,8 @@ import torch
 import gluetune
 from gluetune import RunError, UsageError, sites
 from gluetune.errors import Interrupted
-from gluetune.sites import letters
-from gluetune.sites.letters import Order, Reply
+from gluetune.sites import messages
+from gluetune.sites.messages import Reply, Request
 from tests.support.runs import assert_same_weights, record
 from tests.support.sites import CLASSES, OPTIONS, ROWS, connected, dealt, make_site, write_rows
 from tests.support.tiny import UNSEEN
@@ -18,13 +18,13 @@ from tests.support.tiny import UNSEEN
 
 @pytest.fixture
 def joined(tiny, home, monkeypatch):
-    """`joined(**terms)` connects all three sites, and returns their answering functions by name."""
+    """`joined(**policy)` connects all three sites, and returns their answering functions by name."""
     with connected({}) as answering:
 
-        def join(held=None, **terms):
+        def join(held=None, **policy):
             for name, rows in (held or dealt()).items():
                 monkeypatch.setenv("GLUETUNE_HOME", str(home / name))  # Each has its own machine.
-                answering[name] = make_site(rows, tiny("bert"), number="ABC".index(name), **terms).answer
+                answering[name] = make_site(rows, tiny("bert"), number="ABC".index(name), **policy).answer
             return answering
 
         yield join
@@ -40,9 +40,9 @@ def during(answering, name, round, instead):
     """In that round, the site's reply is what `instead` makes of it."""
     usual = answering[name]
 
-    def answer(letter):
-        reply = usual(letter)
-        return instead(reply) if letters.read_head(Order, letter).round == round else reply
+    def answer(message):
+        reply = usual(message)
+        return instead(reply) if messages.decode_header(Request, message).round == round else reply
 
     answering[name] = answer
 
@@ -127,9 +127,9 @@ def test_a_site_that_refuses_is_left_out_unless_the_quorum_needs_it(joined, run)
 
 def test_unusable_replies_are_left_out_and_reported(joined, run):
     def not_finite(reply):
-        tensors = letters.read_tensors(reply, {"room": torch.zeros(len(reply))})
-        return letters.write(
-            letters.read_head(Reply, reply), {name: own / 0 for name, own in tensors.items()}
+        tensors = messages.decode_tensors(reply, {"room": torch.zeros(len(reply))})
+        return messages.encode(
+            messages.decode_header(Reply, reply), {name: tensor / 0 for name, tensor in tensors.items()}
         )
 
     answering = joined()

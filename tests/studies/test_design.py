@@ -9,8 +9,8 @@ import gluetune
 from gluetune import UsageError
 from gluetune.recipes.arguments import TrainArguments
 from gluetune.studies.design import read_design
-from gluetune.studies.devices import parse_devices
-from gluetune.studies.inputs import needed
+from gluetune.studies.inputs import input_files
+from gluetune.studies.local import parse_devices
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -59,7 +59,8 @@ def test_a_search_tries_every_combination_unless_a_task_fixes_a_key(write):
     """
     cells = cells_of(write(arms, tasks=["rte", "cola"]))
     tried = {
-        task: [(own["lr"], own["lora.rank"]) for own in cell.candidates] for (_, task), cell in cells.items()
+        task: [(settings["lr"], settings["lora.rank"]) for settings in cell.candidates]
+        for (_, task), cell in cells.items()
     }
     assert tried == {"glue/rte": [(0.1, 1), (0.1, 2), (0.2, 1), (0.2, 2)], "glue/cola": [(0.3, 1), (0.3, 2)]}
 
@@ -68,10 +69,10 @@ def test_shared_keys_pass_by_the_arms_and_tasks_with_no_use_for_them(write):
     arms = '[arms.words]\nmethod = "tfidf"\n[arms.lora]\nmethod = "lora"'
     shared = 'epochs = 2\nsearch.lr = [0.1, 0.2]\nlora.rank = 2\ntext = "text"'
     cells = cells_of(write(arms, tasks=["rte", "reviews.jsonl"], train=shared))
-    assert [set(own) for own in cells["words", "reviews"].candidates] == [
+    assert [set(settings) for settings in cells["words", "reviews"].candidates] == [
         {"method", "precision", "batch_size", "text"}
     ]
-    assert not cells["words", "reviews"].searched
+    assert not cells["words", "reviews"].searched_keys
     assert {"epochs", "lr", "lora.rank", "model"} <= cells["lora", "glue/rte"].candidates[1].keys()
     assert "text" not in cells["lora", "glue/rte"].candidates[0]
 
@@ -201,7 +202,7 @@ def test_a_shared_teacher_passes_by_the_baseline_and_its_members_models_are_foun
     gluetune.ensemble(teacher(), teacher("roberta"), out=home / "both")
     file = write('[arms]\nfull.method = "full"\ntaught.method = "distill"', train='teacher = ["both"]')
     (plain,), (taught,) = (cell.candidates for cell in cells_of(file).values())
-    assert "teacher" not in plain and Path(tiny("roberta")) in needed([], taught)
+    assert "teacher" not in plain and Path(tiny("roberta")) in input_files([], taught)
     assert tiny("roberta") in gluetune.study(file, prepare=True).prepared
     assert not TrainArguments(teacher="both").automatic
 

@@ -1,10 +1,10 @@
-"""Whole studies, trained in this process. `test_elsewhere.py` has the real workers."""
+"""Whole studies, trained in this process. `test_workers_and_ray.py` has the real workers."""
 
 import errno
 import json
 import shutil
 import socket
-from contextlib import contextmanager
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 from unittest.mock import Mock
@@ -14,8 +14,8 @@ import pytest
 import gluetune
 from gluetune.runs.folder import RunFolder
 from gluetune.studies.folder import StudyFolder
-from gluetune.studies.orders import Order, Outcome, perform
-from gluetune.studies.rows import Rows, division
+from gluetune.studies.orders import Job, Outcome, perform
+from gluetune.studies.rows import RowSummary, load_splits
 from gluetune.tasks.catalog import BENCHMARKS
 from tests.support.hub_server import serving_hub
 from tests.support.runs import lines
@@ -25,32 +25,37 @@ LORA = '[arms.lora]\nmethod = "lora"\n'
 FULL = '[arms.full]\nmethod = "full"\n'
 
 
-class Here:
+class InProcessPool:
     size = 1
 
     def __init__(self):
         self.queue, self.trained = [], []
 
-    def submit(self, order):
-        self.queue.append(order)
+    def submit(self, job):
+        self.queue.append(job)
 
     def wait(self):
-        order = self.queue.pop(0)
-        self.trained += [order] * (not order.pilot)
-        return order, perform(order)
+        job = self.queue.pop(0)
+        if not job.pilot:
+            self.trained.append(job)
+        elif job.settings.get("steps", 0) > 3:  # A real worker also stops a timing run early.
+            job = replace(job, settings=job.settings | {"steps": 3})
+        return job, perform(job)
+
+    def close(self):
+        pass
 
 
 @pytest.fixture
 def pool(monkeypatch):
-    here = Here()
+    in_process = InProcessPool()
 
-    @contextmanager
-    def on_devices(_names):
-        here.trained = []
-        yield here
+    def local_pool(_devices):
+        in_process.trained = []
+        return in_process
 
-    monkeypatch.setattr(import_module("gluetune.studies.study"), "on_devices", on_devices)
-    return here
+    monkeypatch.setattr(import_module("gluetune.studies.study"), "LocalPool", local_pool)
+    return in_process
 
 
 @pytest.fixture
@@ -61,7 +66,7 @@ def out(tmp_path):
 @pytest.fixture
 def study(pool, write, out, monkeypatch):
     """Drawing the page would take longer than the training."""
-    monkeypatch.setattr(import_module("gluetune.studies.study"), "_TABLES", ("comparison.md",))
+    monkeypatch.setattr(import_module("gluetune.studies.study"), "_COMPARISON_FILES", ("comparison.md",))
     return lambda arms, **design: gluetune.study(write(arms, **design), out=out)
 
 
@@ -99,7 +104,7 @@ def test_only_what_is_missing_is_trained(study, pool, out):
     assert study(FULL + "checkpoint_every = 2").estimated_seconds == 0
     assert pool.trained == []
     result = study(FULL + LORA, seeds=[1, 2])
-    assert [(order.settings["method"], order.settings["seed"]) for order in pool.trained] == [
+    assert [(job.settings["method"], job.settings["seed"]) for job in pool.trained] == [
         ("lora", 1),
         ("full", 2),
         ("lora", 2),
@@ -140,7 +145,7 @@ def test_a_search_chooses_on_rows_that_are_not_reported(study, pool, home):
     assert diverged.error.code == "non_finite"
     assert {trial.seed for trial in result.trials} == {4}
     assert not result.failed
-    rows = division(home / "reviews.jsonl", {})
+    rows = load_splits(home / "reviews.jsonl", {})
     for run in result.runs:
         assert run.settings == {"lr": 0.003}
         assert (record(run).recipe["lr"], record(run).protocol.selected_on) == (0.003, "holdout")
@@ -151,16 +156,21 @@ def test_a_search_chooses_on_rows_that_are_not_reported(study, pool, home):
     assert [arm.runs for arm in result.comparison.arms] == [2]
 
     study(arms.replace("[0,", "[0, 1e-9,"), seeds=[4, 5], train="steps = 60")
-    assert [order.settings["lr"] for order in pool.trained] == [1e-9]
+    assert [job.settings["lr"] for job in pool.trained] == [1e-9]
 
 
 def test_a_benchmarks_trial_needs_no_validation_file(home, made_up_data):
     data = shutil.copytree(made_up_data / "glue/RTE", home / "data/glue/RTE").parents[1]
     settings = {"model": home / "bert", "steps": 1, "data_dir": data}
-    rows = Rows.of("glue/rte", settings)
+    rows = RowSummary.read("glue/rte", settings)
     (data / "glue/RTE/dev.tsv").unlink()
-    assert perform(Order(("glue/rte",), settings, home / "trial", rows.held_share, rows.carved)).error is None
-    assert sum(own.n for own in RunFolder(home / "trial").read().data.values()) == rows.training
+    assert (
+        perform(
+            Job(("glue/rte",), settings, home / "trial", rows.holdout_fraction, rows.scored_from_train)
+        ).error
+        is None
+    )
+    assert sum(split.n for split in RunFolder(home / "trial").read().data.values()) == rows.num_train
 
 
 @pytest.mark.parametrize(
@@ -172,11 +182,16 @@ def test_a_trial_reads_any_table_as_the_same_task(home, labels):
     rows = [{"q": f"film {n}", "a": f"good {n}", "who": n // 2, "y": labels[n % 3]} for n in range(60)]
     (table := home / "pairs.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     settings = {"method": "tfidf", "text": "q", "text_pair": "a", "label": "y", "group": "who"}
-    known = Rows.of(table, settings)
-    assert perform(Order((table,), settings, home / "trial", known.held_share, known.carved)).error is None
+    known = RowSummary.read(table, settings)
+    assert (
+        perform(
+            Job((table,), settings, home / "trial", known.holdout_fraction, known.scored_from_train)
+        ).error
+        is None
+    )
     trial = RunFolder(home / "trial").read()
     assert (trial.task.kind, trial.task.classes) == (known.task.kind, known.task.classes)
-    assert sum(own.n for own in trial.data.values()) == known.training < 60
+    assert sum(split.n for split in trial.data.values()) == known.num_train < 60
 
 
 def test_a_search_prefers_a_low_error(study, home):
@@ -205,7 +220,7 @@ def test_a_task_to_start_from_is_trained_once_per_seed(study, pool, out, made_up
 def test_a_joint_run_is_searched_and_compared_on_each_task(study, made_up_data):
     arms = FULL + f'search.lr = [0.001, 0.002]\ndata_dir = "{made_up_data}"'
     result = study(arms, tasks=[["rte", "cola"]])
-    assert [own.protocol.selected_on for own in record(result.runs[0]).learned] == ["holdout"] * 2
+    assert [task.protocol.selected_on for task in record(result.runs[0]).learned] == ["holdout"] * 2
     assert {"glue/rte", "glue/cola"} <= {arm.task for arm in result.comparison.arms if arm.name == "full"}
 
 
@@ -250,7 +265,7 @@ def test_a_failed_run_stops_no_other_and_is_tried_again(cli, study, write, pool,
     ]
     assert [arm["name"] for arm in result["comparison"]["arms"]] == ["lora"]
     assert [run.arm for run in study(arms).failed] == ["wild", "hopeless"]
-    assert [order.settings["lr"] for order in pool.trained] == [1e30]
+    assert [job.settings["lr"] for job in pool.trained] == [1e30]
 
 
 def test_mistakes_in_rows_and_in_models_come_before_any_run(study, pool):
@@ -274,15 +289,15 @@ def test_arms_on_different_rows_are_refused_before_any_run(odd, study, pool):
 
 def test_the_estimate_scales_a_few_steps_to_the_whole_run(study, pool, monkeypatch, capsys):
     def wait():
-        if not (order := pool.queue.pop(0)).pilot:
+        if not (job := pool.queue.pop(0)).pilot:
             raise KeyboardInterrupt
-        perform(order)
-        run = RunFolder(order.out)
+        perform(job)
+        run = RunFolder(job.out)
         begun = run.read().model_copy(update={"cost": None, "result": None})
         begun.recipe["steps"] = 1000
         run.write(begun)
         run.log.write_text("".join(f'{{"step": {n}, "seconds": {3 + 2 * n}}}\n' for n in (1, 2, 3)) + '{"sec')
-        return order, Outcome(12.0)
+        return job, Outcome(12.0)
 
     monkeypatch.setattr(pool, "wait", wait)
     with pytest.raises(KeyboardInterrupt):
@@ -291,7 +306,7 @@ def test_the_estimate_scales_a_few_steps_to_the_whole_run(study, pool, monkeypat
 
 
 def test_a_folder_serves_one_study_at_a_time(study, out):
-    with StudyFolder.claimed(out), pytest.raises(gluetune.UsageError, match="Another study is running"):
+    with StudyFolder.locked(out), pytest.raises(gluetune.UsageError, match="Another study is running"):
         study(FULL)
     assert not study(FULL).failed
 
@@ -326,7 +341,7 @@ def test_rays_own_errors_are_explained(cli, write, out, monkeypatch, call, statu
     ray = pytest.importorskip("ray")
     stand_in = Mock(exceptions=ray.exceptions, is_initialized=lambda: False, nodes=list)
     getattr(stand_in, call).side_effect = ray.exceptions.RayError("It would not.\nA long story.")
-    monkeypatch.setattr("gluetune.studies.cluster.ray", stand_in)
+    monkeypatch.setattr("gluetune.studies.ray.ray", stand_in)
     ended, result = cli("study", write(FULL), "--out", out, "--ray", "auto")
     assert (ended, result["error"]["code"]) == (status, code)
     assert ": It would not. " in result["error"]["message"]

@@ -1,4 +1,4 @@
-"""Rows for three sites, and a federation whose letters need no Flower."""
+"""Rows for three sites, and a federation whose messages need no Flower."""
 
 import json
 from contextlib import contextmanager
@@ -6,10 +6,10 @@ from unittest.mock import patch
 
 from gluetune.data.sources import open_dataset
 from gluetune.methods.federated import FederationOptions
-from gluetune.sites import post
-from gluetune.sites.calling import Switchboard
+from gluetune.sites.client import SiteClient
+from gluetune.sites.coordinator import Coordinator
+from gluetune.sites.flower import ipc
 from gluetune.sites.holding import Holding, Terms
-from gluetune.sites.site import Site
 from gluetune.training.fedavg.shards import deal
 from tests.support.tiny import BAD, GOOD
 
@@ -42,17 +42,17 @@ def dealt(rows=ROWS):
     return {name: [rows[row] for row in hand] for name, hand in zip("ABC", hands, strict=True)}
 
 
-def make_site(source, model=None, *, number=0, table=None, **terms):
-    terms = Terms(model=[model] if model else [], device="cpu", **terms)
-    return Site(number, Holding.read(source, terms, table or {}), terms)
+def make_site(source, model=None, *, number=0, table=None, **policy):
+    policy = Terms(model=[model] if model else [], device="cpu", **policy)
+    return SiteClient(number, Holding.read(source, policy, table or {}), policy)
 
 
 @contextmanager
 def connected(sites):
-    """`sites` has a function from letter to letter for each name that is there, and may change meanwhile."""
+    """Route the coordinator's messages to `sites`, a changeable dict of functions from message to reply."""
 
-    def send(_board, names, letter, _seconds):
-        return (sites[name](letter) if name in sites else post.ABSENT for name in names)
+    def send(_coordinator, names, message, _timeout):
+        return (sites[name](message) if name in sites else ipc.ABSENT for name in names)
 
-    with patch.object(Switchboard, "send", send):
+    with patch.object(Coordinator, "send", send):
         yield sites

@@ -1,3 +1,5 @@
+"""The `gluetune federate` commands, which call the functions of `gluetune.sites`."""
+
 from typing import Annotated, Any
 
 import typer
@@ -42,13 +44,13 @@ _RUN = {
 @command(_INIT)
 def init(folder: _FOLDER, names: _NAMES, **given: Any) -> Output:
     """Make a federation's certificate, and a folder for each site."""
-    made = sites.init(folder, sites=names, **given)
+    result = sites.init(folder, sites=names, **given)
     lines = [
-        f"Sites will connect to {made.address}. Send each its own folder, privately, since it holds a key:",
-        *printing.table(made.sites.items(), "  "),
+        f"Sites will connect to {result.address}. Send each its own folder, privately, since it holds a key:",
+        *printing.table(result.sites.items(), "  "),
         f"Next: gluetune federate serve {folder}, and at each site gluetune federate join ITS_FOLDER TASK",
     ]
-    return Output(made.model_dump(mode="json"), "\n".join(lines))
+    return Output(result.model_dump(mode="json"), "\n".join(lines))
 
 
 @app.command()
@@ -62,9 +64,10 @@ def serve(folder: _FOLDER, **given: Any) -> Output:
 @command(_JOIN)
 def join(folder: _SITE, task: flags.TASK, **given: Any) -> Output:
     """Train on this site's rows whenever the coordinator asks, until stopped."""
-    own = sites.join(folder, task, **given)
-    spent = f" Its rows have spent ε = {own.total_epsilon:.2f} in all." if own.total_epsilon else ""
-    return Output(own.model_dump(mode="json"), f"{own.site} has left, after {own.rounds:,} rounds.{spent}")
+    result = sites.join(folder, task, **given)
+    spent = f" Its rows have spent ε = {result.total_epsilon:.2f} in all." if result.total_epsilon else ""
+    text = f"{result.site} has left, after {result.rounds:,} rounds.{spent}"
+    return Output(result.model_dump(mode="json"), text)
 
 
 @app.command()

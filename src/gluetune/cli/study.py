@@ -1,3 +1,5 @@
+"""The `gluetune study` command."""
+
 import json as json_format
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any
@@ -26,7 +28,7 @@ _FLAGS = {
 def study(file: _FILE, *, json: bool = False, **given: Any) -> Output:
     """Train tasks by arms by seeds from one file, and compare the arms. Finished runs are kept."""
     result = gluetune.study(file, **given)
-    text = "\n".join(_lines(result))
+    text = "\n".join(_report_lines(result))
     if not result.failed:
         return Output(result.to_json(), text)
     message = f"{len(result.failed)} of {len(result.runs)} runs failed. Repeat the command to try them again."
@@ -38,9 +40,10 @@ def study(file: _FILE, *, json: bool = False, **given: Any) -> Output:
     raise typer.Exit(RunError.exit_status)
 
 
-def _lines(result: "Study") -> list[str]:
+def _report_lines(result: "Study") -> list[str]:
+    """Return the text that the command prints: the comparison, the searches' choices and the failures."""
     from gluetune.cli import compare
-    from gluetune.studies.settings import in_words
+    from gluetune.studies.settings import format_settings
 
     if result.out is None:
         return [f"Ready, with no need of a network: {printing.plain(', '.join(result.prepared))}."]
@@ -49,18 +52,13 @@ def _lines(result: "Study") -> list[str]:
         (run.arm, run.task): run.settings for run in (*result.warm_starts, *result.runs) if run.settings
     }
     if chosen:
-        rows = ([arm, task, in_words(settings)] for (arm, task), settings in chosen.items())
+        rows = ([arm, task, format_settings(settings)] for (arm, task), settings in chosen.items())
         lines += ["Chosen on held-out rows:", *printing.table(rows, "  "), ""]
-    if failed := [run for run in (*result.trials, *result.warm_starts, *result.runs) if run.error]:
-        rows = (
-            [
-                run.arm,
-                run.task,
-                f"seed {run.seed}",
-                in_words(run.settings),
-                str(run.error and run.error.message),
-            ]
-            for run in failed
-        )
-        lines += ["Failed:", *printing.table(rows, "  "), ""]
+    failures = [
+        [run.arm, run.task, f"seed {run.seed}", format_settings(run.settings), run.error.message]
+        for run in (*result.trials, *result.warm_starts, *result.runs)
+        if run.error
+    ]
+    if failures:
+        lines += ["Failed:", *printing.table(failures, "  "), ""]
     return [*lines, f"Saved in {result.out}."]

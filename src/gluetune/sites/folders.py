@@ -1,4 +1,4 @@
-"""What the coordinator's folder holds, and the folder that it hands to each site."""
+"""The files in the coordinator's folder, and in the folder that it sends to each site."""
 
 import ipaddress
 import json
@@ -15,30 +15,31 @@ from gluetune.errors import UsageError
 from gluetune.files import replacing
 
 FORMAT = 1
-AUTHORITY, CERTIFICATE, SERVER_KEY, SITE_KEY = "ca.crt", "server.crt", "server.key", "site.key"
+CA_CERTIFICATE, SERVER_CERTIFICATE, SERVER_KEY, SITE_KEY = "ca.crt", "server.crt", "server.key", "site.key"
 SITES = "sites"
-MOST_SITES = 1000
-NAME = r"[A-Za-z0-9][A-Za-z0-9_-]{0,39}"
-_HOST = r"([A-Za-z0-9-]{1,63}\.)*[A-Za-z0-9-]{1,63}"
+MAX_SITES = 1000
+NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9_-]{0,39}"
+_HOST_PATTERN = r"([A-Za-z0-9-]{1,63}\.)*[A-Za-z0-9-]{1,63}"
 
 
 def as_ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    """Return `host` as an IP address, or None if it is a name."""
     with suppress(ValueError):
         return ipaddress.ip_address(host)
     return None
 
 
-def _reachable(host: str) -> str:
+def _check_host(host: str) -> str:
     ip = as_ip(host)
-    if ip.is_unspecified if ip else not re.fullmatch(_HOST, host):
+    if ip.is_unspecified if ip else not re.fullmatch(_HOST_PATTERN, host):
         raise ValueError("give the name or IP address at which sites reach this machine, with no port")
     return host
 
 
 class Address(BaseModel):
-    """Where sites reach the coordinator."""
+    """The host and the port at which sites reach the coordinator."""
 
-    host: Annotated[str, Field(max_length=253), AfterValidator(_reachable)]
+    host: Annotated[str, Field(max_length=253), AfterValidator(_check_host)]
     port: Annotated[int, Field(ge=1, le=65535)]
 
     @property
@@ -50,23 +51,25 @@ class Address(BaseModel):
         return ip.is_loopback if (ip := as_ip(self.host)) else self.host == "localhost"
 
 
-class _Stored(BaseModel):
+class _JsonFile(BaseModel):
+    """A versioned JSON file called `FILE`. An error about it or `REQUIRED_FILES` ends with `REMEDY`."""
+
     FILE: ClassVar[str]
     REMEDY: ClassVar[str]
-    #: The other files that must be there.
-    BESIDE: ClassVar[tuple[str, ...]] = ()
+    REQUIRED_FILES: ClassVar[tuple[str, ...]] = ()
 
     format: int = FORMAT
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        for name in (cls.FILE, *cls.BESIDE):
+        """Read the file from `folder`, and refuse a folder that is incomplete, damaged or too new."""
+        for name in (cls.FILE, *cls.REQUIRED_FILES):
             if not (folder / name).is_file():
                 raise UsageError("bad_folder", f"{folder} has no {name}. {cls.REMEDY}")
         path = folder / cls.FILE
         try:
             content = json.loads(path.read_bytes())
-            if (found := _Stored.model_validate(content).format) > FORMAT:
+            if (found := _JsonFile.model_validate(content).format) > FORMAT:
                 raise UsageError(
                     "newer_format",
                     f"{path} has format {found}, and this gluetune reads up to {FORMAT}. Upgrade gluetune.",
@@ -76,43 +79,51 @@ class _Stored(BaseModel):
             raise UsageError("bad_folder", f"{path} is damaged or cannot be read. {cls.REMEDY}") from None
 
     def write(self, folder: Path) -> None:
+        """Write the file into `folder` atomically."""
         with replacing(folder / self.FILE) as draft:
             draft.write_text(self.model_dump_json(indent=2) + "\n")
 
 
-class Roster(Address, _Stored):
+class FederationConfig(Address, _JsonFile):
+    """The coordinator's address and the sites that may connect to it."""
+
     FILE = "federation.json"
     REMEDY = "Give the folder that `gluetune federate init` made."
-    BESIDE = (AUTHORITY, CERTIFICATE, SERVER_KEY)
+    REQUIRED_FILES = (CA_CERTIFICATE, SERVER_CERTIFICATE, SERVER_KEY)
 
     #: Each site's public key, in the order of `--sites`.
-    sites: dict[str, str] = Field(min_length=1, max_length=MOST_SITES)
+    sites: dict[str, str] = Field(min_length=1, max_length=MAX_SITES)
 
 
-class Invitation(Address, _Stored):
-    """The coordinator wrote this, so it says where to connect and nothing about what to trust or allow."""
+class SiteConfig(Address, _JsonFile):
+    """A site's name and client number, and the address of its coordinator.
+
+    The coordinator writes this file, so it must never say what the site trusts or allows.
+    """
 
     FILE = "site.json"
     REMEDY = f"Give the site's own folder, such as FOLDER/{SITES}/A, as the coordinator sent it."
-    BESIDE = (AUTHORITY, SITE_KEY)
+    REQUIRED_FILES = (CA_CERTIFICATE, SITE_KEY)
 
-    name: str = Field(pattern=f"^{NAME}$")
-    number: int = Field(ge=0, lt=MOST_SITES)
+    name: str = Field(pattern=f"^{NAME_PATTERN}$")
+    number: int = Field(ge=0, lt=MAX_SITES)
 
 
-class Serving(_Stored):
-    """Is there while `serve` runs."""
+class ServerInfo(_JsonFile):
+    """How to reach a running `federate serve` from the same machine. The file exists only while that runs."""
 
     FILE = "serving.json"
     REMEDY = "Start `gluetune federate serve` on it."
 
+    #: The Unix socket of the relay app.
     relay: Path
-    #: The SuperLink's own, on loopback.
+    #: The SuperLink's port on loopback.
     port: int
 
 
 @contextmanager
-def alone(folder: Path, command: str) -> Iterator[None]:
+def exclusive_use(folder: Path, command: str) -> Iterator[None]:
+    """Lock `folder` during the block, and refuse if the same `federate` command is already using it."""
     try:
         lock = FileLock(folder / f".{command}.lock", blocking=False).acquire()
     except Timeout:

@@ -1,6 +1,6 @@
-"""The two apps that Flower runs. They pass letters on unread, and import no torch.
+"""The ServerApp and the ClientApp that Flower runs. They forward messages unread, and import no torch.
 
-The shim names `server` and `client`, so neither can move without a new seal.
+The signed bundle in `flower/bundle.py` names `server` and `client` by this path, so neither can move.
 """
 
 import os
@@ -15,72 +15,77 @@ from flwr.clientapp import ClientApp
 from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid, ServerApp
 
-from gluetune.sites import post
+from gluetune.sites.flower import ipc
 
 server, client = ServerApp(), ClientApp()
 
 _KEY = "letter"
 _POLL_SECONDS = 0.5
-# By code alone, since the wording of an error is the site's to choose.
+# Only an error's code is used, because its text comes from the site and cannot be trusted.
 _REASONS = {
-    ErrorCode.MESSAGE_UNAVAILABLE: post.LATE,
-    ErrorCode.REPLY_MESSAGE_UNAVAILABLE: post.LATE,
+    ErrorCode.MESSAGE_UNAVAILABLE: ipc.LATE,
+    ErrorCode.REPLY_MESSAGE_UNAVAILABLE: ipc.LATE,
     ErrorCode.NODE_UNAVAILABLE: "it lost its connection",
     ErrorCode.INVALID_FAB: "it runs another version of gluetune",
 }
-_pushing = threading.Lock()
+_push_lock = threading.Lock()
 
 
 @server.main()
 def _serve(grid: Grid, _: Context) -> None:
-    """A thread for each letter, because a site that dies in mid-upload holds up whoever is reading it."""
-    with post.listening(Path(os.environ[post.VARIABLE])) as listener:
+    """Forward each message from `federate run` to its site.
+
+    Each gets a thread, because a site that dies in the middle of an upload blocks whoever is reading it.
+    """
+    with ipc.listening(Path(os.environ[ipc.SOCKET_VARIABLE])) as listener:
         while True:
-            if line := post.accept(listener, _POLL_SECONDS):
-                threading.Thread(target=_carry, args=(grid, line), daemon=True).start()
+            if connection := ipc.accept(listener, _POLL_SECONDS):
+                threading.Thread(target=_handle, args=(grid, connection), daemon=True).start()
 
 
-def _carry(grid: Grid, line: "Connection") -> None:
-    with line, suppress(OSError, EOFError):
-        asked = post.question(line)
+def _handle(grid: Grid, connection: "Connection") -> None:
+    with connection, suppress(OSError, EOFError):
+        request = ipc.receive_request(connection)
         try:
-            reply = _deliver(grid, *asked)
-        except Exception:  # Whatever a site's reply makes Flower raise.
+            reply = _deliver(grid, *request)
+        except Exception:  # A site's reply can make Flower raise anything.
             reply = "its reply could not be fetched"
-        post.answer(line, reply)
+        ipc.send_reply(connection, reply)
 
 
-def _deliver(grid: Grid, site: str, letter: bytes, seconds: float) -> bytes | str:
+def _deliver(grid: Grid, site: str, payload: bytes, timeout: float) -> bytes | str:
+    """Send `payload` to `site` through Flower, and return its reply or the reason why there is none."""
     nodes = [node.node_id for node in grid.get_nodes() if node.name == site]
     if not nodes:
-        return post.ABSENT
-    deadline = time.monotonic() + seconds
-    with _pushing:
-        sent = list(grid.push_messages([Message(_wrapped(letter), nodes[0], "train", ttl=seconds)]))
+        return ipc.ABSENT
+    deadline = time.monotonic() + timeout
+    with _push_lock:
+        sent = list(grid.push_messages([Message(_wrap(payload), nodes[0], "train", ttl=timeout)]))
     if not any(sent):  # Flower raises nothing for a message that it turns down, and gives it no id.
-        return "Flower would not carry its letter"
+        return "Flower would not send it the message"
     while time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)
         for reply in grid.pull_messages(sent):
             if reply.metadata.reply_to_message_id in sent:
-                return _REASONS.get(reply.error.code, post.FAILED) if reply.has_error() else _unwrapped(reply)
-    return post.LATE
+                return _REASONS.get(reply.error.code, ipc.FAILED) if reply.has_error() else _unwrap(reply)
+    return ipc.LATE
 
 
 @client.train()
-def _hand_over(message: Message, _: Context) -> Message:
+def _forward_to_site(message: Message, _: Context) -> Message:
+    """Pass a message to `federate join` on this machine, and return its reply."""
     try:
-        with post.dial(Path(os.environ[post.VARIABLE])) as line:
-            line.send_bytes(_unwrapped(message))
-            return Message(_wrapped(line.recv_bytes()), reply_to=message)
+        with ipc.connect(Path(os.environ[ipc.SOCKET_VARIABLE])) as connection:
+            connection.send_bytes(_unwrap(message))
+            return Message(_wrap(connection.recv_bytes()), reply_to=message)
     except Exception:  # Flower would send the coordinator the exception's text.
-        return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, post.FAILED), reply_to=message)
+        return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, ipc.FAILED), reply_to=message)
 
 
-def _wrapped(letter: bytes) -> RecordDict:
-    """As an array, which Flower sends in pieces, and stores once however many sites get it."""
-    return RecordDict({_KEY: ArrayRecord({_KEY: Array("uint8", (len(letter),), "bytes", letter)})})
+def _wrap(payload: bytes) -> RecordDict:
+    """Wrap bytes as an array, which Flower sends in chunks and stores once however many sites get it."""
+    return RecordDict({_KEY: ArrayRecord({_KEY: Array("uint8", (len(payload),), "bytes", payload)})})
 
 
-def _unwrapped(message: Message) -> bytes:
+def _unwrap(message: Message) -> bytes:
     return message.content.array_records[_KEY][_KEY].data

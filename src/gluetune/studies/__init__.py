@@ -1,1 +1,5 @@
-"""Tasks by arms by seeds, from one file, on one device or many machines."""
+"""Studies, which train every arm of a TOML file on every task with every seed, and compare the arms.
+
+`study.py` tells the whole story. `design.py` reads the file, `plan.py` works out which runs are missing, and
+`local.py` or `ray.py` trains them.
+"""

@@ -1,4 +1,4 @@
-"""`--prepare`: filling the cache with the models that a study will load, and its methods' source tasks."""
+"""`study --prepare`: download the models and source tasks that a study's runs will load."""
 
 from pathlib import Path
 
@@ -11,59 +11,58 @@ from gluetune.methods.small.options import VectorOptions
 from gluetune.methods.small.vocabulary import lender_of
 from gluetune.runs.folder import RunFolder
 from gluetune.studies.cells import Cell
+from gluetune.studies.config_errors import ConfigErrors
 from gluetune.studies.design import Design
-from gluetune.studies.mistakes import Mistakes
-from gluetune.studies.rows import division
-from gluetune.studies.settings import Settings, request_of, sources
+from gluetune.studies.rows import load_splits
+from gluetune.studies.settings import Settings, parse_settings, source_tasks, specs_of
 from gluetune.training import default_models, saved
 
 
 def download_models(design: Design) -> list[str]:
-    mistakes = Mistakes(design.file)
-    loaded: set[Pretrained] = set()
-    read: set[str] = set()
+    """Fill the cache with every model and source task that the study needs, and return the models' ids."""
+    errors = ConfigErrors(design.file)
+    loaded_models: set[Pretrained] = set()
+    loaded_tasks: set[str] = set()
     for cell in design.cells:
         for settings in cell.candidates:
-            with mistakes.at(str(cell)):
-                for task in (
-                    task for task in sources(settings) if task not in read and not Path(task).exists()
-                ):
-                    division(task, {"data_dir": settings.get("data_dir")})
-                    read.add(task)
-                for model in _models(cell, settings):
-                    if model and model not in loaded:
+            with errors.at(str(cell)):
+                for task in source_tasks(settings):
+                    if task not in loaded_tasks and not Path(task).exists():
+                        load_splits(task, {"data_dir": settings.get("data_dir")})
+                        loaded_tasks.add(task)
+                for model in _models_of(cell, settings):
+                    if model and model not in loaded_models:
                         log.info("Fetching %s.", model.id)
-                        # Loading fetches just the files that training will ask for, and notes those that
-                        # do not exist, which it would otherwise ask the hub about.
+                        # Loading fetches just the files that training will ask for. It also caches which
+                        # files do not exist, so that training need not ask the hub about them.
                         _ = model.tokenizer, model.load("mean")
-                        loaded.add(model)
-    mistakes.raise_any()
-    return sorted({model.id for model in loaded})
+                        loaded_models.add(model)
+    errors.raise_any()
+    return sorted({model.id for model in loaded_models})
 
 
-def _models(cell: Cell, settings: Settings) -> list[Pretrained | None]:
-    request, _ = request_of(settings)
+def _models_of(cell: Cell, settings: Settings) -> list[Pretrained | None]:
+    """Return the pretrained models that a run loads, including teachers and those chosen by default."""
+    args, _ = parse_settings(settings)
     models: list[Pretrained | None] = []
-    for name in filter(None, (request.init_from, *request.teacher, request.model)):
+    for name in filter(None, (args.init_from, *args.teacher, args.model)):
         if (run := RunFolder(Path(name))).exists():
-            models += [saved.pretrained_of(own.read(), request) for own in run.members() or [run]]
+            models += [saved.pretrained_of(member.read(), args) for member in run.members() or [run]]
         elif not registry.small_model(name):
-            models.append(Pretrained.find(name, **request.permissions))
-    if registry.find("lm-cppf") in compose.requested(request):
-        cppf = LmCppfOptions(**request.options.get("lm-cppf", {}))
+            models.append(Pretrained.find(name, **args.permissions))
+    if registry.find("lm-cppf") in compose.requested(args):
+        cppf = LmCppfOptions(**args.options.get("lm-cppf", {}))
         models.append(None if cppf.column else Pretrained.find(cppf.paraphraser))
-    request.model = request.model or compose.implied_model(request)
-    if registry.small_model(request.model) and not (request.init_from or cell.source):
-        pieces = compose.configured(
-            compose.completed(compose.requested(request)), {"vectors": request.options.get("vectors", {})}
-        )
-        models.append(lender_of(VectorOptions(**pieces["vectors"]["vectors"])))
-    if request.model or request.init_from or cell.source:
+    if args.init_from or cell.source:
         return models
-    rows = division(cell.entry.tasks[0], settings)
-    if request.automatic:
-        return [
-            *models,
-            *map(Pretrained.find, default_models.SENTENCE_ENCODERS[is_english(rows.training.examples)]),
-        ]
-    return [*models, default_models.find_pretrained(request, rows.task, rows.training.examples)]
+    args.model = args.model or compose.implied_model(args)
+    if registry.small_model(args.model):
+        options = compose.configured(specs_of(settings), {"vectors": args.options.get("vectors", {})})
+        models.append(lender_of(VectorOptions(**options["vectors"]["vectors"])))
+    if args.model:
+        return models
+    splits = load_splits(cell.entry.tasks[0], settings)
+    if args.automatic:
+        encoders = default_models.SENTENCE_ENCODERS[is_english(splits.training.examples)]
+        return [*models, *map(Pretrained.find, encoders)]
+    return [*models, default_models.find_pretrained(args, splits.task, splits.training.examples)]

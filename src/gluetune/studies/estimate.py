@@ -1,8 +1,7 @@
-"""How long the missing runs will take, from finished ones or else from a few real steps."""
+"""Estimate how long a study's missing runs will take, from finished runs or else from a few timed steps."""
 
 import json
 import tempfile
-from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from statistics import mean, median
@@ -10,35 +9,40 @@ from statistics import mean, median
 from gluetune.analysis.formats import duration
 from gluetune.messages import log
 from gluetune.runs.folder import RunFolder
-from gluetune.studies.cells import Cell, has_stages, is_private, takes_steps
-from gluetune.studies.mistakes import Mistakes
-from gluetune.studies.orders import Order, Outcome, Pool
-from gluetune.studies.plan import Job, Plan
-from gluetune.studies.rows import Rows
-from gluetune.studies.settings import Settings, request_of
+from gluetune.studies.cells import Cell
+from gluetune.studies.config_errors import ConfigErrors
+from gluetune.studies.orders import Job, Pool
+from gluetune.studies.plan import Plan, PlannedRun
+from gluetune.studies.rows import RowSummary
+from gluetune.studies.settings import Settings, is_private, parse_settings, specs_of, takes_steps
 
-_PILOT_ROWS = 512
+_TIMED_ROWS = 512
 _AUTOMATIC_SECONDS = 600.0
-#: A step makes a pass forwards and one backwards, which costs twice as much.
-_PREDICTED_PER_ROW_TRAINED = 3
+#: A training step makes a forward pass and a backward pass, which costs twice as much.
+_STEP_COST_IN_FORWARD_PASSES = 3
 
 
-def estimate(plan: Plan, pool: Pool) -> float | None:
-    """Seconds, at the least if some cell could not be timed. The mistakes that a model reveals are raised."""
-    jobs = plan.jobs()
-    missing = [job for job in jobs if not plan.is_done(job)]
+def estimate_seconds(plan: Plan, pool: Pool) -> float | None:
+    """Log and return the time that the plan's missing runs will take on `pool`.
+
+    Timing loads each model, so this also raises the errors in the study's file that only a model reveals.
+
+    Returns:
+        The seconds for the runs that could be timed, or None if none could.
+    """
+    runs = plan.runs()
+    missing = [run for run in runs if not plan.is_done(run)]
     if not missing:
         return 0.0
-    cells = dict.fromkeys(job.cell for job in missing)
-    seconds = {cell: known for cell in cells if (known := _known(plan, cell, jobs)) is not None}
-    untimed = [cell for cell in cells if cell not in seconds and _can_be_tried(cell.candidates[0])]
-    seconds |= _pilots(plan, pool, untimed)
-    timed = [seconds[job.cell] for job in missing if job.cell in seconds]
+    cells = dict.fromkeys(run.cell for run in missing)
+    seconds = {cell: known for cell in cells if (known := _known_seconds(plan, cell, runs)) is not None}
+    untimed = [cell for cell in cells if cell not in seconds and _can_be_timed(cell.candidates[0])]
+    seconds |= _time_cells(plan, pool, untimed)
+    timed = [seconds[run.cell] for run in missing if run.cell in seconds]
     total = max(sum(timed) / pool.size, *timed) if timed else None
 
-    trials = sum(job.trial for job in missing)
-    message = f"{len(missing)} of {len(jobs)} runs to do"
-    if trials:
+    message = f"{len(missing)} of {len(runs)} runs to do"
+    if trials := sum(run.is_trial for run in missing):
         message += f" ({trials} are trials)"
     message += f", {min(pool.size, len(missing))} at a time"
     if total is not None:
@@ -49,67 +53,70 @@ def estimate(plan: Plan, pool: Pool) -> float | None:
     return total
 
 
-def _can_be_tried(settings: Settings) -> bool:
-    """A private run spends privacy from its first step, and a staged one takes that only after its stages."""
-    return not is_private(settings) and not has_stages(settings)
+def _can_be_timed(settings: Settings) -> bool:
+    """Return whether a run's first steps are free: they spend no privacy, and wait for no earlier stage."""
+    return not is_private(settings) and not any(spec.stages for spec in specs_of(settings))
 
 
-def _known(plan: Plan, cell: Cell, jobs: list[Job]) -> float | None:
-    records = [plan.folder.record(job.key) for job in jobs if job.cell is cell]
+def _known_seconds(plan: Plan, cell: Cell, runs: list[PlannedRun]) -> float | None:
+    """Return the mean time of a cell's finished runs, or else the time limit of an automatic choice."""
+    records = [plan.folder.record(run.key) for run in runs if run.cell is cell]
     if costs := [record.cost.seconds for record in records if record and record.cost]:
         return mean(costs)
-    request, _ = request_of(cell.candidates[0])
-    return (request.time_limit or _AUTOMATIC_SECONDS) if request.automatic else None
+    args, _ = parse_settings(cell.candidates[0])
+    return (args.time_limit or _AUTOMATIC_SECONDS) if args.automatic else None
 
 
-def _pilots(plan: Plan, pool: Pool, cells: list[Cell]) -> dict[Cell, float]:
+def _time_cells(plan: Plan, pool: Pool, cells: list[Cell]) -> dict[Cell, float]:
+    """Do a timing run for each cell, and return the estimated seconds of one of its whole runs."""
     if cells:
         log.info("Timing a few steps of each arm on each task.")
-    mistakes, seconds = Mistakes(plan.design.file), {}
+    errors, seconds = ConfigErrors(plan.design.file), {}
     with tempfile.TemporaryDirectory(prefix="gluetune-", ignore_cleanup_errors=True) as scratch:
         by_folder = {Path(scratch, str(number)): cell for number, cell in enumerate(cells)}
         for out, cell in by_folder.items():
-            pool.submit(_pilot(cell, plan.rows[cell], out))
+            pool.submit(_timing_job(cell, plan.rows[cell], out))
         for _ in cells:
-            order, outcome = pool.wait()
-            cell = by_folder[order.out]
-            if outcome.error and outcome.mistake:
-                mistakes.add(str(cell), outcome.error.message)
-            elif not outcome.error and (found := _extrapolate(cell, plan.rows[cell], order, outcome)):
-                seconds[cell] = found
-    mistakes.raise_any()
+            job, (elapsed, error, is_usage_error) = pool.wait()
+            cell = by_folder[job.out]
+            if error and is_usage_error:
+                errors.add(str(cell), error.message)
+            elif not error and (whole := _extrapolate(cell, plan.rows[cell], RunFolder(job.out), elapsed)):
+                seconds[cell] = whole
+    errors.raise_any()
     return seconds
 
 
-def _pilot(cell: Cell, rows: list[Rows], out: Path) -> Order:
-    """The run itself, to be cut short. One that takes no steps is given few rows instead."""
-    settings = cell.candidates[0]
-    order = Order(cell.entry.tasks, settings, out, pilot=True)
-    if takes_steps(settings):
-        return order
-    few = settings | {"limit": min(_PILOT_ROWS, settings.get("limit", _PILOT_ROWS))}
-    share = min(own.held_share for own in rows) if min(own.scored for own in rows) > 2 * _PILOT_ROWS else None
-    return replace(order, settings=few, held_share=share)
+def _timing_job(cell: Cell, rows: list[RowSummary], out: Path) -> Job:
+    """Return a job that the worker stops after a few steps. A method with no steps gets few rows instead."""
+    settings, holdout_fraction = cell.candidates[0], None
+    if not takes_steps(settings):
+        settings = settings | {"limit": min(_TIMED_ROWS, settings.get("limit", _TIMED_ROWS))}
+        if min(summary.num_scored for summary in rows) > 2 * _TIMED_ROWS:
+            holdout_fraction = min(summary.holdout_fraction for summary in rows)
+    return Job(cell.entry.tasks, settings, out, holdout_fraction, pilot=True)
 
 
-def _extrapolate(cell: Cell, rows: list[Rows], order: Order, outcome: Outcome) -> float | None:
-    run, settings = RunFolder(order.out), cell.candidates[0]
+def _extrapolate(cell: Cell, rows: list[RowSummary], run: RunFolder, elapsed: float) -> float | None:
+    """Scale a timing run that took `elapsed` seconds to the whole run, or return None if too short."""
     if not run.exists():
         return None
-    record, scored = run.read(), sum(own.scored for own in rows)
-    if record.cost and record.result:
+    settings, record = cell.candidates[0], run.read()
+    num_scored = sum(summary.num_scored for summary in rows)
+    if record.cost and record.result:  # It finished before it could be stopped.
         if takes_steps(settings):
             return record.cost.seconds
-        more = max(0, scored - record.result.n)
+        more_rows = max(0, num_scored - record.result.n)
         if not record.cost.rows_per_second:
-            return record.cost.seconds * (1 + more / record.result.n)
-        if record.protocol.trained_rows >= _PILOT_ROWS:
-            more += sum(min(own.training, settings.get("limit", own.training)) for own in rows) - _PILOT_ROWS
-        return record.cost.seconds + more / record.cost.rows_per_second
+            return record.cost.seconds * (1 + more_rows / record.result.n)
+        if record.protocol.trained_rows >= _TIMED_ROWS:
+            sizes = [summary.num_train for summary in rows]
+            more_rows += sum(min(size, settings.get("limit", size)) for size in sizes) - _TIMED_ROWS
+        return record.cost.seconds + more_rows / record.cost.rows_per_second
     whole_lines = run.log.read_text().split("\n")[:-1] if run.log.exists() else []
     if len(entries := [json.loads(line) for line in whole_lines]) < 2:
         return None
     # The first step is left out, since it also warms up.
-    step = median((b["seconds"] - a["seconds"]) / (b["step"] - a["step"]) for a, b in pairwise(entries))
-    predicting = scored / record.recipe["batch_size"] / _PREDICTED_PER_ROW_TRAINED
-    return outcome.seconds + step * (record.recipe["steps"] - entries[-1]["step"] + predicting)
+    per_step = median((b["seconds"] - a["seconds"]) / (b["step"] - a["step"]) for a, b in pairwise(entries))
+    scoring_steps = num_scored / record.recipe["batch_size"] / _STEP_COST_IN_FORWARD_PASSES
+    return elapsed + per_step * (record.recipe["steps"] - entries[-1]["step"] + scoring_steps)

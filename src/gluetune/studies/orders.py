@@ -1,4 +1,4 @@
-"""What a worker is asked to train, and how it does."""
+"""A training job, the interface of the pools that run jobs, and the function that trains one."""
 
 import time
 import traceback
@@ -12,82 +12,86 @@ from gluetune.messages import Notice
 from gluetune.pipeline.destination import Destination
 from gluetune.runs.record import SPLIT_VERSION
 from gluetune.studies.rows import training_table
-from gluetune.studies.settings import Settings, request_of
+from gluetune.studies.settings import Settings, parse_settings
 
 _BUSY_SECONDS = 120
 _DISK_FULL = "The disk is full. Free some space, and repeat the command to go on from the last checkpoint."
 
 
 @dataclass(frozen=True)
-class Order:
+class Job:
+    """Everything that a worker process needs to train one run into the folder `out`."""
+
     tasks: tuple[str | Path, ...]
     settings: Settings
     out: Path
-    #: Score on this share of the training rows, in place of the reported ones, and keep no weights.
-    held_share: float | None = None
-    #: The reported rows must be cut from the training rows first.
-    carved: bool = False
-    #: Stop after a few steps, which have then been timed.
+    #: Score on this fraction of the training rows in place of the reported rows, and keep no weights.
+    holdout_fraction: float | None = None
+    #: The reported rows come from the training split, so they must be removed before the holdout is cut.
+    scored_from_train: bool = False
+    #: Stop after a few steps, which are taken only to estimate the study's time.
     pilot: bool = False
     split_version: int = SPLIT_VERSION
 
 
 class Outcome(NamedTuple):
+    """How long a job took, and its error if it failed."""
+
     seconds: float
     error: Notice | None = None
-    #: The error lies in what was asked for.
-    mistake: bool = False
+    #: The job's settings caused the error, so trying again would not help.
+    is_usage_error: bool = False
 
 
 class Pool(Protocol):
-    """Somewhere to train."""
+    """A set of workers that train jobs, `size` at a time, on this machine or on a cluster."""
 
-    #: How many runs it trains at once.
     size: int
 
-    def submit(self, order: Order) -> None: ...
+    def submit(self, job: Job) -> None:
+        """Queue `job`, and return at once."""
 
-    def wait(self) -> tuple[Order, Outcome]:
-        """The next order to end. Its `out` holds whatever it wrote."""
+    def wait(self) -> tuple[Job, Outcome]:
+        """Wait for any job to end, and return it with its outcome. Its files are then in its `out`."""
 
 
-def perform(order: Order) -> Outcome:
-    started = time.monotonic()
+def perform(job: Job) -> Outcome:
+    """Train `job` in this process. An error is returned in the outcome, and not raised."""
+    started, notice, is_usage_error = time.monotonic(), None, False
     try:
-        _train(order)
+        _train(job)
     except GluetuneError as error:
-        # A run's own remedy names flags of `train`, which a study does not have.
+        # The usual advice for a full disk names flags of `train`, which a study does not have.
         message = _DISK_FULL if error.code == "disk_full" else error.message
-        notice, mistake = Notice(error.code, message), isinstance(error, UsageError)
+        notice, is_usage_error = Notice(error.code, message), isinstance(error, UsageError)
     except Exception as error:
         traceback.print_exception(error)
-        notice, mistake = Notice("internal_error", f"{type(error).__name__}: {error}"), False
-    else:
-        return Outcome(time.monotonic() - started)
-    return Outcome(time.monotonic() - started, notice, mistake)
+        notice = Notice("internal_error", f"{type(error).__name__}: {error}")
+    return Outcome(time.monotonic() - started, notice, is_usage_error)
 
 
-def _train(order: Order) -> None:
-    tasks: list[object] = list(order.tasks)
-    settings = order.settings
-    if order.carved:
-        tasks[0], settings = training_table(order.tasks[0], settings, order.split_version)
-    if order.held_share:
-        settings = settings | {"validation": order.held_share}
-    # A trial's few rows are better drawn by class, and a hash would pick rows that are already held out.
-    split_version = 1 if order.held_share else order.split_version
-    deadline, how = time.monotonic() + _BUSY_SECONDS, "resume"
+def _train(job: Job) -> None:
+    """Train the job's run, resuming from a checkpoint if its folder has one."""
+    tasks: list[object] = list(job.tasks)
+    settings, split_version = job.settings, job.split_version
+    if job.scored_from_train:
+        tasks[0], settings = training_table(job.tasks[0], settings, split_version)
+    if job.holdout_fraction:
+        # Version 1 draws by class, which suits a small holdout. A hash would pick rows that are already out.
+        settings, split_version = settings | {"validation": job.holdout_fraction}, 1
+    deadline, resume = time.monotonic() + _BUSY_SECONDS, True
     while True:
         try:
-            destination = Destination(order.out, resume=how == "resume", overwrite=how == "overwrite")
-            train_request(tasks, *request_of(settings), destination, time.monotonic(), split_version)
+            destination = Destination(job.out, resume=resume, overwrite=not resume)
+            train_request(tasks, *parse_settings(settings), destination, time.monotonic(), split_version)
             break
         except UsageError as error:
-            if error.code == "other_run" and how == "resume":  # Half-made before its files were moved.
-                how = "overwrite"
+            if error.code == "other_run" and resume:
+                resume = False  # The run was begun before the study's input files moved.
             elif error.code == "run_busy" and time.monotonic() < deadline:
                 time.sleep(1)  # The worker of a study that was killed is still saving its checkpoint.
             else:
                 raise
-    for weights in order.out.rglob("*.safetensors") if order.held_share else ():
-        weights.unlink()
+    if job.holdout_fraction:
+        for weights in job.out.rglob("*.safetensors"):
+            weights.unlink()

@@ -1,9 +1,9 @@
-"""The runs that a study needs, given those that its folder already holds."""
+"""Work out which runs a study needs, given those that its folder already holds."""
 
 import hashlib
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from statistics import mean
@@ -14,179 +14,176 @@ from gluetune.methods import registry
 from gluetune.pipeline.privacy import had_other_rows
 from gluetune.studies.cells import Cell
 from gluetune.studies.design import Design, folder_name
-from gluetune.studies.folder import Place, StudyFolder
-from gluetune.studies.inputs import digest, with_paths
-from gluetune.studies.orders import Order
-from gluetune.studies.preflight import CellRows
-from gluetune.studies.settings import TABLE_KEYS, Settings, in_words, request_of
+from gluetune.studies.folder import Placement, StudyFolder
+from gluetune.studies.inputs import digest, map_leaves
+from gluetune.studies.orders import Job
+from gluetune.studies.rows import CellRows
+from gluetune.studies.settings import TABLE_KEYS, Settings, format_settings, parse_settings
 from gluetune.tasks.metrics import headline_metrics
 
 
 class _Score(NamedTuple):
     value: float | None
-    #: Turned so that higher is better.
+    #: The score, negated for a metric such as an error, so that higher is always better.
     selection_score: float
 
 
 @dataclass(frozen=True, eq=False)
-class Job:
+class PlannedRun:
+    """One run that a study needs: a search's trial, a warm start, or a cell's reported run with one seed."""
+
     cell: Cell
+    #: The index of its settings in `cell.candidates`. It is only a placeholder until the search has ended.
     candidate: int
     seed: int
-    trial: bool
-    #: Changes with anything that could change the run's predictions.
+    is_trial: bool
+    #: The run's name in the store, with a hash of everything that could change its predictions.
     key: str
-    source: "Job | None"
-    #: While it waits for trials, its candidate is only a guess.
-    waits_for: tuple["Job", ...]
+    #: The run whose weights it starts from.
+    source: "PlannedRun | None"
+    waits_for: tuple["PlannedRun", ...]
 
     @property
     def settings(self) -> Settings:
         return self.cell.candidates[self.candidate]
 
     @property
-    def chosen(self) -> Settings:
-        return {key: self.settings[key] for key in self.cell.searched if key in self.settings}
+    def searched_settings(self) -> Settings:
+        return {key: self.settings[key] for key in self.cell.searched_keys if key in self.settings}
 
     @property
-    def shown(self) -> bool:
-        return self.cell.reported and not self.trial and self.seed in self.cell.seeds
+    def is_reported(self) -> bool:
+        return self.cell.reported and not self.is_trial and self.seed in self.cell.seeds
+
+    @property
+    def placement(self) -> Placement:
+        path = Path(folder_name(self.cell.arm), folder_name(self.cell.entry.name), f"seed-{self.seed}")
+        return Placement(path, self.cell.arm, bool(self.cell.searched_keys))
 
     def __str__(self) -> str:
-        return f"{self.cell}, " + (f"trying {in_words(self.chosen)}" if self.trial else f"seed {self.seed}")
+        which = f"trying {format_settings(self.searched_settings)}" if self.is_trial else f"seed {self.seed}"
+        return f"{self.cell}, {which}"
 
 
 class Plan:
+    """Compares a study's design with its folder, to tell which runs are done and which can start."""
+
     def __init__(self, design: Design, rows: CellRows, folder: StudyFolder, split_version: int) -> None:
-        self.split_version = split_version
-        self.design, self.rows, self.folder = design, rows, folder
+        self.design, self.rows, self.folder, self.split_version = design, rows, folder, split_version
         self._digest = cache(digest)
-        self._identity = cache(self._identify)
+        self._identity = cache(self._compute_identity)
         self._score = cache(self._read_score)
 
-    def jobs(self) -> list[Job]:
-        """Seed by seed, so that a study which is cut short has some of every arm."""
-        found: dict[str, Job] = {}
+    def runs(self) -> list[PlannedRun]:
+        """Return every run that the study needs, each after those that it depends on.
 
-        def add(job: Job) -> Job:
-            return found.setdefault(job.key, job)
+        The order is seed by seed, so that a study that is cut short has runs of every arm. The list changes
+        as searches end, because the best trial decides the settings of the runs that follow.
+        """
+        by_key: dict[str, PlannedRun] = {}
 
-        @cache
-        def trials(cell: Cell) -> list[Job]:
-            numbers = range(len(cell.candidates)) if cell.searched else ()
-            return [add(job_of(cell, number, cell.seeds[0], trial=True)) for number in numbers]
-
-        @cache
-        def final(cell: Cell, seed: int) -> Job:
-            open_trials = tuple(trial for trial in trials(cell) if not self.is_done(trial))
-            best = None if open_trials else self.winner(trials(cell))
-            # If every trial diverged, there is nothing to go on with.
-            waits_for = open_trials or (() if best else tuple(trials(cell)))
-            return add(job_of(cell, best.candidate if best else 0, seed, waits_for=waits_for))
-
-        def job_of(
-            cell: Cell, candidate: int, seed: int, *, trial: bool = False, waits_for: tuple[Job, ...] = ()
-        ) -> Job:
-            source = final(cell.source, seed) if cell.source else None
+        def add(
+            cell: Cell, candidate: int, seed: int, *, is_trial: bool, waits_for: tuple[PlannedRun, ...] = ()
+        ) -> PlannedRun:
+            source = add_final(cell.source, seed) if cell.source else None
             if source and not self.is_done(source):
                 waits_for += (source,)
-            role = "trial" if trial else "searched" if cell.searched else "run"
+            role = "trial" if is_trial else "searched" if cell.searched_keys else "run"
             content = json.dumps([self._identity(cell, candidate), seed, role, source and source.key])
-            words = [folder_name(cell.arm), folder_name(cell.entry.name), "trial" if trial else str(seed)]
+            words = folder_name(cell.arm), folder_name(cell.entry.name), role if is_trial else str(seed)
             key = "-".join([*words, hashlib.sha256(content.encode()).hexdigest()[:16]])
-            return Job(cell, candidate, seed, trial, key, source, waits_for)
+            return by_key.setdefault(key, PlannedRun(cell, candidate, seed, is_trial, key, source, waits_for))
+
+        @cache
+        def add_trials(cell: Cell) -> tuple[PlannedRun, ...]:
+            candidates = range(len(cell.candidates)) if cell.searched_keys else ()
+            return tuple(add(cell, candidate, cell.seeds[0], is_trial=True) for candidate in candidates)
+
+        @cache
+        def add_final(cell: Cell, seed: int) -> PlannedRun:
+            trials = add_trials(cell)
+            unfinished = tuple(trial for trial in trials if not self.is_done(trial))
+            if not unfinished and (best := self._best_trial(trials)):
+                return add(cell, best.candidate, seed, is_trial=False)
+            # If every trial diverged, the run waits for all of them and so never starts.
+            return add(cell, 0, seed, is_trial=False, waits_for=unfinished or trials)
 
         reported = [cell for cell in self.design.cells if cell.reported]
-        for turn in range(max(len(cell.seeds) for cell in reported)):
-            for cell in (cell for cell in reported if turn < len(cell.seeds)):
-                final(cell, cell.seeds[turn])
-        return list(found.values())
+        for index in range(max(len(cell.seeds) for cell in reported)):
+            for cell in reported:
+                if index < len(cell.seeds):
+                    add_final(cell, cell.seeds[index])
+        return list(by_key.values())
 
-    def is_done(self, job: Job) -> bool:
-        """A trial that diverged has answered its question. Any other failure is tried again."""
-        if job.waits_for or (record := self.folder.record(job.key)) is None:
+    def is_done(self, run: PlannedRun) -> bool:
+        """Return whether `run` has finished, or is a trial that diverged. Other failures are tried again."""
+        if run.waits_for or (record := self.folder.record(run.key)) is None:
             return False
-        return record.status == "finished" or (
-            job.trial and record.error is not None and record.error.code == "non_finite"
-        )
+        diverged = record.error is not None and record.error.code == "non_finite"
+        return record.status == "finished" or (run.is_trial and diverged)
 
     def check_private_rows(self) -> None:
         """Refuse to reuse a private run whose rows have changed, which its key may not show."""
-        for job in self.jobs():
-            record, rows = self.folder.record(job.key), self.rows[job.cell][0]
+        for run in self.runs():
+            record, rows = self.folder.record(run.key), self.rows[run.cell][0]
             if record and rows.private and had_other_rows(record, *rows.private):
                 raise UsageError(
                     "other_run",
-                    f"The private rows of {rows.task.name} have changed since this study trained {job}. "
+                    f"The private rows of {rows.task.name} have changed since this study trained {run}. "
                     "Training again spends more privacy, so restore them, or give a new --out.",
                 )
 
-    def winner(self, trials: list[Job]) -> Job | None:
-        """Of equals, the first."""
-        selection_score = {
-            trial: score.selection_score for trial in trials if (score := self._finished_score(trial))
-        }
-        return max(selection_score, key=selection_score.__getitem__) if selection_score else None
+    def score(self, run: PlannedRun) -> float | None:
+        """Return a finished run's headline score, averaged over its tasks, or None if it has none."""
+        return score.value if (score := self._finished_score(run)) else None
 
-    def score(self, job: Job) -> float | None:
-        return score.value if (score := self._finished_score(job)) else None
+    def _best_trial(self, trials: tuple[PlannedRun, ...]) -> PlannedRun | None:
+        """Return the trial with the best score, the first if several tie, or None if none finished."""
+        scores = {trial: score.selection_score for trial in trials if (score := self._finished_score(trial))}
+        return max(scores, key=scores.__getitem__) if scores else None
 
-    def _finished_score(self, job: Job) -> _Score | None:
-        record = self.folder.record(job.key) if self.is_done(job) else None
-        return self._score(job.key, job.settings.get("metric")) if record and not record.error else None
+    def _finished_score(self, run: PlannedRun) -> _Score | None:
+        record = self.folder.record(run.key) if self.is_done(run) else None
+        return self._score(run.key, run.settings.get("metric")) if record and not record.error else None
 
     def _read_score(self, key: str, metric: str | None) -> _Score:
-        scores, turned = [], []
-        for record in (own.read() for own in self.folder.run(key).by_task()):
+        scores, signed = [], []
+        for record in (folder.read() for folder in self.folder.run(key).by_task()):
             if record.result is None or (score := record.result.score) is None:
                 return _Score(None, -math.inf)
             scores.append(score)
-            turned.append(score if headline_metrics(record.task, metric)[0].higher_is_better else -score)
-        return _Score(mean(scores), mean(turned))
+            signed.append(score if headline_metrics(record.task, metric)[0].higher_is_better else -score)
+        return _Score(mean(scores), mean(signed))
 
-    def order(self, job: Job) -> Order:
-        settings = job.settings | {"seed": job.seed}
-        if job.source:
-            settings["init_from"] = self.folder.run(job.source.key).path
-        tasks, out, rows = job.cell.entry.tasks, self.folder.run(job.key).path, self.rows[job.cell]
-        if not job.trial:
-            return Order(tasks, settings, out, split_version=self.split_version)
-        return Order(
-            tasks,
-            settings,
-            out,
-            min(own.held_share for own in rows),
-            rows[0].carved,
-            split_version=self.split_version,
-        )
+    def job_for(self, run: PlannedRun) -> Job:
+        """Return the job that trains `run`. A trial's job is scored on a holdout of the training rows."""
+        settings = run.settings | {"seed": run.seed}
+        if run.source:
+            settings["init_from"] = self.folder.run(run.source.key).path
+        out, rows = self.folder.run(run.key).path, self.rows[run.cell]
+        job = Job(run.cell.entry.tasks, settings, out, split_version=self.split_version)
+        if not run.is_trial:
+            return job
+        fraction = min(summary.holdout_fraction for summary in rows)
+        return replace(job, holdout_fraction=fraction, scored_from_train=rows[0].scored_from_train)
 
-    def arrange(self, jobs: list[Job]) -> None:
-        self.folder.arrange({job.key: _place(job) for job in jobs if job.shown and self.is_done(job)})
+    def _compute_identity(self, cell: Cell, candidate: int) -> str:
+        """Return JSON that describes a candidate's settings and rows, which is hashed into its runs' keys.
 
-    def _identify(self, cell: Cell, candidate: int) -> str:
-        """Files count by their contents, so a study may move, and an edited file is noticed."""
+        Files count by their contents, so a study may move, and an edited file is noticed. Stored studies hold
+        these keys, so the result must not change from one release to the next.
+        """
         settings = cell.candidates[candidate]
-        pieces = registry.parse(settings.get("method"))
-        plugged = any(spec.name not in registry.BUILT_IN for spec in pieces)
+        specs = registry.parse(settings.get("method"))
+        uses_plugin = any(spec.name not in registry.BUILT_IN for spec in specs)
         # The rows' fingerprints stand for the files that they came from.
-        left_out = {*TABLE_KEYS, "data_dir", "validation", *(() if plugged else ["plugin"])}
-        contents = with_paths(
-            {key: own for key, own in settings.items() if key not in left_out}, self._digest
-        )
+        left_out = {*TABLE_KEYS, "data_dir", "validation", *(() if uses_plugin else ["plugin"])}
+        kept = {key: value for key, value in settings.items() if key not in left_out}
+        args, _ = parse_settings(map_leaves(kept, Path, self._digest))
         rows = [
-            [own.task.kind, own.task.classes, own.task.columns.get("group"), own.fingerprints]
-            for own in self.rows[cell]
+            [summary.task.kind, summary.task.classes, summary.task.columns.get("group"), summary.fingerprints]
+            for summary in self.rows[cell]
         ]
-        if "positive" in settings:  # Only then, so that the keys of stored studies stay as they are.
+        if "positive" in settings:  # Adding it only when it is given keeps the keys of stored studies.
             rows.append([settings["positive"]])
-        request = request_of(contents)[0]
-        return json.dumps([cell.arm, request.identity(), request.plugin, rows], sort_keys=True)
-
-
-def _place(job: Job) -> Place:
-    cell = job.cell
-    return Place(
-        Path(folder_name(cell.arm), folder_name(cell.entry.name), f"seed-{job.seed}"),
-        cell.arm,
-        bool(cell.searched),
-    )
+        return json.dumps([cell.arm, args.identity(), args.plugin, rows], sort_keys=True)

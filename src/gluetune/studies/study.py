@@ -1,7 +1,7 @@
-"""`study`: check the file, do the runs that are missing, and compare the arms."""
+"""`gluetune.study`: check a study's file, train the runs that are missing, and compare the arms."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, closing
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,40 +13,43 @@ from gluetune.messages import Notice, log
 from gluetune.recipes.arguments import PathLike
 from gluetune.runs.folder import RUNS
 from gluetune.runs.record import SPLIT_VERSION
-from gluetune.studies.cells import is_private
 from gluetune.studies.design import Design, read_design
-from gluetune.studies.devices import on_devices, parse_devices
-from gluetune.studies.estimate import estimate
+from gluetune.studies.estimate import estimate_seconds
 from gluetune.studies.folder import StudyFolder, split_version_of
-from gluetune.studies.inputs import with_paths
+from gluetune.studies.inputs import map_leaves
+from gluetune.studies.local import LocalPool, parse_devices
 from gluetune.studies.orders import Pool
-from gluetune.studies.plan import Job, Plan
-from gluetune.studies.preflight import read_rows
+from gluetune.studies.plan import Plan, PlannedRun
+from gluetune.studies.rows import summarise_rows
+from gluetune.studies.settings import is_private
 
 if TYPE_CHECKING:
     from gluetune.api.compare import Comparison
 
-_TABLES = ("comparison.html", "comparison.md", "comparison.tex", "comparison.csv")
+_COMPARISON_FILES = ("comparison.html", "comparison.md", "comparison.tex", "comparison.csv")
 
 
 @dataclass(frozen=True)
 class StudyRun:
+    """The result of one of a study's runs."""
+
     arm: str
     task: str
     seed: int
     #: The values of the keys that were searched.
     settings: dict[str, Any]
-    #: A trial's is on held-out training rows.
+    #: A trial's score is on held-out training rows.
     score: float | None
+    #: The run's folder, unless it failed.
     run: str | None
-    #: It was there before this call.
+    #: The run had finished before this call.
     reused: bool
     error: Notice | None
 
 
 @dataclass(frozen=True)
 class Study:
-    """The attributes are the keys of the command's JSON."""
+    """The result of a study. Its attributes are the keys of the command's JSON."""
 
     out: str | None = None
     runs: list[StudyRun] = field(default_factory=list)
@@ -60,9 +63,11 @@ class Study:
 
     @property
     def failed(self) -> list[StudyRun]:
+        """The reported runs that failed or could not start."""
         return [run for run in self.runs if run.error]
 
     def to_json(self) -> dict[str, Any]:
+        """Return what `gluetune study --json` prints."""
         lists = {name: list(map(asdict, getattr(self, name))) for name in ("runs", "trials", "warm_starts")}
         return vars(self) | lists | {"comparison": self.comparison.to_json() if self.comparison else None}
 
@@ -77,103 +82,113 @@ def study(
 ) -> Study:
     """Train every arm of the study in `file` on every task with every seed, and compare the arms.
 
-    Runs that `out` already holds are kept. A run that fails stops no other, and is listed in `failed`.
-    With `prepare`, the data and the models are only checked and downloaded.
+    Args:
+        file: The study's TOML file.
+        out: The study's folder, by default `runs/` and the file's name. Its finished runs are reused.
+        devices: The devices of this machine that each train a run at once, such as `"0,1"` or `"cpu,cpu"`.
+        ray: The address of a Ray cluster to train on, in place of this machine.
+        prepare: Only check the file, and download its data and models.
+
+    Returns:
+        The runs and their comparison. A run that fails stops no other, and is listed in `failed`.
     """
     if devices is not None and ray is not None:
         raise UsageError("bad_option", "--devices is for this machine and --ray for a cluster. Give one.")
     design = read_design(Path(file).expanduser())
     if prepare:
         return _prepare(design)
-    somewhere = _pool(design, devices, ray)
+    pool_context = _choose_pool(design, devices, ray)
     out = RUNS / design.file.stem if out is None else Path(out)
     split_version = split_version_of(out)
-    rows = read_rows(design, split_version)
-    with StudyFolder.claimed(out) as folder:
+    rows = summarise_rows(design, split_version)
+    with StudyFolder.locked(out) as folder:
         plan = Plan(design, rows, folder, split_version)
         plan.check_private_rows()
-        with somewhere as pool:
-            seconds = estimate(plan, pool)
-            errors = _do_missing(plan, pool)
-        jobs = plan.jobs()
-        runs = [_describe(plan, job, errors) for job in jobs if job.shown]
-        return Study(
-            str(out),
-            runs,
-            [_describe(plan, job, errors) for job in jobs if job.trial],
-            [_describe(plan, job, errors) for job in jobs if not job.trial and not job.shown],
-            seconds,
-            _compare(design, out, {run.arm for run in runs if run.run}),
-        )
+        with pool_context as pool:
+            seconds = estimate_seconds(plan, pool)
+            errors = _train_missing(plan, pool)
+        planned = plan.runs()
+        runs = [_result(plan, run, errors) for run in planned if run.is_reported]
+        trials = [_result(plan, run, errors) for run in planned if run.is_trial]
+        warm_starts = [_result(plan, run, errors) for run in planned if not (run.is_trial or run.is_reported)]
+        comparison = _compare(design, out, {run.arm for run in runs if run.run})
+        return Study(str(out), runs, trials, warm_starts, seconds, comparison)
 
 
 def _prepare(design: Design) -> Study:
     from gluetune.studies.downloads import download_models
 
-    read_rows(design, SPLIT_VERSION)
+    summarise_rows(design, SPLIT_VERSION)
     tasks = dict.fromkeys(str(task) for cell in design.cells for task in cell.entry.tasks)
     return Study(prepared=[*tasks, *download_models(design)])
 
 
-def _pool(
+def _choose_pool(
     design: Design, devices: str | Sequence[str | int] | None, ray: str | None
 ) -> AbstractContextManager[Pool]:
+    """Return a context that yields a local pool or one on Ray. No process starts before it is entered."""
     if ray is None:
-        return on_devices([None] if devices is None else parse_devices(devices))
-    from gluetune.studies.cluster import on_cluster
+        return closing(LocalPool([None] if devices is None else parse_devices(devices)))
+    from gluetune.studies.ray import connect
 
     if any(is_private(cell.candidates[0]) for cell in design.cells):
         log.warning("A private run counts in the ledger of the node that trains it, not in this machine's.")
-    return on_cluster(ray)
+    return connect(ray)
 
 
-def _do_missing(plan: Plan, pool: Pool) -> dict[str, Notice | None]:
-    """By key, how each run that was tried ended."""
-    running: dict[Path, Job] = {}
-    ended: dict[str, Notice | None] = {}
+def _train_missing(plan: Plan, pool: Pool) -> dict[str, Notice | None]:
+    """Train each missing run as soon as those that it depends on are done, and publish the finished ones.
+
+    Returns:
+        The error, or None, of each run that was tried, by its key.
+    """
+    running: dict[Path, PlannedRun] = {}
+    errors: dict[str, Notice | None] = {}
     while True:
-        jobs = plan.jobs()
-        plan.arrange(jobs)
-        missing = [job for job in jobs if not plan.is_done(job) and job.key not in ended]
-        for job in (job for job in missing if not job.waits_for):
-            if (order := plan.order(job)).out not in running:
-                running[order.out] = job
-                pool.submit(order)
+        runs = plan.runs()
+        finished = {run.key: run.placement for run in runs if run.is_reported and plan.is_done(run)}
+        plan.folder.publish_only(finished)
+        missing = [run for run in runs if not plan.is_done(run) and run.key not in errors]
+        for run in missing:
+            if not run.waits_for and (job := plan.job_for(run)).out not in running:
+                running[job.out] = run
+                pool.submit(job)
         if not running:
-            return ended
-        order, outcome = pool.wait()
-        job = running.pop(order.out)
-        ended[job.key] = outcome.error
-        plan.folder.reread(job.key)
-        count = f"[{len(jobs) - len(missing) + 1}/{len(jobs)}]"
+            return errors
+        job, outcome = pool.wait()
+        run = running.pop(job.out)
+        errors[run.key] = outcome.error
+        plan.folder.forget(run.key)
+        count = f"[{len(runs) - len(missing) + 1}/{len(runs)}]"
         if outcome.error:
-            log.warning("%s %s failed. %s", count, job, outcome.error.message)
+            log.warning("%s %s failed. %s", count, run, outcome.error.message)
         else:
-            score = plan.score(job)
+            score = plan.score(run)
             figure = "no score" if score is None else f"{score:.2f}"
-            log.info("%s %s: %s, in %s.", count, job, figure, duration(outcome.seconds))
+            log.info("%s %s: %s, in %s.", count, run, figure, duration(outcome.seconds))
 
 
-def _describe(plan: Plan, job: Job, errors: dict[str, Notice | None]) -> StudyRun:
-    record = plan.folder.record(job.key)
-    error = errors.get(job.key) or (record.error if record else None)
-    if job.waits_for:
-        error = Notice("not_started", f"It needs a run that failed: {job.waits_for[0]}.")
+def _result(plan: Plan, run: PlannedRun, errors: dict[str, Notice | None]) -> StudyRun:
+    record = plan.folder.record(run.key)
+    error = errors.get(run.key) or (record.error if record else None)
+    if run.waits_for:
+        error = Notice("not_started", f"It needs a run that failed: {run.waits_for[0]}.")
     return StudyRun(
-        arm=job.cell.arm,
-        task=job.cell.entry.name,
-        seed=job.seed,
-        settings={} if job.waits_for and not job.trial else with_paths(job.chosen, str),
-        score=plan.score(job),
-        run=None if error else str(plan.folder.run(job.key).path),
-        reused=plan.is_done(job) and job.key not in errors,
+        arm=run.cell.arm,
+        task=run.cell.entry.name,
+        seed=run.seed,
+        settings={} if run.waits_for and not run.is_trial else map_leaves(run.searched_settings, Path, str),
+        score=plan.score(run),
+        run=None if error else str(plan.folder.run(run.key).path),
+        reused=plan.is_done(run) and run.key not in errors,
         error=error,
     )
 
 
 def _compare(design: Design, out: Path, arms: set[str]) -> "Comparison | None":
-    files = [out / name for name in _TABLES]
+    """Compare the `arms` that have finished runs, and write the comparison's files into `out`."""
+    files = [out / name for name in _COMPARISON_FILES]
     for file in files:
-        file.unlink(missing_ok=True)  # It may show runs that have since been stored.
+        file.unlink(missing_ok=True)  # An earlier comparison may show runs that are no longer published.
     baseline = design.baseline if design.baseline in arms else None
     return gluetune.compare(out, baseline=baseline, out=files) if arms else None

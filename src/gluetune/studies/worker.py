@@ -1,7 +1,7 @@
-"""A process that takes orders on standard input, and trains each in a process of its own.
+"""A worker process, which reads jobs from standard input and trains each in a new child process.
 
-A run's peak memory is then its own, and a run that crashes takes no other with it. Unlike the pools of
-`multiprocessing`, this never runs the user's script a second time.
+Each run's peak memory is thus measured separately, and a run that crashes takes no other with it. Unlike the
+pools of `multiprocessing`, a worker never runs the user's script a second time.
 """
 
 import json
@@ -26,34 +26,37 @@ from typing import IO, Any
 from gluetune.messages import Notice, log
 from gluetune.processes import end_with_parent
 from gluetune.runs.folder import RunFolder
-from gluetune.studies.orders import Order, Outcome, perform
+from gluetune.studies.orders import Job, Outcome, perform
 
 _ATTEMPTS = 2
-_PILOT_STEPS, _MOST_PILOT_SECONDS = 6, 120
+_TIMED_STEPS, _MAX_TIMING_SECONDS = 6, 120
 _POLL_SECONDS = 0.05
-_LOST = Notice("worker_lost", "Its process died twice. If memory ran out, try a low micro_batch_size.")
+_PRELOADED = ("gluetune.api.train", "gluetune.pipeline.scoring", "transformers.models.auto.modeling_auto")
+_LOST = Notice("worker_lost", "The run's process died twice. If memory ran out, set a low micro_batch_size.")
 
 
 class Worker:
-    """The study's end of the process, which starts on first use and again if it dies."""
+    """A handle on one worker process, which starts on first use and starts again if it dies."""
 
     def __init__(self, environment: Mapping[str, str] | None = None) -> None:
         self._environment = environment or {}
         self._process: subprocess.Popen[bytes] | None = None
         self._closed = False
-        self._starting = threading.Lock()
+        self._start_lock = threading.Lock()
 
-    def run(self, order: Order, *, log_level: int = logging.WARNING) -> Outcome:
+    def run(self, job: Job, *, log_level: int = logging.WARNING) -> Outcome:
+        """Train `job` and wait for its outcome. If its process dies, it is resumed once."""
         started = time.monotonic()
-        line = json.dumps([asdict(order), log_level], default=str).encode() + b"\n"
+        line = json.dumps([asdict(job), log_level], default=str).encode() + b"\n"
         for _ in range(_ATTEMPTS):
-            if answer := self._ask(line):
-                seconds, error, mistake = answer
-                return Outcome(seconds, error and Notice(**error), mistake)
+            if reply := self._send(line):
+                seconds, error, is_usage_error = reply
+                return Outcome(seconds, error and Notice(**error), is_usage_error)
         return Outcome(time.monotonic() - started, _LOST)
 
-    def _ask(self, line: bytes) -> Any:
-        with self._starting:
+    def _send(self, line: bytes) -> Any:
+        """Send a job to the process, and return its JSON reply, or None if the worker or the run died."""
+        with self._start_lock:
             if self._closed:
                 return None
             process = self._process = self._process or subprocess.Popen(
@@ -61,23 +64,23 @@ class Worker:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 env={**os.environ, **self._environment},
-                start_new_session=True,  # Ctrl-C reaches a run once, through `close`.
+                start_new_session=True,  # Ctrl-C must reach a run only once, through `close`.
             )
         assert process.stdin and process.stdout
         with suppress(OSError, ValueError):
             process.stdin.write(line)
             process.stdin.flush()
             return json.loads(process.stdout.readline())
-        self._end()
+        self._stop_process()
         return None
 
     def close(self) -> None:
-        """A run in progress saves a checkpoint and stops."""
-        with self._starting:
+        """Stop the worker for good. A run in progress saves a checkpoint first."""
+        with self._start_lock:
             self._closed = True
-        self._end()
+        self._stop_process()
 
-    def _end(self) -> None:
+    def _stop_process(self) -> None:
         process, self._process = self._process, None
         if process and process.stdin and process.stdout:
             with suppress(OSError):
@@ -86,76 +89,78 @@ class Worker:
             process.stdout.close()
 
 
-def _serve() -> None:
-    # The protocol gets descriptors of its own, out of the way of whatever a plug-in prints.
-    orders, answers = os.fdopen(os.dup(0), "rb", buffering=0), os.fdopen(os.dup(1), "w", buffering=1)
+def _main() -> None:
+    """Train each job that arrives on standard input and print its outcome, until that input closes."""
+    # The protocol moves to new file descriptors, so that whatever a plug-in prints cannot corrupt it.
+    requests, replies = os.fdopen(os.dup(0), "rb", buffering=0), os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits "ignore".
-    context = (
-        multiprocessing.get_context("fork") if _load_for_forking() else multiprocessing.get_context("spawn")
-    )
+    context = multiprocessing.get_context("fork") if _preload() else multiprocessing.get_context("spawn")
     lines: SimpleQueue[bytes] = SimpleQueue()
-    ended = threading.Event()
-    threading.Thread(target=_listen, args=(orders, lines, ended), daemon=True).start()
-    while (line := lines.get()) and not ended.is_set():
+    closed = threading.Event()
+    threading.Thread(target=_read_lines, args=(requests, lines, closed), daemon=True).start()
+    while (line := lines.get()) and not closed.is_set():
         fields, log_level = json.loads(line)
-        order = Order(**fields | {"out": Path(fields["out"])})
+        job = Job(**fields | {"out": Path(fields["out"])})
         receiver, sender = context.Pipe(duplex=False)
-        child = context.Process(target=_perform, args=(order, log_level, sender))
+        child = context.Process(target=_run_in_child, args=(job, log_level, sender))
         with receiver, sender:
-            outcome = _supervise(child, order, ended) or (receiver.recv() if receiver.poll() else None)
-        if not ended.is_set():
-            print(json.dumps(outcome, default=asdict), file=answers)
+            outcome = _supervise(child, job, closed) or (receiver.recv() if receiver.poll() else None)
+        if not closed.is_set():
+            print(json.dumps(outcome, default=asdict), file=replies)
     os._exit(0)  # Unloading torch would keep the study waiting.
 
 
-def _load_for_forking() -> bool:
-    """Import once what every run needs, unless there is a GPU, whose driver does not survive a fork."""
+def _preload() -> bool:
+    """Import the modules that every run needs if runs can be forked, and return whether they can.
+
+    They cannot on a machine with a GPU, whose driver does not survive a fork.
+    """
     import torch
 
     if sys.platform != "linux" or torch.cuda.device_count() or torch.xpu.device_count():
         return False
-    for module in (
-        "gluetune.api.train",
-        "gluetune.pipeline.scoring",
-        "transformers.models.auto.modeling_auto",
-    ):
+    for module in _PRELOADED:
         import_module(module)
     return True
 
 
-def _listen(orders: IO[bytes], lines: "SimpleQueue[bytes]", ended: threading.Event) -> None:
-    for line in orders:
+def _read_lines(stream: IO[bytes], lines: "SimpleQueue[bytes]", closed: threading.Event) -> None:
+    for line in stream:
         lines.put(line)
-    ended.set()
+    closed.set()
     lines.put(b"")
 
 
-def _supervise(child: BaseProcess, order: Order, ended: threading.Event) -> Outcome | None:
-    """Wait for `child`. Only a pilot that was cut short has its outcome from here."""
-    started, steps = time.monotonic(), RunFolder(order.out).log
+def _supervise(child: BaseProcess, job: Job, closed: threading.Event) -> Outcome | None:
+    """Start `child` and wait for it, interrupting it once `closed` is set.
+
+    Returns:
+        The outcome of a timing run that was killed after its few steps. Any other child sends its outcome.
+    """
+    started, step_log = time.monotonic(), RunFolder(job.out).log
     child.start()
     while child.is_alive():
         seconds = time.monotonic() - started
-        if order.pilot:
-            taken = steps.read_bytes().count(b"\n") if steps.exists() else 0
-            if taken >= _PILOT_STEPS or seconds > _MOST_PILOT_SECONDS or ended.is_set():
+        if job.pilot:
+            steps = step_log.read_bytes().count(b"\n") if step_log.exists() else 0
+            if steps >= _TIMED_STEPS or seconds > _MAX_TIMING_SECONDS or closed.is_set():
                 child.kill()
                 child.join()
                 return Outcome(seconds)
-        elif ended.is_set() and child.pid:
+        elif closed.is_set() and child.pid:
             os.kill(child.pid, signal.SIGINT)
             child.join()
         child.join(_POLL_SECONDS)
     return None
 
 
-def _perform(order: Order, log_level: int, sender: Connection) -> None:
+def _run_in_child(job: Job, log_level: int, sender: Connection) -> None:
     end_with_parent()
     log.setLevel(log_level)
     with suppress(KeyboardInterrupt):
-        sender.send(perform(order))
+        sender.send(perform(job))
 
 
 if __name__ == "__main__":
-    _serve()
+    _main()

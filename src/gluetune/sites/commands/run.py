@@ -1,4 +1,4 @@
-"""`federate run`."""
+"""`federate run`: train a model with FedAvg across the connected sites, and save it as an ordinary run."""
 
 import time
 from dataclasses import replace
@@ -18,15 +18,14 @@ from gluetune.pipeline.splits import with_label_range, without_leaks
 from gluetune.pipeline.validate import validate_arguments
 from gluetune.recipes.arguments import Keywords, PathLike, TrainArguments, as_seconds, parse, validated
 from gluetune.recipes.config import with_config
-from gluetune.sites import folders
-from gluetune.sites.calling import Switchboard
-from gluetune.sites.division import division
-from gluetune.sites.folders import Roster
+from gluetune.sites.coordinator import Coordinator
+from gluetune.sites.folders import FederationConfig, exclusive_use
+from gluetune.sites.splits import federated_splits
 from gluetune.tasks.metrics import headline_metrics
 
 _NO_ROWS = "the training rows are at the sites"
 _NO_CODE = "sites run only their installed gluetune, on safetensors"
-_NOT_HERE = {
+_REFUSED_OPTIONS = {
     "simulate_clients": "the sites are the clients",
     "limit": f"{_NO_ROWS}. Give it to `federate join`",
     "shots": _NO_ROWS,
@@ -38,7 +37,7 @@ _NOT_HERE = {
 _Seconds = Annotated[float, Field(ge=0, le=7 * 24 * 3600), BeforeValidator(as_seconds)]
 
 
-class _Patience(Keywords):
+class _Timeouts(Keywords):
     wait: _Seconds
     round_timeout: Annotated[_Seconds, Field(gt=0)]
 
@@ -54,44 +53,56 @@ def run(
     overwrite: bool = False,
     **options: Any,
 ) -> Run:
-    """Train on the rows of the federation's sites, and save an ordinary run. `options` are those of `train`.
+    """Train on the rows of the federation's sites, and save an ordinary run. `serve` must be running.
 
-    The run starts once every site has connected or, after `wait`, with those that have. A site that takes
-    longer than `round_timeout` is left out of that round. Numbers count seconds.
+    Args:
+        folder: The federation's folder, which `init` made.
+        wait: How long to wait for every site to connect before starting with those that have, as a number
+            of seconds or as text such as `"2m"`.
+        round_timeout: A site that takes longer than this is left out of that round.
+        config: A file of options, as for `train`.
+        out: The run's folder.
+        resume: Continue the run in `out` from its checkpoint.
+        overwrite: Replace the run in `out`.
+        **options: The options of `train`, except those that need the training rows here or that run code.
+
+    Returns:
+        The run, scored on the coordinator's `validation` rows if it has any.
     """
     started, path = time.monotonic(), Path(folder).expanduser()
     if isinstance(source := options.get("init_from"), Run):
         options["init_from"] = source.path
     args, table = parse(TrainArguments, with_config(options, config))
-    patience = validated(_Patience, {"wait": wait, "round_timeout": round_timeout})
-    _check(args, table)
+    timeouts = validated(_Timeouts, {"wait": wait, "round_timeout": round_timeout})
+    _check_arguments(args, table)
     destination = Destination(out, resume, overwrite)
     destination.check(args)
-    switchboard = Switchboard(path, list(Roster.read(path).sites), patience.wait, patience.round_timeout)
-    with folders.alone(path, "run"):
-        rows = division(path.resolve().name, args, table, switchboard, destination)
-        headline_metrics(rows.task, args.metric)
-        if destination.split_version(args) > 1 and (args.epsilon or not rows.scored):
-            privacy.check_label_range(rows.task, args)
+    names = list(FederationConfig.read(path).sites)
+    coordinator = Coordinator(path, names, timeouts.wait, timeouts.round_timeout)
+    with exclusive_use(path, "run"):
+        splits = federated_splits(path.resolve().name, args, table, coordinator, destination)
+        headline_metrics(splits.task, args.metric)
+        if destination.split_version(args) > 1 and (args.epsilon or not splits.scored):
+            privacy.check_label_range(splits.task, args)
         if args.epsilon:
-            privacy.check_upstream(args, rows.task, rows.training)
-        rows = replace(rows, task=with_label_range(rows.task, args))
-        rows = without_leaks(rows, [], args)
-        if args.select_on != "none" and not rows.scored:
+            privacy.check_upstream(args, splits.task, splits.training)
+        splits = replace(splits, task=with_label_range(splits.task, args))
+        splits = without_leaks(splits, [], args)
+        if args.select_on != "none" and not splits.scored:
             raise UsageError("bad_option", "--select-on validation needs validation rows. Give --validation.")
 
-        from gluetune.sites.cohort import Sites
+        from gluetune.sites.remote_clients import RemoteClients
 
-        return start(args, [rows], destination, started, cohort=Sites(switchboard, rows.task))
+        return start(args, [splits], destination, started, cohort=RemoteClients(coordinator, splits.task))
 
 
-def _check(args: TrainArguments, table: TableOptions) -> None:
-    for name, reason in _NOT_HERE.items():
+def _check_arguments(args: TrainArguments, table: TableOptions) -> None:
+    """Refuse options that cannot work with real sites, before waiting for any site to connect."""
+    for name, reason in _REFUSED_OPTIONS.items():
         if getattr(args, name):
             raise UsageError("not_for_sites", f"{flag(name)} cannot go with `federate run`: {reason}.")
-    if args.select_on not in ("none", "validation") or (
-        isinstance(args.validation, float) and args.validation
-    ):
+    holds_out_rows = isinstance(args.validation, float) and args.validation
+    if holds_out_rows or args.select_on not in ("none", "validation"):
         raise UsageError(
             "not_for_sites",
             f"No rows can be held out, since {_NO_ROWS}. Give --validation FILE, and --select-on validation "

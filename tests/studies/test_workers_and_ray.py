@@ -12,7 +12,7 @@ import pytest
 
 import gluetune
 from gluetune.studies.design import read_design
-from gluetune.studies.orders import Order
+from gluetune.studies.orders import Job
 from gluetune.studies.worker import Worker
 from tests.support.ray_cluster import family, kill, two_nodes, until
 from tests.support.runs import lines
@@ -20,15 +20,16 @@ from tests.support.runs import lines
 pytestmark = pytest.mark.slow
 
 # An added loss of nothing. Once a file named `hold` exists, the first run to reach its tenth step takes it
-# and waits to be interrupted or killed, which is thus sure to happen midway. A pilot leaves it alone: on a
+# and waits to be interrupted or killed, which is thus sure to happen midway. A timing run leaves it alone: on
+# a
 # fast machine it gets that far before it is cut short.
 PLUGIN = """
 import os, pathlib, signal, time, traceback
 from gluetune.extend import Part, Spec, register
 
-def is_pilot():
-    orders = [frame.f_locals.get("order") for frame, _ in traceback.walk_stack(None)]
-    return any(getattr(order, "pilot", False) for order in orders)
+def is_timing_run():
+    jobs = [frame.f_locals.get("job") for frame, _ in traceback.walk_stack(None)]
+    return any(getattr(job, "pilot", False) for job in jobs)
 
 class Held(Part):
     calls = 0
@@ -39,7 +40,7 @@ class Held(Part):
     def term(self, model, run):
         self.calls += 1
         hold = pathlib.Path({hold!r})
-        if self.calls == 10 and not is_pilot():
+        if self.calls == 10 and not is_timing_run():
             try:
                 held = hold.rename(hold.with_name("held"))
             except FileNotFoundError:
@@ -151,16 +152,16 @@ def test_the_predictions_are_the_same_wherever_and_however_it_ran(file, hold, tm
 
 def test_a_run_whose_process_is_killed_goes_on_from_its_checkpoint(file, hold, tmp_path):
     settings = read_design(file).cells[0].candidates[0]
-    order = Order((file.with_name("reviews.jsonl"),), settings, tmp_path / "run")
+    job = Job((file.with_name("reviews.jsonl"),), settings, tmp_path / "run")
     hold.touch()
     with ThreadPoolExecutor() as threads, closing(Worker()) as worker:
-        outcome = threads.submit(worker.run, order)
+        outcome = threads.submit(worker.run, job)
         note = hold.with_name("held")
         until(lambda: outcome.done() or (note.exists() and note.read_text()))
         assert not outcome.done(), outcome.result()
         psutil.Process(int(note.read_text())).kill()
         assert outcome.result().error is None
-    assert [entry["step"] for entry in lines(order.out / "log.jsonl")] == list(range(1, 13))
+    assert [entry["step"] for entry in lines(job.out / "log.jsonl")] == list(range(1, 13))
 
 
 def is_alive(process):

@@ -1,7 +1,8 @@
-"""The only bundle that a site accepts. It has no code, and names the apps in the site's installed gluetune.
+"""The only Flower app bundle (FAB) that a site accepts, and its signature.
 
-Its seal was made once by `seal`, whose key is never kept, so the public key vouches for these bytes alone.
-After any change to the bundle, make `SEAL` anew.
+The bundle has no code: it only names the apps in the site's installed gluetune. `sign` made its signature
+once and discarded the private key, so the public key vouches for these bytes alone. Any change to the bundle
+needs a new `SIGNATURE`, which sites with an earlier gluetune would refuse.
 """
 
 import hashlib
@@ -35,21 +36,23 @@ clientapp = "gluetune.sites.relay:client"
 """
 
 
-class Seal(NamedTuple):
+class Signature(NamedTuple):
+    """An Ed25519 signature of a bundle, with the public key and the Unix time that Flower checks it by."""
+
     public_key: str
     signed_at: int
     signature: str
 
 
-SEAL = Seal(
+SIGNATURE = Signature(
     "ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIAPk7GsTrc7KCfBTyfgp7Zj9pzvrlegAqfbePbniCFUH",
     1798234550,
     "xIlHHvwFLiAeg4aeFwlSvdN3gNaPaI-Xrfhz5DmIJuvsMlqW_z1ZvMttlxIRho6gmqQOIMfIEpSqAqrjkCalBQ==",
 )
 
 
-def bundled(files: Mapping[str, str]) -> bytes:
-    """In Flower's format, with no compression and no dates, so that the bytes are the same everywhere."""
+def build_bundle(files: Mapping[str, str]) -> bytes:
+    """Pack `files` as a Flower app bundle, without compression or dates so that the bytes never vary."""
     listing = "\n".join(
         f"{name},{hashlib.sha256(text.encode()).hexdigest()},{8 * len(text.encode())}"
         for name, text in files.items()
@@ -60,20 +63,24 @@ def bundled(files: Mapping[str, str]) -> bytes:
     return content.getvalue()
 
 
-BUNDLE = bundled({"pyproject.toml": PROJECT})
+BUNDLE = build_bundle({"pyproject.toml": PROJECT})
 
 
-def seal(bundle: bytes) -> Seal:
+def sign(bundle: bytes) -> Signature:
+    """Sign `bundle` as Flower expects, with a new key that is then discarded."""
     key, now = Ed25519PrivateKey.generate(), int(time.time())
     signature = key.sign(now.to_bytes(8) + hashlib.sha256(bundle).digest())
     public = key.public_key().public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH)
-    return Seal(public.decode(), now, urlsafe_b64encode(signature).decode())
+    return Signature(public.decode(), now, urlsafe_b64encode(signature).decode())
 
 
 @contextmanager
-def offered() -> Iterator[str]:
-    """Yields an address on loopback that stands in for Flower Hub, a SuperLink's one source of signatures."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), _Hub) as hub:
+def serving_bundle() -> Iterator[str]:
+    """Serve the bundle and its signature on loopback during the block, and yield the server's URL.
+
+    The server stands in for Flower Hub, which is the only place from which a SuperLink takes signatures.
+    """
+    with ThreadingHTTPServer(("127.0.0.1", 0), _HubHandler) as hub:
         threading.Thread(target=hub.serve_forever, daemon=True).start()
         try:
             yield f"http://127.0.0.1:{hub.server_port}"
@@ -81,12 +88,15 @@ def offered() -> Iterator[str]:
             hub.shutdown()
 
 
-class _Hub(BaseHTTPRequestHandler):
+class _HubHandler(BaseHTTPRequestHandler):
+    """Answers a POST with the bundle's URL and signature, and a GET with the bundle, as Flower Hub does."""
+
     def do_POST(self) -> None:
         self.rfile.read(int(self.headers.get("Content-Length", 0)))
         url = "http://{}:{}/shim".format(*self.connection.getsockname())
-        vouching = {"public_key_id": SIGNER, "signed_at": SEAL.signed_at, "signature": SEAL.signature}
-        self._send(json.dumps({"fab_url": url, "verifications": [vouching]}).encode())
+        _, signed_at, signature = SIGNATURE
+        verification = {"public_key_id": SIGNER, "signed_at": signed_at, "signature": signature}
+        self._send(json.dumps({"fab_url": url, "verifications": [verification]}).encode())
 
     def do_GET(self) -> None:
         self._send(BUNDLE)

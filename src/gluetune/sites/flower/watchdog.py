@@ -1,6 +1,7 @@
-"""`python -m gluetune.sites.lifeline PROGRAM ARGUMENT...` runs one of Flower's until standard input closes.
+"""Run one of Flower's programs, and stop it and its children when the parent process ends.
 
-That happens even when the parent is killed outright, which Flower alone would not notice.
+The command is `python -m gluetune.sites.flower.watchdog PROGRAM ARGUMENT...`. Flower alone would not notice
+that its parent had been killed.
 """
 
 import os

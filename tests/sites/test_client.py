@@ -1,4 +1,4 @@
-"""What a site does with orders that the coordinator's own gluetune would never write."""
+"""What a site does with requests that the coordinator's own gluetune would never write."""
 
 import math
 from dataclasses import replace
@@ -13,8 +13,8 @@ from gluetune.methods import registry
 from gluetune.privacy.accountant import calibrate
 from gluetune.recipes.spec import Options, Spec
 from gluetune.runs.record import PinnedModel
-from gluetune.sites import letters, vetting
-from gluetune.sites.letters import Declared, Order, Plan, Refusal, Reply
+from gluetune.sites import messages, validation
+from gluetune.sites.messages import Plan, Refusal, Reply, Request, TaskDeclaration
 from gluetune.training.fedavg.clients import Member
 from tests.support.sites import CLASSES, OPTIONS, ROWS, make_site
 from tests.support.tiny import build
@@ -23,12 +23,12 @@ DECLARED = {"classes": CLASSES}
 PRIVATE = {"epsilon": 2.0}
 
 
-class Coordinator:
+class FakeCoordinator:
     def __init__(self, folder, **options):
         task = open_dataset(ROWS).task
         self.model, recipe = build(folder, task, clients=1, **OPTIONS | {"rounds": 2} | options)
         backbone = PinnedModel(id="./tiny", revision=Pretrained.find(folder).revision)
-        self.plan = Plan(task=Declared.of(task), recipe=recipe, backbone=backbone, sites=1)
+        self.plan = Plan(task=TaskDeclaration.of(task), recipe=recipe, backbone=backbone, sites=1)
 
     def change(self, **fields):
         self.plan = self.plan.model_copy(update=fields)
@@ -37,13 +37,13 @@ class Coordinator:
     def rewrite(self, **fields):
         return self.change(recipe=self.plan.recipe.model_copy(update=fields))
 
-    def repiece(self, **slots):
+    def replace_slots(self, **slots):
         return self.rewrite(pieces=self.plan.recipe.pieces | slots)
 
     def ask(self, site, round=0, tensors=None):
         sent = None if round is None else tensors or self.model.saved()
-        self.letter = site.answer(letters.write(Order(plan=self.plan, round=round), sent))
-        return letters.read_head(Reply, self.letter)
+        self.message = site.answer(messages.encode(Request(plan=self.plan, round=round), sent))
+        return messages.decode_header(Reply, self.message)
 
 
 @pytest.fixture
@@ -57,24 +57,24 @@ def limited(model):
 
 
 def charged(site):
-    return sum(event.steps for *_, event in site.holding.ledger.charges())
+    return sum(event.steps for *_, event in site.data.ledger.charges())
 
 
 def test_a_round_uploads_the_trained_tensors_and_nothing_else(model):
-    coordinator = Coordinator(model, method="ffa-lora")
+    coordinator = FakeCoordinator(model, method="ffa-lora")
     reply = coordinator.ask(make_site(ROWS, model))
     assert (reply.refusal, reply.rows, reply.spending) == (None, len(ROWS), None)
     assert reply.loss > 0
-    uploaded = letters.read_tensors(coordinator.letter, coordinator.model.saved())
+    uploaded = messages.decode_tensors(coordinator.message, coordinator.model.saved())
     assert uploaded.keys() == coordinator.model.trained().keys() < coordinator.model.saved().keys()
 
 
 def test_a_limit_rules_out_work_without_privacy(model, limited):
-    assert Coordinator(model).ask(limited).refusal == "not_private"
+    assert FakeCoordinator(model).ask(limited).refusal == "not_private"
 
 
 def test_a_site_stops_at_its_limit_however_often_it_is_asked_or_restarted(model, limited):
-    coordinator = Coordinator(model, **PRIVATE)
+    coordinator = FakeCoordinator(model, **PRIVATE)
     replies = [coordinator.ask(limited, round) for round in (None, 0, 0, 0)]
     assert [reply.refusal for reply in replies] == [None, None, None, "budget"]
     assert replies[2].loss is None
@@ -93,16 +93,16 @@ def test_a_site_with_a_limit_must_declare_its_classes():
 
 
 def test_a_site_sets_its_own_noise_for_its_own_rate(model, limited):
-    coordinator = Coordinator(model, **PRIVATE)
+    coordinator = FakeCoordinator(model, **PRIVATE)
     coordinator.rewrite(privacy=coordinator.plan.recipe.privacy.model_copy(update={"noise_multiplier": 1e-9}))
     assert coordinator.ask(limited).refusal is None
-    ((*_, event),) = limited.holding.ledger.charges()
+    ((*_, event),) = limited.data.ledger.charges()
     assert event == (calibrate(2.0, 1e-5, 4 / 32, 4), 4 / 32, 2)
 
 
 @pytest.mark.parametrize("delta", [1e-2, 0.9])
 def test_a_loose_delta_does_not_stretch_the_limit(model, limited, delta):
-    coordinator = Coordinator(model, **PRIVATE)
+    coordinator = FakeCoordinator(model, **PRIVATE)
     coordinator.rewrite(privacy=coordinator.plan.recipe.privacy.model_copy(update={"delta": delta}))
     assert (coordinator.ask(limited).refusal, charged(limited)) == ("budget", 0)
 
@@ -110,31 +110,35 @@ def test_a_loose_delta_does_not_stretch_the_limit(model, limited, delta):
 def test_a_private_round_uses_no_seed_that_the_coordinator_knows(model, limited, monkeypatch):
     seeds, train = [], Member.train
     monkeypatch.setattr(Member, "train", lambda *given: seeds.append(given[2].seed) or train(*given))
-    coordinator = Coordinator(model, **PRIVATE)
+    coordinator = FakeCoordinator(model, **PRIVATE)
     coordinator.ask(limited), coordinator.ask(limited)
     assert len({coordinator.plan.recipe.seed, *seeds}) == 3
 
 
 def _option(slot, name, **values):
-    return lambda own: own.repiece(**{slot: {name: own.plan.recipe.pieces[slot][name] | values}})
+    return lambda coordinator: coordinator.replace_slots(
+        **{slot: {name: coordinator.plan.recipe.pieces[slot][name] | values}}
+    )
 
 
 @pytest.mark.parametrize(
     "tamper",
     [
-        lambda own: own.repiece(feed={"shuffled": {}}),
-        lambda own: own.repiece(step={"adamw": own.plan.recipe.pieces["step"]["dp-sgd"]}),
-        lambda own: own.repiece(step={"mezo": {}}).rewrite(method="mezo+lora"),
-        lambda own: own.repiece(feed={"shuffled": {}}).rewrite(method="lora+shuffled"),
-        lambda own: own.repiece(term={"smart": {}}),
-        lambda own: own.repiece(course={}),
-        lambda own: own.repiece(part={"os.system": {}}),
-        lambda own: own.rewrite(plugins=["method.py"]),
-        lambda own: own.rewrite(steps=10**12),
-        lambda own: own.rewrite(steps=3),
-        lambda own: own.rewrite(local_steps=0),
-        lambda own: own.rewrite(max_length=10**9),
-        lambda own: own.rewrite(micro_batch_size=-1),
+        lambda coordinator: coordinator.replace_slots(feed={"shuffled": {}}),
+        lambda coordinator: coordinator.replace_slots(
+            step={"adamw": coordinator.plan.recipe.pieces["step"]["dp-sgd"]}
+        ),
+        lambda coordinator: coordinator.replace_slots(step={"mezo": {}}).rewrite(method="mezo+lora"),
+        lambda coordinator: coordinator.replace_slots(feed={"shuffled": {}}).rewrite(method="lora+shuffled"),
+        lambda coordinator: coordinator.replace_slots(term={"smart": {}}),
+        lambda coordinator: coordinator.replace_slots(course={}),
+        lambda coordinator: coordinator.replace_slots(part={"os.system": {}}),
+        lambda coordinator: coordinator.rewrite(plugins=["method.py"]),
+        lambda coordinator: coordinator.rewrite(steps=10**12),
+        lambda coordinator: coordinator.rewrite(steps=3),
+        lambda coordinator: coordinator.rewrite(local_steps=0),
+        lambda coordinator: coordinator.rewrite(max_length=10**9),
+        lambda coordinator: coordinator.rewrite(micro_batch_size=-1),
         _option("part", "lora", rank=10**9),
         _option("part", "lora", path="weights.bin"),
         _option("step", "dp-sgd", clip=1e-45),
@@ -142,7 +146,7 @@ def _option(slot, name, **values):
     ],
 )
 def test_a_tampered_recipe_is_refused_before_any_step(model, limited, tamper):
-    assert (tamper(Coordinator(model, **PRIVATE)).ask(limited).refusal, charged(limited)) == ("recipe", 0)
+    assert (tamper(FakeCoordinator(model, **PRIVATE)).ask(limited).refusal, charged(limited)) == ("recipe", 0)
 
 
 def test_only_built_in_pieces_run_and_none_gets_free_text(model, monkeypatch):
@@ -150,19 +154,19 @@ def test_only_built_in_pieces_run_and_none_gets_free_text(model, monkeypatch):
         teacher: str = ""
 
     spec = Spec(name="taught", slot="term", options=Teaching)
-    recipe = Coordinator(model).repiece(term={"taught": {}}).plan.recipe
+    recipe = FakeCoordinator(model).replace_slots(term={"taught": {}}).plan.recipe
     monkeypatch.setitem(registry._added, spec.name, spec)
     with pytest.raises(Refusal, match="only built-in"):
-        vetting.check_limits(recipe)
+        validation.check_limits(recipe)
     monkeypatch.setitem(registry.BUILT_IN, spec.name, spec)
-    vetting.check_limits(recipe)
+    validation.check_limits(recipe)
     recipe.pieces["term"]["taught"]["teacher"] = "../runs/other"
     with pytest.raises(Refusal, match=r"taught\.teacher"):
-        vetting.check_limits(recipe)
+        validation.check_limits(recipe)
 
 
 def test_a_model_is_on_the_hub_or_in_a_folder_that_the_operator_named(model, tiny, tmp_path, monkeypatch):
-    coordinator, unrestricted = Coordinator(model), make_site(ROWS)
+    coordinator, unrestricted = FakeCoordinator(model), make_site(ROWS)
     restricted, revision = make_site(ROWS, tiny("roberta")), coordinator.plan.backbone.revision
     (tmp_path / "owner").mkdir()
     (tmp_path / "owner" / "name").symlink_to(model)
@@ -179,43 +183,43 @@ def test_a_model_is_on_the_hub_or_in_a_folder_that_the_operator_named(model, tin
 @pytest.mark.parametrize(
     "spoil",
     [
-        lambda own: own[..., None],
-        lambda own: own.double(),
-        lambda own: own * math.nan,
-        lambda own: torch.zeros(10**6),
+        lambda tensor: tensor[..., None],
+        lambda tensor: tensor.double(),
+        lambda tensor: tensor * math.nan,
+        lambda _: torch.zeros(10**6),
     ],
 )
 def test_tensors_that_do_not_fit_are_refused(model, spoil):
-    coordinator = Coordinator(model)
+    coordinator = FakeCoordinator(model)
     tensors, name = coordinator.model.saved(), min(coordinator.model.trained())
     reply = coordinator.ask(make_site(ROWS, model), tensors=tensors | {name: spoil(tensors[name])})
     assert reply.refusal == "tensors"
 
 
-def test_letters_that_are_no_orders_get_a_refusal(model):
-    site, plan = make_site(ROWS, model), Coordinator(model).plan
-    for letter, refusal in {
+def test_messages_that_are_no_requests_get_a_refusal(model):
+    site, plan = make_site(ROWS, model), FakeCoordinator(model).plan
+    for message, refusal in {
         b"": "unreadable",
         b"\x80\x04K\x01.\n": "unreadable",
         b'{"format": 2}\n': "unreadable",
         b'{"file": "rows.csv"}\n': "unreadable",
-        letters.write(Order(plan=plan, round=0)) + b"\x80\x04K\x01.": "tensors",
-        letters.write(Order(plan=plan, round=2)): "recipe",
+        messages.encode(Request(plan=plan, round=0)) + b"\x80\x04K\x01.": "tensors",
+        messages.encode(Request(plan=plan, round=2)): "recipe",
     }.items():
-        assert letters.read_head(Reply, site.answer(letter)).refusal == refusal
+        assert messages.decode_header(Reply, site.answer(message)).refusal == refusal
 
 
 def test_declared_classes_decide_a_refusal_and_the_rows_do_not(model):
-    table, coordinator = {"classes": "great,terrible,rare"}, Coordinator(model)
+    table, coordinator = {"classes": "great,terrible,rare"}, FakeCoordinator(model)
     with_rare = [*ROWS, {"text": "the film", "label": "rare"}]
     for rows in (ROWS, with_rare):
         assert coordinator.ask(make_site(rows, model, table=table)).refusal == "labels"
-        assert b"rare" not in coordinator.letter
+        assert b"rare" not in coordinator.message
 
 
 def test_labels_are_matched_by_name_even_at_a_site_with_one_class(model):
     site = make_site([row | {"label": "TERRIBLE"} for row in ROWS], model)
-    assert {row.label for row in site.holding.labelled_as(Coordinator(model).plan.task)} == {"terrible"}
+    assert {row.label for row in site.data.examples_for(FakeCoordinator(model).plan.task)} == {"terrible"}
 
 
 def test_a_failure_quotes_no_row_and_ends_a_site_with_a_limit(model, limited, monkeypatch):
@@ -223,29 +227,31 @@ def test_a_failure_quotes_no_row_and_ends_a_site_with_a_limit(model, limited, mo
         raise ValueError(member.examples[0])
 
     monkeypatch.setattr(Member, "train", fail)
-    coordinator, free = Coordinator(model, **PRIVATE), make_site(ROWS, model)
+    coordinator, free = FakeCoordinator(model, **PRIVATE), make_site(ROWS, model)
     for site in (free, limited):
         assert coordinator.ask(site).refusal == "failed"
-        assert b"film" not in coordinator.letter
+        assert b"film" not in coordinator.message
     assert (free.must_stop, limited.must_stop) == (False, True)
 
 
 def test_a_row_that_overflows_leaves_the_other_rows_alone(model):
     """Or else weights that were made for the purpose would let one row silence a private batch."""
-    own, first = Coordinator(model).model, open_dataset(ROWS).split("all").examples[0]
+    built, first = FakeCoordinator(model).model, open_dataset(ROWS).split("all").examples[0]
     rows = [replace(first, fields={"text": text}) for text in ("awful", "good", "a very good film")]
-    embeddings = next(weight for name, weight in own.backbone.weights().items() if "word_embeddings" in name)
-    token = own.backbone.tokenise("awful")[-1]
+    embeddings = next(
+        weight for name, weight in built.backbone.weights().items() if "word_embeddings" in name
+    )
+    token = built.backbone.tokenise("awful")[-1]
     with torch.no_grad():
         embeddings[token] = math.inf
-        losses = own.loss(own.batch(own.readout.encode(rows), labelled=True), dropout=None)
+        losses = built.loss(built.batch(built.readout.encode(rows), labelled=True), dropout=None)
     assert losses.isfinite().tolist() == [False, True, True]
 
 
 @pytest.mark.parametrize(
-    ("terms", "code"), [({"delta": 1e-6}, "bad_option"), ({"max_epsilon": 1, "delta": 0.5}, "bad_delta")]
+    ("policy", "code"), [({"delta": 1e-6}, "bad_option"), ({"max_epsilon": 1, "delta": 0.5}, "bad_delta")]
 )
-def test_a_limit_that_means_nothing_is_refused(terms, code):
+def test_a_limit_that_means_nothing_is_refused(policy, code):
     with pytest.raises(UsageError) as caught:
-        make_site(ROWS, table=DECLARED, **terms)
+        make_site(ROWS, table=DECLARED, **policy)
     assert caught.value.code == code
