@@ -15,8 +15,8 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from gluetune.api.results import describe_rows, record_scores, store
 from gluetune.data.dataset import Split
+from gluetune.pipeline.results import describe_rows, record_scores, store
 from gluetune.runs.folder import RunFolder
 from gluetune.runs.record import Record
 from gluetune.tasks.catalog import BENCHMARKS

@@ -26,7 +26,7 @@ from gluetune.data.sources import open_dataset
 from gluetune.recipes.arguments import TrainArguments
 from gluetune.recipes.recipe import Recipe
 from gluetune.tasks.task import Example
-from gluetune.training.build import assemble, make_step, place
+from gluetune.training.build import build_model, make_step
 from gluetune.training.defaults import make_recipe
 from gluetune.training.loop import fit
 
@@ -42,7 +42,7 @@ def build(precision: str, method: str, options: Mapping[str, int], setting: Sett
     device, pretrained = devices.find_device(setting.device), Pretrained.find(setting.model)
     args = TrainArguments(method=method, options={method: options}, precision=precision)
     recipe = make_recipe(args, setting.task, _BATCH_SIZE, pretrained, device)
-    return place(assemble(recipe, setting.task, pretrained), device), recipe
+    return build_model(recipe, [setting.task], pretrained, device), recipe
 
 
 def training(precision: str, method: str, options: Mapping[str, int], setting: Setting) -> BatchFn:

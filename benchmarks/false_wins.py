@@ -14,8 +14,8 @@ import numpy as np
 from scipy.special import ndtri, stdtr
 
 from gluetune.analysis.significance.differences import difference
-from gluetune.analysis.significance.noise import ALPHA, Noise, Side
-from gluetune.analysis.significance.resampled import resample
+from gluetune.analysis.significance.paired import paired_bootstrap
+from gluetune.analysis.significance.variance import ALPHA, SeedScores, VarianceComponents
 from gluetune.tasks.metrics import Answers
 from gluetune.tasks.task import Example, Task
 
@@ -50,10 +50,10 @@ def p_values(rng: np.random.Generator, correct: np.ndarray) -> np.ndarray:
     found = []
     for trial, scores, draws in zip(correct, 100 * correct.mean(axis=-1), resampled, strict=True):
         gap = scores[0].mean() - scores[1].mean()
-        noise = Noise.of(*map(Side, scores, draws), units=n, one_row=100 / n)
+        noise = VarianceComponents.of(*map(SeedScores, scores, draws), units=n, one_row=100 / n)
         # Seeds with identical predictions count as one run, which only the full test handles.
         ours = from_predictions(trial) if (trial == trial[:, :1]).all(axis=(1, 2)).any() else noise.p(gap)
-        welch = t_test(gap, noise.seed_variance, noise.seed_freedom) if noise.seed_variance else 1
+        welch = t_test(gap, noise.seed_variance, noise.seed_df) if noise.seed_variance else 1
         found.append([ours, welch, t_test(gap, noise.row_variance, n - 1)])
     return np.array(found)
 
@@ -68,7 +68,7 @@ def from_predictions(correct: np.ndarray) -> float:
     task = Task("made up", "class", ("text",), ("accuracy",), ("{text}",), ("no", "yes"))
     examples = [Example(str(row), {}, "yes") for row in range(n)]
     answers = np.where(correct, "yes", "no").reshape(-1, n).tolist()
-    runs = resample([[Answers(task, examples, run)] for run in answers])
+    runs = paired_bootstrap([[Answers(task, examples, run)] for run in answers])
     return difference(runs[:seeds], runs[seeds:]).p
 
 

@@ -19,10 +19,10 @@ from gluetune.data.sampling import hold_out
 from gluetune.data.sources import open_dataset
 from gluetune.recipes.arguments import TrainArguments
 from gluetune.recipes.recipe import Recipe
-from gluetune.training.build import assemble, clocks, make_sampler, make_step, place
+from gluetune.training.build import build_model, clocks, make_sampler, make_step
 from gluetune.training.defaults import make_recipe
 from gluetune.training.loop import fit
-from gluetune.training.rates import measure_rate
+from gluetune.training.measuring import measure_rate
 
 
 def loss_on(model: Model, rows: Split) -> str:
@@ -61,7 +61,7 @@ def main() -> None:
     training, held_out = hold_out(task, dataset.split("train"), 0.5, 0, name="holdout", at_most=options.rows)
 
     def untrained(recipe: Recipe) -> Model:
-        return place(assemble(recipe, task, pretrained), device)
+        return build_model(recipe, [task], pretrained, device)
 
     print("| Method | Default rate |", *(f"× {factor:g} |" for factor in options.factors))
     print("|---" + "|--:" * (1 + len(options.factors)) + "|")

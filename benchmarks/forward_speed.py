@@ -20,12 +20,12 @@ from workloads import BatchFn, Setting
 
 from gluetune.backbones.pretrained import Pretrained
 from gluetune.core import devices
-from gluetune.core.allocator import keep_freed_memory
+from gluetune.core.memory import keep_freed_memory
 from gluetune.data.sources import open_dataset
 from gluetune.methods.zeroth_order.probed_loss import ProbedLoss
 from gluetune.recipes.arguments import TrainArguments
 from gluetune.tasks.task import Example
-from gluetune.training.build import assemble, place
+from gluetune.training.build import build_model
 from gluetune.training.defaults import make_recipe
 from gluetune.training.loop import encoded, micro_batches
 
@@ -65,7 +65,7 @@ def two_passes(setting: Setting) -> BatchFn:
     """Build a step that only makes two forward passes."""
     device, pretrained = devices.find_device(setting.device), Pretrained.find(setting.model)
     recipe = make_recipe(TrainArguments(method="mezo"), setting.task, setting.batch_size, pretrained, device)
-    model = place(assemble(recipe, setting.task, pretrained), device)
+    model = build_model(recipe, [setting.task], pretrained, device)
     keep_freed_memory()
 
     @torch.no_grad()

@@ -20,7 +20,7 @@ from workloads import BatchFn, Setting
 from gluetune.core import devices
 from gluetune.data.sources import open_dataset
 from gluetune.privacy.accountant import Event
-from gluetune.privacy.ledger import Holder, Ledger
+from gluetune.privacy.ledger import Ledger, Shard
 from gluetune.tasks.task import Example
 
 
@@ -29,7 +29,7 @@ def private_training(ledger: Ledger, precision: str, setting: Setting) -> BatchF
 
     def run_batch(rows: Sequence[Example]) -> None:
         step(rows)
-        ledger.charge("timing", Holder(), Event(1.0, 0.01, 1))
+        ledger.charge("timing", Shard(), Event(1.0, 0.01, 1))
 
     return run_batch
 

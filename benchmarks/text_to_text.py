@@ -24,7 +24,7 @@ from gluetune.data.sources import open_dataset
 from gluetune.recipes.arguments import TrainArguments
 from gluetune.tasks.task import Example, Task
 from gluetune.tasks.templates import render_text
-from gluetune.training.build import assemble, make_step, place
+from gluetune.training.build import build_model, make_step
 from gluetune.training.defaults import make_recipe
 from gluetune.training.loop import fit
 
@@ -66,7 +66,7 @@ def gluetune_training(setting: Setting, precision: str) -> BatchFn:
     device, pretrained = devices.find_device(setting.device), Pretrained.find(setting.model)
     args = TrainArguments(method=setting.method, batch_size=setting.batch_size, precision=precision)
     recipe = make_recipe(args, setting.task, 1, pretrained, device)
-    model = place(assemble(recipe, setting.task, pretrained), device)
+    model = build_model(recipe, [setting.task], pretrained, device)
     step = make_step(model, recipe)
     return lambda rows: next(fit(model, lambda _: rows, step, [Clock(0, 1)]))
 

@@ -16,7 +16,7 @@ from gluetune.core.forward import Clock
 from gluetune.pipeline.predictor import open_model
 from gluetune.recipes.arguments import Runtime, TrainArguments
 from gluetune.tasks.task import Example, Task
-from gluetune.training.build import assemble, make_step, place
+from gluetune.training.build import build_model, make_step
 from gluetune.training.defaults import make_recipe
 from gluetune.training.loop import fit
 
@@ -43,7 +43,7 @@ def gluetune_training(setting: Setting, *, private: bool = False, precision: str
     recipe = make_recipe(args, setting.task, setting.batch_size, pretrained, device)
     if recipe.privacy:
         recipe.privacy.noise_multiplier = 1.0
-    model = place(assemble(recipe, setting.task, pretrained), device)
+    model = build_model(recipe, [setting.task], pretrained, device)
     step = make_step(model, recipe)
     return lambda rows: next(fit(model, lambda _: rows, step, [Clock(0, 1)]))
 

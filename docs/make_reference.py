@@ -114,7 +114,8 @@ def _methods() -> Iterator[str]:
     repeats = Repeats()
     for family, methods in families.items():
         yield "### " + family.__name__.rpartition(".")[2].replace("_", "-")
-        yield (family.__doc__ or "").partition("\n")[0]
+        about = (family.__doc__ or "").partition("\n")[0].removeprefix("Declarations of ")
+        yield about[:1].upper() + about[1:]
         yield "\n".join(line for method in methods for line in _method(method, repeats))
 
 

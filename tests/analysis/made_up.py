@@ -9,7 +9,7 @@ from gluetune.tasks.task import Example, Task
 _HEADLINES = {"class": "accuracy", "multilabel": "macro_f1", "number": "spearman"}
 
 
-def own_task(kind="class", classes=("no", "yes")):
+def table_task(kind="class", classes=("no", "yes")):
     classes = () if kind == "number" else tuple(classes)
     return Task("own.csv", kind, ("text",), (_HEADLINES[kind],), ("{text}",), classes)
 

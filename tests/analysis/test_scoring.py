@@ -17,8 +17,8 @@ from tests.analysis.made_up import (
     benchmark_split,
     gold_predictions,
     noisy_predictions,
-    own_task,
     split_of,
+    table_task,
     task_named,
 )
 
@@ -92,14 +92,14 @@ def test_two_splits_count_equally():
 
 
 def test_one_class_is_flagged_beside_the_majority():
-    _, notices = score_result(own_task(), [(split_of(["yes", "yes", "yes", "no"]), ["no"] * 4)])
+    _, notices = score_result(table_task(), [(split_of(["yes", "yes", "yes", "no"]), ["no"] * 4)])
     assert codes(notices) == ["one_class", "no_better_than_majority"]
     assert "'no'" in notices[0].message
     assert "75.00" in notices[0].message
 
 
 def test_a_constant_number_has_no_score():
-    task, scored = own_task("number"), [(split_of([1.0, 2.0, 4.0]), [2.5] * 3)]
+    task, scored = table_task("number"), [(split_of([1.0, 2.0, 4.0]), [2.5] * 3)]
     result, notices = score_result(task, scored)
     assert (result.score, result.interval, result.majority) == (None, None, None)
     assert codes(notices) == ["one_class"]
@@ -108,20 +108,20 @@ def test_a_constant_number_has_no_score():
 
 @pytest.mark.parametrize(("n", "expected"), [(299, ["few_rows"]), (300, [])])
 def test_correlations_warn_of_few_rows(n, expected):
-    task = own_task("number")
+    task = table_task("number")
     split = benchmark_split(task, n)
     assert codes(score_result(task, [(split, noisy_predictions(task, split))])[1]) == expected
 
 
 def test_goodness_turns_errors_round():
-    task, scored = own_task("number"), [(split_of([1.0, 2.0]), [2.0, 5.0])]
+    task, scored = table_task("number"), [(split_of([1.0, 2.0]), [2.0, 5.0])]
     assert (headline(task, scored, "mae"), selection_score(task, scored, "mae")) == (2, -2)
     assert selection_score(task, scored) == 100
 
 
 def test_the_majority_of_several_labels_ignores_their_order():
     gold = [("a", "b"), ("b", "a"), ("a",), ()]
-    result, _ = score_result(own_task("multilabel", "ab"), [(split_of(gold), gold)], metric="accuracy")
+    result, _ = score_result(table_task("multilabel", "ab"), [(split_of(gold), gold)], metric="accuracy")
     assert result.majority == 50
 
 
@@ -139,7 +139,7 @@ def test_slices_by_tag_and_by_label():
     scored = [(split, ["yes", "no", "no"])]
 
     def slices(by):
-        result, _ = score_result(own_task(), scored, by=by)
+        result, _ = score_result(table_task(), scored, by=by)
         return {
             column: {key: part.score for key, part in parts.items()} for column, parts in result.by.items()
         }
@@ -152,8 +152,8 @@ def test_slices_by_tag_and_by_label():
 
 
 def test_slicing_by_free_text_is_cut_short():
-    split = benchmark_split(own_task(), MAX_SLICES + 1)
-    result, notices = score_result(own_task(), [(split, gold_predictions(own_task(), split))], by="text")
+    split = benchmark_split(table_task(), MAX_SLICES + 1)
+    result, notices = score_result(table_task(), [(split, gold_predictions(table_task(), split))], by="text")
     assert (len(result.by["text"]), codes(notices)) == (MAX_SLICES, ["many_slices"])
 
 

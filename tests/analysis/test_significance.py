@@ -8,13 +8,13 @@ from scipy import stats
 
 from gluetune.analysis.significance import permutation
 from gluetune.analysis.significance.differences import difference, differences, mean_interval
+from gluetune.analysis.significance.paired import paired_bootstrap
 from gluetune.analysis.significance.ranks import holm, rank_ranges
-from gluetune.analysis.significance.resampled import resample
 from gluetune.errors import UsageError
 from gluetune.tasks.metrics import METRICS, Answers
-from tests.analysis.made_up import benchmark_split, noisy_predictions, own_task, split_of, task_named
+from tests.analysis.made_up import benchmark_split, noisy_predictions, split_of, table_task, task_named
 
-TASK = own_task()
+TASK = table_task()
 
 
 def right_on(rows, n, task=TASK, groups=None):
@@ -25,7 +25,7 @@ def right_on(rows, n, task=TASK, groups=None):
 
 
 def compared(a, b, metric=None):
-    runs = resample([run if isinstance(run, list) else [run] for run in (*a, *b)], metric)
+    runs = paired_bootstrap([run if isinstance(run, list) else [run] for run in (*a, *b)], metric)
     return difference(runs[: len(a)], runs[len(a) :])
 
 
@@ -61,7 +61,7 @@ def test_seeds_and_rows_are_weighed_together():
     found = compared(a, b)
     assert found.difference == pytest.approx(3)
     assert found.noise.seed_variance == pytest.approx(1.667, abs=0.001)
-    assert found.noise.seed_freedom == pytest.approx(2.94, abs=0.005)
+    assert found.noise.seed_df == pytest.approx(2.94, abs=0.005)
     assert found.noise.irreducible_variance == pytest.approx(0.09, abs=0.01)
     assert reach(found) == pytest.approx(4.20, abs=0.01)
     assert found.p == pytest.approx(0.107, abs=0.001)
@@ -96,7 +96,7 @@ def test_neither_the_order_of_rows_nor_of_sides_matters(name, seeds):
 
 @pytest.mark.parametrize(("kind", "metric"), [("class", "mcc"), ("class", "f1"), ("number", "mae")])
 def test_the_permutation_test_matches_trying_every_swap(kind, metric):
-    task = own_task(kind)
+    task = table_task(kind)
     gold, *predicted = (
         [task.classes[int(digit) % 2] if task.classes else float(digit) for digit in digits]
         for digits in ("135792468", "135722468", "236822579")
@@ -127,7 +127,7 @@ def test_rows_of_a_group_are_swapped_together():
 
 def test_many_pairs_get_enough_permutations_to_survive_the_correction(monkeypatch):
     monkeypatch.setattr(permutation, "RESAMPLES", 500)  # Too few alone: 30 / 501 is above 0.05.
-    a, b = resample([[right_on(range(right), 60)] for right in (60, 10)], "f1")
+    a, b = paired_bootstrap([[right_on(range(right), 60)] for right in (60, 10)], "f1")
     assert max(holm([found.p for found in differences([([a], [b])] * 30)])) < 0.05
 
 
@@ -141,7 +141,7 @@ def test_tasks_get_independent_weights():
 
 def test_runs_resampled_apart_are_still_paired():
     a, b = discordant(20, 16)
-    apart = difference(resample([[a]]), resample([[b]]))
+    apart = difference(paired_bootstrap([[a]]), paired_bootstrap([[b]]))
     assert apart.interval == pytest.approx(compared([a], [b]).interval)
 
 
@@ -151,13 +151,13 @@ def test_other_ids_or_labels_are_refused():
     with pytest.raises(UsageError, match="other ids"):
         compared([run], [right_on(range(8), 11)])
     with pytest.raises(UsageError, match="other gold labels"):
-        difference(resample([[run]]), resample([[relabelled]]))
+        difference(paired_bootstrap([[run]]), paired_bootstrap([[relabelled]]))
 
 
 def test_a_collapsed_correlation_counts_as_zero():
-    task = own_task("number")
+    task = table_task("number")
     split = benchmark_split(task, 50)
-    good, constant = resample(
+    good, constant = paired_bootstrap(
         [
             [Answers(task, split.examples, answers)]
             for answers in (noisy_predictions(task, split, 0.9), [2.5] * 50)
@@ -175,7 +175,7 @@ def test_one_unit_decides_nothing():
 
 
 def test_a_mean_is_no_surer_than_its_seeds_or_its_rows():
-    runs = resample([[right_on(range(right), 1000)] for right in (800, 820, 840)])
+    runs = paired_bootstrap([[right_on(range(right), 1000)] for right in (800, 820, 840)])
     low, high = mean_interval(runs)
     from_seeds, from_rows = (
         stats.t.ppf(0.975, 2) * 2 / math.sqrt(3),

@@ -11,7 +11,7 @@ from gluetune.data.tables.writing import write_table
 from gluetune.errors import UsageError
 from gluetune.tasks.catalog import BENCHMARKS, SUITES
 from gluetune.tasks.task import Example, Prediction
-from tests.analysis.made_up import benchmark_split, gold_predictions, own_task, split_of, task_named
+from tests.analysis.made_up import benchmark_split, gold_predictions, split_of, table_task, task_named
 
 FORMATS = ["csv", "tsv", "xlsx", "json", "jsonl", "parquet"]
 MNLI = BENCHMARKS["glue/mnli"]
@@ -31,24 +31,24 @@ def read(tmp_path):
 
     def read(text, task=None, file="p.csv"):
         (tmp_path / file).write_text(text)
-        task = task_named(task) if isinstance(task, str) else task or own_task()
+        task = task_named(task) if isinstance(task, str) else task or table_task()
         return labels(read_submitted(tmp_path / file, task, unlabelled(2)))
 
     return read
 
 
 def test_labels_that_were_learned_from_an_escaped_table_are_known(read):
-    assert read("id,prediction\n0,''+\n1,''-\n", own_task(classes=["+", "-"])) == ["+", "-"]
+    assert read("id,prediction\n0,''+\n1,''-\n", table_task(classes=["+", "-"])) == ["+", "-"]
 
 
 @pytest.mark.parametrize("suffix", FORMATS)
 @pytest.mark.parametrize(
     ("task", "answers"),
     [
-        (own_task(classes=["=sum", "-1", "007", "café, olé"]), ["=sum", "-1", "007", "café, olé"]),
+        (table_task(classes=["=sum", "-1", "007", "café, olé"]), ["=sum", "-1", "007", "café, olé"]),
         (task_named("superglue/boolq"), ["True", "False", "False", "True"]),
-        (own_task("multilabel", ["+a", "b", "3"]), [("+a", "b"), (), ("3",), ("b", "3")]),
-        (own_task("number"), [-0.1, 5.0, 1e-7, 2.25]),
+        (table_task("multilabel", ["+a", "b", "3"]), [("+a", "b"), (), ("3",), ("b", "3")]),
+        (table_task("number"), [-0.1, 5.0, 1e-7, 2.25]),
         (task_named("superglue/record"), ["@home", "1984", 'The "Boss"', "None"]),
     ],
     ids=["class", "boolean", "multilabel", "number", "entity"],
@@ -67,7 +67,7 @@ def test_what_predict_writes_is_read_back_in_any_order(task, answers, suffix, tm
 
 def test_probabilities_are_kept_under_the_tasks_names():
     rows = [{"id": 0, "prediction": "YES", "confidence": 0.9, "probabilities": {"NO": 0.1, "YES": 0.9}}]
-    assert read_submitted(rows, own_task(), unlabelled(1)) == [
+    assert read_submitted(rows, table_task(), unlabelled(1)) == [
         Prediction("yes", 0.9, {"no": 0.1, "yes": 0.9})
     ]
 
@@ -91,12 +91,12 @@ def test_plain_tables(text, read):
 def test_a_first_row_with_a_rare_label_is_not_taken_for_a_header(tmp_path):
     answers = ["rare"] + ["usual"] * 9
     (tmp_path / "p.csv").write_text("".join(f"{row},{answer}\n" for row, answer in enumerate(answers)))
-    task = own_task(classes=["rare", "usual"])
+    task = table_task(classes=["rare", "usual"])
     assert labels(read_submitted(tmp_path / "p.csv", task, unlabelled(10))) == answers
 
 
 def test_labels_that_are_numbers_match_by_name_not_position(read):
-    assert read("id,prediction\n0,1.0\n1,2\n", own_task(classes="123")) == ["1", "2"]
+    assert read("id,prediction\n0,1.0\n1,2\n", table_task(classes="123")) == ["1", "2"]
 
 
 @pytest.mark.parametrize(
@@ -150,8 +150,8 @@ def test_multircs_nested_form(read):
         ("0,0\n1,1", None, "unknown_label", "row 2.*Write names"),
         ("0,0\n1,1", "glue/rte", "unknown_label", "row 2.*Write names"),
         ("0,0\n1,2", "glue/sst2", "unknown_label", "row 3"),
-        ("0,us\n1,Us", own_task(classes=["US", "us"]), "ambiguous_label", "row 3.*US or us"),
-        ("0,a\n1,a;z", own_task("multilabel", "ab"), "unknown_label", "row 3.*'z'"),
+        ("0,us\n1,Us", table_task(classes=["US", "us"]), "ambiguous_label", "row 3.*US or us"),
+        ("0,a\n1,a;z", table_task("multilabel", "ab"), "unknown_label", "row 3.*'z'"),
         ("0,1\n1,nan", "glue/stsb", "bad_number", "row 3"),
         ("0,1e999\n1,1", "glue/stsb", "bad_number", "row 2"),
     ],

@@ -26,7 +26,7 @@ def choose(train, tiny, monkeypatch):
 
 def prefer(monkeypatch, method):
     monkeypatch.setattr(
-        search.AutomaticChoice, "_merit", lambda _, entry, rows=None: entry.recipe.method == method
+        search.AutomaticChoice, "_score", lambda _, trial, rows=None: trial.recipe.method == method
     )
 
 
@@ -128,7 +128,7 @@ def test_a_winner_that_learned_a_sample_learns_the_rest_if_there_is_time(choose,
     prefer(monkeypatch, "tfidf")
     monkeypatch.setattr(search, "_TFIDF_ROWS", 0.05)
     run = choose()
-    assert [own.chosen for own in run.candidates if own.method == "tfidf"] == [False, True]
+    assert [each.chosen for each in run.candidates if each.method == "tfidf"] == [False, True]
     assert run.protocol.trained_rows == 60
 
 

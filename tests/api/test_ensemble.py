@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import gluetune
-from gluetune.analysis.averaging import Average
+from gluetune.analysis.averaging import EnsembleAverage
 from gluetune.tasks.task import Prediction
 from tests.support import runs
 from tests.support.tiny import UNSEEN, separable
@@ -15,8 +15,8 @@ TEXTS = [row["text"] for row in UNSEEN]
 
 
 def answer(*chances, task=TASK, offsets=None):
-    members = [[Prediction("", probabilities={"great": own, "terrible": 1 - own})] for own in chances]
-    return Average(task, offsets or {})(members)[0].prediction
+    members = [[Prediction("", probabilities={"great": each, "terrible": 1 - each})] for each in chances]
+    return EnsembleAverage(task, offsets or {})(members)[0].prediction
 
 
 def test_probabilities_are_averaged_and_not_logits_or_votes():
@@ -26,7 +26,7 @@ def test_probabilities_are_averaged_and_not_logits_or_votes():
 def test_class_weights_thresholds_and_numbers_carry_over():
     assert answer(0.4, 0.4, offsets={"great": 1.0}) == "great"
     assert answer(0.4, 0.4, task=replace(TASK, kind="multilabel"), offsets={"great": 1.0}) == TASK.classes
-    assert Average(replace(TASK, kind="number"), {})([[Prediction(1.0)], [Prediction(4.0)]]) == [
+    assert EnsembleAverage(replace(TASK, kind="number"), {})([[Prediction(1.0)], [Prediction(4.0)]]) == [
         Prediction(2.5)
     ]
 
@@ -40,7 +40,7 @@ def test_an_ensemble_stands_alone_and_predicts_scores_compares_and_teaches(
     members, train, cli, reviews, tmp_path
 ):
     expected = (runs.saved_probabilities(members[0]) + runs.saved_probabilities(members[1]).flip(1)) / 2
-    status, printed = cli("ensemble", *(own.path for own in members), "--out", tmp_path / "both")
+    status, printed = cli("ensemble", *(each.path for each in members), "--out", tmp_path / "both")
     assert status == 0 and printed["n"] == 8
     assert len(gluetune.compare(tmp_path).to_json()["arms"]) == 3
     for member in members:

@@ -10,7 +10,7 @@ from gluetune.cli import run as command
 from gluetune.errors import UsageError
 from gluetune.pipeline.splits import split_tasks
 from gluetune.recipes.arguments import TrainArguments
-from gluetune.sites.holding import Holding, Terms
+from gluetune.sites.local_data import LocalData, SitePolicy
 from tests.support.forms import CASES, TEXTS, table, write_csv, write_lines
 
 FRAUD = CASES / "fraud.csv"
@@ -104,7 +104,7 @@ def private_labels(rows, classes):
 
 
 def site_labels(rows, classes):
-    return [row.label for row in Holding.read(rows, Terms(), {"classes": classes}).examples]
+    return [row.label for row in LocalData.read(rows, SitePolicy(), {"classes": classes}).examples]
 
 
 @pytest.mark.parametrize("labels", [private_labels, site_labels])

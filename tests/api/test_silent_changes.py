@@ -87,7 +87,7 @@ SCALED = """
 from gluetune.extend import Part, Spec, register
 
 class Scaled(Part):
-    def rescore(self, run):
+    def adjust_logits(self, run):
         return run.scores * {factor}
 
 register(Spec(name="scaled", slot="part", build=Scaled))

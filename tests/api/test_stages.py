@@ -13,8 +13,9 @@ import gluetune
 from gluetune.cli import run as run_command
 from gluetune.errors import Interrupted
 from gluetune.messages import log
-from gluetune.pipeline.stages import plans, stage_cache
-from gluetune.pipeline.stages.cached_results import remembered
+from gluetune.pipeline.destination import Destination
+from gluetune.pipeline.stages import cache
+from gluetune.pipeline.stages.cache import cached_result
 from gluetune.runs.folder import RunFolder
 from gluetune.studies.design import read_design
 from tests.support import runs
@@ -38,10 +39,10 @@ def meals(tmp_path):
 
 @pytest.fixture
 def staged(train, meals):
-    def run(method="spot", own=None, **given):
+    def run(method="spot", settings=None, **given):
         name = method.rpartition("+")[2]
         usual = {"source": meals, "steps": 2, "overwrite": not given.get("resume")}
-        return train(method=method, options={name: OPTIONS[name] | (own or {})}, **usual | given)
+        return train(method=method, options={name: OPTIONS[name] | (settings or {})}, **usual | given)
 
     return run
 
@@ -49,18 +50,19 @@ def staged(train, meals):
 @pytest.fixture
 def started(monkeypatch):
     """The names of the stages' folders, as each is started or resumed."""
-    names, start = [], plans.start
+    names, opened = [], Destination.open
 
-    def counted(request, tasks, destination, began):
-        names.append(destination.out.name.rpartition("-")[0])
-        return start(request, tasks, destination, began)
+    def counted(destination, *arguments):
+        if destination.out and Path(destination.out).parent == cache.stages_folder():
+            names.append(destination.out.name.rpartition("-")[0])
+        return opened(destination, *arguments)
 
-    monkeypatch.setattr(plans, "start", counted)
+    monkeypatch.setattr(Destination, "open", counted)
     return names
 
 
 def cached():
-    return [RunFolder(Path(own.run)) for own in gluetune.cache().stages]
+    return [RunFolder(Path(each.run)) for each in gluetune.cache().stages]
 
 
 def test_sources_are_shared_by_methods_seeds_and_rates(staged, started, tmp_path):
@@ -75,8 +77,8 @@ def test_sources_are_shared_by_methods_seeds_and_rates(staged, started, tmp_path
 
 def test_whatever_a_stage_learns_from_is_in_its_key(staged, started, meals, tiny):
     staged()
-    staged(own={"length": 4})
-    staged(own={"source_seed": 1})
+    staged(settings={"length": 4})
+    staged(settings={"source_seed": 1})
     staged(model=tiny("bert", initializer_range=0.2))
     rows = meals / "train.jsonl"
     rows.write_text(rows.read_text().replace("film", "lovely film"))
@@ -109,11 +111,11 @@ register(Spec(name="second", stages=stages, **usual))
 
 
 @pytest.mark.parametrize(
-    ("own", "steps", "rows"),
+    ("settings", "steps", "rows"),
     [({}, 2, 5), ({"source_steps": 3, "source_limit": 6}, 3, 6), ({"source_epochs": 4}, 4, 5)],
 )
-def test_steps_and_limit_cap_a_stage_that_has_none_of_its_own(staged, own, steps, rows):
-    staged(own=own, limit=5)
+def test_steps_and_limit_cap_a_stage_that_has_none_of_its_own(staged, settings, steps, rows):
+    staged(settings=settings, limit=5)
     (record,) = (folder.read() for folder in cached())
     assert (record.recipe["steps"], record.data["train"].n) == (steps, rows)
 
@@ -121,7 +123,7 @@ def test_steps_and_limit_cap_a_stage_that_has_none_of_its_own(staged, own, steps
 def test_an_interrupted_stage_resumes_and_a_finished_one_is_not_redone(
     staged, started, monkeypatch, tmp_path
 ):
-    given = {"method": "mpt", "own": {"source_steps": 4}}
+    given = {"method": "mpt", "settings": {"source_steps": 4}}
 
     def stop_the_second_stage(model):
         if "mpt-source" in model.parts:
@@ -129,7 +131,7 @@ def test_an_interrupted_stage_resumes_and_a_finished_one_is_not_redone(
 
     with runs.after_step(2, stop_the_second_stage), pytest.raises(Interrupted, match="Repeat the command,"):
         staged(**given)
-    assert sorted(own.status for own in gluetune.cache().stages) == ["finished", "unfinished"]
+    assert sorted(each.status for each in gluetune.cache().stages) == ["finished", "unfinished"]
     with runs.after_step(1, lambda model: "mpt" in model.parts or runs.crash(model)):
         resumed = staged(**given)
     assert started == ["prompt-tuning-on-meals", "mpt-source-on-meals", "mpt-source-on-meals"]
@@ -153,7 +155,7 @@ def test_a_stage_that_another_process_is_training_is_awaited(staged, started, tm
     holding, waiting = threading.Event(), threading.Event()
 
     def finish_it():
-        with stage_cache.locked(folder):
+        with cache.locked(folder):
             holding.set()
             waiting.wait(60)
             (tmp_path / "aside").rename(folder.path)
@@ -207,7 +209,7 @@ def test_the_papers_sources_are_the_default_and_the_plan_comes_first(staged, mad
     run = staged("attempt", task="glue/sst2", source=None, data_dir=made_up_data, steps=1)
     assert run.protocol.sources == ["glue/mnli", "glue/qnli", "glue/qqp", "superglue/record"]
     capsys.readouterr()
-    assert staged(own={"source_steps": 20}, source=None, data_dir=made_up_data).protocol.sources == [
+    assert staged(settings={"source_steps": 20}, source=None, data_dir=made_up_data).protocol.sources == [
         "glue/mnli"
     ]
     said = capsys.readouterr().err
@@ -228,7 +230,7 @@ def test_mixda_reads_both_corpora_without_labels(staged, tmp_path):
     (tmp_path / "general.txt").write_text("This is a film\n")
     run = staged("mixda", source=tmp_path / "domain.txt", out="own")
     other = staged("mixda", {"general": tmp_path / "general.txt"}, source=tmp_path / "domain.txt")
-    assert run.protocol.sources == ["domain"] and [own.read().data["train"].n for own in cached()] == [2, 2]
+    assert run.protocol.sources == ["domain"] and [each.read().data["train"].n for each in cached()] == [2, 2]
     name = "mixda.mixtures.main_0_ffn_out.domains.0.up.weight"
     assert not runs.weights(run)[name].equal(runs.weights(other)[name])
 
@@ -268,18 +270,18 @@ def test_a_source_of_another_width_or_on_changed_blocks_is_refused(staged, train
 @pytest.mark.parametrize(
     ("given", "message"),
     [
-        ({"own": {"length": 300}}, "no room for the text.*spot.length"),
-        ({"own": {"length": 14}, "max_length": 16}, "no room for the text"),
-        ({"method": "pemt", "own": {"description": "film " * 300}}, "pemt.description"),
-        ({"method": "pemt", "own": {"source_descriptions": "a|b"}}, "2 sentence"),
-        ({"method": "mixda", "own": {"layers": "0,2"}}, "names block 2"),
-        ({"method": "mixda", "own": {"general": "absent.txt"}}, "no file absent.txt"),
+        ({"settings": {"length": 300}}, "no room for the text.*spot.length"),
+        ({"settings": {"length": 14}, "max_length": 16}, "no room for the text"),
+        ({"method": "pemt", "settings": {"description": "film " * 300}}, "pemt.description"),
+        ({"method": "pemt", "settings": {"source_descriptions": "a|b"}}, "2 sentence"),
+        ({"method": "mixda", "settings": {"layers": "0,2"}}, "names block 2"),
+        ({"method": "mixda", "settings": {"general": "absent.txt"}}, "no file absent.txt"),
         ({"method": "spot+mixda"}, "each have earlier stages"),
-        ({"own": {"sources": ["a"]}}, "Name its sources with --source"),
-        ({"own": {"source_steps": 1, "source_epochs": 1}}, "Give one"),
-        ({"method": "prompted+spot", "own": {"source_steps": 20}, "steps": None}, "on meals.*rename"),
+        ({"settings": {"sources": ["a"]}}, "Name its sources with --source"),
+        ({"settings": {"source_steps": 1, "source_epochs": 1}}, "Give one"),
+        ({"method": "prompted+spot", "settings": {"source_steps": 20}, "steps": None}, "on meals.*rename"),
         ({"source": "glue/mnlii"}, "Did you mean glue/mnli"),
-        ({"own": {"source_steps": 10**5}, "steps": None, "time_limit": 1}, "over half of --time-limit"),
+        ({"settings": {"source_steps": 10**5}, "steps": None, "time_limit": 1}, "over half of --time-limit"),
     ],
 )
 def test_mistakes_come_before_any_stage(staged, started, given, message):
@@ -297,9 +299,9 @@ def test_a_warm_start_from_another_method_is_refused(staged, train):
 def test_no_stage_reads_rows_that_are_secret(staged, train, reviews, started, secret):
     saw_them = train(method="prompt-tuning", options={"prompt-tuning": {"length": 3}}, out="saw", limit=6)
     for given in (
-        {"own": {"retrieval": "average"}},
+        {"settings": {"retrieval": "average"}},
         {"method": "mixda", "source": None},
-        {"method": "mixda", "own": {"general": reviews}},
+        {"method": "mixda", "settings": {"general": reviews}},
         {"source": reviews / "train.jsonl"},
         {"source": saw_them.path},
     ):
@@ -323,13 +325,13 @@ def test_clearing_spares_ledgers_and_a_stage_in_training(staged, cli, home, caps
     staged("mpt", **PRIVATE)
     ledgers = {path: path.read_bytes() for path in (home / "ledgers").rglob("*") if path.is_file()}
     status, listed = cli("cache")
-    assert status == 0 and [own["method"] for own in listed["stages"]] == [
+    assert status == 0 and [each["method"] for each in listed["stages"]] == [
         "mpt-source+head",
         "prompt-tuning+head",
     ]
     busy, _ = cached()
-    with stage_cache.locked(busy):
-        assert [own["removed"] for own in cli("cache", "--clear")[1]["stages"]] == [False, True]
+    with cache.locked(busy):
+        assert [each["removed"] for each in cli("cache", "--clear")[1]["stages"]] == [False, True]
     for command, text in (
         (["cache"], "finished"),
         (["cache", "--clear"], "Removed 1"),
@@ -339,11 +341,14 @@ def test_clearing_spares_ledgers_and_a_stage_in_training(staged, cli, home, caps
     assert ledgers and all(path.read_bytes() == content for path, content in ledgers.items())
 
 
-def test_memos_are_listed_and_cleared(capsys):
-    remembered("answers", 0, lambda: "old")
-    for command, text in ((["cache"], "Keeping 1 memo"), (["cache", "--clear"], "Removed 1 memo")):
+def test_cached_results_are_listed_and_cleared(capsys):
+    cached_result("answers", 0, lambda: "old")
+    for command, text in (
+        (["cache"], "Keeping 1 other result"),
+        (["cache", "--clear"], "Removed 1 other result"),
+    ):
         assert run_command(command) == 0 and text in capsys.readouterr().out
-    assert remembered("answers", 0, lambda: "new") == "new"
+    assert cached_result("answers", 0, lambda: "new") == "new"
 
 
 def test_a_cache_that_cannot_be_written_is_named(staged, home):

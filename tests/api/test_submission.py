@@ -278,7 +278,7 @@ def test_the_example_study_trains_both_of_superglues_baselines():
     design = read_design(Path(__file__).parents[2] / "examples/studies/superglue-bert.toml")
     tasks = [benchmark.name for benchmark in SUITES["superglue"].benchmarks]
     starts = {
-        (cell.arm, cell.entry.name): cell.source and cell.source.entry.name
+        (cell.arm, cell.task_group.name): cell.source and cell.source.task_group.name
         for cell in design.cells
         if cell.reported
     }

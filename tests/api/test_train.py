@@ -10,13 +10,16 @@ from pathlib import Path
 
 import pytest
 import torch
+from pydantic import ValidationError
 
 import gluetune
 from gluetune import RunError, UsageError
 from gluetune.errors import Interrupted
+from gluetune.recipes.arguments import TrainArguments
+from gluetune.recipes.recipe import Recipe
 from gluetune.runs.folder import RunFolder
-from gluetune.training import defaults
-from gluetune.training.pacing import Pace
+from gluetune.training import defaults, measuring
+from gluetune.training.measuring import Pace
 from tests.support import runs
 from tests.support.tiny import SEPARABLE
 
@@ -195,19 +198,17 @@ def test_a_holdout_comes_out_of_the_training_rows(train):
 
 
 def test_a_time_limit_fixes_the_step_count_and_its_trial_leaves_no_trace(train, monkeypatch):
-    from gluetune.pipeline import run
-
-    measure = run.measure_pace
-    monkeypatch.setattr(run, "measure_pace", lambda *arguments: measure(*arguments) and Pace(1000.0, 0.0))
+    measure = measuring.measure_pace
+    monkeypatch.setattr(
+        measuring, "measure_pace", lambda *arguments: measure(*arguments) and Pace(1000.0, 0.0)
+    )
     limited = train(time_limit="2h", method="smart")
     assert runs.record(limited)["recipe"]["steps"] == 6
     runs.assert_same_weights(limited, train(out="counted", steps=6, method="smart"))
 
 
 def test_running_out_of_time_still_gives_a_run_and_says_so(train, monkeypatch):
-    from gluetune.pipeline import run
-
-    monkeypatch.setattr(run.Fitting, "_steps_in_time", lambda *arguments: 50)
+    monkeypatch.setattr("gluetune.pipeline.recipe._steps_in_time", lambda *arguments: 50)
     assert "time_limit" in codes(train(time_limit=1e-3))
 
 
@@ -350,8 +351,8 @@ def test_a_warm_start_keeps_label_words_and_rescales_a_number(train):
     )
     source = train(narrow, out="narrow", kind="number")
     answers = [
-        own.predict(TEXTS)[0].prediction
-        for own in (source, train(wide, init_from=source, kind="number", steps=0))
+        each.predict(TEXTS)[0].prediction
+        for each in (source, train(wide, init_from=source, kind="number", steps=0))
     ]
     assert answers[1] == pytest.approx(answers[0], abs=1e-4)
 
@@ -359,3 +360,20 @@ def test_a_warm_start_keeps_label_words_and_rescales_a_number(train):
 def test_a_method_of_no_steps_refuses_the_options_of_steps(train):
     with pytest.raises(UsageError, match="leave out --select-on"):
         train(method="zero-shot", select_on="validation")
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"), [("learning_rate", "lr"), ("num_train_epochs", "epochs"), ("output_dir", "out")]
+)
+def test_the_name_of_an_option_in_transformers_points_to_ours(typed, meant):
+    with pytest.raises(UsageError, match=f"Unknown option '{typed}'. Use {meant} "):
+        gluetune.train("example/tickets", **{typed: 1})
+
+
+def test_a_recipe_and_the_arguments_cannot_be_changed_in_place(train):
+    recipe = Recipe.model_validate(runs.record(train(method="lora"))["recipe"])
+    changed = recipe.with_options("lora", {"rank": 1})
+    assert (recipe.options_of("lora")["rank"], changed.options_of("lora")["rank"]) == (8, 1)
+    for frozen in (recipe, TrainArguments()):
+        with pytest.raises(ValidationError, match="frozen"):
+            frozen.lr = 1.0

@@ -15,7 +15,7 @@ from gluetune.core.substitution import Substitution
 from gluetune.recipes.arguments import Runtime
 from gluetune.tasks.catalog import find
 from gluetune.tasks.task import Example
-from gluetune.training.saved import load_stock
+from gluetune.training.saved import load_classifier
 from tests.support.tiny import AUTO_CLASSES, FAMILIES, UNLISTED, batch_of, build, scores_of
 
 TEXTS = ["good", "the film was very dull " * 6 + "book", "a meal", "superb trip, a poor book"]
@@ -37,7 +37,7 @@ def hf_model(folder, kind):
 def test_classifier_logits_and_gradients_equal_those_of_separate_rows(tiny, family):
     task = find("rte").task
     folder = tiny(family, labels=task.classes)
-    ours, _ = load_stock(Pretrained.find(folder), task, ON_CPU)
+    ours, _ = load_classifier(Pretrained.find(folder), task, ON_CPU)
     theirs, tokenizer = hf_model(folder, "classifier")
     expected = torch.cat(
         [theirs(**tokenizer(*row.fields.values(), return_tensors="pt")).logits for row in PAIRS]

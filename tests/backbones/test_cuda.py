@@ -5,7 +5,7 @@ import torch
 
 from gluetune.backbones import attention
 from gluetune.core.forward import Clock
-from gluetune.training.build import make_step, place
+from gluetune.training.build import make_step, move_to_device
 from tests.support.tiny import batch_of, build, separable
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -18,7 +18,7 @@ def test_flash_attention_gives_the_scores_and_gradients_of_padded_blocks(tiny, f
     examples = [
         replace(example, fields={"text": "a good film " * (row + 1)}) for row, example in enumerate(examples)
     ]
-    model = place(build(tiny(family), task, precision="bf16")[0], CUDA)
+    model = move_to_device(build(tiny(family), task, precision="bf16")[0], CUDA)
     calls, attend = [], attention.Packing._flash_attend
     monkeypatch.setattr(attention.Packing, "_flash_attend", lambda *args: calls.append(1) or attend(*args))
 
@@ -42,7 +42,7 @@ def test_flash_attention_gives_the_scores_and_gradients_of_padded_blocks(tiny, f
 def test_a_step_never_waits_for_the_device(tiny, family, method):
     task, examples = separable()
     model, recipe = build(tiny(family), task, method, precision="bf16")
-    step = make_step(place(model, CUDA), recipe)
+    step = make_step(move_to_device(model, CUDA), recipe)
     step(model.loss, [batch_of(model, examples)], Clock(0, 2))
     torch.cuda.set_sync_debug_mode("error")
     try:

@@ -38,7 +38,7 @@ def publish(hub, folder):
 
 
 def load(name=NAME, **permissions):
-    hf_model, _ = Pretrained.find(str(name), **permissions).load_stock("masked")
+    hf_model, _ = Pretrained.find(str(name), **permissions).load_hf_model("masked")
     return hf_model.get_input_embeddings().weight
 
 

@@ -8,7 +8,7 @@ import gluetune
 from gluetune.backbones.packed import PackedTransformer
 from gluetune.backbones.pretrained import Pretrained
 from gluetune.recipes.arguments import Runtime
-from gluetune.training.saved import load_stock
+from gluetune.training.saved import load_classifier
 from tests.support import runs
 from tests.support.tiny import RARER, SEPARABLE, scores_of, separable
 
@@ -21,7 +21,7 @@ PROPER = {"fnet": {"padding": "max_length", "max_length": 48}}
 @torch.no_grad()
 def test_logits_in_a_batch_equal_the_hf_models_on_each_row_alone(tiny, family):
     folder = tiny(family, labels=TASK.classes)
-    ours, _ = load_stock(Pretrained.find(folder), TASK, Runtime(device="cpu", precision="fp32"))
+    ours, _ = load_classifier(Pretrained.find(folder), TASK, Runtime(device="cpu", precision="fp32"))
     theirs = transformers.AutoModelForSequenceClassification.from_pretrained(folder).eval()
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     lines = (tokenizer(row.fields["text"], return_tensors="pt", **PROPER.get(family, {})) for row in EXAMPLES)

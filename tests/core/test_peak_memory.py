@@ -14,7 +14,7 @@ import torch
 
 import gluetune
 from gluetune.core import devices
-from gluetune.core.allocator import keep_freed_gradients
+from gluetune.core.memory import keep_freed_gradients
 from tests.support import runs
 
 CPU = torch.device("cpu")
@@ -39,9 +39,9 @@ def spike(request, monkeypatch, tmp_path):
     """Returns a function that holds a block for a moment."""
     if request.param == "this system" and sys.platform == "linux":
         return lambda: block().numel()
-    monkeypatch.setattr("gluetune.core.peak_memory._CLEAR_REFS", tmp_path / "absent" / "clear_refs")
-    monkeypatch.setattr("gluetune.core.peak_memory._lifetime_peak", lambda: 2**50)
-    monkeypatch.setattr("gluetune.core.peak_memory._METER._measurements", [])
+    monkeypatch.setattr("gluetune.core.memory._CLEAR_REFS", tmp_path / "absent" / "clear_refs")
+    monkeypatch.setattr("gluetune.core.memory._lifetime_peak", lambda: 2**50)
+    monkeypatch.setattr("gluetune.core.memory._METER._measurements", [])
     sampled, memory_info = threading.Semaphore(0), psutil.Process.memory_info
 
     def counted(process):
@@ -93,11 +93,11 @@ def test_a_run_that_failed_leaves_no_peak_to_the_next(spike):
 
 
 def test_a_run_that_raises_a_peak_that_cannot_be_reset_gets_that_exact_figure(monkeypatch, tmp_path):
-    monkeypatch.setattr("gluetune.core.peak_memory._CLEAR_REFS", tmp_path / "absent" / "clear_refs")
-    monkeypatch.setattr("gluetune.core.peak_memory._METER._measurements", [])
-    monkeypatch.setattr("gluetune.core.peak_memory._lifetime_peak", lambda: 2**40)
+    monkeypatch.setattr("gluetune.core.memory._CLEAR_REFS", tmp_path / "absent" / "clear_refs")
+    monkeypatch.setattr("gluetune.core.memory._METER._measurements", [])
+    monkeypatch.setattr("gluetune.core.memory._lifetime_peak", lambda: 2**40)
     devices.reset_peak_memory(CPU)
-    monkeypatch.setattr("gluetune.core.peak_memory._lifetime_peak", lambda: 2**41)
+    monkeypatch.setattr("gluetune.core.memory._lifetime_peak", lambda: 2**41)
     assert devices.peak_memory_mb(CPU) == 2**21
     assert "peak memory" not in [thread.name for thread in threading.enumerate()]
 

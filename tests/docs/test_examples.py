@@ -14,7 +14,7 @@ from gluetune.board.server.app import application
 from gluetune.board.store import Board
 from gluetune.cli import run
 from gluetune.methods import registry
-from gluetune.studies.orders import Outcome, perform
+from gluetune.studies.jobs import Outcome, run_job
 from gluetune.studies.worker import Worker
 from gluetune.tasks.benchmark import Benchmark
 from gluetune.tasks.catalog import BENCHMARKS
@@ -68,7 +68,7 @@ def workdir(stand_in_folder, tmp_path, monkeypatch):
     steps = defaults._steps
     monkeypatch.setattr(defaults, "_steps", lambda *given, **named: min(steps(*given, **named), MAX_STEPS))
     # A study's runs stay in this process, and are not timed first.
-    monkeypatch.setattr(Worker, "run", lambda _, order, **__: Outcome(0) if order.pilot else perform(order))
+    monkeypatch.setattr(Worker, "run", lambda _, job, **__: Outcome(0) if job.timing_run else run_job(job))
 
 
 @pytest.fixture

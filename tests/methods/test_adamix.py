@@ -3,7 +3,7 @@ import torch
 from torch.nn.functional import kl_div
 
 from gluetune.core.seeds import derive
-from gluetune.methods.peft.bottleneck import Bottleneck, adapt_sublayers
+from gluetune.methods.peft.adapter import Bottleneck, adapt_sublayers
 from gluetune.tasks.catalog import find
 from gluetune.tasks.task import Example
 from tests.support.parts import randomised

@@ -3,7 +3,7 @@ import torch
 import transformers
 from torch.nn.functional import gelu
 
-from gluetune.methods.peft.bottleneck import Bottleneck
+from gluetune.methods.peft.adapter import Bottleneck
 from tests.support.parts import randomised
 from tests.support.tiny import batch_of, build, scores_of, separable
 

@@ -8,7 +8,7 @@ import transformers
 
 import gluetune
 from gluetune.methods.peft.bridge_options import REFUSED, TYPES
-from gluetune.training.build import place
+from gluetune.training.build import move_to_device
 from tests.support import runs
 from tests.support.parts import randomised
 from tests.support.tiny import UNSEEN, batch_of, build, scores_of, separable
@@ -70,7 +70,7 @@ def test_each_type_learns_in_bf16_and_is_whole_in_what_a_run_saves(tiny, name):
     saved = model.saved().values()
     assert len({tensor.data_ptr() for tensor in saved}) == len(saved)
     for each in (model, other):
-        place(each, torch.device("cpu"))
+        move_to_device(each, torch.device("cpu"))
     assert scores_of(model, EXAMPLES).equal(scores_of(other, EXAMPLES))
     model.loss(batch_of(model, EXAMPLES), dropout=0).sum().backward()
     assert all(parameter.grad.any() for parameter in model.trained().values())

@@ -10,7 +10,7 @@ from gluetune.core.forward import Clock, Site
 from gluetune.methods.distillation import kept_blocks
 from gluetune.methods.distillation.distill import augmented_copies
 from gluetune.methods.distillation.tinybert import matched_depths
-from gluetune.pipeline.stages.cached_results import memo_files
+from gluetune.pipeline.stages.cache import result_files
 from gluetune.pipeline.stages.teachers import Teacher, Teachers
 from gluetune.recipes.arguments import TrainArguments
 from gluetune.tasks.task import Prediction
@@ -185,7 +185,7 @@ def test_what_cannot_teach_is_refused_before_training(train, tiny, teacher, tmp_
     for options, message in faults:
         with pytest.raises(gluetune.UsageError, match=message):
             train(**{"method": "distill", "teacher": teacher()} | options)
-        assert not (tmp_path / "run").exists() and not memo_files()  # Nor has the teacher answered the rows.
+        assert not (tmp_path / "run").exists() and not result_files()  # The teacher has not answered.
 
 
 def test_rows_that_the_teacher_learned_are_not_scored(train, tmp_path):
@@ -210,7 +210,7 @@ def test_tinybert_first_matches_raw_scores_and_states_and_never_reads_labels(tin
     model, _ = student(tiny("bert", hidden_size=16), "tinybert", teacher(num_hidden_layers=4))
 
     def lifted(inner, scores, where):  # Softmax would not notice.
-        return inner(scores + 5 * (torch.arange(len(scores)) < where.lines.lengths[0])[:, None])
+        return inner(scores + 5 * (torch.arange(len(scores)) < where.sequences.lengths[0])[:, None])
 
     for step, head_learns in ((0, False), (5, True)):
         with model.at(Clock(step, 10)):

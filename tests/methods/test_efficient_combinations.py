@@ -52,5 +52,5 @@ def test_an_adapter_learns_under_smart(train):
 
 def test_added_biases_are_not_silently_lost_in_a_warm_start(train):
     first = train(family="t5", method="bitfit", out="first", steps=1)
-    with pytest.raises(gluetune.UsageError, match="bitfit cannot be folded"):
+    with pytest.raises(gluetune.UsageError, match="bitfit cannot be merged"):
         train(family="t5", method="lora", init_from=first)

@@ -7,7 +7,7 @@ import torch
 from gluetune.core.forward import Clock, Site
 from gluetune.training.build import make_step
 from gluetune.training.loop import fit
-from gluetune.training.pacing import measure_pace
+from gluetune.training.measuring import measure_pace
 from tests.support import runs
 from tests.support.parts import randomised
 from tests.support.tiny import batch_of, build, scores_of, separable

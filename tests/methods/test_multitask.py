@@ -10,7 +10,7 @@ import gluetune
 from gluetune.backbones.pretrained import Pretrained
 from gluetune.core.forward import Clock
 from gluetune.recipes.arguments import TrainArguments
-from gluetune.training.build import assemble, equip_for_training, make_sampler, make_step
+from gluetune.training.build import add_training_parts, build_model, make_sampler, make_step
 from gluetune.training.defaults import make_recipe
 from gluetune.training.loop import fit
 from tests.support import runs
@@ -33,8 +33,8 @@ def joint(folder, method):
         Pretrained.find(folder),
         TrainArguments(method=method, precision="fp32", batch_size=4, lr=0.01),
     )
-    recipe = make_recipe(args, TASKS[0], 8, pretrained, torch.device("cpu"), further=TASKS[1:])
-    return equip_for_training(assemble(recipe, TASKS[0], pretrained, TASKS[1:]), recipe), recipe
+    recipe = make_recipe(args, TASKS[0], 8, pretrained, torch.device("cpu"), extra_tasks=TASKS[1:])
+    return add_training_parts(build_model(recipe, TASKS, pretrained), recipe), recipe
 
 
 def heads(model):
@@ -78,7 +78,7 @@ def test_distilled_mt_dnn_gives_each_task_its_own_teacher_or_none(train, reviews
 
 @pytest.mark.parametrize("task", TASKS, ids=lambda task: task.name)
 def test_muppet_makes_an_even_guess_cost_one(tiny, task):
-    model = joint(tiny("bert"), "muppet")[0].facing(task.name)
+    model = joint(tiny("bert"), "muppet")[0].for_task(task.name)
     model.readout.layer.weight.data.zero_()
     torch.testing.assert_close(model.loss(batch_of(model, EXAMPLES), dropout=None), torch.ones(8))
 

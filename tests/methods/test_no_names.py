@@ -10,12 +10,18 @@ import gluetune
 from gluetune.methods import registry
 
 PACKAGE = Path(gluetune.__file__).parent
-DIRECTORIES = ["exporting"]
+DIRECTORIES = ["exporting", "pipeline", "training"]
 #: By file or directory, the names that may stand in it, each with the reason.
 ALLOWED = {
     "exporting": {"peft": "It is also the name of a format, and of its library."},
-    "exporting/card.py": {"vectors": "It is also the name of a slot."},
+    "": {"vectors": "It is also the name of a slot."},
+    "pipeline/predictor.py": {"entailment": "It is also the name of a class in NLI."},
+    "pipeline/stages/runner.py": {"head": "It is also the name of a trait."},
+    "pipeline/validate.py": dict.fromkeys(["distill", "full", "lora"], "It is a default method."),
+    "training/saved.py": dict.fromkeys(["head", "prompted"], "It is a checkpoint's default readout."),
 }
+#: These choose a method for the user, so they have to name one.
+CHOOSERS = ["pipeline/automl", "training/defaults.py", "training/default_models.py"]
 
 
 def strings_in(file):
@@ -33,6 +39,7 @@ def names_in(file):
 @pytest.mark.parametrize("directory", DIRECTORIES)
 def test_no_method_is_asked_for_by_name(directory):
     files = [file for file in (PACKAGE / directory).rglob("*") if file.suffix in (".py", ".jinja")]
+    files = [file for file in files if not any(file.is_relative_to(PACKAGE / place) for place in CHOOSERS)]
     assert files
     found = {}
     for file in files:

@@ -88,7 +88,9 @@ def _takes_steps(pair):
 def test_pair_trains_or_is_refused_by_name(pair, arguments, train, record_property):
     steps = arguments["steps"] = 2 if _takes_steps(pair) else None
     with (
-        patch.object(Pretrained, "load_stock", autospec=True, side_effect=Pretrained.load_stock) as loaded,
+        patch.object(
+            Pretrained, "load_hf_model", autospec=True, side_effect=Pretrained.load_hf_model
+        ) as loaded,
         patch.object(Model, "__init__", autospec=True, side_effect=Model.__init__) as assembled,
     ):
         try:

@@ -118,7 +118,7 @@ class MeanOfText(SoftPrompt):
 
     def rows(self, text, where):
         means = torch.stack(
-            [text.embeddings[text.line == line].mean(0) for line in range(len(text.examples))]
+            [text.embeddings[text.sequence_index == line].mean(0) for line in range(len(text.examples))]
         )
         for example, mean in zip(text.examples, means, strict=True):
             self.seen.setdefault(example, []).append(mean)

@@ -7,7 +7,7 @@ from zlib import crc32
 import pytest
 
 import gluetune
-from gluetune.analysis.audit.names import likely_typos
+from gluetune.analysis.audit.classes import likely_typos
 from gluetune.analysis.terms import term_ids
 from gluetune.tasks.task import Example
 from tests.exporting.support import assert_same, card_predict

@@ -13,7 +13,7 @@ from gluetune.methods.zeroth_order.directions import LowRank
 from gluetune.methods.zeroth_order.noise import Noise, gaussian_pairs
 from gluetune.studies.design import read_design
 from gluetune.training.build import make_step
-from gluetune.training.rates import measure_rate
+from gluetune.training.measuring import measure_rate
 from tests.support import runs
 from tests.support.tiny import SEPARABLE, batch_of, build, separable
 

@@ -7,8 +7,8 @@ import pytest
 
 from gluetune import UsageError
 from gluetune.privacy.accountant import Event, calibrate, renyi, renyi_epsilon, spent
-from gluetune.privacy.accounts import settle_delta
-from gluetune.privacy.ledger import Holder, Ledger
+from gluetune.privacy.accounts import choose_delta
+from gluetune.privacy.ledger import Ledger, Shard
 from gluetune.tasks.task import Example
 
 DELTA = 1e-5
@@ -78,11 +78,11 @@ def test_accounting_leaves_the_callers_logging_alone():
 
 
 def test_delta_stays_below_one_over_the_rows():
-    assert [settle_delta(None, rows) for rows in (8, 99_999, 100_000, 392_702)] == pytest.approx(
+    assert [choose_delta(None, rows) for rows in (8, 99_999, 100_000, 392_702)] == pytest.approx(
         [1e-5, 1e-5, 1e-6, 1e-6]
     )
     with pytest.raises(UsageError, match="not below 1 / 100 rows"):
-        settle_delta(0.01, 100)
+        choose_delta(0.01, 100)
 
 
 def test_a_ledger_belongs_to_the_texts_whatever_their_order_ids_and_labels():
@@ -94,19 +94,19 @@ def test_reruns_add_up_and_clients_of_one_division_do_not():
     ledger = Ledger.of(ROWS)
     assert ledger.total(DELTA) == 0
     for client, steps in (("a", 10), ("b", 30)):
-        ledger.charge("first", Holder("one", client), Event(2.0, 0.1, steps))
+        ledger.charge("first", Shard("one", client), Event(2.0, 0.1, steps))
     assert ledger.total(DELTA) == epsilon(Event(2.0, 0.1, 30))
-    ledger.charge("second", Holder("one", "a"), Event(2.0, 0.1, 25))
+    ledger.charge("second", Shard("one", "a"), Event(2.0, 0.1, 25))
     assert ledger.total(DELTA) == epsilon(Event(2.0, 0.1, 35))
-    ledger.charge("third", Holder("other", "a"), Event(2.0, 0.1, 5))
-    ledger.charge("fourth", Holder(), Event(2.0, 0.1, 2))
+    ledger.charge("third", Shard("other", "a"), Event(2.0, 0.1, 5))
+    ledger.charge("fourth", Shard(), Event(2.0, 0.1, 2))
     assert ledger.total(DELTA, planned=[Event(2.0, 0.1, 8)]) == epsilon(Event(2.0, 0.1, 50))
 
 
 def test_a_row_has_spent_what_all_the_ledgers_that_hold_it_say():
     rows = [Example("", {"text": f"row {number}"}) for number in range(9)]
     for held, steps in ((rows[:3], 10), (rows[2:5], 5), (rows[6:8], 12)):
-        Ledger.of(held).charge("run", Holder(), Event(2.0, 0.1, steps))
+        Ledger.of(held).charge("run", Shard(), Event(2.0, 0.1, steps))
     retyped = [Example("", {"text": row.fields["text"].upper()}) for row in rows]
     assert Ledger.of(retyped).total(DELTA, planned=[Event(2.0, 0.1, 1)]) == epsilon(Event(2.0, 0.1, 16))
     assert Ledger.of(rows[3:]).total(DELTA) == epsilon(Event(2.0, 0.1, 12))
@@ -116,7 +116,7 @@ def test_a_row_has_spent_what_all_the_ledgers_that_hold_it_say():
 def test_too_many_overlapping_ledgers_count_as_if_they_all_held_one_row():
     rows = [Example("", {"text": f"row {number}"}) for number in range(10)]
     for row in rows:
-        Ledger.of([row]).charge("run", Holder(), Event(2.0, 0.1, 1))
+        Ledger.of([row]).charge("run", Shard(), Event(2.0, 0.1, 1))
     assert Ledger.of(rows).total(DELTA) == epsilon(Event(2.0, 0.1, 10))
 
 
@@ -125,19 +125,19 @@ def test_many_unlike_clients_get_a_total_that_covers_each():
     events = [Event(2.0, 0.05 + client / 1000, 3) for client in range(6)]
     for division in ("one", "other"):
         for client, event in enumerate(events):
-            ledger.charge("run", Holder(division, str(client)), event)
+            ledger.charge("run", Shard(division, str(client)), event)
     worst = events[-1]._replace(steps=6)
     assert epsilon(worst) <= ledger.total(DELTA) == pytest.approx(renyi_epsilon(renyi([worst]), DELTA))
 
 
 def test_a_damaged_or_newer_ledger_is_refused_and_kept():
     ledger = Ledger.of(ROWS)
-    ledger.charge("run", Holder(), Event(1.0, 0.1, 1))
+    ledger.charge("run", Shard(), Event(1.0, 0.1, 1))
     with closing(sqlite3.connect(ledger.path)) as database:
         database.execute("PRAGMA user_version = 2")
     with pytest.raises(UsageError, match="Upgrade gluetune"):
         ledger.total(DELTA)
     ledger.path.write_bytes(b"not a database" * 20)
     with pytest.raises(UsageError, match="cannot be used"):
-        ledger.charge("run", Holder(), Event(1.0, 0.1, 1))
+        ledger.charge("run", Shard(), Event(1.0, 0.1, 1))
     assert ledger.path.read_bytes().startswith(b"not a database")

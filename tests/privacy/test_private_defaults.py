@@ -46,9 +46,14 @@ def test_a_longer_private_run_gets_a_lower_rate_unless_one_is_given(recipe):
 def test_the_example_study_crosses_methods_budgets_and_splits():
     design = read_design(Path(__file__).parents[2] / "examples/studies/private-federated.toml")
     arms = {
-        (cell.entry.name, own["method"], own.get("epsilon"), own.get("federation.split"))
+        (
+            cell.task_group.name,
+            candidate["method"],
+            candidate.get("epsilon"),
+            candidate.get("federation.split"),
+        )
         for cell in design.cells
-        for own in cell.candidates
+        for candidate in cell.candidates
     }
     assert len(arms) == len(design.cells) == 4 * 6 * 5 * 2
     assert all(cell.candidates[0]["federation.share"] == 0.2 for cell in design.cells)

@@ -53,7 +53,7 @@ def test_a_model_that_prefers_the_right_words_gets_every_row_right(tiny, made_up
         lines = batch.target or batch.source
         logits = torch.zeros(len(lines.read), len(tokenizer))
         for row, token in enumerate(lines.read):
-            written = row - (lines.line[lines.read] < lines.line[token]).sum()
+            written = row - (lines.sequence_index[lines.read] < lines.sequence_index[token]).sum()
             if lines.ids[token - written + 1 : token + 1].tolist() == wanted[:written] and written < len(
                 wanted
             ):
@@ -88,7 +88,7 @@ def test_bad_prompts_are_refused(train, options, message):
 def lines_of(folder, max_length, template, windows=1, **fields):
     maker = SequenceBuilder(transformers.AutoTokenizer.from_pretrained(folder), max_length, "passage")
     (made,) = maker.make([[render(template, Example("0", fields))]], windows=windows)
-    return [maker.tokenizer.decode(line.ids) for line in made.lines], made.cut
+    return [maker.tokenizer.decode(line.ids) for line in made.sequences], made.cut
 
 
 def test_overlong_text_loses_the_end_of_the_cuttable_field_and_keeps_the_prompt(tiny):

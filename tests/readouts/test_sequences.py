@@ -47,7 +47,7 @@ def test_a_huge_text_is_cut_before_it_is_tokenized_with_the_same_result(tiny, wo
     maker._tokenise = lambda texts: tokenized.extend(map(len, texts)) or tokenise(texts)
     (made,) = maker.make([[[Piece(word * 50_000, "text")]]], windows=windows)
     ids = tokenizer(word * 300, add_special_tokens=False)["input_ids"]
-    assert [line.ids[1:-1] for line in made.lines] == [ids[30 * at :][:30] for at in range(windows)]
+    assert [line.ids[1:-1] for line in made.sequences] == [ids[30 * at :][:30] for at in range(windows)]
     assert made.cut and max(tokenized) < 5000
 
 

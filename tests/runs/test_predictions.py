@@ -9,12 +9,12 @@ from gluetune.data.dataset import Split
 from gluetune.errors import UsageError
 from gluetune.runs.predictions import read_predictions, write_predictions
 from gluetune.tasks.task import Example, Prediction
-from tests.analysis.made_up import benchmark_split, noisy_predictions, own_task, split_of, task_named
+from tests.analysis.made_up import benchmark_split, noisy_predictions, split_of, table_task, task_named
 
 GROUPED = [task_named(f"superglue/{name}") for name in ("multirc", "record", "axg")]
 
 
-@pytest.mark.parametrize("task", [*GROUPED, own_task("number"), own_task("multilabel", "abc")])
+@pytest.mark.parametrize("task", [*GROUPED, table_task("number"), table_task("multilabel", "abc")])
 def test_a_score_can_be_made_again_from_the_file(task, tmp_path):
     path, split = tmp_path / "predictions" / "validation.jsonl", benchmark_split(task)
     labels = noisy_predictions(task, split)

@@ -15,7 +15,7 @@ from gluetune.recipes.spec import Options, Spec
 from gluetune.runs.record import PinnedModel
 from gluetune.sites import messages, validation
 from gluetune.sites.messages import Plan, Refusal, Reply, Request, TaskDeclaration
-from gluetune.training.fedavg.clients import Member
+from gluetune.training.fedavg.clients import LocalClient
 from tests.support.sites import CLASSES, OPTIONS, ROWS, make_site
 from tests.support.tiny import build
 
@@ -108,8 +108,8 @@ def test_a_loose_delta_does_not_stretch_the_limit(model, limited, delta):
 
 
 def test_a_private_round_uses_no_seed_that_the_coordinator_knows(model, limited, monkeypatch):
-    seeds, train = [], Member.train
-    monkeypatch.setattr(Member, "train", lambda *given: seeds.append(given[2].seed) or train(*given))
+    seeds, train = [], LocalClient.train
+    monkeypatch.setattr(LocalClient, "train", lambda *given: seeds.append(given[2].seed) or train(*given))
     coordinator = FakeCoordinator(model, **PRIVATE)
     coordinator.ask(limited), coordinator.ask(limited)
     assert len({coordinator.plan.recipe.seed, *seeds}) == 3
@@ -226,7 +226,7 @@ def test_a_failure_quotes_no_row_and_ends_a_site_with_a_limit(model, limited, mo
     def fail(member, *_):
         raise ValueError(member.examples[0])
 
-    monkeypatch.setattr(Member, "train", fail)
+    monkeypatch.setattr(LocalClient, "train", fail)
     coordinator, free = FakeCoordinator(model, **PRIVATE), make_site(ROWS, model)
     for site in (free, limited):
         assert coordinator.ask(site).refusal == "failed"

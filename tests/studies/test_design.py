@@ -16,7 +16,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 def cells_of(file):
-    return {(cell.arm, cell.entry.name): cell for cell in read_design(file).cells}
+    return {(cell.arm, cell.task_group.name): cell for cell in read_design(file).cells}
 
 
 def refusal(file):
@@ -80,7 +80,7 @@ def test_shared_keys_pass_by_the_arms_and_tasks_with_no_use_for_them(write):
 def test_paths_start_at_the_file(write, home):
     (home / "names.txt").write_text("great\nterrible\n")
     (cell,) = read_design(write('[arms.a]\nclasses = "names.txt"')).cells
-    assert cell.entry.tasks == (home / "reviews.jsonl",)
+    assert cell.task_group.tasks == (home / "reviews.jsonl",)
     assert (cell.candidates[0]["model"], cell.candidates[0]["classes"]) == (home / "bert", home / "names.txt")
 
 
@@ -89,7 +89,7 @@ def test_a_suite_is_its_tasks_and_a_list_is_one_run(write):
     cells = cells_of(write(arms, tasks=["superglue", ["glue/rte", "glue/cola"]]))
     assert len(cells) == 9
     joint = cells["a", "glue/rte+glue/cola"]
-    assert (joint.entry.tasks, joint.candidates[0]["lr"]) == (("glue/rte", "glue/cola"), 0.5)
+    assert (joint.task_group.tasks, joint.candidates[0]["lr"]) == (("glue/rte", "glue/cola"), 0.5)
 
 
 def test_every_option_of_train_is_a_key(write):

@@ -14,7 +14,7 @@ import pytest
 import gluetune
 from gluetune.runs.folder import RunFolder
 from gluetune.studies.folder import StudyFolder
-from gluetune.studies.orders import Job, Outcome, perform
+from gluetune.studies.jobs import Job, Outcome, run_job
 from gluetune.studies.rows import RowSummary, load_splits
 from gluetune.tasks.catalog import BENCHMARKS
 from tests.support.hub_server import serving_hub
@@ -36,11 +36,11 @@ class InProcessPool:
 
     def wait(self):
         job = self.queue.pop(0)
-        if not job.pilot:
+        if not job.timing_run:
             self.trained.append(job)
         elif job.settings.get("steps", 0) > 3:  # A real worker also stops a timing run early.
             job = replace(job, settings=job.settings | {"steps": 3})
-        return job, perform(job)
+        return job, run_job(job)
 
     def close(self):
         pass
@@ -165,7 +165,7 @@ def test_a_benchmarks_trial_needs_no_validation_file(home, made_up_data):
     rows = RowSummary.read("glue/rte", settings)
     (data / "glue/RTE/dev.tsv").unlink()
     assert (
-        perform(
+        run_job(
             Job(("glue/rte",), settings, home / "trial", rows.holdout_fraction, rows.scored_from_train)
         ).error
         is None
@@ -184,7 +184,7 @@ def test_a_trial_reads_any_table_as_the_same_task(home, labels):
     settings = {"method": "tfidf", "text": "q", "text_pair": "a", "label": "y", "group": "who"}
     known = RowSummary.read(table, settings)
     assert (
-        perform(
+        run_job(
             Job((table,), settings, home / "trial", known.holdout_fraction, known.scored_from_train)
         ).error
         is None
@@ -249,7 +249,7 @@ def test_a_private_run_is_not_reused_once_its_rows_have_changed(study, pool, tmp
 
 def test_a_full_disk_names_no_flag_that_a_study_lacks(study, monkeypatch):
     full = Mock(side_effect=OSError(errno.ENOSPC, "No space left on device"))
-    monkeypatch.setattr("gluetune.pipeline.scoring.write_tensors", full)
+    monkeypatch.setattr("gluetune.pipeline.recording.write_tensors", full)
     (failed,) = study(LORA).failed
     assert failed.error.code == "disk_full" and "--resume" not in failed.error.message
 
@@ -289,9 +289,9 @@ def test_arms_on_different_rows_are_refused_before_any_run(odd, study, pool):
 
 def test_the_estimate_scales_a_few_steps_to_the_whole_run(study, pool, monkeypatch, capsys):
     def wait():
-        if not (job := pool.queue.pop(0)).pilot:
+        if not (job := pool.queue.pop(0)).timing_run:
             raise KeyboardInterrupt
-        perform(job)
+        run_job(job)
         run = RunFolder(job.out)
         begun = run.read().model_copy(update={"cost": None, "result": None})
         begun.recipe["steps"] = 1000

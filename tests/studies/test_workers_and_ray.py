@@ -12,7 +12,7 @@ import pytest
 
 import gluetune
 from gluetune.studies.design import read_design
-from gluetune.studies.orders import Job
+from gluetune.studies.jobs import Job
 from gluetune.studies.worker import Worker
 from tests.support.ray_cluster import family, kill, two_nodes, until
 from tests.support.runs import lines

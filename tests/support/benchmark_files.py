@@ -7,7 +7,7 @@ from pathlib import Path
 from gluetune.tasks.catalog import BENCHMARKS
 from gluetune.tasks.treebank import TREEBANKS
 
-IN_SUITES = {name: own for name, own in BENCHMARKS.items() if name not in TREEBANKS}
+IN_SUITES = {name: benchmark for name, benchmark in BENCHMARKS.items() if name not in TREEBANKS}
 #: Examples per split. Every class occurs in each, and no text occurs twice.
 TRAIN_ROWS, OTHER_ROWS = 12, 6
 

@@ -37,7 +37,7 @@ def until(condition, seconds=120):
 
 def family(process):
     with suppress(psutil.NoSuchProcess):
-        return [own := psutil.Process(process.pid), *own.children(recursive=True)]
+        return [root := psutil.Process(process.pid), *root.children(recursive=True)]
     return []
 
 

@@ -9,8 +9,8 @@ from gluetune.methods.federated import FederationOptions
 from gluetune.sites.client import SiteClient
 from gluetune.sites.coordinator import Coordinator
 from gluetune.sites.flower import ipc
-from gluetune.sites.holding import Holding, Terms
-from gluetune.training.fedavg.shards import deal
+from gluetune.sites.local_data import LocalData, SitePolicy
+from gluetune.training.fedavg.simulation import partition_rows
 from tests.support.tiny import BAD, GOOD
 
 CLASSES = "great,terrible"
@@ -38,13 +38,13 @@ def write_rows(path, rows):
 def dealt(rows=ROWS):
     """By site, the rows that a simulation gives the client of its number."""
     examples = open_dataset(rows).split("all").examples
-    hands = deal(examples, 3, OPTIONS["batch_size"], FederationOptions(), 0)
+    hands = partition_rows(examples, 3, OPTIONS["batch_size"], FederationOptions(), 0)
     return {name: [rows[row] for row in hand] for name, hand in zip("ABC", hands, strict=True)}
 
 
 def make_site(source, model=None, *, number=0, table=None, **policy):
-    policy = Terms(model=[model] if model else [], device="cpu", **policy)
-    return SiteClient(number, Holding.read(source, policy, table or {}), policy)
+    policy = SitePolicy(model=[model] if model else [], device="cpu", **policy)
+    return SiteClient(number, LocalData.read(source, policy, table or {}), policy)
 
 
 @contextmanager

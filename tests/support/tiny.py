@@ -14,7 +14,7 @@ from gluetune.data.sources import open_dataset
 from gluetune.recipes.arguments import TrainArguments
 from gluetune.runs.record import Protocol
 from gluetune.training import defaults
-from gluetune.training.build import assemble, equip_for_training
+from gluetune.training.build import add_training_parts, build_model
 
 _WORDS = """great terrible correct incorrect Yes No Maybe A B It was This is good bad fine awful lovely poor
 superb dull film meal trip book the a very positive negative"""
@@ -157,8 +157,8 @@ def build(folder, task, method="full", clients=0, **args):
         TrainArguments(**{"precision": "fp32", "method": method} | args),
     )
     recipe = defaults.make_recipe(asked, task, 8, pretrained, torch.device("cpu"), clients=clients)
-    model = assemble(recipe, task, pretrained)
-    equip_for_training(model, recipe)
+    model = build_model(recipe, [task], pretrained)
+    add_training_parts(model, recipe)
     return model, recipe
 
 
@@ -174,13 +174,13 @@ def build_small(name, task, examples, method="full", **options):
         precision="fp32", model=name, method=method, options=small_options(name, **options)
     )
     recipe = defaults.make_recipe(asked, task, 8, None, torch.device("cpu"))
-    model, lesson = assemble(recipe, task, None), lesson_of(examples)
+    model, lesson = build_model(recipe, [task], None), lesson_of(examples)
     with seeded(0):
         for piece in (model.backbone, model.readout):
             piece.prepare(lesson)
         for part in model.parts.values():
             part.prepare(model, lesson)
-    return equip_for_training(model, recipe, lesson), recipe
+    return add_training_parts(model, recipe, lesson), recipe
 
 
 def lesson_of(examples, **more):

@@ -8,7 +8,7 @@ from sklearn.preprocessing import MultiLabelBinarizer
 
 from gluetune.errors import UsageError
 from gluetune.tasks.metrics import METRICS, Answers, check_metric, fitting_metrics
-from tests.analysis.made_up import noisy_predictions, own_task, random_labels, split_of, task_named
+from tests.analysis.made_up import noisy_predictions, random_labels, split_of, table_task, task_named
 
 
 def scores(task, gold, predicted, weights=None, **row_details):
@@ -34,7 +34,7 @@ def weights(request):
 
 @pytest.mark.parametrize("count", [2, 3, 150])
 def test_classes_agree_with_scikit_learn(count, weights):
-    task = own_task(classes=[f"c{number}" for number in range(count)])
+    task = table_task(classes=[f"c{number}" for number in range(count)])
     run = random_run(task)
     expected = {
         "accuracy": reference.accuracy_score(*run, sample_weight=weights),
@@ -50,7 +50,7 @@ def test_classes_agree_with_scikit_learn(count, weights):
 
 
 def test_several_labels_agree_with_scikit_learn(weights):
-    task = own_task("multilabel", "abcd")
+    task = table_task("multilabel", "abcd")
     gold, predicted = random_run(task)
     run = [MultiLabelBinarizer(classes=task.classes).fit_transform(side) for side in (gold, predicted)]
     assert scores(task, gold, [names[::-1] for names in predicted], weights) == pytest.approx(
@@ -64,7 +64,7 @@ def test_several_labels_agree_with_scikit_learn(weights):
 
 @pytest.mark.parametrize("offset", [0, 1e9])
 def test_numbers_agree_with_scipy(offset):
-    task = own_task("number")
+    task = table_task("number")
     run = [[offset + value for value in side] for side in random_run(task)]
     assert scores(task, *run) == pytest.approx(
         {
@@ -77,7 +77,7 @@ def test_numbers_agree_with_scipy(offset):
 
 
 def test_weighted_spearman_follows_ranking_afresh():
-    task = own_task("number")
+    task = table_task("number")
     gold, predicted = random_run(task)
     for row in range(20):
         copies = np.full(len(gold), 50)
@@ -88,29 +88,29 @@ def test_weighted_spearman_follows_ranking_afresh():
 
 
 def test_a_constant_answer_is_shown_by_every_name():
-    found = scores(own_task(), ["yes", "yes", "yes", "no"], ["yes"] * 4)
+    found = scores(table_task(), ["yes", "yes", "yes", "no"], ["yes"] * 4)
     assert (found["accuracy"], round(found["f1"], 1), found["mcc"]) == (75, 85.7, 0)
 
 
 def test_undefined_is_none():
-    found = scores(own_task(), ["yes", "no"], ["no", "no"])
+    found = scores(table_task(), ["yes", "no"], ["no", "no"])
     assert (found["precision"], found["recall"], found["f1"]) == (None, 0, 0)
-    found = scores(own_task("number"), [1.0, 2.0, 3.0], [0.1] * 3)
+    found = scores(table_task("number"), [1.0, 2.0, 3.0], [0.1] * 3)
     assert (found["pearson"], found["spearman"]) == (None, None)
-    assert set(scores(own_task(), [], []).values()) == {None}
+    assert set(scores(table_task(), [], []).values()) == {None}
 
 
 def test_numbers_too_small_to_square_are_not_perfectly_correlated():
-    assert scores(own_task("number"), [1.0, 2.0, 3.0], [2e-200, 1e-200, 4e-200])["pearson"] is None
+    assert scores(table_task("number"), [1.0, 2.0, 3.0], [2e-200, 1e-200, 4e-200])["pearson"] is None
 
 
 @pytest.mark.parametrize("diverged", [math.nan, math.inf])
 def test_a_diverged_model_has_no_score(diverged):
-    assert set(scores(own_task("number"), [1.0, 2.0, 3.0], [1.0, 2.0, diverged]).values()) == {None}
+    assert set(scores(table_task("number"), [1.0, 2.0, 3.0], [1.0, 2.0, diverged]).values()) == {None}
 
 
 def test_a_class_that_training_lacked_counts_as_missed():
-    found = scores(own_task(classes="abc"), ["a", "b", "new"], ["a", "b", "c"])
+    found = scores(table_task(classes="abc"), ["a", "b", "new"], ["a", "b", "c"])
     assert found["macro_f1"] == 50
 
 
@@ -150,14 +150,14 @@ def test_gender_parity_counts_whole_pairs_right_or_wrong():
 
 def test_a_misspelt_metric_is_refused_with_the_nearest():
     with pytest.raises(UsageError, match="Did you mean accuracy") as refusal:
-        check_metric(own_task(), "acuracy")
+        check_metric(table_task(), "acuracy")
     assert refusal.value.code == "unknown_metric"
 
 
 @pytest.mark.parametrize("name", ["f1", "pearson", "em", "gender_parity"])
 def test_a_metric_for_another_kind_of_task_is_refused(name):
     with pytest.raises(UsageError, match="accuracy, macro_f1, mcc") as refusal:
-        check_metric(own_task(classes="abc"), name)
+        check_metric(table_task(classes="abc"), name)
     assert refusal.value.code == "unfit_metric"
 
 

@@ -9,7 +9,7 @@ import gluetune
 from gluetune.cli import run as run_command
 from gluetune.core.forward import Clock
 from gluetune.methods.basic import MixtureOptions
-from gluetune.methods.basic.mixture import mixture
+from gluetune.methods.basic.samplers import mixture
 from gluetune.runs.folder import RunFolder
 from gluetune.tasks.task import Example
 from tests.support import runs
@@ -56,11 +56,11 @@ def test_each_task_repeats_no_row_before_it_has_shown_them_all():
 @pytest.mark.parametrize(("family", "steps"), [("gpt2", 40), ("t5", 120)])
 def test_one_model_learns_each_task_and_answers_as_any(train, reviews, grades, family, steps):
     run = train((reviews, grades), family, steps=steps, batch_size=8, lr=1e-2)
-    assert [(own.task, own.score) for own in (run, *run.further_tasks)] == [
+    assert [(each.task, each.score) for each in (run, *run.further_tasks)] == [
         ("reviews", 100),
         ("grades", 100),
     ]
-    assert [own.read().protocol.joint_with for own in RunFolder(run.path).by_task()] == [
+    assert [each.read().protocol.joint_with for each in RunFolder(run.path).by_task()] == [
         ["grades"],
         ["reviews"],
     ]

@@ -53,7 +53,7 @@ def test_the_advice_holds_for_the_methods_that_it_names(tiny, room, caplog, priv
     """hizoo would copy all the weights, however few lora trains, and no forward-only step is private."""
     model, recipe = build(tiny("bert"), TASK, "lora", batch_size=8, **{"epsilon": 3} if private else {})
     room(1.9)
-    memory.announce(model, recipe, EXAMPLES, memory.DeviceMemory.on(CPU))
+    memory.check_fits(model, recipe, EXAMPLES, memory.DeviceMemory.on(CPU))
     assert "--micro-batch-size" in caplog.text and "hizoo" not in caplog.text
     assert ("mezo" in caplog.text) != private
 
@@ -68,15 +68,15 @@ def test_the_estimate_counts_each_copy_of_the_trained_values(tiny, method, copie
 
 def test_frozen_layers_count_half_on_a_device_that_holds_them_in_bf16(tiny):
     model, need = sized(tiny("llama"), "lora", GPU, precision="bf16")
-    model.backbone.narrow_frozen_weights()
-    held = sum(own.nbytes for own in model.tensors().values())
+    model.backbone.cast_frozen_weights_to_bf16()
+    held = sum(each.nbytes for each in model.tensors().values())
     assert need.fixed == pytest.approx(held + 3 * 4 * model.trained_values(), rel=0.01)
 
 
 def test_the_estimate_of_activations_is_near_what_backpropagation_keeps(tiny):
-    rows = [replace(own, fields={"text": "very good " * 20}) for own in EXAMPLES]
+    rows = [replace(each, fields={"text": "very good " * 20}) for each in EXAMPLES]
     model, need = sized(tiny("bert", num_hidden_layers=6), "full", rows=rows, batch_size=8)
-    weights, kept = {own.data_ptr() for own in model.parameters()}, {}
+    weights, kept = {each.data_ptr() for each in model.parameters()}, {}
 
     def keep(tensor):
         if (storage := tensor.untyped_storage()).data_ptr() not in weights:

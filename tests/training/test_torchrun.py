@@ -54,5 +54,5 @@ def test_two_processes_continue_a_run_and_end_like_one(train, tiny, reviews, tmp
     torch.testing.assert_close(
         [ours[name] for name in kept], [theirs[name] for name in kept], rtol=0, atol=1e-5
     )
-    losses = [[line["loss"] for line in runs.lines(own.path / "log.jsonl")] for own in (together, alone)]
+    losses = [[line["loss"] for line in runs.lines(each.path / "log.jsonl")] for each in (together, alone)]
     assert losses[0] == pytest.approx(losses[1], abs=1e-5)

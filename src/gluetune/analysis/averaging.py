@@ -15,7 +15,7 @@ from gluetune.tasks.task import Prediction, Task
 
 
 @dataclass(frozen=True)
-class Average:
+class EnsembleAverage:
     """Combines members' predictions by the mean of their probabilities, or of their predicted numbers."""
 
     task: Task

@@ -1,17 +1,18 @@
-"""`cache`: the stages and the smaller results that are kept for reuse."""
+"""The public function `cache`."""
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from gluetune.errors import UsageError
-from gluetune.pipeline.stages.cached_results import memo_files
-from gluetune.pipeline.stages.stage_cache import discard_unless_busy, is_finished, shelf
+from gluetune.pipeline.stages.cache import discard_unless_busy, is_finished, result_files, stages_folder
 from gluetune.runs.folder import RunFolder
 
 
 @dataclass
 class CachedStage:
+    """An earlier training stage that is kept for reuse."""
+
     #: A run, which --source accepts.
     run: str
     bytes: int
@@ -25,8 +26,8 @@ class CachedStage:
 
 
 @dataclass
-class CachedMemo:
-    """A teacher's answers, paraphrases or a scout's verdicts."""
+class CachedResult:
+    """A slow result that is kept for reuse, such as a teacher's answers or paraphrases."""
 
     file: str
     bytes: int
@@ -35,25 +36,27 @@ class CachedMemo:
 
 @dataclass
 class Cache:
+    """The contents of the cache. `memos` are the results that are not runs."""
+
     folder: str
     stages: list[CachedStage]
-    memos: list[CachedMemo]
+    memos: list[CachedResult]
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
 
 
 def cache(*, clear: bool = False) -> Cache:
-    """List the stages and the memos that methods have kept and, with `clear`, remove them.
+    """List the training stages and other results that methods have cached and, with `clear`, remove them.
 
     A stage that is being trained stays. Privacy ledgers are kept elsewhere, and are never touched.
     """
     try:
-        folders = [RunFolder(path) for path in sorted(shelf().glob("[!.]*")) if path.is_dir()]
+        folders = [RunFolder(path) for path in sorted(stages_folder().glob("[!.]*")) if path.is_dir()]
         stages = [_describe(folder) for folder in folders]
         for folder, stage in zip(folders, stages, strict=True):
             stage.removed = clear and discard_unless_busy(folder)
-        memos = [CachedMemo(str(file), file.stat().st_size, clear) for file in memo_files()]
+        memos = [CachedResult(str(file), file.stat().st_size, clear) for file in result_files()]
         if clear:
             for memo in memos:
                 Path(memo.file).unlink(missing_ok=True)
@@ -62,7 +65,7 @@ def cache(*, clear: bool = False) -> Cache:
             "bad_cache",
             f"{error.filename} cannot be read or removed: {error.strerror}. Check its permissions.",
         ) from None
-    return Cache(str(shelf()), stages, memos)
+    return Cache(str(stages_folder()), stages, memos)
 
 
 def _describe(folder: RunFolder) -> CachedStage:
@@ -77,7 +80,7 @@ def _describe(folder: RunFolder) -> CachedStage:
         size,
         "finished" if is_finished(folder) else ended,
         record.recipe.get("method"),
-        tuple(own.task.name for own in record.learned),
+        tuple(learned.task.name for learned in record.learned),
         record.recipe.get("model"),
         record.recipe.get("steps"),
     )

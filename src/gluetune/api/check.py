@@ -8,7 +8,8 @@ from gluetune.api.outputs import Outcome, check_output
 from gluetune.data.sources import open_dataset
 from gluetune.data.tables.options import TableOptions
 from gluetune.data.tables.writing import check_writable, write_table
-from gluetune.recipes.arguments import Count, Keywords, PathLike, Seed, parse
+from gluetune.recipes.arguments import Keywords, PathLike, parse
+from gluetune.recipes.options import Count, Seed
 
 
 class _Options(Keywords):

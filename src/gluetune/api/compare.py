@@ -7,10 +7,10 @@ from pathlib import Path
 from threadpoolctl import threadpool_limits  # type: ignore[import-untyped]
 
 from gluetune.analysis.comparison.compare_runs import compare_runs
-from gluetune.analysis.comparison.entries import as_paths
 from gluetune.analysis.comparison.latex import latex
 from gluetune.analysis.comparison.markdown import markdown
 from gluetune.analysis.comparison.results import Comparison
+from gluetune.analysis.comparison.runs import as_paths
 from gluetune.analysis.comparison.spreadsheet import sheet_rows
 from gluetune.api.outputs import PAGE_SUFFIXES, check_output, write_text
 from gluetune.data.tables.writing import write_table

@@ -1,203 +1,28 @@
-"""`ensemble`: a run made of runs. It is scored from their saved predictions, so it needs no model."""
+"""The public function `ensemble`."""
 
-import shutil
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
-from gluetune.analysis.averaging import Average
-from gluetune.analysis.comparison.entries import as_paths
-from gluetune.api.results import Answered, finish, keep_predictions, record_scores
+from gluetune.analysis.comparison.runs import as_paths
 from gluetune.api.run import Run
-from gluetune.data.dataset import Split
-from gluetune.errors import UsageError
-from gluetune.files import replacing
-from gluetune.messages import Notice
-from gluetune.pipeline.leaks import seen_by
-from gluetune.pipeline.privacy import composed
+from gluetune.pipeline.ensemble import write_ensemble
 from gluetune.recipes.arguments import PathLike, Runtime
 from gluetune.runs.folder import RunFolder
-from gluetune.runs.predictions import read_predictions
-from gluetune.runs.record import Cost, Privacy, Protocol, Provenance, Record, Rows
-from gluetune.runs.seen_rows import SeenRows
-from gluetune.runs.versions import versions
-from gluetune.tasks.task import Example, Task
 
 
 def ensemble(
     *runs: PathLike | Sequence[PathLike], out: PathLike, task: str | None = None, overwrite: bool = False
 ) -> Run:
-    """Join finished `runs` of one task into a run that averages their probabilities.
+    """Join finished runs of one task into a run that averages their probabilities.
 
-    It keeps copies of them, so it predicts, compares and teaches like any other. Among joint runs, `task`
-    names the one to answer.
+    Args:
+        runs: Two or more runs.
+        out: The ensemble's folder. It keeps a copy of each run.
+        task: Among multi-task runs, the task to answer.
+        overwrite: Replace the run in `out`.
+
+    Returns:
+        A run that predicts, compares and teaches like any other.
     """
     folder = RunFolder(Path(out))
-    folder.check_free(overwrite=overwrite)
-    members = _members(as_paths(*runs), task)
-    for member in members:
-        folder.check_is_not(member.path)
-    record = _described([member.read() for member in members])
-    answered = _answered(members, record)
-    record_scores(record, answered, metric=record.recipe["metric"])
-    seen = SeenRows.union(seen_by(member.path) for member in members)
-    has_private_member = any(member.read().privacy for member in members)
-    record.provenance = seen.provenance
-    record.privacy = _joint_privacy([member.read() for member in members], seen.provenance)
-    if record.privacy:
-        record.recipe["privacy"] = {"epsilon": record.privacy.model_epsilon, "delta": record.privacy.delta}
-    with folder.claimed():
-        folder.check_free(overwrite=overwrite)
-        with folder.rewritten() as new:
-            new.begin(record)
-            for number, member in enumerate(members, 1):
-                copies = map(member.plugin_copy, member.read().plugin_hashes)
-                for file in filter(
-                    Path.exists, (member.weights, member.text_hashes, *copies, member.record_file)
-                ):
-                    with replacing(new.member(number).path / file.relative_to(member.path)) as draft:
-                        shutil.copyfile(file, draft)
-            seen.save(new)
-            keep_predictions(new, answered, private=has_private_member)
-            finish(new, record)
-    return Run.opened(folder, record, Runtime())
-
-
-def _members(paths: Sequence[Path], task: str | None) -> list[RunFolder]:
-    if len(paths) < 2 or len({path.resolve() for path in paths}) < len(paths):
-        raise UsageError("bad_ensemble", "An ensemble needs two or more runs, each named once.")
-    members = [RunFolder(path).facing(task) for path in paths]
-    first, *others = (member.read_single("an ensemble's member").task for member in members)
-    for member, other in zip(members[1:], others, strict=True):
-        if difference := _difference(first, other):
-            raise UsageError(
-                "bad_ensemble",
-                f"{members[0].path} learned {first.name}, and {member.path} {difference}. "
-                "An ensemble's runs must share one task.",
-            )
-    return members
-
-
-def _difference(first: Task, other: Task) -> str | None:
-    if other.name != first.name:
-        return f"learned {other.name}"
-    if (other.kind, set(other.classes)) != (first.kind, set(first.classes)):
-        return "learned other labels"
-    ours, theirs = (
-        [(field, own.columns.get(field)) for field in (*own.fields, "label")] for own in (first, other)
-    )
-    return "read other columns of it" if ours != theirs else None
-
-
-def _described(members: Sequence[Record]) -> Record:
-    first = members[0]
-
-    def shared(key: str) -> str | None:
-        return ", ".join(sorted({own.recipe[key] for own in members if own.recipe[key]})) or None
-
-    costs = [own.cost for own in members if own.cost]
-    recipe = {"method": f"ensemble of {len(members)} ({shared('method')})", "model": shared("model")}
-    return Record(
-        command="ensemble",
-        status="running",
-        task=first.task,
-        source=first.source,
-        data=dict(first.data),
-        request=recipe | {"members": sorted(_unseeded(own.request) for own in members)},
-        recipe=recipe
-        | {"seed": min(own.recipe["seed"] for own in members), "metric": first.recipe["metric"]},
-        protocol=_least_favourable([own.protocol for own in members]),
-        warnings=_inherited_warnings(members),
-        cost=Cost(
-            seconds=sum(own.seconds for own in costs),
-            train_seconds=sum(own.train_seconds for own in costs),
-            peak_memory_mb=max(own.peak_memory_mb for own in costs),
-            trained_values=sum(own.trained_values for own in costs),
-        ),
-        versions=versions(),
-    )
-
-
-def _joint_privacy(members: Sequence[Record], provenance: Provenance) -> Privacy | None:
-    """Return what the members have spent together, if all are private. Their rows count as the same."""
-    spent = [member.privacy for member in members if member.privacy]
-    if len(spent) < len(members):
-        return None
-    return composed(max(spent, key=lambda privacy: privacy.total_epsilon), provenance.private_runs)
-
-
-def _unseeded(request: dict[str, object]) -> str:
-    """So that ensembles of other seeds are one arm."""
-    return ", ".join(f"{key} {value}" for key, value in sorted(request.items()) if key != "seed")
-
-
-def _least_favourable(protocols: Sequence[Protocol]) -> Protocol:
-    """Whatever helped any member has helped the ensemble."""
-    lists = {
-        key: list(dict.fromkeys(item for own in protocols for item in getattr(own, key)))
-        for key in ("warm_starts", "sources", "teachers", "joint_with")
-    }
-    order = ["none", "holdout", "half", "validation"]
-    return Protocol(
-        trained_rows=max(own.trained_rows for own in protocols),
-        available_rows=max(own.available_rows for own in protocols),
-        selected_on=max((own.selected_on for own in protocols), key=order.index),
-        estimate=max((own.estimate for own in protocols), key=lambda how: how != "direct"),
-        members=len(protocols),
-        clients=max(own.clients or 0 for own in protocols) or None,
-        **lists,
-    )
-
-
-def _inherited_warnings(members: Sequence[Record]) -> list[Notice]:
-    kept = {
-        own.code: own
-        for member in members
-        for own in member.warnings
-        if own.code in ("leak", "leak_unchecked", "selected_on_validation")
-    }
-    if len({member.privacy is None for member in members}) > 1:
-        message = "Some members were trained without privacy, so the ensemble has no guarantee."
-        kept["not_private"] = Notice("not_private", message)
-    return list(kept.values())
-
-
-def _answered(members: Sequence[RunFolder], record: Record) -> Answered:
-    scored = list(map(_scored_rows, members))
-    if any(own != scored[0] for own in scored) or not scored[0]:
-        message = (
-            "The members keep no predictions for the same rows, so the ensemble has no score. Use `evaluate`."
-        )
-        record.warnings.append(Notice("other_rows", message))
-        return []
-    average, answered = Average.of(members), []
-    for name, rows in scored[0].items():
-        saved = [zip(*read_predictions(member.predictions(name)), strict=True) for member in members]
-        by_id = [{example.id: (example, answer) for example, answer in pairs} for pairs in saved]
-        # Each member left out the rows that it had learned.
-        shared = [
-            [answers[id] for answers in by_id] for id in by_id[0] if all(id in other for other in by_id)
-        ]
-        leaked = rows.n - len(shared)
-        record.leak += leaked
-        if shared:
-            merged = [_with_any_text([example for example, _ in row]) for row in shared]
-            predictions = average([[row[member][1] for row in shared] for member in range(len(members))])
-            answered.append((Split(name, merged, rows.full_size - leaked), predictions))
-    return answered
-
-
-def _scored_rows(member: RunFolder) -> dict[str, Rows]:
-    """By split. Another ensemble's copy of a run has no predictions."""
-    record = member.read()
-    splits = record.result.splits.keys() if record.result else ()
-    return {
-        name: rows
-        for name, rows in record.data.items()
-        if name in splits and member.predictions(name).exists()
-    }
-
-
-def _with_any_text(copies: Sequence[Example]) -> Example:
-    """Each member kept the text of its own worst errors."""
-    return replace(copies[0], fields=max((own.fields for own in copies), key=len))
+    return Run.opened(folder, write_ensemble(as_paths(*runs), folder, task, overwrite=overwrite), Runtime())

@@ -1,19 +1,19 @@
-"""`export`: a run as a folder that other tools load."""
+"""The public function `export`."""
 
 import os
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal, Unpack
+from typing import Any, Literal
 
 from gluetune.api.outputs import Outcome
-from gluetune.data.tables.options import TableOptions
+from gluetune.api.signatures import takes
 from gluetune.errors import UsageError
 from gluetune.exporting.checking import Check
 from gluetune.exporting.folder import ExportFolder
 from gluetune.exporting.formats import Format, require_extra
 from gluetune.exporting.samples import find_sample
 from gluetune.methods import registry
-from gluetune.recipes.arguments import Count, PathLike, Runtime, Seed, parse
+from gluetune.recipes.arguments import PathLike, Runtime, parse
+from gluetune.recipes.options import LOADING_OPTIONS, Count, RuntimeOptions, Seed
 from gluetune.runs.folder import RunFolder
 
 
@@ -34,6 +34,7 @@ class _Options(Runtime):
     data_dir: Path | None = None
 
 
+@takes(RuntimeOptions, only=LOADING_OPTIONS)
 def export(
     run: PathLike,
     *,
@@ -45,21 +46,35 @@ def export(
     limit: int = 500,
     data_seed: int = 0,
     data_dir: PathLike | None = None,
-    plugin: PathLike | Sequence[PathLike] | None = None,
-    base_model: PathLike | Sequence[PathLike] | None = None,
-    trust_remote_code: bool = False,
-    allow_pickle: bool = False,
     overwrite: bool = False,
-    **table: Unpack[TableOptions],
+    **keywords: Any,
 ) -> Export:
-    """Write `run` to the folder `out` as `transformers`, `peft` or `onnx`, with a model card.
+    """Write a run in another library's format, with a model card, and check that it predicts the same.
 
-    The export is then loaded as its card says, and compared with the run on up to `limit` rows of `task`.
-    Without one, they come from the run's own data if that is still there, and else from built-in texts.
-    Of a joint run, `task` names the one to export.
+    Args:
+        run: A finished run.
+        format: `transformers`, `peft` or `onnx`.
+        out: A new or empty folder.
+        quantize: `int8`, for ONNX only.
+        task: The rows to check the export on. By default they come from the run's data if that is still
+            there, and else from built-in texts. For a multi-task run, this names the task to export.
+        split: The split of `task` to check on.
+        limit: The most rows to check.
+        data_seed: Seeds the sample of those rows.
+        data_dir: The folder that holds the benchmarks' files.
+        overwrite: Replace the export in `out`.
+
+    Returns:
+        Where the export is, and how well it agrees with the run.
     """
-    given = {name: value for name, value in locals().items() if name in _Options.model_fields}
-    options, table = parse(_Options, given | dict(table) | {"device": "cpu", "precision": "fp32"})
+    given = {
+        "format": format,
+        "quantize": quantize,
+        "limit": limit,
+        "data_seed": data_seed,
+        "data_dir": data_dir,
+    }
+    options, table = parse(_Options, keywords | given | {"device": "cpu", "precision": "fp32"})
     if options.quantize and options.format != "onnx":
         raise UsageError("bad_option", f"--quantize needs --format onnx, not {options.format}. Drop one.")
     require_extra(options.format)
@@ -92,7 +107,8 @@ def export(
 
 
 def _pick(joint: RunFolder, task: Any) -> RunFolder:
+    """Return the task of a multi-task run that `task` names."""
     if not isinstance(task, str | os.PathLike):
-        names = ", ".join(own.task.name for own in joint.read().learned)
+        names = ", ".join(learned.task.name for learned in joint.read().learned)
         raise UsageError("which_task", f"{joint.path} learned {names}. Name the one to export with --task.")
-    return joint.facing(os.fspath(task))
+    return joint.for_task(os.fspath(task))

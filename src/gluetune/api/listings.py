@@ -1,4 +1,4 @@
-"""`tasks` and `methods`: what there is, from the declarations."""
+"""The public functions `list_tasks` and `list_methods`."""
 
 from collections.abc import Sequence
 from typing import Any, Literal, get_args, get_origin
@@ -14,7 +14,7 @@ from gluetune.tasks.task import Task
 
 
 def list_tasks(name: str | None = None) -> list[dict[str, Any]]:
-    """Every packaged task, or the one task or the suite that `name` names."""
+    """Describe every packaged task, or the one task or suite that `name` names, as a dictionary each."""
     if name is None:
         return [*map(_benchmark, benchmarks.BENCHMARKS.values()), *map(_example, EXAMPLES)]
     if suite := benchmarks.SUITES.get(name.casefold()):
@@ -29,7 +29,7 @@ def list_tasks(name: str | None = None) -> list[dict[str, Any]]:
 def list_methods(
     name: str | None = None, *, plugin: PathLike | Sequence[PathLike] | None = None
 ) -> list[dict[str, Any]]:
-    """Every method with its options, or the pieces that `name` names."""
+    """Describe every method with its options, or only those in `name`. `plugin` files are loaded first."""
     methods.load_plugins(parse(Runtime, {"plugin": plugin})[0].plugin)
     if small := methods.small_model(name):
         return [_method(small)]
@@ -76,7 +76,9 @@ def _method(spec: Spec) -> dict[str, Any]:
         "bars": [TRAITS[trait] for trait in spec.bars],
         "includes": list(spec.includes),
         "sets": {
-            f"{piece}.{key}": value for piece, own in spec.settings.items() for key, value in own.items()
+            f"{piece}.{key}": value
+            for piece, values in spec.settings.items()
+            for key, value in values.items()
         },
         "options": {
             key: {
@@ -90,7 +92,7 @@ def _method(spec: Spec) -> dict[str, Any]:
 
 
 def _choices(annotation: Any) -> list[str]:
-    """The words that an option may be, or may list. Empty if it is not confined to any."""
+    """Return the values that an option of this type may take, or none if it is not limited to a list."""
     if get_origin(annotation) is Literal:
         return list(get_args(annotation))
     return [choice for inner in get_args(annotation) for choice in _choices(inner)]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from gluetune.analysis.comparison.entries import as_paths
+from gluetune.analysis.comparison.runs import as_paths
 from gluetune.analysis.published.conditions import Where, parse_conditions
 from gluetune.analysis.published.listing import list_results
 from gluetune.analysis.published.ranking import ComparableGroup

@@ -23,7 +23,7 @@ def report(
     Returns:
         The path of the page.
     """
-    folder = RunFolder(Path(run)).facing(task)
+    folder = RunFolder(Path(run)).for_task(task)
     target = folder.report if out is None else Path(out)
     if target.suffix.casefold() not in PAGE_SUFFIXES:
         raise UsageError("bad_output", f"--out {target} is not an HTML file. End its name with .html.")

@@ -1,4 +1,4 @@
-"""A finished run, and `load`."""
+"""A finished run as a Python object, and the public function `load`."""
 
 import os
 from collections.abc import Sequence
@@ -8,11 +8,14 @@ from typing import Any, Self
 from pydantic import PrivateAttr
 
 from gluetune.api.results import Evaluation
+from gluetune.api.signatures import takes
 from gluetune.data.sources import stream_examples
-from gluetune.data.tables.cells import half_character, has_half_character, is_blank
+from gluetune.data.tables.cells import has_lone_surrogate, is_blank, lone_surrogate_error
 from gluetune.methods import registry
+from gluetune.pipeline.job import Job
 from gluetune.pipeline.predictor import OpenModel, open_run
-from gluetune.recipes.arguments import PathLike, Runtime, parse
+from gluetune.recipes.arguments import PathLike, Runtime, validated
+from gluetune.recipes.options import RuntimeOptions
 from gluetune.runs.folder import RunFolder
 from gluetune.runs.record import Candidate, Cost, Federation, Privacy, Protocol, Record
 from gluetune.tasks.task import Example, Prediction, Task
@@ -39,9 +42,15 @@ class Run(Evaluation):
     _samples: list[tuple[Example, Prediction]] = PrivateAttr(default_factory=list)
 
     @classmethod
-    def opened(
-        cls, folder: RunFolder, record: Record, runtime: Runtime, *, resumed_from_step: int = 0
-    ) -> Self:
+    def trained(cls, job: Job) -> Self:
+        """Return the run that a training job has just finished."""
+        run = cls.opened(job.folder, job.record, job.args)
+        run.resumed_from_step, run._samples = job.resumed_from_step, job.samples
+        return run
+
+    @classmethod
+    def opened(cls, folder: RunFolder, record: Record, runtime: Runtime) -> Self:
+        """Return the run that `record` describes, without loading its weights."""
         run = cls.of(
             record,
             folder,
@@ -52,8 +61,7 @@ class Run(Evaluation):
             cost=record.cost,
             privacy=record.privacy,
             federation=record.federation,
-            further_tasks=[Evaluation.of(own, folder) for own in record.further_tasks],
-            resumed_from_step=resumed_from_step,
+            further_tasks=[Evaluation.of(learned, folder) for learned in record.further_tasks],
         )
         run._source = open_run(RunFolder(folder.path.resolve(), folder.task), record, runtime)
         run._task = record.task
@@ -67,7 +75,7 @@ class Run(Evaluation):
         return os.fspath(self.path)
 
     def predict(self, texts: Any) -> list[Prediction]:
-        """Answer a list of texts or of pairs, or each row of a table. The model loads once.
+        """Return a prediction for each text, pair of texts, or row of a table. The model loads only once.
 
         The `prediction` for a blank text is None.
         """
@@ -76,36 +84,29 @@ class Run(Evaluation):
 
 
 def _examples(rows: Any, task: Task) -> list[Example]:
-    """Plain texts skip the reader of tables, which would announce its columns on every call."""
+    """Return `rows` as examples.
+
+    A list of texts skips the table reader, which would log its columns each time.
+    """
     if isinstance(rows, Sequence):  # A DataFrame's blank cells come out as None or NaN.
         rows = [row if isinstance(row, str) or not is_blank(row) else "" for row in rows]
     if not (isinstance(rows, list) and len(task.fields) == 1 and all(isinstance(row, str) for row in rows)):
         return [example for example, _ in stream_examples(rows, like=task)]
     for number, text in enumerate(rows, 1):
-        if has_half_character(text):
-            raise half_character(f"Text {number}")
+        if has_lone_surrogate(text):
+            raise lone_surrogate_error(f"Text {number}")
     return [Example(str(row), {task.fields[0]: text}) for row, text in enumerate(rows)]
 
 
-def load(
-    run: PathLike,
-    *,
-    task: str | None = None,
-    batch_size: int | None = None,
-    max_length: int | None = None,
-    device: str | None = None,
-    precision: str | None = None,
-    plugin: PathLike | Sequence[PathLike] | None = None,
-    base_model: PathLike | Sequence[PathLike] | None = None,
-    trust_remote_code: bool = False,
-    allow_pickle: bool = False,
-) -> Run:
-    """Open the run in the folder `run`. Its weights are read when it first predicts.
+@takes(RuntimeOptions)
+def load(run: PathLike, *, task: str | None = None, **keywords: Any) -> Run:
+    """Open a finished run. Its weights are read when it first predicts.
 
-    A joint run answers as its first task, or as the one that `task` names.
+    Args:
+        run: The run's folder.
+        task: Which task of a multi-task run answers. By default, the first.
     """
-    given = {name: value for name, value in locals().items() if name in Runtime.model_fields}
-    runtime, _ = parse(Runtime, given)
+    runtime = validated(Runtime, {name: value for name, value in keywords.items() if value is not None})
     registry.load_plugins(runtime.plugin)
-    folder = RunFolder(Path(run)).facing(task)
+    folder = RunFolder(Path(run)).for_task(task)
     return Run.opened(folder, folder.read_trained(), runtime)

@@ -6,14 +6,14 @@ from typing import Any, Unpack
 
 from gluetune.analysis.submitted import read_submitted_splits
 from gluetune.analysis.submitted.suite_scoring import score_submission
-from gluetune.api.results import Evaluation, describe_rows, record_scores, store
+from gluetune.api.results import Evaluation
 from gluetune.data.sources import open_dataset
 from gluetune.data.tables.options import TableOptions
 from gluetune.errors import UsageError
+from gluetune.pipeline.results import describe_rows, record_scores, store
 from gluetune.recipes.arguments import Keywords, PathLike, parse
 from gluetune.runs.folder import RunFolder
-from gluetune.runs.record import Record
-from gluetune.runs.versions import versions
+from gluetune.runs.record import Record, versions
 from gluetune.tasks.catalog import SUITES
 
 

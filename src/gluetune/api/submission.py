@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from gluetune.analysis.comparison.arms import finished_runs
-from gluetune.analysis.comparison.entries import as_paths
+from gluetune.analysis.comparison.runs import as_paths
 from gluetune.analysis.submitted.official import check_official_rows
 from gluetune.analysis.submitted.packing import (
     ArchiveFile,
@@ -17,12 +17,12 @@ from gluetune.analysis.submitted.packing import (
 )
 from gluetune.analysis.submitted.selection import choose_runs
 from gluetune.api.outputs import Outcome, check_output
-from gluetune.api.results import truncation
 from gluetune.errors import UsageError, unknown, unwritable
 from gluetune.files import replacing
 from gluetune.messages import Notice, log
 from gluetune.methods.registry import load_plugins
 from gluetune.pipeline.predictor import OpenModel, open_run
+from gluetune.pipeline.results import truncation
 from gluetune.recipes.arguments import PathLike, Runtime, parse
 from gluetune.tasks.benchmark import Suite
 from gluetune.tasks.catalog import SUITES

@@ -13,7 +13,7 @@ from transformers import AttentionInterface
 from gluetune.backbones.dropout import dropout as drop
 from gluetune.backbones.lengths import grid, similar_lengths
 from gluetune.core.batch import Tokens, on
-from gluetune.core.forward import widened
+from gluetune.core.forward import upcast
 
 PACKED_ATTENTION = "gluetune_packed"
 #: On these devices, fused attention has no dropout: the CPU takes a slow path, and MPS may raise an error.
@@ -66,7 +66,7 @@ class Packing:
         if layer.edit is None:
             blocks = zip(queries, keys, values, biases, strict=True)
             return self._unpad([_attend(*block, layer.dropout, layer.scale) for block in blocks])
-        scores = [widened(q @ k.mT) * layer.scale for q, k in zip(queries, keys, strict=True)]
+        scores = [upcast(q @ k.mT) * layer.scale for q, k in zip(queries, keys, strict=True)]
         edited = zip(self._edited(scores, layer.edit), biases, values, strict=True)
         return self._unpad([drop((s + bias).softmax(-1), layer.dropout) @ v for s, bias, v in edited])
 
@@ -146,7 +146,7 @@ class CachedPrefix:
         self._groups = [slice(*ends) for ends in pairwise([*tokens.starts[firsts], len(tokens.ids)])]
         self._prefix = torch.arange(len(tokens.prefix), device=device)
         self._positions = on(device, tokens.positions + len(tokens.prefix))
-        self._sequence_index = on(device, tokens.line)
+        self._sequence_index = on(device, tokens.sequence_index)
 
     def attend(self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """Return the attention output, `[1, T, heads, width]`, for inputs of `[1, heads, T, width]`."""

@@ -26,14 +26,14 @@ class TokenView(NamedTuple):
     """Selects the rows that need computing from a layer's `[sequences, length, ...]` input.
 
     Attributes:
-        lines: The batch's source or target tokens.
+        sequences: The batch's source or target tokens.
         places: `[n]`, the index of each selected row among those tokens.
         shape: The input's `[sequences, length]`.
         cells: `[n]`, the index of each selected row in the flattened input. None selects every row.
         sparse: Whether so few rows are selected that skipping the rest pays even in a layer with no edit.
     """
 
-    lines: Tokens
+    sequences: Tokens
     places: Indices
     shape: tuple[int, ...]
     cells: Tensor | None = None
@@ -69,7 +69,7 @@ class ModelCall(NamedTuple):
     repeated: bool = False
 
     def where(self, site: Site, view: TokenView, x: Tensor) -> Where:
-        return Where(self.run, site, view.lines, view.places, x.device, self.repeated)
+        return Where(self.run, site, view.sequences, view.places, x.device, self.repeated)
 
 
 class Editor:
@@ -169,13 +169,13 @@ class Editor:
         edits = [self._edits_at(site, call.run) for site in sites]
         view = call.view(sites[0])
         if x.shape[:2] != view.shape:  # The rows are not tokens, as with DeBERTa's relative positions.
-            view, example_index = TokenView(view.lines, view.places[:0], x.shape[:2]), None
+            view, example_index = TokenView(view.sequences, view.places[:0], x.shape[:2]), None
         elif not (any(edits) or (view.sparse and len(sites) == 1)):
             return layer(x)
         else:
             if len(sites) > 1 and view.sparse:  # A fused layer also makes keys and values, for every token.
                 view = call.view(sites[-1])
-            example_index = view.lines.example_index[view.places]
+            example_index = view.sequences.example_index[view.places]
         rows = view.gather(x)
         with tracking_examples(example_index):
             chunks = zip(_unfused(layer, rows, len(sites)), edits, sites, strict=True)
@@ -203,7 +203,7 @@ class Editor:
             where = call.where(layer_site, view, rows)
             return _edited(partial(network.layer, kind), self._edits_at(layer_site, call.run), where)(rows)
 
-        with tracking_examples(view.lines.example_index[view.places]):
+        with tracking_examples(view.sequences.example_index[view.places]):
             edited = _edited(partial(network, run_layer=run_layer), edits, call.where(ffn_site, view, x))
             return view.scatter(edited(view.gather(x)))
 

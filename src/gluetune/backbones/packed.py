@@ -54,7 +54,7 @@ class PackedTransformer(Transformer):
         device = self.device
         all_tokens = last_block = TokenView(tokens, np.arange(len(tokens.ids)), (1, len(tokens.ids)))
         if self._averages:
-            reduce = self._average(tokens.line, tokens.lengths)
+            reduce = self._average(tokens.sequence_index, tokens.lengths)
         else:
             read = tokens.read if len(tokens.read) else self._summary_tokens(tokens)
             reduce = self._take(read)

@@ -184,7 +184,7 @@ class Pretrained:
         return tuple(str(name) for _, name in sorted((self.config.id2label or {}).items()))
 
     @property
-    def longest_line(self) -> int | None:
+    def max_positions(self) -> int | None:
         """The longest sequence that the model has position embeddings for, or None if it has no limit."""
         positions = getattr(self.config, "max_position_embeddings", 0)
         if positions <= 0:
@@ -203,13 +203,13 @@ class Pretrained:
             new_head: Whether the checkpoint may lack its language-model head, because the caller will train
                 one.
         """
-        hf_model, missing = self.load_stock(top, new_head=new_head)
+        hf_model, missing = self.load_hf_model(top, new_head=new_head)
         for module in hf_model.modules():
             if isinstance(module, PreTrainedModel):  # T5's stacks have their own copies of the config.
                 module.config.use_cache = False
         return backbone_of(hf_model, self.tokenizer, top, missing)
 
-    def load_stock(self, top: Top, *, new_head: bool = False) -> tuple[PreTrainedModel, set[str]]:
+    def load_hf_model(self, top: Top, *, new_head: bool = False) -> tuple[PreTrainedModel, set[str]]:
         """Return the Hugging Face model in fp32, and the names of the weights that the checkpoint lacks.
 
         Those weights are initialised from the global generator. The arguments are those of `load`.

@@ -75,13 +75,13 @@ class TextToTextTransformer(PaddedTransformer):
         The encoder's states are then projected for cross-attention once, not once per candidate. T5's
         positions are relative, so a candidate does not notice where in the row it starts.
         """
-        lengths = np.bincount(target.example[target.line])
+        lengths = np.bincount(target.example[target.sequence_index])
         starts = np.cumsum(lengths) - lengths
         return Block(target, grid(starts[examples], lengths[examples]), self.device)
 
     def _candidate_mask(self, block: Block) -> Tensor:
         """Return the causal mask that keeps the candidate answers in one decoder row apart."""
-        index = block.fill(block.tokens.line, -1)
+        index = block.fill(block.tokens.sequence_index, -1)
         return additive_mask((index[:, :, None] == index[:, None, :]).tril()[:, None], self.hf_model.dtype)
 
 

@@ -14,7 +14,7 @@ from gluetune.backbones.dropout import use_cheap_dropout
 from gluetune.backbones.families import family_of
 from gluetune.backbones.hooks import Editor, ModelCall
 from gluetune.core.batch import Indices, Tokens, on
-from gluetune.core.forward import EMBEDDINGS, Edit, Site, Where, set_example_index, tracking_examples, widened
+from gluetune.core.forward import EMBEDDINGS, Edit, Site, Where, set_example_index, tracking_examples, upcast
 from gluetune.core.interfaces import Backbone, Projection
 from gluetune.errors import UsageError
 
@@ -183,7 +183,7 @@ class Transformer(Backbone):
         for block in blocks:
             self._editor.recompute(block)
 
-    def narrow_frozen_weights(self) -> None:
+    def cast_frozen_weights_to_bf16(self) -> None:
         """Store frozen linear layers in bf16, which saves half their memory and a cast in every pass."""
         unsaved = {id(weight) for name, weight in self.weights().items() if name not in self.altered}
         for projection in (layer for site, layer in self._sites.items() if site.kind != "scores"):
@@ -234,7 +234,7 @@ class Transformer(Backbone):
 
         def mean(states: Tensor) -> Tensor:
             # A matmul with a membership matrix would spread one sequence's NaN to all the others.
-            wide = widened(states)
+            wide = upcast(states)
             return wide.new_zeros(1 + len(counts), wide.shape[1]).index_add(0, bins, wide)[1:] / counts
 
         return mean

@@ -30,7 +30,8 @@ from gluetune.board.store import DOWNLOAD, MANIFEST, Manifest, current_rules
 from gluetune.data.tables.options import TableOptions
 from gluetune.errors import UsageError
 from gluetune.messages import Notice
-from gluetune.recipes.arguments import Count, Keywords, PathLike, parse
+from gluetune.recipes.arguments import Keywords, PathLike, parse
+from gluetune.recipes.options import Count
 from gluetune.tasks.task import Example
 
 REJECTIONS_PER_HOUR = 30

@@ -18,7 +18,7 @@ from gluetune.board.download_reader import Download, LabelledRow, label_text
 from gluetune.board.hidden_test import HiddenTask, text_digest
 from gluetune.board.schemas import TaskSummary
 from gluetune.data.tables.cells import as_number, as_text
-from gluetune.data.tables.reading import SUFFIXES, Table, read_pieces
+from gluetune.data.tables.reading import SUFFIXES, Table, read_chunks
 from gluetune.data.tables.writing import LIST_SEPARATOR
 from gluetune.errors import UsageError
 from gluetune.messages import first_few
@@ -219,7 +219,7 @@ def _first_rows(path: Path, name: str) -> Table | None:
     """Return the start of a table under the name `name`, or None if it cannot be read."""
     for header in (None, "none"):  # Two bare columns may leave it unclear whether there is a header.
         try:
-            table = next(read_pieces(path, {"header": header} if header else {}, expect=["id", "prediction"]))
+            table = next(read_chunks(path, {"header": header} if header else {}, expect=["id", "prediction"]))
         except UsageError:
             continue
         table.name = name

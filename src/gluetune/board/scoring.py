@@ -9,8 +9,8 @@ from typing import Any
 from gluetune.analysis.intervals import Interval, headline_interval, is_exact, suite_interval
 from gluetune.analysis.scoring import headline
 from gluetune.analysis.significance import ranks
-from gluetune.analysis.significance.differences import differences, noise_of
-from gluetune.analysis.significance.resampled import Resampled, resample
+from gluetune.analysis.significance.differences import differences, variance_components
+from gluetune.analysis.significance.paired import BootstrappedRun, paired_bootstrap
 from gluetune.board.hidden_test import HiddenTask, HiddenTest, Predictions
 from gluetune.board.schemas import ROWS_TO_GAIN, Part, Scores
 from gluetune.tasks.metrics import Answers, headline_metrics
@@ -63,7 +63,7 @@ def beats_standing(hidden_test: HiddenTest, new: Predictions, standing: Predicti
     if gain <= 0 or gain < ROWS_TO_GAIN * all_rows / rows - _ROUNDING:
         return False
     challenger, holder = _resampled(hidden_test, [new, standing], "public")
-    return gain >= math.sqrt(noise_of([challenger], [holder]).row_variance)
+    return gain >= math.sqrt(variance_components([challenger], [holder]).row_variance)
 
 
 def rank_ranges(hidden_test: HiddenTest, entries: Iterable[Predictions], part: Part) -> list[tuple[int, int]]:
@@ -74,11 +74,11 @@ def rank_ranges(hidden_test: HiddenTest, entries: Iterable[Predictions], part: P
     return [ranges.get(run, (len(runs) + 1, len(everyone))) for run in everyone]
 
 
-def _is_defined(run: Resampled) -> bool:
+def _is_defined(run: BootstrappedRun) -> bool:
     return all(metric.score(part.answers) is not None for part in run.parts for metric in part.metrics)
 
 
-def _p_values(runs: Sequence[Resampled]) -> dict[tuple[Resampled, Resampled], float]:
+def _p_values(runs: Sequence[BootstrappedRun]) -> dict[tuple[BootstrappedRun, BootstrappedRun], float]:
     """Return the p-value of the difference within every pair of runs, keyed with the better run first."""
     first = runs[0]
     pairs = list(combinations(sorted(runs, key=lambda run: run.score, reverse=first.higher_is_better), 2))
@@ -87,7 +87,7 @@ def _p_values(runs: Sequence[Resampled]) -> dict[tuple[Resampled, Resampled], fl
     ):
         p_values = [found.p for found in differences([([a], [b]) for a, b in pairs])]
     else:
-        p_values = [noise_of([a], [b]).p(a.score - b.score) for a, b in pairs]
+        p_values = [variance_components([a], [b]).p(a.score - b.score) for a, b in pairs]
     return dict(zip(pairs, p_values, strict=True))
 
 
@@ -126,10 +126,10 @@ def _interval(
     return low, high
 
 
-def _resampled(hidden_test: HiddenTest, entries: Iterable[Predictions], part: Part) -> list[Resampled]:
+def _resampled(hidden_test: HiddenTest, entries: Iterable[Predictions], part: Part) -> list[BootstrappedRun]:
     """Resample every entry's score on the same draws of rows, for paired comparisons."""
     runs = [
         [answers for hidden in hidden_test.ranked_tasks for answers in _answers(hidden, predictions, part)]
         for predictions in entries
     ]
-    return resample(runs) if runs else []
+    return paired_bootstrap(runs) if runs else []

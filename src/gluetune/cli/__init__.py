@@ -1,4 +1,4 @@
-"""The command line. A command only parses, calls its Python twin and prints."""
+"""The command line. A command only parses its flags, calls the Python function of its name, and prints."""
 
 import io
 import sys

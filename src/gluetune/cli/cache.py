@@ -1,3 +1,5 @@
+"""The command `gluetune cache`."""
+
 from pathlib import Path
 from typing import Any
 
@@ -19,20 +21,20 @@ def cache(**given: Any) -> Output:
     if kept:
         rows = [
             [
-                Path(own.run).name,
-                own.tasks,
-                own.model or "",
-                own.steps or "",
-                f"{own.bytes / 1e6:,.1f}",
-                own.status,
+                Path(item.run).name,
+                item.tasks,
+                item.model or "",
+                item.steps or "",
+                f"{item.bytes / 1e6:,.1f}",
+                item.status,
             ]
-            for own in kept
+            for item in kept
         ]
         lines.append("Still being trained, so kept:" if given.get("clear") else f"In {found.folder}:")
         lines += printing.table([["stage", "tasks", "model", "steps", "MB", "status"], *rows], "  ")
     if found.memos:
-        verb, size = "Removed" if given.get("clear") else "Keeping", sum(own.bytes for own in found.memos)
+        verb, size = "Removed" if given.get("clear") else "Keeping", sum(item.bytes for item in found.memos)
         lines.append(
-            f"{verb} {len(found.memos):,} memo(s), such as a teacher's answers, {size / 1e6:,.1f} MB."
+            f"{verb} {len(found.memos):,} other result(s), such as a teacher's answers, {size / 1e6:,.1f} MB."
         )
     return Output(found.to_json(), "\n".join(lines) or f"There are no stages in {found.folder}.")

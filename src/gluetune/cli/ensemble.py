@@ -1,3 +1,5 @@
+"""The command `gluetune ensemble`."""
+
 from typing import Annotated, Any
 
 import typer

@@ -1,3 +1,5 @@
+"""The command `gluetune evaluate`."""
+
 from typing import Any
 
 import gluetune

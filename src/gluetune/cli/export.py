@@ -1,3 +1,5 @@
+"""The command `gluetune export`."""
+
 from typing import Annotated, Any
 
 import typer
@@ -5,8 +7,9 @@ import typer
 import gluetune
 from gluetune.cli import flags, printing
 from gluetune.cli.flags import Flag, Output, command
+from gluetune.recipes.options import LOADING_OPTIONS
 
-_OWN = {
+_FLAGS = {
     "format": Flag(str, "transformers|peft|onnx", "What will load the export.", required=True),
     "out": Flag(str, "FOLDER", "A new or empty folder.", required=True),
     "quantize": Flag(str, "int8", "For onnx: about a quarter of the size, and faster on a CPU."),
@@ -16,12 +19,10 @@ _OWN = {
     ),
     "limit": Flag(int, "N", "The most rows to check. By default, 500."),
 }
-_LOADING = {
-    name: flags.RUNTIME[name] for name in ("trust_remote_code", "allow_pickle", "plugin", "base_model")
-}
+_LOADING = {name: flags.RUNTIME[name] for name in LOADING_OPTIONS}
 
 
-@command(_OWN | flags.SPLIT | flags.DATA_SEED | _LOADING | flags.DATA)
+@command(_FLAGS | flags.SPLIT | flags.DATA_SEED | _LOADING | flags.DATA)
 def export(run: Annotated[str, typer.Argument(metavar="RUN", help="A trained run.")], **given: Any) -> Output:
     """Write a run for transformers, peft or onnxruntime, and check it."""
     result = gluetune.export(run, **given)

@@ -1,4 +1,4 @@
-"""Every way in which a command can end badly, as a message and an exit status."""
+"""Turning each way in which a command can fail into a message and an exit status."""
 
 import json
 import signal
@@ -17,6 +17,7 @@ class Stopped(Exception):
 
 
 def report(error: Exception, *, as_json: bool) -> int:
+    """Print an error, as JSON too if asked, and return the exit status for it."""
     code, message, status = _explain(error)
     print(printable(message if message.startswith("Usage:") else f"Error: {message}"), file=sys.stderr)
     if as_json:

@@ -1,18 +1,21 @@
-"""The flags, each declared once however many commands take it."""
+"""The flags that several commands share, and the decorator that gives a command its flags."""
 
 import json
 import os
 from collections.abc import Callable
 from inspect import Parameter, Signature, signature
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin
 
 import typer
 
 from gluetune.cli.failures import Stopped
 from gluetune.messages import printable
+from gluetune.recipes.options import RuntimeOptions, TrainOptions, documented
 
 
 class Flag(NamedTuple):
+    """One command-line option."""
+
     type: Any
     metavar: str | None
     help: str
@@ -20,11 +23,31 @@ class Flag(NamedTuple):
 
 
 class Output(NamedTuple):
+    """What a command prints: `json` with `--json`, and otherwise `text`."""
+
     json: dict[str, Any]
     text: str
 
 
 Flags = dict[str, Flag]
+
+
+def _declared(options: type) -> Flags:
+    """Return a flag for each option that one of the classes in `recipes.options` declares."""
+    return {
+        name: Flag(help_.typed_as or _parsed_type(type_), help_.metavar, help_.text)
+        for name, type_, help_ in documented(options)
+    }
+
+
+def _parsed_type(annotation: Any) -> Any:
+    """Return the plain type inside an annotation such as `Annotated[int, Gt(0)] | None`."""
+    if get_origin(annotation) is Literal:
+        return str
+    return annotation if get_origin(annotation) in (None, list) else _parsed_type(get_args(annotation)[0])
+
+
+RUNTIME, TRAINING = _declared(RuntimeOptions), _declared(TrainOptions)
 
 TASK = Annotated[
     str,
@@ -34,27 +57,15 @@ MODEL = Annotated[str, typer.Argument(metavar="MODEL", help="A run, a hub id or 
 
 SPLIT = {"split": Flag(str, "NAME", "The split to use. By default, validation.")}
 AS_TASK = {"as_task": Flag(str, "NAME", "Which task of a joint run answers, where TASK does not say.")}
-METRIC = {"metric": Flag(str, "NAME", "The headline metric, in place of the task's own.")}
+METRIC = {"metric": TRAINING["metric"]}
 BY = {"by": Flag(str, "COLUMN", "Also score the rows of each value of this column.")}
-DATA_SEED = {"data_seed": Flag(int, "N", "Draws splits and samples of rows. By default, 0.")}
-PLUGIN = {"plugin": Flag(list[str], "FILE.py", "Run a file that adds methods. Repeatable.")}
+DATA_SEED = {"data_seed": TRAINING["data_seed"]}
+PLUGIN = {"plugin": RUNTIME["plugin"]}
 OVERWRITE = {"overwrite": Flag(bool, None, "Replace the run in --out.")}
 OVERWRITE_FILE = {"overwrite": Flag(bool, None, "Replace --out if it exists. An input is never replaced.")}
 KEPT = {"out": Flag(str, "RUN", "Keep the score and the predictions as a run."), **OVERWRITE}
-RUNTIME = {
-    "batch_size": Flag(int, "N", "Rows per step or, in prediction, per pass."),
-    "max_length": Flag(int, "N", "Tokens per row. By default, up to 512."),
-    "device": Flag(str, "D", "cpu, cuda, cuda:1 or mps. By default, the best one here."),
-    "precision": Flag(str, "auto|fp32|bf16", "By default, whichever is faster on the device."),
-    "trust_remote_code": Flag(bool, None, "Let the model run code of its own."),
-    "allow_pickle": Flag(bool, None, "Load weights that come only as a pickle."),
-    **PLUGIN,
-    "base_model": Flag(
-        list[str], "FOLDER", "Where the model that a run was trained from is now. Repeatable."
-    ),
-}
 DATA = {
-    "data_dir": Flag(str, "FOLDER", "Holds glue/ and superglue/. By default GLUETUNE_DATA, or else the hub."),
+    "data_dir": TRAINING["data_dir"],
     "text": Flag(list[str], "COLUMN", "A table's text, by name or position. Repeat it to join columns."),
     "text_pair": Flag(list[str], "COLUMN", "The second text of a pair."),
     "label": Flag(list[str], "COLUMN", "The label. Repeat it for one 0/1 column per label."),
@@ -76,11 +87,11 @@ def command(flags: Flags) -> Callable[[Callable[..., Output]], Callable[..., Non
     """Give a function `flags` and `--json`. It receives only the flags that were used, as keywords."""
 
     def decorate(function: Callable[..., Output]) -> Callable[..., None]:
-        own = signature(function).parameters
+        declared = signature(function).parameters
 
         def run(**values: Any) -> None:
             as_json = bool(values["json"])
-            if "json" not in own:
+            if "json" not in declared:
                 del values["json"]
             try:
                 output = function(
@@ -92,7 +103,7 @@ def command(flags: Flags) -> Callable[[Callable[..., Output]], Callable[..., Non
                 print(json.dumps(output.json, default=str) if as_json else printable(output.text))
 
         arguments = [
-            parameter for parameter in own.values() if parameter.kind is Parameter.POSITIONAL_OR_KEYWORD
+            parameter for parameter in declared.values() if parameter.kind is Parameter.POSITIONAL_OR_KEYWORD
         ]
         parameters = [*arguments, *(_parameter(name, flag) for name, flag in (flags | _JSON).items())]
         run.__name__, run.__doc__ = function.__name__, function.__doc__

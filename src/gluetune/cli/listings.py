@@ -1,3 +1,5 @@
+"""The commands `gluetune tasks` and `gluetune methods`."""
+
 import json
 from typing import Annotated, Any
 
@@ -44,7 +46,7 @@ def _method(method: dict[str, Any]) -> list[str]:
 
 
 def setting(name: str, value: Any) -> str:
-    """As `--set` spells it, with dots for a value that is left open."""
+    """Return an option as `--set` spells it, with dots for a value that has no default."""
     if value in (None, []):
         return f"{name}=..."
     items = value if isinstance(value, list | tuple) else [value]
@@ -53,6 +55,7 @@ def setting(name: str, value: Any) -> str:
 
 
 def meaning(option: dict[str, Any]) -> str:
+    """Return an option's choices and description as one line."""
     choices = f"[{', '.join(option['choices'])}]" if option["choices"] else None
     return " ".join(filter(None, [choices, option["description"]]))
 

@@ -1,3 +1,5 @@
+"""The command `gluetune predict`."""
+
 from typing import Any
 
 import gluetune

@@ -1,4 +1,4 @@
-"""Results as text for a terminal."""
+"""Formatting results for a terminal."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -12,12 +12,13 @@ if TYPE_CHECKING:
 
 
 def plain(text: object, width: int | None = None) -> str:
-    """Users' text on one line, with nothing that a terminal would act on."""
+    """Return a user's text on one line of at most `width`, with no control characters."""
     line = re.sub(r"[\s\x00-\x1f\x7f-\x9f]+", " ", ";".join(text) if isinstance(text, tuple) else str(text))
     return line if width is None or len(line) <= width else line[: width - 3] + "..."
 
 
 def table(rows: Iterable[Sequence[object]], indent: str = "") -> list[str]:
+    """Return the lines of a table with left-aligned columns."""
     cells = [[plain(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return [indent + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
@@ -42,6 +43,10 @@ def _rows(score: "Score") -> str:
 
 
 def evaluation(result: "Evaluation", *, among_others: bool = False) -> list[str]:
+    """Log a result's warnings, and return the lines that show its scores.
+
+    With `among_others`, each warning names its task.
+    """
     warn(result.warnings, f"{result.task}: " if among_others else "")
     if not result.n:
         return [f"{plain(result.task)}: no rows were scored."]
@@ -60,5 +65,5 @@ def evaluation(result: "Evaluation", *, among_others: bool = False) -> list[str]
     slices = {"": result.splits} if len(result.splits) > 1 else {}
     for column, scores in (slices | result.by).items():
         lines += [f"By {plain(column)}:"] if column else []
-        lines += table(([name, _with_interval(own), _rows(own)] for name, own in scores.items()), "  ")
+        lines += table(([name, _with_interval(score), _rows(score)] for name, score in scores.items()), "  ")
     return lines

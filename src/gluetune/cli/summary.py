@@ -1,4 +1,4 @@
-"""What is printed of a run that has just been trained."""
+"""The text that is printed when a run has been trained."""
 
 from typing import TYPE_CHECKING
 
@@ -10,15 +10,16 @@ if TYPE_CHECKING:
 
 
 def summary(run: "Run") -> Output:
+    """Return a run's scores, the candidates tried, a few predictions, and where it was saved."""
     tasks = [run, *run.further_tasks]
-    scores = [line for own in tasks for line in printing.evaluation(own, among_others=len(tasks) > 1)]
+    scores = [line for task in tasks for line in printing.evaluation(task, among_others=len(tasks) > 1)]
     return Output(
         run.to_json(), "\n".join([*scores, *_candidates(run), *_samples(run), *sharing(run), _closing(run)])
     )
 
 
 def sharing(run: "Run") -> list[str]:
-    """What left the holders of the rows."""
+    """Return lines on what federated clients uploaded and on the privacy spent, if the run has either."""
     from gluetune.pipeline.privacy import in_words
 
     lines = []
@@ -34,13 +35,16 @@ def sharing(run: "Run") -> list[str]:
 def _candidates(run: "Run") -> list[str]:
     rows = [
         [
-            own.method,
-            own.model or "",
-            *("" if score is None else printing.figure(score) for score in (own.score, own.cross_validated)),
-            f"{own.seconds:.0f} s",
-            "chosen" * own.chosen,
+            candidate.method,
+            candidate.model or "",
+            *(
+                "" if score is None else printing.figure(score)
+                for score in (candidate.score, candidate.cross_validated)
+            ),
+            f"{candidate.seconds:.0f} s",
+            "chosen" * candidate.chosen,
         ]
-        for own in run.candidates
+        for candidate in run.candidates
     ]
     header = ["tried", "on", "held out", "cross-validated", "time", ""]
     return ["", *printing.table([header, *rows], "  ")] if rows else []

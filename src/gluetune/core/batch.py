@@ -141,14 +141,14 @@ class Tokens:
         return np.cumsum(self.lengths) - self.lengths
 
     @cached_property
-    def line(self) -> Indices:
+    def sequence_index(self) -> Indices:
         """`[T]`, the sequence that each token belongs to."""
         return np.repeat(np.arange(len(self.lengths)), self.lengths)
 
     @cached_property
     def example_index(self) -> Indices:
         """[T], the example that each token belongs to."""
-        return self.example[self.line]
+        return self.example[self.sequence_index]
 
     @cached_property
     def pair_example_index(self) -> Indices:
@@ -158,7 +158,7 @@ class Tokens:
     @cached_property
     def positions(self) -> Indices:
         """`[T]`, each token's offset from the start of its sequence."""
-        return np.arange(len(self.ids)) - self.starts[self.line]
+        return np.arange(len(self.ids)) - self.starts[self.sequence_index]
 
 
 @dataclass(frozen=True)

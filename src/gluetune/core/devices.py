@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from gluetune.core.peak_memory import peak_memory_mb as peak_memory_mb
-from gluetune.core.peak_memory import reset_peak_memory as reset_peak_memory
+from gluetune.core.memory import peak_memory_mb as peak_memory_mb
+from gluetune.core.memory import reset_peak_memory as reset_peak_memory
 from gluetune.errors import UsageError
 
 #: `matmul(x, weight)` returns `x Wᵀ`.

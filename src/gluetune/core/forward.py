@@ -68,7 +68,7 @@ class Where:
     Attributes:
         run: The forward pass in progress.
         site: The layer that is being called.
-        lines: The batch's source tokens or, in a decoder, its target tokens.
+        sequences: The batch's source tokens or, in a decoder, its target tokens.
         places: `[n]`, the index of each input row among those tokens, as a NumPy array. It is empty if the
             rows are not tokens, as when DeBERTa projects its relative positions.
         device: The device of the input.
@@ -77,7 +77,7 @@ class Where:
 
     run: "Pass"
     site: Site
-    lines: Tokens
+    sequences: Tokens
     places: Indices
     device: torch.device
     repeated: bool = False
@@ -90,7 +90,7 @@ class Where:
     @property
     def example(self) -> Tensor:
         """`[n]`, the example that each input row belongs to."""
-        return on(self.device, self.lines.example_index[self.places])
+        return on(self.device, self.sequences.example_index[self.places])
 
     @property
     def commit(self) -> bool:
@@ -145,7 +145,7 @@ class Pass:
         return torch.cat(self.notes[site])[torch.cat(self.notes[site, "tokens"]).argsort()]
 
 
-def widened(x: Tensor) -> Tensor:
+def upcast(x: Tensor) -> Tensor:
     """Return `x` in fp32, or unchanged if it is already more precise."""
     return x.to(torch.promote_types(x.dtype, torch.float32))
 

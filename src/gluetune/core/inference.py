@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from gluetune.core import time_limit
-from gluetune.core.allocator import keep_freed_memory
 from gluetune.core.batch import chunks
 from gluetune.core.devices import tokens_per_pass
 from gluetune.core.interfaces import ABSENT
+from gluetune.core.memory import keep_freed_memory
 from gluetune.core.model import Model
 from gluetune.data.windows import windows
 from gluetune.errors import RunError
@@ -40,7 +40,7 @@ def score_table(
     cut = done = tokens_encoded = tokens_done = 0
     began = time.monotonic()
     keep_freed_memory()
-    max_tokens = tokens_per_pass(model.device, training=False) * model.backbone.lightness
+    max_tokens = tokens_per_pass(model.device, training=False) * model.backbone.inference_token_factor
     with progress("Predicting", len(examples)) as show_progress, ExitStack() as context:
         for part in model.parts.values():
             context.enter_context(part.predicting())

@@ -79,24 +79,24 @@ class Projection:
 
     Attributes:
         module: The torch module. At an `ffn` site it is the whole network, and at `scores` the attention.
-        share: Which of the module's equal chunks of outputs this layer is, from 0.
-        shares: How many chunks the module has: 3 where query, key and value are fused, and otherwise 1.
+        chunk: Which of the module's equal chunks of outputs this layer is, from 0.
+        num_chunks: How many chunks the module has: 3 where query, key and value are fused, and otherwise 1.
     """
 
     module: Any
-    share: int = 0
-    shares: int = 1
+    chunk: int = 0
+    num_chunks: int = 1
 
     @property
     def weight(self) -> Tensor:
         """A view of the weight as `[outputs, inputs]`, even where it is stored transposed, as in GPT-2."""
         fused = self.module.weight if isinstance(self.module, nn.Linear) else self.module.weight.T
-        return fused.chunk(self.shares)[self.share] if self.shares > 1 else fused
+        return fused.chunk(self.num_chunks)[self.chunk] if self.num_chunks > 1 else fused
 
     @property
     def bias(self) -> Tensor | None:
         """A view of the bias, `[outputs]`, or None if the layer has none."""
-        return None if self.module.bias is None else self.module.bias.chunk(self.shares)[self.share]
+        return None if self.module.bias is None else self.module.bias.chunk(self.num_chunks)[self.chunk]
 
 
 class Backbone(nn.Module, ABC):
@@ -107,14 +107,14 @@ class Backbone(nn.Module, ABC):
             these even if they are frozen.
         accelerated: Whether the backbone can use a GPU. If not, it runs on the CPU whatever `--device` says.
         skips_unread_tokens: Whether the last block may skip the tokens whose outputs nothing reads.
-        lightness: In prediction, a micro-batch holds this many times the usual number of tokens.
+        inference_token_factor: In prediction, a micro-batch holds this many times the usual number of tokens.
         recomputes: Whether gradient checkpointing is on.
     """
 
     altered: set[str]
     accelerated = True
     skips_unread_tokens = True
-    lightness = 1
+    inference_token_factor = 1
     recomputes = False
 
     @abstractmethod
@@ -136,7 +136,7 @@ class Backbone(nn.Module, ABC):
     def report(self, findings: Findings) -> None:
         """Add figures or warnings to `findings`. Called once, after the model has been evaluated."""
 
-    def narrow_frozen_weights(self) -> None:
+    def cast_frozen_weights_to_bf16(self) -> None:
         """Store frozen weights in bf16 where possible. Called in bf16 runs, once every part is attached."""
 
     def mark_altered(self, weight: Tensor) -> None:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from gluetune.core.batch import Batch, Encoded, Tokens, on
-from gluetune.core.forward import Clock, Edit, Pass, Site, Weights, tracking_examples, widened
+from gluetune.core.forward import Clock, Edit, Pass, Site, Weights, tracking_examples, upcast
 from gluetune.core.interfaces import Backbone, Part, Readout
 from gluetune.core.seeds import seeded
 from gluetune.core.substitution import Substitution
@@ -60,7 +60,7 @@ class Model(nn.Module):
         """The current task's readout."""
         return self.readouts[self._current_task]
 
-    def facing(self, task: str | None) -> Self:
+    def for_task(self, task: str | None) -> Self:
         """Return a view of this model, with the same weights, whose current task is `task`."""
         if task in (None, self._current_task):
             return self
@@ -146,7 +146,7 @@ class Model(nn.Module):
             with torch.autocast(device.type, torch.bfloat16, enabled=self.bf16):
                 outputs = self.backbone(run)
             with tracking_examples(batch.output_example_index):
-                run.outputs = widened(outputs)
+                run.outputs = upcast(outputs)
                 run.scores = self.readouts[batch.task](run.outputs, batch)
             for part in self.parts.values():
                 run.scores = part.adjust_logits(run)
@@ -162,7 +162,7 @@ class Model(nn.Module):
         commit: bool = False,
     ) -> Tensor:
         """Return each example's weighted task loss plus the parts' terms, `[E]`. See `Loss` for details."""
-        model = self.facing(batch.task)
+        model = self.for_task(batch.task)
         run = model(batch, dropout=dropout, edits=edits, weights=weights, commit=commit)
         weight = math.prod(part.weigh(model, run) for part in self.parts.values())
         # A zero gradient would still move weights under AdamW, so a loss of weight 0 is not computed.

@@ -10,7 +10,7 @@ from functools import partial
 from string import punctuation
 from typing import Any
 
-from gluetune.data.tables.cells import has_half_character
+from gluetune.data.tables.cells import has_lone_surrogate
 from gluetune.errors import UsageError
 from gluetune.messages import Notice, first_few
 from gluetune.tasks.task import Example, Label, Span, Task
@@ -107,7 +107,7 @@ def _text(record: Record, name: str) -> str:
     text = record[name]
     if not isinstance(text, str):
         raise ValueError(f"its {name} is {text!r}, not text")
-    if has_half_character(text):
+    if has_lone_surrogate(text):
         raise ValueError(f"its {name} has half of a character")
     return text
 

@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 from gluetune.data import units
 from gluetune.data.dataset import Split
 from gluetune.data.duplicates import Hashes, independent_hashes, row_hashes
-from gluetune.data.phrases import sentences_and_phrases
-from gluetune.data.units import Unit
+from gluetune.data.units import Unit, sentences_and_phrases
 from gluetune.errors import UsageError
 from gluetune.messages import first_few, log
 from gluetune.tasks.task import Task

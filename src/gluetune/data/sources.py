@@ -14,7 +14,7 @@ from gluetune.data.tables.class_folders import ClassFolders
 from gluetune.data.tables.folders import ALL, split_parts, usual_name
 from gluetune.data.tables.options import TableOptions, flag, given
 from gluetune.data.tables.parallel_files import ParallelFiles
-from gluetune.data.tables.reading import STANDARD_INPUT, SUFFIXES, checked, read_pieces
+from gluetune.data.tables.reading import STANDARD_INPUT, SUFFIXES, checked, read_chunks
 from gluetune.data.tables.splits import SplitTables
 from gluetune.data.tables.table import Table
 from gluetune.errors import UsageError
@@ -103,7 +103,7 @@ def _tables(source: Any, options: TableOptions, like: Task | None) -> SplitTable
             if isinstance(part, ClassFolders | ParallelFiles):
                 yield from checked(str(source), part.chunks(options))
             else:
-                yield from read_pieces(part, options, expect=expect, expect_separator=separator)
+                yield from read_chunks(part, options, expect=expect, expect_separator=separator)
 
     name, splits = _locate(source)
     return SplitTables(name, {split: partial(read, find) for split, find in splits.items()}, options, like)

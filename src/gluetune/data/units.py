@@ -3,8 +3,9 @@
 A unit is a set of rows that must stay on one side of a split. A stratum is a set of units with like labels.
 """
 
-from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -88,3 +89,31 @@ def shuffled_strata(
 def _mean_label(examples: Sequence[Example], unit: Unit) -> float:
     labels = [examples[row].label for row in unit.rows]
     return sum(label for label in labels if isinstance(label, int | float)) / len(labels)
+
+
+def sentences_and_phrases(texts: Sequence[str]) -> dict[int, list[int]]:
+    """Map each row that no longer row contains to the rows that it contains, itself included.
+
+    Containment is of whole words, whatever their case. The work grows with the number of rows, and with
+    the square of a sentence's length.
+    """
+    rows_by_text = defaultdict(list)
+    for row, text in enumerate(texts):
+        rows_by_text[" ".join(text.casefold().split())].append(row)
+
+    sentences: dict[int, list[int]] = {}
+    contained: set[str] = set()
+    # Longest first, so that a phrase is known as one before its own turn comes.
+    for text in sorted(rows_by_text, key=len, reverse=True):
+        if text not in contained:
+            phrases = rows_by_text.keys() & _word_ngrams(text)
+            contained |= phrases
+            rows = sorted(row for phrase in phrases for row in rows_by_text[phrase])
+            sentences.update(dict.fromkeys(rows_by_text[text], rows))
+    return dict(sorted(sentences.items()))
+
+
+def _word_ngrams(text: str) -> Iterator[str]:
+    """Yield every sequence of consecutive words in `text`."""
+    edges = [0, *accumulate(len(word) + 1 for word in text.split(" "))]
+    return (text[start : end - 1] for first, start in enumerate(edges) for end in edges[first + 1 :])

@@ -64,8 +64,8 @@ def _fused_factors(updates: Sequence[LowRankUpdate]) -> tuple[Tensor, Tensor]:
     """
     columns = []
     for update in updates:
-        blocks = [torch.zeros_like(update.b)] * update.projection.shares
-        blocks[update.projection.share] = update.b
+        blocks = [torch.zeros_like(update.b)] * update.projection.num_chunks
+        blocks[update.projection.chunk] = update.b
         columns.append(torch.cat(blocks))
     return torch.cat([update.a for update in updates]), torch.cat(columns, dim=1)
 

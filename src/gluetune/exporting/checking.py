@@ -10,7 +10,7 @@ from gluetune.analysis.scoring import headline
 from gluetune.exporting.samples import Sample
 from gluetune.messages import Notice
 from gluetune.progress import progress
-from gluetune.tasks.matching import Match
+from gluetune.tasks.matching import TaskMapping
 from gluetune.tasks.metrics import headline_metrics
 from gluetune.tasks.task import Example, Label, Prediction, Task
 from gluetune.tasks.templates import render_text
@@ -118,7 +118,7 @@ def _agree(a: Label, b: Label, tolerance: float | None) -> bool:
 
 def _score(task: Task, sample: Sample, predictions: Sequence[Prediction], metric: str | None) -> float | None:
     """Return the main score of `predictions` against the sample's labels."""
-    match = Match(task, sample.task)
+    match = TaskMapping(task, sample.task)
     labels = (match.prediction(each).prediction for each in predictions)
     by_split = [(split, list(islice(labels, len(split)))) for split in sample.splits]
     return headline(sample.task, by_split, metric)

@@ -29,7 +29,7 @@ from gluetune.recipes.arguments import Runtime
 from gluetune.recipes.spec import imported
 from gluetune.runs.folder import RunFolder
 from gluetune.runs.record import Record
-from gluetune.tasks.matching import Match
+from gluetune.tasks.matching import TaskMapping
 from gluetune.tasks.task import Example, Prediction
 from gluetune.training.build import pieces
 from gluetune.training.saved import load_run, pretrained_of, recipe_of
@@ -71,7 +71,7 @@ class Exporter:
         """
         self._check_weights()
         task = self.record.task
-        examples = list(map(Match(task, sample.task).example, sample.examples))
+        examples = list(map(TaskMapping(task, sample.task).example, sample.examples))
         trust = self.runtime.trust_remote_code
         card = Card(self.record, self._recipe, self._pretrained, self.format, self.quantize, trust)
         with out.drafting() as draft, _libraries_silenced():

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from gluetune.data import sampling
 from gluetune.data.dataset import Split
 from gluetune.data.sources import open_dataset
+from gluetune.data.tables.folders import ALL
 from gluetune.data.tables.options import TableOptions, given
-from gluetune.data.tables.splits import ALL
 from gluetune.errors import UsageError
 from gluetune.messages import log
 from gluetune.runs.record import Record

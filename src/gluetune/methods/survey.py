@@ -15,7 +15,7 @@ _MOST_ROWS = 128
 def survey(model: Model, examples: Sequence[Example]) -> Iterator[Pass]:
     """Yield the model's forward passes over at most 128 evenly spaced `examples`, a batch at a time."""
     sample = examples[:: math.ceil(len(examples) / _MOST_ROWS) or 1]
-    rows = [row for example in sample for row in model.facing(example.task).readout.encode([example])]
+    rows = [row for example in sample for row in model.for_task(example.task).readout.encode([example])]
     for chunk in chunks(rows, None, tokens_per_pass(model.device, training=False), model.num_virtual_tokens):
-        facing = model.facing(chunk[0].example.task)
+        facing = model.for_task(chunk[0].example.task)
         yield facing(facing.batch(chunk))

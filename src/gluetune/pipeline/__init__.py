@@ -1,5 +1,7 @@
-"""From a request to a finished run.
+"""What the commands do, from validated arguments to a finished run.
 
-In order: `checking` refuses what cannot work, `rows` divides the data, `starting` finds the folder, and
-`completion` has the model fitted, then scores it and writes it down.
+Start at `run.py`, which says what one training run does, in order. Before it, `launch.py` validates the
+arguments (`validate.py`), reads and splits the data (`splits.py`) and opens the run's folder
+(`destination.py`), all without importing torch. `evaluate.py`, `predict.py` and `ensemble.py` use
+finished runs.
 """

@@ -23,7 +23,7 @@ _USUAL_OVERLAP = 0.05
 
 
 def upstream_models(args: TrainArguments) -> list[str]:
-    """Return each model, run or task that a request learns from besides its own rows."""
+    """Return each model, run or task that a run learns from besides its training rows."""
     named = [args.model, args.init_from, *args.teacher, *args.source]
     return list(dict.fromkeys(filter(None, named)))
 
@@ -51,12 +51,13 @@ def unknown_tables(seen: SeenRows) -> list[str]:
 
 
 def without_learned_rows(split: Split, seen: SeenRows) -> Split:
-    """Return the rows of `split` that the model has not learned. Leaving the rest out makes it no sample."""
+    """Return the rows of `split` that the model has not learned. They still count as the whole split."""
     unseen = list(compress(split.examples, ~seen.has_learned(split.examples)))
     return replace(split, examples=unseen, full_size=split.full_size - (len(split) - len(unseen)))
 
 
 def leak_warnings(leaked: int, left: int, seen: SeenRows) -> list[Notice]:
+    """Warn of `leaked` rows that were left out of a score, and of upstream rows that cannot be checked."""
     warnings = []
     if leaked:
         outcome = f"It is of the other {left:,}." if left else "No row is left to score."
@@ -76,7 +77,10 @@ def leak_warnings(leaked: int, left: int, seen: SeenRows) -> list[Notice]:
 
 
 def benchmark_warnings(splits: Sequence[Split], seen: SeenRows) -> list[Notice]:
-    """A benchmark's split is scored whole. Official ones repeat a few training rows, so only many count."""
+    """Warn if the model was trained on many of a benchmark's scored rows, which are never left out.
+
+    Official splits repeat a few training rows, so a small overlap gets no warning.
+    """
     learned = sum(int(seen.has_learned(split.examples).sum()) for split in splits)
     if learned <= _USUAL_OVERLAP * (rows := sum(map(len, splits))):
         return []
@@ -88,7 +92,10 @@ def benchmark_warnings(splits: Sequence[Split], seen: SeenRows) -> list[Notice]:
 
 
 def _seen_by_format_1(folder: RunFolder, record: Record) -> Iterator[SeenRows]:
-    """Such a run has no hashes. They can still be made if its table is where it was, with the same rows."""
+    """Yield what a run of the first release has seen.
+
+    It stored no hashes, so they are made again if possible.
+    """
     protocol = record.protocol
     upstream = [name for start in protocol.warm_starts for name in start.partition(" on ")[2].split(" and ")]
     upstream += [name for source in protocol.sources for name in source.split(" + ")]
@@ -112,6 +119,7 @@ def _seen_by_format_1(folder: RunFolder, record: Record) -> Iterator[SeenRows]:
 
 
 def _recovered(folder: RunFolder, record: Record) -> SeenRows | None:
+    """Hash a run's training rows from its table, if the table is still there and has the same rows."""
     if not (record.task.columns and record.source and Path(record.source).exists()):
         return None
     training = record.data["train"]

@@ -1,4 +1,4 @@
-"""A MODEL argument: a run, a hub id or a model folder. Its weights load only when it must predict."""
+"""Opening what a MODEL argument names: a run, a hub id or a model folder. Weights load on first use."""
 
 import os
 import re
@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from gluetune.analysis.averaging import Average
+from gluetune.analysis.averaging import EnsembleAverage
 from gluetune.data.tables.classes import parse_classes
 from gluetune.data.tables.declaration import declare
 from gluetune.data.tables.options import TableOptions
@@ -21,7 +21,7 @@ from gluetune.recipes.recipe import Budget, Recipe
 from gluetune.runs.folder import RunFolder
 from gluetune.runs.record import PinnedModel, Privacy, Protocol, Record
 from gluetune.tasks.catalog import find as find_benchmark
-from gluetune.tasks.matching import Match
+from gluetune.tasks.matching import TaskMapping
 from gluetune.tasks.task import NO_ANSWER, Example, Kind, Task
 
 if TYPE_CHECKING:
@@ -34,19 +34,21 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Predictor:
+    """A loaded model or ensemble, which answers a task's rows with that task's label names."""
+
     #: One, or an ensemble's.
     models: Sequence["Model"]
     recipe: Recipe
-    match: Match
+    match: TaskMapping
     batch_size: int | None
-    average: Average | None = None
+    average: EnsembleAverage | None = None
 
     @property
     def device(self) -> "torch.device":
         return self.models[0].device
 
     def notices(self) -> list[Notice]:
-        """What the backbones have to say of the rows that they have answered."""
+        """Return the backbones' warnings about the rows predicted so far, such as unknown words."""
         from gluetune.core.interfaces import Findings
 
         findings = Findings()
@@ -73,6 +75,8 @@ class Predictor:
 
 @dataclass(frozen=True)
 class OpenModel:
+    """A model whose metadata has been read, and whose weights have not."""
+
     #: The task that a user's table is read as. None lets the table say.
     table_task: Task | None
     #: Loads the model, ready for rows of the given task.
@@ -93,14 +97,20 @@ def open_model(
     *,
     among_others: bool = False,
 ) -> OpenModel:
-    """`--classes` names a checkpoint's outputs, so it is taken out of `table` where it does.
+    """Open a run or a pretrained classifier, without loading its weights.
 
-    A joint run answers `as_task`, or else as the task that `rows` belong to.
+    Args:
+        model: A run's folder, a hub id or a model folder.
+        runtime: How to load and run it.
+        table: The options for reading rows. `classes` is removed from it if it names a checkpoint's outputs.
+        rows: The task to be predicted, which picks the head of a multi-task run.
+        as_task: Picks that head by name instead.
+        among_others: The command loads other models too, so `--base-model` may be meant for one of those.
     """
     registry.load_plugins(runtime.plugin)
     folder = RunFolder(Path(model))
     if folder.is_run():
-        folder = folder.facing(as_task) if as_task else _facing_rows(folder, rows)
+        folder = folder.for_task(as_task) if as_task else _facing_rows(folder, rows)
         return open_run(folder, folder.read_trained(), runtime, among_others=among_others)
     if runtime.base_model and not among_others:
         raise UsageError(
@@ -117,15 +127,16 @@ def open_model(
 
 
 def _facing_rows(folder: RunFolder, rows: Any) -> RunFolder:
-    learned = [own.task for own in folder.read_trained().learned]
+    """Return the task of a multi-task run that `rows` belong to, or refuse if that is unclear."""
+    learned = [each.task for each in folder.read_trained().learned]
     if len(learned) == 1:
         return folder
     if isinstance(rows, str | os.PathLike):
         with suppress(UsageError):
-            return folder.facing(os.fspath(rows))
+            return folder.for_task(os.fspath(rows))
     tables = [task for task in learned if task.columns]
     if len(tables) == 1 and not (isinstance(rows, str) and find_benchmark(rows)):
-        return folder.facing(tables[0].name)
+        return folder.for_task(tables[0].name)
     names = ", ".join(task.name for task in learned)
     raise UsageError(
         "which_task", f"{folder.path} learned {names}. Say which one answers with --as-task NAME."
@@ -133,10 +144,10 @@ def _facing_rows(folder: RunFolder, rows: Any) -> RunFolder:
 
 
 def open_run(folder: RunFolder, record: Record, runtime: Runtime, *, among_others: bool = False) -> OpenModel:
-    """With `among_others`, the command loads more runs, and `--base-model` may be meant for one of those."""
+    """Open a finished run or an ensemble. See `open_model` for `among_others`."""
 
     @cache
-    def load() -> tuple[Sequence["Model"], Recipe, Average | None]:
+    def load() -> tuple[Sequence["Model"], Recipe, EnsembleAverage | None]:
         from gluetune.training.saved import among_several, load_run
 
         if not (members := folder.members()):
@@ -151,10 +162,10 @@ def open_run(folder: RunFolder, record: Record, runtime: Runtime, *, among_other
         # The first member's budget does not hold for them all.
         budget = record.recipe.get("privacy")
         named |= {"pieces": {}, "privacy": budget and Budget.model_validate(budget)}
-        return models, recipes[0].model_copy(update=named), Average.of(members)
+        return models, recipes[0].model_copy(update=named), EnsembleAverage.of(members)
 
     def predictor(task: Task) -> Predictor:
-        match = Match(record.task, task)
+        match = TaskMapping(record.task, task)
         models, recipe, average = load()
         return Predictor(models, recipe, match, runtime.batch_size, average)
 
@@ -170,7 +181,8 @@ def open_run(folder: RunFolder, record: Record, runtime: Runtime, *, among_other
 
 
 def _open_checkpoint(pretrained: "Pretrained", runtime: Runtime, table: TableOptions) -> OpenModel:
-    from gluetune.training.saved import load_stock
+    """Open a classifier or a T5 that was fine-tuned elsewhere."""
+    from gluetune.training.saved import load_classifier
 
     if not pretrained.labels and not pretrained.family.text_to_text:
         raise UsageError(
@@ -186,8 +198,8 @@ def _open_checkpoint(pretrained: "Pretrained", runtime: Runtime, table: TableOpt
 
     def predictor(task: Task) -> Predictor:
         learned = replace(task, kind=kind, classes=classes) if pretrained.labels else task
-        match = Match(learned, task)
-        model, recipe = load_stock(pretrained, learned, runtime)
+        match = TaskMapping(learned, task)
+        model, recipe = load_classifier(pretrained, learned, runtime)
         return Predictor([model], recipe, match, runtime.batch_size)
 
     table_task = None
@@ -205,17 +217,18 @@ def _open_checkpoint(pretrained: "Pretrained", runtime: Runtime, table: TableOpt
 
 
 def _name_outputs(pretrained: "Pretrained", given: tuple[str, ...]) -> tuple[str, ...]:
-    own = pretrained.labels
-    if len(own) == 1:
+    """Return the class names of a checkpoint's outputs: those `given`, or else those in its configuration."""
+    labels = pretrained.labels
+    if len(labels) == 1:
         return ()
-    if given and own and len(given) != len(own):
+    if given and labels and len(given) != len(labels):
         raise UsageError(
-            "bad_classes", f"--classes has {len(given)} names, and {pretrained.id} has {len(own)} outputs."
+            "bad_classes", f"--classes has {len(given)} names, and {pretrained.id} has {len(labels)} outputs."
         )
-    if not given and own and all(re.fullmatch(r"LABEL_\d+", name) for name in own):
+    if not given and labels and all(re.fullmatch(r"LABEL_\d+", name) for name in labels):
         raise UsageError(
             "unnamed_labels",
-            f"{pretrained.id} calls its outputs only {', '.join(own)}, and a guess could invert them. "
+            f"{pretrained.id} calls its outputs only {', '.join(labels)}, and a guess could invert them. "
             "Name them in that order with --classes A,B,…",
         )
-    return given or own
+    return given or labels

@@ -1,4 +1,4 @@
-"""What `--epsilon` asks of a request, and what it keeps out of a run."""
+"""The checks and the accounting of a private run (`--epsilon`). `runs.disclosure` says what it may record."""
 
 import hashlib
 import json
@@ -26,12 +26,9 @@ from gluetune.tasks.catalog import BENCHMARKS
 from gluetune.tasks.catalog import find as find_benchmark
 from gluetune.tasks.task import Example, Task
 
-#: In place of the training rows' hash, against which anyone could test a guess at a row.
-NO_FINGERPRINT = "private"
-
 
 def validate_arguments(args: TrainArguments, named: Sequence[Spec], task: Any, table: TableOptions) -> None:
-    """Refuse whatever would look at the private rows outside the mechanism."""
+    """Refuse any option that would look at the private rows outside DP-SGD."""
     if args.epsilon is None:
         if args.delta is not None:
             raise UsageError("bad_option", "--delta belongs to a privacy budget. Give --epsilon too.")
@@ -65,15 +62,18 @@ def check_classes_are_declared(task: Any, table: TableOptions, option: str) -> N
 
 
 def _check_step(args: TrainArguments, named: Sequence[Spec]) -> None:
-    if compose.step_of(compose.completed(named)).name not in ("adamw", "dp-sgd"):
+    """Refuse a method that does not backpropagate, and options for the step that DP-SGD replaces."""
+    if "gradients" not in compose.step_of(compose.completed(named)).has:
         raise UsageError(
             "bad_combination",
             f"--epsilon adds its noise to backpropagated gradients, so it cannot use {args.method}. "
             "Choose a method that has them, such as lora.",
         )
-    if "adamw" in (*args.options, *(spec.name for spec in named)):
+    default_step = compose.step_of(compose.completed([])).name
+    if default_step in (*args.options, *(spec.name for spec in named)):
         raise UsageError(
-            "bad_option", "With --epsilon the step is dp-sgd, which has adamw's options. Write that instead."
+            "bad_option",
+            f"With --epsilon the step is dp-sgd, which has {default_step}'s options. Write that instead.",
         )
 
 
@@ -133,7 +133,7 @@ def _is_another_tools_classifier(model: str) -> bool:
 
 
 def _fingerprints(model: str) -> set[str]:
-    """Return those of the splits that a run read without noise. A run of format 1 has nothing finer."""
+    """Return the fingerprints of the splits that a run read without noise, which is all that format 1 has."""
     if not (folder := RunFolder(Path(model))).is_run():
         return set()
     return {rows.fingerprint for task in folder.read().learned for rows in task.data.values() if rows.n}
@@ -181,7 +181,7 @@ def has_same_rows(earlier: Record, folder: RunFolder, ledger: Ledger, training: 
 
 
 def with_upstream(privacy: Privacy, upstream: Provenance) -> Privacy:
-    """Add the private runs that a model learned from. Their rows are unknown, so they count as the same."""
+    """Add the ε of the private runs that a model learned from, assuming that they used the same rows."""
     if not upstream.private_runs:
         return privacy
     this_run = (privacy.noise_multiplier, privacy.sample_rate, privacy.steps)
@@ -189,13 +189,14 @@ def with_upstream(privacy: Privacy, upstream: Provenance) -> Privacy:
 
 
 def composed(privacy: Privacy, runs: Sequence[tuple[float, float, int]]) -> Privacy:
-    """Return `privacy` for a model that owes something to each of `runs`, as `Provenance` lists them."""
+    """Return `privacy` with the ε of several runs composed. Each is a noise multiplier, a rate and steps."""
     epsilon = accountant.spent(tuple(accountant.Event(*run) for run in runs), privacy.delta).epsilon
     total = max(privacy.total_epsilon, epsilon)
     return privacy.model_copy(update={"model_epsilon": epsilon, "total_epsilon": total})
 
 
 def in_words(privacy: Privacy, *, federated: bool) -> str:
+    """State a run's privacy guarantee in one sentence."""
     seen = "any client's uploads" if federated else "this run"
     if privacy.model_epsilon:
         seen += ", with the private runs that it learned from,"

@@ -1,40 +1,140 @@
-"""What a run takes over from another, besides weights: the backbone, and with `--init-from` the method."""
+"""Settling a run's recipe: from the arguments, from an earlier run, and from measurements on the model."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
+import torch
+
 from gluetune.backbones.pretrained import Pretrained
+from gluetune.core.model import Model
+from gluetune.core.time_limit import TimeLimit
 from gluetune.errors import UsageError
 from gluetune.methods import compose, registry
+from gluetune.pipeline.job import Job
+from gluetune.pipeline.splits import TaskSplits
+from gluetune.privacy.accounts import Account, sample_rate
 from gluetune.recipes.arguments import TrainArguments
+from gluetune.recipes.recipe import Recipe
+from gluetune.recipes.resolve import traits
 from gluetune.runs.folder import RunFolder
 from gluetune.runs.record import Record
 from gluetune.tasks.task import Task
-from gluetune.training import saved
+from gluetune.training import default_models, defaults, measuring, saved
 from gluetune.training.build import pieces
+from gluetune.training.trainer import selection_steps
+
+
+def resolve_recipe(
+    job: Job, device: torch.device, pretrained: Pretrained | None = None
+) -> tuple[Recipe, Pretrained | None]:
+    """Return the run's recipe, and its pretrained model unless the method needs none.
+
+    A resumed run keeps all that was settled at its start, such as the precision and the step count. Only
+    the options that save memory may change. Give `pretrained` if the model has been chosen already.
+    """
+    args, (task, *extra_tasks) = job.args, job.tasks
+    if job.record.recipe:
+        changes = args.model_dump(include={"micro_batch_size", "recompute"}, exclude_unset=True)
+        return saved.recipe_of(job.folder, job.record).replace(**changes), saved.pretrained_of(
+            job.record, args
+        )
+    args = _with_implied_model(args)
+    if source := starting_run(args):
+        pretrained, args = _inherit(args, task, *source)
+        _, earlier = source
+        names = " and ".join(learned.task.name for learned in earlier.learned)
+        job.record.protocol.warm_starts = [
+            *earlier.protocol.warm_starts,
+            f"{earlier.recipe['method']} on {names}",
+        ]
+    elif pretrained is None:
+        # A private run may not look at its rows to tell their language.
+        pretrained = default_models.find_pretrained(args, task, () if args.epsilon else job.rows.examples)
+    sizes = job.clients.sizes() if job.clients else []
+    rows = len(job.rows) or sum(sizes)  # Real sites keep their rows.
+    return defaults.make_recipe(
+        args, task, rows, pretrained, device, extra_tasks=extra_tasks, clients=len(sizes)
+    ), pretrained
+
+
+def enrol_rows(job: Job, recipe: Recipe, pretrained: Pretrained | None, *, resumed: bool) -> Recipe:
+    """Enrol the federated clients, or open the privacy account and return the recipe with its noise set."""
+    ledger = job.splits[0].ledger
+    if job.clients:
+        job.enrolled = job.clients.enrol(recipe, pretrained, resumed=resumed)
+    elif recipe.privacy and ledger:
+        rate = sample_rate(recipe.batch_size, len(job.rows))
+        job.account = Account.calibrated(ledger, recipe.privacy, rate, recipe.steps)
+        ledger.check()
+        return recipe.replace(privacy=job.account.budget)
+    return recipe
+
+
+def measure_defaults(job: Job, model: Model, recipe: Recipe) -> Recipe:
+    """Return the recipe with the steps that fit in `--time-limit`, and a measured rate if it has none."""
+    if not recipe.steps:
+        return recipe
+    needs_rate = job.args.lr is None and not recipe.lr
+    if limit := job.time_limit:
+        reserved_steps = measuring.MEASURING_STEPS if needs_rate else 0
+        recipe = recipe.replace(steps=_steps_in_time(job, model, recipe, limit, reserved_steps))
+    return (
+        recipe.replace(lr=measuring.measure_rate(model, recipe, job.rows.examples)) if needs_rate else recipe
+    )
+
+
+def _steps_in_time(job: Job, model: Model, recipe: Recipe, limit: TimeLimit, reserved_steps: int) -> int:
+    """Return how many steps leave time for scoring and for `reserved_steps` more. Refuse a hopeless limit."""
+    tokens, examples = tokens_predicted(model, recipe, job.splits), job.rows.examples
+    if job.clients:
+        # Real sites keep their rows, so the scored ones stand in for them.
+        if sample := examples or job.splits[0].validation_rows:
+            measuring.require_time(limit, measuring.estimate_pace(model, recipe, sample), tokens, 0)
+        return recipe.steps  # The rounds stop when the time is up.
+    # One real step may take minutes, so a hopeless limit is refused on a cheap estimate first.
+    estimate = measuring.estimate_pace(model, recipe, examples)
+    measuring.require_time(limit, estimate, tokens, measuring.TIMED_STEPS + reserved_steps + 1)
+    pace = measuring.measure_pace(model, recipe, examples, limit.seconds)
+    measuring.require_time(limit, pace, tokens, reserved_steps + 1)
+    left = limit.seconds * measuring.PLANNED_SHARE - job.seconds - tokens * pace.seconds_per_token_predicted
+    return max(1, min(recipe.steps, int(left / pace.seconds_per_step) - reserved_steps))
+
+
+def tokens_predicted(model: Model, recipe: Recipe, tasks: Sequence[TaskSplits]) -> float:
+    """Return about how many tokens a run predicts on, to select a checkpoint and to compute its score."""
+    return sum(
+        measuring.mean_tokens(model.for_task(splits.task.name), split.examples) * len(split)
+        for splits in tasks
+        for split in (*splits.scored, *splits.selection * len(selection_steps(recipe)))
+    )
 
 
 def starting_run(args: TrainArguments) -> tuple[RunFolder, Record] | None:
+    """Return the finished run that `--init-from` names, if any."""
     if args.init_from is None:
         return None
     folder = RunFolder(Path(args.init_from))
     return folder, folder.read_single("--init-from")
 
 
-def with_fitting_model(args: TrainArguments) -> TrainArguments:
-    """Some methods imply the model: the teacher that it is cut from, or a network over word vectors."""
+def _with_implied_model(args: TrainArguments) -> TrainArguments:
+    """Fill in the model for a method that implies one: its teacher's, or a network over word vectors."""
     specs = compose.completed(registry.parse(args.method)) if args.method else []
     model = args.model or compose.implied_model(args)
     if earlier := starting_run(args):
-        _refuse_cut_start(*earlier)
+        _refuse_pruned_start(*earlier)
     for spec in specs:
         if spec.model == "teacher" and args.teacher:
             model = _backbone_of_teacher(args, spec.name)
-    return args.model_copy(update={"model": model})
+    return args.replace(model=model)
 
 
-def _refuse_cut_start(folder: RunFolder, record: Record) -> None:
-    """Its blocks would land on the first ones of the whole model, under the pretrained rest."""
-    if "layer-cut" in record.recipe["pieces"].get("part", {}):
+def _refuse_pruned_start(folder: RunFolder, record: Record) -> None:
+    """Refuse to continue a run that dropped layers, whose weights would land on the wrong ones."""
+    specs = registry.every_spec()
+    if "cut" in traits(
+        specs[name] for name in saved.recipe_of(folder, record).names("part") if name in specs
+    ):
         raise UsageError(
             "bad_warm_start",
             f"{folder.path} has fewer blocks than the model that it was cut from, so --init-from cannot "
@@ -43,6 +143,7 @@ def _refuse_cut_start(folder: RunFolder, record: Record) -> None:
 
 
 def _backbone_of_teacher(args: TrainArguments, method: str) -> str:
+    """Return the pretrained model that the teacher was trained from, which the student is cut from too."""
     teacher, folder = args.teacher[0], RunFolder(Path(args.teacher[0]))
     if folder.exists():
         record = folder.read_single(method)
@@ -55,14 +156,20 @@ def _backbone_of_teacher(args: TrainArguments, method: str) -> str:
     return teacher
 
 
-def inherit(
+def _inherit(
     args: TrainArguments, task: Task, folder: RunFolder, source: Record
 ) -> tuple[Pretrained | None, TrainArguments]:
-    """A warm start keeps its source's backbone and, unless told otherwise, its method and options."""
+    """Return the pretrained model of the run in `folder`, and `args` with that run's method and options.
+
+    The user's method and options win over the inherited ones.
+    """
     recipe = saved.recipe_of(folder, source)
     pretrained = saved.pretrained_of(source, args)
-    if recipe.model is None or registry.mentions(args.method, "tfidf"):
-        raise UsageError("bad_warm_start", "tfidf has no backbone to pass on or to start. Drop --init-from.")
+    if recipe.model is None or "own_backbone" in traits(registry.parse(args.method)):
+        method = args.method if recipe.model else recipe.method
+        raise UsageError(
+            "bad_warm_start", f"{method} has no backbone to pass on or to start. Drop --init-from."
+        )
     if args.model and _canonical(args.model) not in (recipe.model, pretrained and pretrained.id):
         raise UsageError(
             "bad_warm_start",
@@ -70,19 +177,21 @@ def inherit(
         )
     method = args.method or recipe.method
     shared = {spec.name for spec in compose.completed(registry.parse(method))} if args.method else None
-    if source.task.classes != task.classes or source.task.fields != task.fields:
-        recipe.pieces["readout"].pop("prompted", None)  # Its template and words were for another task.
-    options = {
-        # A model or a method may impose other defaults on the vectors, which the source may have overruled.
-        spec.name: own.model_dump(exclude_none=slot == "vectors", exclude_defaults=slot != "vectors")
-        for slot in ("vectors", "backbone", "readout", "part")
-        for spec, own in pieces(recipe, slot)
-        if shared is None or spec.name in shared or slot in ("vectors", "backbone")
-    }
-    options |= {name: options.get(name, {}) | own for name, own in args.options.items()}
-    inherited = {"method": method, "options": {name: own for name, own in options.items() if own}}
-    return pretrained, args.model_copy(
-        update=inherited | {"max_length": args.max_length or recipe.max_length, "model": recipe.model}
+    same_task = (source.task.classes, source.task.fields) == (task.classes, task.fields)
+    options = {}
+    for spec, stored in pieces(recipe, "vectors", "backbone", "readout", "part"):
+        is_kept = shared is None or spec.name in shared or spec.slot in ("vectors", "backbone")
+        if is_kept and (same_task or "task_wording" not in spec.has):
+            # A model or a method may impose other defaults on the vectors, which the source may have
+            # overruled.
+            is_vectors = spec.slot == "vectors"
+            options[spec.name] = stored.model_dump(exclude_none=is_vectors, exclude_defaults=not is_vectors)
+    options |= {name: options.get(name, {}) | given for name, given in args.options.items()}
+    return pretrained, args.replace(
+        method=method,
+        options={name: values for name, values in options.items() if values},
+        max_length=args.max_length or recipe.max_length,
+        model=recipe.model,
     )
 
 

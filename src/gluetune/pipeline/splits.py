@@ -1,4 +1,4 @@
-"""Which rows a run trains on, selects on and is scored on."""
+"""Splitting each task's rows into those that a run trains on, selects a checkpoint on, and is scored on."""
 
 import os
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from gluetune.data.tables.classes import fixed_by_options
 from gluetune.data.tables.options import TableOptions
 from gluetune.errors import UsageError
 from gluetune.messages import Notice, log, silenced
-from gluetune.methods import compose, registry
+from gluetune.methods import compose
 from gluetune.pipeline import privacy
 from gluetune.pipeline.leaks import leak_warnings, seen_by, upstream_models, without_learned_rows
 from gluetune.privacy.ledger import Ledger
@@ -32,6 +32,8 @@ _HOLDOUT_SHARE, _MOST_HOLDOUT_ROWS = 0.1, 1000
 
 @dataclass
 class TaskSplits:
+    """One task's rows, divided by what a run uses them for."""
+
     task: Task
     training: Split
     #: Cut from the training rows, to choose a checkpoint, class weights or thresholds.
@@ -42,14 +44,14 @@ class TaskSplits:
     notices: list[Notice]
     #: Where the rows came from, if they can be read again.
     address: str | None = None
-    #: That of the training rows, if they are private.
+    #: The privacy ledger of the training rows, if they are private.
     ledger: Ledger | None = None
     #: The scored splits as they were read, if leaked rows have since been left out of `scored`.
     scored_with_leaks: list[Split] | None = None
 
     @property
-    def splits(self) -> list[Split]:
-        """Every split as it was read."""
+    def as_read(self) -> list[Split]:
+        """Every split as it was read, training rows first, before any leaked rows were left out."""
         return [self.training, *filter(None, [self.holdout]), *(self.scored_with_leaks or self.scored)]
 
     @property
@@ -76,7 +78,10 @@ def split_tasks(
     takes_steps: bool,
     split_version: int = SPLIT_VERSION,
 ) -> list[TaskSplits]:
-    """Among several tasks, the options for tables apply to each table and to no benchmark."""
+    """Read and split each task, and leave leaked rows out of its score.
+
+    Among several tasks, the options for tables apply to each table and to no benchmark.
+    """
     several = len(sources) > 1
     if several and isinstance(args.validation, str):
         raise UsageError(
@@ -84,13 +89,13 @@ def split_tasks(
         )
     tasks: list[TaskSplits] = []
     for source in sources:
-        own_table: TableOptions = (
+        options: TableOptions = (
             {} if several and isinstance(source, str) and find_benchmark(source) else table
         )
-        dividing = _divide_privately if args.epsilon else divide
-        rows = dividing(source, args, own_table, takes_steps=takes_steps, split_version=split_version)
+        split = _split_privately if args.epsilon else split_task
+        rows = split(source, args, options, takes_steps=takes_steps, split_version=split_version)
         headline_metrics(rows.task, args.metric)
-        if slug(rows.task.name) in (slug(own.task.name) for own in tasks):
+        if slug(rows.task.name) in (slug(other.task.name) for other in tasks):
             raise UsageError(
                 "same_task", f"Two of the tasks are called {rows.task.name}. Rename or drop one."
             )
@@ -139,7 +144,7 @@ def with_label_range(task: Task, args: TrainArguments) -> Task:
 
 
 def _check_labels_are_in_range(training: Split, args: TrainArguments) -> None:
-    """A few outliers may lie outside the range. If most labels do, it is on another scale than they are."""
+    """Refuse a `--label-range` that most labels lie outside, since it must be in another unit."""
     if args.label_range is None:
         return
     low, high = args.label_range
@@ -152,26 +157,26 @@ def _check_labels_are_in_range(training: Split, args: TrainArguments) -> None:
 
 
 def _with_prefix(task: Task) -> Task:
-    """T5 has one output layer for all tasks, so only a prefix tells it which table a text is from."""
+    """Put a table's name before its texts, which is how T5 tells the tasks of a multi-task run apart."""
     if not task.columns or (prompt := task.prompts.get("seq2seq")) is None:
         return task
     named = replace(prompt, template=f"{literal(task.name)} {prompt.template}")
     return replace(task, prompts={**task.prompts, "seq2seq": named})
 
 
-def joined(tasks: Sequence[TaskSplits]) -> Split:
-    """All the training rows. Among several tasks, each row says which it is from."""
+def training_rows(tasks: Sequence[TaskSplits]) -> Split:
+    """Return the training rows of all the tasks as one split. Among several tasks, each row names its own."""
     if len(tasks) == 1:
         return tasks[0].training
     examples = [
-        replace(row, id=f"{own.task.name} {row.id}", task=own.task.name)
-        for own in tasks
-        for row in own.training.examples
+        replace(row, id=f"{rows.task.name} {row.id}", task=rows.task.name)
+        for rows in tasks
+        for row in rows.training.examples
     ]
-    return Split("train", examples, sum(own.training.full_size for own in tasks))
+    return Split("train", examples, sum(rows.training.full_size for rows in tasks))
 
 
-def divide(
+def split_task(
     source: Any,
     args: TrainArguments,
     table: TableOptions,
@@ -179,11 +184,14 @@ def divide(
     takes_steps: bool,
     split_version: int = SPLIT_VERSION,
 ) -> TaskSplits:
-    """The automatic choice and the methods that take no steps hold out rows for themselves."""
+    """Read one task, and split it into training, held-out, selection and scored rows.
+
+    No holdout is cut for the automatic choice or for a method that takes no steps, which cut their own.
+    """
     try:
         dataset = open_dataset(source, data_dir=args.data_dir, keep=args.columns, **table)
     except UsageError as error:
-        needs_no_labels = registry.mentions(args.method, "zero-shot") and table.get("classes")
+        needs_no_labels = not compose.reads_training_rows(args) and table.get("classes")
         if not (error.code == "missing_label" and needs_no_labels):
             raise
         return _unlabelled(open_dataset(source, labels=False, **table))
@@ -197,7 +205,9 @@ def divide(
             "bad_option", f"--select-on {args.select_on} needs validation rows. Give --validation."
         )
     if task.columns and args.columns:  # They are for training, and predictions would keep their text.
-        scored = [replace(own, examples=[replace(row, tags=None) for row in own.examples]) for own in scored]
+        scored = [
+            replace(split, examples=[replace(row, tags=None) for row in split.examples]) for split in scored
+        ]
     holdout = None
     wanted = args.select_on == "holdout" or (task.has_decisions_to_fit(args.metric) and not args.epsilon)
     if wanted and takes_steps and not args.automatic:
@@ -230,23 +240,27 @@ def divide(
     return rows
 
 
-def _divide_privately(
+def _split_privately(
     source: Any, args: TrainArguments, table: TableOptions, *, takes_steps: bool, split_version: int
 ) -> TaskSplits:
-    """Keeps nothing that the training rows themselves revealed: no notice, range, numbering or path."""
+    """Split a task, keeping nothing that reading the private rows revealed, such as the labels' range."""
     table = fixed_by_options(table)
     with silenced():  # What a reader says of a table, such as the labels that it found, comes from the rows.
-        rows = divide(source, args, table, takes_steps=takes_steps, split_version=split_version)
+        rows = split_task(source, args, table, takes_steps=takes_steps, split_version=split_version)
+    rows.notices = []
     if not rows.task.columns:
-        return replace(rows, notices=[])
+        return rows
     if split_version > 1:
         privacy.check_label_range(rows.task, args)
     reading = rows.task.reading and replace(rows.task.reading, numbering={})
     task = replace(rows.task, bounds=args.label_range, reading=reading)
-    return replace(rows, task=task, notices=[], address=None)
+    return replace(rows, task=task)
 
 
 def _address(source: Any) -> str | None:
+    """Return a name or path from which the rows can be read again, or None if they came from memory or a
+    pipe.
+    """
     if not isinstance(source, str | os.PathLike) or source == "-":
         return None
     packaged = isinstance(source, str) and (source in EXAMPLES or find_benchmark(source))
@@ -254,11 +268,12 @@ def _address(source: Any) -> str | None:
 
 
 def _unlabelled(dataset: Dataset) -> TaskSplits:
-    """Class names are all that `zero-shot` needs, so its table may have no labels."""
+    """Return a table with no labels as training rows, since a zero-shot method needs only class names."""
     return TaskSplits(dataset.task, replace(dataset.splits()[0], name="train"), None, [], [], dataset.notices)
 
 
 def _training_name(dataset: Dataset, args: TrainArguments) -> str:
+    """Return the name of the split to train on. Refuse one that is also scored."""
     if args.train_split in (*dataset.scored, *["test"] * (not dataset.task.columns)):
         raise UsageError(
             "bad_option", f"--train-split {args.train_split} names the scored rows. Choose another."
@@ -277,6 +292,7 @@ def _training_name(dataset: Dataset, args: TrainArguments) -> str:
 def _training_and_scored(
     dataset: Dataset, args: TrainArguments, table: TableOptions, split_version: int
 ) -> tuple[Split, list[Split]]:
+    """Return the training and scored splits: `--validation`, else the task's own, else held-out rows."""
     task, name = dataset.task, _training_name(dataset, args)
     dataset.split(name)  # One split, where `labelled_splits` would take a family of them.
     (training,) = dataset.labelled_splits(name)
@@ -285,14 +301,14 @@ def _training_and_scored(
             "one_class", f"Every row of {task.name} has the same label, so there is nothing to learn."
         )
     # Rows of the user's choosing must never pass for a benchmark's official split.
-    own_name = "validation" if task.columns else "unofficial"
+    held_name = "validation" if task.columns else "unofficial"
     if isinstance(args.validation, str):
         given = open_dataset(args.validation, data_dir=args.data_dir, like=task, **table)
         if given.task != task:
             raise UsageError("bad_option", f"--validation {args.validation} is another task. Give a file.")
         splits = given.labelled_splits()
         dataset.notices += given.notices
-        return training, [replace(split, name=own_name) for split in splits] if len(splits) == 1 else splits
+        return training, [replace(split, name=held_name) for split in splits] if len(splits) == 1 else splits
     if args.validation is None and dataset.scored != (name,):
         return training, dataset.labelled_splits()
     if args.validation == 0 or (args.validation is None and (args.automatic or args.epsilon)):
@@ -302,7 +318,7 @@ def _training_and_scored(
     seed = args.data_seed
     if not task.columns or split_version == 1:
         training, held = sampling.hold_out(
-            task, training, share, seed, name=own_name, at_most=at_most, join_near_copies=False
+            task, training, share, seed, name=held_name, at_most=at_most, join_near_copies=False
         )
     elif args.epsilon:
         training, held = sampling.hold_out_privately(task, training, share, seed)

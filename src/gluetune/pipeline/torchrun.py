@@ -1,42 +1,46 @@
-"""`train` in one of the processes that `torchrun` started."""
+"""A `train` call in one of the processes that torchrun started."""
 
 import json
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from gluetune.api.run import Run
 from gluetune.core import devices, distributed
 from gluetune.errors import UsageError
 from gluetune.messages import log
 from gluetune.methods import compose
-from gluetune.pipeline.splits import TaskSplits, joined
+from gluetune.pipeline.job import Job
+from gluetune.pipeline.splits import TaskSplits, training_rows
 from gluetune.recipes.arguments import TrainArguments
 from gluetune.runs.folder import RunFolder
 from gluetune.runs.record import Record
-from gluetune.training.data_parallel import follow, own_device
+from gluetune.training.data_parallel import local_device, run_worker
 
 
-def train_together(args: TrainArguments, tasks: Sequence[TaskSplits], lead: Callable[[], Run]) -> Run:
-    """The first process calls `lead`, and alone writes the folder. Every process returns the same run."""
-    alone = {
+def train_data_parallel(
+    args: TrainArguments, tasks: Sequence[TaskSplits], train: Callable[[TrainArguments], Job]
+) -> Job:
+    """Call `train` on rank 0, and share its steps on the other ranks. Every rank returns the same run."""
+    options = {
         "The automatic choice": args.automatic,
         "--epsilon": args.epsilon,
         "--simulate-clients": args.simulate_clients,
-    } | {spec.name: spec.rows for spec in compose.completed(compose.requested(args, tasks=len(tasks)))}
-    for what in filter(alone.get, alone):
-        raise UsageError("bad_combination", f"{what} runs in one process. Start it without torchrun.")
-    args.device = own_device(args.device)
+    }
+    specs = compose.completed(compose.requested(args, tasks=len(tasks)))
+    single = [name for name, used in options.items() if used] + [spec.name for spec in specs if spec.rows]
+    if single:
+        raise UsageError("bad_combination", f"{single[0]} runs in one process. Start it without torchrun.")
+    args = args.replace(device=local_device(args.device))
     with distributed.process_group():
         if os.environ["RANK"] == "0":
             log.info("%s processes share each step's rows.", os.environ["WORLD_SIZE"])
-            run = lead()
-            distributed.broadcast()
-            record = RunFolder(run.path).read().model_dump(mode="json")
-            distributed.broadcast(json.dumps([run.run, run.resumed_from_step, record]).encode())
-            return run
-        follow(joined(tasks).examples, args, devices.find_device(args.device))
-        path, resumed, record = json.loads(distributed.broadcast())
-        return Run.opened(
-            RunFolder(Path(path)), Record.model_validate(record), args, resumed_from_step=resumed
+            job = train(args)
+            distributed.broadcast()  # An empty message tells the workers that there are no more steps.
+            outcome = [str(job.folder.path), job.resumed_from_step, job.record.model_dump(mode="json")]
+            distributed.broadcast(json.dumps(outcome).encode())
+            return job
+        run_worker(training_rows(tasks).examples, args, devices.find_device(args.device))
+        path, step, record = json.loads(distributed.broadcast())
+        return Job(
+            args, tasks, RunFolder(Path(path)), Record.model_validate(record), 0.0, resumed_from_step=step
         )

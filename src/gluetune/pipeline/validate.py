@@ -1,4 +1,4 @@
-"""What is wrong with a request whatever its rows and its model are."""
+"""Checks on the arguments of `train` that need no model."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,13 +18,10 @@ from gluetune.runs.folder import RunFolder
 
 def validate_arguments(
     args: TrainArguments, sources: Sequence[Any], table: TableOptions, *, federated: bool = False
-) -> bool:
-    """Also settles the spelling of `args.method`. Returns whether the method takes steps."""
+) -> TrainArguments:
+    """Refuse options that contradict each other, and return `args` with its method in a standard spelling."""
     registry.load_plugins(args.plugin)
-    if args.teacher and not args.method:
-        args.method = "distill"
-    if args.automatic and (len(sources) > 1 or federated):
-        args.method = "lora" if federated else "full"
+    args = args.replace(method=_default_method(args, tasks=len(sources), federated=federated))
     named = registry.parse(args.method)
     privacy.validate_arguments(args, named, sources[0], table)
     specs = compose.completed(compose.requested(args, tasks=len(sources), federated=federated))
@@ -32,22 +29,35 @@ def validate_arguments(
         raise UsageError(
             "unused_option", f"{args.method} has no use for --teacher. Add +distill, or drop it."
         )
-    takes_steps = compose.step_of(specs).steps != 0
-    args.method = compose.spelled(named) or None
-    if not takes_steps:
+    args = args.replace(method=compose.spelled(named) or None)
+    if not takes_steps(args):
         _refuse_step_options(args)
     if args.automatic and args.select_on not in ("none", "holdout"):
         raise UsageError("bad_option", "The automatic choice selects on held-out rows. Drop --select-on.")
     compose.check_options(args.options)
-    return takes_steps
+    return args
+
+
+def takes_steps(args: TrainArguments) -> bool:
+    """Return whether the method takes optimiser steps, as a solved head or a zero-shot prompt does not."""
+    return compose.step_of(compose.completed(compose.requested(args))).steps != 0
+
+
+def _default_method(args: TrainArguments, *, tasks: int, federated: bool) -> str | None:
+    """Return the user's method, or the one that other options imply. None leaves it to a later default."""
+    if args.teacher and not args.method:
+        return "distill"
+    if args.automatic and (tasks > 1 or federated):  # The automatic choice handles one local task.
+        return "lora" if federated else "full"
+    return args.method
 
 
 def _refuse_step_options(args: TrainArguments) -> None:
     given = args.model_dump(
         include={"epochs", "steps", "rounds", "time_limit", "lr", "select_on"}, exclude_defaults=True
     )
-    if idle := [flag(name) for name, value in given.items() if value]:
-        raise UsageError("bad_option", f"{args.method} takes no steps, so leave out {' and '.join(idle)}.")
+    if unused := [flag(name) for name, value in given.items() if value]:
+        raise UsageError("bad_option", f"{args.method} takes no steps, so leave out {' and '.join(unused)}.")
 
 
 def check_no_class_is_dropped(args: TrainArguments, tasks: Sequence[TaskSplits], *, declared: bool) -> None:

@@ -7,14 +7,14 @@ from uuid import uuid4
 from gluetune.errors import UsageError
 from gluetune.privacy import accountant
 from gluetune.privacy.accountant import Event
-from gluetune.privacy.ledger import Holder, Ledger
+from gluetune.privacy.ledger import Ledger, Shard
 from gluetune.recipes.recipe import Budget
 from gluetune.runs.record import Privacy
 
 _USUAL_DELTA = 1e-5
 
 
-def settle_delta(asked: float | None, rows: int) -> float:
+def choose_delta(asked: float | None, rows: int) -> float:
     """Return the δ of a run on `rows` training rows, and refuse a `--delta` that is not below 1 / `rows`.
 
     The default is 1e-5, or a lower power of ten where that would be too high.
@@ -44,17 +44,17 @@ class Account:
     budget: Budget
     #: The rate that is accounted for. It is never lower than the rate at which rows are really drawn.
     sample_rate: float
-    holder: Holder = field(default_factory=Holder)
+    shard: Shard = field(default_factory=Shard)
     #: Identifies this process's steps. Steps that are repeated after a crash are charged again.
     attempt: str = field(default_factory=lambda: uuid4().hex)
 
     @classmethod
     def calibrated(
-        cls, ledger: Ledger, budget: Budget, rate: float, steps: int, holder: Holder | None = None
+        cls, ledger: Ledger, budget: Budget, rate: float, steps: int, shard: Shard | None = None
     ) -> Self:
         """Open an account with enough noise for `steps` at the sampling `rate`, unless `budget` sets it."""
         noise = budget.noise_multiplier or accountant.calibrate(budget.epsilon, budget.delta, rate, steps)
-        return cls(ledger, budget.model_copy(update={"noise_multiplier": noise}), rate, holder or Holder())
+        return cls(ledger, budget.model_copy(update={"noise_multiplier": noise}), rate, shard or Shard())
 
     def event(self, steps: int) -> Event:
         """Describe `steps` of this account for the accountant."""
@@ -63,7 +63,7 @@ class Account:
 
     def charge(self, steps: int = 1) -> None:
         """Record in the ledger that `steps` more steps were taken."""
-        self.ledger.charge(self.attempt, self.holder, self.event(steps))
+        self.ledger.charge(self.attempt, self.shard, self.event(steps))
 
     def spent(self, steps: int) -> accountant.Spent:
         """Return the ε of `steps` of this account, without any other run's."""

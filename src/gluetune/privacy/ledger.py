@@ -46,11 +46,11 @@ _LOCK_SECONDS = 60
 History = tuple[Event, ...]
 
 
-class Holder(NamedTuple):
+class Shard(NamedTuple):
     """The rows that a step could read: by default all of a data set, or else one client's shard of it."""
 
     #: Identifies one way of partitioning the rows among clients.
-    division: str = ""
+    partition: str = ""
     client: str = ""
 
 
@@ -76,13 +76,13 @@ class Ledger:
         self.charges()
         self._related()
 
-    def charge(self, attempt: str, holder: Holder, event: Event) -> None:
+    def charge(self, attempt: str, shard: Shard, event: Event) -> None:
         """Add `event`'s steps to those of this attempt and shard. They are on disk when this returns."""
         with self._opened() as database:
             database.execute(
                 "INSERT INTO charges VALUES (?, ?, ?, ?, ?, ?) "
                 "ON CONFLICT DO UPDATE SET steps = steps + excluded.steps",
-                (attempt, *holder, *event),
+                (attempt, *shard, *event),
             )
 
     def register_run(self, key: str) -> None:
@@ -95,11 +95,11 @@ class Ledger:
         with self._opened() as database:
             return database.execute("SELECT 1 FROM runs WHERE key = ?", (key,)).fetchone() is not None
 
-    def charges(self) -> list[tuple[str, Holder, Event]]:
+    def charges(self) -> list[tuple[str, Shard, Event]]:
         """Return every charge, oldest first, as its attempt's id, the rows that it read, and its steps."""
         with self._opened() as database:
             rows = database.execute("SELECT * FROM charges ORDER BY rowid").fetchall()
-        return [(row[0], Holder(*row[1:3]), Event(*row[3:])) for row in rows]
+        return [(row[0], Shard(*row[1:3]), Event(*row[3:])) for row in rows]
 
     def neighbours(self) -> list["Ledger"]:
         """Return the other ledgers of this machine."""
@@ -183,8 +183,8 @@ def _composed(ledgers: Sequence[Ledger], delta: float, planned: Sequence[Event])
     """
     partitions: dict[str, dict[str, list[Event]]] = defaultdict(lambda: defaultdict(list))
     partitions[""][""] += planned
-    for _, holder, event in chain.from_iterable(ledger.charges() for ledger in ledgers):
-        partitions[holder.division][holder.client].append(event)
+    for _, shard, event in chain.from_iterable(ledger.charges() for ledger in ledgers):
+        partitions[shard.partition][shard.client].append(event)
     candidates = [_most_exposed(map(_merged, clients.values())) for clients in partitions.values()]
     if math.prod(map(len, candidates)) <= _MOST_EXACT_TOTALS:
         combined = (_merged(chain(*histories)) for histories in product(*candidates))

@@ -37,7 +37,7 @@ class TransformerReadout(TaskReadout):
         """Set up tokenisation within `max_length`. The keywords are passed to `SequenceBuilder`."""
         super().__init__(task)
         self._pretrained = pretrained
-        self._lines = SequenceBuilder(
+        self._builder = SequenceBuilder(
             pretrained.tokenizer, max_length, task.cuttable, open_ended=open_ended, separator=separator
         )
 
@@ -45,7 +45,7 @@ class TransformerReadout(TaskReadout):
         return self._pretrained.load(self.top)
 
     def leave_room(self, tokens: int, option: str) -> None:
-        self._lines.reserve(tokens, option)
+        self._builder.reserve(tokens, option)
 
 
 def picked_scores(values: Tensor, batch: Batch, answers: int) -> Tensor:

@@ -46,7 +46,7 @@ class Entailment(TransformerReadout):
     def _hypothesis(self, options: EntailmentOptions, word: str) -> list[templates.Piece]:
         """Return the hypothesis about one class, as template text that is never truncated."""
         pieces = templates.render(options.hypothesis, Example("", {}), word)
-        marked = self._lines.with_special_tokens(pieces) if options.special_tokens else pieces
+        marked = self._builder.with_special_tokens(pieces) if options.special_tokens else pieces
         joined: list[templates.Piece] = []
         for is_text, run in groupby(marked, lambda piece: piece.token is None):
             alike = list(run)
@@ -59,7 +59,7 @@ class Entailment(TransformerReadout):
     def encode(self, examples: Sequence[Example]) -> list[Encoded]:
         premises = (templates.render(" ".join(self.task.inputs), example) for example in examples)
         pairs = [[premise, hypothesis] for premise in premises for hypothesis in self._hypotheses]
-        made, classes = iter(self._lines.make(pairs)), len(self._hypotheses)
+        made, classes = iter(self._builder.make(pairs)), len(self._hypotheses)
         picks = [Pick(i, i, column, sign) for i in range(classes) for column, sign in self._signs.items()]
         encoded = []
         for example in examples:

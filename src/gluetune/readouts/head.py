@@ -55,7 +55,7 @@ class Head(TransformerReadout, LinearReadout):
                 parameter.requires_grad_(self.options.trains == "all")
         self.layer.requires_grad_(self.options.trains != "none")
 
-    def keep_stock_layer(self, backbone: Any) -> None:
+    def keep_pretrained_layer(self, backbone: Any) -> None:
         """Use the checkpoint's final layer as it is, to answer exactly as the checkpoint does."""
         self.layer = backbone.last_layer
         if self.task.kind == "number":
@@ -98,7 +98,7 @@ class Head(TransformerReadout, LinearReadout):
             for example, row_choices in zip(examples, choices, strict=True)
             for choice in row_choices
         ]
-        made = iter(self._lines.make(texts, windows=self.options.chunks))
+        made = iter(self._builder.make(texts, windows=self.options.chunks))
         encoded = []
         for example, row_choices in zip(examples, choices, strict=True):
             source: list[TokenSequence] = []
@@ -111,9 +111,9 @@ class Head(TransformerReadout, LinearReadout):
             encoded.append(Encoded(example, source, picks=picks, cut=any_cut))
         return encoded
 
-    def line_of(self, segments: Sequence[Sequence[int]]) -> TokenSequence:
+    def sequence_of(self, segments: Sequence[Sequence[int]]) -> TokenSequence:
         """Return the input sequence for one or two segments that were tokenised elsewhere."""
-        return self._lines.truncate(segments)
+        return self._builder.truncate(segments)
 
     def forward(self, outputs: Tensor, batch: Batch) -> Tensor:
         scores = self.layer(outputs)

@@ -59,7 +59,7 @@ class LanguageModel(TransformerReadout):
             backbone.weights()[name].requires_grad_(True)
 
     def encode(self, examples: Sequence[Example]) -> list[Encoded]:
-        made = self._lines.make([[[Piece(example.fields["text"].strip(), "text")]] for example in examples])
+        made = self._builder.make([[[Piece(example.fields["text"].strip(), "text")]] for example in examples])
         encoded = []
         for example, ((text,), cut) in zip(examples, made, strict=True):
             rng = np.random.default_rng(derive(example.id, (example.tags or {}).get(DRAW)))
@@ -86,7 +86,7 @@ class MaskedLM(LanguageModel):
     top = "masked"
 
     def _corrupt(self, text: TokenSequence, rng: np.random.Generator) -> Corrupted:
-        tokenizer, words, ids = self._lines.tokenizer, self._text_positions(text), list(text.ids)
+        tokenizer, words, ids = self._builder.tokenizer, self._text_positions(text), list(text.ids)
         masked = sorted(rng.choice(words, _num_corrupted(len(words)), replace=False).tolist())
         for at, chance in zip(masked, rng.random(len(masked)), strict=True):
             if chance < _MASKED:
@@ -102,7 +102,7 @@ class CausalLM(LanguageModel):
     top = "causal"
 
     def _corrupt(self, text: TokenSequence, rng: np.random.Generator) -> Corrupted:
-        ids = text.ids if len(text.ids) > 1 else [*text.ids, self._lines.tokenizer.eos_token_id or 0]
+        ids = text.ids if len(text.ids) > 1 else [*text.ids, self._builder.tokenizer.eos_token_id or 0]
         return TokenSequence(ids[:-1], read=range(len(ids) - 1)), [], ids[1:]
 
 

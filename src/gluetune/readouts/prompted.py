@@ -60,7 +60,7 @@ class Prompted(TransformerReadout):
     def encode(self, examples: Sequence[Example]) -> list[Encoded]:
         candidates = [self._fixed or self._choices(example) for example in examples]
         texts = [[self._rendered(example)] for example in examples]
-        made = self._lines.make(texts, spare=[self._room_for(answers) for answers in candidates])
+        made = self._builder.make(texts, spare=[self._room_for(answers) for answers in candidates])
         rows = [
             self._encode(example, source[0], answers)._replace(cut=cut)
             for example, (source, cut), answers in zip(examples, made, candidates, strict=True)
@@ -71,7 +71,7 @@ class Prompted(TransformerReadout):
         return self._marked(templates.render(self.prompt.template, example))
 
     def _marked(self, pieces: list[Piece]) -> list[Piece]:
-        return self._lines.with_special_tokens(pieces) if self.has_special_tokens else pieces
+        return self._builder.with_special_tokens(pieces) if self.has_special_tokens else pieces
 
     def tokenise_demonstrations(self, examples: Sequence[Example], separator: str) -> list[list[int]]:
         """Return the token ids of each example's prompt with its correct answer, and then `separator`."""
@@ -91,14 +91,14 @@ class Prompted(TransformerReadout):
                 before.pop()
             before[-1:] = [piece._replace(text=piece.text.rstrip(" ")) for piece in before[-1:]]
             texts.append([*before, Piece(answer, "answer"), *after, *self._marked([Piece(separator)])])
-        return self._lines.tokenise_in_context(texts)
+        return self._builder.tokenise_in_context(texts)
 
     def _with_demonstrations(self, rows: Sequence[Encoded], shown: Sequence[list[int]]) -> list[Encoded]:
         """Put as many demonstrations as fit before each row.
 
         Whole demonstrations are dropped from the left, so that rows of similar length share a KV cache.
         """
-        opening = self._lines.opening
+        opening = self._builder.opening
         uses_kv_cache = self.top == "causal" and self._pretrained.family.packed
         sizes = [0, *accumulate(map(len, reversed(shown)))]
 
@@ -115,7 +115,7 @@ class Prompted(TransformerReadout):
         result = []
         for row in rows:
             longest = max(len(sequence.ids) for sequence in row.source)
-            count = bisect(sizes, self._lines.max_length - longest) - 1
+            count = bisect(sizes, self._builder.max_length - longest) - 1
             source = [prefixed(count, sequence) for sequence in row.source] if count else row.source
             result.append(row._replace(source=source, cut=row.cut or count < len(shown)))
         return result
@@ -142,7 +142,7 @@ class Prompted(TransformerReadout):
                 raise _bad_word(word, "cannot be told from the other answers by this model's tokeniser")
 
     def _tokenise_answers(self, answers: Sequence[str]) -> Candidates:
-        return self._lines.continuations(answers)
+        return self._builder.continuations(answers)
 
     def _room_for(self, candidates: Candidates) -> int:
         """Return how many tokens to keep free after the prompt for the longest candidate."""
@@ -165,7 +165,7 @@ class Cloze(Prompted):
                 raise _bad_word(word, f"is {len(tokens)} tokens, and a masked language model fills in one")
 
     def _encode(self, example: Example, prompt: TokenSequence, candidates: Candidates) -> Encoded:
-        blank = prompt.ids.index(self._lines.tokenizer.mask_token_id)
+        blank = prompt.ids.index(self._builder.tokenizer.mask_token_id)
         picks = [Pick(answer, 0, token) for answer, (token,) in enumerate(candidates)]
         return Encoded(example, [prompt._replace(read=[blank])], picks=picks)
 
@@ -200,7 +200,7 @@ class TextToText(Prompted):
     top = "seq2seq"
 
     def _tokenise_answers(self, answers: Sequence[str]) -> Candidates:
-        return [list(self._lines.add_special_tokens([ids]).ids) for ids in self._lines.tokenise(answers)]
+        return [list(self._builder.add_special_tokens([ids]).ids) for ids in self._builder.tokenise(answers)]
 
     def _encode(self, example: Example, prompt: TokenSequence, candidates: Candidates) -> Encoded:
         start = self._pretrained.config.decoder_start_token_id

@@ -35,7 +35,7 @@ class _Layout(NamedTuple):
 class Tokenised(NamedTuple):
     """The sequence of one text, or its windows if it is long, and whether any of the text was lost."""
 
-    lines: list[TokenSequence]
+    sequences: list[TokenSequence]
     cut: bool
 
 

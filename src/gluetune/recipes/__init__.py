@@ -1,1 +1,1 @@
-"""How pieces are declared and combined into a recipe. Nothing here imports torch."""
+"""How options and methods are declared, and combined into a recipe. Nothing here imports torch."""

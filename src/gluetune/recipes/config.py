@@ -1,4 +1,4 @@
-"""Joining flags, `--set` and a `--config` file into one set of options."""
+"""Merging flags, `--set` and a `--config` file into one set of options."""
 
 import tomllib
 from collections.abc import Mapping
@@ -9,12 +9,15 @@ from gluetune.data.tables.options import flag
 from gluetune.errors import UsageError
 from gluetune.recipes.arguments import PathLike
 
-#: The ways to give a run's length, of which one holds.
+#: The options that set how long a run is. Only one of them may be given.
 LENGTHS = ("epochs", "steps", "rounds", "time_limit")
 
 
 def with_config(given: Mapping[str, Any], config: PathLike | None) -> dict[str, Any]:
-    """Flags beat `--set`, which beats `--config`."""
+    """Return the `given` options on top of those in the `config` file.
+
+    An option that is None is not given.
+    """
     flags = {key: value for key, value in given.items() if value is not None}
     lengths = [flag(key) for key in LENGTHS if key in flags]
     stored = _read_config(Path(config)) if config else {}
@@ -31,7 +34,7 @@ def with_config(given: Mapping[str, Any], config: PathLike | None) -> dict[str, 
 
 
 def _read_config(path: Path) -> dict[str, Any]:
-    """Options of `train` at the top, and one table per piece."""
+    """Read a TOML file that has options of `train` at the top, and one table for each method."""
     try:
         content = tomllib.loads(path.read_text("utf-8-sig"))
     except (OSError, ValueError) as error:
@@ -51,7 +54,7 @@ def _read_config(path: Path) -> dict[str, Any]:
 
 
 def _by_piece(options: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    """Accepts both `{"lora.rank": 4}` and `{"lora": {"rank": 4}}`."""
+    """Group options by method, as `{"lora": {"rank": 4}}`. They may also be given as `{"lora.rank": 4}`."""
     pieces: dict[str, dict[str, Any]] = {}
     for name, value in options.items():
         piece, dot, key = name.partition(".")
@@ -59,7 +62,7 @@ def _by_piece(options: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
             raise UsageError(
                 "bad_option", f"--set {name} names no piece. Write PIECE.KEY=VALUE, as in lora.rank=4."
             )
-        for own_key, own_value in ({key: value} if dot else value).items():
-            plain = str(own_value) if isinstance(own_value, Path) else own_value
-            pieces.setdefault(piece.lower(), {})[own_key.replace("-", "_")] = plain
+        for option, setting in ({key: value} if dot else value).items():
+            plain = str(setting) if isinstance(setting, Path) else setting
+            pieces.setdefault(piece.lower(), {})[option.replace("-", "_")] = plain
     return pieces

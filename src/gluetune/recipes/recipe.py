@@ -1,35 +1,38 @@
-"""A run's settings with every default and measurement filled in."""
+"""The recipe of a run: its settings, with every default and measurement filled in."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict
 
+from gluetune.recipes.options import SelectOn
 from gluetune.recipes.spec import Slot
-
-SelectOn = Literal["none", "holdout", "half", "validation"]
 
 
 class Budget(BaseModel):
-    """What a run may spend of each training row's privacy."""
+    """The (ε, δ) differential privacy that a run must give each training row."""
 
     epsilon: float
     delta: float
-    #: The noise that keeps to it. Each client of a federation has its own, so there it is None.
+    #: The noise that meets the budget. It is None in a federation, where each client has its own.
     noise_multiplier: float | None = None
 
 
 class Recipe(BaseModel):
-    #: None for a method that stands on no pretrained model.
+    """Everything needed to build and train one model again. It is stored in `run.json`, and is immutable."""
+
+    model_config = ConfigDict(frozen=True)
+
+    #: This is None for a method that uses no pretrained model.
     model: str | None
-    #: The pieces that were asked for, as `lora+smart`.
+    #: The method as the user asked for it, such as `lora+smart`.
     method: str
-    #: By slot, every piece in use with all its options. Those that came by default are here too.
+    #: The options of every piece in use, by slot and then by name. Default pieces are here too.
     pieces: dict[Slot, dict[str, dict[str, Any]]]
     seed: int = 0
     data_seed: int = 0
     steps: int = 0
     steps_per_epoch: int = 1
-    #: The steps of a round.
+    #: The steps of one federated round.
     local_steps: int = 1
     lr: float = 0.0
     batch_size: int = 32
@@ -41,3 +44,28 @@ class Recipe(BaseModel):
     privacy: Budget | None = None
     metric: str | None = None
     plugins: list[str] = []
+
+    def names(self, *slots: Slot) -> list[str]:
+        """Return the names of the pieces in `slots`, or in every slot if none is given."""
+        return [name for slot in slots or self.pieces for name in self.pieces.get(slot, {})]
+
+    def only(self, slot: Slot) -> str:
+        """Return the name of the piece in a slot that holds exactly one, such as the readout or the step."""
+        (name,) = self.pieces[slot]
+        return name
+
+    def options_of(self, name: str) -> dict[str, Any]:
+        """Return a copy of one piece's options. It is empty if the run does not use that piece."""
+        return next((dict(in_slot[name]) for in_slot in self.pieces.values() if name in in_slot), {})
+
+    def replace(self, **changes: Any) -> Self:
+        """Return a copy with some settings changed."""
+        return self.model_copy(update=changes)
+
+    def with_options(self, name: str, options: dict[str, Any]) -> Self:
+        """Return a copy in which the piece called `name` has these options."""
+        pieces = {
+            slot: in_slot | {name: options} if name in in_slot else in_slot
+            for slot, in_slot in self.pieces.items()
+        }
+        return self.replace(pieces=pieces)

@@ -49,6 +49,7 @@ TRAITS = {
     "cut": "a student that is cut from its teacher",
     "quantised": "quantised layers",
     "pretrained_answers": "a readout that answers without training (prompted or entailment)",
+    "task_wording": "options that word one task, which a run on another task does not inherit",
     "linear_head": "a readout that ends in a linear layer",
     "head": "the head readout",
     "solves": "a part that solves for the head",

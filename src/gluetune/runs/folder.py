@@ -93,13 +93,13 @@ class RunFolder:
         """Return the folders of an ensemble's members, each set to its task. Other runs have none."""
         record = self.read()
         count = record.protocol.members if record.command == "ensemble" else None
-        return [self.member(number).facing(record.task.name) for number in range(1, 1 + (count or 0))]
+        return [self.member(number).for_task(record.task.name) for number in range(1, 1 + (count or 0))]
 
     def by_task(self) -> list["RunFolder"]:
         """Return one view of the run for each task that it learned. Each reads like a single-task run."""
         return [self, *(RunFolder(self.path, extra.task.name) for extra in self.read().further_tasks)]
 
-    def facing(self, task: str | None) -> "RunFolder":
+    def for_task(self, task: str | None) -> "RunFolder":
         """Return the view of the run for the task that a user named, or this folder if `task` is None.
 
         The task may be named as the run records it, by a benchmark's short name, or by a table's path.

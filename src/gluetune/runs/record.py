@@ -1,5 +1,7 @@
 """The schema of `run.json`, the record of a run. The field names are stored keys."""
 
+import platform
+from importlib.metadata import version
 from typing import Any, Literal
 
 from pydantic import BaseModel
@@ -211,3 +213,9 @@ class Record(TaskRecord):
     def learned(self) -> list[TaskRecord]:
         """The records of all the run's tasks, starting with the first."""
         return [self, *self.further_tasks]
+
+
+def versions() -> dict[str, str]:
+    """Return the installed versions of Python and of the packages that decide a run's results."""
+    packages = ("gluetune", "torch", "transformers", "tokenizers", "numpy")
+    return {"python": platform.python_version()} | {name: version(name) for name in packages}

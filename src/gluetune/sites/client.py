@@ -17,13 +17,13 @@ from gluetune.privacy.accounts import Account, sample_rate
 from gluetune.recipes.recipe import Recipe
 from gluetune.sites import messages
 from gluetune.sites.flower.ipc import one_line
-from gluetune.sites.holding import Holding, Terms
+from gluetune.sites.local_data import LocalData, SitePolicy
 from gluetune.sites.messages import REFUSALS, Plan, PrivacySpending, Refusal, Reply, Request, TaskForm
 from gluetune.sites.validation import AllowedModels, check_limits, rebuild_recipe
 from gluetune.tasks.task import Example, Task
-from gluetune.training.build import assemble, equip_for_training, place
-from gluetune.training.fedavg.clients import Member, Upload, fault_in
-from gluetune.training.fedavg.rounds import most_steps
+from gluetune.training.build import add_training_parts, build_model
+from gluetune.training.fedavg.clients import LocalClient, Upload, why_unusable
+from gluetune.training.fedavg.rounds import max_client_steps
 
 
 @dataclass
@@ -43,8 +43,8 @@ class _AcceptedRun:
     @cached_property
     def model(self) -> Model:
         try:
-            model = place(assemble(self.recipe, self.task, self.pretrained), self.device)
-            return equip_for_training(model, self.recipe)
+            model = build_model(self.recipe, [self.task], self.pretrained, self.device)
+            return add_training_parts(model, self.recipe)
         except UsageError as error:
             raise Refusal("model", error) from error
 
@@ -52,7 +52,7 @@ class _AcceptedRun:
 class SiteClient:
     """Answers the coordinator's messages at one site, by training on `data` as far as `policy` allows."""
 
-    def __init__(self, number: int, data: Holding, policy: Terms) -> None:
+    def __init__(self, number: int, data: LocalData, policy: SitePolicy) -> None:
         self.number, self.data, self.policy = number, data, policy
         self.device, self.allowed_models = find_device(policy.device), AllowedModels(policy.model)
         self.rounds_trained = 0
@@ -104,9 +104,9 @@ class SiteClient:
         pretrained = self.allowed_models.find(plan.backbone)
         recipe = rebuild_recipe(plan.recipe, task, len(examples), pretrained, self.device, plan.sites)
         if limit := self.policy.micro_batch_size:
-            recipe.micro_batch_size = min(recipe.micro_batch_size or limit, limit)
-        recipe.recompute |= self.policy.recompute
-        account, max_steps = None, most_steps(recipe, plan.sites)
+            recipe = recipe.replace(micro_batch_size=min(recipe.micro_batch_size or limit, limit))
+        recipe = recipe.replace(recompute=recipe.recompute or self.policy.recompute)
+        account, max_steps = None, max_client_steps(recipe, plan.sites)
         if recipe.privacy:
             rate = sample_rate(recipe.batch_size, len(examples))
             try:
@@ -133,15 +133,15 @@ class SiteClient:
             raise Refusal("recipe", "The run has no such round.")
         with self.data.within_budget(run.account, recipe.local_steps):
             expected = run.model.saved()
-            if fault := fault_in(state := messages.decode_tensors(message, expected), expected):
+            if fault := why_unusable(state := messages.decode_tensors(message, expected), expected):
                 raise Refusal("tensors", f"Of what was sent, {fault}.")
             run.model.restore(state)
             if run.account:
                 # A row shifts the dropout masks of the rows after it, which whoever knew the seed could see.
-                recipe = recipe.model_copy(update={"seed": secrets.randbits(128)})
+                recipe = recipe.replace(seed=secrets.randbits(128))
             account = run.account and replace(run.account, attempt=uuid4().hex)
             self.must_stop = self.data.max_epsilon is not None
-            upload = Member(self.number, run.examples, account).train(run.model, recipe, round, state)
+            upload = LocalClient(self.number, run.examples, account).train(run.model, recipe, round, state)
             self.must_stop = False
         self.rounds_trained += 1
         return upload

@@ -20,7 +20,7 @@ from gluetune.sites.validation import check_limits
 from gluetune.tasks.task import Task
 from gluetune.training.checkpoints import Tensors
 from gluetune.training.fedavg.clients import Upload
-from gluetune.training.fedavg.rounds import Clients, most_steps, options_of
+from gluetune.training.fedavg.rounds import Clients, federation_options, max_client_steps
 
 
 @dataclass
@@ -54,7 +54,7 @@ class RemoteClients(Clients):
             elif answer[0].spending:
                 self._spending[name] = answer[0].spending
         left_out = absent | self._refused
-        if (ready := num_sites - len(left_out)) < options_of(recipe).quorum * num_sites:
+        if (ready := num_sites - len(left_out)) < federation_options(recipe).quorum * num_sites:
             message = f"Only {ready} of {num_sites} sites can take part. {format_reasons(left_out)}."
             raise UsageError("refused", message) if self._refused else RunError("too_few_clients", message)
         if left_out:
@@ -121,7 +121,10 @@ class RemoteClients(Clients):
         if reported := self._spending.get(client.name):
             noise, rate = reported.noise_multiplier, reported.sample_rate
         else:  # The site trained only before the run was resumed, so its calibration is repeated here.
-            rate, steps = sample_rate(recipe.batch_size, client.rows), most_steps(recipe, self._plan.sites)
+            rate, steps = (
+                sample_rate(recipe.batch_size, client.rows),
+                max_client_steps(recipe, self._plan.sites),
+            )
             noise = accountant.calibrate(budget.epsilon, budget.delta, rate, steps)
         event = Event(noise, rate, client.rounds * recipe.local_steps)
         spent = accountant.spent((event,), budget.delta)

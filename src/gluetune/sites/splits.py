@@ -15,7 +15,7 @@ from gluetune.pipeline.splits import TaskSplits
 from gluetune.recipes.arguments import TrainArguments
 from gluetune.runs.folder import RunFolder
 from gluetune.sites.coordinator import Coordinator
-from gluetune.sites.holding import with_fixed_labels
+from gluetune.sites.local_data import with_fixed_labels
 from gluetune.sites.messages import TaskDeclaration, TaskForm
 
 

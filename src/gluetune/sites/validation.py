@@ -106,15 +106,18 @@ def rebuild_recipe(
     options = {name: values for slot in sent.pieces.values() for name, values in slot.items() if values}
     try:
         args = validated(TrainArguments, given | {"options": options})
-        validate_arguments(args, [task.name], {"classes": task.classes, "kind": task.kind}, federated=True)
+        args = validate_arguments(
+            args, [task.name], {"classes": task.classes, "kind": task.kind}, federated=True
+        )
         recipe = make_recipe(args, task, num_rows, pretrained, device, clients=num_sites)
     except UsageError as error:
         raise Refusal("budget" if error.code == "bad_delta" else "recipe", error) from error
     if (recipe.pieces, recipe.steps, recipe.local_steps) != (sent.pieces, sent.steps, sent.local_steps):
         raise Refusal("recipe", f"The recipe differs from the one that this site builds for {sent.method}.")
     if recipe.privacy and not pretrained.family.stacks:
-        recipe.micro_batch_size = 1  # Nothing says that an unknown family keeps a batch's rows apart.
-    return recipe.model_copy(update={"steps_per_epoch": sent.steps_per_epoch})
+        # Nothing says that an unknown family keeps a batch's rows apart.
+        recipe = recipe.replace(micro_batch_size=1)
+    return recipe.replace(steps_per_epoch=sent.steps_per_epoch)
 
 
 class AllowedModels:

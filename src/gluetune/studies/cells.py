@@ -48,7 +48,7 @@ class Cell:
     """One arm on one task group, which the study trains once for each seed."""
 
     arm: str
-    entry: TaskGroup
+    task_group: TaskGroup
     seeds: tuple[int, ...]
     #: Each combination of settings that the grid search tries. Without a search there is one.
     candidates: tuple[Settings, ...]
@@ -59,7 +59,7 @@ class Cell:
     reported: bool
 
     def __str__(self) -> str:
-        return f"{self.arm} on {self.entry.name}"
+        return f"{self.arm} on {self.task_group.name}"
 
 
 def merge_settings(tables: Sequence[Settings]) -> Settings:

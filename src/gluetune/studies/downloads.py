@@ -55,13 +55,13 @@ def _models_of(cell: Cell, settings: Settings) -> list[Pretrained | None]:
         models.append(None if cppf.column else Pretrained.find(cppf.paraphraser))
     if args.init_from or cell.source:
         return models
-    args.model = args.model or compose.implied_model(args)
+    args = args.replace(model=args.model or compose.implied_model(args))
     if registry.small_model(args.model):
         options = compose.configured(specs_of(settings), {"vectors": args.options.get("vectors", {})})
         models.append(lender_of(VectorOptions(**options["vectors"]["vectors"])))
     if args.model:
         return models
-    splits = load_splits(cell.entry.tasks[0], settings)
+    splits = load_splits(cell.task_group.tasks[0], settings)
     if args.automatic:
         encoders = default_models.SENTENCE_ENCODERS[is_english(splits.training.examples)]
         return [*models, *map(Pretrained.find, encoders)]

@@ -11,7 +11,7 @@ from gluetune.messages import log
 from gluetune.runs.folder import RunFolder
 from gluetune.studies.cells import Cell
 from gluetune.studies.config_errors import ConfigErrors
-from gluetune.studies.orders import Job, Pool
+from gluetune.studies.jobs import Job, Pool
 from gluetune.studies.plan import Plan, PlannedRun
 from gluetune.studies.rows import RowSummary
 from gluetune.studies.settings import Settings, is_private, parse_settings, specs_of, takes_steps
@@ -94,7 +94,7 @@ def _timing_job(cell: Cell, rows: list[RowSummary], out: Path) -> Job:
         settings = settings | {"limit": min(_TIMED_ROWS, settings.get("limit", _TIMED_ROWS))}
         if min(summary.num_scored for summary in rows) > 2 * _TIMED_ROWS:
             holdout_fraction = min(summary.holdout_fraction for summary in rows)
-    return Job(cell.entry.tasks, settings, out, holdout_fraction, pilot=True)
+    return Job(cell.task_group.tasks, settings, out, holdout_fraction, timing_run=True)
 
 
 def _extrapolate(cell: Cell, rows: list[RowSummary], run: RunFolder, elapsed: float) -> float | None:

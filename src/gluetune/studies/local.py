@@ -11,7 +11,7 @@ import psutil
 
 from gluetune.errors import UsageError
 from gluetune.messages import log
-from gluetune.studies.orders import Job, Outcome
+from gluetune.studies.jobs import Job, Outcome
 from gluetune.studies.worker import Worker
 
 
@@ -63,7 +63,7 @@ class LocalPool:
         worker, device = self._idle.get()
         if device:
             job = replace(job, settings=job.settings | {"device": device})
-        show_progress = self.size == 1 and not job.pilot  # Several runs' progress would be a jumble.
+        show_progress = self.size == 1 and not job.timing_run  # Several runs' progress would be a jumble.
         try:
             return worker.run(job, log_level=log.level if show_progress else max(log.level, logging.WARNING))
         finally:

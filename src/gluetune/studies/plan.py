@@ -16,7 +16,7 @@ from gluetune.studies.cells import Cell
 from gluetune.studies.design import Design, folder_name
 from gluetune.studies.folder import Placement, StudyFolder
 from gluetune.studies.inputs import digest, map_leaves
-from gluetune.studies.orders import Job
+from gluetune.studies.jobs import Job
 from gluetune.studies.rows import CellRows
 from gluetune.studies.settings import TABLE_KEYS, Settings, format_settings, parse_settings
 from gluetune.tasks.metrics import headline_metrics
@@ -57,7 +57,7 @@ class PlannedRun:
 
     @property
     def placement(self) -> Placement:
-        path = Path(folder_name(self.cell.arm), folder_name(self.cell.entry.name), f"seed-{self.seed}")
+        path = Path(folder_name(self.cell.arm), folder_name(self.cell.task_group.name), f"seed-{self.seed}")
         return Placement(path, self.cell.arm, bool(self.cell.searched_keys))
 
     def __str__(self) -> str:
@@ -90,7 +90,7 @@ class Plan:
                 waits_for += (source,)
             role = "trial" if is_trial else "searched" if cell.searched_keys else "run"
             content = json.dumps([self._identity(cell, candidate), seed, role, source and source.key])
-            words = folder_name(cell.arm), folder_name(cell.entry.name), role if is_trial else str(seed)
+            words = folder_name(cell.arm), folder_name(cell.task_group.name), role if is_trial else str(seed)
             key = "-".join([*words, hashlib.sha256(content.encode()).hexdigest()[:16]])
             return by_key.setdefault(key, PlannedRun(cell, candidate, seed, is_trial, key, source, waits_for))
 
@@ -161,7 +161,7 @@ class Plan:
         if run.source:
             settings["init_from"] = self.folder.run(run.source.key).path
         out, rows = self.folder.run(run.key).path, self.rows[run.cell]
-        job = Job(run.cell.entry.tasks, settings, out, split_version=self.split_version)
+        job = Job(run.cell.task_group.tasks, settings, out, split_version=self.split_version)
         if not run.is_trial:
             return job
         fraction = min(summary.holdout_fraction for summary in rows)

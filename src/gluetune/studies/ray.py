@@ -23,7 +23,7 @@ from gluetune.files import replacing
 from gluetune.messages import Notice
 from gluetune.runs.folder import RunFolder
 from gluetune.studies.inputs import input_files, map_leaves
-from gluetune.studies.orders import Job, Outcome
+from gluetune.studies.jobs import Job, Outcome
 from gluetune.studies.worker import Worker
 
 with needing_extra("ray", "--ray"):
@@ -154,7 +154,7 @@ def _run_on_node(job: Job, shipped_files: ShippedFiles) -> tuple[Outcome, dict[s
         _rewrite_records(out, to_driver)
         if error := outcome.error:
             outcome = outcome._replace(error=replace(error, message=rewrite_paths(error.message, to_driver)))
-        skipped = (".*", "*.safetensors") if error or job.pilot else (".*",)
+        skipped = (".*", "*.safetensors") if error or job.timing_run else (".*",)
         kept = [file for file in out.rglob("*") if file.is_file() and not any(map(file.match, skipped))]
         return outcome, {file.relative_to(out).as_posix(): file.read_bytes() for file in kept}
 

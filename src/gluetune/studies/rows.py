@@ -67,7 +67,7 @@ def summarise_rows(design: Design, split_version: int) -> CellRows:
     rows: CellRows = {}
     for cell in design.cells:
         settings, rows[cell] = cell.candidates[0], []
-        for task in cell.entry.tasks:
+        for task in cell.task_group.tasks:
             with errors.at(str(cell)):
                 if (key := repr((task, _row_settings(settings)))) not in cached:
                     cached[key] = RowSummary.read(task, settings, split_version)
@@ -86,7 +86,7 @@ def _check_scorable(cell: Cell, rows: RowSummary) -> None:
         raise UsageError(
             "bad_study", "It has no rows to be scored on, only training rows. Give it a validation file."
         )
-    is_single_table = len(cell.entry.tasks) == 1 and rows.task.columns
+    is_single_table = len(cell.task_group.tasks) == 1 and rows.task.columns
     if cell.searched_keys and rows.scored_from_train and not is_single_table:
         raise UsageError(
             "bad_study",
@@ -105,7 +105,7 @@ def _check_comparable(rows: CellRows, errors: ConfigErrors) -> None:
         args, _ = parse_settings(cell.candidates[0])
         half_seed = args.data_seed if args.select_on == "half" else None
         scored_on = [summary.labels_hash for summary in rows[cell]], half_seed
-        first_arm, expected = first_arms.setdefault(cell.entry.name, (cell.arm, scored_on))
+        first_arm, expected = first_arms.setdefault(cell.task_group.name, (cell.arm, scored_on))
         if scored_on != expected:
             errors.add(
                 str(cell),

@@ -31,7 +31,7 @@ def parse_settings(settings: Settings) -> tuple[TrainArguments, TableOptions]:
 def specs_of(settings: Settings, num_tasks: int = 1) -> list[Spec]:
     """Return the specs of the methods that a run with `settings` combines, including the default ones."""
     args, _ = parse_settings(settings)
-    args.model = args.model or compose.implied_model(args)
+    args = args.replace(model=args.model or compose.implied_model(args))
     return compose.completed(compose.requested(args, tasks=num_tasks))
 
 

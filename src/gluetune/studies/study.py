@@ -17,8 +17,8 @@ from gluetune.studies.design import Design, read_design
 from gluetune.studies.estimate import estimate_seconds
 from gluetune.studies.folder import StudyFolder, split_version_of
 from gluetune.studies.inputs import map_leaves
+from gluetune.studies.jobs import Pool
 from gluetune.studies.local import LocalPool, parse_devices
-from gluetune.studies.orders import Pool
 from gluetune.studies.plan import Plan, PlannedRun
 from gluetune.studies.rows import summarise_rows
 from gluetune.studies.settings import is_private
@@ -119,7 +119,7 @@ def _prepare(design: Design) -> Study:
     from gluetune.studies.downloads import download_models
 
     summarise_rows(design, SPLIT_VERSION)
-    tasks = dict.fromkeys(str(task) for cell in design.cells for task in cell.entry.tasks)
+    tasks = dict.fromkeys(str(task) for cell in design.cells for task in cell.task_group.tasks)
     return Study(prepared=[*tasks, *download_models(design)])
 
 
@@ -175,7 +175,7 @@ def _result(plan: Plan, run: PlannedRun, errors: dict[str, Notice | None]) -> St
         error = Notice("not_started", f"It needs a run that failed: {run.waits_for[0]}.")
     return StudyRun(
         arm=run.cell.arm,
-        task=run.cell.entry.name,
+        task=run.cell.task_group.name,
         seed=run.seed,
         settings={} if run.waits_for and not run.is_trial else map_leaves(run.searched_settings, Path, str),
         score=plan.score(run),

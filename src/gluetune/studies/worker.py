@@ -26,12 +26,12 @@ from typing import IO, Any
 from gluetune.messages import Notice, log
 from gluetune.processes import end_with_parent
 from gluetune.runs.folder import RunFolder
-from gluetune.studies.orders import Job, Outcome, perform
+from gluetune.studies.jobs import Job, Outcome, run_job
 
 _ATTEMPTS = 2
 _TIMED_STEPS, _MAX_TIMING_SECONDS = 6, 120
 _POLL_SECONDS = 0.05
-_PRELOADED = ("gluetune.api.train", "gluetune.pipeline.scoring", "transformers.models.auto.modeling_auto")
+_PRELOADED = ("gluetune.pipeline.run", "transformers.models.auto.modeling_auto")
 _LOST = Notice("worker_lost", "The run's process died twice. If memory ran out, set a low micro_batch_size.")
 
 
@@ -142,7 +142,7 @@ def _supervise(child: BaseProcess, job: Job, closed: threading.Event) -> Outcome
     child.start()
     while child.is_alive():
         seconds = time.monotonic() - started
-        if job.pilot:
+        if job.timing_run:
             steps = step_log.read_bytes().count(b"\n") if step_log.exists() else 0
             if steps >= _TIMED_STEPS or seconds > _MAX_TIMING_SECONDS or closed.is_set():
                 child.kill()
@@ -159,7 +159,7 @@ def _run_in_child(job: Job, log_level: int, sender: Connection) -> None:
     end_with_parent()
     log.setLevel(log_level)
     with suppress(KeyboardInterrupt):
-        sender.send(perform(job))
+        sender.send(run_job(job))
 
 
 if __name__ == "__main__":

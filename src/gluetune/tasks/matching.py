@@ -16,7 +16,7 @@ def normalise_name(name: str) -> str:
     return re.sub(r"[\s_-]", "", name.casefold())
 
 
-class Match:
+class TaskMapping:
     """Translates examples and predictions between the task that a model learned and another task."""
 
     def __init__(self, learned: Task, asked: Task) -> None:

@@ -1,1 +1,1 @@
-"""Building a model from a recipe, the one training loop, and what surrounds it."""
+"""Building a model from a recipe, and training it: the loop, checkpoints and strategies."""

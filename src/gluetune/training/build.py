@@ -1,6 +1,6 @@
-"""From a recipe to a model."""
+"""Building a model, its batch sampler and its optimiser step from a recipe."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 from gluetune.backbones.pretrained import Pretrained
 from gluetune.core.forward import Clock
 from gluetune.core.interfaces import Backbone, BatchSampler, Lesson, Step
-from gluetune.core.model import BACKBONE, Model
+from gluetune.core.model import Model
 from gluetune.core.seeds import derive, seeded
 from gluetune.methods import registry
 from gluetune.methods.basic import LAST_BLOCK
@@ -22,28 +22,47 @@ from gluetune.runs.folder import damaged
 from gluetune.tasks.task import Example, Task
 
 
-def pieces(recipe: Recipe, slot: Slot) -> Iterator[tuple[Spec, Options]]:
-    for name, options in recipe.pieces.get(slot, {}).items():
+def pieces(recipe: Recipe, *slots: Slot) -> Iterator[tuple[Spec, Options]]:
+    """Yield the declaration and the validated options of each of the recipe's pieces in `slots`."""
+    for name in recipe.names(*slots):
         spec = registry.find(name)
-        yield spec, validated(spec.options, options, piece=name)
+        yield spec, validated(spec.options, recipe.options_of(name), piece=name)
 
 
-def assemble(
-    recipe: Recipe, task: Task, pretrained: Pretrained | None, further: Sequence[Task] = ()
+def build_model(
+    recipe: Recipe,
+    tasks: Sequence[Task],
+    pretrained: Pretrained | None,
+    device: torch.device | None = None,
+    *,
+    initialize: Callable[[Model], None] | None = None,
 ) -> Model:
-    """The model that predicts, at its initial weights and on the CPU, so that a seed means one thing."""
+    """Build the model that a recipe describes. Every model in gluetune is made here.
+
+    The model is made on the CPU, so that a seed gives the same initial weights on any device. It is ready
+    to predict. To train it, call `add_training_parts` too.
+
+    Args:
+        recipe: The model's settings.
+        tasks: The tasks that it answers. Each gets its own readout on the shared backbone.
+        pretrained: The checkpoint to start from, or None for a small model or TF-IDF.
+        device: Where to move the model. With None, it stays on the CPU with its weights in fp32.
+        initialize: Is called before the model moves, to load or derive its starting weights.
+    """
     ((spec, options),) = pieces(recipe, "readout")
-    readouts = [spec.make(options, own, pretrained, recipe.max_length) for own in (task, *further)]
+    readouts = [spec.make(options, task, pretrained, recipe.max_length) for task in tasks]
     with seeded(derive(recipe.seed, "backbone")):
-        backbone = _small_model(recipe, task) or readouts[0].load_backbone()
+        backbone = _small_model(recipe, tasks[0]) or readouts[0].load_backbone()
         for readout in readouts:
             readout.attach(backbone)
-    backbone.skips_unread_tokens = LAST_BLOCK.name in recipe.pieces.get("shortcut", {})
+    backbone.skips_unread_tokens = LAST_BLOCK.name in recipe.names("shortcut")
     model = Model(backbone, *readouts, bf16=recipe.precision == "bf16")
     _attach(model, recipe, "part")
     if recipe.recompute:
         backbone.recompute_activations()
-    return model
+    if initialize:
+        initialize(model)
+    return move_to_device(model, device) if device else model
 
 
 def _small_model(recipe: Recipe, task: Task) -> Backbone | None:
@@ -54,21 +73,26 @@ def _small_model(recipe: Recipe, task: Task) -> Backbone | None:
     return None
 
 
-def equip_for_training(model: Model, recipe: Recipe, lesson: Lesson | None = None) -> Model:
-    """Attach the parts that prediction does not need."""
+def add_training_parts(model: Model, recipe: Recipe, lesson: Lesson | None = None) -> Model:
+    """Attach the schedules and loss terms, which prediction does not need, and show them the data."""
     for slot in TRAINING_ONLY:
         _attach(model, recipe, slot)
-        for name in recipe.pieces.get(slot, {}):
-            if lesson:
-                with seeded(derive(recipe.seed, name, "prepare")):
-                    model.parts[name].prepare(model, lesson)
+        if lesson:
+            prepare_parts(model, recipe, recipe.names(slot), lesson)
     return model
 
 
-def for_prediction(model: Model, recipe: Recipe) -> dict[str, Tensor]:
-    """The weights that a finished run keeps."""
-    passing = {name for slot in TRAINING_ONLY for name in recipe.pieces.get(slot, {})}
-    return {name: own for name, own in model.saved().items() if name.partition(".")[0] not in passing}
+def prepare_parts(model: Model, recipe: Recipe, names: Iterable[str], lesson: Lesson) -> None:
+    """Let the named parts initialise themselves from the data, each with its own random seed."""
+    for name in names:
+        with seeded(derive(recipe.seed, name, "prepare")):
+            model.parts[name].prepare(model, lesson)
+
+
+def prediction_weights(model: Model, recipe: Recipe) -> dict[str, Tensor]:
+    """Return the weights that a finished run keeps, without those that only training needed."""
+    dropped = recipe.names(*TRAINING_ONLY)
+    return {name: tensor for name, tensor in model.saved().items() if name.partition(".")[0] not in dropped}
 
 
 def _attach(model: Model, recipe: Recipe, slot: Slot) -> None:
@@ -77,18 +101,21 @@ def _attach(model: Model, recipe: Recipe, slot: Slot) -> None:
             model.attach(spec.name, spec.make(options))
 
 
-def place(model: Model, device: torch.device) -> Model:
+def move_to_device(model: Model, device: torch.device) -> Model:
+    """Move a model to `device`, first casting its frozen weights if it runs in bf16."""
     if model.bf16:
-        model.backbone.narrow_frozen_weights()
+        model.backbone.cast_frozen_weights_to_bf16()
     return model.to(device) if model.backbone.accelerated else model
 
 
 def make_sampler(recipe: Recipe, examples: Sequence[Example]) -> BatchSampler:
+    """Return the function that draws each step's batch from `examples`."""
     ((spec, options),) = pieces(recipe, "feed")
     return spec.make(options, examples, recipe.batch_size, recipe.seed)
 
 
 def make_step(model: Model, recipe: Recipe) -> Step:
+    """Return the optimiser step that updates the model's trainable parameters."""
     ((spec, options),) = pieces(recipe, "step")
     step = spec.make(options, model.trained(), recipe.lr, recipe.seed)
     step.attach(model, recipe)
@@ -96,11 +123,13 @@ def make_step(model: Model, recipe: Recipe) -> Step:
 
 
 def clocks(recipe: Recipe, start: int = 0, stop: int | None = None) -> Iterator[Clock]:
+    """Yield a clock for each step from `start` up to `stop` or the end of the run."""
     for step in range(start, recipe.steps if stop is None else min(stop, recipe.steps)):
         yield Clock(step, recipe.steps, recipe.steps_per_epoch, recipe.local_steps)
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
+    """Read a safetensors file, and call the run damaged if that fails."""
     try:
         return load_file(path)
     except (OSError, SafetensorError) as error:
@@ -108,7 +137,7 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
 
 
 def load_weights(model: Model, path: Path) -> None:
-    """Give `model` a run's weights, all of which it must need, and which must be all that it needs."""
+    """Load a run's weights into `model`. A missing, unexpected or misshapen tensor is an error."""
     saved = read_tensors(path)
     if lacking := model.saved().keys() - saved.keys():
         raise damaged(path, f"it lacks {min(lacking)}")
@@ -116,7 +145,3 @@ def load_weights(model: Model, path: Path) -> None:
         model.restore(saved)
     except (KeyError, ValueError) as error:
         raise damaged(path, f"it does not fit the model ({error})") from error
-
-
-def backbone_only(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {name: tensor for name, tensor in tensors.items() if name.startswith(BACKBONE)}

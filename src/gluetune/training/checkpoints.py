@@ -1,4 +1,4 @@
-"""All that a stopped run needs to go on, in one file so that its pieces always belong together."""
+"""Checkpoints: all that a stopped run needs to resume, in one file so that it is always consistent."""
 
 import os
 import re
@@ -19,11 +19,11 @@ from gluetune.training.build import read_tensors
 
 Tensors = dict[str, Tensor]
 _Model = TypeVar("_Model", bound=BaseModel)
-_POSITION = "position"
+_STATE_KEY = "position"
 
 
 class TrainerState(BaseModel):
-    """How far training has come."""
+    """The progress of training, which a checkpoint stores beside the tensors."""
 
     step: int = 0
     rows: int = 0
@@ -38,6 +38,7 @@ class TrainerState(BaseModel):
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    """Write a safetensors file atomically."""
     with replacing(path) as draft:
         try:
             save_file({name: tensor.detach().contiguous() for name, tensor in tensors.items()}, draft)
@@ -49,18 +50,24 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
 
 
 def as_tensor(content: BaseModel) -> Tensor:
+    """Return a pydantic model's JSON as a tensor of bytes, so that it can travel among other tensors."""
     return torch.frombuffer(bytearray(content.model_dump_json().encode()), dtype=torch.uint8)
 
 
 def from_tensor(schema: type[_Model], tensor: Tensor) -> _Model:
+    """Read back what `as_tensor` made."""
     return schema.model_validate_json(tensor.numpy().tobytes())
 
 
 def flattened(sections: Mapping[str, Tensors]) -> Tensors:
-    return {f"{section}:{name}": tensor for section, own in sections.items() for name, tensor in own.items()}
+    """Join groups of tensors into one mapping, with keys of the form `section:name`."""
+    return {
+        f"{section}:{name}": tensor for section, group in sections.items() for name, tensor in group.items()
+    }
 
 
 def sectioned(flat: Tensors) -> dict[str, Tensors]:
+    """Split what `flattened` made back into its groups."""
     sections: dict[str, Tensors] = defaultdict(dict)
     for key, tensor in flat.items():
         section, _, name = key.partition(":")
@@ -68,14 +75,16 @@ def sectioned(flat: Tensors) -> dict[str, Tensors]:
     return sections
 
 
-def write_checkpoint(path: Path, position: TrainerState, sections: Mapping[str, Tensors]) -> None:
-    write_tensors(path, flattened(sections) | {_POSITION: as_tensor(position)})
+def write_checkpoint(path: Path, state: TrainerState, sections: Mapping[str, Tensors]) -> None:
+    """Write the trainer's progress and a strategy's groups of tensors to one file."""
+    write_tensors(path, flattened(sections) | {_STATE_KEY: as_tensor(state)})
 
 
 def read_checkpoint(path: Path) -> tuple[TrainerState, dict[str, Tensors]]:
+    """Read back what `write_checkpoint` wrote."""
     flat = read_tensors(path)
     try:
-        position = from_tensor(TrainerState, flat.pop(_POSITION))
+        state = from_tensor(TrainerState, flat.pop(_STATE_KEY))
     except (KeyError, ValidationError) as error:
         raise damaged(path, "it does not say which step it is from") from error
-    return position, sectioned(flat)
+    return state, sectioned(flat)

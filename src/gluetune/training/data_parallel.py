@@ -1,70 +1,76 @@
-"""One run on several processes. The first does all that a lone process does; the others only share steps."""
+"""Data-parallel training under torchrun.
+
+Rank 0 does everything that a single process does: it measures, logs, evaluates and saves. The other ranks
+only compute gradients on their shard of each batch. Gradients are all-reduced inside the optimiser step.
+"""
 
 import os
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
+from functools import partial
 
 import safetensors.torch
 import torch
 
 from gluetune.core import distributed
 from gluetune.core.forward import Clock
+from gluetune.core.model import Model
 from gluetune.recipes.arguments import Runtime
 from gluetune.recipes.recipe import Recipe
 from gluetune.runs.record import Record
 from gluetune.tasks.task import Example
 from gluetune.training import saved
-from gluetune.training.build import assemble, clocks, equip_for_training, place
+from gluetune.training.build import add_training_parts, build_model, clocks
 from gluetune.training.checkpoints import as_tensor, flattened, from_tensor, sectioned
 from gluetune.training.loop import StepResult
-from gluetune.training.signals import deferred_stop
 from gluetune.training.strategies import SingleProcess
+from gluetune.training.trainer import deferred_stop
 
-_GO_ON = b"go on"
+_TAKE_A_STEP = b"go on"
 
 
 @dataclass
 class DataParallel(SingleProcess):
-    """Hands its state to the others first, so that they need neither its disk nor its measurements."""
+    """Rank 0's strategy. It broadcasts its state first, so the other ranks need no shared disk."""
 
     record: Record = field(kw_only=True)
 
     def advance(self, start: int) -> Generator[StepResult, None, None]:
         if start == self.recipe.steps:
             return
-        order = {"record": as_tensor(self.record), "start": torch.tensor(start)}
-        tensors = flattened(self.state(finished=False) | {"order": order})
+        job = {"record": as_tensor(self.record), "start": torch.tensor(start)}
+        tensors = flattened(self.state(finished=False) | {"job": job})
         distributed.broadcast(
-            safetensors.torch.save({name: own.contiguous() for name, own in tensors.items()})
+            safetensors.torch.save({name: tensor.contiguous() for name, tensor in tensors.items()})
         )
         try:
-            yield from _shared(self.through(_announced(clocks(self.recipe, start))))
-        except GeneratorExit:  # After any other exception the others are in mid-step, and cannot hear this.
+            yield from _collectively(self.through(_broadcasting(clocks(self.recipe, start))))
+        except GeneratorExit:  # After any other exception the other ranks are in mid-step, and not listening.
             distributed.broadcast()
             raise
         distributed.broadcast()
 
 
-def follow(examples: Sequence[Example], runtime: Runtime, device: torch.device) -> None:
-    """Share the steps of the first process, until it has no more."""
+def run_worker(examples: Sequence[Example], runtime: Runtime, device: torch.device) -> None:
+    """On a rank other than 0, take each step that rank 0 announces, until it broadcasts an empty message."""
     while message := distributed.broadcast():
         sections = sectioned(safetensors.torch.load(message))
-        record = from_tensor(Record, sections["order"]["record"])
-        recipe, (task, *further) = Recipe.model_validate(record.recipe), (own.task for own in record.learned)
-        model = assemble(recipe, task, saved.pretrained_of(record, runtime), further)
-        model.restore(sections["model"])
-        course = SingleProcess(equip_for_training(place(model, device), recipe), recipe, examples)
-        course.restore(sections, finished=False)
-        own_clocks = clocks(recipe, int(sections["order"]["start"]))
-        heard = (next(own_clocks) for _ in iter(distributed.broadcast, b""))
-        with deferred_stop(), closing(_shared(course.through(heard))) as steps:
+        record = from_tensor(Record, sections["job"]["record"])
+        recipe, tasks = Recipe.model_validate(record.recipe), [learned.task for learned in record.learned]
+        restore = partial(Model.restore, saved=sections["model"])
+        model = build_model(recipe, tasks, saved.pretrained_of(record, runtime), device, initialize=restore)
+        strategy = SingleProcess(add_training_parts(model, recipe), recipe, examples)
+        strategy.restore(sections, finished=False)
+        remaining = clocks(recipe, int(sections["job"]["start"]))
+        announced = (next(remaining) for _ in iter(distributed.broadcast, b""))
+        with deferred_stop(), closing(_collectively(strategy.through(announced))) as steps:
             for _ in steps:
                 pass
 
 
-def own_device(asked: str | None) -> str | None:
-    """Each process of a machine takes the next of its CUDA devices."""
+def local_device(asked: str | None) -> str | None:
+    """Return this process's CUDA device, by its local rank, unless the user named a device."""
     if asked not in (None, "auto", "cuda") or not torch.cuda.is_available():
         return asked
     index = int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count()
@@ -72,17 +78,17 @@ def own_device(asked: str | None) -> str | None:
     return f"cuda:{index}"
 
 
-def _announced(own_clocks: Iterable[Clock]) -> Iterator[Clock]:
-    for clock in own_clocks:
-        distributed.broadcast(_GO_ON)
+def _broadcasting(steps: Iterable[Clock]) -> Iterator[Clock]:
+    for clock in steps:
+        distributed.broadcast(_TAKE_A_STEP)
         yield clock
 
 
-def _shared(steps: Iterator[StepResult]) -> Generator[StepResult, None, None]:
-    """Only the steps are shared. Between them, the first process scores and saves alone."""
+def _collectively(steps: Iterator[StepResult]) -> Generator[StepResult, None, None]:
+    """Run each step with all ranks. Between steps, rank 0 evaluates and saves alone."""
     while True:
         with distributed.collective():
-            stepped = next(steps, None)
-        if stepped is None:
+            result = next(steps, None)
+        if result is None:
             return
-        yield stepped
+        yield result

@@ -1,4 +1,4 @@
-"""The pretrained model of a run that names none."""
+"""Choosing the pretrained model of a run that names none."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ from gluetune.methods import compose, registry
 from gluetune.recipes.arguments import TrainArguments
 from gluetune.recipes.resolve import needs, traits
 from gluetune.tasks.task import Example, Task
-from gluetune.training.context import task_spec
+from gluetune.training.defaults import task_spec
 
 _LANGUAGE_MODEL = "distilbert/distilroberta-base"
 _MULTILINGUAL_LANGUAGE_MODEL = "FacebookAI/xlm-roberta-base"

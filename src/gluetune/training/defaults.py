@@ -1,4 +1,4 @@
-"""Filling in what a request leaves open, to suit the model, the data and the machine."""
+"""Making a recipe from the arguments of `train`, with defaults that suit the model, data and machine."""
 
 import math
 from collections.abc import Sequence
@@ -11,13 +11,12 @@ from gluetune.core.devices import bf16_is_fast
 from gluetune.errors import UsageError
 from gluetune.methods import compose, registry
 from gluetune.methods.basic import BF16, LAST_BLOCK
-from gluetune.privacy.accounts import settle_delta
+from gluetune.privacy.accounts import choose_delta
 from gluetune.recipes.arguments import TrainArguments
 from gluetune.recipes.recipe import Budget, Recipe
 from gluetune.recipes.resolve import needs, resolve, traits
 from gluetune.recipes.spec import Spec, imported
 from gluetune.tasks.task import Task
-from gluetune.training.context import backbone_spec, switch_specs, task_spec
 
 _MAX_LENGTH = 512
 _WIDEST_TRAINED_FULLY = 768
@@ -28,6 +27,11 @@ _EPOCHS, _MOST_EPOCHS, _ENOUGH_STEPS = 3, 20, 250
 _LOCAL_STEPS = 10
 _PRIVATE_STEPS, _PRIVATE_EPOCHS, _LARGEST_PRIVATE_BATCH = 256, 4, 2048
 _LARGEST_PRIVATE_BOOST = 2.0
+_KIND_TRAITS = {
+    "class": {"shared_answers", "classes", "one_class"},
+    "multilabel": {"shared_answers", "classes"},
+    "number": {"shared_answers"},
+}
 
 
 def make_recipe(
@@ -37,30 +41,40 @@ def make_recipe(
     pretrained: Pretrained | None,
     device: torch.device,
     *,
-    further: Sequence[Task] = (),
+    extra_tasks: Sequence[Task] = (),
     clients: int = 0,
 ) -> Recipe:
-    """`rows` are those of all the tasks, or of all the `clients`."""
-    named, tasks = registry.parse(args.method), [task, *further]
+    """Choose the pieces, batch size, step count and learning rate that `args` leaves open.
+
+    Args:
+        args: The validated arguments.
+        task: The first task.
+        rows: The number of training rows, over all tasks or over all federated clients.
+        pretrained: The checkpoint, if the method uses one.
+        device: The device, which decides whether bf16 is worth using.
+        extra_tasks: The other tasks of a multi-task run.
+        clients: The number of federated clients, or 0.
+    """
+    named, tasks = registry.parse(args.method), [task, *extra_tasks]
     small = registry.small_model(args.model)
     width, family = (pretrained.width, pretrained.family) if pretrained else (1, Family())
     context = [
         task_spec(tasks),
-        *switch_specs(args, clients),
-        *([backbone_spec(pretrained)] if pretrained else []),
+        *_option_specs(args, clients),
+        *([_backbone_spec(pretrained)] if pretrained else []),
     ]
-    in_words = (
+    answers_in_text = (
         family.text_to_text
-        and all("seq2seq" in own.prompts for own in tasks)
+        and all("seq2seq" in each.prompts for each in tasks)
         and "linear_head" not in needs(named)
     )
     large = width > _WIDEST_TRAINED_FULLY and not named
-    sparing = large or args.epsilon or clients  # Noise and uploads both grow with the trained values.
+    train_little = large or args.epsilon or clients  # Noise and uploads both grow with the trained values.
     chosen = compose.completed(
         compose.requested(args, tasks=len(tasks), federated=bool(clients)),
         context,
-        readout="prompted" if in_words else "head",
-        part="lora" if sparing and family.stacks else "full",
+        readout="prompted" if answers_in_text else "head",
+        part="lora" if train_little and family.stacks else "full",
     )
     demanded = [BF16] if args.precision == "bf16" else []
     offered = [BF16] if args.precision == "auto" and pretrained and bf16_is_fast(device) else []
@@ -70,20 +84,22 @@ def make_recipe(
         if spec.check and pretrained:
             spec.check(spec.options(**pieces[spec.slot][spec.name]), pretrained.config)
         if spec.settle:
-            own = pieces[spec.slot][spec.name]
-            own |= imported(spec.settle)(spec.options(**own))
+            options = pieces[spec.slot][spec.name]
+            options |= imported(spec.settle)(spec.options(**options))
     longest = args.max_length
     if small:
-        own_limit = pieces["backbone"][small.name].get("length", longest or _MAX_LENGTH)
-        longest = min(longest or own_limit, own_limit)
-    held = rows / max(1, clients)
-    batch_size = args.batch_size or _batch_size(args, held, specs)
+        model_limit = pieces["backbone"][small.name].get("length", longest or _MAX_LENGTH)
+        longest = min(longest or model_limit, model_limit)
+    rows_per_client = rows / max(1, clients)
+    batch_size = args.batch_size or _batch_size(args, rows_per_client, specs)
     if args.epsilon:
         batch_size = min(batch_size, rows)
     # A client that is drawn for a share of the rounds needs that many more of them to see its rows once.
-    per_epoch = math.ceil(held / batch_size / pieces.get("course", {}).get("federation", {}).get("share", 1))
+    per_epoch = math.ceil(
+        rows_per_client / batch_size / pieces.get("course", {}).get("federation", {}).get("share", 1)
+    )
     local_steps = args.local_steps or _LOCAL_STEPS
-    steps = _steps(args, specs, per_epoch, local_steps, held, len(task.classes))
+    steps = _steps(args, specs, per_epoch, local_steps, rows_per_client, len(task.classes))
     if clients and steps % local_steps:
         local_steps = min(local_steps, steps)
         steps = math.ceil(steps / local_steps) * local_steps
@@ -108,16 +124,17 @@ def make_recipe(
         precision="bf16" if BF16 in specs else "fp32",
         recompute=args.recompute,
         select_on=args.select_on,
-        privacy=Budget(epsilon=args.epsilon, delta=settle_delta(args.delta, rows)) if args.epsilon else None,
+        privacy=Budget(epsilon=args.epsilon, delta=choose_delta(args.delta, rows)) if args.epsilon else None,
         metric=args.metric,
         plugins=args.plugin,
     )
 
 
 def max_length(asked: int | None, pretrained: Pretrained | None) -> int | None:
+    """Return the length limit in tokens. Refuse one that is longer than the model can read."""
     if pretrained is None:
         return asked
-    longest = pretrained.longest_line
+    longest = pretrained.max_positions
     if asked and longest and asked > longest:
         raise UsageError(
             "bad_option", f"--max-length is {asked}, and {pretrained.id} reads at most {longest} tokens."
@@ -134,7 +151,7 @@ def _batch_size(args: TrainArguments, rows: float, specs: Sequence[Spec]) -> int
 
 
 def _private_rate(usual: float, steps: int) -> float:
-    """Noise walks the weights away by the rate times √steps, so a longer run gets a lower rate."""
+    """Scale the learning rate for DP-SGD, whose noise moves the weights by the rate times √steps."""
     return float(f"{usual * min(math.sqrt(_PRIVATE_STEPS / steps), _LARGEST_PRIVATE_BOOST):.2g}")
 
 
@@ -146,6 +163,7 @@ def _steps(
     rows: float,
     classes: int,
 ) -> int:
+    """Return the number of optimiser steps: the user's, else the method's, else a few epochs."""
     step = compose.step_of(specs)
     if step.steps == 0:
         return 0
@@ -161,3 +179,36 @@ def _steps(
         return math.ceil(max(epochs) * steps_per_epoch)
     # Three passes over a few hundred rows would end before a new head has learned.
     return steps_per_epoch * min(max(_EPOCHS, math.ceil(_ENOUGH_STEPS / steps_per_epoch)), _MOST_EPOCHS)
+
+
+def task_spec(tasks: Sequence[Task]) -> Spec:
+    """Declare the traits that all the tasks share, so that methods can need or bar them."""
+    shared = set.intersection(*(_KIND_TRAITS.get(task.kind, set()) for task in tasks))
+    several = {"several_tasks"} if len(tasks) > 1 else set()
+    return Spec(name=" and ".join(task.name for task in tasks), slot="task", has=shared | several)
+
+
+def _option_specs(args: TrainArguments, clients: int) -> list[Spec]:
+    """Declare the traits that come from options: a privacy budget, federated clients and a teacher."""
+    on = {
+        ("--epsilon", "budget"): args.epsilon,
+        ("the clients", "clients"): clients,
+        ("--teacher", "teacher"): args.teacher,
+    }
+    return [Spec(name=name, slot="task", has={trait}) for (name, trait), value in on.items() if value]
+
+
+def _backbone_spec(pretrained: Pretrained) -> Spec:
+    """Declare the traits of a pretrained model's family."""
+    family = pretrained.family
+    has = {
+        "transformer": True,
+        "encoder_decoder": pretrained.config.is_encoder_decoder,
+        "layers": family.stacks,
+        "attention_scores": family.stacks and family.packed,
+        "encoder": family.packed and pretrained.language_model == "masked",
+        "nli": "entailment" in map(str.casefold, pretrained.labels),
+    }
+    return Spec(
+        name=pretrained.config.model_type, slot="backbone", has={trait for trait in has if has[trait]}
+    )

@@ -6,18 +6,20 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from gluetune.core import distributed
-from gluetune.core.allocator import keep_freed_memory
 from gluetune.core.batch import Batch, Encoded, chunks
 from gluetune.core.devices import tokens_per_pass
 from gluetune.core.forward import Clock
 from gluetune.core.interfaces import BatchSampler, Step
+from gluetune.core.memory import keep_freed_memory
 from gluetune.core.model import Model
 from gluetune.tasks.task import Example
 
 
 class StepResult(NamedTuple):
+    """What one optimiser step, or one federated round, reports to the trainer."""
+
     clock: Clock
-    #: None where the loss is private.
+    #: The batch's mean loss, or None if it is private.
     loss: float | None
     rows: int
     tokens: int = 0
@@ -26,12 +28,24 @@ class StepResult(NamedTuple):
 
 
 def fit(
-    model: Model, feed: BatchSampler, step: Step, clocks: Iterable[Clock], micro_batch_size: int | None = None
+    model: Model,
+    sampler: BatchSampler,
+    step: Step,
+    clocks: Iterable[Clock],
+    micro_batch_size: int | None = None,
 ) -> Iterator[StepResult]:
-    """Yields after each step, so that the caller can log, evaluate, checkpoint, average or stop."""
+    """Take one optimiser step for each clock, and yield after it so that the caller can log, save or stop.
+
+    Args:
+        model: The model to train.
+        sampler: Gives the examples of each step.
+        step: Turns a batch's micro-batches into one update.
+        clocks: Says which step each is, of how many.
+        micro_batch_size: The most rows in one forward pass. Gradients accumulate over the passes.
+    """
     keep_freed_memory()
     for clock in clocks:
-        rows = encoded(model, feed(clock))
+        rows = encoded(model, sampler(clock))
         with model.at(clock):
             loss = step(model.loss, micro_batches(model, distributed.shard(rows), micro_batch_size), clock)
         for part in model.parts.values():
@@ -43,20 +57,21 @@ def fit(
 
 
 def encoded(model: Model, examples: Sequence[Example]) -> list[Encoded]:
-    """Each task's rows together, shortest first."""
+    """Tokenise the examples, and return them grouped by task with the shortest first."""
     by_task = defaultdict(list)
     for example in examples:
         by_task[example.task].append(example)
     return [
         row
-        for task, own in by_task.items()
-        for row in sorted(model.facing(task).readout.encode(own), key=lambda row: row.tokens)
+        for task, group in by_task.items()
+        for row in sorted(model.for_task(task).readout.encode(group), key=lambda row: row.tokens)
     ]
 
 
 def micro_batches(model: Model, rows: Sequence[Encoded], most_rows: int | None) -> list[Batch]:
+    """Cut a batch into micro-batches of at most `most_rows` rows, within the device's token budget."""
     most_tokens = math.inf if model.readout.compares_rows else tokens_per_pass(model.device)
     return [
-        model.facing(chunk[0].example.task).batch(chunk, labelled=True)
+        model.for_task(chunk[0].example.task).batch(chunk, labelled=True)
         for chunk in chunks(rows, most_rows, most_tokens, model.num_virtual_tokens)
     ]

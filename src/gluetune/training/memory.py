@@ -1,4 +1,4 @@
-"""How much memory a run will need, said before its first step."""
+"""Estimating the peak memory of a run before its first step, and refusing a run that cannot fit."""
 
 import heapq
 from collections.abc import Sequence
@@ -32,7 +32,7 @@ _WORKSPACE = 200 * 2**20
 
 
 class DeviceMemory(NamedTuple):
-    """A device's bytes before the model is loaded."""
+    """The bytes that are used and free on a device before the model is loaded."""
 
     device: torch.device
     used: int
@@ -54,7 +54,7 @@ class DeviceMemory(NamedTuple):
 
 
 class MemoryEstimate(NamedTuple):
-    """In bytes."""
+    """The bytes that training is expected to need."""
 
     #: The weights and the step's copies of them. No smaller batch would save any of it.
     fixed: int
@@ -66,48 +66,52 @@ class MemoryEstimate(NamedTuple):
 
 
 class Sizes(NamedTuple):
-    """What a model and its largest pass take, in bytes."""
+    """The sizes, in bytes, of a model's weights and of the activations of its largest forward pass."""
 
-    #: In fp32.
+    #: All weights and the trainable ones, in fp32.
     weights: int
     trained: int
     #: What bf16 would save of the weights if all of them were frozen, and what it saves in this run.
     narrowable: int
     narrowed: int
-    #: Of one block, and of the states that pass between blocks.
+    #: The activations of one block, and the hidden states that pass between two blocks.
     block: int
     between: int
     blocks: int
 
     def backward(self, *, recompute: bool) -> MemoryEstimate:
+        """Estimate backpropagation, with gradient checkpointing if `recompute`."""
         kept = 2 * self.block + self.blocks * self.between if recompute else self.blocks * self.block
         return MemoryEstimate(self.weights - self.narrowed + _BACKPROPAGATION_COPIES * self.trained, kept)
 
     def forward(self, copies: int = 0) -> MemoryEstimate:
+        """Estimate a zeroth-order step that keeps `copies` of the trainable weights."""
         return MemoryEstimate(self.weights + copies * self.trained, self.block // 2)
 
 
-def announce(model: Model, recipe: Recipe, examples: Sequence[Example], room: DeviceMemory) -> None:
-    """Log the estimate. Refuse a run that cannot fit, and warn of one that may not."""
+def check_fits(model: Model, recipe: Recipe, examples: Sequence[Example], available: DeviceMemory) -> None:
+    """Log the expected peak memory. Refuse a run that cannot fit, and warn of one that may not."""
     if not isinstance(model.backbone, Transformer):
         return
-    sizes = measure(model, model.backbone, recipe, examples, room.device)
-    need = estimate(sizes, recipe, room.device)
-    if need.total <= room.free:
-        log.info(f"Expected peak memory: about {_in_gb(room.used + need.total)}.")
+    sizes = measure(model, model.backbone, recipe, examples, available.device)
+    need = estimate(sizes, recipe, available.device)
+    if need.total <= available.free:
+        log.info(f"Expected peak memory: about {_in_gb(available.used + need.total)}.")
         return
     message = (
         f"{recipe.method} on {recipe.model} needs about {_in_gb(need.total)} of memory, and "
-        f"{_in_gb(room.free)} is free on {room.device}. {_remedies(sizes, recipe, need, room.free)}"
+        f"{_in_gb(available.free)} is free on {available.device}. "
+        f"{_remedies(sizes, recipe, need, available.free)}"
     )
-    if need.fixed > room.most:
+    if need.fixed > available.most:
         raise UsageError("too_large", message)
     log.warning(message)
 
 
 def estimate(sizes: Sizes, recipe: Recipe, device: torch.device) -> MemoryEstimate:
-    ((name, options),) = recipe.pieces["step"].items()
-    step = registry.find(name)
+    """Return the memory that the recipe's optimiser step needs for a model of these sizes."""
+    step = registry.find(recipe.only("step"))
+    options = recipe.options_of(step.name)
     if "gradients" in step.has:
         need = sizes.backward(recompute=recipe.recompute)
     else:
@@ -120,7 +124,10 @@ def estimate(sizes: Sizes, recipe: Recipe, device: torch.device) -> MemoryEstima
 def measure(
     model: Model, backbone: Transformer, recipe: Recipe, examples: Sequence[Example], device: torch.device
 ) -> Sizes:
-    """With no `examples`, every row counts as the longest allowed."""
+    """Measure the model and its longest batch.
+
+    With no `examples`, every row counts as the longest allowed.
+    """
     config = backbone.hf_model.config.get_text_config()
     rows = min(recipe.batch_size, recipe.micro_batch_size or recipe.batch_size)
     sample = encoded(model, examples[:: max(1, len(examples) // _SAMPLE)])
@@ -128,7 +135,9 @@ def measure(
     lengths = lengths or [recipe.max_length or 0] * rows
     tokens = min(sum(lengths), max(tokens_per_pass(device), lengths[0]))
     head = backbone.hf_model.get_output_embeddings()
-    layers = [own for own in backbone.modules() if isinstance(own, nn.Linear | Conv1D) and own is not head]
+    layers = [
+        layer for layer in backbone.modules() if isinstance(layer, nn.Linear | Conv1D) and layer is not head
+    ]
     blocks = getattr(config, "num_hidden_layers", 1)
     # Backpropagation keeps about each linear layer's inputs and outputs.
     per_token = sum(sum(layer.weight.shape) for layer in layers) // blocks
@@ -137,10 +146,10 @@ def measure(
     # Layers are narrowed on the host, which has by then held them in fp32.
     narrowable = [layer.weight for layer in layers] if model.bf16 and device.type != "cpu" else []
     return Sizes(
-        weights=sum(own.nbytes for own in model.tensors().values()),
-        trained=sum(own.nbytes for own in model.trained().values()),
-        narrowable=sum(own.nbytes for own in narrowable) // 2,
-        narrowed=sum(own.nbytes for own in narrowable if not own.requires_grad) // 2,
+        weights=sum(tensor.nbytes for tensor in model.tensors().values()),
+        trained=sum(tensor.nbytes for tensor in model.trained().values()),
+        narrowable=sum(tensor.nbytes for tensor in narrowable) // 2,
+        narrowed=sum(tensor.nbytes for tensor in narrowable if not tensor.requires_grad) // 2,
         block=tokens * per_token * value,
         between=tokens * config.hidden_size * 4,
         blocks=blocks,
@@ -154,11 +163,11 @@ def _remedies(sizes: Sizes, recipe: Recipe, need: MemoryEstimate, free: int) -> 
         "--method lora": lora.backward(recompute=False),
         "--method lora --recompute": lora.backward(recompute=True),
     }
-    if not recipe.privacy:  # No forward-only step is private.
+    if not recipe.privacy:  # No zeroth-order step is private.
         full = sizes._replace(trained=sizes.weights)
         choices["--method hizoo or conmezo"] = full.forward(copies=1)
         choices["--method mezo, lozo, lozo-m, agzo or fzoo"] = full.forward()
-    fitting = [f"{flags} ({_in_gb(own.total)})" for flags, own in choices.items() if own.total <= free]
+    fitting = [f"{flags} ({_in_gb(size.total)})" for flags, size in choices.items() if size.total <= free]
     if need._replace(activations=0).total < free:
         fitting.insert(0, "a lower --micro-batch-size or --max-length")
     return f"These would fit: {'; '.join(fitting)}." if fitting else "Choose a smaller --model."

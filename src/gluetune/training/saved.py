@@ -1,4 +1,6 @@
-"""Models that already exist: a finished run, or a classifier that was trained elsewhere."""
+"""Loading models that already exist: a finished run, or a classifier that was trained elsewhere."""
+
+from functools import partial
 
 import torch
 from pydantic import ValidationError
@@ -16,7 +18,7 @@ from gluetune.runs.folder import RunFolder, damaged
 from gluetune.runs.record import Record
 from gluetune.tasks.task import Task
 from gluetune.training import defaults
-from gluetune.training.build import assemble, load_weights, place
+from gluetune.training.build import build_model, load_weights
 
 
 def recipe_of(folder: RunFolder, record: Record) -> Recipe:
@@ -26,16 +28,14 @@ def recipe_of(folder: RunFolder, record: Record) -> Recipe:
     except ValidationError as error:
         raise damaged(folder.record_file, "its recipe is incomplete") from error
     specs = registry.every_spec()
-    for pieces in recipe.pieces.values():
-        for name in pieces.keys() & specs.keys():
-            pieces[name] = {**specs[name].stored_defaults, **pieces[name]}
+    for name in specs.keys() & recipe.names():
+        recipe = recipe.with_options(name, {**specs[name].stored_defaults, **recipe.options_of(name)})
     return recipe
 
 
 def pretrained_of(record: Record, runtime: Runtime) -> Pretrained | None:
-    if record.backbone is None:
-        return None
-    return Pretrained.of_run(record.backbone, runtime)
+    """Return the checkpoint that a run was trained from, if it used one."""
+    return Pretrained.of_run(record.backbone, runtime) if record.backbone else None
 
 
 def among_several(record: Record, runtime: Runtime) -> Runtime:
@@ -51,14 +51,16 @@ def among_several(record: Record, runtime: Runtime) -> Runtime:
 
 
 def load_run(folder: RunFolder, record: Record, runtime: Runtime) -> tuple[Model, Recipe]:
+    """Load a finished run for prediction. Refuse it if a plug-in that it needs is missing or has changed."""
     recipe = recipe_of(folder, record)
-    for name in recipe.pieces.get("part", {}).keys() - registry.every_spec().keys():
+    parts = set(recipe.names("part"))
+    for name in parts - registry.every_spec().keys():
         raise UsageError(
             "needs_plugin",
             f"{folder.path} was trained with {name}, from {' or '.join(recipe.plugins) or 'a plug-in'}. "
             "A run never executes code by itself, so give that file with --plugin.",
         )
-    for name in recipe.pieces.get("part", {}).keys() & plugins.changed(record.plugin_hashes):
+    for name in parts.intersection(plugins.changed(record.plugin_hashes)):
         raise UsageError(
             "changed_plugin",
             f"The code of {name} has changed since {folder.path} was trained, so its answers could change "
@@ -67,23 +69,26 @@ def load_run(folder: RunFolder, record: Record, runtime: Runtime) -> tuple[Model
         )
     pretrained = pretrained_of(record, runtime)
     device = find_device(runtime.device)
-    changes = {
-        "max_length": defaults.max_length(runtime.max_length or recipe.max_length, pretrained),
-        # Left to itself, a run that was scored in fp32 stays there, and so predicts the same.
-        "precision": "fp32"
-        if runtime.precision == "auto" and recipe.precision == "fp32"
-        else _precision(runtime, device),
-        "recompute": False,
-    }
-    recipe = recipe.model_copy(update=changes)
-    first, *further = (own.task for own in (RunFolder(folder.path).read() if folder.task else record).learned)
-    model = assemble(recipe, first, pretrained, further)
-    load_weights(model, folder.weights)
-    return place(model, device).facing(folder.task), recipe
+    # Unless told otherwise, a run that was scored in fp32 stays in fp32, so that it predicts the same.
+    stays_fp32 = runtime.precision == "auto" and recipe.precision == "fp32"
+    recipe = recipe.replace(
+        max_length=defaults.max_length(runtime.max_length or recipe.max_length, pretrained),
+        precision="fp32" if stays_fp32 else _precision(runtime, device),
+        recompute=False,
+    )
+    whole_run = RunFolder(folder.path).read() if folder.task else record
+    tasks = [learned.task for learned in whole_run.learned]
+    model = build_model(
+        recipe, tasks, pretrained, device, initialize=partial(load_weights, path=folder.weights)
+    )
+    return model.for_task(folder.task), recipe
 
 
-def load_stock(pretrained: Pretrained, task: Task, runtime: Runtime) -> tuple[Model, Recipe]:
-    """A checkpoint with a head of its own, whose outputs `task.classes` names in order, or else a T5."""
+def load_classifier(pretrained: Pretrained, task: Task, runtime: Runtime) -> tuple[Model, Recipe]:
+    """Load a checkpoint that was fine-tuned elsewhere: a classifier, or a T5 that answers in words.
+
+    `task.classes` names the classifier's outputs, in order.
+    """
     device = find_device(runtime.device)
     readout = registry.find("head" if pretrained.labels else "prompted")
     recipe = Recipe(
@@ -95,10 +100,12 @@ def load_stock(pretrained: Pretrained, task: Task, runtime: Runtime) -> tuple[Mo
         max_length=defaults.max_length(runtime.max_length, pretrained),
         precision=_precision(runtime, device),
     )
-    model = assemble(recipe, task, pretrained)
+    return build_model(recipe, [task], pretrained, device, initialize=_keep_pretrained_head), recipe
+
+
+def _keep_pretrained_head(model: Model) -> None:
     if isinstance(model.readout, Head):
-        model.readout.keep_stock_layer(model.backbone)
-    return place(model, device), recipe
+        model.readout.keep_pretrained_layer(model.backbone)
 
 
 def _precision(runtime: Runtime, device: torch.device) -> str:

@@ -1,4 +1,4 @@
-"""How a run gets from its first step to its last. Here in one place; `federated` has it go by rounds."""
+"""Training strategies, which decide who takes the steps. See also `data_parallel` and `fedavg`."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
@@ -23,20 +23,23 @@ from gluetune.training.unsaved_state import StateWatch
 
 
 class Stalled(RunError):
-    """The course cannot go on for now, and has left the model as it was after the last step."""
+    """A strategy cannot continue for now. The model is as it was after the last step, so it can be saved."""
 
 
 class Strategy(ABC):
+    """Takes a run from its first step to its last, on one process, on several, or on federated clients."""
+
     @abstractmethod
     def advance(self, start: int) -> Generator[StepResult, None, None]:
         """Train from step `start`, yielding wherever the run could be checkpointed."""
 
     @abstractmethod
     def state(self, *, finished: bool) -> dict[str, Tensors]:
-        """The sections of a checkpoint. A `finished` course needs only what `conclude` does."""
+        """Return the tensors to checkpoint, in named groups. Once `finished`, optimiser state is left out."""
 
     @abstractmethod
-    def restore(self, sections: Mapping[str, Tensors], *, finished: bool) -> None: ...
+    def restore(self, sections: Mapping[str, Tensors], *, finished: bool) -> None:
+        """Load what `state` returned."""
 
     def unsaved(self) -> list[str]:
         """Return the plug-ins that have state which `state` lacks, so that a checkpoint would be wrong."""
@@ -44,17 +47,17 @@ class Strategy(ABC):
 
     @abstractmethod
     def conclude(self, record: Record, steps: int) -> None:
-        """Write into `record` what the course knows of the `steps` that were made."""
+        """Write into `record` what the strategy knows after `steps` steps, such as the privacy spent."""
 
 
 @dataclass
 class SingleProcess(Strategy):
-    """One holder of rows takes every step, with one optimiser throughout."""
+    """Ordinary training: this process takes every step, with one optimiser throughout."""
 
     model: Model
     recipe: Recipe
     examples: Sequence[Example]
-    #: Is charged for each step, if the rows are private.
+    #: The privacy account that is charged for each step, in a private run.
     account: Account | None = None
     _watch: StateWatch | None = field(init=False, default=None)
 
@@ -63,26 +66,26 @@ class SingleProcess(Strategy):
         return make_step(self.model, self.recipe)
 
     def advance(self, start: int) -> Generator[StepResult, None, None]:
-        (step_name,) = self.recipe.pieces["step"]
-        pieces: dict[str, Step | Part] = {step_name: self.step, **self.model.parts}
+        pieces: dict[str, Step | Part] = {self.recipe.only("step"): self.step, **self.model.parts}
         self._watch = StateWatch({name: piece for name, piece in pieces.items() if name not in BUILT_IN})
         yield from self.through(clocks(self.recipe, start))
 
     def unsaved(self) -> list[str]:
         return self._watch.changed() if self._watch else []
 
-    def through(self, own_clocks: Iterable[Clock]) -> Iterator[StepResult]:
-        feed = make_sampler(self.recipe, self.examples)
-        for stepped in fit(self.model, feed, self.step, own_clocks, self.recipe.micro_batch_size):
+    def through(self, steps: Iterable[Clock]) -> Iterator[StepResult]:
+        """Take the given steps. A private step reports nothing that depends on its rows."""
+        sampler = make_sampler(self.recipe, self.examples)
+        for result in fit(self.model, sampler, self.step, steps, self.recipe.micro_batch_size):
             if self.account is None:
-                yield stepped
+                yield result
             else:
                 self.account.charge()
-                yield StepResult(stepped.clock, None, self.recipe.batch_size)
+                yield StepResult(result.clock, None, self.recipe.batch_size)
 
     def state(self, *, finished: bool) -> dict[str, Tensors]:
-        going_on = {} if finished else {"step": self.step.state(), "parts": self._parts_state()}
-        return {"model": self.model.saved(), **going_on}
+        to_resume = {} if finished else {"step": self.step.state(), "parts": self._parts_state()}
+        return {"model": self.model.saved(), **to_resume}
 
     @torch.no_grad()
     def restore(self, sections: Mapping[str, Tensors], *, finished: bool) -> None:

@@ -1,10 +1,12 @@
-"""What surrounds the loop: the log, selection, checkpoints and stopping."""
+"""The trainer, which wraps the loop with logging, model selection, checkpoints and stopping."""
 
 import json
 import math
+import signal
+import threading
 import time
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from typing import BinaryIO
 
@@ -13,11 +15,11 @@ from gluetune.errors import Interrupted, RunError
 from gluetune.messages import log
 from gluetune.progress import progress
 from gluetune.recipes.recipe import Recipe
+from gluetune.runs import disclosure
 from gluetune.runs.folder import RunFolder, damaged
 from gluetune.runs.record import Json
 from gluetune.training.checkpoints import Tensors, TrainerState, read_checkpoint, write_checkpoint
 from gluetune.training.loop import StepResult
-from gluetune.training.signals import deferred_stop
 from gluetune.training.strategies import Stalled, Strategy
 
 _SECONDS_BETWEEN_CHECKPOINTS = 180
@@ -26,7 +28,7 @@ _LOSS_SMOOTHING = 0.1
 
 
 def selection_steps(recipe: Recipe) -> set[int]:
-    """After each epoch, but at least four and at most ten times."""
+    """Return the steps after which to validate for model selection: each epoch, but 4 to 10 times."""
     if recipe.select_on == "none":
         return set()
     epochs = round(recipe.steps / recipe.steps_per_epoch)
@@ -36,29 +38,31 @@ def selection_steps(recipe: Recipe) -> set[int]:
 
 @dataclass
 class Trainer:
+    """Runs a strategy to its last step, and keeps the log, the checkpoint and the best weights."""
+
     model: Model
     recipe: Recipe
-    course: Strategy
+    strategy: Strategy
     folder: RunFolder
     #: Scores the model on the rows that choose a checkpoint. Higher is better.
-    judge: Callable[[], float]
+    validate: Callable[[], float]
     #: When the command began, by `time.monotonic`.
     started: float
     checkpoint_every: int | None = None
     #: How long after `started` to stop, even if steps remain.
     most_seconds: float = math.inf
-    position: TrainerState = field(default_factory=TrainerState)
+    state: TrainerState = field(default_factory=TrainerState)
     resumed_from_step: int = 0
     _best: Tensors = field(default_factory=dict)
     _mean_loss: float | None = None
-    _is_unsaved: bool = False
+    _has_warned_of_unsaved_state: bool = False
 
     def run(self) -> None:
         """Train from the folder's checkpoint if it has one, and leave the selected weights in the model."""
         if self.folder.checkpoint.exists():
             self._resume()
         with self.folder.log.open("ab") as log_file:
-            log_file.truncate(self.position.log_bytes)
+            log_file.truncate(self.state.log_bytes)
             try:
                 self._train(log_file)
             except Stalled:
@@ -71,24 +75,24 @@ class Trainer:
             self.model.restore(self._best)
 
     def _train(self, log_file: BinaryIO) -> None:
-        recipe, position = self.recipe, self.position
+        recipe, state = self.recipe, self.state
         selections = selection_steps(recipe)
         saved_at = resumed_at = time.monotonic()
         with (
             deferred_stop() as stop,
-            progress("Training", recipe.steps, position.step) as show,
-            closing(self.course.advance(position.step)) as advances,
+            progress("Training", recipe.steps, state.step) as show,
+            closing(self.strategy.advance(state.step)) as advances,
         ):
-            for stepped in advances:
-                passed = range(position.step + 1, stepped.clock.step + 2)  # A round is several steps.
-                entry = self._count(stepped, time.monotonic() - resumed_at)
+            for result in advances:
+                passed = range(state.step + 1, result.clock.step + 2)  # A round is several steps.
+                line = self._record_step(result, time.monotonic() - resumed_at)
                 out_of_time = time.monotonic() - self.started > self.most_seconds
                 if selections.intersection(passed) or (selections and out_of_time):
-                    entry |= self._select()
-                position.log_bytes += log_file.write(json.dumps(entry).encode() + b"\n")
+                    line |= self._select()
+                state.log_bytes += log_file.write(json.dumps(line).encode() + b"\n")
                 log_file.flush()
-                show(position.step, self._status(stepped.loss))
-                if out_of_time or position.step == recipe.steps:
+                show(state.step, self._status(result.loss))
+                if out_of_time or state.step == recipe.steps:
                     return  # The caller saves, once the selected weights are in place.
                 if stop or self._checkpoint_is_due(passed, saved_at):
                     self.save()
@@ -96,28 +100,27 @@ class Trainer:
                 if stop:
                     where = f"--out {self.folder.destination} --resume, and no --overwrite"
                     raise Interrupted(
-                        f"Stopped at step {position.step}. To go on, repeat with {where}.", stop[0]
+                        f"Stopped at step {state.step}. To go on, repeat with {where}.", stop[0]
                     )
                 resumed_at = time.monotonic()
 
-    def _count(self, stepped: StepResult, seconds: float) -> Json:
-        """Returns the step's line in the log."""
-        position = self.position
-        position.step = stepped.clock.step + 1
-        position.rows += stepped.rows
-        position.train_seconds += seconds
-        position.cut.update(stepped.cut)
-        entry: Json = {"step": position.step}
-        if stepped.loss is None:  # Even the time of a private step would tell of its rows.
-            return entry
-        if not math.isfinite(stepped.loss):
-            raise self._diverged(f"The loss became {stepped.loss}")
+    def _record_step(self, result: StepResult, seconds: float) -> Json:
+        """Add a step to the trainer's state, and return its line for the log."""
+        state = self.state
+        state.step = result.clock.step + 1
+        state.rows += result.rows
+        state.train_seconds += seconds
+        state.cut.update(result.cut)
+        if result.loss is not None and not math.isfinite(result.loss):
+            raise self._diverged(f"The loss became {result.loss}")
+        line: Json = {"step": state.step}
         for part in self.model.parts.values():
-            entry |= part.log_metrics()
-        return entry | {"loss": stepped.loss, "seconds": round(position.train_seconds, 3)}
+            line |= part.log_metrics()
+        line |= {"loss": result.loss, "seconds": round(state.train_seconds, 3)}
+        return disclosure.public_log_line(line) if self.recipe.privacy or result.loss is None else line
 
     def _status(self, loss: float | None) -> str:
-        pace = f"{self.position.rows / self.position.train_seconds:,.1f} rows/s"
+        pace = f"{self.state.rows / self.state.train_seconds:,.1f} rows/s"
         if loss is None:
             return pace
         earlier = loss if self._mean_loss is None else self._mean_loss
@@ -126,16 +129,15 @@ class Trainer:
 
     def _diverged(self, what: str) -> RunError:
         remedy = f"Try an --lr below {self.recipe.lr:g}."
-        return RunError(
-            "non_finite", f"{what} at step {self.position.step}, so no score is recorded. {remedy}"
-        )
+        return RunError("non_finite", f"{what} at step {self.state.step}, so no score is recorded. {remedy}")
 
     def _select(self) -> dict[str, float]:
-        score, position = self.judge(), self.position
+        """Validate the model, keep its weights if they are the best so far, and return the score to log."""
+        score, state = self.validate(), self.state
         if not math.isfinite(score):
             return {}
-        if position.best_score is None or score >= position.best_score:
-            position.best_score, position.best_step = score, position.step
+        if state.best_score is None or score >= state.best_score:
+            state.best_score, state.best_step = score, state.step
             self._best = {name: tensor.to("cpu", copy=True) for name, tensor in self.model.saved().items()}
         return {"selection_score": score}
 
@@ -145,27 +147,55 @@ class Trainer:
         return time.monotonic() - saved_at > _SECONDS_BETWEEN_CHECKPOINTS
 
     def save(self) -> None:
-        self.position.seconds = time.monotonic() - self.started
-        finished = self.position.step == self.recipe.steps
-        if not finished and (unsaved := self.course.unsaved()):
+        """Write a checkpoint, unless a plug-in has state that the checkpoint would lose."""
+        self.state.seconds = time.monotonic() - self.started
+        finished = self.state.step == self.recipe.steps
+        if not finished and (unsaved := self.strategy.unsaved()):
             # Without a checkpoint, --resume starts at the first step and ends at the same weights.
-            if not self._is_unsaved:
+            if not self._has_warned_of_unsaved_state:
                 log.warning(
                     f"{' and '.join(unsaved)} keeps state that it does not save, so this run writes no "
                     "checkpoints, and --resume will start it again. Define state() in the plug-in to save it."
                 )
-            self._is_unsaved = True
+            self._has_warned_of_unsaved_state = True
             return
-        sections = self.course.state(finished=finished) | {"best": {} if finished else self._best}
-        write_checkpoint(self.folder.checkpoint, self.position, sections)
+        sections = self.strategy.state(finished=finished) | {"best": {} if finished else self._best}
+        write_checkpoint(self.folder.checkpoint, self.state, sections)
 
     def _resume(self) -> None:
-        self.position, sections = read_checkpoint(self.folder.checkpoint)
+        self.state, sections = read_checkpoint(self.folder.checkpoint)
         try:
-            self.course.restore(sections, finished=self.position.step == self.recipe.steps)
+            self.strategy.restore(sections, finished=self.state.step == self.recipe.steps)
         except (KeyError, ValueError) as error:
             raise damaged(self.folder.checkpoint, f"it does not fit the model ({error})") from error
         self._best = {name: tensor.clone() for name, tensor in sections["best"].items()}
-        self.resumed_from_step = self.position.step
-        self.started -= self.position.seconds
-        log.info("Resuming from step %s.", f"{self.position.step:,}")
+        self.resumed_from_step = self.state.step
+        self.started -= self.state.seconds
+        log.info("Resuming from step %s.", f"{self.state.step:,}")
+
+
+@contextmanager
+def deferred_stop() -> Iterator[list[int]]:
+    """Make Ctrl-C and SIGTERM wait for the end of the step. A second signal acts at once.
+
+    Yields a list, which receives the number of the first signal.
+    """
+    received: list[int] = []
+    stops = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    usual = {number: signal.getsignal(number) for number in stops}
+
+    def restore() -> None:
+        for number, handler in usual.items():
+            signal.signal(number, handler)
+
+    def defer(number: int, _frame: object) -> None:
+        received.append(number)
+        restore()
+        log.info("Stopping after this step, to save a checkpoint.")
+
+    for number in usual:
+        signal.signal(number, defer)
+    try:
+        yield received
+    finally:
+        restore()

@@ -1,55 +1,66 @@
-"""Beginning at the weights of a finished run."""
+"""Warm starts: initialising a new model from the weights of a finished run (`--init-from`)."""
 
-from gluetune.core.model import Model, readout_prefix
+from torch import Tensor
+
+from gluetune.core.model import BACKBONE, Model, readout_prefix
 from gluetune.errors import UsageError
 from gluetune.readouts.head import Head
 from gluetune.recipes.arguments import Runtime
 from gluetune.recipes.recipe import Recipe
 from gluetune.runs.folder import RunFolder
 from gluetune.runs.record import Record
-from gluetune.tasks.task import Task
-from gluetune.training.build import backbone_only, read_tensors
+from gluetune.training.build import read_tensors
 from gluetune.training.saved import load_run, recipe_of
 
 
 def warm_start(model: Model, recipe: Recipe, folder: RunFolder, record: Record, runtime: Runtime) -> None:
-    """Begin at a run's weights. Its parts go on training if `recipe` has them too, or else are folded."""
+    """Load a finished run's weights into `model`.
+
+    The run's parts, such as its LoRA matrices, go on training if `recipe` has them with the same options.
+    Otherwise they are merged into the backbone first.
+    """
     source = recipe_of(folder, record)
     if _vectors_of(recipe) != _vectors_of(source):
         raise _misfit(folder, "it has other word vectors")
-    tensors = read_tensors(folder.weights)
-    ours, theirs = recipe.pieces.get("part", {}), source.pieces.get("part", {})
-    weighty = {name.partition(".")[0] for name in tensors} & theirs.keys()
+    tensors, live = read_tensors(folder.weights), model.tensors()
+    parts_with_weights = {name.partition(".")[0] for name in tensors}.intersection(source.names("part"))
     carried = {name: tensor for name, tensor in tensors.items() if not name.startswith("readout")}
-    live = model.tensors()
-    reshaped = any(name.partition(".")[0] in weighty and name not in live for name in tensors)
-    if reshaped or any(ours.get(name) != theirs[name] for name in weighty):
-        on_host = runtime.model_copy(update={"device": "cpu", "precision": "fp32"})
-        folded, _ = load_run(folder, record, on_host)
-        for name, part in folded.parts.items():
-            if not part.merge(folded):
-                raise UsageError(
-                    "bad_warm_start", f"{name} cannot be folded away. Keep it, with the same options."
-                )
-        carried = backbone_only(folded.saved())
+    reshaped = any(name.partition(".")[0] in parts_with_weights and name not in live for name in tensors)
+    if reshaped or any(recipe.options_of(name) != source.options_of(name) for name in parts_with_weights):
+        carried = _merged_backbone(folder, record, runtime)
     try:
         model.restore({name: tensor for name, tensor in carried.items() if name in live})
     except ValueError as error:
         raise _misfit(folder, str(error)) from None
-    pooling = [own.pieces["readout"].get("head", {}).get("pooling") for own in (recipe, source)]
-    learned = {own.read().task.name: own for own in folder.by_task()}
+
+    same_pooling = (
+        len({each.options_of(each.only("readout")).get("pooling") for each in (recipe, source)}) == 1
+    )
+    same_readout = recipe.pieces["readout"] == source.pieces["readout"]
+    learned = {task_folder.read().task.name: task_folder for task_folder in folder.by_task()}
     for name, readout in model.readouts.items():
-        if isinstance(readout, Head) and pooling[0] == pooling[1]:
-            own = learned.get(name, folder)
-            readout.continue_from(own.read().task, tensors, readout_prefix(own.task))
-        elif name in learned and _reads_alike(recipe, source, readout.task, learned[name].read().task):
-            ours_at = readout_prefix(None if name == next(iter(model.readouts)) else name)
-            theirs_at = readout_prefix(learned[name].task)
-            model.restore({ours_at + key: tensors[theirs_at + key] for key, _ in readout.named_parameters()})
+        task_folder = learned.get(name, folder)
+        earlier_task, saved_at = task_folder.read().task, readout_prefix(task_folder.task)
+        if isinstance(readout, Head) and same_pooling:
+            readout.continue_from(earlier_task, tensors, saved_at)
+        elif name in learned and same_readout and readout.task == earlier_task:
+            live_at = readout_prefix(None if name == next(iter(model.readouts)) else name)
+            model.restore({live_at + key: tensors[saved_at + key] for key, _ in readout.named_parameters()})
+
+
+def _merged_backbone(folder: RunFolder, record: Record, runtime: Runtime) -> dict[str, Tensor]:
+    """Return the run's backbone weights, with every part merged into them."""
+    model, _ = load_run(folder, record, runtime.model_copy(update={"device": "cpu", "precision": "fp32"}))
+    for name, part in model.parts.items():
+        if not part.merge(model):
+            raise UsageError(
+                "bad_warm_start", f"{name} cannot be merged into the model. Keep it, with the same options."
+            )
+    return {name: tensor for name, tensor in model.saved().items() if name.startswith(BACKBONE)}
 
 
 def _vectors_of(recipe: Recipe) -> dict[str, object]:
-    return recipe.pieces.get("vectors", {}).get("vectors", {}) | {"trains": None}
+    return recipe.options_of("vectors") | {"trains": None}
 
 
 def _misfit(folder: RunFolder, cause: str) -> UsageError:
@@ -57,7 +68,3 @@ def _misfit(folder: RunFolder, cause: str) -> UsageError:
         "bad_warm_start",
         f"{folder.path} does not fit this model: {cause}. Keep its options and classes, or drop --init-from.",
     )
-
-
-def _reads_alike(recipe: Recipe, source: Recipe, task: Task, learned: Task) -> bool:
-    return recipe.pieces["readout"] == source.pieces["readout"] and task == learned

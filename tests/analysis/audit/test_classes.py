@@ -1,6 +1,6 @@
 import pytest
 
-from gluetune.analysis.audit.names import likely_typos
+from gluetune.analysis.audit.classes import likely_typos
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 """Finished runs of made-up methods."""
 
-from gluetune.api.results import describe_rows, record_scores, store
+from gluetune.pipeline.results import describe_rows, record_scores, store
 from gluetune.runs.folder import RunFolder
 from gluetune.runs.record import Cost, Protocol, Record, Rows
 from gluetune.tasks.task import Prediction

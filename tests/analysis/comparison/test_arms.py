@@ -9,7 +9,7 @@ from gluetune.messages import Notice
 from gluetune.runs.folder import RunFolder
 from gluetune.runs.record import Rows, TaskRecord
 from tests.analysis.comparison.made_up_arms import rewrite, write_arm, write_run
-from tests.analysis.made_up import benchmark_split, own_task
+from tests.analysis.made_up import benchmark_split, table_task
 
 
 def arms(*places, task="glue/rte"):
@@ -118,7 +118,7 @@ def test_other_tools_join_through_score(tmp_path):
 
 
 def test_the_same_rows_under_another_name_and_order_of_classes(tmp_path):
-    task = own_task()
+    task = table_task()
     splits = [benchmark_split(task, 60)]
     write_run(tmp_path / "a", "full", task=task, splits=splits)
     answers = gluetune.compare(tmp_path / "a", metric="f1").arms[0].score
@@ -142,7 +142,7 @@ def test_a_run_of_several_tasks_is_an_arm_of_its_own_and_is_paid_for_once(tmp_pa
     joint = RunFolder(write_run(tmp_path / "joint", right=0.5))
     second = RunFolder(write_run(tmp_path / ".second", task="glue/wnli", right=0.5))
     rewrite(joint.path, further_tasks=[TaskRecord.model_validate(second.read().model_dump())])
-    shutil.copytree(second.path / "predictions", joint.facing("wnli").predictions("validation").parent)
+    shutil.copytree(second.path / "predictions", joint.for_task("wnli").predictions("validation").parent)
     for name in ("rte", "wnli"):
         write_run(tmp_path / name, task=f"glue/{name}")
     seconds = {

@@ -15,7 +15,7 @@ from gluetune.runs.folder import RunFolder
 from gluetune.runs.record import Privacy, Protocol, Rows
 from gluetune.tasks.catalog import SUITES
 from tests.analysis.comparison.made_up_arms import write_arm, write_run
-from tests.analysis.made_up import benchmark_split, own_task, split_of, task_named
+from tests.analysis.made_up import benchmark_split, split_of, table_task, task_named
 
 RTE = task_named("glue/rte")
 BUDGET = {"epsilon": 3.0, "delta": 1e-5}
@@ -72,7 +72,7 @@ def test_a_baseline_narrows_the_pairs_but_not_the_ranks(three_arms):
 
 
 def test_one_run_each_is_a_paired_test_of_two_checkpoints(tmp_path):
-    task, split = own_task(), split_of(["yes"] * 200)
+    task, split = table_task(), split_of(["yes"] * 200)
     only_a, only_b = {0}, set(range(1, 12))
     for method, right in [("a", only_a), ("b", only_b)]:
         answers = ["yes" if row in right or row > 50 else "no" for row in range(200)]
@@ -121,7 +121,7 @@ def test_the_lower_error_wins(tmp_path):
 
 
 def test_a_win_can_be_lost_to_the_correction(tmp_path):
-    task, split = own_task(), split_of(["yes"] * 60)
+    task, split = table_task(), split_of(["yes"] * 60)
     for method, wrong in [("a", 1), ("b", 7), ("c", 4)]:
         write_run(
             tmp_path / method,

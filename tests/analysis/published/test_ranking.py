@@ -14,7 +14,7 @@ from gluetune.data.dataset import Split
 from gluetune.runs.record import PinnedModel, Protocol
 from gluetune.tasks.catalog import BENCHMARKS, SUITES
 from gluetune.tasks.task import Example, Prediction
-from tests.analysis.made_up import own_task
+from tests.analysis.made_up import table_task
 from tests.analysis.published.made_up_runs import scored_run
 from tests.analysis.report.made_up_runs import write_run
 
@@ -136,7 +136,7 @@ def test_a_run_of_another_task_is_refused(tmp_path):
     with pytest.raises(gluetune.UsageError, match=r"glue/rte.*glue/sst2"):
         gluetune.published("sst2", with_=run)
     split = Split("validation", [Example("0", {}, "a")], 1)
-    mine = write_run(tmp_path / "own", own_task("class", ["a", "b"]), [(split, [Prediction("a")])])
+    mine = write_run(tmp_path / "own", table_task("class", ["a", "b"]), [(split, [Prediction("a")])])
     with pytest.raises(gluetune.UsageError, match="benchmark"):
         gluetune.published(with_=mine)
 

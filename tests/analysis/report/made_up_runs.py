@@ -6,7 +6,7 @@ import re
 import numpy as np
 
 import gluetune
-from gluetune.api.results import describe_rows, record_scores, store
+from gluetune.pipeline.results import describe_rows, record_scores, store
 from gluetune.runs.folder import RunFolder
 from gluetune.runs.record import Record
 from gluetune.tasks.task import Prediction

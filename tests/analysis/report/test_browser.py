@@ -16,7 +16,7 @@ from gluetune.data.dataset import Split
 from gluetune.messages import Notice
 from gluetune.runs.record import Candidate
 from gluetune.tasks.task import Example
-from tests.analysis.made_up import own_task
+from tests.analysis.made_up import table_task
 from tests.analysis.report.made_up_runs import confident_predictions, write_run
 
 CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
@@ -48,7 +48,7 @@ addEventListener("load", () => {
 @pytest.fixture(scope="module")
 def seen(tmp_path_factory):
     folder = tmp_path_factory.mktemp("browser")
-    task = replace(own_task("class", NAMES), name=MARKUP)
+    task = replace(table_task("class", NAMES), name=MARKUP)
     examples = [
         Example(f"{MARKUP}{row}", {"text": MARKUP}, name, tags={MARKUP: MARKUP})
         for row, name in enumerate(NAMES * 2)

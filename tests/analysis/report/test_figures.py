@@ -10,7 +10,7 @@ from gluetune.analysis.report.history import read_history
 from gluetune.analysis.report.rows import read_rows, worst_rows
 from gluetune.runs.folder import RunFolder
 from gluetune.tasks.task import Prediction
-from tests.analysis.made_up import benchmark_split, own_task, split_of, task_named
+from tests.analysis.made_up import benchmark_split, split_of, table_task, task_named
 from tests.analysis.report.made_up_runs import confident_predictions, write_run
 
 
@@ -21,7 +21,7 @@ def rows_of(path, task, split, predictions):
 
 @pytest.mark.parametrize("kind", ["class", "multilabel"])
 def test_class_scores_match_scikit_learn(kind, tmp_path):
-    task = own_task(kind, "abcd")
+    task = table_task(kind, "abcd")
     split = benchmark_split(task, 200)
     rows = rows_of(tmp_path, task, split, confident_predictions(task, split))
     gold, predicted = [row.example.label for row in rows], [row.answer.prediction for row in rows]
@@ -37,7 +37,7 @@ def test_class_scores_match_scikit_learn(kind, tmp_path):
 
 
 def test_among_many_classes_the_most_confused_come_first(tmp_path):
-    task = own_task("class", [f"c{number}" for number in range(30)])
+    task = table_task("class", [f"c{number}" for number in range(30)])
     split = split_of([*task.classes, "c9", "c20", "c20", "unseen"])
     predictions = [Prediction(name) for name in [*task.classes, "c3", "c7", "c7", "c3"]]
     confusion = ConfusionMatrix(task.classes, rows_of(tmp_path, task, split, predictions))
@@ -66,7 +66,7 @@ def test_calibration_error_and_coverage_by_hand():
 
 def test_several_labels_are_calibrated_one_by_one(tmp_path):
     answer = Prediction(("a",), 0.75, {"a": 0.875, "b": 0.25})
-    rows = rows_of(tmp_path, own_task("multilabel", "ab"), split_of([("b",)]), [answer])
+    rows = rows_of(tmp_path, table_task("multilabel", "ab"), split_of([("b",)]), [answer])
     calibration = Calibration.of_labels(rows)
     assert (calibration.probabilities.tolist(), calibration.outcomes.tolist()) == ([0.875, 0.25], [0, 1])
 
@@ -79,5 +79,5 @@ def test_an_entity_is_right_when_the_metric_says_so(tmp_path):
 
 def test_an_error_metric_gets_its_sign_back(tmp_path):
     log = [{"step": 1, "loss": 2.0}, {"step": 2, "loss": 1.0, "selection_score": -0.5}]
-    folder = RunFolder(write_run(tmp_path, own_task("number"), log=log, recipe={"metric": "mae"}))
+    folder = RunFolder(write_run(tmp_path, table_task("number"), log=log, recipe={"metric": "mae"}))
     assert read_history(folder, folder.read()) == ({1: 2, 2: 1}, {2: 0.5}, {})

@@ -9,15 +9,15 @@ import gluetune
 from gluetune import cli
 from gluetune.runs.record import Candidate, Protocol
 from gluetune.tasks.task import Prediction
-from tests.analysis.made_up import benchmark_split, own_task, split_of, task_named
+from tests.analysis.made_up import benchmark_split, split_of, table_task, task_named
 from tests.analysis.report.made_up_runs import confident_predictions, sections, write_run
 
 
 @pytest.mark.parametrize(
     ("task", "own_sections"),
     [
-        (own_task("multilabel", "abc"), ["classes", "confidence"]),
-        (own_task("number"), ["numbers"]),
+        (table_task("multilabel", "abc"), ["classes", "confidence"]),
+        (table_task("number"), ["numbers"]),
         (task_named("superglue/copa"), ["classes", "confidence"]),
         (task_named("superglue/record"), ["confidence"]),
     ],
@@ -38,7 +38,7 @@ def test_the_score_comes_with_its_baselines_and_caveats(tmp_path):
         Candidate(method="probe", model="tiny", score=71.5, n=7, seconds=75, chosen=True),
     ]
     protocol = Protocol(estimate="cross-validation", selected_on="validation")
-    run = write_run(tmp_path, own_task(), [(split, predictions)], candidates=candidates, protocol=protocol)
+    run = write_run(tmp_path, table_task(), [(split, predictions)], candidates=candidates, protocol=protocol)
     score = sections(run)["score"]
     for words in [
         "80.00 accuracy on 10 rows of validation partial 95% interval 44.39 to 97.48",
@@ -64,7 +64,7 @@ def test_two_splits_may_share_ids(tmp_path):
 
 
 def test_a_run_without_scored_rows_still_shows_its_training(tmp_path):
-    run = write_run(tmp_path, own_task(), log=[{"step": 1, "loss": 0.7}], recipe={"lr": 3e-5})
+    run = write_run(tmp_path, table_task(), log=[{"step": 1, "loss": 0.7}], recipe={"lr": 3e-5})
     page = sections(run)
     assert list(page) == ["score", "learning", "recipe"]
     assert "No rows were scored" in page["score"]
@@ -85,7 +85,7 @@ def test_another_tools_predictions_are_reported_once_the_data_is_gone(tmp_path):
 
 
 def test_the_command_needs_no_torch(tmp_path):
-    run, out = write_run(tmp_path / "run", own_task()), tmp_path / "new" / "page.html"
+    run, out = write_run(tmp_path / "run", table_task()), tmp_path / "new" / "page.html"
     script = "import sys; sys.modules['torch'] = None; from gluetune.cli import main; main()"
     command = [sys.executable, "-c", script, "report", run, "--out", out, "--json"]
     printed = subprocess.run(command, capture_output=True, check=True).stdout
@@ -104,7 +104,7 @@ def test_the_command_needs_no_torch(tmp_path):
 )
 def test_mistakes_are_refused(arguments, log, code, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    write_run(tmp_path / "run", own_task(), log=log)
+    write_run(tmp_path / "run", table_task(), log=log)
     assert cli.run(["report", *arguments, "--json"]) == 2
     assert json.loads(capsys.readouterr().out)["error"]["code"] == code
     assert not list(tmp_path.rglob("*.html"))

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 from gluetune.data.tables import limits, text_file
 from gluetune.data.tables.cells import as_number
-from gluetune.data.tables.reading import read_pieces, read_table
+from gluetune.data.tables.reading import read_chunks, read_table
 from gluetune.errors import UsageError
 
 seeded = settings(derandomize=True, max_examples=60, deadline=None, database=None)
@@ -273,7 +273,7 @@ def test_chunks_take_bounded_memory(tmp_path, monkeypatch):
     monkeypatch.setattr(text_file, "_SAMPLE_BYTES", 10_000)
     monkeypatch.setattr(text_file, "_SAMPLE_CHARACTERS", 10_000)
     (tmp_path / "t.csv").write_text("text,label\n" + f"{'word ' * 100},a\n" * 20_000)
-    chunks = read_pieces(tmp_path / "t.csv")
+    chunks = read_chunks(tmp_path / "t.csv")
     count = sum(map(len, islice(chunks, 1)))
     tracemalloc.start()
     count += sum(map(len, chunks))

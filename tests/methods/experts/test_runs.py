@@ -99,7 +99,7 @@ def test_a_warm_start_copies_the_trained_network_but_keeps_trained_experts(train
     )
     assert_continues(experts, "again")
     for method in ("full", "lora+star"):
-        with pytest.raises(gluetune.UsageError, match="star cannot be folded"):
+        with pytest.raises(gluetune.UsageError, match="star cannot be merged"):
             train(method=method, init_from=experts)
 
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import gluetune
-from gluetune.methods.basic.sparse import update_rows
+from gluetune.methods.basic.adamw import update_rows
 from gluetune.methods.small.vector_files import read_vectors
 from gluetune.tasks.task import Example
 from tests.support import runs

@@ -140,7 +140,7 @@ def test_the_loss_on_text_is_the_stock_models_own(tiny, family, kind):
 def test_hidden_spans_and_their_answer_make_up_the_text(tiny):
     readout = language_model(None, CORPUS, Pretrained.find(tiny("t5")), 512)
     readout._sentinels = range(1000, 1100)
-    ids = readout._lines.tokenizer(TEXTS[2].fields["text"].strip())["input_ids"]
+    ids = readout._builder.tokenizer(TEXTS[2].fields["text"].strip())["input_ids"]
     for row in readout.encode([replace(TEXTS[2], id=str(number)) for number in range(20)]):
         spans = {}
         for token in [pick.column for pick in row.picks][:-1]:

@@ -39,7 +39,9 @@ def prompt_in(run, name="prompt-tuning.prompt"):
 def prompts_fed(model, examples):
     """[E, length, width], as the first block is given them."""
     ((_, embedded, where),), _ = seen_at(model, EMBEDDINGS, batch_of(model, examples))
-    return embedded[where.lines.positions < where.lines.num_virtual_tokens].unflatten(0, (len(examples), -1))
+    return embedded[where.sequences.positions < where.sequences.num_virtual_tokens].unflatten(
+        0, (len(examples), -1)
+    )
 
 
 def test_spot_starts_at_its_source_and_leaves_it_alone(train, sources):

@@ -11,9 +11,8 @@ from gluetune.privacy.ledger import Ledger
 from gluetune.runs.record import Client
 from gluetune.tasks.task import Example
 from gluetune.training.fedavg.clients import Upload, snapshot
-from gluetune.training.fedavg.rounds import FedAvg, most_steps, sample_clients
-from gluetune.training.fedavg.shards import deal
-from gluetune.training.fedavg.simulation import Simulation
+from gluetune.training.fedavg.rounds import FedAvg, max_client_steps, sample_clients
+from gluetune.training.fedavg.simulation import Simulation, partition_rows
 from gluetune.training.strategies import SingleProcess, Stalled
 from tests.support import runs
 from tests.support.tiny import SEPARABLE, build, separable
@@ -32,6 +31,9 @@ class Scripted:
 
     def __init__(self, *replies):
         self.replies = replies
+
+    def start(self, recipe):
+        pass
 
     def exchange(self, model, round, drawn, state):
         for number in drawn:
@@ -179,7 +181,7 @@ def test_one_client_under_plain_descent_is_central_training(tiny):
 )
 def test_every_row_is_dealt_once_and_each_client_gets_a_batch(split, clients):
     rows = [Example(str(row), {}, "ab"[row % 2]) for row in range(3001)]
-    shards = deal(rows, clients, 16, FederationOptions(split=split, concentration=0.1), 0)
+    shards = partition_rows(rows, clients, 16, FederationOptions(split=split, concentration=0.1), 0)
     assert np.array_equal(np.sort(np.concatenate(shards)), np.arange(3001))
     assert min(map(len, shards)) >= min(16, 3001 // clients)
     if clients == 7:
@@ -190,7 +192,7 @@ def test_noise_is_set_for_the_client_that_is_drawn_most(tiny):
     _, recipe = federation(tiny("bert"), clients=8, rounds=20, options={"federation": {"share": 0.3}})
     drawn = [sample_clients(recipe, 8, round) for round in range(20)]
     assert {len(set(sample)) for sample in drawn} == {2}
-    assert most_steps(recipe, 8) == 2 * max(Counter(np.ravel(drawn)).values()) > 2 * 20 * 2 / 8
+    assert max_client_steps(recipe, 8) == 2 * max(Counter(np.ravel(drawn)).values()) > 2 * 20 * 2 / 8
 
 
 @pytest.mark.parametrize("method", ["lora", "ffa-lora", "rolora", "la-lora", "fedtt", "fedtt-plus"])
@@ -218,6 +220,15 @@ def test_a_run_whose_clients_all_overflow_stops_and_keeps_its_checkpoint(train, 
     with pytest.raises(gluetune.RunError, match="--resume"):
         train(**FEDERATED | {"lr": 1e30})
     assert (tmp_path / "run" / "checkpoint.safetensors").exists()
+
+
+def test_clients_train_with_the_rate_that_was_settled_after_they_enrolled(train, monkeypatch):
+    given = train(out="given", **FEDERATED)
+    monkeypatch.setattr(
+        "gluetune.pipeline.run.measure_defaults", lambda job, model, recipe: recipe.replace(lr=1e-2)
+    )
+    settled = train(out="settled", **FEDERATED | {"lr": 1e-6})
+    torch.testing.assert_close(runs.saved_probabilities(settled), runs.saved_probabilities(given))
 
 
 def test_each_private_client_keeps_its_own_account_of_every_attempt(train):

@@ -7,10 +7,10 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
+from gluetune.analysis.audit.classes import check_classes
 from gluetune.analysis.audit.duplicates import check_duplicates, rows_by_text
 from gluetune.analysis.audit.findings import PROBLEMS, Row, review_sheet
 from gluetune.analysis.audit.label_errors import LabelSearch, find_label_errors
-from gluetune.analysis.audit.names import check_classes
 from gluetune.analysis.audit.summary import SplitSummary, summarise
 from gluetune.data.dataset import Dataset, Split
 from gluetune.errors import UsageError

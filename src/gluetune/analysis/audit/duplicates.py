@@ -7,7 +7,7 @@ from gluetune.analysis.audit.findings import Finding, Problem, Row
 from gluetune.analysis.grouping import grouped
 from gluetune.analysis.terms import folded
 from gluetune.data.duplicates import row_hashes
-from gluetune.data.tables.splits import ALL
+from gluetune.data.tables.folders import ALL
 from gluetune.messages import Notice
 from gluetune.tasks.task import Label, Task
 

@@ -5,7 +5,7 @@ from hashlib import sha256
 from itertools import chain, count
 from pathlib import Path, PurePath
 
-from gluetune.analysis.comparison.entries import TaskRun, read_runs
+from gluetune.analysis.comparison.runs import TaskRun, read_runs
 from gluetune.analysis.formats import settings
 from gluetune.analysis.grouping import grouped
 from gluetune.errors import UsageError

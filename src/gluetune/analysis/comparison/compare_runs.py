@@ -5,10 +5,10 @@ from itertools import chain
 from pathlib import Path
 
 from gluetune.analysis.comparison.arms import assign_arms, check_arms
-from gluetune.analysis.comparison.entries import TaskRun, read_runs
 from gluetune.analysis.comparison.means import compare_task_means
 from gluetune.analysis.comparison.protocols import scored_rows
 from gluetune.analysis.comparison.results import Comparison, SkippedRun
+from gluetune.analysis.comparison.runs import TaskRun, read_runs
 from gluetune.analysis.comparison.task_comparison import compare_on_task, shared_task
 from gluetune.analysis.comparison.verdicts import run_pairwise_tests
 from gluetune.analysis.grouping import grouped

@@ -7,7 +7,7 @@ from gluetune.analysis.comparison.results import TaskSummary
 from gluetune.analysis.comparison.task_comparison import ArmScores, TaskComparison, clipped_mean_interval
 from gluetune.analysis.grouping import grouped
 from gluetune.analysis.scoring import official_headline
-from gluetune.analysis.significance.resampled import mean_over_tasks
+from gluetune.analysis.significance.paired import mean_over_tasks
 from gluetune.messages import Notice
 from gluetune.tasks.catalog import BENCHMARKS, SUITES
 

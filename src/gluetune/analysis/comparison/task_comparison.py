@@ -4,14 +4,14 @@ import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
-from gluetune.analysis.comparison.entries import TaskRun
 from gluetune.analysis.comparison.protocols import Protocols
 from gluetune.analysis.comparison.results import TaskSummary
+from gluetune.analysis.comparison.runs import TaskRun
 from gluetune.analysis.grouping import grouped
 from gluetune.analysis.intervals import Interval, headline_intervals
 from gluetune.analysis.scoring import headline_name, majority_score
 from gluetune.analysis.significance.differences import distinct_runs, mean_interval
-from gluetune.analysis.significance.resampled import Resampled, resample
+from gluetune.analysis.significance.paired import BootstrappedRun, paired_bootstrap
 from gluetune.messages import Notice
 from gluetune.tasks.metrics import METRICS, Answers
 from gluetune.tasks.task import Example, Task
@@ -23,7 +23,7 @@ class ArmScores:
 
     name: str
     #: The score and bootstrap replicates of each seed, in the order of the seeds.
-    seeds: list[Resampled]
+    seeds: list[BootstrappedRun]
     runs: list[TaskRun]
     #: Two arms can be tested against one another only if this is the same.
     row_set: Hashable
@@ -72,9 +72,9 @@ def compare_on_task(
         message = f"The runs on {task.name} had different metrics. Without --metric, the task's own is used."
         notices.append(Notice("metrics_differ", message))
     cohorts = list(grouped(runs, lambda run: run.row_set).values())
-    scored: dict[TaskRun, Resampled] = {}
+    scored: dict[TaskRun, BootstrappedRun] = {}
     for cohort in cohorts:
-        scored |= zip(cohort, resample(_pair_with_gold(task, cohort), metric), strict=True)
+        scored |= zip(cohort, paired_bootstrap(_pair_with_gold(task, cohort), metric), strict=True)
     arms = grouped(runs, lambda run: run.arm)
     protocols = Protocols({name: [run.record for run in arm] for name, arm in arms.items()})
     notices += protocols.notices(task.name)
@@ -99,7 +99,7 @@ def compare_on_task(
     return TaskComparison(summary, arm_scores, {task.name: protocols}, notices)
 
 
-def clipped_mean_interval(seeds: Sequence[Resampled]) -> Interval | None:
+def clipped_mean_interval(seeds: Sequence[BootstrappedRun]) -> Interval | None:
     """Return the 95% interval of an arm's mean score, clipped to the metric's range.
 
     An interval over two or three seeds can be wider than that range.
@@ -127,7 +127,7 @@ def _pair_with_gold(task: Task, cohort: Sequence[TaskRun]) -> list[list[Answers]
     return answers
 
 
-def _single_run_intervals(scored: dict[TaskRun, Resampled]) -> dict[TaskRun, Interval | None]:
+def _single_run_intervals(scored: dict[TaskRun, BootstrappedRun]) -> dict[TaskRun, Interval | None]:
     """Return for each run the interval that `score` gives it, from its record wherever that still holds."""
     intervals = {}
     for run, seed in scored.items():
@@ -143,7 +143,7 @@ def _single_run_intervals(scored: dict[TaskRun, Resampled]) -> dict[TaskRun, Int
     return intervals
 
 
-def _collapse_note(seeds: Sequence[Resampled]) -> str:
+def _collapse_note(seeds: Sequence[BootstrappedRun]) -> str:
     """Say how many of an arm's runs gave every row the same prediction."""
     collapsed = sum(seed.collapsed for seed in seeds)
     who = "its run" if len(seeds) == 1 else f"{collapsed} of {len(seeds)} runs"
@@ -153,7 +153,7 @@ def _collapse_note(seeds: Sequence[Resampled]) -> str:
     return f"{what}, and still {'counts' if collapsed == 1 else 'count'}"
 
 
-def _task_summary(run: TaskRun, scored: Resampled) -> TaskSummary:
+def _task_summary(run: TaskRun, scored: BootstrappedRun) -> TaskSummary:
     """Describe the task, its metric and its majority baseline, from one typical run."""
     splits = [split.answers for split in scored.parts]
     return TaskSummary(

@@ -8,8 +8,8 @@ from gluetune.analysis.comparison.results import ArmCost, ArmResult, PairwiseTes
 from gluetune.analysis.comparison.task_comparison import ArmScores, TaskComparison
 from gluetune.analysis.grouping import grouped
 from gluetune.analysis.significance.differences import Difference, differences, distinct_runs
-from gluetune.analysis.significance.noise import ALPHA
 from gluetune.analysis.significance.ranks import holm, rank_ranges
+from gluetune.analysis.significance.variance import ALPHA
 
 _Names = tuple[str, str]
 

@@ -2,7 +2,7 @@
 
 A side is a method's runs, one per seed, or a single run:
 
-    ours, theirs = resample([[our_answers], [their_answers]])
+    ours, theirs = paired_bootstrap([[our_answers], [their_answers]])
     difference([ours], [theirs]).p
 """
 
@@ -14,11 +14,11 @@ from statistics import fmean
 import numpy as np
 
 from gluetune.analysis.intervals import Interval
-from gluetune.analysis.significance.noise import Noise, Side
+from gluetune.analysis.significance.paired import BootstrappedRun, check_same_rows
 from gluetune.analysis.significance.permutation import can_permute, permutation_tests
-from gluetune.analysis.significance.resampled import Resampled, check_same_rows
+from gluetune.analysis.significance.variance import SeedScores, VarianceComponents
 
-Runs = Sequence[Resampled]
+Runs = Sequence[BootstrappedRun]
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Difference:
     #: Two-sided and unadjusted. Between single runs it comes from a permutation test, and so may disagree
     #: with the interval.
     p: float
-    noise: Noise
+    noise: VarianceComponents
 
 
 def difference(a: Runs, b: Runs) -> Difference:
@@ -56,7 +56,7 @@ def differences(pairs: Sequence[tuple[Runs, Runs]]) -> list[Difference]:
     permutation_p = dict(zip(single, permutation_tests(single, num_tests=len(pairs)), strict=True))
     results = []
     for a, b in sides:
-        gap, noise = _mean(a) - _mean(b), noise_of(a, b)
+        gap, noise = _mean(a) - _mean(b), variance_components(a, b)
         p = permutation_p.get((a[0], b[0])) if len(a) == len(b) == 1 else None
         results.append(Difference(gap, _interval_around(gap, noise), noise.p(gap) if p is None else p, noise))
     return results
@@ -64,7 +64,7 @@ def differences(pairs: Sequence[tuple[Runs, Runs]]) -> list[Difference]:
 
 def mean_interval(runs: Runs) -> Interval | None:
     """Return the 95% interval of one method's mean score, over its seeds and the rows together."""
-    return _interval_around(_mean(runs), noise_of(distinct_runs(runs)))
+    return _interval_around(_mean(runs), variance_components(distinct_runs(runs)))
 
 
 def distinct_runs(runs: Runs) -> Runs:
@@ -79,19 +79,21 @@ def _mean(runs: Runs) -> float:
     return fmean(run.score for run in runs)
 
 
-def noise_of(*sides: Runs) -> Noise:
+def variance_components(*sides: Runs) -> VarianceComponents:
     """Estimate the variance components of one side's mean score, or of the gap between two sides."""
     first = sides[0][0]
     rows = sum(len(split.answers) for split in first.parts)
     # An error metric is continuous and has the label's unit, so one row has no fixed effect on it.
     one_row = 100 / rows if first.higher_is_better else 0
     scores = [
-        Side(np.array([run.score for run in side]), np.array([run.replicates for run in side]))
+        SeedScores(np.array([run.score for run in side]), np.array([run.replicates for run in side]))
         for side in sides
     ]
-    return Noise.of(*scores, units=min(split.units.count for split in first.parts), one_row=one_row)
+    return VarianceComponents.of(
+        *scores, units=min(split.units.count for split in first.parts), one_row=one_row
+    )
 
 
-def _interval_around(centre: float, noise: Noise) -> Interval | None:
+def _interval_around(centre: float, noise: VarianceComponents) -> Interval | None:
     half_width = noise.half_width()
     return (centre - half_width, centre + half_width) if math.isfinite(half_width) else None

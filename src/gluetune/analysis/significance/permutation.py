@@ -11,7 +11,7 @@ from scipy.special import bdtr
 
 from gluetune.analysis.bootstrap import RESAMPLES
 from gluetune.analysis.intervals import is_exact
-from gluetune.analysis.significance.resampled import Resampled
+from gluetune.analysis.significance.paired import BootstrappedRun
 from gluetune.tasks.metrics import Floats
 
 #: Enough permutations that the smallest possible p-value survives the Holm correction for all the pairs.
@@ -19,7 +19,7 @@ _DRAWS_PER_PAIR = 40
 _ROUNDING = 1e-9
 
 
-def can_permute(run: Resampled) -> bool:
+def can_permute(run: BootstrappedRun) -> bool:
     """Return whether the permutation test applies: the run is on one task, scored by no correlation.
 
     A correlation's sums are of values centred or ranked within one run, so two runs cannot exchange them.
@@ -29,7 +29,9 @@ def can_permute(run: Resampled) -> bool:
     return one_task and first.metrics[0].family != "correlation"
 
 
-def permutation_tests(pairs: Sequence[tuple[Resampled, Resampled]], num_tests: int) -> list[float]:
+def permutation_tests(
+    pairs: Sequence[tuple[BootstrappedRun, BootstrappedRun]], num_tests: int
+) -> list[float]:
     """Return the two-sided p-value of each pair of runs, which are all scored on the same rows.
 
     `num_tests` counts all the tests in the family, and sets how many permutations are drawn.
@@ -47,14 +49,16 @@ def permutation_tests(pairs: Sequence[tuple[Resampled, Resampled]], num_tests: i
     return ((1 + as_large) / (1 + draws)).tolist()
 
 
-def _mcnemar(a: Resampled, b: Resampled) -> float:
+def _mcnemar(a: BootstrappedRun, b: BootstrappedRun) -> float:
     """Return the p-value of McNemar's exact test, which is the permutation test for accuracy."""
     right_a, right_b = (run.metrics[0].tally(run.parts[0].answers).rows.toarray()[:, 0] for run in (a, b))
     only_a, only_b = int((right_a > right_b).sum()), int((right_b > right_a).sum())
     return min(1.0, 2 * float(bdtr(min(only_a, only_b), only_a + only_b, 0.5)))
 
 
-def _permuted_gaps(pairs: Sequence[tuple[Resampled, Resampled]], split: int, draws: int) -> Iterator[Floats]:
+def _permuted_gaps(
+    pairs: Sequence[tuple[BootstrappedRun, BootstrappedRun]], split: int, draws: int
+) -> Iterator[Floats]:
     """Yield batches of the score gaps on one split after random swaps of units, [pairs, draws]."""
     runs = dict.fromkeys(run for pair in pairs for run in pair)
     first = pairs[0][0].parts[split]

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
-from gluetune.analysis.significance.noise import ALPHA
+from gluetune.analysis.significance.variance import ALPHA
 
 _Name = TypeVar("_Name", bound=Hashable)
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gluetune.analysis.comparison.entries import TaskRun
+from gluetune.analysis.comparison.runs import TaskRun
 from gluetune.errors import UsageError, unknown
 from gluetune.runs.folder import RunFolder
 from gluetune.runs.record import Record

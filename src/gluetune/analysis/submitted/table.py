@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from gluetune.analysis.submitted.cells import CellReader, quoted
 from gluetune.data.dataset import Split
 from gluetune.data.tables.cells import as_text
-from gluetune.data.tables.reading import Table, read_table
+from gluetune.data.tables.reading import read_table
+from gluetune.data.tables.table import Table
 from gluetune.data.tables.writing import unescape_cell
 from gluetune.errors import UsageError
 from gluetune.messages import first_few

@@ -44,16 +44,16 @@ def is_blank(cell: Any) -> bool:
     return cell is None or (isinstance(cell, float) and math.isnan(cell))
 
 
-def has_half_character(cell: Any) -> bool:
+def has_lone_surrogate(cell: Any) -> bool:
     """Return whether a cell holds a lone UTF-16 surrogate, which tokenizers and UTF-8 files reject."""
     if isinstance(cell, str):
         return not cell.isascii() and bool(_SURROGATE.search(cell))
     if isinstance(cell, CONTAINERS):
-        return any(map(has_half_character, cell.values() if isinstance(cell, dict) else cell))
+        return any(map(has_lone_surrogate, cell.values() if isinstance(cell, dict) else cell))
     return False
 
 
-def half_character(place: str) -> UsageError:
+def lone_surrogate_error(place: str) -> UsageError:
     """Build the error for a lone surrogate in the text at `place`."""
     return UsageError(
         "bad_text", f"{place} has half of a character (a lone surrogate). Complete or delete it."

@@ -12,7 +12,7 @@ from gluetune.data.tables import names
 from gluetune.data.tables.cells import is_blank
 from gluetune.data.tables.mappings import read_mappings
 from gluetune.data.tables.options import TableOptions
-from gluetune.data.tables.reading import SUFFIXES, read_pieces
+from gluetune.data.tables.reading import SUFFIXES, read_chunks
 from gluetune.data.tables.table import Table
 from gluetune.data.tables.text_file import TextFile
 from gluetune.data.tables.values import label_key
@@ -111,7 +111,7 @@ def _read(path: Path, column: str, options: TableOptions, notices: list[Notice])
                 if number > 1 or not (header == "1" if header else names.fold(line) in familiar):
                     yield number, {column: line.rstrip("\r\n")}
         return
-    for chunk in read_pieces(path, options):
+    for chunk in read_chunks(path, options):
         notices += chunk.notices
         *index, last = chunk.columns
         # pandas calls a column without a name `0`.

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from gluetune.data.tables import delimited, frames, limits, mappings, names, workbooks
-from gluetune.data.tables.cells import half_character, has_half_character
+from gluetune.data.tables.cells import has_lone_surrogate, lone_surrogate_error
 from gluetune.data.tables.formats import fasttext
 from gluetune.data.tables.grid import read_grid
 from gluetune.data.tables.options import TableOptions, listed
@@ -18,8 +18,6 @@ from gluetune.data.tables.table import Table, join, no_rows
 from gluetune.data.tables.text_file import TextFile
 from gluetune.errors import UsageError
 from gluetune.messages import log
-
-__all__ = ["STANDARD_INPUT", "SUFFIXES", "Table", "checked", "read_pieces", "read_table"]
 
 STANDARD_INPUT = "-"
 _DELIMITED = (".csv", ".tsv", ".tab")
@@ -49,14 +47,14 @@ _ARCHIVES = (".zip", ".gz", ".tgz", ".tar", ".bz2", ".xz", ".zst", ".7z")
 
 
 def read_table(source: Any, options: TableOptions | None = None, *, expect: Iterable[str] = ()) -> Table:
-    """Read all of a table, and log any warnings about its file. `expect` is as in `read_pieces`."""
-    table = join(read_pieces(source, options, expect=expect))
+    """Read all of a table, and log any warnings about its file. `expect` is as in `read_chunks`."""
+    table = join(read_chunks(source, options, expect=expect))
     for notice in table.notices:
         log.warning("%s", notice.message)
     return table
 
 
-def read_pieces(
+def read_chunks(
     source: Any,
     options: TableOptions | None = None,
     *,
@@ -109,8 +107,8 @@ def _check_cells(chunk: Table) -> None:
                     raise limits.cell_too_long(chunk.place(index))
                 if cell.isascii():
                     continue
-            if has_half_character(cell):
-                raise half_character(chunk.place(index))
+            if has_lone_surrogate(cell):
+                raise lone_surrogate_error(chunk.place(index))
 
 
 def _read_file(

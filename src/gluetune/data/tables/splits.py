@@ -12,7 +12,6 @@ from gluetune.data.tables.classes import chosen_classes, with_positive
 from gluetune.data.tables.column_roles import Columns
 from gluetune.data.tables.declaration import declare_table, text_fields
 from gluetune.data.tables.examples import drop_incomplete, has_text, make_examples, usable_ids
-from gluetune.data.tables.folders import ALL
 from gluetune.data.tables.formats import find_format
 from gluetune.data.tables.guessing import check_text
 from gluetune.data.tables.kinds import chosen_kind
@@ -24,8 +23,6 @@ from gluetune.data.tables.values import label_key
 from gluetune.errors import UsageError, unknown
 from gluetune.messages import Notice, first_few, log
 from gluetune.tasks.task import Example, Task
-
-__all__ = ["ALL", "SplitTables"]
 
 _USUAL_SPLITS = ("train", "validation", "test")
 

@@ -16,7 +16,7 @@ from gluetune.core.batch import Batch, Encoded
 from gluetune.core.forward import Clock, Pass
 from gluetune.core.interfaces import BatchSampler
 from gluetune.core.seeds import derive
-from gluetune.methods.basic.shuffled import shuffled
+from gluetune.methods.basic.samplers import shuffled
 from gluetune.readouts.head import Head
 from gluetune.readouts.options import HeadOptions
 from gluetune.recipes.spec import Options

@@ -1,4 +1,4 @@
-"""Declarations of the default pieces: the readouts, full fine-tuning, the batch samplers and AdamW."""
+"""Declarations of the default components: the readouts, full fine-tuning, the batch samplers and AdamW."""
 
 from typing import Literal
 
@@ -52,7 +52,7 @@ SPECS = (
         build="gluetune.readouts.prompted:prompted",
         options=PromptedOptions,
         stored_defaults={"special_tokens": False},
-        has={"pretrained_answers"},
+        has={"pretrained_answers", "task_wording"},
     ),
     Spec(
         name="entailment",
@@ -69,13 +69,13 @@ SPECS = (
         name="shuffled",
         slot="feed",
         summary="Every row once per epoch, in a new order each time. The default.",
-        build="gluetune.methods.basic.shuffled:shuffled",
+        build="gluetune.methods.basic.samplers:shuffled",
     ),
     Spec(
         name="mixture",
         slot="feed",
         summary="Draws among the tasks of a joint run. The default there.",
-        build="gluetune.methods.basic.mixture:mixture",
+        build="gluetune.methods.basic.samplers:mixture",
         options=MixtureOptions,
         switched_on_by="several_tasks",
     ),

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from gluetune.core import distributed
-from gluetune.core.allocator import keep_freed_gradients
 from gluetune.core.batch import Batch
 from gluetune.core.forward import Clock
 from gluetune.core.interfaces import Loss, Step
+from gluetune.core.memory import keep_freed_gradients
 from gluetune.core.seeds import derive
 from gluetune.methods.basic import AdamWOptions
-from gluetune.methods.basic.sparse import update_rows
 
+_BETAS, _EPSILON = (0.9, 0.999), 1e-8
 _OPTIMISERS: Mapping[str, Callable[..., torch.optim.Optimizer]] = {
     "adamw": partial(torch.optim.AdamW, fused=True),
     "sgd": partial(torch.optim.SGD, fused=True),
@@ -111,3 +111,24 @@ class AdamW(Step):
             on_host = moment == "step" and not self._optimiser.defaults.get("fused")
             device = "cpu" if on_host else parameter.device
             self._optimiser.state[parameter][moment] = tensor.to(device, copy=True)
+
+
+@torch.no_grad()
+def update_rows(table: nn.Parameter, state: dict[str, Tensor], rate: float) -> None:
+    """Update the rows of `table` that have a sparse gradient, and clear that gradient.
+
+    It follows the rule of `torch.optim.SparseAdam`, and keeps its moments in AdamW's `state`.
+    """
+    assert table.grad is not None
+    (rows,), gradient = table.grad.indices(), table.grad.values()
+    table.grad = None
+    if not state:
+        state["step"] = table.new_zeros(())
+        state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(table), torch.zeros_like(table)
+    step = state["step"].add_(1)
+    mean = state["exp_avg"].index_select(0, rows).lerp_(gradient, 1 - _BETAS[0])
+    square = state["exp_avg_sq"].index_select(0, rows).lerp_(gradient.square(), 1 - _BETAS[1])
+    state["exp_avg"].index_copy_(0, rows, mean)
+    state["exp_avg_sq"].index_copy_(0, rows, square)
+    size = rate * (1 - _BETAS[1] ** step).sqrt() / (1 - _BETAS[0] ** step)
+    table.index_add_(0, rows, mean.div_(square.sqrt_().add_(_EPSILON)).mul_(-size))

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from gluetune.core.forward import Pass, Site, widened
+from gluetune.core.forward import Pass, Site, upcast
 from gluetune.core.interfaces import Lesson, Part
 from gluetune.core.model import Model
 from gluetune.methods.distillation import LayerCutOptions, StateCosineOptions, kept_blocks
@@ -42,7 +42,7 @@ class LayerCut(Part):
         for name, weight in theirs.weights().items():
             parameter = ours.weights()[name]
             if not torch.equal(parameter.to(weight.dtype), weight):
-                parameter.data = widened(weight).clone()
+                parameter.data = upcast(weight).clone()
                 ours.altered.add(name)
         assert isinstance(model.readout, Head) and isinstance(teacher.readout, Head)
         answer, task = teacher.readout.answer, teacher.readout.task
@@ -66,7 +66,7 @@ class StateCosine(Part):
         self._teacher = [teacher]  # In a list, so that it is not registered as a submodule.
 
     def term(self, model: Model, run: Pass) -> Tensor:
-        states = widened(run.recorded(_LAST_STATES))
-        target = widened(teacher_pass(self._teacher[0], run).recorded(_LAST_STATES))
+        states = upcast(run.recorded(_LAST_STATES))
+        target = upcast(teacher_pass(self._teacher[0], run).recorded(_LAST_STATES))
         distance = 1 - torch.cosine_similarity(states, target)
         return self.options.weight * run.batch.by_example(distance, run.batch.source.example_index)

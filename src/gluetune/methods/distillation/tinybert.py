@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from gluetune.core.batch import Indices, chunks
-from gluetune.core.forward import Layer, Pass, Site, Where, widened
+from gluetune.core.forward import Layer, Pass, Site, Where, upcast
 from gluetune.core.interfaces import Lesson
 from gluetune.core.model import Model
 from gluetune.methods.distillation import TinyBertOptions
@@ -131,7 +131,7 @@ class TinyBert(Distill):
         """Run the teacher on the batch, and yield each layer's pair of states and of attention scores."""
         tokens, taught = run.batch.source, teacher_pass(self._teacher[0], run)
         for depth, teacher_depth in enumerate(self._depths):
-            states = widened(run.recorded(Site("depth", depth)))
+            states = upcast(run.recorded(Site("depth", depth)))
             target = taught.recorded(Site("depth", teacher_depth))
             yield _Match(self.projection, states, target, tokens.example_index)
             if depth:

@@ -71,7 +71,7 @@ class DpSgd(AdamW):
             if found := in_one_pass(lambda: loss(batch, dropout=dropout, commit=True), len(batch), active):
                 return [found]
             self._one_pass_works = False
-        model = self.model.facing(batch.task)
+        model = self.model.for_task(batch.task)
         singles = (model.batch([row], labelled=True) for row in model.readout.encode(batch.examples))
         losses = (loss(single, dropout=seed, commit=True) for seed, single in enumerate(singles, dropout))
         return (of_one_example(single_loss, active) for single_loss in losses)

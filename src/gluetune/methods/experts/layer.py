@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from gluetune.backbones.feed_forward import FeedForward
 from gluetune.core import distributed
-from gluetune.core.forward import Clock, Layer, Pass, Where, widened
+from gluetune.core.forward import Clock, Layer, Pass, Where, upcast
 from gluetune.core.interfaces import Projection
 from gluetune.methods.experts.router import Changes, Router, Routing, Totals
 from gluetune.methods.peft import LoraOptions
@@ -103,7 +103,7 @@ class ExpertLayer(nn.Module):
         if self.training != training:  # A pass that is recomputed may follow one in the other mode.
             self.train(training)
         with torch.autocast(x.device.type, enabled=False):
-            weights, totals = self.router(widened(x))
+            weights, totals = self.router(upcast(x))
         load = (weights != 0).sum(0)
         counts = {"tokens": load.new_tensor(len(x)), "load": load, "weight": weights.sum(0)}
         return Routing(weights, {**totals, **counts})

@@ -67,7 +67,7 @@ class Experts(Part):
             return [LoraExpert(dense, dropout, LoraOptions()) for _ in slots]
         experts = [LoraExpert(dense, dropout, lora.options) for _ in slots]
         updates = [update for expert in experts for update in expert.updates.values()]
-        lora.set_example_index([*dense.layers.values()], updates)
+        lora.delegate([*dense.layers.values()], updates)
         return experts
 
     @torch.no_grad()

@@ -11,7 +11,7 @@ from gluetune.core.forward import Clock
 from gluetune.core.interfaces import Part
 from gluetune.core.model import Model
 from gluetune.methods.federated import TensorTrainOptions
-from gluetune.methods.peft.bottleneck import adapt_sublayers
+from gluetune.methods.peft.adapter import adapt_sublayers
 
 _LARGEST_MODE = 16
 _ADAPTER_STD, _HEAD_STD = 0.01, 0.02

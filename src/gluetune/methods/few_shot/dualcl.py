@@ -41,7 +41,7 @@ class DualCl(TransformerReadout):
         super().__init__(task, pretrained, max_length)
         self.options = options
         words = label_words(task, options.words, "dualcl.words")
-        tokens = self._lines.continuations([f" {word}" for word in words])
+        tokens = self._builder.continuations([f" {word}" for word in words])
         for word, ids in zip(words, tokens, strict=True):
             if len(ids) != 1 or tokens.count(ids) > 1:
                 raise UsageError(
@@ -57,7 +57,7 @@ class DualCl(TransformerReadout):
 
     def encode(self, examples: Sequence[Example]) -> list[Encoded]:
         texts = [[render(template, example) for template in self.task.inputs] for example in examples]
-        encoded = self._lines.make(texts, spare=[len(self.label_ids) + 1] * len(texts))
+        encoded = self._builder.make(texts, spare=[len(self.label_ids) + 1] * len(texts))
         return [
             Encoded(example, [self._with_labels(lines[0])], cut=truncated)
             for example, (lines, truncated) in zip(examples, encoded, strict=True)

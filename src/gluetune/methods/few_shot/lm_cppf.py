@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from gluetune.backbones.pretrained import Pretrained
 from gluetune.core.batch import Batch, Encoded, TokenSequence, on
-from gluetune.core.forward import Clock, Site, Where, widened
+from gluetune.core.forward import Clock, Site, Where, upcast
 from gluetune.core.interfaces import Lesson, Loss
 from gluetune.core.model import Model
 from gluetune.core.seeds import derive
@@ -72,7 +72,7 @@ class LmCppf(Cloze):
         (line,) = row.source
         ids = list(line.ids)
         ids[line.read[0]] = row.picks[answer].column
-        return ids[self._lines.opening :]
+        return ids[self._builder.opening :]
 
     def _possible_demonstrations(self, row: Encoded) -> list[list[int]]:
         """Return the row as a demonstration of each class in turn, since its label may be unknown."""
@@ -96,13 +96,13 @@ class LmCppf(Cloze):
         for row in super().encode(examples):
             draw = row.example.note("draw")
             seeds = range(self.options.draws) if draw is None else [draw]
-            lines = [self._with_demonstrations(row, seed) for seed in seeds]
+            lines = [self._demonstrated_prompt(row, seed) for seed in seeds]
             weight = 1 / len(lines)
             picks = [pick._replace(row=i, weight=weight) for i in range(len(lines)) for pick in row.picks]
             encoded.append(row._replace(source=lines, picks=picks))
         return encoded
 
-    def _with_demonstrations(self, row: Encoded, seed: object) -> TokenSequence:
+    def _demonstrated_prompt(self, row: Encoded, seed: object) -> TokenSequence:
         """Return the row's prompt followed by one random demonstration of each class that still fits."""
         (line,) = row.source
         ids, rng = list(line.ids), random.Random(derive(seed, *line.ids))
@@ -110,7 +110,7 @@ class LmCppf(Cloze):
         barred = row.example.note("solved") or self._possible_demonstrations(row)
         for pool in self._pools:
             allowed = [demonstration for demonstration in pool if demonstration not in barred]
-            if allowed and len(ids) + len(chosen := rng.choice(allowed)) <= self._lines.room:
+            if allowed and len(ids) + len(chosen := rng.choice(allowed)) <= self._builder.room:
                 ids += chosen
         return TokenSequence(ids, read=line.read)
 
@@ -130,7 +130,7 @@ class LmCppf(Cloze):
         """Return each example's supervised contrastive loss, averaged over its two views, `[examples]`."""
         views = model.batch(self.views(batch.examples, dropout), labelled=True)
         states = model(views, dropout=dropout).recorded(_STATES)[on(model.device, views.source.read)]
-        features, classes = self.projection(widened(states)).tanh(), views.columns["gold"].int().argmax(-1)
+        features, classes = self.projection(upcast(states)).tanh(), views.columns["gold"].int().argmax(-1)
         return supcon_loss(features, features, classes, self.options.temperature).view(2, -1).mean(0)
 
 

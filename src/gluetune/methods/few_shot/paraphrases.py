@@ -57,7 +57,7 @@ def _generate(paraphraser: Pretrained, instruction: str, texts: Sequence[str]) -
             "Name another model, or give the paraphrases with --set lm-cppf.column=NAME.",
         )
     log.info("Writing %s paraphrases with %s.", f"{len(texts):,}", paraphraser.id)
-    model: Any = paraphraser.load_stock("seq2seq")[0]
+    model: Any = paraphraser.load_hf_model("seq2seq")[0]
     tokenizer: Any = paraphraser.tokenizer
     tokenize = partial(tokenizer, padding=True, truncation=True, max_length=_MAX_TOKENS, return_tensors="pt")
     paraphrases = []

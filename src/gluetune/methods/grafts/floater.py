@@ -80,7 +80,7 @@ class Floater(Part):
     def _solve_for_pass(self, inner: Layer, ids: Tensor, where: Where) -> Tensor:
         """Solve the ODE once for this pass, leave the biases in its notes, and embed `ids` as usual."""
         if self not in where.run.notes:
-            where.run.notes[self] = list(self.solve(int(where.lines.position_ids.max()) + 1).unbind(1))
+            where.run.notes[self] = list(self.solve(int(where.sequences.position_ids.max()) + 1).unbind(1))
         return inner(ids)
 
     def _shift(self, inner: Layer, x: Tensor, where: Where) -> Tensor:
@@ -88,7 +88,7 @@ class Floater(Part):
         y = inner(x)
         if not len(where.places):  # These rows are not tokens, so they have no position.
             return y
-        positions = on(y.device, where.lines.position_ids[where.places])
+        positions = on(y.device, where.sequences.position_ids[where.places])
         return y + where.run.notes[self][self._site_index[where.site]][positions, : y.shape[1]].to(y.dtype)
 
     @contextmanager

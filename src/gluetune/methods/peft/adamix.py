@@ -9,7 +9,7 @@ from gluetune.core.interfaces import Part
 from gluetune.core.model import Model
 from gluetune.core.seeds import derive
 from gluetune.methods.peft import AdaMixOptions
-from gluetune.methods.peft.bottleneck import linear_layer
+from gluetune.methods.peft.adapter import linear_layer
 from gluetune.methods.peft.sites import site_name
 from gluetune.methods.transformer import transformer_of
 from gluetune.readouts.answers import Number

@@ -42,7 +42,7 @@ class BitFit(Part):
         for kind in ("query", "ffn_in") if reduced else get_args(LinearSite):
             for site, projection in backbone.sites(kind).items():
                 # Training a fused QKV layer's bias would also move the keys and values, so one is added.
-                if (reduced and projection.shares > 1) or not _train_bias(projection.module):
+                if (reduced and projection.num_chunks > 1) or not _train_bias(projection.module):
                     backbone.edit(site, self._add(site_name(site), len(projection.weight)).edit)
         base = backbone.hf_model.base_model
         for path, module in base.named_modules():

@@ -87,7 +87,7 @@ class Bridge(Part):
         if self._merged:
             return inner(x)
         # Some types add in place, and one output of a fused QKV layer is a view of all three.
-        fused = self._sites[where.site].shares > 1
+        fused = self._sites[where.site].num_chunks > 1
         return self._adapted(where.site, (lambda rows: inner(rows).clone()) if fused else inner, x)
 
     def _adapted(self, site: Site, inner: Layer, x: Tensor) -> Tensor:

@@ -55,7 +55,7 @@ class Lora(Part):
             self.updates[site_name(site)] = update = LowRankUpdate(projection, self.options)
             model.backbone.edit(site, update)
 
-    def set_example_index(self, layers: Collection[nn.Module], successors: Iterable[nn.Module]) -> None:
+    def delegate(self, layers: Collection[nn.Module], successors: Iterable[nn.Module]) -> None:
         """Drop the updates of `layers`, which another part replaces with `successors`.
 
         The successors still count among `factors`, so they follow a schedule such as RoLoRA's.

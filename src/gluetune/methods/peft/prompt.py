@@ -27,12 +27,12 @@ class Text(NamedTuple):
 
     Attributes:
         embeddings: `[n, width]`.
-        line: `[n]`, which of the S sequences each token belongs to.
+        sequence_index: `[n]`, which of the S sequences each token belongs to.
         examples: `[S]`, the example that each sequence belongs to.
     """
 
     embeddings: Tensor
-    line: Tensor
+    sequence_index: Tensor
     examples: Indices
 
 
@@ -68,7 +68,7 @@ class SoftPrompt(Part):
 
     def _fill(self, embed: Layer, ids: Tensor, where: Where) -> Tensor:
         """Embed `ids`, `[n]`, and replace the placeholders' embeddings with the prompt."""
-        tokens, device = where.lines, where.device
+        tokens, device = where.sequences, where.device
         embedded, positions = embed(ids), tokens.positions[where.places]
         is_virtual, sequence = positions < tokens.num_virtual_tokens, np.cumsum(positions == 0) - 1
         # A decoder is fed its answer, token by token, from the first position that is read.

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from gluetune.core.forward import Layer, Site, Where, widened
+from gluetune.core.forward import Layer, Site, Where, upcast
 from gluetune.core.interfaces import Part, Projection
 from gluetune.core.model import Model
 from gluetune.methods.peft.site_names import LinearSite
@@ -96,7 +96,7 @@ class Quantiser(Part):
             model.backbone.edit(site, partial(self._replace_layer, projection))
 
     def _replace_layer(self, projection: Projection, _: Layer, x: Tensor, where: Where) -> Tensor:
-        return self.product(widened(x), widened(projection.weight), projection.bias, where)
+        return self.product(upcast(x), upcast(projection.weight), projection.bias, where)
 
     def product(self, x: Tensor, weight: Tensor, bias: Tensor | None, where: Where) -> Tensor:
         """Return the quantised layer's output, for `x: [n, inputs]` and `weight: [outputs, inputs]`."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gluetune.core.batch import on
-from gluetune.core.forward import Where, widened
+from gluetune.core.forward import Where, upcast
 from gluetune.core.seeds import derive
 from gluetune.methods.quantised import PsqOptions
 from gluetune.methods.quantised.fake_quant import AffineQuantiser, affine
@@ -22,7 +22,7 @@ def per_sample(gradient: Tensor, example: Tensor, bits: int, seed: int) -> Tenso
         bits: The bits to round to.
         seed: Seeds the rounding.
     """
-    wide = widened(gradient)
+    wide = upcast(gradient)
     low, high = (
         wide.new_zeros(len(wide)).scatter_reduce(0, example, ends, how, include_self=False)[example, None]
         for ends, how in zip(wide.aminmax(dim=1), ("amin", "amax"), strict=True)
@@ -40,7 +40,9 @@ class Psq(AffineQuantiser):
     def product(self, x: Tensor, weight: Tensor, bias: Tensor | None, where: Where) -> Tensor:
         y = super().product(x, weight, bias, where)
         if y.requires_grad and len(where.places):
-            example = on(y.device, np.unique(where.lines.example_index[where.places], return_inverse=True)[1])
+            example = on(
+                y.device, np.unique(where.sequences.example_index[where.places], return_inverse=True)[1]
+            )
             seed = derive(where.run.dropout, where.site, int(where.places[0]))
             y.register_hook(partial(per_sample, example=example, bits=self.options.gradient_bits, seed=seed))
         return y

@@ -104,7 +104,7 @@ class QBert(AffineQuantiser):
             for batch in batches:
 
                 def loss(batch: Batch = batch) -> Tensor:
-                    return model.facing(batch.task).readout.loss(model(batch)).mean()
+                    return model.for_task(batch.task).readout.loss(model(batch)).mean()
 
                 values.append([top_eigenvalue(loss, list(weights[block].values())) for block in self._blocks])
                 show(len(values), "")

@@ -12,7 +12,7 @@ answers while keeping as many links as they can. As in the authors' code, the ma
 import torch
 from torch import Tensor, nn
 
-from gluetune.core.forward import Edit, Layer, Pass, Site, Where, widened
+from gluetune.core.forward import Edit, Layer, Pass, Site, Where, upcast
 from gluetune.core.interfaces import Part
 from gluetune.core.model import Model
 from gluetune.methods.robust import AsaOptions
@@ -48,7 +48,7 @@ class Adversary(nn.Module):
         states = states.detach()
         lines = zip(self.query(states).split(lengths), self.key(states).split(lengths), strict=True)
         products = torch.cat([(queries @ keys.T).flatten() for queries, keys in lines])
-        scores = widened(products) / states.shape[1] ** 0.5
+        scores = upcast(products) / states.shape[1] ** 0.5
         soft = scores.sigmoid()
         return (scores > 0) + (soft - soft.detach())
 

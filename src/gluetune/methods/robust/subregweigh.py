@@ -94,7 +94,7 @@ def _representatives(drawn: Counter[Tokenisation], count: int) -> list[Tokenisat
 def agreement(scout: Model, row: Example, candidates: Sequence[Tokenisation]) -> float:
     """Return the fraction of the `candidates` on which the scout predicts the row's label."""
     head = cast(Head, scout.readout)
-    lines = [Encoded(row, [head.line_of(candidate)], picks=[Pick(0, 0, 0)]) for candidate in candidates]
+    lines = [Encoded(row, [head.sequence_of(candidate)], picks=[Pick(0, 0, 0)]) for candidate in candidates]
     batches = map(scout.batch, chunks(lines, None, tokens_per_pass(scout.device, training=False)))
     answers = torch.cat([scout(batch).scores.argmax(-1) for batch in batches]).tolist()
     return answers.count(head.task.classes.index(str(row.label))) / len(candidates)

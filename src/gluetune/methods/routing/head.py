@@ -64,7 +64,7 @@ class RoutingHead(TransformerReadout):
         texts = [[render(template, row) for template in self.task.inputs] for row in examples]
         return [
             Encoded(row, [line._replace(read=range(len(line.ids)))], cut=truncated)
-            for row, ((line,), truncated) in zip(examples, self._lines.make(texts), strict=True)
+            for row, ((line,), truncated) in zip(examples, self._builder.make(texts), strict=True)
         ]
 
     def forward(self, outputs: Tensor, batch: Batch) -> Tensor:

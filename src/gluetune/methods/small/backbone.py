@@ -61,7 +61,7 @@ class Network(nn.Module):
     #: Whether training gives it a whole batch in one call, and not in groups of similar length.
     whole_batches = False
     #: In prediction, a batch may hold this many times the usual number of tokens.
-    lightness = 1
+    inference_token_factor = 1
     #: Whether its features are already the classes' scores, from 0 to 1, with a `loss` for them.
     outputs_scores = False
 
@@ -99,7 +99,7 @@ class WordBackbone(Backbone):
         super().__init__()
         self.vectors = Vectors(vectors)
         self.network = network(options, self.vectors.width, task)
-        self.lightness = self.network.lightness
+        self.inference_token_factor = self.network.inference_token_factor
         self.dropout = Dropout(options.input_dropout)
         self.altered = set(self.weights())
         self.requires_grad_(False)

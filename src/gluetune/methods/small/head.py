@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from gluetune.backbones.dropout import Dropout
 from gluetune.core.batch import Batch, Encoded
-from gluetune.core.forward import Pass, widened
+from gluetune.core.forward import Pass, upcast
 from gluetune.core.interfaces import Backbone
 from gluetune.errors import UsageError
 from gluetune.methods.small.backbone import WordBackbone
@@ -96,6 +96,6 @@ class WordHead(LinearReadout):
         if self.neutral is None or PHRASES not in run.notes:
             return super().loss(run)
         features, labels, example = run.notes[PHRASES]
-        scores = torch.cat([layer(widened(features)) for layer in (self.layer, self.neutral)], 1)
+        scores = torch.cat([layer(upcast(features)) for layer in (self.layer, self.neutral)], 1)
         phrase_losses = nn.functional.cross_entropy(scores, labels, reduction="none")
         return super().loss(run).index_add(0, example, phrase_losses)

@@ -14,7 +14,7 @@ from torch.nn.functional import embedding, embedding_bag, logsigmoid
 
 from gluetune.core.interfaces import Lesson, Part
 from gluetune.core.model import Model
-from gluetune.data.phrases import sentences_and_phrases
+from gluetune.data.units import sentences_and_phrases
 from gluetune.methods.small.backbone import vectors_of
 from gluetune.methods.small.options import ToweOptions
 from gluetune.methods.small.vocabulary import VECTOR_STD

@@ -150,7 +150,7 @@ class TreeBackbone(WordBackbone):
         `words` holds the number of words in each sequence.
         """
         table = getattr(self, _WORD_PARAMETERS)
-        device, word = table.device, (np.cumsum(words) - words)[tokens.line] + tokens.types
+        device, word = table.device, (np.cumsum(words) - words)[tokens.sequence_index] + tokens.types
         ids = self._count_and_move(tokens)
         weights = on(device, 1 / np.bincount(word).astype(np.float32)[word])
         vectors = self.vectors(ids)

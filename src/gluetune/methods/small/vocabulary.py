@@ -107,7 +107,7 @@ def _from_model(source_model: Pretrained, width: int) -> tuple[Tokenizer, Tensor
     tokenizer: Any = source_model.tokenizer
     if not tokenizer.is_fast:
         raise UsageError("bad_vectors", f"{source_model.id} has no fast tokeniser to borrow.")
-    table = source_model.load_stock("mean")[0].get_input_embeddings().get_parameter("weight").detach()
+    table = source_model.load_hf_model("mean")[0].get_input_embeddings().get_parameter("weight").detach()
     log.info("Word vectors: the %s input embeddings of %s.", f"{len(table):,}", source_model.id)
     borrowed = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
     # Cased and byte-level tokenisers would read a decomposed accent as other tokens than a composed one.

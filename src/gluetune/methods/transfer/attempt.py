@@ -83,7 +83,7 @@ class Attempt(SoftPrompt, ReportsSourceWeights):
         """Return each sequence's attention weights over `prompts`, `[sequences, sources + 1]`."""
         tokens = text.embeddings
         pooled = tokens.new_zeros(len(text.examples), tokens.shape[1]).scatter_reduce(
-            0, text.line[:, None].expand_as(tokens), tokens, "amax", include_self=False
+            0, text.sequence_index[:, None].expand_as(tokens), tokens, "amax", include_self=False
         )
         return (self.attention(pooled) @ prompts.amax(1).T / self._temperature).softmax(-1)
 

@@ -21,8 +21,8 @@ from gluetune.core.interfaces import BatchSampler, Lesson, Part, Projection
 from gluetune.core.model import Model
 from gluetune.core.seeds import derive
 from gluetune.errors import UsageError
-from gluetune.methods.basic.shuffled import shuffled
-from gluetune.methods.peft.bottleneck import Bottleneck, adapt_sublayers
+from gluetune.methods.basic.samplers import shuffled
+from gluetune.methods.peft.adapter import Bottleneck, adapt_sublayers
 from gluetune.methods.peft.sites import site_name
 from gluetune.methods.transfer import DomainOptions, MixdaOptions
 from gluetune.methods.transfer.sources import ReportsSourceWeights, arrays, check_runs, source_names

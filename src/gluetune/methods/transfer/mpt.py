@@ -123,7 +123,7 @@ class MptSource(DecomposedPrompt):
     def prepare(self, model: Model, lesson: Lesson) -> None:
         """Load each teacher's prompt and head from its prompt-tuning run."""
         for task, run in enumerate(lesson.sources):
-            self._check_teacher(model.facing(self._tasks[task]), run)
+            self._check_teacher(model.for_task(self._tasks[task]), run)
             saved = {"prompt": saved_prompt(run), **arrays(run)}
             for name, weight in self._teacher(task).items():
                 learned = saved.get(name.replace(self._head_prefix(task), readout_prefix()))

@@ -25,7 +25,7 @@ from gluetune.core.interfaces import Lesson
 from gluetune.core.model import Model
 from gluetune.errors import UsageError
 from gluetune.methods.peft import LoraOptions
-from gluetune.methods.peft.bottleneck import Bottleneck
+from gluetune.methods.peft.adapter import Bottleneck
 from gluetune.methods.peft.lora import LowRankUpdate
 from gluetune.methods.peft.prompt import SoftPrompt, Text
 from gluetune.methods.peft.sites import site_name
@@ -102,8 +102,8 @@ class ExpertMixture(nn.Module):
 
     def gates(self, x: Tensor, where: Where) -> Tensor:
         """Return the gates, `[sequences, sources]`, from the mean of `x` over each sequence's prompt."""
-        length = where.lines.num_virtual_tokens
-        prompts = x[on(where.device, np.flatnonzero(where.lines.positions[where.places] < length))]
+        length = where.sequences.num_virtual_tokens
+        prompts = x[on(where.device, np.flatnonzero(where.sequences.positions[where.places] < length))]
         return nn.functional.linear(prompts.unflatten(0, (-1, length)).mean(1), self.gate).float().softmax(-1)
 
     def forward(self, pretrained: Tensor, a: Tensor, gates: Tensor) -> tuple[Tensor, Tensor]:
@@ -182,11 +182,11 @@ class Pemt(DescriptionPrompt, ReportsSourceWeights):
 
     def _mix(self, mixture: ExpertMixture, inner: Layer, a: Tensor, where: Where) -> Tensor:
         """Run a feed-forward output layer with its experts, and keep what the sparsity loss needs."""
-        tokens, batch = where.lines, where.run.batch
+        tokens, batch = where.sequences, where.run.batch
         in_decoder = where.site.stack == "decoder"
         (gates,) = where.run.notes.pop(mixture) if in_decoder else [mixture.gates(a, where)]
         # A decoder has one sequence per candidate answer, and they all use their example's gates.
-        line = (tokens.line if tokens is batch.source else tokens.example_index)[where.places]
+        line = (tokens.sequence_index if tokens is batch.source else tokens.example_index)[where.places]
         gate_index = np.cumsum(np.diff(line, prepend=line[0]) != 0)
         output, experts = mixture(inner(a), a, gates[on(where.device, gate_index)])
         self.record_weights(gates, where)

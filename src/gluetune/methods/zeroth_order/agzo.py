@@ -50,7 +50,7 @@ class Agzo(ZerothOrderStep):
         return super().measure_rate(self._zero_loss, batches)
 
     def _zero_loss(self, batch: Batch, **kwargs: Any) -> Tensor:
-        return self.model.facing(batch.task)(batch, **kwargs).scores.new_zeros(len(batch))
+        return self.model.for_task(batch.task)(batch, **kwargs).scores.new_zeros(len(batch))
 
     def _unperturbed_pass(self, probe: ProbedLoss, step: int) -> tuple[float, Direction]:
         """Run the pass at θ, and return its loss L₀ and the direction that the layers' inputs give."""

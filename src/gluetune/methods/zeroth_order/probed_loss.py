@@ -50,7 +50,7 @@ class ProbedLoss:
     def scores(self, batch: Batch, direction: Direction | None = None, offset: float = 0.0) -> Tensor:
         """Return the logits for `batch`, `[E, answers]`, at the weights θ + offset · Δ."""
         with self._substituted(batch, _perturbed(direction, offset)):
-            return self.model.facing(batch.task)(batch).scores
+            return self.model.for_task(batch.task)(batch).scores
 
     def _sum(self, weights: Substituter | None, edits: Mapping[Site, Edit] | None) -> float:
         summed = 0.0
@@ -95,7 +95,7 @@ class ProbedMetric(ProbedLoss):
         answered: dict[str, list[tuple[Example, Label]]] = defaultdict(list)
         summed = 0.0
         for batch in self.batches:
-            model = self.model.facing(batch.task)
+            model = self.model.for_task(batch.task)
             with self._substituted(batch, weights):
                 run = model(batch, edits=edits)
                 terms = sum(part.term(model, run) for part in model.parts.values())

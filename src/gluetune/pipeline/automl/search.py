@@ -29,9 +29,9 @@ from gluetune.runs.folder import RunFolder
 from gluetune.runs.record import Candidate
 from gluetune.tasks.task import Example, Label, Prediction, Task
 from gluetune.training import default_models, defaults
-from gluetune.training.build import assemble, place
+from gluetune.training.build import build_model
 from gluetune.training.checkpoints import TrainerState
-from gluetune.training.pacing import (
+from gluetune.training.measuring import (
     PLANNED_SHARE,
     TIMED_STEPS,
     Pace,
@@ -59,17 +59,19 @@ _EPOCHS_WORTH_A_LARGER_MODEL = 3
 _FEWEST_STEPS = 20
 # The last pass has each held-out row once, beside as many rows that were trained on, at a gentler rate.
 _LAST_PASS_RATE = 0.5
-_PILOT_TOKENS = 1024
+_TIMED_TOKENS = 1024
 
 
 @dataclass
-class Entry:
+class Trial:
+    """One candidate model, with its predictions for the held-out rows."""
+
     model: Model
     recipe: Recipe
     pretrained: Pretrained | None
-    position: TrainerState = field(default_factory=TrainerState)
+    state: TrainerState = field(default_factory=TrainerState)
     rows_solved: int = 0
-    #: The held-out rows, of which the first fold is common to all entries, and what was predicted for them.
+    #: The held-out rows, of which the first fold is common to all trials, and what was predicted for them.
     held: Sequence[Example] = ()
     predictions: Sequence[Prediction] = ()
     cross_validated: bool = False
@@ -81,6 +83,8 @@ class Entry:
 
 
 class AutomaticChoice:
+    """Tries TF-IDF, then linear probes, then fine-tuning, for as long as the time limit allows."""
+
     def __init__(
         self,
         args: TrainArguments,
@@ -90,7 +94,7 @@ class AutomaticChoice:
         device: torch.device,
         time_limit: TimeLimit,
     ):
-        """`scored` more rows must be predicted afterwards, all within `time_limit`."""
+        """Hold out the folds that will compare the candidates. Time is kept to predict `scored` more rows."""
         self.args, self.task, self.rows, self.scored, self.device = args, task, rows, scored, device
         deadline = time_limit.started + time_limit.seconds
         self.limit = deadline - time.monotonic()
@@ -100,10 +104,11 @@ class AutomaticChoice:
         self.folds = [] if self.has_one_candidate and scored else held_out_folds(task, rows, args.data_seed)
         self.first_fold = [rows.examples[row] for fold in self.folds[:1] for row in fold]
         self.rest = _without(task, rows, self.first_fold, args.data_seed)
-        self.entries: list[tuple[Entry, Candidate]] = []
+        self.trials: list[tuple[Trial, Candidate]] = []
         self.notices: list[Notice] = []
 
-    def run(self) -> Entry:
+    def run(self) -> Trial:
+        """Try the candidates, and return the winner once it has learned the held-out rows too."""
         english = is_english(self.rows.examples)
         if not english:
             log.info("The text does not look English, so the models will be multilingual.")
@@ -111,23 +116,24 @@ class AutomaticChoice:
             self._note("unjudged", "Too few rows or groups could be held out, so the choice is only a guess.")
         encoders = default_models.SENTENCE_ENCODERS[english]
         if self.has_one_candidate:
-            winner = self._entry("full", next(iter(encoders)))
+            winner = self._new_trial("full", next(iter(encoders)))
             # One real step may take minutes, so a hopeless limit is refused on a cheap estimate first.
             self._require_steps(winner, estimate_pace(winner.model, winner.recipe, self.rest), TIMED_STEPS)
-            self._fine_tune(winner, must=True)
+            self._fine_tune(winner, required=True)
             self._learn_held_rows(winner)
         else:
             winner = self._best_of_all(encoders)
-        for entry, candidate in self.entries:
-            candidate.chosen = entry is winner
-        if (learned := max(winner.rows_solved, winner.position.rows)) < len(self.rows):
+        for trial, candidate in self.trials:
+            candidate.chosen = trial is winner
+        if (learned := max(winner.rows_solved, winner.state.rows)) < len(self.rows):
             self._note(
                 "sampled",
                 f"In the time allowed, the model learned {learned:,} of the {len(self.rows):,} rows.",
             )
         return winner
 
-    def _best_of_all(self, encoders: dict[str, float]) -> Entry:
+    def _best_of_all(self, encoders: dict[str, float]) -> Trial:
+        """Try every kind of candidate from the cheapest up, and return the best."""
         characters = np.mean([sum(map(len, example.fields.values())) for example in self.rest[:1000]])
         seconds_per_row = float(characters) / _FASTEST_TFIDF_CHARACTERS
         self.time_limit.require(
@@ -141,12 +147,12 @@ class AutomaticChoice:
             self.limit * rows_per_second / max(1, len(self.task.classes) / _TFIDF_CLASSES)
         )
         probes = self._try_probes(encoders)
-        best = max([*reversed(probes), tfidf], key=self._merit)
+        best = max([*reversed(probes), tfidf], key=self._score)
         tuned = self._fine_tune_from(probes, reserve=best.pace * self.scored)
         shared = len(self.first_fold)
-        if tuned and self._merit(tuned, shared) > self._merit(best, shared):
+        if tuned and self._score(tuned, shared) > self._score(best, shared):
             return self._learn_held_rows(tuned)
-        more_rows = tfidf.rows_solved * _SECOND_TFIDF_SHARE * self._left / tfidf.position.train_seconds
+        more_rows = tfidf.rows_solved * _SECOND_TFIDF_SHARE * self._left / tfidf.state.train_seconds
         if best is tfidf and min(more_rows, len(self.rows)) > _WORTH_SOLVING_AGAIN * tfidf.rows_solved:
             return self._try_tfidf(more_rows)
         return best
@@ -158,11 +164,12 @@ class AutomaticChoice:
     def _note(self, code: str, message: str) -> None:
         self.notices.append(Notice(code, message))
 
-    def _try_tfidf(self, most_rows: float) -> Entry:
-        return self._solve(self._entry("tfidf", None), most_rows, time.monotonic())
+    def _try_tfidf(self, most_rows: float) -> Trial:
+        return self._solve(self._new_trial("tfidf", None), most_rows, time.monotonic())
 
-    def _try_probes(self, encoders: dict[str, float]) -> list[Entry]:
-        probes: list[Entry] = []
+    def _try_probes(self, encoders: dict[str, float]) -> list[Trial]:
+        """Fit a linear head on each sentence encoder that there is time for, from the smallest up."""
+        probes: list[Trial] = []
         pace_per_cost = 0.0
         for name, cost in encoders.items():
             began = time.monotonic()
@@ -175,23 +182,23 @@ class AutomaticChoice:
             ):
                 break
             try:
-                entry = self._entry("probe", name)
+                trial = self._new_trial("probe", name)
             except UsageError as error:
                 if error.code not in ("hub_unreachable", "unknown_model"):
                     raise
                 self._note("skipped_candidate", f"{name} could not be fetched, so it was not tried.")
                 break
-            entry.pace = self._pace(entry)
-            pace_per_cost = entry.pace / cost
-            most = math.inf if probes else _FIRST_PROBE_SHARE * self._left / entry.pace
+            trial.pace = self._pace(trial)
+            pace_per_cost = trial.pace / cost
+            most = math.inf if probes else _FIRST_PROBE_SHARE * self._left / trial.pace
             fewest = min(len(self.rows), 2 * len(self.first_fold))
-            if most < fewest or entry.pace * self.scored > self._left / 2:
+            if most < fewest or trial.pace * self.scored > self._left / 2:
                 self._note("skipped_candidate", f"{name} was too slow to try within --time-limit.")
                 break
-            probes.append(self._solve(entry, most, began))
+            probes.append(self._solve(trial, most, began))
         return probes
 
-    def _fine_tune_from(self, probes: Sequence[Entry], reserve: float) -> Entry | None:
+    def _fine_tune_from(self, probes: Sequence[Trial], reserve: float) -> Trial | None:
         """Fine-tune the largest encoder that there is time to train properly, from its solved head.
 
         Where not even one pass over the rows fits, `quick` gets through more of them.
@@ -200,32 +207,34 @@ class AutomaticChoice:
             return None
         rows_trained = _EPOCHS_WORTH_A_LARGER_MODEL * len(self.rest) + 2 * len(self.first_fold)
         affordable = [
-            own for own in probes if own.pace * (_TRAINING_COST * rows_trained + self.scored) < self._left
+            each for each in probes if each.pace * (_TRAINING_COST * rows_trained + self.scored) < self._left
         ]
-        probe = max(affordable or probes[:1], key=self._merit)
+        probe = max(affordable or probes[:1], key=self._score)
         assert probe.first_layer is not None
         one_pass = probe.pace * (_TRAINING_COST * len(self.rest) + self.scored)
-        entry = self._entry("full+probe" if one_pass < self._left else "quick", probe.recipe.model)
-        if not entry.recipe.steps:
+        trial = self._new_trial("full+probe" if one_pass < self._left else "quick", probe.recipe.model)
+        if not trial.recipe.steps:
             return None
-        entry.rows_solved = probe.rows_solved
-        set_head(entry.model, probe.first_layer)
-        return self._fine_tune(entry, reserve=reserve)
+        trial.rows_solved = probe.rows_solved
+        set_head(trial.model, probe.first_layer)
+        return self._fine_tune(trial, reserve=reserve)
 
-    def _entry(self, method: str, model: str | None) -> Entry:
+    def _new_trial(self, method: str, model: str | None) -> Trial:
+        """Build an untrained candidate."""
         pretrained = Pretrained.find(model, **self.args.permissions) if model else None
         unused = {"head"} if model is None else {"tfidf"}
         unused |= {"adamw"} if method in ("tfidf", "probe") else set()
-        options = {name: own for name, own in self.args.options.items() if name not in unused}
-        args = self.args.model_copy(update={"method": method, "options": options, "select_on": "none"})
+        options = {name: each for name, each in self.args.options.items() if name not in unused}
+        args = self.args.replace(method=method, options=options, select_on="none")
         recipe = defaults.make_recipe(args, self.task, len(self.rest), pretrained, self.device)
-        return Entry(place(assemble(recipe, self.task, pretrained), self.device), recipe, pretrained)
+        return Trial(build_model(recipe, [self.task], pretrained, self.device), recipe, pretrained)
 
-    def _pace(self, entry: Entry) -> float:
+    def _pace(self, trial: Trial) -> float:
         """Return the seconds that it takes to embed one row."""
-        return seconds_per_token(entry.model, self.rest, _PILOT_TOKENS) * mean_tokens(entry.model, self.rest)
+        return seconds_per_token(trial.model, self.rest, _TIMED_TOKENS) * mean_tokens(trial.model, self.rest)
 
-    def _solve(self, entry: Entry, most_rows: float, began: float) -> Entry:
+    def _solve(self, trial: Trial, most_rows: float, began: float) -> Trial:
+        """Fit a candidate's linear head on up to `most_rows` rows, and score it on the held-out folds."""
         examples, folds = self.rows.examples, self.folds
         if most_rows < len(examples) or self.task.has_phrases:
             size = len(self.first_fold)
@@ -234,69 +243,77 @@ class AutomaticChoice:
                 *self.rest[: max(size, int(min(most_rows, len(examples))) - size, 1)],
             ]
             folds = [np.arange(size)] if size else []
-        held_out = fit_head(entry.model, examples, folds, self.args.metric, _SOLVING_SHARE * self._left)
-        entry.rows_solved, entry.position.train_seconds = len(examples), time.monotonic() - began
+        held_out = fit_head(trial.model, examples, folds, self.args.metric, _SOLVING_SHARE * self._left)
+        trial.rows_solved, trial.state.train_seconds = len(examples), time.monotonic() - began
         if held_out:
-            entry.held, entry.first_layer = held_out.examples, held_out.first_layer
-            entry.cross_validated = len(entry.held) > len(self.first_fold)
-        return self._enter(entry, held_out.scores if held_out else None, began)
+            trial.held, trial.first_layer = held_out.examples, held_out.first_layer
+            trial.cross_validated = len(trial.held) > len(self.first_fold)
+        return self._record(trial, held_out.scores if held_out else None, began)
 
-    def _fine_tune(self, entry: Entry, *, reserve: float = 0.0, must: bool = False) -> Entry | None:
-        began, model, recipe, held = time.monotonic(), entry.model, entry.recipe, self.first_fold
-        entry.pace = self._pace(entry)
+    def _fine_tune(self, trial: Trial, *, reserve: float = 0.0, required: bool = False) -> Trial | None:
+        """Fine-tune a candidate for the steps that fit, and score it on the first fold.
+
+        Returns None if there is no time or training fails, unless the candidate is `required`. `reserve` is
+        the seconds to keep for another candidate's final predictions.
+        """
+        began, model, recipe, held = time.monotonic(), trial.model, trial.recipe, self.first_fold
+        trial.pace = self._pace(trial)
         least_step = estimate_pace(model, recipe, self.rest).seconds_per_step
-        if not must and least_step * min(_FEWEST_STEPS, recipe.steps) > self._left:  # Spare the timed steps.
+        if (
+            not required and least_step * min(_FEWEST_STEPS, recipe.steps) > self._left
+        ):  # Spare the timed steps.
             log.info("There is no time left to fine-tune.")
             return None
         pace = measure_pace(model, recipe, self.rest, self._left)
-        if must:
-            self._require_steps(entry, pace)
+        if required:
+            self._require_steps(trial, pace)
         per_step = pace.seconds_per_step
-        afterwards = per_step * self._last_pass_steps(recipe) + entry.pace * self.scored
-        spare = self._left - entry.pace * len(held) - max(afterwards, reserve)
-        if spare < per_step * min(_FEWEST_STEPS, recipe.steps) and not must:
+        afterwards = per_step * self._last_pass_steps(recipe) + trial.pace * self.scored
+        spare = self._left - trial.pace * len(held) - max(afterwards, reserve)
+        if spare < per_step * min(_FEWEST_STEPS, recipe.steps) and not required:
             log.info("There is no time left to fine-tune.")
             return None
-        recipe.steps = max(1, min(recipe.steps, int(spare / per_step)))
+        recipe = recipe.replace(steps=max(1, min(recipe.steps, int(spare / per_step))))
         try:
-            self._train(entry, recipe, self.rest, spare)
+            self._train(trial, recipe, self.rest, spare)
             scores = score_table(model, held)[0] if held else None
         except RunError as error:
-            if must:
+            if required:
                 raise
             self._note("skipped_candidate", f"Fine-tuning {recipe.model} failed: {error}")
             return None
-        recipe.steps, entry.held = entry.position.step, held
+        trial.recipe, trial.held = recipe.replace(steps=trial.state.step), held
         if scores is not None:
             calibrate(model.readout.answer, scores, held, recipe.metric)
-        return self._enter(entry, scores, began)
+        return self._record(trial, scores, began)
 
-    def _require_steps(self, entry: Entry, pace: Pace, further_steps: int = 0) -> None:
+    def _require_steps(self, trial: Trial, pace: Pace, further_steps: int = 0) -> None:
         """Refuse a limit in which the only candidate would get too few steps to learn anything."""
-        tokens_scored = mean_tokens(entry.model, self.rest) * (self.scored + len(self.first_fold))
-        steps = min(_FEWEST_STEPS, entry.recipe.steps) + further_steps
+        tokens_scored = mean_tokens(trial.model, self.rest) * (self.scored + len(self.first_fold))
+        steps = min(_FEWEST_STEPS, trial.recipe.steps) + further_steps
         require_time(self.time_limit, pace, tokens_scored, steps)
 
     def _last_pass_steps(self, recipe: Recipe) -> int:
         return math.ceil(2 * len(self.first_fold) / recipe.batch_size)
 
-    def _learn_held_rows(self, entry: Entry) -> Entry:
-        if steps := self._last_pass_steps(entry.recipe):
-            recipe = entry.recipe.model_copy(update={"steps": steps, "lr": entry.recipe.lr * _LAST_PASS_RATE})
+    def _learn_held_rows(self, trial: Trial) -> Trial:
+        """Train the winner briefly on the held-out rows, so that no labelled row is wasted."""
+        if steps := self._last_pass_steps(trial.recipe):
+            recipe = trial.recipe.replace(steps=steps, lr=trial.recipe.lr * _LAST_PASS_RATE)
             grace = (1 - PLANNED_SHARE) * self.limit
             examples = [*self.first_fold, *self.rest[: len(self.first_fold)]]
-            self._train(entry, recipe, examples, self._left + grace - entry.pace * self.scored)
-        return entry
+            self._train(trial, recipe, examples, self._left + grace - trial.pace * self.scored)
+        return trial
 
-    def _train(self, entry: Entry, recipe: Recipe, examples: Sequence[Example], seconds: float) -> None:
-        """Only an entry's first training is logged, since that is its learning curve."""
+    def _train(self, trial: Trial, recipe: Recipe, examples: Sequence[Example], seconds: float) -> None:
+        """Train a candidate for up to `seconds`. Only its first training is logged, as its learning curve."""
         log.info(f"Fine-tuning {recipe.model}: {recipe.steps:,} steps on {len(examples):,} rows.")
         with TemporaryDirectory(prefix="gluetune-") as scratch:
             folder = RunFolder(Path(scratch))
             never = recipe.steps + 1
-            course = SingleProcess(entry.model, recipe, examples)
+            strategy = SingleProcess(trial.model, recipe, examples)
             trainer = Trainer(
-                entry.model, recipe, course, folder, lambda: 0.0, time.monotonic(), never, seconds
+                trial.model, recipe, strategy, folder, lambda: 0.0, time.monotonic(), never, seconds
             )
             try:
                 trainer.run()
@@ -304,48 +321,49 @@ class AutomaticChoice:
                 raise Interrupted(
                     "Stopped. The automatic choice starts again if repeated.", stop.signal_number
                 ) from None
-            entry.log = entry.log or folder.log.read_bytes()
-        done, total = trainer.position, entry.position
+            trial.log = trial.log or folder.log.read_bytes()
+        done, total = trainer.state, trial.state
         total.step, total.rows = total.step or done.step, total.rows + done.rows
         total.train_seconds += done.train_seconds
         total.cut |= done.cut
 
-    def _enter(self, entry: Entry, scores: Tensor | None, began: float) -> Entry:
+    def _record(self, trial: Trial, scores: Tensor | None, began: float) -> Trial:
+        """Score a trained candidate, log it, and add it to the trials."""
         if scores is not None:
-            entry.predictions = cross_fitted(entry.model.readout.answer, scores, entry.held, self.args.metric)
+            trial.predictions = cross_fitted(trial.model.readout.answer, scores, trial.held, self.args.metric)
         shared = len(self.first_fold)
         candidate = Candidate(
-            method=entry.recipe.method,
-            model=entry.recipe.model,
-            score=headline(self.task, _scored(entry, shared), self.args.metric) if entry.held else None,
+            method=trial.recipe.method,
+            model=trial.recipe.model,
+            score=headline(self.task, _scored(trial, shared), self.args.metric) if trial.held else None,
             n=shared,
-            cross_validated=headline(self.task, _scored(entry), self.args.metric)
-            if entry.cross_validated
+            cross_validated=headline(self.task, _scored(trial), self.args.metric)
+            if trial.cross_validated
             else None,
             seconds=time.monotonic() - began,
         )
-        self.entries.append((entry, candidate))
+        self.trials.append((trial, candidate))
         score = (
             "unscored" if candidate.score is None else f"{candidate.score:.2f} on {shared:,} held-out rows"
         )
         name = " on ".join(filter(None, [candidate.method, candidate.model]))
         log.info(f"{name}: {score}, in {candidate.seconds:.0f} s.")
-        return entry
+        return trial
 
-    def _merit(self, entry: Entry, rows: int | None = None) -> float:
-        """On the first `rows` held-out rows. By default on all, if every entry so far has them all."""
-        if rows is None and not all(other.cross_validated for other, _ in self.entries):
+    def _score(self, trial: Trial, rows: int | None = None) -> float:
+        """Return a candidate's score on the first `rows` held-out rows, or on all that are shared."""
+        if rows is None and not all(other.cross_validated for other, _ in self.trials):
             rows = len(self.first_fold)
-        return selection_score(self.task, _scored(entry, rows), self.args.metric) if entry.held else 0.0
+        return selection_score(self.task, _scored(trial, rows), self.args.metric) if trial.held else 0.0
 
 
-def _scored(entry: Entry, rows: int | None = None) -> list[tuple[Split, list[Label]]]:
-    held = entry.held[:rows]
-    return [(Split("held", held, len(held)), [each.prediction for each in entry.predictions[:rows]])]
+def _scored(trial: Trial, rows: int | None = None) -> list[tuple[Split, list[Label]]]:
+    held = trial.held[:rows]
+    return [(Split("held", held, len(held)), [each.prediction for each in trial.predictions[:rows]])]
 
 
 def _without(task: Task, rows: Split, held: Sequence[Example], seed: int) -> list[Example]:
-    """The other rows in a random order, so that any prefix is a fair sample."""
+    """Return the rows that are not `held`, shuffled, so that any prefix is a fair sample."""
     excluded = set(map(id, held))
     rest = [example for example in rows.examples if id(example) not in excluded]
     if task.has_phrases:

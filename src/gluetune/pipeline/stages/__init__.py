@@ -1,5 +1,6 @@
-"""What a method learns from besides its rows: earlier runs and teachers. Both are cached.
+"""What a method learns from besides its rows: earlier training stages, and teachers. Both are cached.
 
-A run enters at `needs`, which hands the method a `lab`. That turns each stage into a `planned` run on
-`source_rows`, and keeps it on the `shelf`. What is slow but no run, such as a teacher's answers, is a memo.
+The pipeline enters at `upstream.py`, which hands the method a stage runner (`runner.py`). The runner turns
+each stage into an ordinary run (`plans.py`) on the source's rows (`source_rows.py`), and keeps it in the
+cache (`cache.py`).
 """

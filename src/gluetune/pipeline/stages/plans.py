@@ -1,7 +1,7 @@
-"""Announcing the stages that are missing, and training each as an ordinary run."""
+"""Estimating how long the missing stages will take, and training each one as an ordinary run."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -11,22 +11,23 @@ from gluetune.analysis.formats import duration
 from gluetune.backbones.pretrained import Pretrained
 from gluetune.errors import GluetuneError, Interrupted, UsageError
 from gluetune.messages import log
-from gluetune.pipeline.destination import Destination, start
-from gluetune.pipeline.splits import TaskSplits, joined
-from gluetune.pipeline.stages import stage_cache
-from gluetune.pipeline.timing import tokens_predicted
+from gluetune.pipeline.destination import Destination
+from gluetune.pipeline.job import Job
+from gluetune.pipeline.recipe import tokens_predicted
+from gluetune.pipeline.splits import TaskSplits, training_rows
+from gluetune.pipeline.stages import cache
 from gluetune.recipes.arguments import TrainArguments
 from gluetune.recipes.recipe import Recipe
 from gluetune.runs.folder import RunFolder
-from gluetune.training.build import assemble, equip_for_training, place
+from gluetune.training.build import add_training_parts, build_model
 from gluetune.training.checkpoints import read_checkpoint
-from gluetune.training.pacing import measure_pace
+from gluetune.training.measuring import measure_pace
 
 # Timing takes a few steps itself, so a stage of hardly more is not worth it.
 _FEWEST_STEPS_TIMED = 20
-_TIMING_SHARE_OF = 20.0
+_TIMING_BUDGET_SECONDS = 20.0
 _SHARE_OF_TIME_LIMIT = 0.5
-#: By an error's code, where the options that it names do not reach a stage.
+#: Advice to add to an error, by its code, because the option that the error names does not reach a stage.
 _REMEDIES = {
     "non_finite": " A stage's rate is the method's source_lr.",
     "bad_words": " prompted.words is for the run's own task, so rename this source's labels or leave it out.",
@@ -35,6 +36,8 @@ _REMEDIES = {
 
 @dataclass
 class StagePlan:
+    """An earlier stage, worked out as far as the run that it will be, and the stages that it needs first."""
+
     title: str
     folder: RunFolder
     args: TrainArguments
@@ -43,20 +46,21 @@ class StagePlan:
     after: Sequence["StagePlan | RunFolder"]
 
 
-def announce(
+def log_plan(
     stages: Sequence[StagePlan], pretrained: Pretrained, device: torch.device, time_limit: float | None
 ) -> None:
+    """Log the stages with their estimated times. Refuse them if they would take most of the time limit."""
     seconds = [_seconds(stage, pretrained, device) for stage in stages]
     total = f"about {duration(sum(seconds))}" if any(seconds) else "a few steps"
     log.info(
         "The plan, before the run itself: %s stage(s), %s, kept in %s.",
         len(stages),
         total,
-        stage_cache.shelf(),
+        cache.stages_folder(),
     )
-    for number, (stage, own) in enumerate(zip(stages, seconds, strict=True), 1):
+    for number, (stage, needed) in enumerate(zip(stages, seconds, strict=True), 1):
         rows = sum(len(task.training) for task in stage.tasks)
-        estimate = f", about {duration(own)}" if own else ""
+        estimate = f", about {duration(needed)}" if needed else ""
         log.info(f"  {number}. {stage.title}: {stage.recipe.steps:,} steps on {rows:,} rows{estimate}")
     if time_limit and sum(seconds) > _SHARE_OF_TIME_LIMIT * time_limit:
         raise UsageError(
@@ -67,12 +71,13 @@ def announce(
 
 
 def _seconds(stage: StagePlan, pretrained: Pretrained, device: torch.device) -> float:
-    recipe, (first, *further) = stage.recipe, (own.task for own in stage.tasks)
+    """Estimate the time that a stage still needs, by timing a few steps."""
+    recipe, tasks = stage.recipe, [splits.task for splits in stage.tasks]
     if recipe.steps < _FEWEST_STEPS_TIMED:
         return 0.0
-    with _within(stage):
-        model = equip_for_training(place(assemble(recipe, first, pretrained, further), device), recipe)
-        pace = measure_pace(model, recipe, joined(stage.tasks).examples, _TIMING_SHARE_OF)
+    with _naming_errors(stage):
+        model = add_training_parts(build_model(recipe, tasks, pretrained, device), recipe)
+        pace = measure_pace(model, recipe, training_rows(stage.tasks).examples, _TIMING_BUDGET_SECONDS)
     predicted = tokens_predicted(model, recipe, stage.tasks)
     seconds = recipe.steps * pace.seconds_per_step + predicted * pace.seconds_per_token_predicted
     return seconds * (1 - _steps_done(stage.folder) / recipe.steps)
@@ -85,20 +90,21 @@ def _steps_done(folder: RunFolder) -> int:
         return 0
 
 
-def train_once(stage: StagePlan) -> None:
+def train_once(stage: StagePlan, train: Callable[[Job], None]) -> None:
     """Start or resume the stage, unless another process finishes it while this one waits."""
-    with stage_cache.locked(stage.folder):
-        if stage_cache.is_finished(stage.folder):
+    with cache.locked(stage.folder):
+        if cache.is_finished(stage.folder):
             return
-        if not _can_go_on(stage):
+        if not _can_resume(stage):
             stage.folder.discard()
-        with _within(stage):
-            start(stage.args, stage.tasks, Destination(stage.folder.path, resume=True), time.monotonic())
+        destination = Destination(stage.folder.path, resume=True)
+        with _naming_errors(stage), destination.open(stage.args, stage.tasks, time.monotonic()) as job:
+            train(job)
 
 
 @contextmanager
-def _within(stage: StagePlan) -> Iterator[None]:
-    """Name the stage in whatever ends it, since the user asked for another run."""
+def _naming_errors(stage: StagePlan) -> Iterator[None]:
+    """Add the stage's name to any error inside, since the user asked for another run."""
     try:
         yield
     except Interrupted as stop:
@@ -109,8 +115,11 @@ def _within(stage: StagePlan) -> Iterator[None]:
         raise type(error)(error.code, f"In the stage {stage.title}: {error.message}{remedy}") from error
 
 
-def _can_go_on(stage: StagePlan) -> bool:
-    """The key vouches that it is the same stage, even if it was asked for in other words."""
+def _can_resume(stage: StagePlan) -> bool:
+    """Return whether a stage has a checkpoint, and if so make its record match these arguments.
+
+    The cache key shows that it is the same stage, even if it was first asked for in other words.
+    """
     try:
         record = stage.folder.read()
     except UsageError:

@@ -18,50 +18,54 @@ from gluetune.data.sources import EXAMPLES, HUB_PREFIX, open_dataset
 from gluetune.errors import UsageError
 from gluetune.files import digest
 from gluetune.messages import log
-from gluetune.methods import registry
+from gluetune.methods import compose, registry
 from gluetune.methods.transfer.sources import arrays
-from gluetune.pipeline.splits import TaskSplits, joined
-from gluetune.pipeline.stages import stage_cache
-from gluetune.pipeline.stages.cached_results import remembered
-from gluetune.pipeline.stages.plans import StagePlan, announce, train_once
+from gluetune.pipeline.job import Job
+from gluetune.pipeline.splits import TaskSplits, training_rows
+from gluetune.pipeline.stages import cache
+from gluetune.pipeline.stages.plans import StagePlan, log_plan, train_once
 from gluetune.pipeline.stages.source_rows import SourceRows
 from gluetune.pipeline.stages.teachers import Teachers
 from gluetune.recipes.arguments import TrainArguments
+from gluetune.recipes.options import MACHINE_OPTIONS
 from gluetune.recipes.recipe import Recipe
+from gluetune.recipes.spec import Options
 from gluetune.recipes.stages import Source, Stage, StagedOptions
 from gluetune.runs.folder import RunFolder, slug
 from gluetune.tasks.catalog import find as find_benchmark
-from gluetune.tasks.matching import Match
+from gluetune.tasks.matching import TaskMapping
 from gluetune.tasks.task import Example, Prediction
 from gluetune.training import defaults
-from gluetune.training.build import assemble
+from gluetune.training.build import build_model
 from gluetune.training.saved import among_several, load_run
 
 #: Goes up when a stage with the same recipe and rows would no longer learn the same thing.
 _FORMAT = 1
-_MACHINE = {"model", "device", "precision", "micro_batch_size", "recompute", "checkpoint_every", "plugin"}
-_PASSED_ON = _MACHINE | {"max_length", "data_dir", "trust_remote_code", "allow_pickle"}
+_PASSED_ON = {*MACHINE_OPTIONS, "precision", "max_length"}
 # Choosing a checkpoint should cost a small share of what training does.
 _TRAINED_PER_SELECTING_ROW, _FEWEST_SELECTING, _MOST_SELECTING = 12, 32, 1000
 
 
 class CachingStageRunner:
+    """The `StageRunner` that the pipeline gives a method. `train` is the function that trains one run."""
+
     def __init__(
         self,
-        args: TrainArguments,
+        job: Job,
         recipe: Recipe,
         pretrained: Pretrained | None,
-        divisions: Sequence[TaskSplits],
-        budget: StagedOptions,
+        options: Options,
+        train: Callable[[Job], None],
         rows: Sequence[Example] = (),
     ) -> None:
-        self._args, self.recipe, self._backbone, self.rows = args, recipe, pretrained, rows
-        self._divisions, self._budget = divisions, budget
-        self._device = find_device(args.device)
-        self._rows = SourceRows(args, divisions, budget.source_limit or args.limit, _secrecy(recipe))
-        self.tasks = [own.task for own in divisions]
-        self.targets = [Source(own.task.name, own.address, is_target=True) for own in divisions]
-        self.given = _named_apart(dict.fromkeys(map(self.source, args.source)), self.targets)
+        self.recipe, self.rows, self.tasks = recipe, rows, job.tasks
+        self._job, self._args, self._backbone, self._train = job, job.args, pretrained, train
+        self._budget = options if isinstance(options, StagedOptions) else StagedOptions()
+        self._device = find_device(job.args.device)
+        limit = self._budget.source_limit or job.args.limit
+        self._rows = SourceRows(job.args.replace(method=recipe.method), job.splits, limit, _secrecy(recipe))
+        self.targets = [Source(splits.task.name, splits.address, is_target=True) for splits in job.splits]
+        self.given = _named_apart(dict.fromkeys(map(self.source, job.args.source)), self.targets)
 
     @property
     def _pretrained(self) -> Pretrained:
@@ -73,28 +77,30 @@ class CachingStageRunner:
         return Teachers(self._args, self.tasks)
 
     def unlabelled(self, address: str) -> list[Example]:
-        first = next(own for own in self._divisions if self._teachers.teach(own.task))
+        first = next(splits for splits in self._job.splits if self._teachers.teach(splits.task))
         dataset = open_dataset(address, data_dir=self._args.data_dir, like=first.task, labels=False)
-        own = first.training.examples[0]
-        only_texts = not (own.choices or own.spans) and len(dataset.task.fields) == len(first.task.fields)
+        sample = first.training.examples[0]
+        only_texts = not (sample.choices or sample.spans) and len(dataset.task.fields) == len(
+            first.task.fields
+        )
         if not only_texts and dataset.task.name != first.task.name:
             raise UsageError(
                 "bad_option",
                 f"The rows of {address} are not shaped like those of {first.task.name}, so its teacher "
                 "cannot answer them. Give other unlabelled rows.",
             )
-        match = Match(first.task, replace(first.task, fields=dataset.task.fields))
+        match = TaskMapping(first.task, replace(first.task, fields=dataset.task.fields))
         split = dataset.corpus()
-        scored = {_wording(row) for own in first.splits[1:] for row in own.examples}
+        scored = {_normalized_text(row) for held in first.as_read[1:] for row in held.examples}
         task = first.task.name if len(self.tasks) > 1 else None
-        rows = (row for row in map(match.example, split.examples) if _wording(row) not in scored)
+        rows = (row for row in map(match.example, split.examples) if _normalized_text(row) not in scored)
         return [replace(row, id=f"unlabelled {row.id}", label=None, parse=None, task=task) for row in rows]
 
     def taught(self, examples: Sequence[Example]) -> list[Prediction | None]:
         return self._teachers.answers(examples)
 
     def remembered(self, title: str, key: Any, make: Callable[[], Any]) -> Any:
-        return remembered(title, [key, Split("", self.rows, 0).fingerprint], make)
+        return cache.cached_result(title, [key, Split("", self.rows, 0).fingerprint], make)
 
     def load(self, run: RunFolder) -> Model:
         record = run.read_trained()
@@ -111,24 +117,26 @@ class CachingStageRunner:
             return Source(name, str(folder.path) if path.exists() else spelled)
         record = folder.read_single("--source")
         self._check_backbone(folder)
-        name = " + ".join(own.task.name for own in record.learned)
+        name = " + ".join(learned.task.name for learned in record.learned)
         source = Source(name, None if record.further_tasks else record.source, folder)
         self._rows.check_run(source)
         return source
 
     def train(self, needs: Sequence[Stage | Source]) -> list[RunFolder]:
         planned = [self._plan(need) for need in needs]
-        missing = list({own.folder: own for each in planned for own in _unfinished(each)}.values())
+        missing = list({stage.folder: stage for each in planned for stage in _unfinished(each)}.values())
         if missing:
-            self._check_final_run()
-            announce(missing, self._pretrained, self._device, self._args.time_limit)
-        elif reused := [own.title for own in planned if isinstance(own, StagePlan)]:
+            # A prompt that leaves no room for the text, say, must not come to light hours later.
+            self._job.check_rows_fit(build_model(self.recipe, self.tasks, self._pretrained), self.recipe)
+            log_plan(missing, self._pretrained, self._device, self._args.time_limit)
+        elif reused := [stage.title for stage in planned if isinstance(stage, StagePlan)]:
             log.info("Reusing from the cache: %s.", "; ".join(reused))
-        for own in missing:
-            train_once(own)
-        return [_folder(own) for own in planned]
+        for stage in missing:
+            train_once(stage, self._train)
+        return list(map(_folder, planned))
 
     def _check_backbone(self, folder: RunFolder) -> None:
+        """Refuse a source run whose weights were trained on another backbone than this run's."""
         theirs, ours = folder.read().backbone, self._pretrained
         if theirs is None or (
             ours.difference(theirs)
@@ -150,55 +158,56 @@ class CachingStageRunner:
                 f"{ours.id}. Give its task as the source instead.",
             )
 
-    def _check_final_run(self) -> None:
-        """Such as a prompt that leaves no room for the text, which must not come to light hours later."""
-        first, *further = self.tasks
-        model = assemble(self.recipe, first, self._pretrained, further)
-        for own in self._divisions:
-            model.facing(own.task.name).readout.encode(own.training.examples[: self.recipe.batch_size])
-
     def _plan(self, need: Stage | Source) -> StagePlan | RunFolder:
+        """Work out the run that a stage will be, and its folder in the cache.
+
+        A finished source needs no plan.
+        """
         if isinstance(need, Source):
             assert need.run
             return need.run
-        after = [self._plan(own) for own in need.after]
-        tasks = self._divide(need)
-        args = self._request_for(
-            need, [_folder(own) for own in after], selects=all(own.scored for own in tasks)
+        after = list(map(self._plan, need.after))
+        tasks = self._splits_for(need)
+        args = self._arguments_for(
+            need, list(map(_folder, after)), selects=all(splits.scored for splits in tasks)
         )
         recipe = self._recipe_for(args, tasks)
         cap = self._args.steps
         if self._budget.source_steps is None and not self._budget.source_epochs and cap is not None:
-            args.steps, args.epochs = min(recipe.steps, cap), None
+            args = args.replace(steps=min(recipe.steps, cap), epochs=None)
             recipe = self._recipe_for(args, tasks)
         if need.kind != "trial":
-            tasks = [_with_selection(own, recipe, len(tasks)) for own in tasks]
-        title = f"{need.method} on {', '.join(own.task.name for own in tasks)}"
+            tasks = [_with_selection(splits, recipe, len(tasks)) for splits in tasks]
+        title = f"{need.method} on {', '.join(splits.task.name for splits in tasks)}"
         title += f" ({need.kind})" if need.kind in ("early", "trial") else ""
-        folder = stage_cache.folder_for(title, self._key(args, recipe, tasks, after))
+        folder = cache.folder_for(title, self._key(args, recipe, tasks, after))
         return StagePlan(title, folder, args, recipe, tasks, after)
 
-    def _divide(self, stage: Stage) -> list[TaskSplits]:
+    def _splits_for(self, stage: Stage) -> list[TaskSplits]:
+        """Return the rows of each of a stage's tasks."""
         if stage.kind == "text":
-            return [self._rows.text(own, stage.general or own) for own in stage.tasks]
+            return [self._rows.text(source, stage.general or source) for source in stage.tasks]
         if stage.kind == "trial":
-            return [self._rows.for_trial(own) for own in stage.tasks]
-        tasks = [self._rows.labelled(own) for own in stage.tasks]
-        return [replace(own, scored=[]) for own in tasks] if stage.kind == "early" else tasks
+            return list(map(self._rows.for_trial, stage.tasks))
+        tasks = list(map(self._rows.labelled, stage.tasks))
+        return [replace(splits, scored=[]) for splits in tasks] if stage.kind == "early" else tasks
 
-    def _request_for(self, stage: Stage, after: Sequence[RunFolder], *, selects: bool) -> TrainArguments:
-        """Only what suits the machine or the model is passed on, so that seeds and methods share a stage."""
+    def _arguments_for(self, stage: Stage, after: Sequence[RunFolder], *, selects: bool) -> TrainArguments:
+        """Return a stage's arguments.
+
+        Few of the final run's carry over, so that other runs can reuse the stage.
+        """
         budget, recipe = self._budget, self.recipe
         method, options = stage.method, {stage.method: dict(stage.options)}
         if stage.kind != "text":
-            ((readout, own),) = recipe.pieces["readout"].items()
+            readout = recipe.only("readout")
             method += f"+{readout}"
-            # The options of any other readout word the final run's own task.
-            suits = readout == "head" or all(task.is_target for task in stage.tasks)
-            options[readout] = own if suits else {}
+            # The options of any readout but a classification head are worded for the final run's task.
+            suits = "head" in registry.find(readout).has or all(task.is_target for task in stage.tasks)
+            options[readout] = recipe.options_of(readout) if suits else {}
         settings: dict[str, Any] = {"lr": budget.source_lr, "seed": budget.source_seed}
         if stage.kind == "early":
-            options["adamw"] = {"schedule": "constant", "warmup": 0}
+            options[compose.step_of(compose.completed([])).name] = {"schedule": "constant", "warmup": 0}
             settings["steps"] = stage.steps
         elif stage.kind == "trial":
             settings |= self._args.model_dump(include={"lr", "steps", "epochs", "batch_size"})
@@ -206,13 +215,13 @@ class CachingStageRunner:
             settings |= {"steps": budget.source_steps, "epochs": budget.source_epochs}
             settings["select_on"] = "validation" if selects else "none"
         passed_on = self._args.model_dump(include=_PASSED_ON) | {"model": self._pretrained.id}
-        sources = [str(own.path) for own in after]
-        return TrainArguments(**passed_on, **settings, method=method, options=options, source=sources)
+        settings |= {"method": method, "options": options, "source": [str(run.path) for run in after]}
+        return TrainArguments.model_validate(passed_on | settings)
 
     def _recipe_for(self, args: TrainArguments, tasks: Sequence[TaskSplits]) -> Recipe:
-        first, *further = (own.task for own in tasks)
-        rows = len(joined(tasks))
-        return defaults.make_recipe(args, first, rows, self._pretrained, self._device, further=further)
+        first, *others = (splits.task for splits in tasks)
+        rows = len(training_rows(tasks))
+        return defaults.make_recipe(args, first, rows, self._pretrained, self._device, extra_tasks=others)
 
     def _key(
         self,
@@ -221,8 +230,11 @@ class CachingStageRunner:
         tasks: Sequence[TaskSplits],
         after: Sequence[StagePlan | RunFolder],
     ) -> str:
-        """Of the recipe and not the request, so that a default spelt out is the same stage."""
-        plugged_in = recipe.pieces["part"].keys() - registry.BUILT_IN.keys()
+        """Return a stage's cache key.
+
+        It hashes the recipe, so spelling out a default gives the same stage.
+        """
+        plugged_in = set(recipe.names("part")) - registry.BUILT_IN.keys()
         plugins = args.plugin if plugged_in else []
         content = [
             _FORMAT,
@@ -230,29 +242,30 @@ class CachingStageRunner:
             args.precision,
             *self._pretrained.cache_key,
             [
-                [repr(replace(own.task, columns={})), *(each.fingerprint for each in own.splits)]
-                for own in tasks
+                [repr(replace(splits.task, columns={})), *(each.fingerprint for each in splits.as_read)]
+                for splits in tasks
             ],
-            [own.folder.path.name if isinstance(own, StagePlan) else digest(own.weights) for own in after],
+            [run.folder.path.name if isinstance(run, StagePlan) else digest(run.weights) for run in after],
             [digest(Path(plugin)) for plugin in plugins],
         ]
         return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def _wording(row: Example) -> str:
-    """Copies of a benchmark often differ in their spaces and capitals."""
+def _normalized_text(row: Example) -> str:
+    """Return a row's text without spaces or capitals, in which copies of a benchmark often differ."""
     return "".join("".join(row.fields.values()).casefold().split())
 
 
 def _secrecy(recipe: Recipe) -> str | None:
+    """Return why no stage may read the run's training rows, or None if stages may."""
     if recipe.privacy:
         return "--epsilon does not cover what a stage learns"
-    return "only the clients may read those" if "federation" in recipe.pieces.get("course", {}) else None
+    return "only the clients may read those" if recipe.names("course") else None
 
 
 def _named_apart(sources: Iterable[Source], targets: Sequence[Source]) -> list[Source]:
-    """Two files are often both called train."""
-    addresses = {slug(own.name): own.address for own in targets}
+    """Give the sources distinct names, since two files are often both called train."""
+    addresses = {slug(target.name): target.address for target in targets}
     taken: set[str] = set()
     named = []
     for source in sources:
@@ -268,6 +281,7 @@ def _named_apart(sources: Iterable[Source], targets: Sequence[Source]) -> list[S
 
 
 def _with_selection(rows: TaskSplits, recipe: Recipe, tasks: int) -> TaskSplits:
+    """Cut a stage's validation rows down to a sample that is cheap to select a checkpoint on."""
     if recipe.select_on == "none":
         return replace(rows, scored=[])
     wanted = recipe.steps * recipe.batch_size // tasks // _TRAINED_PER_SELECTING_ROW
@@ -277,8 +291,8 @@ def _with_selection(rows: TaskSplits, recipe: Recipe, tasks: int) -> TaskSplits:
 
 
 def _unfinished(stage: StagePlan | RunFolder) -> Iterator[StagePlan]:
-    """Each after those that it needs. What only a finished stage needed is not needed again."""
-    if isinstance(stage, StagePlan) and not stage_cache.is_finished(stage.folder):
+    """Yield the stages that must still be trained for `stage`, each after those that it needs."""
+    if isinstance(stage, StagePlan) and not cache.is_finished(stage.folder):
         for earlier in stage.after:
             yield from _unfinished(earlier)
         yield stage

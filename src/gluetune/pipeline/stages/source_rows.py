@@ -13,7 +13,7 @@ from gluetune.data.duplicates import normalized
 from gluetune.data.sources import open_dataset
 from gluetune.errors import UsageError
 from gluetune.pipeline.leaks import seen_by
-from gluetune.pipeline.splits import TaskSplits, divide
+from gluetune.pipeline.splits import TaskSplits, split_task
 from gluetune.recipes.arguments import TrainArguments
 from gluetune.recipes.stages import Source
 from gluetune.tasks.task import Example, Task
@@ -26,20 +26,24 @@ _REMEDIES = {
 
 
 def _texts(examples: Iterable[Example]) -> set[str]:
-    return {normalized(text) for example in examples for text in _own_texts(example)}
+    return {normalized(text) for example in examples for text in _field_texts(example)}
 
 
-def _own_texts(example: Example) -> list[str]:
+def _field_texts(example: Example) -> list[str]:
     return [text for value in example.fields.values() if (text := value.strip())]
 
 
 def _content(example: Example) -> str:
-    return "\n".join(map(normalized, _own_texts(example)))
+    return "\n".join(map(normalized, _field_texts(example)))
 
 
 @dataclass
 class SourceRows:
-    """A source is divided by a data seed of its own, so that every run finds the same rows."""
+    """Reads the rows of a stage's sources, without any that the final run is scored on or must keep private.
+
+    A source is always split with the same data seed, so that every run finds the same rows and can share
+    the stage.
+    """
 
     args: TrainArguments
     targets: Sequence[TaskSplits]
@@ -49,6 +53,7 @@ class SourceRows:
     _read: dict[Source, TaskSplits] = field(default_factory=dict)
 
     def labelled(self, source: Source) -> TaskSplits:
+        """Return a source's training and validation rows."""
         if source.is_target:
             return replace(
                 self._target(source),
@@ -60,9 +65,8 @@ class SourceRows:
             )
         if source not in self._read:
             with _reading(source, labels=True) as address:
-                rows = divide(
-                    address, TrainArguments(method="full", data_dir=self.args.data_dir), {}, takes_steps=False
-                )
+                plain = TrainArguments().replace(method=self.args.method, data_dir=self.args.data_dir)
+                rows = split_task(address, plain, {}, takes_steps=False)
             self._refuse_secrets(source, rows.training.examples)
             banned = self._held_back(lambda row: [_content(row)])
             training, *scored = (
@@ -78,6 +82,7 @@ class SourceRows:
         return self._read[source]
 
     def for_trial(self, target: Source) -> TaskSplits:
+        """Return the target's training rows, with some of them held out to score a trial run."""
         rows = self.labelled(target)
         training, held = sampling.hold_out(
             rows.task, rows.training, _TRIAL_SHARE, 0, name="holdout", at_most=_MOST_TRIAL_ROWS
@@ -85,13 +90,13 @@ class SourceRows:
         return replace(rows, training=training, scored=[held])
 
     def text(self, domain: Source, general: Source) -> TaskSplits:
-        """Each text of the domain, beside a general one."""
-        own = self._corpus(domain)
-        others = own if general == domain else self._corpus(general)
-        partners = np.resize(np.random.default_rng(0).permutation(len(others)), len(own))
+        """Return a task with no labels, in which each text of `domain` is paired with one of `general`."""
+        texts = self._corpus(domain)
+        others = texts if general == domain else self._corpus(general)
+        partners = np.resize(np.random.default_rng(0).permutation(len(others)), len(texts))
         examples = [
             Example(str(number), {"text": text, "general": others[partner]})
-            for number, (text, partner) in enumerate(zip(own, partners, strict=True))
+            for number, (text, partner) in enumerate(zip(texts, partners, strict=True))
         ]
         task = Task(domain.name, "number", ("text", "general"), metrics=(), inputs=("{text}",))
         return TaskSplits(task, Split("train", examples, len(examples)), None, [], [], [], domain.address)
@@ -106,6 +111,7 @@ class SourceRows:
             )
 
     def _corpus(self, source: Source) -> list[str]:
+        """Return a source's distinct texts."""
         if source.is_target:
             examples, banned = self._target(source).training.examples, set()
         else:
@@ -114,7 +120,7 @@ class SourceRows:
             self._refuse_secrets(source, examples)
             banned = self._held_back(lambda row: _texts([row]))
         texts = dict.fromkeys(
-            text for row in examples for text in _own_texts(row) if normalized(text) not in banned
+            text for row in examples for text in _field_texts(row) if normalized(text) not in banned
         )
         rows = [Example("", {"text": text}) for text in texts]
         return [row.fields["text"] for row in self._limited(source, Split("train", rows, len(rows))).examples]
@@ -133,18 +139,19 @@ class SourceRows:
         return sampling.limit(split, self.limit, 0) if self.limit else split
 
     def _target(self, source: Source) -> TaskSplits:
+        """Return one of the final run's tasks, unless stages may not read its rows."""
         if self.secret:
             raise UsageError(
                 "not_private",
                 f"An earlier stage of this method would read the rows of {source.name}, and {self.secret}. "
                 "Give public rows with --source, and leave out any retrieval.",
             )
-        return next(own for own in self.targets if own.task.name == source.name)
+        return next(target for target in self.targets if target.task.name == source.name)
 
     def _held_back(self, keys: Callable[[Example], Iterable[str]]) -> set[str]:
-        """Of the rows that score the final run or choose its checkpoint, unless it trains on them itself."""
-        splits = [split for own in self.targets for split in (*own.splits[1:], *own.selection)]
-        trained = () if self.secret else [own.training for own in self.targets]
+        """Return the `keys` of the rows that the final run validates on and does not train on."""
+        splits = [split for target in self.targets for split in (*target.as_read[1:], *target.selection)]
+        trained = () if self.secret else [target.training for target in self.targets]
         held, known = (
             {key for split in each for row in split.examples for key in keys(row)}
             for each in (splits, trained)
@@ -159,7 +166,7 @@ class SourceRows:
             self._refuse_overlap(source, len(texts & secret_texts), min(len(texts), len(secret_texts)))
 
     def _refuse_overlap(self, source: Source, shared: int, rows: int) -> None:
-        """One shared text voids a privacy guarantee. A plain federation minds only a copy of its table."""
+        """Refuse a source that shares any text with private rows, or most texts with federated ones."""
         if shared and (self.args.epsilon or 2 * shared >= rows):
             raise self._exposed(source)
 
@@ -173,6 +180,7 @@ class SourceRows:
 
 @contextmanager
 def _reading(source: Source, *, labels: bool) -> Iterator[str]:
+    """Yield a source's address, and name the source in any error from reading it."""
     address = source.address
     if address is None or (source.run and Path(address).is_absolute() and not Path(address).exists()):
         raise UsageError(

@@ -12,41 +12,35 @@ from gluetune.errors import UsageError
 from gluetune.files import digest
 from gluetune.messages import log
 from gluetune.pipeline.predictor import OpenModel, Predictor, open_model
-from gluetune.pipeline.stages.cached_results import remembered
+from gluetune.pipeline.stages.cache import cached_result
 from gluetune.recipes.arguments import Runtime, TrainArguments
 from gluetune.runs.folder import RunFolder
-from gluetune.tasks.matching import Match
+from gluetune.tasks.matching import TaskMapping
 from gluetune.tasks.task import Example, Prediction, Task
 
-_SHARED_WITH_THE_STUDENT = {
-    "device",
-    "precision",
-    "plugin",
-    "base_model",
-    "trust_remote_code",
-    "allow_pickle",
-}
 _RENAME = "If those are other names for the task's classes, rename them under id2label in its config.json."
 
 
 @dataclass
 class Teacher:
+    """One `--teacher`, for one of the student's tasks."""
+
     spelled: str
     task: Task
     runtime: Runtime
 
     @cached_property
     def run(self) -> RunFolder | None:
-        """A joint run teaches as the task of the same name."""
+        """The teacher's run, turned to the student's task if it has several. It is None for a hub model."""
         folder = RunFolder(Path(self.spelled))
         if not folder.exists():
             return None
         with self._named():
-            return folder.facing(self.task.name) if folder.read_trained().further_tasks else folder
+            return folder.for_task(self.task.name) if folder.read_trained().further_tasks else folder
 
     @property
     def models(self) -> list[RunFolder]:
-        """An ensemble's members, or the run itself."""
+        """The runs whose weights answer: an ensemble's members, or the run itself."""
         return self.run.members() or [self.run] if self.run else []
 
     @cached_property
@@ -54,7 +48,7 @@ class Teacher:
         learned = self.run.read().task if self.run else None
         with self._named():
             if learned:
-                Match(learned, self.task)
+                TaskMapping(learned, self.task)
             return open_model(
                 self.spelled, self.runtime, {}, as_task=learned.name if learned else None, among_others=True
             )
@@ -72,6 +66,8 @@ class Teacher:
             return opened.predictor(self.task)
 
     def answers(self, examples: Sequence[Example]) -> list[Prediction]:
+        """Return the teacher's predictions for `examples`, from the cache if it has given them before."""
+
         def ask() -> list[object]:
             predictor = self.predictor()
             log.info("Asking the teacher about %s rows.", f"{len(examples):,}")
@@ -81,15 +77,16 @@ class Teacher:
         backbone = self.opened.backbone
         key = [
             backbone and [backbone.revision, backbone.files],
-            *(digest(file) for own in self.models for file in (own.record_file, own.weights)),
+            *(digest(file) for run in self.models for file in (run.record_file, run.weights)),
             repr((self.opened.table_task, self.task)),
             self.runtime.precision,
             Split("", examples, 0).fingerprint,
         ]
-        return [_prediction(**own) for own in remembered("the teacher's answers", key, ask)]
+        return [_prediction(**answer) for answer in cached_result("the teacher's answers", key, ask)]
 
     @contextmanager
     def _named(self) -> Iterator[None]:
+        """Reword any refusal inside as one about `--teacher`."""
         try:
             yield
         except UsageError as error:
@@ -103,8 +100,10 @@ class Teacher:
 
 
 class Teachers:
+    """All of a run's teachers, with at most one for each task."""
+
     def __init__(self, args: TrainArguments, tasks: Sequence[Task]) -> None:
-        runtime = Runtime(**args.model_dump(include=_SHARED_WITH_THE_STUDENT))
+        runtime = Runtime(**args.model_dump(include=set(Runtime.model_fields) - {"batch_size", "max_length"}))
         self._first = tasks[0].name
         self._by_task: dict[str, Teacher] = {}
         for spelled in args.teacher:
@@ -123,14 +122,15 @@ class Teachers:
         return list(dict.fromkeys(teacher.name for teacher in self._by_task.values()))
 
     def answers(self, examples: Sequence[Example]) -> list[Prediction | None]:
+        """Return each example's prediction by its task's teacher, or None if its task has no teacher."""
         found: dict[int, Prediction] = {}
         for name, teacher in self._by_task.items():
-            own = {at: row for at, row in enumerate(examples) if (row.task or self._first) == name}
-            found |= zip(own, teacher.answers(list(own.values())) if own else (), strict=True)
+            rows = {at: row for at, row in enumerate(examples) if (row.task or self._first) == name}
+            found |= zip(rows, teacher.answers(list(rows.values())) if rows else (), strict=True)
         return list(map(found.get, range(len(examples))))
 
     def model(self, task: Task) -> Model:
-        """A new copy, which the caller may change."""
+        """Load a new copy of a task's teacher, which the caller may change."""
         teacher = replace(self._by_task[task.name])
         if teacher.run:
             teacher.run.read_single("a method that reads its teacher's layers")
@@ -138,10 +138,11 @@ class Teachers:
 
 
 def _taught_by(spelled: str, tasks: Sequence[Task]) -> Sequence[Task]:
+    """Return the tasks that a teacher teaches: the only one, or those that its run was trained on."""
     if len(tasks) == 1:
         return tasks
     folder = RunFolder(Path(spelled))
-    learned = {own.task.name for own in folder.read_trained().learned} if folder.exists() else set()
+    learned = {each.task.name for each in folder.read_trained().learned} if folder.exists() else set()
     if not (taught := [task for task in tasks if task.name in learned]):
         raise UsageError(
             "bad_teacher",

@@ -1,12 +1,13 @@
-"""What a method needs before it trains: earlier runs, or notes on its rows."""
+"""Running what a method needs before it trains: earlier stages, or a rewrite of the training rows."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from gluetune.backbones.pretrained import Pretrained
 from gluetune.core.interfaces import Lesson
 from gluetune.errors import UsageError
+from gluetune.pipeline.job import Job
 from gluetune.pipeline.recipe import starting_run
-from gluetune.pipeline.splits import TaskSplits, joined
 from gluetune.pipeline.stages.runner import CachingStageRunner
 from gluetune.pipeline.stages.teachers import Teachers
 from gluetune.recipes.arguments import TrainArguments
@@ -15,62 +16,65 @@ from gluetune.recipes.spec import Options, Spec, imported
 from gluetune.recipes.stages import StagedOptions
 from gluetune.runs.folder import RunFolder
 from gluetune.runs.record import Protocol, Record
-from gluetune.tasks.task import Example
-from gluetune.training.build import assemble, equip_for_training, pieces
+from gluetune.training.build import add_training_parts, build_model, pieces
 
 
 def run_stages(
-    args: TrainArguments,
-    recipe: Recipe,
-    pretrained: Pretrained | None,
-    tasks: Sequence[TaskSplits],
-    protocol: Protocol,
-) -> Sequence[RunFolder]:
-    """Also writes the sources into `protocol`, and into `recipe`, whose model then has room for them."""
-    if (staged := _staged(args, recipe)) is None:
-        return ()
+    job: Job, recipe: Recipe, pretrained: Pretrained | None, *, train: Callable[[Job], None]
+) -> tuple[Recipe, Sequence[RunFolder]]:
+    """Train the earlier stages that the method asks for, or find them in the cache.
+
+    Returns the recipe with the method's sources filled in, and the finished runs of those stages.
+    """
+    args, protocol = job.args, job.record.protocol
+    if (staged := _staged_method(args, recipe)) is None:
+        return recipe, ()
     spec, options = staged
-    for key in args.options.get(spec.name, {}).keys() & {"sources", "weights"}:
-        raise UsageError("bad_option", f"The run fills in {spec.name}.{key}. Name its sources with --source.")
+    if filled_in := args.options.get(spec.name, {}).keys() & {"sources", "weights"}:
+        raise UsageError(
+            "bad_option", f"The run fills in {spec.name}.{min(filled_in)}. Name its sources with --source."
+        )
     if earlier := starting_run(args):
         if "part_state" in spec.has:
             raise UsageError(
                 "bad_warm_start", f"A run of {spec.name} does not keep its sources. Drop --init-from."
             )
-        protocol.sources = _inherited(args, recipe, spec.name, *earlier)
-        return ()
+        protocol.sources = _inherited_sources(args, recipe, spec.name, *earlier)
+        return recipe, ()
     assert pretrained and spec.stages
-    budget = options if isinstance(options, StagedOptions) else StagedOptions()
-    if budget.source_steps is not None and budget.source_epochs:
+    if isinstance(options, StagedOptions) and options.source_steps is not None and options.source_epochs:
         raise UsageError(
             "bad_option", f"{spec.name}.source_steps and source_epochs each set a stage's length. Give one."
         )
-    start = imported(spec.stages)(options, CachingStageRunner(args, recipe, pretrained, tasks, budget))
+    start = imported(spec.stages)(options, CachingStageRunner(job, recipe, pretrained, options, train))
     protocol.sources = list(start.names)
     named = {"sources": protocol.sources} if isinstance(options, StagedOptions) else {}
-    recipe.pieces["part"][spec.name] |= {**named, **start.options}
-    return start.runs
+    return recipe.with_options(
+        spec.name, {**recipe.options_of(spec.name), **named, **start.options}
+    ), start.runs
 
 
-def rewritten_rows(
-    args: TrainArguments, recipe: Recipe, pretrained: Pretrained | None, tasks: Sequence[TaskSplits]
-) -> Sequence[Example]:
-    """The training rows, as the pieces that note or add something leave them. Resuming asks again."""
-    _staged(args, recipe)  # Rewriting is slow, so these two refuse what they can first.
-    _rehearse_following(args, recipe, pretrained, tasks[0])
-    rows = joined(tasks).examples
-    for spec, options in (
-        own for slot in recipe.pieces if slot != "shortcut" for own in pieces(recipe, slot)
-    ):
+def rewrite_rows(
+    job: Job, recipe: Recipe, pretrained: Pretrained | None, *, train: Callable[[Job], None]
+) -> bool:
+    """Let methods rewrite the job's training rows, as by adding a teacher's answers.
+
+    Returns whether that added rows.
+    """
+    _staged_method(job.args, recipe)  # Rewriting is slow, so these two refuse what they can first.
+    _check_student_matches_teacher(job, recipe, pretrained)
+    before, rows = len(job.rows), job.rows.examples
+    for spec, options in pieces(recipe, *(slot for slot in recipe.pieces if slot != "shortcut")):
         if spec.rows:
-            budget = options if isinstance(options, StagedOptions) else StagedOptions()
             rows = imported(spec.rows)(
-                options, CachingStageRunner(args, recipe, pretrained, tasks, budget, rows)
+                options, CachingStageRunner(job, recipe, pretrained, options, train, rows)
             )
-    return rows
+    job.rows = replace(job.rows, examples=rows)
+    return len(rows) != before
 
 
-def _staged(args: TrainArguments, recipe: Recipe) -> tuple[Spec, Options] | None:
+def _staged_method(args: TrainArguments, recipe: Recipe) -> tuple[Spec, Options] | None:
+    """Return the run's one method that has earlier stages, with its options, or None if it has none."""
     staged = [(spec, options) for spec, options in pieces(recipe, "part") if spec.stages]
     if args.source and not staged:
         raise UsageError("unused_option", f"{recipe.method} learns from no sources. Drop --source.")
@@ -82,24 +86,25 @@ def _staged(args: TrainArguments, recipe: Recipe) -> tuple[Spec, Options] | None
     return staged[0] if staged else None
 
 
-def _rehearse_following(
-    args: TrainArguments, recipe: Recipe, pretrained: Pretrained | None, rows: TaskSplits
-) -> None:
-    """Introduce a throwaway student to the teacher whose layers it is to follow."""
-    specs = (spec for slot in ("part", "term") for spec, _ in pieces(recipe, slot))
-    if followers := [spec.name for spec in specs if {"teacher", "attention_scores"} <= set(spec.needs)]:
-        teachers = Teachers(args.model_copy(update={"device": "cpu", "precision": "fp32"}), [rows.task])
-        lesson = Lesson(rows.training, recipe.data_seed, None, Protocol(), teacher=teachers.model)
-        student = equip_for_training(assemble(recipe, rows.task, pretrained), recipe)
+def _check_student_matches_teacher(job: Job, recipe: Recipe, pretrained: Pretrained | None) -> None:
+    """Prepare layer-wise distillation on a throwaway student, to refuse an unsuitable teacher early."""
+    needed = {"teacher", "attention_scores"}
+    if followers := [spec.name for spec, _ in pieces(recipe, "part", "term") if needed <= set(spec.needs)]:
+        teachers = Teachers(job.args.replace(device="cpu", precision="fp32"), job.tasks[:1])
+        lesson = Lesson(job.splits[0].training, recipe.data_seed, None, Protocol(), teacher=teachers.model)
+        student = add_training_parts(build_model(recipe, job.tasks[:1], pretrained), recipe)
         for name in followers:
             student.parts[name].prepare(student, lesson)
 
 
-def _inherited(
+def _inherited_sources(
     args: TrainArguments, recipe: Recipe, part: str, folder: RunFolder, earlier: Record
 ) -> list[str]:
-    """A run holds all that its sources taught it, so going on from one needs no stage."""
-    same = earlier.recipe["pieces"].get("part", {}).get(part) == recipe.pieces["part"][part]
+    """Return the sources of the run that `--init-from` continues.
+
+    Its weights already hold what they taught.
+    """
+    same = Recipe.model_validate(earlier.recipe).options_of(part) == recipe.options_of(part)
     if args.source or not same:
         raise UsageError(
             "bad_warm_start",

@@ -15,7 +15,7 @@ from gluetune.recipes.arguments import PathLike, parse
 from gluetune.sites.flower import ipc
 from gluetune.sites.flower.programs import temporary_workspace, until_stopped
 from gluetune.sites.flower.supernode import SuperNode
-from gluetune.sites.holding import Holding, Terms
+from gluetune.sites.local_data import LocalData, SitePolicy
 
 _POLL_SECONDS = 0.5
 
@@ -66,10 +66,10 @@ def join(
         The number of rounds that the site trained, and the privacy that its rows have spent.
     """
     model = [model] if isinstance(model, str | os.PathLike) else list(model)
-    given = {name: value for name, value in locals().items() if name in Terms.model_fields}
-    policy, table = parse(Terms, given | dict(table))
+    given = {name: value for name, value in locals().items() if name in SitePolicy.model_fields}
+    policy, table = parse(SitePolicy, given | dict(table))
     node = SuperNode(Path(folder).expanduser())
-    data = Holding.read(task, policy, table)
+    data = LocalData.read(task, policy, table)
     node.ping()  # A wrong key or clock is reported before torch's slow import.
 
     from gluetune.sites.client import SiteClient

@@ -13,9 +13,10 @@ from gluetune.data.tables.kinds import chosen_kind
 from gluetune.data.tables.options import TableOptions, flag
 from gluetune.errors import UsageError
 from gluetune.pipeline import privacy
-from gluetune.pipeline.destination import Destination, start
+from gluetune.pipeline.destination import Destination
+from gluetune.pipeline.launch import train_into
 from gluetune.pipeline.splits import with_label_range, without_leaks
-from gluetune.pipeline.validate import validate_arguments
+from gluetune.pipeline.validate import takes_steps, validate_arguments
 from gluetune.recipes.arguments import Keywords, PathLike, TrainArguments, as_seconds, parse, validated
 from gluetune.recipes.config import with_config
 from gluetune.sites.coordinator import Coordinator
@@ -74,7 +75,7 @@ def run(
         options["init_from"] = source.path
     args, table = parse(TrainArguments, with_config(options, config))
     timeouts = validated(_Timeouts, {"wait": wait, "round_timeout": round_timeout})
-    _check_arguments(args, table)
+    args = _check_arguments(args, table)
     destination = Destination(out, resume, overwrite)
     destination.check(args)
     names = list(FederationConfig.read(path).sites)
@@ -93,10 +94,11 @@ def run(
 
         from gluetune.sites.remote_clients import RemoteClients
 
-        return start(args, [splits], destination, started, cohort=RemoteClients(coordinator, splits.task))
+        clients = RemoteClients(coordinator, splits.task)
+        return Run.trained(train_into(destination, args, [splits], started, clients=clients))
 
 
-def _check_arguments(args: TrainArguments, table: TableOptions) -> None:
+def _check_arguments(args: TrainArguments, table: TableOptions) -> TrainArguments:
     """Refuse options that cannot work with real sites, before waiting for any site to connect."""
     for name, reason in _REFUSED_OPTIONS.items():
         if getattr(args, name):
@@ -109,8 +111,10 @@ def _check_arguments(args: TrainArguments, table: TableOptions) -> None:
             "to choose a checkpoint by it.",
         )
     # Whether classes must be declared is known only once the sites have said what they hold.
-    if not validate_arguments(args, [None], {"kind": "number"}, federated=True):
+    args = validate_arguments(args, [None], {"kind": "number"}, federated=True)
+    if not takes_steps(args):
         raise UsageError("not_for_sites", f"{args.method} takes no steps, so sites have nothing to do.")
     chosen_kind(table)
     if classes := table.get("classes"):
         parse_classes(classes)
+    return args

@@ -28,7 +28,7 @@ class Upload(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Member:
+class LocalClient:
     """One client's training rows and, under differential privacy, its privacy account."""
 
     #: The client's index. With the run's seed, it decides the order of the client's rows and its dropout.
@@ -74,7 +74,7 @@ def load(model: Model, state: Tensors) -> None:
         parameter.copy_(state[name])
 
 
-def fault_in(tensors: Tensors, expected: Tensors) -> str | None:
+def why_unusable(tensors: Tensors, expected: Tensors) -> str | None:
     """Return why received `tensors` are unusable, or None if they are finite and shaped like `expected`."""
     if tensors.keys() != expected.keys():
         return "it has other tensors than the round trains"

@@ -18,7 +18,7 @@ from gluetune.recipes.recipe import Recipe
 from gluetune.runs.record import Client, Federation, Privacy, Record
 from gluetune.training.build import clocks, pieces
 from gluetune.training.checkpoints import Tensors, as_tensor, from_tensor
-from gluetune.training.fedavg.clients import Upload, fault_in, load, snapshot, uploaded_names
+from gluetune.training.fedavg.clients import Upload, load, snapshot, uploaded_names, why_unusable
 from gluetune.training.loop import StepResult
 from gluetune.training.strategies import Stalled, Strategy
 
@@ -45,6 +45,9 @@ class Clients(ABC):
             Each client's name and number of rows.
         """
 
+    def start(self, recipe: Recipe) -> None:  # noqa: B027
+        """Take the final recipe, which may have gained a measured rate or source runs since `enrol`."""
+
     @abstractmethod
     def exchange(
         self, model: Model, round: int, drawn: Sequence[int], state: Tensors
@@ -67,7 +70,7 @@ class Clients(ABC):
         """Set each client's ε, and return the guarantee of the one that spent most, or None without DP."""
 
 
-def options_of(recipe: Recipe) -> FederationOptions:
+def federation_options(recipe: Recipe) -> FederationOptions:
     """Return the recipe's `federation.*` options."""
     ((_, options),) = pieces(recipe, "course")
     return cast(FederationOptions, options)
@@ -75,12 +78,12 @@ def options_of(recipe: Recipe) -> FederationOptions:
 
 def sample_clients(recipe: Recipe, clients: int, round: int) -> list[int]:
     """Sample the clients that take part in a round. The result depends only on the seed and the round."""
-    count = max(1, math.floor(options_of(recipe).share * clients + 1e-9))
+    count = max(1, math.floor(federation_options(recipe).share * clients + 1e-9))
     rng = np.random.default_rng(derive(recipe.seed, "clients", round))
     return sorted(rng.choice(clients, count, replace=False).tolist())
 
 
-def most_steps(recipe: Recipe, clients: int) -> int:
+def max_client_steps(recipe: Recipe, clients: int) -> int:
     """Return how many steps the most often sampled client takes, which the noise must be enough for.
 
     Sampling clients does not amplify privacy, because the server knows whom it sampled.
@@ -112,8 +115,9 @@ class FedAvg(Strategy):
 
     def __init__(self, model: Model, recipe: Recipe, clients: Clients, records: list[Client]) -> None:
         self.model, self.recipe, self.clients = model, recipe, clients
-        self.options = options_of(recipe)
+        self.options = federation_options(recipe)
         self.stats = Federation(clients=records)
+        clients.start(recipe)
 
     def advance(self, start: int) -> Generator[StepResult, None, None]:
         """Run the rounds from step `start` on, and yield one result after each."""
@@ -143,7 +147,7 @@ class FedAvg(Strategy):
             client = clients[number]
             self.stats.bytes_received += _count_bytes(state)
             if not isinstance(upload, str):
-                upload = fault_in(upload.tensors, expected) or upload
+                upload = why_unusable(upload.tensors, expected) or upload
             if isinstance(upload, str):
                 client.failures += 1
                 log.warning("Round %s goes without %s: %s.", round + 1, client.name, upload)

@@ -2,25 +2,29 @@
 
 import hashlib
 import math
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+
+import numpy as np
 
 from gluetune.backbones.pretrained import Pretrained
 from gluetune.core.batch import Indices
 from gluetune.core.model import Model
 from gluetune.errors import UsageError
+from gluetune.methods.federated import FederationOptions
 from gluetune.privacy.accounts import Account, sample_rate
-from gluetune.privacy.ledger import Holder, Ledger
+from gluetune.privacy.ledger import Ledger, Shard
 from gluetune.recipes.recipe import Recipe
 from gluetune.runs.record import Client, Privacy
 from gluetune.tasks.task import Example
 from gluetune.training.checkpoints import Tensors
-from gluetune.training.fedavg.clients import Member, Upload
-from gluetune.training.fedavg.rounds import Clients, most_steps, options_of
-from gluetune.training.fedavg.shards import deal
+from gluetune.training.fedavg.clients import LocalClient, Upload
+from gluetune.training.fedavg.rounds import Clients, federation_options, max_client_steps
 
 # Calibrating the noise for a sampling rate takes seconds, so more rates than this are rounded up to a grid.
 _MOST_RATES, _RATES_PER_DOUBLING = 8, 4
+_NUMBER_BANDS = 5
 
 
 @dataclass
@@ -30,7 +34,7 @@ class Simulation(Clients):
     examples: Sequence[Example]
     clients: int
     ledger: Ledger | None = None
-    members: list[Member] = field(init=False)
+    members: list[LocalClient] = field(init=False)
     _recipe: Recipe = field(init=False)
 
     def sizes(self) -> list[int]:
@@ -47,13 +51,18 @@ class Simulation(Clients):
         self, recipe: Recipe, pretrained: Pretrained | None = None, *, resumed: bool = False
     ) -> list[Client]:
         """Partition the rows among the clients, and open each one's privacy account if there is a budget."""
-        shards = deal(self.examples, self.clients, recipe.batch_size, options_of(recipe), recipe.data_seed)
+        shards = partition_rows(
+            self.examples, self.clients, recipe.batch_size, federation_options(recipe), recipe.data_seed
+        )
         self._recipe = recipe
         self.members = [
-            Member(number, [self.examples[row] for row in shard], account)
+            LocalClient(number, [self.examples[row] for row in shard], account)
             for number, (shard, account) in enumerate(zip(shards, self._accounts(shards), strict=True))
         ]
         return [Client(name=f"client {number}", rows=len(shard)) for number, shard in enumerate(shards, 1)]
+
+    def start(self, recipe: Recipe) -> None:
+        self._recipe = recipe
 
     def exchange(
         self, model: Model, round: int, drawn: Sequence[int], state: Tensors
@@ -86,8 +95,42 @@ class Simulation(Clients):
             rates = [2 ** (point / _RATES_PER_DOUBLING) for point in grid_points]
         texts = [sorted(tuple(self.examples[row].fields.values()) for row in shard) for shard in shards]
         partition = hashlib.sha256(ascii(texts).encode()).hexdigest()[:16]
-        steps = most_steps(recipe, len(shards))
+        steps = max_client_steps(recipe, len(shards))
         return [
-            Account.calibrated(self.ledger, recipe.privacy, rate, steps, Holder(partition, str(number)))
+            Account.calibrated(self.ledger, recipe.privacy, rate, steps, Shard(partition, str(number)))
             for number, rate in enumerate(rates)
         ]
+
+
+def partition_rows(
+    examples: Sequence[Example], clients: int, batch_size: int, options: FederationOptions, seed: int
+) -> list[Indices]:
+    """Partition rows among clients, either evenly (IID) or with Dirichlet label skew (non-IID).
+
+    Returns:
+        Each client's row numbers, sorted. Every row goes to exactly one client, and no client is empty.
+    """
+    rng = np.random.default_rng(seed)
+    order = rng.permutation(len(examples))
+    if options.split == "even":
+        return [np.sort(shard) for shard in np.array_split(order, clients)]
+    # Every client gets one batch first, since resampling until all have one may never end.
+    first, rest = np.split(order, [clients * min(batch_size, len(examples) // clients)])
+    shards = [[batch] for batch in np.split(first, clients)]
+    for rows in _by_class(examples, rest):
+        proportions = rng.dirichlet(np.full(clients, options.concentration))
+        cuts = (np.cumsum(proportions)[:-1] * len(rows)).round().astype(int)
+        for shard, portion in zip(shards, np.split(rows, cuts), strict=True):
+            shard.append(portion)
+    return [np.sort(np.concatenate(shard)) for shard in shards]
+
+
+def _by_class(examples: Sequence[Example], rows: Indices) -> list[Indices]:
+    """Group `rows` by their label. Regression labels are grouped into five quantiles."""
+    labels = [examples[row].label for row in rows]
+    if labels and isinstance(labels[0], float):
+        return np.array_split(rows[np.argsort(np.array(labels), kind="stable")], _NUMBER_BANDS)
+    classes: dict[Hashable, list[int]] = defaultdict(list)
+    for row, label in zip(rows, labels, strict=True):
+        classes[None if examples[row].choices and isinstance(label, tuple) else label].append(row)
+    return [np.array(members) for members in classes.values()]

@@ -16,16 +16,18 @@ from gluetune.core.forward import Clock
 from gluetune.core.interfaces import Part
 from gluetune.core.model import Model
 from gluetune.methods.small.backbone import Network, Text
-from gluetune.methods.small.head import WordHead
 from gluetune.methods.small.networks.layers import hidden_layer, max_pool, window_mask, windows
 from gluetune.methods.small.options import CnnOptions, MaxNormOptions
+from gluetune.readouts.head import LinearReadout
 from gluetune.tasks.task import Task
 
 
 class Cnn(Network):
     """Convolves the word vectors with filters of several widths, and max-pools each filter over time."""
 
-    lightness = 8  # Prediction costs one product per distinct word, so larger batches are cheaper per token.
+    inference_token_factor = (
+        8  # Prediction costs one product per distinct word, so larger batches are cheaper per token.
+    )
 
     def __init__(self, options: CnnOptions, width: int, task: Task) -> None:
         super().__init__(options, width, task)
@@ -73,5 +75,5 @@ class MaxNorm(Part):
     @torch.no_grad()
     def after(self, model: Model, clock: Clock, forget: object) -> None:
         for readout in model.readouts.values():
-            if (weight := cast(WordHead, readout).layer.weight).requires_grad:
+            if (weight := cast(LinearReadout, readout).layer.weight).requires_grad:
                 weight.renorm_(2, 0, self.options.norm)

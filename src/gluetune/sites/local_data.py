@@ -11,23 +11,24 @@ from pydantic import Field
 from gluetune.data import sampling
 from gluetune.data.sources import open_dataset
 from gluetune.data.tables.classes import fixed_by_options
+from gluetune.data.tables.folders import ALL
 from gluetune.data.tables.options import TableOptions
-from gluetune.data.tables.splits import ALL
 from gluetune.errors import UsageError
 from gluetune.messages import log
 from gluetune.pipeline.privacy import check_classes_are_declared
 from gluetune.privacy import accountant
 from gluetune.privacy.accountant import Event
-from gluetune.privacy.accounts import Account, settle_delta
+from gluetune.privacy.accounts import Account, choose_delta
 from gluetune.privacy.ledger import Ledger
-from gluetune.recipes.arguments import Count, Keywords, PathText, Seed
+from gluetune.recipes.arguments import Keywords, PathText
+from gluetune.recipes.options import Count, Seed
 from gluetune.sites.flower.ipc import one_line
 from gluetune.sites.messages import Refusal, TaskDeclaration, TaskForm
 from gluetune.tasks.catalog import find as find_benchmark
 from gluetune.tasks.task import Example, Label, Task
 
 
-class Terms(Keywords):
+class SitePolicy(Keywords):
     """The options that a site's operator gave to `federate join`, which the coordinator cannot change."""
 
     max_epsilon: Annotated[float, Field(gt=0)] | None = None
@@ -47,7 +48,7 @@ def with_fixed_labels(source: Any, table: TableOptions) -> TableOptions:
 
 
 @dataclass(frozen=True)
-class Holding:
+class LocalData:
     """A site's training rows, with the ledger and the limit of the privacy that they may spend."""
 
     task: Task
@@ -58,7 +59,7 @@ class Holding:
     delta: float
 
     @classmethod
-    def read(cls, source: Any, policy: Terms, table: TableOptions) -> Self:
+    def read(cls, source: Any, policy: SitePolicy, table: TableOptions) -> Self:
         """Load the training rows of `source`, any task that `train` accepts, and find their ledger."""
         if policy.delta is not None and policy.max_epsilon is None:
             raise UsageError("bad_option", "--delta belongs to a privacy limit. Give --max-epsilon too.")
@@ -69,7 +70,7 @@ class Holding:
         for notice in dataset.notices:
             log.warning("%s", one_line(notice.message))
         rows = sampling.limit(all_rows, policy.limit, policy.data_seed) if policy.limit else all_rows
-        delta, ledger = settle_delta(policy.delta, len(rows)), Ledger.of(all_rows.examples)
+        delta, ledger = choose_delta(policy.delta, len(rows)), Ledger.of(all_rows.examples)
         if policy.max_epsilon:
             ledger.check()
         return cls(dataset.task, rows.examples, ledger, policy.max_epsilon, delta)

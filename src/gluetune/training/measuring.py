@@ -1,5 +1,6 @@
-"""How many steps fit in a time limit."""
+"""Measurements that are taken on the model before training: its speed, and a learning rate that suits it."""
 
+import math
 import time
 from collections.abc import Sequence
 from statistics import fmean
@@ -10,10 +11,11 @@ from gluetune.core.inference import infer
 from gluetune.core.model import Model
 from gluetune.core.time_limit import TimeLimit
 from gluetune.data.windows import windows
+from gluetune.errors import UsageError
 from gluetune.recipes.recipe import Recipe
 from gluetune.tasks.task import Example
 from gluetune.training.build import make_sampler, make_step
-from gluetune.training.loop import encoded, fit
+from gluetune.training.loop import encoded, fit, micro_batches
 
 #: How much of a time limit to plan for. A pace measured on a few steps is rough, and saving takes time too.
 PLANNED_SHARE = 0.92
@@ -22,36 +24,42 @@ _MOST_TRIALS = 8
 _TRIAL_SHARE = 0.03
 #: `measure_pace` takes at least this many steps.
 TIMED_STEPS = 2
-_PILOT_TOKENS = 512
+_TIMED_TOKENS = 512
 # A training step costs at least this many forward passes over its rows, and usually this many.
 _LEAST_STEP_COST, _USUAL_STEP_COST = 1.5, 4.0
 _USEFUL_STEPS = 30
+#: `measure_rate` takes at most about as long as this many steps.
+MEASURING_STEPS = 16
+_RATE_SAMPLE = 16
 
 
 class Pace(NamedTuple):
+    """How fast a model trains and predicts on this machine."""
+
     seconds_per_step: float
     seconds_per_token_predicted: float
 
 
 def mean_tokens(model: Model, examples: Sequence[Example]) -> float:
+    """Return the mean number of tokens in a row, from an evenly spaced sample of `examples`."""
     sample = examples[:: max(1, len(examples) // _SAMPLE)]
     return (
         fmean(row.tokens for window in windows(sample) for row in encoded(model, window)) if sample else 0.0
     )
 
 
-def seconds_per_token(model: Model, examples: Sequence[Example], pilot_tokens: int = _PILOT_TOKENS) -> float:
-    """Time a prediction on the first of `examples`, as many as have about `pilot_tokens`."""
-    pilot, tokens = [], 0
+def seconds_per_token(model: Model, examples: Sequence[Example], timed_tokens: int = _TIMED_TOKENS) -> float:
+    """Return the seconds that prediction takes per token, timed on about the first `timed_tokens` tokens."""
+    rows, tokens = [], 0
     for example in examples[:_SAMPLE]:
-        if tokens < pilot_tokens and example.task == examples[0].task:
-            pilot.append(example)
+        if tokens < timed_tokens and example.task == examples[0].task:
+            rows.append(example)
             tokens += encoded(model, [example])[0].tokens
-    model = model.facing(examples[0].task)
+    model = model.for_task(examples[0].task)
     times = []
     for _ in range(2):  # The first pass also reads the weights from disk.
         began = time.monotonic()
-        infer(model, pilot)
+        infer(model, rows)
         times.append(time.monotonic() - began)
     return min(times) / max(1, tokens)
 
@@ -75,17 +83,20 @@ def require_time(limit: TimeLimit, pace: Pace, tokens_scored: float, steps: int)
 
 
 def measure_pace(model: Model, recipe: Recipe, examples: Sequence[Example], seconds: float) -> Pace:
-    """Time a few steps at rate 0, in a small share of `seconds`. They leave the model as it was."""
-    step = make_step(model, recipe.model_copy(update={"lr": 0.0}))
-    feed = make_sampler(recipe, examples)
+    """Time a few real steps, spending a small fraction of `seconds`.
+
+    A learning rate of 0 keeps the weights.
+    """
+    step = make_step(model, recipe.replace(lr=0.0))
+    sampler = make_sampler(recipe, examples)
     clocks = [Clock(index, recipe.steps + _MOST_TRIALS, _SAMPLE) for index in range(_MOST_TRIALS)]
     kept = [tensor for part in model.parts.values() for tensor in (*part.state().values(), *part.buffers())]
     state = [(tensor, tensor.clone()) for tensor in kept]
     trials = []
     began = last = time.monotonic()
-    for stepped in fit(model, feed, step, clocks, recipe.micro_batch_size):
+    for result in fit(model, sampler, step, clocks, recipe.micro_batch_size):
         now = time.monotonic()
-        trials.append((now - last, stepped.tokens))
+        trials.append((now - last, result.tokens))
         last = now
         if len(trials) > 1 and now - began > _TRIAL_SHARE * seconds:
             break
@@ -93,10 +104,25 @@ def measure_pace(model: Model, recipe: Recipe, examples: Sequence[Example], seco
         tensor.copy_(value)
     # The first step also pays for allocation.
     spent, tokens = map(sum, zip(*trials[1:], strict=True))
-    fed = [
+    sampled = [
         example
         for step in range(_SAMPLE // recipe.batch_size + 1)
-        for example in feed(Clock(step, _SAMPLE + 1))
+        for example in sampler(Clock(step, _SAMPLE + 1))
     ]
-    per_step = spent / tokens * mean_tokens(model, fed) * min(recipe.batch_size, len(examples))
+    per_step = spent / tokens * mean_tokens(model, sampled) * min(recipe.batch_size, len(examples))
     return Pace(per_step, seconds_per_token(model, examples))
+
+
+def measure_rate(model: Model, recipe: Recipe, examples: Sequence[Example]) -> float:
+    """Let a zeroth-order step find its learning rate on a few training rows.
+
+    The result does not depend on the run's seed, and the model is left as it was.
+    """
+    if not examples:
+        raise UsageError(
+            "no_rate", f"{recipe.method} measures its rate on training rows, and none are here. Give --lr."
+        )
+    rows = encoded(model, examples[:: math.ceil(len(examples) / _RATE_SAMPLE)])
+    batches = micro_batches(model, rows, recipe.micro_batch_size or recipe.batch_size)
+    step = make_step(model, recipe.replace(seed=0))
+    return float(f"{step.measure_rate(model.loss, batches):.2g}")

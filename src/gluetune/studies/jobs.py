@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from gluetune.api.train import train_request
 from gluetune.errors import GluetuneError, UsageError
 from gluetune.messages import Notice
 from gluetune.pipeline.destination import Destination
+from gluetune.pipeline.launch import launch
 from gluetune.runs.record import SPLIT_VERSION
 from gluetune.studies.rows import training_table
 from gluetune.studies.settings import Settings, parse_settings
@@ -30,7 +30,7 @@ class Job:
     #: The reported rows come from the training split, so they must be removed before the holdout is cut.
     scored_from_train: bool = False
     #: Stop after a few steps, which are taken only to estimate the study's time.
-    pilot: bool = False
+    timing_run: bool = False
     split_version: int = SPLIT_VERSION
 
 
@@ -55,7 +55,7 @@ class Pool(Protocol):
         """Wait for any job to end, and return it with its outcome. Its files are then in its `out`."""
 
 
-def perform(job: Job) -> Outcome:
+def run_job(job: Job) -> Outcome:
     """Train `job` in this process. An error is returned in the outcome, and not raised."""
     started, notice, is_usage_error = time.monotonic(), None, False
     try:
@@ -83,7 +83,7 @@ def _train(job: Job) -> None:
     while True:
         try:
             destination = Destination(job.out, resume=resume, overwrite=not resume)
-            train_request(tasks, *parse_settings(settings), destination, time.monotonic(), split_version)
+            launch(tasks, *parse_settings(settings), destination, time.monotonic(), split_version)
             break
         except UsageError as error:
             if error.code == "other_run" and resume:

@@ -37,7 +37,7 @@ class ScoredSplit:
 
 
 @dataclass(frozen=True, eq=False)
-class Resampled:
+class BootstrappedRun:
     """One run's headline score, on one task or as a mean over several, with its bootstrap replicates.
 
     An undefined score, such as the correlation of a constant, counts as 0. Leaving the run out would hide
@@ -62,12 +62,12 @@ class Resampled:
         """Whether the run gave one prediction to every row of some split."""
         return any(is_constant(part.answers) for part in self.parts)
 
-    def predicts_like(self, other: "Resampled") -> bool:
+    def predicts_like(self, other: "BootstrappedRun") -> bool:
         """Return whether the two runs made the same prediction on every row."""
         return [part.predicted for part in self.parts] == [part.predicted for part in other.parts]
 
 
-def resample(runs: Sequence[Sequence[Answers]], metric: str | None = None) -> list[Resampled]:
+def paired_bootstrap(runs: Sequence[Sequence[Answers]], metric: str | None = None) -> list[BootstrappedRun]:
     """Score and bootstrap several runs under the same weights.
 
     The weights depend only on the task's name and its rows, so runs from separate calls are paired too. One
@@ -87,9 +87,9 @@ def resample(runs: Sequence[Sequence[Answers]], metric: str | None = None) -> li
     return [mean_over_tasks(tasks) for tasks in zip(*by_task, strict=True)]
 
 
-def mean_over_tasks(tasks: Sequence[Resampled]) -> Resampled:
+def mean_over_tasks(tasks: Sequence[BootstrappedRun]) -> BootstrappedRun:
     """Combine one seed's runs on several tasks into one run, whose score is their unweighted mean."""
-    return Resampled(
+    return BootstrappedRun(
         fmean(task.score for task in tasks),
         np.mean([task.replicates for task in tasks], axis=0),
         [part for task in tasks for part in task.parts],
@@ -107,7 +107,7 @@ def check_same_rows(runs: Sequence[Sequence[ScoredSplit]]) -> None:
                 raise _different_rows(f"other {what} in {split.answers.task.name}")
 
 
-def _bootstrap_task(runs: Sequence[Sequence[Answers]], metric: str | None) -> list[Resampled]:
+def _bootstrap_task(runs: Sequence[Sequence[Answers]], metric: str | None) -> list[BootstrappedRun]:
     """Score and bootstrap runs that are all on one task, with a thread for each split."""
     task = runs[0][0].task
     metrics = headline_metrics(task, metric)
@@ -124,7 +124,7 @@ def _bootstrap_task(runs: Sequence[Sequence[Answers]], metric: str | None) -> li
 
     with ThreadPoolExecutor() as threads:
         replicates = np.mean(list(threads.map(draw, zip(*splits, strict=True))), axis=0)
-    return [Resampled(*run) for run in zip(scores, replicates, splits, strict=True)]
+    return [BootstrappedRun(*run) for run in zip(scores, replicates, splits, strict=True)]
 
 
 def _different_rows(cause: str) -> UsageError:

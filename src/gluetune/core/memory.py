@@ -1,18 +1,26 @@
-"""Measure the peak memory of one run, in a process that may make other runs before it or inside it."""
+"""Tune the host's allocator, and measure the peak memory of a run.
 
+glibc normally returns freed tensors to the kernel, and then pays a page fault for each page that it reuses.
+"""
+
+import ctypes
 import gc
+import platform
 import re
 import sys
 import threading
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import psutil
 import torch
 
-from gluetune.core.allocator import release_freed_memory
-
+# These are the parameter numbers of `mallopt`, from glibc's malloc.h.
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
 _MB = 2**20
+_DEFAULT_MMAP_MAX = 65536
+_KEPT_ACTIVATIONS = 256 * _MB
 _CLEAR_REFS, _STATUS = Path("/proc/self/clear_refs"), Path("/proc/self/status")
 #: Written to `clear_refs`, this makes Linux lower the peak resident set size (RSS) to the present one.
 _RESET_PEAK_RSS = "5"
@@ -155,3 +163,39 @@ def _lifetime_peak() -> int:
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+@cache
+def keep_freed_memory() -> None:
+    """Make glibc keep enough freed memory for the activations of one forward pass."""
+    _mallopt({_MMAP_THRESHOLD: 32 * _MB, _TRIM_THRESHOLD: _KEPT_ACTIVATIONS})
+
+
+@cache
+def keep_freed_gradients() -> None:
+    """Make glibc keep freed blocks of any size, such as the gradient of an embedding table.
+
+    Allocating that gradient anew would take a tenth of each training step.
+    """
+    keep_freed_memory()
+    _mallopt({_MMAP_MAX: 0, _TRIM_THRESHOLD: 1024 * _MB})
+
+
+def release_freed_memory() -> None:
+    """Return all freed memory to the kernel, and stop keeping large blocks until the next training step."""
+    if keep_freed_gradients.cache_info().currsize:
+        _mallopt({_MMAP_MAX: _DEFAULT_MMAP_MAX, _TRIM_THRESHOLD: _KEPT_ACTIVATIONS})
+        keep_freed_gradients.cache_clear()
+    if glibc := _glibc():
+        glibc.malloc_trim(0)
+
+
+def _mallopt(options: dict[int, int]) -> None:
+    if glibc := _glibc():
+        for option, value in options.items():
+            glibc.mallopt(option, value)
+
+
+@cache
+def _glibc() -> ctypes.CDLL | None:
+    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None

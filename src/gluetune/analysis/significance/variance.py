@@ -23,7 +23,7 @@ _MIN_P = 1e-16
 _BISECTIONS = 40
 
 
-class Side(NamedTuple):
+class SeedScores(NamedTuple):
     """One method's scores, [runs], and their paired bootstrap replicates, [runs, resamples]."""
 
     scores: Floats
@@ -40,7 +40,7 @@ class _SeedVariance(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Noise:
+class VarianceComponents:
     """The variance of a mean score or of a gap, in two components: one from seeds and one from rows."""
 
     seeds: tuple[_SeedVariance, ...]
@@ -51,7 +51,7 @@ class Noise:
     one_row: float
 
     @classmethod
-    def of(cls, a: Side, b: Side | None = None, *, units: int, one_row: float) -> Self:
+    def of(cls, a: SeedScores, b: SeedScores | None = None, *, units: int, one_row: float) -> Self:
         """Estimate the components for the mean of `a` minus that of `b` or, without `b`, for `a`'s mean.
 
         Args:
@@ -71,7 +71,7 @@ class Noise:
         return sum(side.variance for side in self.seeds)
 
     @property
-    def seed_freedom(self) -> float:
+    def seed_df(self) -> float:
         """Welch's degrees of freedom, computed as if each side had as few seeds as the smaller one."""
         fractions = (side.variance / self.seed_variance for side in self.seeds)
         return (min(side.runs for side in self.seeds) - 1) / sum(fraction**2 for fraction in fractions)
@@ -92,7 +92,7 @@ class Noise:
         t_row = t_quantile(self.units - 1, alpha)
         squared = t_row**2 * self.irreducible_variance
         if self.seed_variance > 0:
-            squared += t_quantile(self.seed_freedom, alpha) ** 2 * self.seed_variance
+            squared += t_quantile(self.seed_df, alpha) ** 2 * self.seed_variance
         return math.sqrt(max(squared, t_row**2 * max(self.row_variance, self.one_row**2)))
 
     def p(self, gap: float) -> float:
@@ -126,7 +126,7 @@ class Noise:
         return replace(self, seeds=seeds, row_variance=self.irreducible_variance + _total_interaction(seeds))
 
 
-def _seed_variance(side: Side, units: int) -> _SeedVariance:
+def _seed_variance(side: SeedScores, units: int) -> _SeedVariance:
     """Estimate the variance of a side's mean over seeds, and the seed-by-row interaction within it."""
     count = len(side.scores)
     residuals = side.replicates - side.replicates.mean(axis=0)

@@ -1,0 +1,75 @@
+"""The start of a `train` call: all the checks that need no model, so that a mistake is reported at once."""
+
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from gluetune.data.tables.options import TableOptions
+from gluetune.messages import log
+from gluetune.pipeline.destination import Destination
+from gluetune.pipeline.job import Job
+from gluetune.pipeline.splits import TaskSplits, split_tasks
+from gluetune.pipeline.validate import check_no_class_is_dropped, takes_steps, validate_arguments
+from gluetune.recipes.arguments import TrainArguments
+from gluetune.runs.record import SPLIT_VERSION
+
+if TYPE_CHECKING:
+    from gluetune.training.fedavg.rounds import Clients
+
+
+def launch(
+    sources: Sequence[Any],
+    args: TrainArguments,
+    table: TableOptions,
+    destination: Destination,
+    started: float,
+    split_version: int | None = None,
+) -> Job:
+    """Validate the arguments, read and split the data, and train. Returns the finished job.
+
+    Args:
+        sources: Each task, as the user named it or as a table in memory.
+        args: The options of `train`.
+        table: The options for reading tables.
+        destination: Where the run goes.
+        started: When the command began, by `time.monotonic`.
+        split_version: How to cut the validation split. A study gives it, so that all its runs cut alike.
+    """
+    args = validate_arguments(args, sources, table)
+    destination.check(args)
+    version = split_version or destination.split_version(args)
+    tasks = split_tasks(sources, args, table, takes_steps=takes_steps(args), split_version=version)
+    check_no_class_is_dropped(args, tasks, declared=bool(table.get("classes")))
+    if int(os.environ.get("WORLD_SIZE", "1")) == 1 or "LOCAL_RANK" not in os.environ:
+        return train_into(destination, args, tasks, started, version)
+
+    from gluetune.pipeline.torchrun import train_data_parallel
+
+    return train_data_parallel(
+        args, tasks, lambda local: train_into(destination, local, tasks, started, version, data_parallel=True)
+    )
+
+
+def train_into(
+    destination: Destination,
+    args: TrainArguments,
+    tasks: Sequence[TaskSplits],
+    started: float,
+    split_version: int = SPLIT_VERSION,
+    *,
+    clients: "Clients | None" = None,
+    data_parallel: bool = False,
+) -> Job:
+    """Start or resume the run in `destination`, unless it has finished already.
+
+    See `Job` for the arguments.
+    """
+    with destination.open(args, tasks, started, split_version) as job:
+        if job.record.status == "finished":
+            log.info("%s is already finished.", job.folder.destination)
+        else:
+            from gluetune.pipeline.run import run_training  # This is where torch is first imported.
+
+            job.clients, job.data_parallel = clients, data_parallel
+            run_training(job)
+    return job
