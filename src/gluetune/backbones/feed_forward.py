@@ -7,7 +7,7 @@ from typing import Self
 from torch import Tensor, nn
 
 from gluetune.backbones.dropout import dropout
-from gluetune.backbones.matmul import linear
+from gluetune.backbones.matmul import linear, replace_matmul
 
 LAYERS = ("ffn_in", "ffn_gate", "ffn_out")
 
@@ -53,8 +53,7 @@ class FeedForward(nn.Module):
 
     def layer(self, kind: str, x: Tensor) -> Tensor:
         """Run the linear layer of that `kind` on `x`, bypassing its edits."""
-        layer = self.layers[kind]
-        return linear(layer, x) if type(layer) is nn.Linear else type(layer).forward(layer, x)
+        return linear(self.layers[kind], x)
 
     def copied(self) -> Self:
         """Return a deep copy that has separate weights and none of the backbone's edits."""
@@ -62,6 +61,7 @@ class FeedForward(nn.Module):
         duplicate = copy.deepcopy(self, dict.fromkeys(map(id, edited)))
         for layer in duplicate.layers.values():
             vars(layer).pop("forward", None)
+            replace_matmul(layer, None)
         return duplicate
 
     def _drop(self, x: Tensor, probability: float) -> Tensor:

@@ -88,8 +88,7 @@ class Editor:
             if site.kind not in ("ffn", "scores"):
                 sites_of[projection.module].append(site)
         for module, module_sites in sites_of.items():
-            layer = partial(linear, module) if type(module) is nn.Linear else module.forward
-            layer = partial(self._run_layer, module_sites, layer)
+            layer = partial(self._run_layer, module_sites, partial(linear, module))
             if (site := module_sites[0]).kind in LAYERS:
                 layer = partial(self._run_in_ffn, site, sites[site._replace(kind="ffn")].module, layer)
             module.forward = layer

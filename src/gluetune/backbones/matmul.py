@@ -1,4 +1,4 @@
-"""Faster linear layers for passes without gradients."""
+"""How a linear layer computes its product, which a faster kernel may take over."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from gluetune.core.devices import speedup
+from gluetune.core.forward import Layer
 from gluetune.core.interfaces import ABSENT
 
 # The operator is what torch.compile itself emits, but it is not public, so it may go away.
@@ -20,11 +21,21 @@ _AVAILABLE = (
 _MIN_INPUT_SIZE = 2**15
 # Measured speed-ups lie far from this threshold, so every process on a machine makes the same choice.
 _MIN_SPEEDUP = 1.3
+_KERNEL = "_matmul_kernel"
 
 
-def linear(layer: nn.Linear, x: Tensor) -> Tensor:
-    """Run `layer` on `x` through `fast_linear`, bypassing any patch of its `forward`."""
-    return fast_linear(x, layer.weight, layer.bias)
+def linear(layer: nn.Module, x: Tensor) -> Tensor:
+    """Run the linear `layer` on `x`, `[..., inputs]`, bypassing its edits and any patch of its `forward`."""
+    if kernel := vars(layer).get(_KERNEL):
+        return kernel(x)
+    if type(layer) is nn.Linear:
+        return fast_linear(x, layer.weight, layer.bias)
+    return type(layer).forward(layer, x)
+
+
+def replace_matmul(layer: nn.Module, kernel: Layer | None) -> None:
+    """Make `kernel(x)` compute `x Wᵀ + b` for the layer at a site, under its edits. None undoes that."""
+    vars(layer)[_KERNEL] = kernel
 
 
 def fast_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
