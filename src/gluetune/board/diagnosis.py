@@ -18,7 +18,8 @@ from gluetune.board.download_reader import Download, LabelledRow, label_text
 from gluetune.board.hidden_test import HiddenTask, text_digest
 from gluetune.board.schemas import TaskSummary
 from gluetune.data.tables.cells import as_number, as_text
-from gluetune.data.tables.reading import SUFFIXES, Table, read_chunks
+from gluetune.data.tables.reading import SUFFIXES, read_chunks
+from gluetune.data.tables.table import Table
 from gluetune.data.tables.writing import LIST_SEPARATOR
 from gluetune.errors import UsageError
 from gluetune.messages import first_few
