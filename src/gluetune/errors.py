@@ -35,13 +35,14 @@ class RunError(GluetuneError):
     exit_status = 1
 
 
-def unknown(kind: str, name: str, valid: Iterable[str]) -> UsageError:
+def unknown(kind: str, name: str, valid: Iterable[str], *, code: str | None = None) -> UsageError:
     """Build the error for a name that does not exist, and suggest the closest valid names.
 
     Args:
         kind: What the name should be, such as `column`. The error's code is `unknown_<kind>`.
         name: What the user typed.
         valid: The names that exist. A short list is shown in full.
+        code: The error's code, where programs know it under another name.
     """
     names = list(valid)
     by_folded = {valid_name.casefold(): valid_name for valid_name in names}
@@ -52,7 +53,7 @@ def unknown(kind: str, name: str, valid: Iterable[str]) -> UsageError:
         message += f" Did you mean {' or '.join(by_folded[match] for match in nearest)}?"
     if few:
         message += f" The choices are: {', '.join(names) or 'none'}."
-    return UsageError(f"unknown_{kind.replace(' ', '_')}", message)
+    return UsageError(code or f"unknown_{kind.replace(' ', '_')}", message)
 
 
 def unwritable(out: PathLike[str], error: OSError) -> UsageError:

@@ -134,3 +134,19 @@ def test_light_commands_never_import_torch(tmp_path):
     )
     result = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize(
+    ("typed", "advice"),
+    [
+        ("--learning-rate 1", "Use --lr for that."),
+        ("--num_train_epochs 1", "Use --epochs for that."),
+        ("--set learning_rate=1", "Use --lr for that."),
+        ("--set batch-size=1", "Use --batch-size for that."),
+        ("--set rank=1", "names no method. Write METHOD.KEY=VALUE"),
+        ("--set lroa.rank=1", "Unknown method 'lroa'. Did you mean lora"),
+    ],
+)
+def test_an_option_that_is_spelt_as_elsewhere_points_to_ours(typed, advice, capsys):
+    assert run(["train", "example/tickets", "--method", "lora", *typed.split()]) == 2
+    assert advice in capsys.readouterr().err

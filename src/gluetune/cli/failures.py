@@ -4,10 +4,12 @@ import json
 import signal
 import sys
 import traceback
+from typing import Any
 
 from gluetune.errors import GluetuneError, Interrupted
 from gluetune.files import is_disk_full
 from gluetune.messages import printable
+from gluetune.recipes.usual_names import USUAL_NAMES
 
 _KILLED_BY_SIGNAL = 128
 
@@ -33,10 +35,18 @@ def _explain(error: Exception) -> tuple[str, str, int]:
             return "interrupted", str(cause), _KILLED_BY_SIGNAL + cause.signal_number
         return "interrupted", "Stopped.", _KILLED_BY_SIGNAL + signal.SIGINT
     if hasattr(error, "format_message"):  # The parser's own errors, whose class typer does not export.
-        return "bad_usage", error.format_message(), 2
+        return "bad_usage", error.format_message() + _our_flag(error), 2
     if isinstance(error, OSError):
         if is_disk_full(error):
             return "disk_full", f"{error}. Free some space, and repeat the command.", 1
         return "system_error", str(error), 1
     print(printable("".join(traceback.format_exception(error))), end="", file=sys.stderr)
     return "internal_error", f"{type(error).__name__}: {error}", 1
+
+
+def _our_flag(error: Any) -> str:
+    """Return a sentence that names this command's flag, if the unknown one is what transformers calls it."""
+    ours = USUAL_NAMES.get(getattr(error, "option_name", "").lstrip("-").replace("-", "_"))
+    if ours and any(parameter.name == ours for parameter in error.ctx.command.params):
+        return f" Use --{ours.replace('_', '-')} for that."
+    return ""

@@ -282,7 +282,7 @@ class Readout(nn.Module, ABC):
 
 
 class Part(nn.Module):
-    """A piece of a method that chooses what trains, adds modules or adds to the loss.
+    """A component that chooses what trains, adds modules or adds to the loss.
 
     Every hook is optional. A part's parameters and buffers are saved with the run, unless its slot is `term`
     or `schedule`, which only training needs.

@@ -104,7 +104,7 @@ def _name_of(source: Any, task: Task) -> str:
 
 
 def _with_text(task: Task, split: Split) -> Split:
-    """Return the split without its blank rows, which neither the run nor the export answers."""
+    """Return the split without its rows of blank text, for which no model makes a prediction."""
     filled = (row for row in split.examples if not row.is_blank)
     kept = [row for row in filled if any(render_text(template, row) for template in task.inputs)]
     return replace(split, examples=kept)

@@ -1,4 +1,4 @@
-"""Expanding the names in `--method` into all the pieces of a run, with their options and learning rate."""
+"""Expanding the names in `--method` into the components of a run, with their options and learning rate."""
 
 import math
 from collections import ChainMap
@@ -17,7 +17,7 @@ _USUAL_RATE = Rate(5e-4, power=1)
 
 
 def requested(args: TrainArguments, *, tasks: int = 1, federated: bool = False) -> list[Spec]:
-    """Return the pieces that the user asked for, through `--method`, a small `--model` or another flag.
+    """Return the components that the user asked for, through `--method`, a small `--model` or another flag.
 
     Args:
         args: The arguments of the run. `--epsilon`, for one, switches on DP-SGD.
@@ -51,19 +51,19 @@ def implied_model(args: TrainArguments) -> str | None:
 def completed(
     named: Sequence[Spec], context: Sequence[Spec] = (), *, readout: str = "head", part: str = "full"
 ) -> list[Spec]:
-    """Return the named pieces with those that they include or prefer, and a default in each empty slot.
+    """Return the named components with those that they include or prefer, and a default in each empty slot.
 
     Args:
-        named: The pieces that the user asked for.
+        named: The components that the user asked for.
         context: Specs that hold the traits of the task and the model, once those are known.
         readout: The name of the readout to use if none was named.
-        part: The name of the part to train if the step updates weights and no named piece has any.
+        part: The name of the part to train if the step updates weights and no named component has any.
 
     Raises:
-        UsageError: Two of the pieces clash. Unmet needs are left for `resolve` to find.
+        UsageError: Two of the components clash. Unmet needs are left for `resolve` to find.
     """
     specs = with_included(named)
-    for spec in named:  # Only these: a piece that includes another overrules that one's preferences.
+    for spec in named:  # Only these: a component that includes another overrules that one's preferences.
         for preferred in map(registry.find, spec.prefers):
             if preferred not in specs and fits(preferred, [*context, *specs]):
                 specs.append(preferred)
@@ -77,7 +77,7 @@ def completed(
 
 
 def with_included(named: Iterable[Spec]) -> list[Spec]:
-    """Return the pieces, followed by all that they include, directly or through one another."""
+    """Return the components, followed by all that they include, directly or through one another."""
     specs = list(named)
     for spec in specs:
         specs += [included for included in map(registry.find, spec.includes) if included not in specs]
@@ -85,7 +85,7 @@ def with_included(named: Iterable[Spec]) -> list[Spec]:
 
 
 def step_of(specs: Iterable[Spec]) -> Spec:
-    """Return the one step (the optimiser) among the completed pieces of a run."""
+    """Return the one step (the optimiser) among the completed components of a run."""
     (step,) = (spec for spec in specs if spec.slot == "step")
     return step
 
@@ -101,15 +101,15 @@ def check_options(options: Mapping[str, Mapping[str, Any]]) -> None:
     specs = registry.every_spec()
     for name, values in options.items():
         if name not in specs:
-            raise unknown("piece", name, specs)
+            raise unknown("method", name, specs, code="unknown_piece")
         validated(specs[name].options, values, piece=name)
 
 
 def configured(specs: Sequence[Spec], options: Mapping[str, Mapping[str, Any]]) -> dict[Slot, dict[str, Any]]:
-    """Return every piece's options with the defaults filled in, as `{slot: {piece: {option: value}}}`.
+    """Return every component's options, defaults included, as `{slot: {component: {option: value}}}`.
 
-    The user's `options` come first, then other pieces' `settings`, then the piece's `defaults_with`. Options
-    for a piece that is not among `specs` are refused.
+    The user's `options` come first, then other components' `settings`, then the component's `defaults_with`.
+    Options for a component that is not among `specs` are refused.
     """
     if name := min(options.keys() - {spec.name for spec in specs}, default=None):
         message = f"--set {name}.… has no effect, since this run does not use {name}."
@@ -134,10 +134,10 @@ def spelled(specs: Iterable[Spec]) -> str:
 def default_rate(specs: Sequence[Spec], width: int, *, text_to_text: bool) -> float:
     """Return the learning rate for a run without `--lr`: the lowest default of the parts that it trains.
 
-    A small model's rate takes the place of the parts', and each piece's `rate_factor` multiplies the result.
+    A small model's rate replaces the parts', and each component's `rate_factor` multiplies the result.
 
     Args:
-        specs: The completed pieces of the run.
+        specs: The completed components of the run.
         width: The model's hidden size.
         text_to_text: Whether the model is of T5's kind.
 

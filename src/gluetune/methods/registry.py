@@ -105,7 +105,7 @@ def find(name: str) -> Spec:
 
 
 def parse(method: str | None) -> list[Spec]:
-    """Return the pieces that a `--method` value such as `lora+smart` names, each once."""
+    """Return the components that a `--method` value such as `lora+smart` names, each once."""
     if method is None:
         return []
     names = list(dict.fromkeys(name.strip().lower() for name in method.split("+")))
@@ -131,7 +131,7 @@ def _refuse_peft_type(name: str, names: list[str]) -> None:
 
 
 def mentions(method: str | None, piece: str) -> bool:
-    """Return whether a `--method` value names this piece itself, and not through another that includes it."""
+    """Return whether a `--method` value names this component itself, and not only one that includes it."""
     return find(piece) in parse(method)
 
 

@@ -136,9 +136,7 @@ def _task_record(splits: TaskSplits, tasks: Sequence[TaskSplits]) -> TaskRecord:
 
 
 def _difference(folder: RunFolder, record: Record, tasks: Sequence[TaskSplits]) -> str | None:
-    """Say how the run in `folder` was started differently from the new `record`, or return None if it was
-    not.
-    """
+    """Say how the run in `folder` was started differently from the new `record`, or return None."""
     earlier = folder.read()
     if earlier.command != record.command:
         return f"`gluetune {earlier.command}`"

@@ -111,7 +111,7 @@ def _combined_record(members: Sequence[Record]) -> Record:
 
 
 def _joint_privacy(members: Sequence[Record], provenance: Provenance) -> Privacy | None:
-    """Return what the members have spent together, if all are private. Their rows count as the same."""
+    """Return the privacy that an ensemble's members spent, if all are private, assuming shared rows."""
     spent = [member.privacy for member in members if member.privacy]
     if len(spent) < len(members):
         return None

@@ -88,7 +88,7 @@ class Job:
             model.for_task(splits.task.name).readout.encode(splits.training.examples[: recipe.batch_size])
 
     def redacted_record(self) -> Record:
-        """Return the record, first removing from a private run's all that it may not keep."""
+        """Return the run's record. For a private run, first remove whatever may not be disclosed."""
         if self.holds_private_rows:
             disclosure.redact(self.record)
         return self.record

@@ -127,7 +127,7 @@ def open_model(
 
 
 def _facing_rows(folder: RunFolder, rows: Any) -> RunFolder:
-    """Return the task of a multi-task run that `rows` belong to, or refuse if that is unclear."""
+    """Return the folder of the task that `rows` belong to. Refuse if a multi-task run leaves it unclear."""
     learned = [each.task for each in folder.read_trained().learned]
     if len(learned) == 1:
         return folder

@@ -1,7 +1,12 @@
 """One training run, from top to bottom.
 
 By the time that `run_training` is called, `launch.py` has validated the arguments, split the rows, left
-leaked rows out of the validation split, and locked the run's folder.
+leaked rows out of the validation split, and locked the run's folder. `_fit` takes steps 1 to 6,
+and `run_training` ends with step 7.
+
+A `Job` holds the run's arguments, rows and folder, and a `Recipe` its settings with the defaults filled in.
+A model is a backbone, a readout (the head or prompt) for each task, and the parts that methods attach, such
+as LoRA's matrices. A `Lesson` gives the training rows and teachers to whichever of those needs them.
 """
 
 import math
@@ -44,6 +49,8 @@ def run_training(job: Job) -> None:
             fitted = choose_model(job, device)
         else:
             fitted = _fit(job, device)
+
+        # 7. Calibrate, predict the validation rows, and save the weights, predictions and score.
         predictions = scoring.calibrate_and_predict(job, fitted)
         recording.finish(job, fitted, predictions)
 
@@ -68,7 +75,8 @@ def _fit(job: Job, device: torch.device) -> Fitted:
         # 3. Deal the rows to federated clients, or calibrate the noise of DP-SGD, if the run has either.
         recipe = enrol_rows(job, recipe, pretrained, resumed=not is_new)
 
-        # 4. Build the model. A transfer method first trains its source runs, each by this same function.
+        # 4. Build the model, and let its parts initialise from the rows. A transfer method first trains its
+        # source runs, each by this same function.
         if not is_new and job.folder.checkpoint.exists():
             lesson = job.lesson(teachers.model)
             model = build_model(recipe, job.tasks, pretrained, device)  # The trainer loads the weights.
@@ -85,7 +93,7 @@ def _fit(job: Job, device: torch.device) -> Fitted:
         else:
             recording.resume(job, recipe)
 
-    # 6. Take the optimiser steps. A method such as `probe` has none, and does all its work in step 4.
+    # 6. Take the optimiser steps. A method such as `probe` takes none: it solved for its head in step 4.
     state = _train(job, model, recipe, lesson) if recipe.steps else TrainerState()
     _finish_parts(job, model, lesson)
     state.train_seconds += job.seconds_in_parts
@@ -95,9 +103,7 @@ def _fit(job: Job, device: torch.device) -> Fitted:
 def _initial_model(
     job: Job, recipe: Recipe, pretrained: Pretrained | None, device: torch.device, lesson: Lesson
 ) -> Model:
-    """Return the model as it is before the first step, with all that it takes from `--init-from` and the
-    data.
-    """
+    """Build the model, and initialise it from `--init-from` and the training rows."""
     available = memory.DeviceMemory.on(device)
 
     def initialize(model: Model) -> None:

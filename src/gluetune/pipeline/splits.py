@@ -258,9 +258,7 @@ def _split_privately(
 
 
 def _address(source: Any) -> str | None:
-    """Return a name or path from which the rows can be read again, or None if they came from memory or a
-    pipe.
-    """
+    """Return a name or path at which the rows can be read again, or None for rows from memory or a pipe."""
     if not isinstance(source, str | os.PathLike) or source == "-":
         return None
     packaged = isinstance(source, str) and (source in EXAMPLES or find_benchmark(source))

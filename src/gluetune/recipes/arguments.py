@@ -10,25 +10,10 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, fi
 from gluetune.data.tables.options import TableOptions, flag
 from gluetune.errors import UsageError, unknown
 from gluetune.recipes.options import MACHINE_OPTIONS, RuntimeOptions, TrainOptions
+from gluetune.recipes.usual_names import USUAL_NAMES
 
 _Model = TypeVar("_Model", bound=BaseModel)
 _SECONDS = {"h": 3600, "m": 60, "s": 1}
-#: What transformers' `TrainingArguments` and its scripts call our options.
-_USUAL_NAMES = {
-    "learning_rate": "lr",
-    "num_train_epochs": "epochs",
-    "num_epochs": "epochs",
-    "max_steps": "steps",
-    "per_device_train_batch_size": "batch_size",
-    "gradient_accumulation_steps": "micro_batch_size",
-    "gradient_checkpointing": "recompute",
-    "max_seq_length": "max_length",
-    "model_name_or_path": "model",
-    "output_dir": "out",
-    "resume_from_checkpoint": "resume",
-    "save_steps": "checkpoint_every",
-    "bf16": "precision",
-}
 
 
 def as_seconds(value: Any) -> Any:
@@ -160,7 +145,7 @@ def validated(schema: type[_Model], values: Mapping[str, Any], *, piece: str | N
 def _unknown_option(key: str, schema: type[BaseModel], piece: str | None) -> UsageError:
     if piece:
         return unknown("option", f"{piece}.{key}", [f"{piece}.{name}" for name in schema.model_fields])
-    if (ours := _USUAL_NAMES.get(key)) in (*schema.model_fields, "out", "resume"):
+    if (ours := USUAL_NAMES.get(key)) in (*schema.model_fields, "out", "resume"):
         return UsageError("unknown_option", f"Unknown option {key!r}. Use {ours} ({flag(ours)}) for that.")
     return unknown("option", key, [*schema.model_fields, *TableOptions.__annotations__])
 

@@ -7,7 +7,8 @@ from typing import Any
 
 from gluetune.data.tables.options import flag
 from gluetune.errors import UsageError
-from gluetune.recipes.arguments import PathLike
+from gluetune.recipes.arguments import PathLike, TrainArguments
+from gluetune.recipes.usual_names import USUAL_NAMES
 
 #: The options that set how long a run is. Only one of them may be given.
 LENGTHS = ("epochs", "steps", "rounds", "time_limit")
@@ -59,9 +60,14 @@ def _by_piece(options: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     for name, value in options.items():
         piece, dot, key = name.partition(".")
         if not dot and not isinstance(value, Mapping):
-            raise UsageError(
-                "bad_option", f"--set {name} names no piece. Write PIECE.KEY=VALUE, as in lora.rank=4."
+            key = name.replace("-", "_")
+            ours = USUAL_NAMES.get(key, key)
+            advice = (
+                f"Use {flag(ours)} for that"
+                if ours in TrainArguments.model_fields or ours != key
+                else "Write METHOD.KEY=VALUE, as in lora.rank=4"
             )
+            raise UsageError("bad_option", f"--set {name} names no method. {advice}.")
         for option, setting in ({key: value} if dot else value).items():
             plain = str(setting) if isinstance(setting, Path) else setting
             pieces.setdefault(piece.lower(), {})[option.replace("-", "_")] = plain

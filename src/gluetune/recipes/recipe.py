@@ -26,7 +26,7 @@ class Recipe(BaseModel):
     model: str | None
     #: The method as the user asked for it, such as `lora+smart`.
     method: str
-    #: The options of every piece in use, by slot and then by name. Default pieces are here too.
+    #: The options of every component in use, by slot and then by name. Default components are here too.
     pieces: dict[Slot, dict[str, dict[str, Any]]]
     seed: int = 0
     data_seed: int = 0
@@ -46,16 +46,16 @@ class Recipe(BaseModel):
     plugins: list[str] = []
 
     def names(self, *slots: Slot) -> list[str]:
-        """Return the names of the pieces in `slots`, or in every slot if none is given."""
+        """Return the names of the components in `slots`, or in every slot if none is given."""
         return [name for slot in slots or self.pieces for name in self.pieces.get(slot, {})]
 
     def only(self, slot: Slot) -> str:
-        """Return the name of the piece in a slot that holds exactly one, such as the readout or the step."""
+        """Return the name of the component in a slot that holds exactly one, such as the readout."""
         (name,) = self.pieces[slot]
         return name
 
     def options_of(self, name: str) -> dict[str, Any]:
-        """Return a copy of one piece's options. It is empty if the run does not use that piece."""
+        """Return a copy of one component's options. It is empty if the run does not use that component."""
         return next((dict(in_slot[name]) for in_slot in self.pieces.values() if name in in_slot), {})
 
     def replace(self, **changes: Any) -> Self:
@@ -63,7 +63,7 @@ class Recipe(BaseModel):
         return self.model_copy(update=changes)
 
     def with_options(self, name: str, options: dict[str, Any]) -> Self:
-        """Return a copy in which the piece called `name` has these options."""
+        """Return a copy in which the component called `name` has these options."""
         pieces = {
             slot: in_slot | {name: options} if name in in_slot else in_slot
             for slot, in_slot in self.pieces.items()

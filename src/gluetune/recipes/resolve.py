@@ -1,4 +1,4 @@
-"""Deciding which pieces can be combined in one run, from the traits that each has, needs and bars."""
+"""Deciding which components can be combined in one run, from the traits that each has, needs and bars."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import permutations
@@ -7,14 +7,14 @@ from typing import get_args
 from gluetune.errors import UsageError
 from gluetune.recipes.spec import TRAITS, Slot, Spec
 
-#: The slots that hold one piece, with the words that explain each in a refusal.
+#: The slots that hold one component, with the words that explain each in a refusal.
 _SINGLE_SLOTS = {
     "readout": "a way to get answers from the model",
     "schedule": "a rule for which weights train when",
     "feed": "a batch sampler",
     "step": "an optimiser",
 }
-#: By slot, the traits that its piece provides, and how a refusal says that this piece lacks one.
+#: By slot, the traits that its component provides, and how a refusal says that this component lacks one.
 _PROVIDERS = {
     "backbone": ("layers transformer attention_scores encoder words nli", "which this {} model is not"),
     "task": ("shared_answers classes one_class", "which {} is not"),
@@ -24,14 +24,14 @@ _PROVIDERS = {
 
 
 def resolve(specs: Iterable[Spec], shortcuts: Iterable[Spec] = ()) -> list[Spec]:
-    """Check that the pieces of a run work together, and return them in the order in which they are attached.
+    """Check that the components of a run work together, and return them in the order of attachment.
 
     Args:
-        specs: The pieces, among them those that stand for the task and the model.
-        shortcuts: Optional speed-ups, such as bf16. Each is added unless a piece bars it.
+        specs: The components, among them those that stand for the task and the model.
+        shortcuts: Optional speed-ups, such as bf16. Each is added unless a component bars it.
 
     Raises:
-        UsageError: Two pieces clash, or one needs a trait that no other has.
+        UsageError: Two components clash, or one needs a trait that no other has.
     """
     chosen = list(specs)
     refuse_clashes(chosen)
@@ -48,29 +48,29 @@ def fits(spec: Spec, others: Sequence[Spec]) -> bool:
 
 
 def traits(specs: Iterable[Spec]) -> set[str]:
-    """Return every trait that any of the pieces has."""
+    """Return every trait that any of the components has."""
     return {trait for spec in specs for trait in spec.has}
 
 
 def needs(specs: Iterable[Spec]) -> set[str]:
-    """Return every trait that any of the pieces needs."""
+    """Return every trait that any of the components needs."""
     return {trait for spec in specs for trait in spec.needs}
 
 
 def in_order(specs: Iterable[Spec]) -> list[Spec]:
-    """Sort pieces into the order in which they are attached: by slot, then by priority, then by name."""
+    """Sort components into the order in which they are attached: by slot, then by priority, then by name."""
     slots = get_args(Slot)
     return sorted(specs, key=lambda spec: (slots.index(spec.slot), spec.last - spec.first, spec.name))
 
 
 def refuse_clashes(specs: Sequence[Spec]) -> None:
-    """Refuse two pieces in a slot that holds one, or a piece that has a trait which another bars."""
+    """Refuse two components in a slot that holds one, or a component that has a trait which another bars."""
     if clash := next(_clashes(specs), None):
         raise UsageError("bad_combination", f"{clash} Drop one of the two.")
 
 
 def _clashes(specs: Sequence[Spec]) -> Iterator[str]:
-    """Yield an explanation of each clash between two of the pieces."""
+    """Yield an explanation of each clash between two of the components."""
     for spec, other in permutations(specs, 2):
         clashes = [
             f"{spec.name} cannot be combined with {other.name}: {reason}."
@@ -84,7 +84,7 @@ def _clashes(specs: Sequence[Spec]) -> Iterator[str]:
 
 
 def _explain_unmet_need(spec: Spec, trait: str, specs: Sequence[Spec]) -> str:
-    """Return the refusal for a piece that needs a missing trait, naming the model, task or piece at fault."""
+    """Return the refusal for a component that needs a missing trait, naming whatever lacks it."""
     origin = "" if trait == spec.switched_on_by else _origin(spec, specs)
     for other in specs:
         provided, shortfall = _PROVIDERS.get(other.slot, ("", ""))
@@ -98,7 +98,7 @@ def _explain_unmet_need(spec: Spec, trait: str, specs: Sequence[Spec]) -> str:
 
 
 def _origin(spec: Spec, specs: Sequence[Spec]) -> str:
-    """Return a sentence that says what brought a piece into the run, since the user may not have named it."""
+    """Return a sentence on what brought a component into the run, since the user may not have named it."""
     if includers := [other.name for other in specs if spec.name in other.includes]:
         return f" {spec.name} comes with {' and '.join(includers)}."
     return f" {spec.name} comes with {TRAITS[spec.switched_on_by]}." if spec.switched_on_by else ""

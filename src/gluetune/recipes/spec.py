@@ -1,7 +1,7 @@
-"""`Spec`, the torch-free declaration of a method or of one piece of it.
+"""`Spec`, the torch-free declaration of a method or of one component of it.
 
-A run is made of pieces, such as `lora`, `head` and `adamw`, and each fills a slot. A piece declares the
-traits that it has, needs and bars, from which `recipes.resolve` decides what can be combined.
+A run is made of components, such as `lora`, `head` and `adamw`, and each fills a slot. A component declares
+the traits that it has, needs and bars, from which `recipes.resolve` decides what can be combined.
 """
 
 import pkgutil
@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict
 
-#: The role of a piece in a run, in the order in which pieces are attached. A `readout` turns outputs into
+#: The role of a component in a run, in the order of attachment. A `readout` turns outputs into
 #: answers, a `part` chooses what trains, a `term` adds to the loss, a `feed` samples batches, a `step` is the
 #: optimiser, a `course` is the training strategy, and a `shortcut` is a speed-up that a method may rule out.
 Slot = Literal[
@@ -28,10 +28,10 @@ Slot = Literal[
     "course",
     "shortcut",
 ]
-#: The slots whose pieces are attached only for training, and are not saved with the run.
+#: The slots whose components are attached only for training, and are not saved with the run.
 TRAINING_ONLY: tuple[Slot, ...] = ("schedule", "term")
 
-#: What a piece may have, need or bar, with the words that a refusal uses for it.
+#: What a component may have, need or bar, with the words that a refusal uses for it.
 TRAITS = {
     "gradients": "backpropagation",
     "updates": "a step that updates weights",
@@ -120,7 +120,7 @@ class Rate:
 
 @dataclass(frozen=True, kw_only=True)
 class Spec:
-    """Declares a method, or one piece of it: how to build it, its options, and what it combines with.
+    """Declares a method, or one component of it: how to build it, its options, and what it combines with.
 
     Only `name` and `slot` are required. Traits are the keys of `TRAITS`. Wherever a function is expected, the
     string `module:name` may stand for it, so that the declaration does not import torch.
@@ -129,29 +129,29 @@ class Spec:
     name: str
     slot: Slot
     summary: str = ""
-    #: The class or function that builds the piece.
+    #: The class or function that builds the component.
     build: str | Callable[..., Any] | None = None
     options: type[Options] = Options
     has: Collection[str] = ()
-    #: Traits that the task, the model or another piece must have.
+    #: Traits that the task, the model or another component must have.
     needs: Collection[str] = ()
-    #: Traits that no other piece may have, each with the reason that the refusal gives.
+    #: Traits that no other component may have, each with the reason that the refusal gives.
     bars: Mapping[str, str] = field(default_factory=dict)
-    #: The names of pieces that always come with this one.
+    #: The names of components that always come with this one.
     includes: Sequence[str] = ()
-    #: The names of pieces that come with this one, unless they would clash or lack what they need.
+    #: The names of components that come with this one, unless they would clash or lack what they need.
     prefers: Sequence[str] = ()
-    #: A trait of the run, such as `budget`, that adds this piece although `--method` does not name it.
+    #: A trait of the run, such as `budget`, that adds this component although `--method` does not name it.
     switched_on_by: str | None = None
-    #: New defaults for other pieces' options, as `{piece: {option: value}}`.
+    #: New defaults for other components' options, as `{component: {option: value}}`.
     settings: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    #: Other defaults for this piece's options in a run that has a trait, as `{trait: {option: value}}`.
+    #: Other defaults for this component's options in a run that has a trait, as `{trait: {option: value}}`.
     defaults_with: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     #: The values that these options have in a stored run that was trained before the option existed.
     stored_defaults: Mapping[str, Any] = field(default_factory=dict)
-    #: Within a slot, pieces with a higher number are attached earlier, so that others build on their changes.
+    #: Within a slot, a higher number is attached earlier, so that other components build on its changes.
     first: int = 0
-    #: Whether to attach it after the other pieces of its slot, because it depends on what they train.
+    #: Whether to attach it after the other components of its slot, because it depends on what they train.
     last: bool = False
     #: `check(options, config)` refuses what a model's configuration rules out, before its weights load.
     check: Callable[[Any, Any], None] | None = None
@@ -179,7 +179,7 @@ class Spec:
     paper: str | None = None
 
     def make(self, *arguments: Any) -> Any:
-        """Build the piece by calling `build` with `arguments`, of which the first is its options."""
+        """Build the component by calling `build` with `arguments`, of which the first is its options."""
         if self.build is None:
             raise TypeError(f"{self.name} declares nothing to build")
         return imported(self.build)(*arguments)

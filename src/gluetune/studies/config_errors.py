@@ -38,7 +38,7 @@ class ConfigErrors:
             return
         count = "a mistake" if len(lines) == 1 else f"{len(lines)} mistakes"
         if self._has_unknown_key:
-            lines.append(f"The keys are: {', '.join(KEYS)}, search and PIECE.KEY.")
+            lines.append(f"The keys are: {', '.join(KEYS)}, search and METHOD.KEY.")
         raise UsageError("bad_study", "\n".join([f"{self.file} has {count}:", *lines]))
 
 

@@ -90,7 +90,7 @@ def _parse_value(key: str, value: Any, folder: Path) -> Any:
     method, _, option = key.rpartition(".")
     if method:
         if (spec := registry.every_spec().get(method)) is None:
-            raise unknown("piece", method, registry.every_spec())
+            raise unknown("method", method, registry.every_spec(), code="unknown_piece")
         if option not in spec.options.model_fields:
             raise unknown("option", option, spec.options.model_fields)
         _check_field(spec.options, option, value)

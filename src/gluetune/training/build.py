@@ -23,7 +23,7 @@ from gluetune.tasks.task import Example, Task
 
 
 def pieces(recipe: Recipe, *slots: Slot) -> Iterator[tuple[Spec, Options]]:
-    """Yield the declaration and the validated options of each of the recipe's pieces in `slots`."""
+    """Yield the declaration and the validated options of each of the recipe's components in `slots`."""
     for name in recipe.names(*slots):
         spec = registry.find(name)
         yield spec, validated(spec.options, recipe.options_of(name), piece=name)

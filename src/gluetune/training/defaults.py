@@ -44,7 +44,7 @@ def make_recipe(
     extra_tasks: Sequence[Task] = (),
     clients: int = 0,
 ) -> Recipe:
-    """Choose the pieces, batch size, step count and learning rate that `args` leaves open.
+    """Choose the components, batch size, step count and learning rate that `args` leaves open.
 
     Args:
         args: The validated arguments.

@@ -62,7 +62,7 @@ class Protocols:
         self._add_fingerprints(arms)
 
     def notes(self, arm: str) -> list[str]:
-        """Return the phrases about an arm that are unusual, or that differ from another arm's usual one."""
+        """Return notes on each way in which an arm's protocol is unusual or differs from the other arms'."""
         notes = []
         for arms in self._aspects.values():
             aspect = arms.get(arm)

@@ -47,7 +47,7 @@ _ARCHIVES = (".zip", ".gz", ".tgz", ".tar", ".bz2", ".xz", ".zst", ".7z")
 
 
 def read_table(source: Any, options: TableOptions | None = None, *, expect: Iterable[str] = ()) -> Table:
-    """Read all of a table, and log any warnings about its file. `expect` is as in `read_chunks`."""
+    """Read all of a table, and log any warnings. The columns in `expect` help to find its header."""
     table = join(read_chunks(source, options, expect=expect))
     for notice in table.notices:
         log.warning("%s", notice.message)

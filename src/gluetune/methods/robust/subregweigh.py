@@ -92,7 +92,7 @@ def _representatives(drawn: Counter[Tokenisation], count: int) -> list[Tokenisat
 
 @torch.no_grad()
 def agreement(scout: Model, row: Example, candidates: Sequence[Tokenisation]) -> float:
-    """Return the fraction of the `candidates` on which the scout predicts the row's label."""
+    """Return the fraction of a row's tokenisations that `scout`, a model trained first, labels correctly."""
     head = cast(Head, scout.readout)
     lines = [Encoded(row, [head.sequence_of(candidate)], picks=[Pick(0, 0, 0)]) for candidate in candidates]
     batches = map(scout.batch, chunks(lines, None, tokens_per_pass(scout.device, training=False)))

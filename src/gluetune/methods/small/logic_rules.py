@@ -24,7 +24,7 @@ from gluetune.methods.small.options import LogicOptions
 
 
 class LogicRules(Part):
-    """Trains the model towards a copy of itself that has been corrected by the "A but B" rule."""
+    """Trains the model to imitate its predictions, corrected so that in "A but B" clause B decides."""
 
     options: LogicOptions
 

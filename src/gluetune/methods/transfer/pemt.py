@@ -64,7 +64,7 @@ class DescriptionPrompt(SoftPrompt):
         return self.prompt
 
     def lr_multipliers(self, model: Model) -> Mapping[nn.Parameter, float]:
-        """Leave the head's learning rate alone, since the run has an adapter's rate and not a prompt's."""
+        """Return no multipliers. Prompt tuning slows the head to offset its high rate, which PEMT lacks."""
         return {}
 
 

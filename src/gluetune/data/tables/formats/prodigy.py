@@ -41,7 +41,10 @@ def read(table: Table) -> Table:
 
 
 def _labels(table: Table, _: str) -> list[Any]:
-    """Give the first row about each text the label that its annotations amount to, and leave out the rest."""
+    """Return a label for each row of a Prodigy export, which may have several rows about one text.
+
+    A text's first row gets the consensus of all its annotations, and its other rows are marked as left out.
+    """
     annotations = map_rows(table, _TOOL, _annotation)
     asked = {vote.asked for vote in annotations if vote.answer != "ignore" and vote.asked}
     yes_or_no = len(asked) <= 1 and all(vote.chosen is None for vote in annotations)
