@@ -138,19 +138,23 @@ class Prefill(Packing):
 
 
 class CachedPrefix:
-    """Computes causal attention for sequences that continue one prefix, all from one copy of its KV cache."""
+    """Computes causal attention for sequences that continue one prefix, all from one copy of its KV cache.
+
+    It also keeps the branches of a sequence apart (tree attention), for which the prefix may be empty.
+    """
 
     def __init__(self, tokens: Tokens, device: torch.device, cache: KVCache) -> None:
         self._cache = cache
         _, firsts = np.unique(tokens.starts // _GROUP_TOKENS, return_index=True)
         self._groups = [slice(*ends) for ends in pairwise([*tokens.starts[firsts], len(tokens.ids)])]
         self._prefix = torch.arange(len(tokens.prefix), device=device)
-        self._positions = on(device, tokens.positions + len(tokens.prefix))
+        self._positions = on(device, tokens.position_ids + len(tokens.prefix))
+        self._branches = None if tokens.branches is None else on(device, tokens.branches)
         self._sequence_index = on(device, tokens.sequence_index)
 
     def attend(self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """Return the attention output, `[1, T, heads, width]`, for inputs of `[1, heads, T, width]`."""
-        cached_keys, cached_values = self._cache[layer.module]
+        cached_keys, cached_values = self._cache.get(layer.module) or (key[:, :, :0], value[:, :, :0])
         outputs = []
         for group in self._groups:
             keys = torch.cat([cached_keys, key[:, :, group]], 2)
@@ -166,6 +170,9 @@ class CachedPrefix:
         distance = positions[:, None] - torch.cat([self._prefix, positions])
         allowed = (distance >= 0) & (distance < window) if window else distance >= 0
         allowed[:, len(self._prefix) :] &= sequence_index[:, None] == sequence_index
+        if self._branches is not None:
+            branches = self._branches[group]
+            allowed[:, len(self._prefix) :] &= (branches[:, None] == branches) | (branches == 0)
         return allowed
 
 

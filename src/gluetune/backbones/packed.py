@@ -31,8 +31,9 @@ class PackedTransformer(Transformer):
 
     def forward(self, run: Pass) -> Tensor:
         tokens, device = run.batch.source, self.device
-        if tokens.prefix:
-            return self._run(run, tokens, CachedPrefix(tokens, device, self._kv_cache(run)))
+        if tokens.prefix or tokens.branches is not None:
+            cache = self._kv_cache(run) if tokens.prefix else {}
+            return self._run(run, tokens, CachedPrefix(tokens, device, cache))
         return self._run(run, tokens, Packing(tokens, device))
 
     def _kv_cache(self, run: Pass) -> KVCache:

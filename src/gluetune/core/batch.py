@@ -28,6 +28,8 @@ class TokenSequence(NamedTuple):
         read: The positions whose outputs are returned. If empty, the backbone returns one pooled output.
         prefix: Leading tokens that other sequences share, which a packed decoder reads once into a KV cache.
         positions: The position ids, if they are not 0, 1, 2 and so on. Only a packed model accepts them.
+        branches: For tree attention in a packed decoder, each token's branch. A token sees branch 0, which
+            is the prompt, and its own, so that several answers continue one copy of the prompt.
     """
 
     ids: Sequence[int]
@@ -35,14 +37,17 @@ class TokenSequence(NamedTuple):
     read: Sequence[int] = ()
     prefix: tuple[int, ...] = ()
     positions: Sequence[int] = ()
+    branches: Sequence[int] = ()
 
     def without_prefix(self) -> "TokenSequence":
         """Return the same sequence with its shared prefix copied into `ids`."""
         if not self.prefix:
             return self
-        types = [*[0] * len(self.prefix), *self.types] if self.types else ()
-        read = [len(self.prefix) + position for position in self.read]
-        return TokenSequence([*self.prefix, *self.ids], types, read)
+        shift = len(self.prefix)
+        types, branches = ([*[0] * shift, *each] if each else () for each in (self.types, self.branches))
+        read = [shift + position for position in self.read]
+        positions = [*range(shift), *(shift + at for at in self.positions)] if self.positions else ()
+        return TokenSequence([*self.prefix, *self.ids], types, read, (), positions, branches)
 
 
 class Pick(NamedTuple):
@@ -98,6 +103,7 @@ class Tokens:
         position_ids: `[T]`, the positions that the model is given.
         num_virtual_tokens: How many leading tokens of each sequence are placeholders for a soft prompt.
         prefix: The shared tokens that every sequence continues. They are not among the T tokens.
+        branches: `[T]`, each token's branch for tree attention, or None if no sequence has any.
     """
 
     ids: Indices
@@ -108,6 +114,7 @@ class Tokens:
     position_ids: Indices
     num_virtual_tokens: int = 0
     prefix: tuple[int, ...] = ()
+    branches: Indices | None = None
 
     @classmethod
     def join(cls, by_example: Sequence[Sequence[TokenSequence]], num_virtual_tokens: int = 0) -> "Tokens":
@@ -133,7 +140,12 @@ class Tokens:
         example = [index for index, members in enumerate(by_example) for _ in members]
         array = partial(np.array, dtype=np.int64)
         columns = array(ids), array(types), array(lengths), array(example), array(read), array(position_ids)
-        return cls(*columns, num_virtual_tokens, sequences[0].prefix if sequences else ())
+        branches = None
+        if any(sequence.branches for sequence in sequences):
+            branches = np.concatenate(
+                [array([*placeholders, *(each.branches or [0] * len(each.ids))]) for each in sequences]
+            )
+        return cls(*columns, num_virtual_tokens, sequences[0].prefix if sequences else (), branches)
 
     @cached_property
     def starts(self) -> Indices:
