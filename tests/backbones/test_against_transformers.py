@@ -16,7 +16,7 @@ from gluetune.recipes.arguments import Runtime
 from gluetune.tasks.catalog import find
 from gluetune.tasks.task import Example
 from gluetune.training.saved import load_classifier
-from tests.support.tiny import AUTO_CLASSES, FAMILIES, UNLISTED, batch_of, build, scores_of
+from tests.support.tiny import AUTO_CLASSES, FAMILIES, NEWER, WITHOUT_SITES, batch_of, build, scores_of
 
 TEXTS = ["good", "the film was very dull " * 6 + "book", "a meal", "superb trip, a poor book"]
 PAIRS = [
@@ -33,7 +33,7 @@ def hf_model(folder, kind):
     )
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, *NEWER])
 def test_classifier_logits_and_gradients_equal_those_of_separate_rows(tiny, family):
     task = find("rte").task
     folder = tiny(family, labels=task.classes)
@@ -68,9 +68,9 @@ def plain_score(model, tokenizer, kind, text, word):
     return model(ids).logits[0, -len(answer) - 1 : -1].log_softmax(-1)[range(len(answer)), answer].mean()
 
 
-@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "bart"])
+@pytest.mark.parametrize("family", [family for family in FAMILIES | NEWER if family != "bart"])
 def test_prompted_scores_equal_plain_likelihoods(tiny, family):
-    kind, task = FAMILIES[family][0], find("sst2").task
+    kind, task = (FAMILIES | NEWER)[family][0], find("sst2").task
     words = {
         "masked": (" bad", " great"),
         "causal": (" not so good", " great"),
@@ -95,7 +95,7 @@ def test_mean_pooling_averages_real_tokens(tiny, family):
     torch.testing.assert_close(scores_of(model, SENTENCES), model.readout.layer(means), atol=1e-5, rtol=1e-4)
 
 
-@pytest.mark.parametrize("family", [family for family in FAMILIES if family not in UNLISTED])
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family not in WITHOUT_SITES])
 def test_edits_see_each_real_token_once(tiny, family):
     model, _ = build(tiny(family), find("sst2").task)
     batch = batch_of(model, SENTENCES)

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from gluetune.core.forward import Site
-from tests.support.tiny import FAMILIES, UNLISTED, batch_of, build, separable
+from tests.support.tiny import FAMILIES, WITHOUT_SITES, batch_of, build, separable
 
 TASK, EXAMPLES = separable()
-LISTED = [(family, {}) for family in FAMILIES if family not in UNLISTED]
+LISTED = [(family, {}) for family in FAMILIES if family not in WITHOUT_SITES]
 GATED_T5 = ("t5", {"feed_forward_proj": "gated-gelu"})
 
 
@@ -18,7 +18,7 @@ def scores_and_gradients(model, **options):
     return scores, {name: weight.grad for name, weight in model.trained().items() if weight.grad is not None}
 
 
-@pytest.mark.parametrize(("family", "settings"), [*LISTED, GATED_T5])
+@pytest.mark.parametrize(("family", "settings"), [*LISTED, GATED_T5, ("gemma2", {}), ("phi3", {})])
 def test_the_site_and_its_copy_compute_what_the_hf_block_does(tiny, family, settings):
     model, _ = build(tiny(family, **settings), TASK)
     sites = model.backbone.sites("ffn")

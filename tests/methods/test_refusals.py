@@ -32,12 +32,12 @@ def test_the_suggested_spelling_keeps_the_other_methods_and_trains(cli, tiny, re
     ("arguments", "message"),
     [
         (
-            {"method": "lora", "family": "opt"},
-            "lora cannot find the linear layers of opt models. Use --method full.",
+            {"method": "lora", "family": "albert"},
+            "lora cannot find the linear layers of albert models. Use --method full.",
         ),
         (
-            {"method": "quick", "family": "opt"},
-            "lora cannot find the linear layers of opt models. lora comes with quick. Use --method full.",
+            {"method": "quick", "family": "albert"},
+            "lora cannot find the linear layers of albert models. lora comes with quick. Use --method full.",
         ),
         (
             {"method": "realformer", "family": "mpnet"},

@@ -52,7 +52,7 @@ FAMILIES = {
     "mpnet": ("masked", _ENCODER),
     "t5": ("seq2seq", _T5 | {"dropout_rate": 0.01, "decoder_start_token_id": 1}),
     "bart": ("seq2seq", _BART | {"d_model": 32, "max_position_embeddings": 258, "init_std": 0.1}),
-    # These two are not in the table of families.
+    # ALBERT has no sites, and OPT's are discovered.
     "albert": ("masked", _ENCODER | {"embedding_size": 16}),
     "opt": ("causal", _SIZE | {"ffn_dim": 64, "word_embed_proj_dim": 32, "init_std": 0.1}),
 }
@@ -67,6 +67,28 @@ RARER = {
     "nystromformer": ("masked", _ENCODER | {"conv_kernel_size": 5}),
     "xlnet": ("causal", {"d_model": 32, "n_layer": 2, "n_head": 4, "d_inner": 64, "initializer_range": 0.1}),
 }
+_WINDOW = {"head_dim": 8, "sliding_window": 4}
+#: Today's families. The first four are packed, and the layers of the others are discovered.
+NEWER = {
+    "camembert": ("masked", _ENCODER | {"type_vocab_size": 1}),
+    "mistral": ("causal", _DECODER | _WINDOW),
+    "gemma": ("causal", _DECODER | {"head_dim": 8}),
+    "gemma3_text": ("causal", _DECODER | _WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}),
+    "gemma2": ("causal", _DECODER | _WINDOW),
+    "phi3": ("causal", _DECODER),
+    "gpt_neox": ("causal", _ENCODER),
+    "mixtral": ("causal", _DECODER | {"num_local_experts": 2}),
+    "megatron-bert": ("masked", _ENCODER),
+}
+#: Families for the tests of one trap each.
+_OTHERS = {
+    "bloom": ("causal", _ENCODER),
+    "falcon": ("causal", _ENCODER),
+    "gpt_bigcode": ("causal", _ENCODER),
+    "granite": ("causal", _DECODER),
+    "mpt": ("causal", _ENCODER),
+}
+_ALL = FAMILIES | RARER | NEWER | _OTHERS
 _UNITS = {"units": 16}
 #: The small models, each at a size that suits a test.
 SMALL = {
@@ -89,7 +111,7 @@ SMALL = {
     "tree-lstm": _UNITS,
     "mv-rnn": {"units": 8},
 }
-UNLISTED = ("albert", "opt")
+WITHOUT_SITES = ("albert",)
 AUTO_CLASSES = {
     "masked": transformers.AutoModelForMaskedLM,
     "causal": transformers.AutoModelForCausalLM,
@@ -124,7 +146,7 @@ def _tokenizer(family):
         single, pair = "$A </s>", "$A </s> $B </s>"
     if family == "xlnet":
         single, pair = "$A </s> <s>", "$A </s> $B:1 </s>:1 <s>"
-    if family == "xlnet" or (FAMILIES | RARER)[family][0] != "causal":
+    if family == "xlnet" or _ALL[family][0] != "causal":
         tokenizer.post_processor = processors.TemplateProcessing(single, pair, [("<s>", 0), ("</s>", 2)])
     inputs = ["input_ids", "attention_mask", *["token_type_ids"] * (family == "bert")]
     return transformers.PreTrainedTokenizerFast(
@@ -134,7 +156,7 @@ def _tokenizer(family):
 
 def save_model(folder, family, *, labels=None, dtype=torch.float32, **settings):
     """A pretrained-looking language model or, given `labels`, a classifier."""
-    kind, usual = (FAMILIES | RARER)[family]
+    kind, usual = _ALL[family]
     tokenizer = _tokenizer(family)
     if labels:
         names = {

@@ -54,7 +54,9 @@ class Family:
         trunk: The submodule of the base model that returns token states, where a pooler follows it.
         text_to_text: Whether it was pretrained to answer in words, which is then its default readout.
         normalises_embeddings: Whether a LayerNorm follows the embeddings, so that their scale is about 1.
-        ffn_layout: Where its feed-forward activation and dropout are.
+        ffn_layout: Where its feed-forward activation and dropout are, or None if it has no `ffn` sites.
+        fused_layout: The `shares` and `groups` of a `Projection` whose query, key and value are fused.
+        listed: Whether it is in the table below. Any other is worked out by `discovery`.
         overrides: Configuration values that replace the checkpoint's.
         rigid_length: For a model that cannot mask padding, a function of its configuration that returns the
             one length to pad to, or 0 to never pad.
@@ -66,7 +68,9 @@ class Family:
     trunk: str = ""
     text_to_text: bool = False
     normalises_embeddings: bool = True
-    ffn_layout: FfnLayout = _BERT_FFN
+    ffn_layout: FfnLayout | None = _BERT_FFN
+    fused_layout: tuple[tuple[int, ...], int] = ((), 1)
+    listed: bool = True
     overrides: Mapping[str, Any] = field(default_factory=dict)
     rigid_length: Callable[[Any], int] | None = None
 
@@ -88,12 +92,15 @@ class Family:
         for (path, module), (stack, kinds, pattern) in product(model.named_modules(), patterns):
             if match := pattern.search(path):
                 layer, parent = int(match[1]), model.get_submodule(path.rpartition(".")[0])
+                layout = self.fused_layout if len(kinds) > 1 else ((), 1)
                 for chunk, kind in enumerate(kinds):
-                    sites[Site(kind, layer, stack)] = Projection(module, chunk, len(kinds))
+                    sites[Site(kind, layer, stack)] = Projection(module, chunk, len(kinds), *layout)
                 if "ffn_in" in kinds:
                     ffn_parents[Site("ffn", layer, stack)] = parent
                 if "query" in kinds and self.packed:
                     sites[Site("scores", layer, stack)] = Projection(parent)
+        if self.ffn_layout is None:
+            return sites
         for ffn_site, parent in ffn_parents.items():
             inner = (ffn_site._replace(kind=kind) for kind in LAYERS)
             layers = {site.kind: sites[site].module for site in inner if site in sites}
@@ -167,6 +174,7 @@ _FAMILIES = {
     "albert": Family(packed=True, trunk="encoder"),
     "roberta": _ROBERTA,
     "xlm-roberta": _ROBERTA,
+    "camembert": _ROBERTA,
     "distilbert": Family(
         _stack(
             "transformer.layer",
@@ -189,6 +197,9 @@ _FAMILIES = {
         ffn_layout=FfnLayout(),
     ),
     "llama": _LLAMA,
+    "mistral": _LLAMA,
+    "gemma": _LLAMA,
+    "gemma3_text": _LLAMA,
     "qwen2": _LLAMA,
     "qwen3": _LLAMA,
     "deberta-v2": Family(_bert_shaped("self.query_proj", "self.key_proj", "self.value_proj", "output.dense")),
@@ -199,6 +210,9 @@ _FAMILIES = {
     "fnet": Family(rigid_length=attrgetter("max_position_embeddings"), trunk="encoder"),
     "nystromformer": Family(rigid_length=_nystrom_length),
     "squeezebert": Family(trunk="encoder"),
+    # These two reorder or pad the tokens inside the model, where an edit could not tell which is which.
+    "longformer": Family(),
+    "xlnet": Family(),
     "t5": _T5,
     "mt5": _T5,
     "bart": Family(
@@ -213,5 +227,5 @@ _FAMILIES = {
 
 
 def family_of(model_type: str) -> Family:
-    """Return the family of a `config.model_type`. An unknown one has no sites, and can still train fully."""
-    return _FAMILIES.get(model_type, Family())
+    """Return the family of a `config.model_type`. One that is not listed has no sites."""
+    return _FAMILIES.get(model_type, Family(listed=False))

@@ -88,9 +88,11 @@ class Editor:
             if site.kind not in ("ffn", "scores"):
                 sites_of[projection.module].append(site)
         for module, module_sites in sites_of.items():
-            layer = partial(self._run_layer, module_sites, partial(linear, module))
-            if (site := module_sites[0]).kind in LAYERS:
-                layer = partial(self._run_in_ffn, site, sites[site._replace(kind="ffn")].module, layer)
+            site = module_sites[0]
+            layer = partial(self._run_layer, module_sites, sites[site], partial(linear, module))
+            if site.kind in LAYERS:
+                network = sites.get(site._replace(kind="ffn"))
+                layer = partial(self._run_in_ffn, site, network.module if network else None, layer)
             module.forward = layer
         self._patched = list(sites_of)
         self._input_hook = None
@@ -161,7 +163,7 @@ class Editor:
     def _edits_at(self, site: Site, run: Pass) -> list[Edit]:
         return self.edits[site] + ([run.edits[site]] if site in run.edits else [])
 
-    def _run_layer(self, sites: Sequence[Site], layer: Layer, x: Tensor) -> Tensor:
+    def _run_layer(self, sites: Sequence[Site], projection: Projection, layer: Layer, x: Tensor) -> Tensor:
         """Run a layer through its edits, on the rows that need it. A fused layer has several `sites`."""
         if (call := self._call) is None:
             return layer(x)
@@ -177,18 +179,20 @@ class Editor:
             example_index = view.sequences.example_index[view.places]
         rows = view.gather(x)
         with tracking_examples(example_index):
-            chunks = zip(_unfused(layer, rows, len(sites)), edits, sites, strict=True)
+            chunks = zip(_unfused(layer, rows, projection), edits, sites, strict=True)
             outputs = [_edited(f, hooks, call.where(site, view, x))(rows) for f, hooks, site in chunks]
-        return view.scatter(outputs[0] if len(outputs) == 1 else torch.cat(outputs, -1))
+        return view.scatter(projection.join(outputs))
 
-    def _run_in_ffn(self, site: Site, network: FeedForward, layer: Layer, x: Tensor) -> Tensor:
+    def _run_in_ffn(self, site: Site, network: FeedForward | None, layer: Layer, x: Tensor) -> Tensor:
         """Let one edit replace the whole feed-forward network.
 
         The input projections save their input and return a zero-width tensor, which makes the activation a
         no-op. The output projection then runs the edit on the saved input.
         """
         call, ffn_site = self._call, site._replace(kind="ffn")
-        if call is None or not (edits := self._edits_at(ffn_site, call.run)):
+        if call and x.ndim == 2:  # OPT flattens the batch before this network.
+            return self._run_in_ffn(site, network, layer, x.unflatten(0, call.view(site).shape)).flatten(0, 1)
+        if call is None or network is None or not (edits := self._edits_at(ffn_site, call.run)):
             return layer(x)
         if site.kind != "ffn_out":
             self._ffn_input = x
@@ -214,13 +218,13 @@ def _edited(layer: Layer, edits: Sequence[Edit], where: Where) -> Layer:
     return lambda x: edits[-1](_edited(layer, edits[:-1], where), x, where)
 
 
-def _unfused(layer: Layer, rows: Tensor, count: int) -> list[Layer]:
-    """Split a fused layer into `count` layers, which share one matmul unless an edit changes the input."""
-    if count == 1:
+def _unfused(layer: Layer, rows: Tensor, projection: Projection) -> list[Layer]:
+    """Split a fused layer into its chunks, which share one matmul unless an edit changes the input."""
+    if projection.num_chunks == 1:
         return [layer]
-    fused = layer(rows).chunk(count, -1)
+    fused = projection.split(layer(rows))
 
     def chunk(index: int, x: Tensor) -> Tensor:
-        return (fused if x is rows else layer(x).chunk(count, -1))[index]
+        return (fused if x is rows else projection.split(layer(x)))[index]
 
-    return [partial(chunk, index) for index in range(count)]
+    return [partial(chunk, index) for index in range(projection.num_chunks)]

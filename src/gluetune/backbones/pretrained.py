@@ -1,5 +1,6 @@
 """Find a pretrained checkpoint, read its configuration, and load it safely."""
 
+import copy
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -13,6 +14,7 @@ import transformers
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from gluetune.backbones import model_files
+from gluetune.backbones.discovery import inspect_family
 from gluetune.backbones.families import Family, family_of
 from gluetune.backbones.packed import PackedTransformer
 from gluetune.backbones.padded import PaddedTransformer
@@ -32,6 +34,8 @@ _CLASSES = {
     "seq2seq": "AutoModelForSeq2SeqLM",
 }
 _MAX_REASON_LENGTH = 300
+# The bound lies between the "large" encoders, with up to 560M weights, and the decoders that are called 1B.
+_WIDEST_SMALL, _FEWEST_LARGE = 768, 800_000_000
 
 
 @dataclass(frozen=True)
@@ -158,9 +162,24 @@ class Pretrained:
             )
         return tokenizer
 
-    @property
+    @cached_property
     def family(self) -> Family:
-        return family_of(self.config.model_type)
+        family = family_of(self.config.model_type)
+        return family if family.listed else inspect_family(self.skeleton)
+
+    @cached_property
+    def skeleton(self) -> PreTrainedModel:
+        """The model's modules without their weights, which take neither memory nor a download."""
+        config = copy.deepcopy(self.config)
+        own = getattr(config, "auto_map", {})  # Remote code may have no class for the bare model.
+        name = next((name for name in ("AutoModel", *_CLASSES.values()) if name in own), "AutoModel")
+        with self._loading(), torch.device("meta"), torch.random.fork_rng([]):
+            return getattr(transformers, name).from_config(config, trust_remote_code=self.trust_remote_code)
+
+    @cached_property
+    def is_large(self) -> bool:
+        """Whether the model has so many weights that memory decides how it should be trained."""
+        return self.width > _WIDEST_SMALL and self.skeleton.num_parameters() >= _FEWEST_LARGE
 
     @property
     def width(self) -> int:
@@ -191,7 +210,7 @@ class Pretrained:
             return None
         if self.family.positions_follow_padding:
             return positions - self.config.pad_token_id - 1
-        if self.family.stacks or self.family.packed:
+        if self.family.listed and (self.family.stacks or self.family.packed):
             return positions
         return min(positions, self.tokenizer.model_max_length)
 

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from gluetune.backbones.discovery import find_family
 from gluetune.backbones.dropout import use_cheap_dropout
-from gluetune.backbones.families import family_of
 from gluetune.backbones.hooks import Editor, ModelCall
 from gluetune.core.batch import Indices, Tokens, on
 from gluetune.core.forward import EMBEDDINGS, Edit, Site, Where, set_example_index, tracking_examples, upcast
@@ -47,7 +47,7 @@ class Transformer(Backbone):
         self.hf_model = hf_model.requires_grad_(False)
         self.tokenizer = tokenizer
         self.top = top
-        self.family = family_of(hf_model.config.model_type)
+        self.family = find_family(hf_model)
         # A decoder's head is bypassed, since it finds a sequence's end by a token id that text can contain.
         self.reads_last = top == "classifier" and hasattr(hf_model, "score")
         self._last_layer = [_detach_last_layer(hf_model)] if top == "classifier" else []
@@ -70,7 +70,7 @@ class Transformer(Backbone):
 
     @property
     def depth(self) -> int:
-        return self.hf_model.config.num_hidden_layers
+        return self.hf_model.config.get_text_config().num_hidden_layers
 
     def keep_blocks(self, kept: Sequence[int]) -> None:
         """Delete every block whose index is not in `kept`. This must be called before any edit."""

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
@@ -64,9 +65,11 @@ def _fused_factors(updates: Sequence[LowRankUpdate]) -> tuple[Tensor, Tensor]:
     """
     columns = []
     for update in updates:
-        blocks = [torch.zeros_like(update.b)] * update.projection.num_chunks
-        blocks[update.projection.chunk] = update.b
-        columns.append(torch.cat(blocks))
+        projection, rank = update.projection, len(update.a)
+        outputs = [replace(projection, chunk=chunk).shape[0] for chunk in range(projection.num_chunks)]
+        blocks = [update.b.new_zeros(size, rank) for size in outputs]
+        blocks[projection.chunk] = update.b
+        columns.append(projection.join(blocks, 0))
     return torch.cat([update.a for update in updates]), torch.cat(columns, dim=1)
 
 

@@ -114,7 +114,7 @@ def rebuild_recipe(
         raise Refusal("budget" if error.code == "bad_delta" else "recipe", error) from error
     if (recipe.pieces, recipe.steps, recipe.local_steps) != (sent.pieces, sent.steps, sent.local_steps):
         raise Refusal("recipe", f"The recipe differs from the one that this site builds for {sent.method}.")
-    if recipe.privacy and not pretrained.family.stacks:
+    if recipe.privacy and not (pretrained.family.listed and pretrained.family.stacks):
         # Nothing says that an unknown family keeps a batch's rows apart.
         recipe = recipe.replace(micro_batch_size=1)
     return recipe.replace(steps_per_epoch=sent.steps_per_epoch)

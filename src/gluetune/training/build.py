@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import get_args
 
 import torch
 from safetensors import SafetensorError
@@ -13,8 +14,10 @@ from gluetune.core.forward import Clock
 from gluetune.core.interfaces import Backbone, BatchSampler, Lesson, Step
 from gluetune.core.model import Model
 from gluetune.core.seeds import derive, seeded
+from gluetune.errors import UsageError
 from gluetune.methods import registry
 from gluetune.methods.basic import LAST_BLOCK
+from gluetune.methods.peft.site_names import LinearSite
 from gluetune.recipes.arguments import validated
 from gluetune.recipes.recipe import Recipe
 from gluetune.recipes.spec import TRAINING_ONLY, Options, Slot, Spec
@@ -97,6 +100,12 @@ def prediction_weights(model: Model, recipe: Recipe) -> dict[str, Tensor]:
 
 def _attach(model: Model, recipe: Recipe, slot: Slot) -> None:
     for spec, options in pieces(recipe, slot):
+        # An unlisted family's layers are confirmed only once it has loaded.
+        if "layers" in spec.needs and not any(map(model.backbone.sites, get_args(LinearSite))):
+            raise UsageError(
+                "bad_combination",
+                f"{spec.name} cannot reach the linear layers of {recipe.model}. Use --method full.",
+            )
         with seeded(derive(recipe.seed, spec.name)):
             model.attach(spec.name, spec.make(options))
 

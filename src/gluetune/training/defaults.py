@@ -68,13 +68,11 @@ def make_recipe(
         and all("seq2seq" in each.prompts for each in tasks)
         and "linear_head" not in needs(named)
     )
-    large = width > _WIDEST_TRAINED_FULLY and not named
-    train_little = large or args.epsilon or clients  # Noise and uploads both grow with the trained values.
     chosen = compose.completed(
         compose.requested(args, tasks=len(tasks), federated=bool(clients)),
         context,
         readout="prompted" if answers_in_text else "head",
-        part="lora" if train_little and family.stacks else "full",
+        part=_default_part(args, named, pretrained, clients),
     )
     demanded = [BF16] if args.precision == "bf16" else []
     offered = [BF16] if args.precision == "auto" and pretrained and bf16_is_fast(device) else []
@@ -128,6 +126,21 @@ def make_recipe(
         metric=args.metric,
         plugins=args.plugin,
     )
+
+
+def _default_part(
+    args: TrainArguments, named: Sequence[Spec], pretrained: Pretrained | None, clients: int
+) -> str:
+    """Return the name of the part that trains if the method names none."""
+    if pretrained is None:
+        return "full"
+    # A zeroth-order method keeps no gradients, and its name alone means that it trains every weight.
+    forward_only = any(spec.slot == "step" and "gradients" not in spec.has for spec in named)
+    if pretrained.is_large and not forward_only:
+        return "lora"
+    wide = pretrained.width > _WIDEST_TRAINED_FULLY and not named
+    train_little = wide or args.epsilon or clients  # Noise and uploads both grow with the trained values.
+    return "lora" if train_little and pretrained.family.stacks else "full"
 
 
 def max_length(asked: int | None, pretrained: Pretrained | None) -> int | None:

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from gluetune.core.forward import Clock, Site
 from gluetune.training.build import make_step
 from gluetune.training.loop import fit
-from tests.support.tiny import FAMILIES, UNLISTED, batch_of, build, scores_of, separable
+from tests.support.tiny import FAMILIES, WITHOUT_SITES, batch_of, build, scores_of, separable
 
 TASK, EXAMPLES = separable()
 ROUTERS = ["cosine-moe", "dynmoe", "star"]
@@ -51,7 +51,7 @@ def stepper(model, recipe, micro_batch_size=None):
 @pytest.mark.parametrize(
     ("family", "method"),
     [
-        *((family, ROUTERS[at % 3]) for at, family in enumerate(FAMILIES) if family not in UNLISTED),
+        *((family, ROUTERS[at % 3]) for at, family in enumerate(FAMILIES) if family not in WITHOUT_SITES),
         ("gpt2", "lora+star"),
         ("llama", "lora+dynmoe"),
     ],

@@ -10,6 +10,7 @@ from gluetune.backbones.feed_forward import FeedForward
 from gluetune.core.forward import Clock, Pass, Site
 from gluetune.core.interfaces import Findings, Lesson, Part, Projection
 from gluetune.core.model import Model
+from gluetune.errors import UsageError
 from gluetune.messages import Notice
 from gluetune.methods.experts.layer import ExpertLayer, FullExpert, LoraExpert
 from gluetune.methods.experts.options import ExpertOptions
@@ -41,13 +42,18 @@ class Experts(Part):
         self._usage: Json = {}
 
     def attach(self, model: Model) -> None:
-        sites = model.backbone.sites("ffn")
+        if not (sites := model.backbone.sites("ffn")):
+            raise UsageError(
+                "unsupported",
+                "A mixture of experts copies a block's feed-forward network, and gluetune cannot reproduce "
+                "this model's. Choose another --method or --model.",
+            )
         depth = sum(site.stack == "main" for site in sites)
         for site in (Site("ffn", *block) for block in self.options.converted(depth)):
             name = str(site.layer) if site.stack == "main" else f"{site.stack} {site.layer}"
             dense = self._dense[name] = sites[site].module
             last = Projection(dense.layers["ffn_out"])
-            router = self._router(self.options, len(last.weight))
+            router = self._router(self.options, last.shape[0])
             layer = self.layers[name] = ExpertLayer(router, self._experts(model, dense), last)
             self.add_module(f"{site.stack}_{site.layer}", layer)
             model.backbone.edit(site, layer)

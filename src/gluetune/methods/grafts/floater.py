@@ -46,7 +46,7 @@ class Floater(Part):
 
     def attach(self, model: Model) -> None:
         widths = {
-            site: projection.weight.shape[0]
+            site: projection.shape[0]
             for kind in ("query", "key", "value")
             for site, projection in model.backbone.sites(kind).items()
             if site.stack == "main"

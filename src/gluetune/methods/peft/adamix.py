@@ -57,7 +57,7 @@ class AdaMix(Part):
     def attach(self, model: Model) -> None:
         self.adapters = nn.ModuleDict()
         for site, projection in model.backbone.sites("ffn_out").items():
-            self.adapters[site_name(site)] = adapter = MixedAdapter(len(projection.weight), self.options)
+            self.adapters[site_name(site)] = adapter = MixedAdapter(projection.shape[0], self.options)
             model.backbone.edit(site, adapter)
         if transformer_of(model).top in ("causal", "seq2seq"):
             model.backbone.register_forward_hook(_record_logits)

@@ -100,7 +100,7 @@ def adapt_sublayers(
     for kind in kinds:
         for site, projection in model.backbone.sites(kind).items():
             if site.stack != "cross":
-                branch = make(len(projection.weight))
+                branch = make(projection.shape[0])
                 branches[site_name(site)] = branch
                 model.backbone.edit(site, partial(_with_branch, branch))
     return branches

@@ -43,7 +43,7 @@ class BitFit(Part):
             for site, projection in backbone.sites(kind).items():
                 # Training a fused QKV layer's bias would also move the keys and values, so one is added.
                 if (reduced and projection.num_chunks > 1) or not _train_bias(projection.module):
-                    backbone.edit(site, self._add(site_name(site), len(projection.weight)).edit)
+                    backbone.edit(site, self._add(site_name(site), projection.shape[0]).edit)
         base = backbone.hf_model.base_model
         for path, module in base.named_modules():
             if not reduced or path.startswith("pooler"):

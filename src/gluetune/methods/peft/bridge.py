@@ -109,9 +109,7 @@ class Bridge(Part):
         if None in merged:
             return False
         for projection, (weight, bias) in zip(self._sites.values(), filter(None, merged), strict=True):
-            projection.weight.copy_(weight)
-            if (layer_bias := projection.bias) is not None:
-                layer_bias.copy_(bias)
+            projection.assign(weight, bias)
             for parameter in projection.module.parameters():
                 model.backbone.mark_altered(parameter)
         self._merged = True

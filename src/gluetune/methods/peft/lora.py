@@ -21,7 +21,7 @@ class LowRankUpdate(nn.Module):
 
     def __init__(self, projection: Projection, options: LoraOptions) -> None:
         super().__init__()
-        outputs, inputs = projection.weight.shape
+        outputs, inputs = projection.shape
         bound = inputs**-0.5
         self.a = nn.Parameter(torch.empty(options.rank, inputs).uniform_(-bound, bound))
         self.b = nn.Parameter(torch.zeros(outputs, options.rank))
@@ -73,7 +73,8 @@ class Lora(Part):
     def merge(self, model: Model) -> bool:
         for update in self.modules():
             if isinstance(update, LowRankUpdate) and not update.merged:
-                update.projection.weight.add_(update.b @ update.a, alpha=update.scale)
+                projection = update.projection
+                projection.assign(projection.weight.add(update.b @ update.a, alpha=update.scale))
                 update.merged = True
-                model.backbone.mark_altered(update.projection.module.weight)
+                model.backbone.mark_altered(projection.module.weight)
         return True

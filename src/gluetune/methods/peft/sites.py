@@ -1,11 +1,13 @@
 """Find the linear layers that an option names, and name the modules that are added to them."""
 
 from collections.abc import Iterable
+from typing import get_args
 
 from gluetune.core.forward import Site
 from gluetune.core.interfaces import Projection
 from gluetune.core.model import Model
 from gluetune.errors import UsageError
+from gluetune.methods.peft.site_names import LinearSite
 
 
 def site_name(site: Site) -> str:
@@ -18,8 +20,10 @@ def chosen_sites(model: Model, kinds: Iterable[str], option: str) -> dict[Site, 
     chosen: dict[Site, Projection] = {}
     for kind in kinds:
         if not (sites := model.backbone.sites(kind)):
+            present = ",".join(filter(model.backbone.sites, get_args(LinearSite)))
             raise UsageError(
-                "bad_option", f"{option} names {kind}, and this model has no such layer. Drop it."
+                "bad_option",
+                f"{option} names {kind}, and this model has no such layer. Choose from {present}.",
             )
         chosen |= sites
     return chosen

@@ -60,7 +60,7 @@ class Asa(Part):
 
     def attach(self, model: Model) -> None:
         keys = model.backbone.sites("key").values()
-        self.adversaries = nn.ModuleList(Adversary(key.weight.shape[1]) for key in keys)
+        self.adversaries = nn.ModuleList(Adversary(key.shape[1]) for key in keys)
 
     def term(self, model: Model, run: Pass) -> Tensor:
         masked = self.masked_pass(model, run)

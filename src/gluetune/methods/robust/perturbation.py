@@ -105,7 +105,9 @@ class Smart(Part):
         """Return the adversarial δ, `[tokens, width]`: random noise after one step of gradient ascent."""
         embedded = word_embeddings(model, run)
         if self.options.form == "code":  # ELECTRA's states are wider than its word embeddings.
-            embedded = embedded.new_empty(len(embedded), transformer_of(model).hf_model.config.hidden_size)
+            embedded = embedded.new_empty(
+                len(embedded), transformer_of(model).hf_model.config.get_text_config().hidden_size
+            )
         radius: Tensor = embedded.new_tensor(_AUTHORS_RADIUS)
         if self.options.form == "scaled":
             radius = self.options.radius * embedding_rms(embedded, run)

@@ -62,7 +62,7 @@ def _adapted_layers(model: Model, options: DomainOptions) -> dict[Site, Projecti
 
 
 def _domain_adapter(projection: Projection) -> Bottleneck:
-    width, inner = projection.weight.shape
+    width, inner = projection.shape
     return Bottleneck(inner, max(1, inner // _REDUCTION), width, init="zero")
 
 
@@ -105,7 +105,7 @@ class DomainMixture(nn.Module):
 
     def __init__(self, projection: Projection, options: MixdaOptions) -> None:
         super().__init__()
-        width, inner = projection.weight.shape
+        width, inner = projection.shape
         choices = len(options.sources) + 1
         self.domains = nn.ModuleList(_domain_adapter(projection) for _ in options.sources)
         self.domains.requires_grad_(False)

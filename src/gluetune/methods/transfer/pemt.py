@@ -147,7 +147,7 @@ class Pemt(DescriptionPrompt, ReportsSourceWeights):
         self.register_buffer("source_of_row", torch.zeros(0, dtype=torch.long))
         self.mixtures = nn.ModuleDict()
         for site, projection in model.backbone.sites("ffn_out").items():
-            width, inner = projection.weight.shape
+            width, inner = projection.shape
             in_decoder = site.stack == "decoder"
             mixture = ExpertMixture(width, inner, width if in_decoder else inner, self.options)
             self.mixtures[site_name(site)] = mixture
