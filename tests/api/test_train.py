@@ -18,7 +18,7 @@ from gluetune.errors import Interrupted
 from gluetune.recipes.arguments import TrainArguments
 from gluetune.recipes.recipe import Recipe
 from gluetune.runs.folder import RunFolder
-from gluetune.training import defaults, measuring
+from gluetune.training import measuring, precision
 from gluetune.training.measuring import Pace
 from tests.support import runs
 from tests.support.tiny import SEPARABLE
@@ -79,13 +79,13 @@ def test_bf16_learns_and_keeps_trained_values_in_fp32(train, family):
 
 
 def test_fast_bf16_is_used_unless_a_piece_bars_it_and_a_resumed_run_keeps_it(train, monkeypatch):
-    monkeypatch.setattr(defaults, "bf16_is_fast", lambda device: True)
+    monkeypatch.setattr(precision, "bf16_is_fast", lambda device: True)
     assert runs.record(train(out="smart", method="smart", precision="auto"))["recipe"]["precision"] == "fp32"
     with pytest.raises(UsageError, match="smart cannot be combined with --precision bf16"):
         train(method="smart", precision="bf16")
     with runs.after_step(2, runs.crash), pytest.raises(runs.Crash):
         train(precision="auto", checkpoint_every=1)
-    monkeypatch.setattr(defaults, "bf16_is_fast", lambda device: False)
+    monkeypatch.setattr(precision, "bf16_is_fast", lambda device: False)
     assert runs.record(train(precision="auto", resume=True))["recipe"]["precision"] == "bf16"
 
 

@@ -26,8 +26,13 @@ _KERNEL = "_matmul_kernel"
 
 def linear(layer: nn.Module, x: Tensor) -> Tensor:
     """Run the linear `layer` on `x`, `[..., inputs]`, bypassing its edits and any patch of its `forward`."""
-    if kernel := vars(layer).get(_KERNEL):
+    if kernel := kernel_of(layer):
         return kernel(x)
+    return plain_linear(layer, x)
+
+
+def plain_linear(layer: nn.Module, x: Tensor) -> Tensor:
+    """Run the linear `layer` on `x` in floating point, whatever kernel has taken over its product."""
     if type(layer) is nn.Linear:
         return fast_linear(x, layer.weight, layer.bias)
     return type(layer).forward(layer, x)
@@ -36,6 +41,11 @@ def linear(layer: nn.Module, x: Tensor) -> Tensor:
 def replace_matmul(layer: nn.Module, kernel: Layer | None) -> None:
     """Make `kernel(x)` compute `x Wᵀ + b` for the layer at a site, under its edits. None undoes that."""
     vars(layer)[_KERNEL] = kernel
+
+
+def kernel_of(layer: nn.Module) -> Layer | None:
+    """Return the kernel that has taken over the layer's product, if any has."""
+    return vars(layer).get(_KERNEL)
 
 
 def fast_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -32,6 +32,7 @@ from gluetune.training.checkpoints import TrainerState
 from gluetune.training.data_parallel import DataParallel
 from gluetune.training.fedavg.rounds import FedAvg
 from gluetune.training.fedavg.simulation import Simulation
+from gluetune.training.precision import save_calibration
 from gluetune.training.strategies import SingleProcess, Strategy
 from gluetune.training.trainer import Trainer
 from gluetune.training.warm_start import warm_start
@@ -79,7 +80,8 @@ def _fit(job: Job, device: torch.device) -> Fitted:
         # source runs, each by this same function.
         if not is_new and job.folder.checkpoint.exists():
             lesson = job.lesson(teachers.model)
-            model = build_model(recipe, job.tasks, pretrained, device)  # The trainer loads the weights.
+            # The trainer loads the weights.
+            model = build_model(recipe, job.tasks, pretrained, device, run=job.folder)
         else:
             recipe, sources = run_stages(job, recipe, pretrained, train=run_training)
             lesson = job.lesson(teachers.model, sources)
@@ -92,6 +94,7 @@ def _fit(job: Job, device: torch.device) -> Fitted:
             recording.begin(job, recipe, pretrained, model.device, lesson.sources)
         else:
             recording.resume(job, recipe)
+        save_calibration(model, recipe, job.folder)
 
     # 6. Take the optimiser steps. A method such as `probe` takes none: it solved for its head in step 4.
     state = _train(job, model, recipe, lesson) if recipe.steps else TrainerState()

@@ -42,8 +42,8 @@ class RuntimeOptions:
         None
     )
     precision: Annotated[
-        Literal["auto", "fp32", "bf16"],
-        Help("auto|fp32|bf16", "By default, whichever is faster on the device."),
+        Literal["auto", "fp32", "bf16", "int8"],
+        Help("auto|fp32|bf16|int8", "By default, the faster of fp32 and bf16, or int8 for probe and quick."),
     ] = "auto"
     trust_remote_code: Annotated[bool, Help(None, "Let the model run code from its repository.")] = False
     allow_pickle: Annotated[bool, Help(None, "Load weights that come only as a pickle.")] = False

@@ -38,7 +38,7 @@ class Recipe(BaseModel):
     batch_size: int = 32
     micro_batch_size: int | None = None
     max_length: int | None
-    precision: Literal["fp32", "bf16"]
+    precision: Literal["fp32", "bf16", "int8"]
     recompute: bool = False
     select_on: SelectOn = "none"
     privacy: Budget | None = None

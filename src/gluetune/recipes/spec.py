@@ -74,6 +74,8 @@ TRAITS = {
     "dynamic_graph": "a network whose computation graph differs from text to text",
     "soft_prompt": "a soft prompt",
     "reduced_precision": "reduced precision",
+    "integer_products": "frozen layers that multiply in int8",
+    "favours_speed": "a method that is chosen for its speed",
     "skips_tokens": "skipping unread tokens in the last block",
 }
 

@@ -66,6 +66,10 @@ class RunFolder:
         return self.path / "checkpoint.safetensors"
 
     @property
+    def int8_scales(self) -> Path:
+        return self.path / "int8-scales.safetensors"
+
+    @property
     def log(self) -> Path:
         return self.path / "log.jsonl"
 
@@ -187,7 +191,7 @@ class RunFolder:
 
     def _files(self) -> list[Path]:
         """Return every file that gluetune writes in a run, apart from the record."""
-        files = [self.weights, self.checkpoint, self.log, self.report, self.text_hashes]
+        files = [self.weights, self.int8_scales, self.checkpoint, self.log, self.report, self.text_hashes]
         with suppress(UsageError):
             for folder in self.by_task():
                 result = folder.read().result

@@ -21,8 +21,9 @@ from gluetune.methods.peft.site_names import LinearSite
 from gluetune.recipes.arguments import validated
 from gluetune.recipes.recipe import Recipe
 from gluetune.recipes.spec import TRAINING_ONLY, Options, Slot, Spec
-from gluetune.runs.folder import damaged
+from gluetune.runs.folder import RunFolder, damaged
 from gluetune.tasks.task import Example, Task
+from gluetune.training.precision import set_up_int8
 
 
 def pieces(recipe: Recipe, *slots: Slot) -> Iterator[tuple[Spec, Options]]:
@@ -39,6 +40,7 @@ def build_model(
     device: torch.device | None = None,
     *,
     initialize: Callable[[Model], None] | None = None,
+    run: RunFolder | None = None,
 ) -> Model:
     """Build the model that a recipe describes. Every model in gluetune is made here.
 
@@ -51,6 +53,7 @@ def build_model(
         pretrained: The checkpoint to start from, or None for a small model or TF-IDF.
         device: Where to move the model. With None, it stays on the CPU with its weights in fp32.
         initialize: Is called before the model moves, to load or derive its starting weights.
+        run: The run that is being resumed or loaded, whose int8 calibration is then used again.
     """
     ((spec, options),) = pieces(recipe, "readout")
     readouts = [spec.make(options, task, pretrained, recipe.max_length) for task in tasks]
@@ -60,6 +63,8 @@ def build_model(
             readout.attach(backbone)
     backbone.skips_unread_tokens = LAST_BLOCK.name in recipe.names("shortcut")
     model = Model(backbone, *readouts, bf16=recipe.precision == "bf16")
+    if recipe.precision == "int8" and pretrained:
+        set_up_int8(model, pretrained, device or torch.device("cpu"), run)
     _attach(model, recipe, "part")
     if recipe.recompute:
         backbone.recompute_activations()

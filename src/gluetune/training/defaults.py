@@ -7,16 +7,16 @@ import torch
 
 from gluetune.backbones.families import Family
 from gluetune.backbones.pretrained import Pretrained
-from gluetune.core.devices import bf16_is_fast
 from gluetune.errors import UsageError
 from gluetune.methods import compose, registry
-from gluetune.methods.basic import BF16, LAST_BLOCK
+from gluetune.methods.basic import LAST_BLOCK
 from gluetune.privacy.accounts import choose_delta
 from gluetune.recipes.arguments import TrainArguments
 from gluetune.recipes.recipe import Budget, Recipe
 from gluetune.recipes.resolve import needs, resolve, traits
 from gluetune.recipes.spec import Spec, imported
 from gluetune.tasks.task import Task
+from gluetune.training import precision
 
 _MAX_LENGTH = 512
 _WIDEST_TRAINED_FULLY = 768
@@ -51,7 +51,7 @@ def make_recipe(
         task: The first task.
         rows: The number of training rows, over all tasks or over all federated clients.
         pretrained: The checkpoint, if the method uses one.
-        device: The device, which decides whether bf16 is worth using.
+        device: The device, which decides whether bf16 or int8 is worth using.
         extra_tasks: The other tasks of a multi-task run.
         clients: The number of federated clients, or 0.
     """
@@ -74,10 +74,12 @@ def make_recipe(
         readout="prompted" if answers_in_text else "head",
         part=_default_part(args, named, pretrained, clients),
     )
-    demanded = [BF16] if args.precision == "bf16" else []
-    offered = [BF16] if args.precision == "auto" and pretrained and bf16_is_fast(device) else []
-    specs = resolve([*context, *chosen, *demanded], [LAST_BLOCK, *offered])
-    pieces = compose.configured([spec for spec in specs if spec not in (*context, BF16)], args.options)
+    specs = resolve(
+        [*context, *chosen, *precision.demanded(args.precision, device)],
+        [LAST_BLOCK, *precision.offered(args.precision, named, pretrained, device)],
+    )
+    not_stored = (*context, *precision.REDUCED.values())
+    pieces = compose.configured([spec for spec in specs if spec not in not_stored], args.options)
     for spec in specs:
         if spec.check and pretrained:
             spec.check(spec.options(**pieces[spec.slot][spec.name]), pretrained.config)
@@ -119,7 +121,7 @@ def make_recipe(
         batch_size=batch_size,
         micro_batch_size=args.micro_batch_size,
         max_length=max_length(longest, pretrained),
-        precision="bf16" if BF16 in specs else "fp32",
+        precision=next((name for name, spec in precision.REDUCED.items() if spec in specs), "fp32"),
         recompute=args.recompute,
         select_on=args.select_on,
         privacy=Budget(epsilon=args.epsilon, delta=choose_delta(args.delta, rows)) if args.epsilon else None,

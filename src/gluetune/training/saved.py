@@ -2,11 +2,10 @@
 
 from functools import partial
 
-import torch
 from pydantic import ValidationError
 
 from gluetune.backbones.pretrained import Pretrained
-from gluetune.core.devices import bf16_is_fast, find_device
+from gluetune.core.devices import find_device
 from gluetune.core.model import Model
 from gluetune.errors import UsageError
 from gluetune.methods import compose, plugins, registry
@@ -17,7 +16,7 @@ from gluetune.recipes.recipe import Recipe
 from gluetune.runs.folder import RunFolder, damaged
 from gluetune.runs.record import Record
 from gluetune.tasks.task import Task
-from gluetune.training import defaults
+from gluetune.training import defaults, precision
 from gluetune.training.build import build_model, load_weights
 
 
@@ -69,17 +68,15 @@ def load_run(folder: RunFolder, record: Record, runtime: Runtime) -> tuple[Model
         )
     pretrained = pretrained_of(record, runtime)
     device = find_device(runtime.device)
-    # Unless told otherwise, a run that was scored in fp32 stays in fp32, so that it predicts the same.
-    stays_fp32 = runtime.precision == "auto" and recipe.precision == "fp32"
     recipe = recipe.replace(
         max_length=defaults.max_length(runtime.max_length or recipe.max_length, pretrained),
-        precision="fp32" if stays_fp32 else _precision(runtime, device),
+        precision=precision.for_prediction(runtime.precision, recipe, pretrained, device),
         recompute=False,
     )
     whole_run = RunFolder(folder.path).read() if folder.task else record
     tasks = [learned.task for learned in whole_run.learned]
     model = build_model(
-        recipe, tasks, pretrained, device, initialize=partial(load_weights, path=folder.weights)
+        recipe, tasks, pretrained, device, run=folder, initialize=partial(load_weights, path=folder.weights)
     )
     return model.for_task(folder.task), recipe
 
@@ -98,7 +95,7 @@ def load_classifier(pretrained: Pretrained, task: Task, runtime: Runtime) -> tup
             [readout, LAST_BLOCK], {"head": {"separator": ""}} if pretrained.labels else {}
         ),
         max_length=defaults.max_length(runtime.max_length, pretrained),
-        precision=_precision(runtime, device),
+        precision=precision.for_prediction(runtime.precision, None, pretrained, device),
     )
     return build_model(recipe, [task], pretrained, device, initialize=_keep_pretrained_head), recipe
 
@@ -106,9 +103,3 @@ def load_classifier(pretrained: Pretrained, task: Task, runtime: Runtime) -> tup
 def _keep_pretrained_head(model: Model) -> None:
     if isinstance(model.readout, Head):
         model.readout.keep_pretrained_layer(model.backbone)
-
-
-def _precision(runtime: Runtime, device: torch.device) -> str:
-    if runtime.precision == "auto":
-        return "bf16" if bf16_is_fast(device) else "fp32"
-    return runtime.precision

@@ -139,6 +139,9 @@ def _aspects(record: Record) -> Iterator[tuple[str, Aspect]]:
     protocol = record.protocol
     scored = "the whole split" if protocol.complete else f"a subsample, {scored_rows(record)}"
     yield "scored_rows", Aspect(f"scored on {scored}", protocol.complete)
+    if record.command != "score":
+        in_int8 = record.recipe.get("precision") == "int8"
+        yield "precision", Aspect(f"multiplied in {'int8' if in_int8 else 'floating point'}", not in_int8)
     if record.command == "score" or (record.command == "evaluate" and not protocol.available_rows):
         yield "trained_rows", Aspect("trained elsewhere, by an unknown protocol", False)
         return

@@ -44,6 +44,7 @@ SPECS = (
         slot="part",
         summary="The least time to a good score: a solved head, then one pass of lora on the upper blocks.",
         build="gluetune.methods.baselines.probe:Quick",
+        has={"favours_speed"},
         includes=("lora", "probe"),
         settings={
             "lora": {"upper": 0.5, "sites": ("query", "value", "ffn_in", "ffn_out")},
@@ -71,7 +72,7 @@ SPECS = (
         summary="Solve for a linear head on a frozen sentence encoder. With +full, fine-tune from there.",
         build="gluetune.methods.baselines.probe:Probe",
         options=ProbeOptions,
-        has={"solves", "data_state"},
+        has={"solves", "data_state", "favours_speed"},
         needs={"linear_head", "shared_answers"},
         bars={"several_tasks": "it solves for one head"},
         prefers=("no-steps",),

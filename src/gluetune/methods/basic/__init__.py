@@ -86,7 +86,10 @@ SPECS = (
         build="gluetune.methods.basic.full:Full",
         has={"trains"},
         needs={"updates"},
-        bars={"frozen_backbone": "one trains the backbone and the other freezes it"},
+        bars={
+            "frozen_backbone": "one trains the backbone and the other freezes it",
+            "integer_products": "only frozen layers can multiply in int8, as those of lora or adapter do",
+        },
         rates={"adamw": Rate(3e-5, power=2, text_to_text=3e-4)},
     ),
     Spec(
@@ -121,4 +124,11 @@ SPECS = (
 )
 
 BF16 = Spec(name="--precision bf16", slot="shortcut", has={"reduced_precision"})
+INT8 = Spec(
+    name="--precision int8",
+    slot="shortcut",
+    has={"reduced_precision", "integer_products"},
+    needs={"layers"},
+    bars={"quantised": "a layer is quantised once"},
+)
 LAST_BLOCK = Spec(name="last-block", slot="shortcut", has={"skips_tokens"})

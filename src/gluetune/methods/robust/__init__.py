@@ -53,7 +53,7 @@ SPECS = (
         options=SmartOptions,
         has={"part_state"},
         needs={"gradients", "layers"},
-        bars={"reduced_precision": "bf16 rounds by more than it perturbs"},
+        bars={"reduced_precision": "rounding would change more than its perturbation does"},
         paper="https://arxiv.org/abs/1911.03437",
     ),
     Spec(

@@ -109,7 +109,7 @@ def _step(
         options=options,
         has={"updates", "measured_rate"},
         needs={"trains"},
-        bars={"reduced_precision": "bf16 rounds away the differences between its losses"},
+        bars={"reduced_precision": "rounding would hide the differences between its losses"},
         prefers=("prompted",),
         steps=steps,
         copies=copies,

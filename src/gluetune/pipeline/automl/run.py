@@ -11,6 +11,7 @@ from gluetune.pipeline import recording
 from gluetune.pipeline.automl.search import AutomaticChoice
 from gluetune.pipeline.job import Fitted, Job
 from gluetune.pipeline.results import describe_rows
+from gluetune.training.precision import save_calibration
 
 _DEFAULT_SECONDS = 600.0
 
@@ -26,6 +27,7 @@ def choose_model(job: Job, device: torch.device) -> Fitted:
     record.protocol.trained_rows = winner.rows_solved
     recipe = winner.recipe.replace(select_on="holdout")
     recording.begin(job, recipe, winner.pretrained, winner.model.device)
+    save_calibration(winner.model, recipe, job.folder)
     job.folder.log.write_bytes(winner.log)
     fitted = Fitted(winner.model, recipe, winner.state)
     if not winner.held:

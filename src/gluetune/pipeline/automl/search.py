@@ -226,6 +226,8 @@ class AutomaticChoice:
         unused |= {"adamw"} if method in ("tfidf", "probe") else set()
         options = {name: each for name, each in self.args.options.items() if name not in unused}
         args = self.args.replace(method=method, options=options, select_on="none")
+        if args.precision == "int8" and method not in ("probe", "quick"):  # The rest have no frozen layers.
+            args = args.replace(precision="fp32")
         recipe = defaults.make_recipe(args, self.task, len(self.rest), pretrained, self.device)
         return Trial(build_model(recipe, [self.task], pretrained, self.device), recipe, pretrained)
 

@@ -1,0 +1,1 @@
+"""Integer products for the linear layers of a transformer's blocks, on x86 (`--precision int8`)."""
