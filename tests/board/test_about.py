@@ -110,3 +110,14 @@ def test_benchmarks_describe_themselves(served, made_up_data, suite):
 
 def test_every_metric_is_explained():
     assert glossary.METRICS.keys() == METRICS.keys()
+
+
+def test_a_logo_or_a_badge_does_not_open_the_ranking_or_lead_nowhere(served, tmp_path):
+    (about := tmp_path / "about.md").write_text(
+        "![logo](logo.png)\n\n[![badge](https://example.org/b.svg)](https://example.org/repo)\n\n"
+        "Sort the mail."
+    )
+    made = served(about=about)
+    assert '<p class="lead">Sort the mail. ' in made.http.get("/").text
+    rules = made.http.get("/rules").text
+    assert "<p>logo</p>" in rules and '<p><a href="https://example.org/repo">badge</a></p>' in rules

@@ -129,3 +129,21 @@ def test_every_form_ends_in_a_redirect_and_any_server_shows_its_refusal(served, 
     assert all(words in other.get(address).text for words in ("eggs", 'value="First try"'))
     made.send(made.file())
     assert "eggs" not in other.get(address).text
+
+
+def test_a_token_may_be_pasted_with_what_stood_around_it(served):
+    made = served()
+    ada, boris = made.tokens["Ada"], made.tokens["Boris"]
+    for pasted in (f"{ada} {boris}", ada[:-1]):
+        assert "That token is mistyped" in made.http.post("/sign-in", data={"token": pasted}).text
+    for pasted in (f"Ada,{ada}", f'"{ada}"', f"{ada}\u200b", f"Your token: {ada}."):
+        made.http.cookies.clear()
+        assert "<bdi>Ada</bdi>" in made.http.post("/sign-in", data={"token": pasted}).text
+
+
+def test_a_files_name_keeps_its_quote_marks_and_a_late_file_is_said_not_to_count(served):
+    made = served()
+    made.send(made.file(), filename='my "best".csv')
+    assert made.account()["submissions"][0]["filename"] == 'my "best".csv'
+    board.close(made.folder)
+    assert made.send(made.file()).json()["error"]["message"].endswith("Nothing was saved.")

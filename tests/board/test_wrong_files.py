@@ -24,6 +24,7 @@ def tickets(served, tmp_path, monkeypatch):
     def make(*others, older=False):
         if older:
             monkeypatch.setattr(creation, "_with_distinct_ids", lambda _, rows, __: rows)
+            monkeypatch.setattr(creation, "_id_prefix", lambda _: "")
         return served([write_splits(tmp_path / "tickets"), *others])
 
     return make
@@ -60,9 +61,31 @@ def test_predictions_for_a_labelled_split_are_refused(tickets, table, older):
         for wrong in (guesses, bare, bare[::-1]):
             for suffix in ("csv", "jsonl", "xlsx", "parquet") if wrong is guesses else ("csv",):
                 for message in refusals(made, table(wrong, suffix), f"mine.{suffix}"):
-                    assert f" {file}, " in message and "Predict the rows of test.csv" in message
+                    cause = f" {file}, " if older or wrong is guesses else "has row numbers in place of ids"
+                    assert cause in message and "Predict the rows of test.csv" in message
     right = [{**row, "prediction": "billing"} for row in made.downloaded("test.csv")]
     assert made.send(as_zip({"mine.csv": table(right)}), filename="a.zip").json()["number"] == 1
+
+
+def test_renumbered_guesses_for_the_validation_rows_are_refused_however_weak(tickets, table):
+    made = tickets()
+    rows = made.downloaded("validation.csv")
+    for kept in ((), ("label",)):
+        guesses = [
+            {"id": n, **{name: row[name] for name in kept}, "prediction": "billing"}
+            for n, row in enumerate(rows)
+        ]
+        assert all("in place of ids such as 'test-0'" in each for each in refusals(made, table(guesses)))
+    assert "id,prediction\ntest-0,billing\n" in made.http.get("/rules").text
+
+
+def test_a_table_without_ids_is_told_so(tickets, table):
+    made = tickets()
+    for file in ("validation.csv", "test.csv"):
+        guesses = [{"text": row["text"], "prediction": "billing"} for row in made.downloaded(file)]
+        assert all("has texts, but no `id` column" in each for each in refusals(made, table(guesses)))
+    for message in refusals(made, b'["billing", "returns"]', "mine.json"):
+        assert message.endswith('Write each row as {"id": ..., "prediction": ...}.')
 
 
 def test_bare_guesses_for_the_validation_rows_are_known_by_their_ids(tickets, table):
@@ -74,7 +97,7 @@ def test_bare_guesses_for_the_validation_rows_are_known_by_their_ids(tickets, ta
 def test_the_unshuffled_rows_are_refused_in_a_zip_or_a_folder_of_several_tasks(
     tickets, table, messages, tmp_path
 ):
-    made = tickets(messages)
+    made = tickets(messages, older=True)
     texts = [row["text"] for row in made.downloaded("tickets/test.csv")]
     unshuffled = sorted((int(row.source_id), text) for row, text in zip(made.rows, texts, strict=True))
     files = {
@@ -104,8 +127,11 @@ def test_unshuffled_rows_are_recognised_when_many_share_a_passage(served, table,
 
 
 @pytest.mark.parametrize("kind", ["class", "multilabel", "number"])
-def test_right_predictions_are_never_taken_for_another_splits(contest, database, table, tmp_path, kind):
+def test_right_predictions_are_never_taken_for_another_splits(
+    contest, database, table, tmp_path, monkeypatch, kind
+):
     """The labels are skewed and sorted, and so agree between the splits as often as they can."""
+    monkeypatch.setattr(creation, "_id_prefix", lambda _: "")  # Only older boards rely on this test of fit.
     random = Random(0)
     for split in ("train", "test"):
         labels = sorted(random.choices([0, 1, 7], [12, 3, 1], k=80))
@@ -127,7 +153,8 @@ def test_right_predictions_are_never_taken_for_another_splits(contest, database,
                 read_upload(opened, path, path.name)
 
 
-def test_each_usual_mistake_is_named(tickets, table):
+def test_each_usual_mistake_is_named(tickets, table, monkeypatch):
+    monkeypatch.setattr(creation, "_id_prefix", lambda _: "")  # Most boards have plain numbers as ids.
     made = tickets()
     test_rows = made.downloaded("test.csv")
 

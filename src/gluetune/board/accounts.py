@@ -1,6 +1,7 @@
 """Manage entrants and their tokens, for `board invite`, `revoke` and `reissue`."""
 
 import hashlib
+import re
 import secrets
 import unicodedata
 from pathlib import Path
@@ -99,6 +100,12 @@ def authenticate(board: Board, token: str | None) -> Entrant:
     if entrant is None:
         raise bad_token()
     return entrant
+
+
+def token_in(pasted: str) -> str:
+    """Return the token in pasted text, which may bring along a name, quote marks or invisible characters."""
+    found = set(re.findall(r"gt_[0-9a-f]{40}", pasted))
+    return found.pop() if len(found) == 1 else pasted.strip()
 
 
 def bad_token() -> UsageError:

@@ -178,13 +178,17 @@ def _hide_task(
         What the board keeps secret about the task, and what it shows.
     """
     task, benchmark = source.task, as_benchmark(source.task)
-    shuffled = {name: hide_split(task, split, private, random) for name, split in source.hidden.items()}
+    prefix = _id_prefix(source)
+    shuffled = {
+        name: hide_split(task, split, private, random, prefix) for name, split in source.hidden.items()
+    }
     hidden = HiddenTask(
         task=task, diagnostic=source.diagnostic, rows={name: kept for name, (_, kept) in shuffled.items()}
     )
     released = {name: split.examples for name, split in source.released.items()}
     if task.columns:
         test_ids = {row.id for row in hidden.rows["test"]}
+        test_ids |= {row_id.removeprefix(prefix) for row_id in test_ids}
         released = {name: _with_distinct_ids(name, rows, test_ids) for name, rows in released.items()}
     paths = write_download(
         download, task, released | {name: shown for name, (shown, _) in shuffled.items()}, alone=alone
@@ -200,6 +204,7 @@ def _hide_task(
         positive=task.positive_class_for(task.metrics),
         rows=len(rows),
         public_rows=sum(row.public for row in rows),
+        id_prefix=prefix,
         test_files=[paths[name] for name in shuffled],
         answer_files=[table_name if task.columns else official_file(benchmark, name) for name in shuffled],
         has_training_rows="train" in released,
@@ -208,6 +213,16 @@ def _hide_task(
         diagnostic=source.diagnostic,
         human=benchmark.human if task.metrics == benchmark.task.metrics else None,
     )
+
+
+def _id_prefix(source: TaskSource) -> str:
+    """Return `test-` if a handed-out table has as many rows as the test table, and otherwise nothing.
+
+    With plain numbers as ids, predictions for that table would pass for the test rows' once a script had
+    numbered them from 0. A benchmark's official format allows only numbers.
+    """
+    sizes = {len(split) for split in source.released.values()}
+    return "test-" if source.task.columns and len(source.hidden["test"]) in sizes else ""
 
 
 def _with_distinct_ids(split: str, rows: Sequence[Example], test_ids: set[str]) -> list[Example]:

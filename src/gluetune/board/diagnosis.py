@@ -80,6 +80,8 @@ class Diagnosis:
         if (table := _first_rows(path, name)) is None:
             return None
         message = self._other_texts(table) or self._other_ids(table)
+        if message is None and code == "unknown_id":
+            message = self._not_ids(table)
         if message is None and code in ("unknown_label", "bad_number", "missing_column"):
             message = self._no_predictions(table)
         if message is None and code == "unknown_label":
@@ -94,9 +96,12 @@ class Diagnosis:
     def of_predictions(self, predictions: Sequence[Sequence[Label]], name: str) -> str | None:
         """Return why predictions are for a labelled file of the same size, if they fit its labels.
 
-        This catches a table that has no texts and numbers its rows from 0. The test rows were shuffled, so
-        predictions for them fit another file's labels, row by row, only by chance.
+        This catches a table that has no texts and numbers its rows from 0, on a board whose ids are plain
+        numbers. The test rows were shuffled, so predictions for them fit another file's labels by
+        chance alone.
         """
+        if self._summary.id_prefix:
+            return None
         for test_rows, predicted in zip(self._hidden.rows.values(), predictions, strict=True):
             for file, rows in self._labelled().items():
                 if len(rows) != len(test_rows):
@@ -167,6 +172,25 @@ class Diagnosis:
         for file, rows in self._labelled().items():
             if len(unknown & {row.id for row in rows}) > min(len(table), len(rows)) / 2:
                 return f"{table.name} holds the ids of {file}, not of the test rows. {self._advice}"
+        return None
+
+    def _not_ids(self, table: Table) -> str | None:
+        """Recognise a table that has texts, or its own row numbers, where the ids should be."""
+        ids = _ids(table) or []
+        if self._summary.id_prefix and ids and all(map(str.isdecimal, ids)):
+            return (
+                f"{table.name} has row numbers in place of ids such as '{self._summary.id_prefix}0', so it "
+                f"could be for any of the download's files. {self._advice}"
+            )
+        digests = {row.digest for rows in self._hidden.rows.values() for row in rows}
+        digests |= {
+            text_digest(text)
+            for rows in self._labelled().values()
+            for row in rows
+            for text in row.texts.values()
+        }
+        if sum(text_digest(cell) in digests for cell in ids) > len(table) / 2:
+            return f"{table.name} has texts, but no `id` column. {self._advice}"
         return None
 
     def _no_predictions(self, table: Table) -> str | None:

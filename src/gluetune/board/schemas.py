@@ -72,6 +72,7 @@ class TaskSummary(BaseModel):
 
     Attributes:
         positive: The class that the metrics are about, if precision, recall or F1 is among them.
+        id_prefix: What comes before the number in each test row's id.
         test_files: The paths of its test rows in the download.
         answer_files: The names of its files in a zip of predictions.
         train_options: The flags for `gluetune train`, as typed in a shell.
@@ -87,6 +88,7 @@ class TaskSummary(BaseModel):
     positive: str | None = None
     rows: int
     public_rows: int
+    id_prefix: str = ""
     test_files: list[str]
     answer_files: list[str]
     has_training_rows: bool

@@ -16,12 +16,12 @@ from gluetune.tasks.task import Example, Task
 
 
 def hide_split(
-    task: Task, split: Split, private: float, random: Random
+    task: Task, split: Split, private: float, random: Random, id_prefix: str = ""
 ) -> tuple[list[Example], list[HiddenRow]]:
     """Return a split's rows as entrants get them and as the board keeps them, in the same shuffled order."""
     public = _public_ids(task, split, private, random)
     shuffled = _shuffled(task, split.examples, random)
-    shown = _renumbered(task, shuffled)
+    shown = _renumbered(task, shuffled, id_prefix)
     kept = [
         HiddenRow(
             new.id,
@@ -64,7 +64,7 @@ def _shuffled(task: Task, examples: Sequence[Example], random: Random) -> list[E
     return [row for group in groups for question in grouped(group, question_of).values() for row in question]
 
 
-def _renumbered(task: Task, rows: Sequence[Example]) -> list[Example]:
+def _renumbered(task: Task, rows: Sequence[Example], id_prefix: str) -> list[Example]:
     """Give rows, groups and questions new ids, and drop their labels and diagnostic categories."""
     groups: dict[str, int] = {}
     questions: dict[Hashable, int] = {}
@@ -78,7 +78,7 @@ def _renumbered(task: Task, rows: Sequence[Example]) -> list[Example]:
                 number = 2 * groups[row.group] + follows
         if (question := _question(task, row)) is not None:
             tags = {"question": str(questions.setdefault((row.group, question), len(questions)))}
-        renumbered.append(replace(row, id=str(number), label=None, group=group, tags=tags))
+        renumbered.append(replace(row, id=f"{id_prefix}{number}", label=None, group=group, tags=tags))
     return renumbered
 
 

@@ -230,7 +230,8 @@ def _quota(rules: Description, history: Sequence[Submission], moment: datetime) 
 def _check_open(state: BoardState, moment: datetime) -> None:
     if state.closes and state.closed_at(moment):
         raise UsageError(
-            "closed", f"The board closed on {deadlines.format_time(state.closes, state.time_zone)}."
+            "closed",
+            f"The board closed on {deadlines.format_time(state.closes, state.time_zone)}. Nothing was saved.",
         )
 
 

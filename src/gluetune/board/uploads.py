@@ -37,10 +37,13 @@ _ENTRANT_ADVICE = {
     "ragged_row": "Keep only `id` and `prediction`, or put quote marks around text that holds the separator.",
     "unknown_id": "Use the ids in the board's download.",
 }
+#: The JSON reader's example of a row, which is for training tables, and the one that entrants need.
+_ROW_FORMS = '{"text": ..., "label": ...}', '{"id": ..., "prediction": ...}'
 
 
 def clean_filename(filename: str) -> str:
     """Return the sender's name for a file, without its folders or unprintable characters."""
+    filename = filename.replace("%22", '"')  # Browsers send a quote mark in this form.
     name = PurePosixPath(filename.replace("\\", "/")).name[-_LONGEST_NAME:]
     return "".join(character if character.isprintable() else "?" for character in name)
 
@@ -50,7 +53,7 @@ def read_upload(board: Board, path: Path, name: str) -> bytes:
     try:
         return pack_predictions(_read(board, path, name))
     except UsageError as error:
-        message = error.message.replace(str(path), name)
+        message = error.message.replace(str(path), name).replace(*_ROW_FORMS)
         cause, _, remedy = message.rpartition(". ")
         if " --" in remedy and error.code in _ENTRANT_ADVICE:
             message = f"{cause}. {_ENTRANT_ADVICE[error.code]}"

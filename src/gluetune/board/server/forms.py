@@ -8,7 +8,7 @@ from fastapi import APIRouter, Depends, Request, Response
 from fastapi.routing import APIRoute
 from starlette.datastructures import FormData
 
-from gluetune.board import submissions
+from gluetune.board import accounts, submissions
 from gluetune.board.models import Entrant
 from gluetune.board.schemas import MAX_LINK, Details
 from gluetune.board.server import sessions
@@ -66,7 +66,7 @@ async def sign_in(server: Server, request: Request) -> Response:
     """Check the token that was typed, and keep it in the session's cookie."""
     try:
         async with read_form(request) as form:
-            token = str(form.get("token")).strip()
+            token = accounts.token_in(str(form.get("token")))
         await server.entrant(token)
     except UsageError:
         return to_entry("?problem=wrong_token")

@@ -2,9 +2,9 @@
 
 import csv
 import io
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from itertools import cycle
+from itertools import cycle, pairwise
 from typing import NamedTuple
 
 from markdown_it import MarkdownIt
@@ -76,11 +76,29 @@ def lead(rules: Rules) -> str:
 
 @lru_cache(maxsize=4)
 def _first_paragraph(text: str) -> Markup:
-    tokens = _parse(text)
-    starts = [
-        index for index, token in enumerate(tokens) if token.type == "paragraph_open" and token.level == 0
-    ]
-    return Markup(_MARKDOWN.renderer.render([tokens[starts[0] + 1]], _MARKDOWN.options, {}) if starts else "")
+    """Render the first paragraph that has words outside links, which passes over logos and badges."""
+    for opening, inline in pairwise(_parse(text)):
+        if opening.type == "paragraph_open" and opening.level == 0 and _has_words(inline):
+            return Markup(_MARKDOWN.renderer.render([inline], _MARKDOWN.options, {}))
+    return Markup()
+
+
+def _has_words(inline: Token) -> bool:
+    """Return whether a paragraph has text of its own, and not only links and images."""
+    return any(
+        child.type in ("text", "code_inline")
+        and child.content.strip()
+        and not (linked or "caption" in child.meta)
+        for child, linked in _with_links(inline.children or ())
+    )
+
+
+def _with_links(children: Sequence[Token]) -> Iterator[tuple[Token, bool]]:
+    """Yield each token of a paragraph, and whether it is inside a link."""
+    linked = False
+    for child in children:
+        linked = {"link_open": True, "link_close": False}.get(child.type, linked)
+        yield child, linked
 
 
 def _parse(text: str) -> list[Token]:
@@ -92,16 +110,21 @@ def _parse(text: str) -> list[Token]:
         if alignment := token.attrs.pop("style", None):  # The policy allows no inline styles.
             token.attrSet("class", str(alignment).removeprefix("text-align:"))
         if token.children:
-            token.children = [part for child in token.children for part in _image_as_link(child)]
+            token.children = [part for each in _with_links(token.children) for part in _image_as_link(*each)]
     return tokens
 
 
-def _image_as_link(token: Token) -> Sequence[Token]:
-    """Replace an image from another address with a link to it. Any other token stays."""
+def _image_as_link(token: Token, linked: bool) -> Sequence[Token]:
+    """Replace an image from another address with a link to it. Any other token stays.
+
+    Only its caption is kept if it is inside a link already, or is a local file, which the board lacks.
+    """
     source = str(token.attrs.get("src"))
     if token.type != "image" or source.startswith("data:"):
         return [token]
-    text = Token("text", "", 0, content=token.content or source)
+    text = Token("text", "", 0, content=token.content or source, meta={"caption": True})
+    if linked or not source.casefold().startswith(("http://", "https://", "//")):
+        return [text]
     return [Token("link_open", "a", 1, attrs={"href": source}), text, Token("link_close", "a", -1)]
 
 
@@ -134,6 +157,7 @@ def _sample(task: TaskSummary) -> str:
         "multilabel": (LIST_SEPARATOR.join(task.classes[:2]), *task.classes[-1:], ""),
     }.get(task.kind, task.classes)
     text = io.StringIO()
-    rows = zip(range(min(_SAMPLE_ROWS, task.rows)), cycle(answers), strict=False)
+    ids = [f"{task.id_prefix}{number}" for number in range(min(_SAMPLE_ROWS, task.rows))]
+    rows = zip(ids, cycle(answers), strict=False)
     csv.writer(text, lineterminator="\n").writerows([("id", "prediction"), *rows])
     return text.getvalue()
