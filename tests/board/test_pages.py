@@ -6,6 +6,7 @@ from fastapi import Request
 
 from gluetune import UsageError, board
 from gluetune.board.server.security import read_form
+from tests.support.boards import as_csv, write_csv
 
 MARKUP = '<img src=x onerror="alert(1)">'
 
@@ -147,3 +148,12 @@ def test_a_files_name_keeps_its_quote_marks_and_a_late_file_is_said_not_to_count
     assert made.account()["submissions"][0]["filename"] == 'my "best".csv'
     board.close(made.folder)
     assert made.send(made.file()).json()["error"]["message"].endswith("Nothing was saved.")
+
+
+def test_an_error_that_overflows_is_not_blamed_on_a_correlation(served, tmp_path):
+    rows = [(f"text {number**5:x}", number / 7) for number in range(30)]
+    made = served(write_csv(tmp_path / "stars.csv", ("text", "label"), rows), kind="number", metric="rmse")
+    made.send(as_csv({row.id: 1e200 for row in made.rows}))
+    sign_in(made)
+    assert "none: its numbers are too large to score" in made.http.get("/entry?receipt=1").text
+    assert "with no score." in made.http.get("/").text

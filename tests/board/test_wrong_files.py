@@ -198,9 +198,22 @@ def test_whole_files_of_the_wrong_kind_are_named(tickets, served, made_up_data):
         (made, "mine.csv.gz", gzipped, "mine.csv.gz is compressed with gzip"),
         (made, "model.bin", b"\x80\x02", "model.bin is not in a format that the board reads"),
         (made, "a.zip", as_zip({"mine.csv.gz": gzipped}), "a.zip lacks tickets.csv. It holds mine.csv.gz."),
+        (
+            made,
+            "a.zip",
+            as_zip({"a/t.csv": "", "b/t.csv": ""}),
+            "a.zip lacks tickets.csv. It holds a/t.csv, b/",
+        ),
         (made, "data.zip", (made.folder / "download.zip").read_bytes(), "data.zip is the board's download"),
         (suite, "data.zip", (suite.folder / "download.zip").read_bytes(), "data.zip is the board's download"),
     ]
     for target, name, content, start in cases:
         assert target.send(content, filename=name).json()["error"]["message"].startswith(start)
     assert made.account()["remaining_in_total"] == 50
+
+
+def test_labels_that_pandas_saved_as_lists_are_told_the_separator(served, table, tmp_path):
+    rows = [(f"text {Random(n).getrandbits(40):x}", ("red;blue", "red")[n % 2]) for n in range(30)]
+    made = served(write_csv(tmp_path / "tickets.csv", ("text", "label"), rows), kind="multilabel")
+    lists = [{"id": n, "prediction": str(["red", "blue"][: n % 3])} for n in range(30)]
+    assert all("between a row's labels, as in 'blue;red'" in each for each in refusals(made, table(lists)))

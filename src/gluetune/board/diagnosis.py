@@ -41,6 +41,7 @@ _SIGNATURES = {
 _ZIPPED = (".zip", ".xlsx", ".xlsm", ".xls", ".ods")
 _ID_COLUMNS = ("id", "idx", "index")
 _CLASS_NUMBER = re.compile(r"(label_)?\d+(\.0+)?", re.IGNORECASE)
+_PRINTED_LIST = re.compile(r"[\[({].*[\])}]")
 #: Predictions are refused if they fit another split's labels so well that chance is less likely than this.
 _CHANCE = 1e-8
 
@@ -85,7 +86,7 @@ class Diagnosis:
         if message is None and code in ("unknown_label", "bad_number", "missing_column"):
             message = self._no_predictions(table)
         if message is None and code == "unknown_label":
-            message = self._numbers_for_names(table)
+            message = self._numbers_for_names(table) or self._printed_lists(table)
         return message
 
     def of_readable_table(self, path: Path, name: str) -> str | None:
@@ -206,8 +207,7 @@ class Diagnosis:
     def _numbers_for_names(self, table: Table) -> str | None:
         """Recognise class numbers or probabilities where the task wants the names of labels."""
         classes = self._summary.classes
-        column = table.find("prediction") or table.find("label") or table.columns[-1]
-        cells = [part for cell in table.texts(column) for part in cell.strip().split(LIST_SEPARATOR) if part]
+        cells = [part for cell in _prediction_cells(table) for part in cell.split(LIST_SEPARATOR) if part]
         if not cells or any(as_number(label) is not None for label in classes):
             return None
         names = first_few(map(quoted, classes))
@@ -222,6 +222,16 @@ class Diagnosis:
                 f"Put each row's label in a `prediction` column. The labels are {names}"
             ).removesuffix(".") + "."
         return None
+
+    def _printed_lists(self, table: Table) -> str | None:
+        """Recognise labels that were saved as Python prints a list, as pandas does."""
+        cells = _prediction_cells(table)
+        if self._summary.kind != "multilabel" or not all(map(_PRINTED_LIST.fullmatch, cells)):
+            return None
+        return (
+            f"{table.name} has lists as Python prints them. Put `{LIST_SEPARATOR}` between a row's labels, "
+            f"as in {quoted(LIST_SEPARATOR.join(self._summary.classes[:2]))}, with no brackets."
+        )
 
     def _chance_of_fit(self, predicted: Sequence[str], labels: Sequence[str]) -> float:
         """Return the binomial probability that shuffled predictions would agree with `labels` this often."""
@@ -250,6 +260,12 @@ def _first_rows(path: Path, name: str) -> Table | None:
         table.name = name
         return table
     return None
+
+
+def _prediction_cells(table: Table) -> list[str]:
+    """Return the cells of the column that most likely holds the predictions."""
+    column = table.find("prediction") or table.find("label") or table.columns[-1]
+    return [cell.strip() for cell in table.texts(column)]
 
 
 def _ids(table: Table) -> list[str] | None:

@@ -170,6 +170,10 @@ def _why_missing(board: Board, path: Path, name: str, missing: Sequence[str]) ->
         if checksums and set(checksums.values()) <= set(board.download.checksums.values()):
             return f"{name} is the board's download, not your predictions. {SEND_A_TABLE}"
         members = list(checksums)
-    shown = sorted(file for file in map(clean_filename, members) if not file.startswith("."))
+    shown = sorted(
+        "/".join(map(clean_filename, PurePosixPath(member).parts[-2:]))
+        for member in members
+        if not clean_filename(member).startswith(".")
+    )
     holds = f"It holds {first_few(shown, 5).removesuffix('.')}" if shown else "It holds no files"
     return f"{name} lacks {', '.join(missing)}. {holds}. Zip each task's table under that name."
