@@ -8,7 +8,7 @@ import pytest
 import gluetune
 from gluetune.analysis.submitted import packing
 from gluetune.analysis.submitted.official import as_submitted, check_official_rows, official_text
-from gluetune.core.inference import Inferred
+from gluetune.core.estimator import Inferred
 from gluetune.data.benchmarks import open_benchmark
 from gluetune.data.dataset import Split
 from gluetune.runs.folder import RunFolder
@@ -150,7 +150,7 @@ def test_multirc_is_nested_by_passage():
 
 def test_numbers_are_clipped_with_a_note(runs, tmp_path, monkeypatch):
     numbers = [Prediction(number) for number in (-0.1, 5.2, 2.34567, 0.0, 5.0, -0.0)]
-    monkeypatch.setattr("gluetune.core.inference.infer", lambda *_: Inferred(numbers, 0))
+    monkeypatch.setattr("gluetune.core.estimator.Estimator.infer", lambda *_: Inferred(numbers, 0))
     result = gluetune.submission("glue", runs / "glue/stsb", fill="majority", out=tmp_path / "a.zip")
     written = [line.split("\t")[1] for line in lines(result.out, "STS-B.tsv")[1:]]
     assert written == ["0.000", "5.000", "2.346", "0.000", "5.000", "0.000"]

@@ -308,7 +308,7 @@ def test_stopping_while_scoring_loses_no_training(train, monkeypatch):
     from gluetune.pipeline import scoring
 
     with monkeypatch.context() as patch, pytest.raises(runs.Crash):
-        patch.setattr(scoring, "score_table", lambda *_: runs.crash(None))
+        patch.setattr(scoring, "calibrate_and_predict", lambda *_: runs.crash(None))
         train(select_on="holdout")
     resumed = train(select_on="holdout", resume=True)
     assert resumed.resumed_from_step == 4

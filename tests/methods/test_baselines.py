@@ -1,19 +1,25 @@
 import random
+import subprocess
+import sys
 from collections import Counter
 
 import numpy as np
 import pytest
 import torch
 import transformers
+from safetensors.torch import save_file
 from sklearn.feature_extraction.text import TfidfVectorizer
 
 import gluetune
 from gluetune.analysis.terms import term_ids
-from gluetune.core.batch import Tokens
 from gluetune.core.forward import Clock
+from gluetune.core.interfaces import Part
+from gluetune.data.tables.declaration import declare
+from gluetune.methods import registry
+from gluetune.methods.baselines import TfidfOptions
 from gluetune.methods.baselines.setfit import pairs
-from gluetune.methods.baselines.tfidf import Tfidf, counted
-from gluetune.recipes.spec import Options
+from gluetune.methods.baselines.tfidf import Tfidf
+from gluetune.recipes.spec import Options, Spec
 from gluetune.tasks.task import Example
 from tests.support import runs
 from tests.support.tiny import BAD, GOOD, SEPARABLE, batch_of, build, separable
@@ -29,17 +35,67 @@ def rows_of(label, count=80):
     ]
 
 
-def test_each_half_of_tfidf_equals_scikit_learns():
-    texts = ["A good, good film", "dull film", "a lovely trip!"]
-    rows, backbone = [list(term_ids([text])) for text in texts], Tfidf()
-    lines = [counted(iter(row)) for row in rows]
-    backbone.learn(lines, 10_000)
-    joined = Tokens.join([[line] for line in lines])
-    ours = backbone.matrix(joined.ids, joined.types, joined.lengths).toarray()
+@pytest.mark.parametrize("paired", [False, True])
+def test_each_half_of_tfidf_equals_scikit_learns(monkeypatch, paired):
+    monkeypatch.setattr("gluetune.methods.baselines.term_counts._HUGE_ROW", 30)
+    monkeypatch.setattr("gluetune.data.windows._MOST_ROWS", 4)
+    texts = ["A good, good film", "dull film", "", "a film so long that it counts as huge", "a lovely trip!"]
+    fields = ["text", "text_pair"][: 1 + paired]
+    rows = [(text, texts[row % 5 - 1])[: 1 + paired] for row, text in enumerate(texts * 2)]
+    model = Tfidf(TfidfOptions(), declare("made-up", "class", ("a", "b"), dict.fromkeys(fields, ())))
+    ours = model.fit_features([Example("", dict(zip(fields, row, strict=True))) for row in rows]).toarray()
     for half in (0, 1):
-        terms = [[term for term in row if term % 2 == half] for row in rows]
+        terms = [[term for term in term_ids(row) if term % 2 == half] for row in rows]
         theirs = TfidfVectorizer(analyzer=list, sublinear_tf=True).fit_transform(terms).toarray()
-        np.testing.assert_allclose(ours[:, backbone.terms.numpy() % 2 == half], theirs, atol=1e-6)
+        np.testing.assert_allclose(ours[:, model.terms % 2 == half], theirs, atol=1e-6)
+
+
+def test_tfidf_trains_predicts_and_is_evaluated_without_torch(reviews, tmp_path):
+    script = (
+        "import sys; from gluetune.cli import run; table, out = sys.argv[1:]\n"
+        "assert not run(['train', table, '--method', 'tfidf', '--out', out, '--validation', '0'])\n"
+        "assert not run(['predict', out, table])\n"
+        "import gluetune; gluetune.evaluate(out, [{'text': 'never seen', 'label': 'great'}])\n"
+        "assert not {'torch', 'transformers'} & sys.modules.keys()"
+    )
+    subprocess.run([sys.executable, "-c", script, reviews, tmp_path / "run"], check=True)
+
+
+def test_tfidf_answers_rows_that_have_no_known_term(train):
+    run = train(method="tfidf")
+    alone, among_others = run.predict(["猫"])[0], run.predict(["good film", "猫", "犬"])[1:]
+    assert [alone.probabilities] * 2 == [each.probabilities for each in among_others]
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda weights: weights.pop("backbone.idf"), "lacks backbone.idf"),
+        (lambda weights: weights.update({"backbone.idf": torch.ones(3)}), "does not fit"),
+        (lambda weights: weights.update({"stray": torch.ones(3)}), "does not fit"),
+        (lambda weights: weights["readout.layer.bias"].fill_(torch.nan), "not finite"),
+    ],
+)
+def test_damaged_tfidf_weights_are_refused(train, change, cause):
+    run = train(method="tfidf")
+    change(weights := {name: tensor.clone() for name, tensor in runs.weights(run).items()})
+    save_file(weights, run.path / "weights.safetensors")
+    with pytest.raises(gluetune.UsageError, match=cause):
+        run.predict(["good"])
+
+
+def test_a_tfidf_run_that_was_stopped_is_resumed(train, monkeypatch):
+    whole = train(method="tfidf", out="whole")
+    with monkeypatch.context() as patch, pytest.raises(runs.Crash):
+        patch.setattr(Tfidf, "save", lambda *_: runs.crash(None))
+        train(method="tfidf")
+    runs.assert_same_weights(train(method="tfidf", resume=True), whole)
+
+
+def test_tfidf_refuses_a_plug_ins_part(train, monkeypatch):
+    monkeypatch.setitem(registry._added, "nudge", Spec(name="nudge", slot="part", build=Part))
+    with pytest.raises(gluetune.UsageError, match="cannot be combined with the plug-in nudge"):
+        train(method="tfidf+nudge", model=None, steps=None)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from gluetune.methods.baselines import probe
+from gluetune.methods.baselines import solving
 from tests.support import runs
 from tests.support.tiny import BAD, GOOD, batch_of, build, separable
 
@@ -13,8 +13,8 @@ ROWS = [
 
 @pytest.fixture
 def solved_on(monkeypatch):
-    seen, fit_head = [], probe.fit_head
-    monkeypatch.setattr(probe, "fit_head", lambda *given: seen.extend(given[1]) or fit_head(*given))
+    seen, fit_head = [], solving.fit_head
+    monkeypatch.setattr(solving, "fit_head", lambda *given: seen.extend(given[2]) or fit_head(*given))
     return seen
 
 

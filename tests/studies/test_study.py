@@ -249,7 +249,7 @@ def test_a_private_run_is_not_reused_once_its_rows_have_changed(study, pool, tmp
 
 def test_a_full_disk_names_no_flag_that_a_study_lacks(study, monkeypatch):
     full = Mock(side_effect=OSError(errno.ENOSPC, "No space left on device"))
-    monkeypatch.setattr("gluetune.pipeline.recording.write_tensors", full)
+    monkeypatch.setattr("gluetune.core.network.save_file", full)
     (failed,) = study(LORA).failed
     assert failed.error.code == "disk_full" and "--resume" not in failed.error.message
 

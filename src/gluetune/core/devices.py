@@ -1,17 +1,15 @@
 """Find the device to run on, and measure what is fast on it."""
 
 import os
-import platform
 import timeit
 from collections.abc import Callable
 from functools import cache
-from typing import Any
 
-import psutil
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from gluetune.core.hardware import describe_hardware as describe_hardware
 from gluetune.core.memory import peak_memory_mb as peak_memory_mb
 from gluetune.core.memory import reset_peak_memory as reset_peak_memory
 from gluetune.errors import UsageError
@@ -90,14 +88,3 @@ def tokens_per_pass(device: torch.device, *, training: bool = True) -> int:
     if device.type == "cpu":
         return 2048 if training else 1024
     return 16384
-
-
-def describe_hardware(device: torch.device) -> dict[str, Any]:
-    """Return the description of the machine that is stored with a run."""
-    return {
-        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
-        "processor": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}",
-        "threads": torch.get_num_threads(),
-        "memory_mb": psutil.virtual_memory().total // 2**20,
-        "system": platform.system(),
-    }

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,23 +10,17 @@ from torch import Tensor, nn
 from gluetune.core import time_limit
 from gluetune.core.batch import chunks
 from gluetune.core.devices import tokens_per_pass
+from gluetune.core.estimator import Inferred
 from gluetune.core.interfaces import ABSENT
 from gluetune.core.memory import keep_freed_memory
 from gluetune.core.model import Model
 from gluetune.data.windows import windows
 from gluetune.errors import RunError
 from gluetune.progress import progress
-from gluetune.tasks.task import Example, Prediction
+from gluetune.tasks.task import Example
 
 # A pass that has run for this long gives a fair estimate of how long the rest will take.
 _SECONDS_TO_ESTIMATE = 2.0
-
-
-class Inferred(NamedTuple):
-    """A model's predictions, and how many of the rows were truncated to the length limit."""
-
-    predictions: list[Prediction]
-    cut: int
 
 
 @torch.no_grad()

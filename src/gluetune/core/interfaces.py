@@ -14,6 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from gluetune.core.batch import Batch, Encoded
+from gluetune.core.deciders import ABSENT as ABSENT
+from gluetune.core.deciders import Decider
 from gluetune.core.forward import EMBEDDINGS, Clock, Edit, Pass, Site, Weights
 from gluetune.data.dataset import Split
 from gluetune.errors import UsageError
@@ -27,8 +29,6 @@ if TYPE_CHECKING:
     from gluetune.core.model import Model
 
 
-#: The logit of an answer that an example does not have. It is finite, so that differences stay defined.
-ABSENT = -1e9
 _RENAMED_HOOKS = {
     "filter": "transform_gradients",
     "fold": "merge",
@@ -151,14 +151,12 @@ class Backbone(nn.Module, ABC):
     Attributes:
         altered: The names of the weights that the base checkpoint lacks or has other values for. A run saves
             these even if they are frozen.
-        accelerated: Whether the backbone can use a GPU. If not, it runs on the CPU whatever `--device` says.
         skips_unread_tokens: Whether the last block may skip the tokens whose outputs nothing reads.
         inference_token_factor: In prediction, a micro-batch holds this many times the usual number of tokens.
         recomputes: Whether gradient checkpointing is on.
     """
 
     altered: set[str]
-    accelerated = True
     skips_unread_tokens = True
     inference_token_factor = 1
     recomputes = False
@@ -232,9 +230,17 @@ class Backbone(nn.Module, ABC):
 class Answer(nn.Module, ABC):
     """Interprets `[E, answers]` scores for one kind of label: a class, a set of classes or a number."""
 
+    @property
     @abstractmethod
+    def decider(self) -> Decider:
+        """The rule that turns the scores into predictions, with its present calibration."""
+
+    def adopt(self, decider: Decider) -> None:
+        """Take the calibration of `decider`, if this kind of answer has any."""
+
     def gold(self, examples: Sequence[Example]) -> Tensor:
         """Return the labels of `examples` in the form that `loss` takes, with E rows, on the CPU."""
+        return torch.from_numpy(self.decider.gold(examples))
 
     @abstractmethod
     def loss(self, scores: Tensor, gold: Tensor) -> Tensor:
@@ -268,9 +274,9 @@ class Answer(nn.Module, ABC):
         """Return the sum of `distance` in both directions, `[E]`, between two `[E, answers]` logits."""
         return self.distance(scores, others) + self.distance(others, scores)
 
-    @abstractmethod
     def predictions(self, scores: Tensor, examples: Sequence[Example]) -> list[Prediction]:
         """Turn `scores`, `[E, answers]`, into a calibrated prediction for each of `examples`."""
+        return self.decider.predictions(scores.numpy(force=True), examples)
 
 
 class Readout(nn.Module, ABC):

@@ -11,10 +11,18 @@ import sys
 import threading
 from dataclasses import dataclass
 from functools import cache
+from importlib import import_module
 from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, TypeAlias
 
 import psutil
-import torch
+
+if TYPE_CHECKING:
+    import torch
+
+#: None stands for a model that needs no torch, and so runs on the host.
+Device: TypeAlias = "torch.device | None"
 
 # These are the parameter numbers of `mallopt`, from glibc's malloc.h.
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
@@ -70,7 +78,7 @@ class _SampledPeak:
 class _Measurement:
     """The peaks of one run so far, in bytes. A run that was given a GPU may still work on the host."""
 
-    device: torch.device
+    device: Device
     host: int = 0
     cuda: int = 0
 
@@ -85,37 +93,37 @@ class _Meter:
         #: The fewest bytes that were in use at the start of any run since the last garbage collection.
         self._least_since_collection = 0
 
-    def begin(self, device: torch.device) -> None:
+    def begin(self, device: Device) -> None:
         self._credit_measurements()
         self._release_memory(device)
         # Before CUDA is initialised there is no peak, and resetting that of a numbered device would raise.
-        if device.type == "cuda" and torch.cuda.is_initialized():
-            torch.cuda.reset_peak_memory_stats(device)
+        if (cuda := _cuda(device)) and cuda.is_initialized():
+            cuda.reset_peak_memory_stats(device)
         self._measurements.append(_Measurement(device))
         self._host = _host_peak()
 
-    def end(self, device: torch.device) -> int:
+    def end(self, device: Device) -> int:
         if not self._measurements:
-            return torch.cuda.max_memory_allocated(device) if device.type == "cuda" else _lifetime_peak()
+            return cuda.max_memory_allocated(device) if (cuda := _cuda(device)) else _lifetime_peak()
         self._credit_measurements()
         ended = self._measurements.pop()
         if self._measurements:
             self._host = _host_peak()
-        return ended.cuda if device.type == "cuda" else ended.host
+        return ended.cuda if _cuda(device) else ended.host
 
     def _credit_measurements(self) -> None:
         host, self._host = self._host.close() if self._host else 0, None
         for measurement in self._measurements:
             measurement.host = max(measurement.host, host)
-            if measurement.device.type == "cuda":
-                measurement.cuda = max(measurement.cuda, torch.cuda.max_memory_allocated(measurement.device))
+            if cuda := _cuda(measurement.device):
+                measurement.cuda = max(measurement.cuda, cuda.max_memory_allocated(measurement.device))
 
-    def _release_memory(self, device: torch.device) -> None:
+    def _release_memory(self, device: Device) -> None:
         """Free what earlier runs left behind. Their models have reference cycles, so that may take a GC."""
 
         def in_use() -> int:
             release_freed_memory()
-            return _resident() + (torch.cuda.memory_allocated(device) if device.type == "cuda" else 0)
+            return _resident() + (cuda.memory_allocated(device) if (cuda := _cuda(device)) else 0)
 
         now = in_use()
         if now > self._least_since_collection + _WORTH_COLLECTING:
@@ -128,7 +136,7 @@ class _Meter:
 _METER = _Meter()
 
 
-def reset_peak_memory(device: torch.device) -> None:
+def reset_peak_memory(device: Device) -> None:
     """Begin to measure a run on `device`, after giving back the memory that earlier runs have freed.
 
     Each call is paired with one of `peak_memory_mb`, and pairs may nest. A stage then has its own figure, and
@@ -137,12 +145,17 @@ def reset_peak_memory(device: torch.device) -> None:
     _METER.begin(device)
 
 
-def peak_memory_mb(device: torch.device) -> float:
+def peak_memory_mb(device: Device) -> float:
     """End the innermost measurement and return its peak: of tensors on a CUDA device, and otherwise of RSS.
 
     If nothing is being measured, the result is the peak of the whole process.
     """
     return _METER.end(device) / _MB
+
+
+def _cuda(device: Device) -> ModuleType | None:
+    """Return `torch.cuda` if `device` is of that type."""
+    return import_module("torch.cuda") if device and device.type == "cuda" else None
 
 
 def _host_peak() -> _KernelPeak | _SampledPeak:

@@ -19,7 +19,7 @@ from gluetune.methods.small.head import most_characters
 from gluetune.recipes.recipe import Recipe
 from gluetune.runs.record import Record
 from gluetune.tasks.task import VISIBLE_CHARACTER
-from gluetune.training.build import pieces
+from gluetune.training.pieces import pieces
 
 # For each filter in a benchmark's input templates, how a user of the export prepares the text by hand.
 _PREPARATIONS = {
@@ -28,7 +28,14 @@ _PREPARATIONS = {
     "marked": "write the first word in question as `* word *`, and a second in the same text as `# word #`",
 }
 # The example of a TF-IDF export carries the source of these, so that it needs no gluetune.
-_TERM_FUNCTIONS: list[Callable[..., object]] = [terms.blocks, terms.folded, terms.marks_in, terms.term_ids]
+_TERM_FUNCTIONS: list[Callable[..., object]] = [
+    terms.blocks,
+    terms.folded,
+    terms.marks_in,
+    terms.phrases,
+    terms.phrase_ids,
+    terms.term_ids,
+]
 
 _TEMPLATES = Environment(
     loader=PackageLoader("gluetune.exporting"),

@@ -11,8 +11,9 @@ import torch.onnx  # noqa: F401  It sets its logger's level when first imported.
 import transformers
 from transformers import PreTrainedTokenizerBase
 
-from gluetune.core.inference import infer
+from gluetune.core.estimator import Standalone
 from gluetune.core.model import Model
+from gluetune.core.network import Network
 from gluetune.exporting.card import Card
 from gluetune.exporting.checking import Check, compare, run_example
 from gluetune.exporting.classifier import PROBLEM_TYPES, output_names, write_classifier
@@ -31,8 +32,9 @@ from gluetune.runs.folder import RunFolder
 from gluetune.runs.record import Record
 from gluetune.tasks.matching import TaskMapping
 from gluetune.tasks.task import Example, Prediction
-from gluetune.training.build import pieces
-from gluetune.training.saved import load_run, pretrained_of, recipe_of
+from gluetune.training.pieces import pieces, recipe_of
+from gluetune.training.saved import load_run, pretrained_of
+from gluetune.training.standalone import is_standalone, load_standalone
 
 
 @dataclass
@@ -82,19 +84,28 @@ class Exporter:
             (draft / "README.md").write_text(card.text(check, sample), encoding="utf-8")
         return check
 
+    def _load(self) -> Network | Standalone:
+        if is_standalone(self.record):
+            return load_standalone(self.run, self.record)[0]
+        return Network(load_run(self.run, self.record, self.runtime)[0])
+
     def _check_weights(self) -> None:
         """Refuse a format that does not fit. It loads a spare model, since only a merge shows what merges."""
-        model, _ = load_run(self.run, self.record, self.runtime)
-        unmerged = merge_parts(model, keep_lora=True)
-        obstacles = {**weight_obstacles(model), **self._obstacles, **unmerged}
+        obstacles = self._obstacles
+        if isinstance(spare := self._load(), Network):
+            unmerged = merge_parts(spare.model, keep_lora=True)
+            obstacles = {**weight_obstacles(spare.model), **obstacles, **unmerged}
         check_fits(self.format, obstacles, self._recipe.method)
 
     def _predict_and_write(self, examples: Sequence[Example], folder: Path) -> list[Prediction]:
         """Write the export's files, and return the run's predictions from before its model was altered."""
-        model, _ = load_run(self.run, self.record, self.runtime)
-        expected = infer(model, examples).predictions
+        estimator = self._load()
+        expected = estimator.infer(examples).predictions
         log.info("Writing the %s export.", self.format)
-        self._write(model, folder)
+        if isinstance(estimator, Network):
+            self._write(estimator.model, folder)
+        else:
+            self._write_standalone(estimator, folder)
         task = self.record.task
         guarantee = guarantee_of(self.record)
         manifest = {
@@ -121,17 +132,14 @@ class Exporter:
             self._write_onnx(model, folder)
 
     def _write_onnx(self, model: Model, folder: Path) -> None:
-        """Write the ONNX graph, and any tokenizer, of a TF-IDF model, a small model or a transformer."""
+        """Write the ONNX graph, and any tokenizer, of a small model or a transformer."""
         from gluetune.exporting.graphs import write_graph
-        from gluetune.exporting.tfidf_graph import tfidf_graph
         from gluetune.exporting.tracing import ending_in_logits
         from gluetune.exporting.transformer_graph import transformer_graph, write_tokenizer
         from gluetune.exporting.word_graph import word_graph, write_word_tokenizer
 
         int8 = self.quantize == "int8"
-        if self._recipe.model is None:
-            graph = tfidf_graph(model, int8=int8)
-        elif self._pretrained is None:
+        if self._pretrained is None:
             write_word_tokenizer(model, folder)
             graph = ending_in_logits(word_graph(model), model, int8=int8)
         else:
@@ -140,7 +148,14 @@ class Exporter:
                 imported(to_integers)(model.parts[name], model)
             features = transformer_graph(model, tokenizer)
             graph = ending_in_logits(features, model, int8=int8 and not self._integer_hooks)
-        write_graph(model, graph, folder)
+        write_graph(model.readout.answer.decider, graph, folder)
+
+    def _write_standalone(self, model: Standalone, folder: Path) -> None:
+        """Write the ONNX graph of a model that has no network, which is the only format that fits it."""
+        from gluetune.exporting.graphs import write_graph
+        from gluetune.exporting.tfidf_graph import tfidf_graph
+
+        write_graph(model.decider, tfidf_graph(model, int8=self.quantize == "int8"), folder)
 
     def _tokenizer(self) -> PreTrainedTokenizerBase:
         assert self._pretrained is not None and self._recipe.max_length is not None

@@ -9,8 +9,7 @@ from numpy.typing import ArrayLike
 from onnx import ModelProto, numpy_helper, parser
 from onnx.external_data_helper import set_external_data
 
-from gluetune.core.model import Model
-from gluetune.readouts.answers import Decision
+from gluetune.core.deciders import ClassDecider, Decider
 
 OPSET = 18
 #: The oldest file format that holds this opset, so that older runtimes load the file.
@@ -57,11 +56,12 @@ def add_constants(graph: ModelProto, constants: Mapping[str, ArrayLike]) -> None
         graph.graph.initializer.append(numpy_helper.from_array(np.asarray(values), name))
 
 
-def write_graph(model: Model, graph: ModelProto, folder: Path) -> None:
+def write_graph(decider: Decider, graph: ModelProto, folder: Path) -> None:
     """Add the `prediction` and `probabilities` outputs to a graph that ends in `logits`, and save it."""
-    answer = model.readout.answer
-    constants = {"offsets": answer.offsets.numpy()} if isinstance(answer, Decision) else {}
-    extend(graph, _ANSWERS[model.readout.task.kind], constants)
+    if isinstance(decider, ClassDecider):
+        extend(graph, _ANSWERS[decider.task.kind], {"offsets": decider.offsets})
+    else:
+        extend(graph, _ANSWERS["number"], {})
     graph.ir_version = IR_VERSION
     if sum(len(tensor.raw_data) for tensor in graph.graph.initializer) > _MOST_BYTES_IN_ONE_FILE:
         # Not `save_as_external_data`, which refuses a name that is taken in the working directory.

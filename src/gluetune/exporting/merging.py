@@ -5,10 +5,11 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
+from gluetune.core.estimator import Layer
 from gluetune.core.model import Model
 from gluetune.exporting.formats import FORMATS, Obstacles
 from gluetune.methods import registry
-from gluetune.readouts.answers import Decision, Number
+from gluetune.readouts.answers import Decision
 
 
 def merge_parts(model: Model, *, keep_lora: bool) -> Obstacles:
@@ -35,10 +36,8 @@ def calibrated_layer(model: Model) -> tuple[Tensor, Tensor]:
     layer, answer = last_layer(model), model.readout.answer
     weight = layer.weight.detach()
     bias = torch.zeros(len(weight)) if layer.bias is None else layer.bias.detach()
-    if isinstance(answer, Decision):
-        return weight / answer.temperature, answer.calibrated(bias)
-    assert isinstance(answer, Number)
-    return weight * answer.unit, bias * answer.unit + answer.centre
+    merged = Layer(weight.numpy(), bias.numpy()).calibrated(answer.decider)
+    return torch.from_numpy(merged.weight), torch.from_numpy(merged.bias)
 
 
 def deciding_layer(model: Model) -> tuple[Tensor, Tensor]:

@@ -12,7 +12,7 @@ from gluetune.recipes.recipe import Recipe
 from gluetune.recipes.resolve import traits
 from gluetune.recipes.spec import Spec
 from gluetune.tasks.task import Task
-from gluetune.training.build import pieces
+from gluetune.training.pieces import pieces
 
 _TORCH_FORMATS: tuple[Format, ...] = ("transformers", "peft")
 

@@ -1,14 +1,11 @@
 """TF-IDF and its linear layer as an ONNX graph, from the hashes of each row's terms to `logits`."""
 
-from typing import cast
-
 import numpy as np
 from numpy.typing import ArrayLike
 from onnx import ModelProto, helper, parser
 
-from gluetune.core.model import Model
+from gluetune.core.estimator import Standalone
 from gluetune.exporting.graphs import IR_VERSION, OPSET, add_constants
-from gluetune.exporting.merging import calibrated_layer
 from gluetune.exporting.quantisation import rows_in_int8
 from gluetune.methods.baselines.tfidf import Tfidf
 
@@ -66,11 +63,11 @@ tfidf (int64[rows, length] terms) => (float[rows, labels] logits)
 """
 
 
-def tfidf_graph(model: Model, *, int8: bool) -> ModelProto:
+def tfidf_graph(model: Standalone, *, int8: bool) -> ModelProto:
     """Return a graph from `terms`, each row's term hashes padded with -1, to the run's `logits`."""
-    backbone = cast(Tfidf, model.backbone)
-    terms = backbone.terms.numpy()
-    weight, bias = (tensor.numpy() for tensor in calibrated_layer(model))
+    assert isinstance(model, Tfidf)
+    terms = model.terms
+    weight, bias = model.layer.calibrated(model.decider)
     # The products stay in fp32, so nothing can overflow and the weights have all eight bits.
     stored, scale = rows_in_int8(weight) if int8 else (weight, np.ones_like(bias))
     graph = parser.parse_model(_SOURCE)
@@ -79,7 +76,7 @@ def tfidf_graph(model: Model, *, int8: bool) -> ModelProto:
     graph.graph.node[0].attribute.extend(helper.make_attribute(*item) for item in lookup.items())
     constants: dict[str, ArrayLike] = {
         "width": np.int64(len(terms) + 1),
-        "idf": np.pad(backbone.idf.numpy(), (0, 1)),
+        "idf": np.pad(model.idf, (0, 1)),
         "kinds": np.pad(terms % 2, (0, 1)).astype(np.int8),
         "weight": np.pad(stored.T, ((0, 1), (0, 0))),
         "scale": scale,

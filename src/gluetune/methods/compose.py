@@ -90,6 +90,21 @@ def step_of(specs: Iterable[Spec]) -> Spec:
     return step
 
 
+def is_standalone(specs: Iterable[Spec]) -> bool:
+    """Return whether one of the components is a whole model that needs no torch."""
+    return "own_backbone" in traits(specs)
+
+
+def refuse_plugin_parts(standalone: Spec, parts: Iterable[str]) -> None:
+    """Refuse to add a plug-in's part, which is a torch module, to a model that is none."""
+    if name := min(set(parts) - registry.BUILT_IN.keys(), default=None):
+        raise UsageError(
+            "bad_combination",
+            f"{standalone.name} runs without torch, so it cannot be combined with the plug-in {name}. "
+            "Train with another --method, or without the plug-in.",
+        )
+
+
 def reads_training_rows(args: TrainArguments) -> bool:
     """Return whether the method's answers depend on the training rows at all."""
     found = traits(with_included(registry.parse(args.method)))

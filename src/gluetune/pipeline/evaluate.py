@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from gluetune.analysis.slices import slicing_columns
+from gluetune.core.hardware import describe_hardware
+from gluetune.core.memory import Device, peak_memory_mb, reset_peak_memory
 from gluetune.data import sampling
 from gluetune.data.sources import open_dataset
 from gluetune.data.tables.options import TableOptions
@@ -74,9 +76,7 @@ def evaluate_model(
         leaked = given_rows - sum(map(len, splits))
         leak_notices = leak_warnings(leaked, given_rows - leaked, seen)
 
-    from gluetune.core import devices
-
-    devices.reset_peak_memory(devices.find_device(args.device))
+    reset_peak_memory(None if source.standalone else _find_device(args.device))
     predictor = source.predictor(dataset.task)
     answers = [predictor(each.examples) for each in splits]
     answered = [(each, inferred.predictions) for each, inferred in zip(splits, answers, strict=True)]
@@ -95,9 +95,15 @@ def evaluate_model(
         protocol=source.protocol.model_copy(),
         warnings=dataset.notices + leak_notices + cut + predictor.notices(),
         versions=versions(),
-        hardware=devices.describe_hardware(predictor.device),
+        hardware=describe_hardware(predictor.device),
     )
     record_scores(record, answered, metric=metric, by=args.by)
-    memory = devices.peak_memory_mb(predictor.device)
+    memory = peak_memory_mb(predictor.device)
     record.cost = Cost(seconds=time.monotonic() - started, peak_memory_mb=memory)
     return record, answered
+
+
+def _find_device(name: str | None) -> Device:
+    from gluetune.core.devices import find_device  # This is where torch is first imported.
+
+    return find_device(name)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from gluetune.core.estimator import Estimator
 from gluetune.core.time_limit import TimeLimit
 from gluetune.data.dataset import Split
 from gluetune.pipeline.results import Answered
@@ -18,11 +19,11 @@ from gluetune.runs import disclosure
 from gluetune.runs.folder import RunFolder
 from gluetune.runs.record import Client, Record
 from gluetune.tasks.task import Example, Prediction, Task
+from gluetune.training.state import TrainerState
 
 if TYPE_CHECKING:
     from gluetune.core.interfaces import Lesson
     from gluetune.core.model import Model
-    from gluetune.training.checkpoints import TrainerState
     from gluetune.training.fedavg.rounds import Clients
 
 
@@ -105,8 +106,8 @@ class Job:
 class Fitted:
     """A trained model that has yet to be scored and saved."""
 
-    model: "Model"
+    model: Estimator
     recipe: Recipe
-    state: "TrainerState"
+    state: TrainerState
     #: Held-out predictions that stand for the score, if the model has since been trained on those rows.
     estimated: Answered = field(default_factory=list)

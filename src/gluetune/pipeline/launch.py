@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from gluetune.data.tables.options import TableOptions
 from gluetune.messages import log
+from gluetune.methods import compose, registry
 from gluetune.pipeline.destination import Destination
 from gluetune.pipeline.job import Job
 from gluetune.pipeline.splits import TaskSplits, split_tasks
@@ -67,6 +68,10 @@ def train_into(
     with destination.open(args, tasks, started, split_version) as job:
         if job.record.status == "finished":
             log.info("%s is already finished.", job.folder.destination)
+        elif compose.is_standalone(registry.parse(args.method)):
+            from gluetune.pipeline.standalone import run_standalone
+
+            run_standalone(job)
         else:
             from gluetune.pipeline.run import run_training  # This is where torch is first imported.
 

@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from gluetune.analysis.averaging import EnsembleAverage
+from gluetune.core.estimator import Estimator, Inferred
+from gluetune.core.memory import Device
 from gluetune.data.tables.classes import parse_classes
 from gluetune.data.tables.declaration import declare
 from gluetune.data.tables.options import TableOptions
@@ -23,13 +25,10 @@ from gluetune.runs.record import PinnedModel, Privacy, Protocol, Record
 from gluetune.tasks.catalog import find as find_benchmark
 from gluetune.tasks.matching import TaskMapping
 from gluetune.tasks.task import NO_ANSWER, Example, Kind, Task
+from gluetune.training.standalone import is_standalone, load_standalone
 
 if TYPE_CHECKING:
-    import torch
-
     from gluetune.backbones.pretrained import Pretrained
-    from gluetune.core.inference import Inferred
-    from gluetune.core.model import Model
 
 
 @dataclass(frozen=True)
@@ -37,26 +36,24 @@ class Predictor:
     """A loaded model or ensemble, which answers a task's rows with that task's label names."""
 
     #: One, or an ensemble's.
-    models: Sequence["Model"]
+    models: Sequence[Estimator]
     recipe: Recipe
     match: TaskMapping
     batch_size: int | None
     average: EnsembleAverage | None = None
 
     @property
-    def device(self) -> "torch.device":
-        return self.models[0].device
+    def device(self) -> Device:
+        return next((model.device for model in self.models if model.device), None)
 
     def notices(self) -> list[Notice]:
         """Return the backbones' warnings about the rows predicted so far, such as unknown words."""
-        from gluetune.core.interfaces import Findings
-
-        findings = Findings()
+        warnings: list[Notice] = []
         for model in self.models:
-            model.backbone.report(findings)
-        return list(dict.fromkeys(findings.warnings))
+            model.report({}, warnings, with_parts=False)
+        return list(dict.fromkeys(warnings))
 
-    def unless_blank(self, examples: Sequence[Example]) -> "Inferred":
+    def unless_blank(self, examples: Sequence[Example]) -> Inferred:
         """Predict as a call does, but give no answer for a row that has no text."""
         answered = self([example for example in examples if not example.is_blank])
         answers = iter(answered.predictions)
@@ -64,11 +61,9 @@ class Predictor:
             predictions=[NO_ANSWER if row.is_blank else next(answers) for row in examples]
         )
 
-    def __call__(self, examples: Sequence[Example]) -> "Inferred":
-        from gluetune.core.inference import Inferred, infer
-
+    def __call__(self, examples: Sequence[Example]) -> Inferred:
         rows = [self.match.example(example) for example in examples]
-        each, cuts = zip(*(infer(model, rows, self.batch_size) for model in self.models), strict=True)
+        each, cuts = zip(*(model.infer(rows, self.batch_size) for model in self.models), strict=True)
         predictions = self.average(each) if self.average else each[0]
         return Inferred(list(map(self.match.prediction, predictions)), max(cuts))
 
@@ -86,6 +81,8 @@ class OpenModel:
     metric: str | None = None
     plugin_hashes: dict[str, str] = field(default_factory=dict)
     privacy: Privacy | None = None
+    #: Whether it is known to need no torch.
+    standalone: bool = False
 
 
 def open_model(
@@ -147,16 +144,12 @@ def open_run(folder: RunFolder, record: Record, runtime: Runtime, *, among_other
     """Open a finished run or an ensemble. See `open_model` for `among_others`."""
 
     @cache
-    def load() -> tuple[Sequence["Model"], Recipe, EnsembleAverage | None]:
-        from gluetune.training.saved import among_several, load_run
-
+    def load() -> tuple[Sequence[Estimator], Recipe, EnsembleAverage | None]:
         if not (members := folder.members()):
-            model, recipe = load_run(
-                folder, record, among_several(record, runtime) if among_others else runtime
-            )
+            model, recipe = _load_estimator(folder, record, runtime, among_others=among_others)
             return [model], recipe, None
         records = {member: member.read_trained() for member in members}
-        loaded = (load_run(member, each, among_several(each, runtime)) for member, each in records.items())
+        loaded = (_load_estimator(*each, runtime, among_others=True) for each in records.items())
         models, recipes = zip(*loaded, strict=True)
         named = {key: record.recipe[key] for key in ("method", "model", "seed")}
         # The first member's budget does not hold for them all.
@@ -177,11 +170,27 @@ def open_run(folder: RunFolder, record: Record, runtime: Runtime, *, among_other
         record.recipe.get("metric"),
         record.plugin_hashes,
         record.privacy,
+        is_standalone(record),
     )
+
+
+def _load_estimator(
+    folder: RunFolder, record: Record, runtime: Runtime, *, among_others: bool
+) -> tuple[Estimator, Recipe]:
+    """Load one finished run, importing torch only if it needs that. See `open_model` for `among_others`."""
+    if is_standalone(record):
+        return load_standalone(folder, record)
+
+    from gluetune.core.network import Network
+    from gluetune.training.saved import among_several, load_run
+
+    model, recipe = load_run(folder, record, among_several(record, runtime) if among_others else runtime)
+    return Network(model), recipe
 
 
 def _open_checkpoint(pretrained: "Pretrained", runtime: Runtime, table: TableOptions) -> OpenModel:
     """Open a classifier or a T5 that was fine-tuned elsewhere."""
+    from gluetune.core.network import Network
     from gluetune.training.saved import load_classifier
 
     if not pretrained.labels and not pretrained.family.text_to_text:
@@ -200,7 +209,7 @@ def _open_checkpoint(pretrained: "Pretrained", runtime: Runtime, table: TableOpt
         learned = replace(task, kind=kind, classes=classes) if pretrained.labels else task
         match = TaskMapping(learned, task)
         model, recipe = load_classifier(pretrained, learned, runtime)
-        return Predictor([model], recipe, match, runtime.batch_size)
+        return Predictor([Network(model)], recipe, match, runtime.batch_size)
 
     table_task = None
     if pretrained.labels or classes:

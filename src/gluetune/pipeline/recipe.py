@@ -20,7 +20,7 @@ from gluetune.runs.folder import RunFolder
 from gluetune.runs.record import Record
 from gluetune.tasks.task import Task
 from gluetune.training import default_models, defaults, measuring, saved
-from gluetune.training.build import pieces
+from gluetune.training.pieces import pieces, recipe_of
 from gluetune.training.trainer import selection_steps
 
 
@@ -35,9 +35,7 @@ def resolve_recipe(
     args, (task, *extra_tasks) = job.args, job.tasks
     if job.record.recipe:
         changes = args.model_dump(include={"micro_batch_size", "recompute"}, exclude_unset=True)
-        return saved.recipe_of(job.folder, job.record).replace(**changes), saved.pretrained_of(
-            job.record, args
-        )
+        return recipe_of(job.folder, job.record).replace(**changes), saved.pretrained_of(job.record, args)
     args = _with_implied_model(args)
     if source := starting_run(args):
         pretrained, args = _inherit(args, task, *source)
@@ -132,9 +130,7 @@ def _with_implied_model(args: TrainArguments) -> TrainArguments:
 def _refuse_pruned_start(folder: RunFolder, record: Record) -> None:
     """Refuse to continue a run that dropped layers, whose weights would land on the wrong ones."""
     specs = registry.every_spec()
-    if "cut" in traits(
-        specs[name] for name in saved.recipe_of(folder, record).names("part") if name in specs
-    ):
+    if "cut" in traits(specs[name] for name in recipe_of(folder, record).names("part") if name in specs):
         raise UsageError(
             "bad_warm_start",
             f"{folder.path} has fewer blocks than the model that it was cut from, so --init-from cannot "
@@ -163,12 +159,11 @@ def _inherit(
 
     The user's method and options win over the inherited ones.
     """
-    recipe = saved.recipe_of(folder, source)
+    recipe = recipe_of(folder, source)
     pretrained = saved.pretrained_of(source, args)
-    if recipe.model is None or "own_backbone" in traits(registry.parse(args.method)):
-        method = args.method if recipe.model else recipe.method
+    if recipe.model is None:
         raise UsageError(
-            "bad_warm_start", f"{method} has no backbone to pass on or to start. Drop --init-from."
+            "bad_warm_start", f"{recipe.method} has no backbone to pass on or to start. Drop --init-from."
         )
     if args.model and _canonical(args.model) not in (recipe.model, pretrained and pretrained.id):
         raise UsageError(

@@ -4,12 +4,10 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import torch
-
-from gluetune.backbones.pretrained import Pretrained
-from gluetune.core import devices
-from gluetune.core.interfaces import Findings
+from gluetune.core.hardware import describe_hardware
+from gluetune.core.memory import Device, peak_memory_mb
 from gluetune.errors import RunError, disk_full
 from gluetune.files import is_disk_full, replacing
 from gluetune.messages import Notice
@@ -23,27 +21,25 @@ from gluetune.recipes.recipe import Recipe
 from gluetune.runs.folder import RunFolder
 from gluetune.runs.record import Cost, Protocol, Provenance, Record, versions
 from gluetune.runs.seen_rows import SeenRows
-from gluetune.training.build import prediction_weights
-from gluetune.training.checkpoints import write_tensors
+
+if TYPE_CHECKING:
+    from gluetune.backbones.pretrained import Pretrained
 
 _SAMPLES_SHOWN = 5
-_OUT_OF_MEMORY = (
-    "The device ran out of memory. Repeat with --resume, and --recompute or a low --micro-batch-size."
-)
 
 
 def begin(
     job: Job,
     recipe: Recipe,
-    pretrained: Pretrained | None,
-    device: torch.device,
+    pretrained: "Pretrained | None",
+    device: Device,
     stages: Sequence[RunFolder] = (),
 ) -> None:
     """Write a new run's record, the hashes of the rows that it learns, and a copy of its plug-ins' code."""
     record = job.record
     record.recipe = recipe.model_dump(mode="json")
     record.backbone = pretrained.pinned() if pretrained else None
-    record.versions, record.hardware = versions(), devices.describe_hardware(device)
+    record.versions, record.hardware = versions(), describe_hardware(device)
     code = plugins.sources(recipe.names())
     record.plugin_hashes = {name: source.digest for name, source in code.items()}
     seen = _seen_rows(job, stages)
@@ -81,12 +77,9 @@ def resume(job: Job, recipe: Recipe) -> None:
 
 @contextmanager
 def failures(job: Job) -> Iterator[None]:
-    """Record in `run.json` why a run failed, and explain a full disk or a lack of memory."""
+    """Record in `run.json` why a run failed, and explain a full disk."""
     try:
-        try:
-            yield
-        except torch.OutOfMemoryError as cause:
-            raise RunError("out_of_memory", _OUT_OF_MEMORY) from cause
+        yield
     except RunError as error:
         if job.record.recipe:  # Before the run has begun, the folder may still hold an earlier one.
             job.record.status, job.record.error = "failed", Notice(error.code, error.message)
@@ -102,12 +95,9 @@ def failures(job: Job) -> Iterator[None]:
 def finish(job: Job, fitted: Fitted, predictions: Sequence[Answered]) -> None:
     """Save the weights and each task's predictions, compute the scores, and mark the run as finished."""
     record, model = job.record, fitted.model
-    write_tensors(job.folder.weights, prediction_weights(model, fitted.recipe))
-    findings = Findings(record.findings, record.warnings)
-    model.backbone.report(findings)
-    if not record.privacy:  # A part could put anything from the rows in a warning whose code is allowed.
-        for part in model.parts.values():
-            part.report(model, findings)
+    model.save(job.folder.weights, fitted.recipe)
+    # A part could put anything from private rows in a warning whose code is allowed.
+    model.report(record.findings, record.warnings, with_parts=not record.privacy)
     _record_cost(job, fitted)
     if (spent := record.privacy) and record.provenance:
         record.privacy = privacy.with_upstream(spent, record.provenance)
@@ -152,6 +142,6 @@ def _record_cost(job: Job, fitted: Fitted) -> None:
         seconds=job.seconds,
         train_seconds=state.train_seconds,
         rows_per_second=rows_seen / state.train_seconds if rows_seen else None,
-        peak_memory_mb=devices.peak_memory_mb(fitted.model.device),
+        peak_memory_mb=peak_memory_mb(fitted.model.device),
         trained_values=fitted.model.trained_values() if rows_seen else 0,
     )

@@ -10,6 +10,8 @@ as LoRA's matrices. A `Lesson` gives the training rows and teachers to whichever
 """
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -17,8 +19,10 @@ from gluetune.backbones.pretrained import Pretrained
 from gluetune.core import devices
 from gluetune.core.interfaces import Lesson
 from gluetune.core.model import Model
+from gluetune.core.network import Network
 from gluetune.core.seeds import derive, seeded
 from gluetune.core.time_limit import enforcing
+from gluetune.errors import RunError
 from gluetune.messages import log
 from gluetune.pipeline import recording, scoring
 from gluetune.pipeline.job import Fitted, Job
@@ -28,11 +32,11 @@ from gluetune.pipeline.stages.upstream import rewrite_rows, run_stages
 from gluetune.recipes.recipe import Recipe
 from gluetune.training import memory
 from gluetune.training.build import add_training_parts, build_model, prepare_parts
-from gluetune.training.checkpoints import TrainerState
 from gluetune.training.data_parallel import DataParallel
 from gluetune.training.fedavg.rounds import FedAvg
 from gluetune.training.fedavg.simulation import Simulation
 from gluetune.training.precision import save_calibration
+from gluetune.training.state import TrainerState
 from gluetune.training.strategies import SingleProcess, Strategy
 from gluetune.training.trainer import Trainer
 from gluetune.training.warm_start import warm_start
@@ -42,7 +46,7 @@ def run_training(job: Job) -> None:
     """Train, score and save one run, or resume it from the checkpoint in its folder."""
     device = devices.find_device(job.args.device)
     devices.reset_peak_memory(device)
-    with recording.failures(job):
+    with recording.failures(job), _explaining_lack_of_memory():
         if job.args.automatic:
             # It is imported late because its scikit-learn would cost every other run 90 MB.
             from gluetune.pipeline.automl.run import choose_model
@@ -54,6 +58,15 @@ def run_training(job: Job) -> None:
         # 7. Calibrate, predict the validation rows, and save the weights, predictions and score.
         predictions = scoring.calibrate_and_predict(job, fitted)
         recording.finish(job, fitted, predictions)
+
+
+@contextmanager
+def _explaining_lack_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as cause:
+        remedy = "Repeat with --resume, and --recompute or a low --micro-batch-size."
+        raise RunError("out_of_memory", f"The device ran out of memory. {remedy}") from cause
 
 
 def _fit(job: Job, device: torch.device) -> Fitted:
@@ -100,7 +113,7 @@ def _fit(job: Job, device: torch.device) -> Fitted:
     state = _train(job, model, recipe, lesson) if recipe.steps else TrainerState()
     _finish_parts(job, model, lesson)
     state.train_seconds += job.seconds_in_parts
-    return Fitted(model, recipe, state)
+    return Fitted(Network(model), recipe, state)
 
 
 def _initial_model(
@@ -138,7 +151,7 @@ def _train(job: Job, model: Model, recipe: Recipe, lesson: Lesson) -> TrainerSta
 
     def validate() -> float:
         _finish_parts(job, model, lesson)
-        return scoring.validation_score(job, model, recipe)
+        return scoring.validation_score(job, Network(model), recipe)
 
     trainer = Trainer(
         model,

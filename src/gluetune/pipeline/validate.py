@@ -30,6 +30,8 @@ def validate_arguments(
             "unused_option", f"{args.method} has no use for --teacher. Add +distill, or drop it."
         )
     args = args.replace(method=compose.spelled(named) or None)
+    if compose.is_standalone(named):
+        _refuse_other_models(args)
     if not takes_steps(args):
         _refuse_step_options(args)
     if args.automatic and args.select_on not in ("none", "holdout"):
@@ -50,6 +52,18 @@ def _default_method(args: TrainArguments, *, tasks: int, federated: bool) -> str
     if args.automatic and (tasks > 1 or federated):  # The automatic choice handles one local task.
         return "lora" if federated else "full"
     return args.method
+
+
+def _refuse_other_models(args: TrainArguments) -> None:
+    """Refuse the options that bring in a network, for a method that is a whole model by itself."""
+    if args.init_from:
+        raise UsageError(
+            "bad_warm_start", f"{args.method} has no backbone to pass on or to start. Drop --init-from."
+        )
+    if args.model:
+        raise UsageError("bad_combination", f"{args.method} uses no pretrained model. Drop --model.")
+    if args.source:
+        raise UsageError("unused_option", f"{args.method} learns from no sources. Drop --source.")
 
 
 def _refuse_step_options(args: TrainArguments) -> None:

@@ -1,14 +1,20 @@
-"""The losses and predictions for each kind of label: one class, several classes or a number."""
+"""The losses for each kind of label: one class, several classes or a number."""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import compress
-from typing import cast
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
+from gluetune.core.deciders import (
+    ClassDecider,
+    Decider,
+    ExpectationDecider,
+    NumberDecider,
+    SigmoidDecider,
+    SoftmaxDecider,
+    correct_answers,
+)
 from gluetune.core.interfaces import ABSENT, Answer
 from gluetune.tasks.task import Example, Prediction, Task
 
@@ -22,12 +28,9 @@ def _kl(scores: Tensor, target: Tensor) -> Tensor:
 
 
 class Decision(Answer):
-    """The base class of answers that are named classes, which holds their calibration.
+    """The base class of answers that are named classes, whose buffers hold a `ClassDecider`'s calibration."""
 
-    Probabilities come from `scores / temperature + shift`, and decisions also add `offsets`. The offsets are
-    the logarithms of class weights or, with several labels, the negated thresholds.
-    """
-
+    decides_by: type[ClassDecider]
     temperature: Tensor
     shift: Tensor
     offsets: Tensor
@@ -39,15 +42,20 @@ class Decision(Answer):
         self.register_buffer("shift", torch.zeros(()))
         self.register_buffer("offsets", torch.zeros(len(task.classes) or 1))
 
+    @property
+    def decider(self) -> ClassDecider:
+        offsets = self.offsets.numpy(force=True).copy()
+        return self.decides_by(self.task, offsets, self.temperature.item(), self.shift.item())
+
+    def adopt(self, decider: Decider) -> None:
+        assert isinstance(decider, ClassDecider)
+        self.temperature.fill_(decider.temperature)
+        self.shift.fill_(decider.shift)
+        self.offsets.copy_(torch.from_numpy(decider.offsets))
+
     def gold(self, examples: Sequence[Example]) -> Tensor:
-        """Return a mask, `[E, answers]`, that is true at each example's correct answers."""
-        widest = max(len(self.task.answers(example)) for example in examples)
-        mask = np.zeros((len(examples), widest), dtype=bool)
-        for row, example in zip(mask, examples, strict=True):
-            correct = example.label if isinstance(example.label, tuple) else (example.label,)
-            names = self.task.answers(example)
-            row[: len(names)] = [name in correct for name in names]
-        return torch.from_numpy(mask)
+        # Labels need no calibration, and reading it from a GPU would make every batch wait.
+        return torch.from_numpy(correct_answers(self.task, examples))
 
     def _probabilities(self, predictions: Sequence[Prediction], examples: Sequence[Example]) -> Tensor:
         """Return the predicted probabilities, `[E, answers]`, with NaN for answers an example lacks."""
@@ -57,13 +65,11 @@ class Decision(Answer):
         ]
         return nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=torch.nan)
 
-    def calibrated(self, scores: Tensor) -> Tensor:
-        """Return `scores` with the fitted temperature and shift applied."""
-        return scores / self.temperature.to(scores.device) + self.shift.to(scores.device)
-
 
 class OneOf(Decision):
     """Picks one class, choice or entity by softmax. If several are correct, the loss accepts any of them."""
+
+    decides_by = SoftmaxDecider
 
     def loss(self, scores: Tensor, gold: Tensor) -> Tensor:
         correct = scores.log_softmax(-1).masked_fill(~gold, ABSENT)
@@ -76,18 +82,11 @@ class OneOf(Decision):
         logits = self._probabilities(predictions, examples).clamp(min=_MIN_PROBABILITY).log()
         return (logits - logits.nanmean(-1, keepdim=True)).nan_to_num(ABSENT)
 
-    def predictions(self, scores: Tensor, examples: Sequence[Example]) -> list[Prediction]:
-        logits = self.calibrated(scores)
-        chosen = (logits + self.offsets.to(scores.device)).argmax(-1).tolist()
-        predictions = []
-        for example, row, best in zip(examples, logits.softmax(-1).tolist(), chosen, strict=True):
-            names = self.task.answers(example)
-            predictions.append(Prediction(names[best], row[best], dict(zip(names, row, strict=False))))
-        return predictions
-
 
 class AnyOf(Decision):
-    """Decides each label by a sigmoid (multi-label). A row's confidence is that of its least sure label."""
+    """Decides each label by a sigmoid (multi-label)."""
+
+    decides_by = SigmoidDecider
 
     def loss(self, scores: Tensor, gold: Tensor) -> Tensor:
         losses = nn.functional.binary_cross_entropy_with_logits(
@@ -102,33 +101,17 @@ class AnyOf(Decision):
     def scores_for(self, predictions: Sequence[Prediction], examples: Sequence[Example]) -> Tensor:
         return self._probabilities(predictions, examples).logit(_MIN_PROBABILITY)
 
-    def predictions(self, scores: Tensor, examples: Sequence[Example]) -> list[Prediction]:
-        logits, names = self.calibrated(scores), self.task.classes
-        chosen = logits + self.offsets.to(scores.device) > 0
-        least_sure = torch.where(chosen, logits, -logits).amin(-1).sigmoid()
-        return [
-            Prediction(tuple(compress(names, applies)), confidence, dict(zip(names, row, strict=True)))
-            for applies, confidence, row in zip(
-                chosen.tolist(), least_sure.tolist(), logits.sigmoid().tolist(), strict=True
-            )
-        ]
-
 
 class Number(Answer):
-    """Predicts a number as `centre + unit * score`, so that one learning rate suits labels of any scale."""
+    """Predicts a number by regression. With no `scale`, the score is the number itself."""
 
-    def __init__(self, centre: float = 0.0, unit: float = 1.0) -> None:
+    def __init__(self, scale: NumberDecider | None = None) -> None:
         super().__init__()
-        self.centre = centre
-        self.unit = unit
+        self._scale = scale or NumberDecider()
 
-    @classmethod
-    def within(cls, low: float, high: float) -> "Number":
-        """Return the scaling that maps labels from `low` to `high` onto scores from -2 to 2."""
-        return cls((low + high) / 2, (high - low) / 4 or 1.0)
-
-    def gold(self, examples: Sequence[Example]) -> Tensor:
-        return torch.tensor([(cast(float, example.label) - self.centre) / self.unit for example in examples])
+    @property
+    def decider(self) -> NumberDecider:
+        return self._scale
 
     def loss(self, scores: Tensor, gold: Tensor) -> Tensor:
         return (scores[:, 0] - gold).square()
@@ -139,9 +122,6 @@ class Number(Answer):
     def scores_for(self, predictions: Sequence[Prediction], examples: Sequence[Example]) -> Tensor:
         return self.gold(_as_labels(predictions, examples))[:, None]
 
-    def predictions(self, scores: Tensor, examples: Sequence[Example]) -> list[Prediction]:
-        return [Prediction(self.centre + self.unit * score) for score in scores[:, 0].tolist()]
-
 
 class NumberInWords(Answer):
     """Predicts a number as the expectation over label words, each of which stands for one of `values`."""
@@ -149,14 +129,11 @@ class NumberInWords(Answer):
     def __init__(self, values: Sequence[float], *, rounded: bool) -> None:
         """Split each label between the two nearest words or, if `rounded`, give it to the nearer."""
         super().__init__()
-        self.values = np.array(values)
-        self.rounded = rounded
+        self._expectation = ExpectationDecider(values, rounded)
 
-    def gold(self, examples: Sequence[Example]) -> Tensor:
-        ranks = np.arange(len(self.values))
-        positions = np.interp([cast(float, example.label) for example in examples], self.values, ranks)
-        positions = positions.round() if self.rounded else positions
-        return torch.from_numpy((1 - abs(positions[:, None] - ranks)).clip(0)).float()
+    @property
+    def decider(self) -> ExpectationDecider:
+        return self._expectation
 
     def loss(self, scores: Tensor, gold: Tensor) -> Tensor:
         return nn.functional.kl_div(scores.log_softmax(-1), gold.to(scores.dtype), reduction="none").sum(-1)
@@ -167,9 +144,6 @@ class NumberInWords(Answer):
     def scores_for(self, predictions: Sequence[Prediction], examples: Sequence[Example]) -> Tensor:
         return self.gold(_as_labels(predictions, examples)).clamp(min=_MIN_PROBABILITY).log()
 
-    def predictions(self, scores: Tensor, examples: Sequence[Example]) -> list[Prediction]:
-        return [Prediction(mean) for mean in (scores.softmax(-1).cpu().numpy() @ self.values).tolist()]
-
 
 def _as_labels(predictions: Sequence[Prediction], examples: Sequence[Example]) -> list[Example]:
     return [replace(row, label=given.prediction) for given, row in zip(predictions, examples, strict=True)]
@@ -178,5 +152,5 @@ def _as_labels(predictions: Sequence[Prediction], examples: Sequence[Example]) -
 def answer_for(task: Task) -> Answer:
     """Return the default `Answer` for the task's kind of label."""
     if task.kind == "number":
-        return Number.within(*task.bounds) if task.bounds else Number()
+        return Number(NumberDecider.for_task(task))
     return AnyOf(task) if task.kind == "multilabel" else OneOf(task)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from gluetune.backbones.pretrained import Pretrained
 from gluetune.core.batch import Batch, Encoded, Pick, TokenSequence
+from gluetune.core.deciders import NumberDecider
 from gluetune.core.inference import score_table
 from gluetune.core.model import Model
 from gluetune.readouts.answers import Number
@@ -25,7 +26,7 @@ class LinearReadout(TaskReadout):
     layer: nn.Linear
 
     def features(self, model: Model, examples: Sequence[Example]) -> Any:
-        """Return the layer's inputs for `examples`, `[E, inputs]`, as a NumPy or a SciPy sparse array."""
+        """Return the layer's inputs for `examples`, `[E, inputs]`, as a NumPy array."""
         layer = self.layer
         self.add_module("layer", nn.Identity())
         try:
@@ -76,7 +77,7 @@ class Head(TransformerReadout, LinearReadout):
             self._copy_rows(layer, task.classes, partly=bool(task.columns and self.task.columns))
             return
         if isinstance(self.answer, Number):  # Keep the predictions, although the two tasks' scales differ.
-            new, old = self.answer, Number.within(*task.bounds) if task.bounds else Number()
+            new, old = self.answer.decider, NumberDecider.for_task(task)
             layer = {name: values * old.unit / new.unit for name, values in layer.items()}
             if "bias" in layer:
                 layer["bias"] += (old.centre - new.centre) / new.unit

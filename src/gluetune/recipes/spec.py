@@ -53,6 +53,7 @@ TRAITS = {
     "linear_head": "a readout that ends in a linear layer",
     "head": "the head readout",
     "solves": "a part that solves for the head",
+    # A readout that has it builds a `Standalone`, which is the whole model and needs no torch.
     "own_backbone": "no pretrained model",
     "nli": "a model that was trained on natural language inference",
     "shared_answers": "a task whose rows share their possible answers",

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import get_args
 
 import torch
-from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
@@ -15,22 +14,15 @@ from gluetune.core.interfaces import Backbone, BatchSampler, Lesson, Step
 from gluetune.core.model import Model
 from gluetune.core.seeds import derive, seeded
 from gluetune.errors import UsageError
-from gluetune.methods import registry
 from gluetune.methods.basic import LAST_BLOCK
 from gluetune.methods.peft.site_names import LinearSite
-from gluetune.recipes.arguments import validated
 from gluetune.recipes.recipe import Recipe
-from gluetune.recipes.spec import TRAINING_ONLY, Options, Slot, Spec
+from gluetune.recipes.spec import TRAINING_ONLY, Slot
 from gluetune.runs.folder import RunFolder, damaged
+from gluetune.runs.weights import reading_weights
 from gluetune.tasks.task import Example, Task
+from gluetune.training.pieces import pieces
 from gluetune.training.precision import set_up_int8
-
-
-def pieces(recipe: Recipe, *slots: Slot) -> Iterator[tuple[Spec, Options]]:
-    """Yield the declaration and the validated options of each of the recipe's components in `slots`."""
-    for name in recipe.names(*slots):
-        spec = registry.find(name)
-        yield spec, validated(spec.options, recipe.options_of(name), piece=name)
 
 
 def build_model(
@@ -50,7 +42,7 @@ def build_model(
     Args:
         recipe: The model's settings.
         tasks: The tasks that it answers. Each gets its own readout on the shared backbone.
-        pretrained: The checkpoint to start from, or None for a small model or TF-IDF.
+        pretrained: The checkpoint to start from, or None for a small model.
         device: Where to move the model. With None, it stays on the CPU with its weights in fp32.
         initialize: Is called before the model moves, to load or derive its starting weights.
         run: The run that is being resumed or loaded, whose int8 calibration is then used again.
@@ -97,12 +89,6 @@ def prepare_parts(model: Model, recipe: Recipe, names: Iterable[str], lesson: Le
             model.parts[name].prepare(model, lesson)
 
 
-def prediction_weights(model: Model, recipe: Recipe) -> dict[str, Tensor]:
-    """Return the weights that a finished run keeps, without those that only training needed."""
-    dropped = recipe.names(*TRAINING_ONLY)
-    return {name: tensor for name, tensor in model.saved().items() if name.partition(".")[0] not in dropped}
-
-
 def _attach(model: Model, recipe: Recipe, slot: Slot) -> None:
     for spec, options in pieces(recipe, slot):
         # An unlisted family's layers are confirmed only once it has loaded.
@@ -119,7 +105,7 @@ def move_to_device(model: Model, device: torch.device) -> Model:
     """Move a model to `device`, first casting its frozen weights if it runs in bf16."""
     if model.bf16:
         model.backbone.cast_frozen_weights_to_bf16()
-    return model.to(device) if model.backbone.accelerated else model
+    return model.to(device)
 
 
 def make_sampler(recipe: Recipe, examples: Sequence[Example]) -> BatchSampler:
@@ -144,10 +130,8 @@ def clocks(recipe: Recipe, start: int = 0, stop: int | None = None) -> Iterator[
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
     """Read a safetensors file, and call the run damaged if that fails."""
-    try:
+    with reading_weights(path):
         return load_file(path)
-    except (OSError, SafetensorError) as error:
-        raise damaged(path, "it is missing or cannot be read") from error
 
 
 def load_weights(model: Model, path: Path) -> None:

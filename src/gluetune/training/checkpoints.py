@@ -1,7 +1,5 @@
 """Checkpoints: all that a stopped run needs to resume, in one file so that it is always consistent."""
 
-import os
-import re
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,44 +7,23 @@ from typing import TypeVar
 
 import torch
 from pydantic import BaseModel, ValidationError
-from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from gluetune.files import replacing
 from gluetune.runs.folder import damaged
+from gluetune.runs.weights import writing_weights
 from gluetune.training.build import read_tensors
+from gluetune.training.state import TrainerState
 
 Tensors = dict[str, Tensor]
 _Model = TypeVar("_Model", bound=BaseModel)
 _STATE_KEY = "position"
 
 
-class TrainerState(BaseModel):
-    """The progress of training, which a checkpoint stores beside the tensors."""
-
-    step: int = 0
-    rows: int = 0
-    train_seconds: float = 0.0
-    seconds: float = 0.0
-    best_step: int | None = None
-    best_score: float | None = None
-    #: The ids of the rows that lost text to the length limit.
-    cut: set[str] = set()
-    #: The log may be ahead of the checkpoint, and is cut back to this length.
-    log_bytes: int = 0
-
-
 def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
     """Write a safetensors file atomically."""
-    with replacing(path) as draft:
-        try:
-            save_file({name: tensor.detach().contiguous() for name, tensor in tensors.items()}, draft)
-        except SafetensorError as error:
-            # safetensors reports the operating system's errors only in its own message.
-            if not (found := re.search(r"os error (\d+)", str(error))):
-                raise
-            raise OSError(int(found[1]), os.strerror(int(found[1])), str(path)) from error
+    with writing_weights(path) as draft:
+        save_file({name: tensor.detach().contiguous() for name, tensor in tensors.items()}, draft)
 
 
 def as_tensor(content: BaseModel) -> Tensor:

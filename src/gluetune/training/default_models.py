@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from gluetune.analysis.language import is_english
 from gluetune.backbones.pretrained import Pretrained
-from gluetune.errors import UsageError
 from gluetune.methods import compose, registry
 from gluetune.recipes.arguments import TrainArguments
 from gluetune.recipes.resolve import needs, traits
@@ -35,8 +34,6 @@ def find_pretrained(args: TrainArguments, task: Task, examples: Sequence[Example
     specs = compose.completed(named, [task_spec([task])])
     names = {spec.name for spec in specs}
     if "own_backbone" in traits(named):
-        if args.model:
-            raise UsageError("bad_combination", f"{args.method} uses no pretrained model. Drop --model.")
         return None
     if args.model:
         model = args.model

@@ -1,22 +1,25 @@
 """Making a recipe from the arguments of `train`, with defaults that suit the model, data and machine."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-import torch
-
-from gluetune.backbones.families import Family
-from gluetune.backbones.pretrained import Pretrained
 from gluetune.errors import UsageError
 from gluetune.methods import compose, registry
-from gluetune.methods.basic import LAST_BLOCK
+from gluetune.methods.basic import LAST_BLOCK, REDUCED
 from gluetune.privacy.accounts import choose_delta
 from gluetune.recipes.arguments import TrainArguments
 from gluetune.recipes.recipe import Budget, Recipe
 from gluetune.recipes.resolve import needs, resolve, traits
 from gluetune.recipes.spec import Spec, imported
 from gluetune.tasks.task import Task
-from gluetune.training import precision
+
+if TYPE_CHECKING:  # A standalone method gets its recipe here too, and must not import torch.
+    import torch
+
+    from gluetune.backbones.pretrained import Pretrained
 
 _MAX_LENGTH = 512
 _WIDEST_TRAINED_FULLY = 768
@@ -39,7 +42,7 @@ def make_recipe(
     task: Task,
     rows: int,
     pretrained: Pretrained | None,
-    device: torch.device,
+    device: torch.device | None,
     *,
     extra_tasks: Sequence[Task] = (),
     clients: int = 0,
@@ -57,14 +60,15 @@ def make_recipe(
     """
     named, tasks = registry.parse(args.method), [task, *extra_tasks]
     small = registry.small_model(args.model)
-    width, family = (pretrained.width, pretrained.family) if pretrained else (1, Family())
+    width = pretrained.width if pretrained else 1
+    text_to_text = bool(pretrained and pretrained.family.text_to_text)
     context = [
         task_spec(tasks),
         *_option_specs(args, clients),
         *([_backbone_spec(pretrained)] if pretrained else []),
     ]
     answers_in_text = (
-        family.text_to_text
+        text_to_text
         and all("seq2seq" in each.prompts for each in tasks)
         and "linear_head" not in needs(named)
     )
@@ -74,11 +78,9 @@ def make_recipe(
         readout="prompted" if answers_in_text else "head",
         part=_default_part(args, named, pretrained, clients),
     )
-    specs = resolve(
-        [*context, *chosen, *precision.demanded(args.precision, device)],
-        [LAST_BLOCK, *precision.offered(args.precision, named, pretrained, device)],
-    )
-    not_stored = (*context, *precision.REDUCED.values())
+    demanded, offered = _precisions(args.precision, named, pretrained, device)
+    specs = resolve([*context, *chosen, *demanded], [LAST_BLOCK, *offered])
+    not_stored = (*context, *REDUCED.values())
     pieces = compose.configured([spec for spec in specs if spec not in not_stored], args.options)
     for spec in specs:
         if spec.check and pretrained:
@@ -105,7 +107,7 @@ def make_recipe(
         steps = math.ceil(steps / local_steps) * local_steps
     rate = args.lr
     if rate is None:
-        rate = compose.default_rate(specs, width, text_to_text=family.text_to_text)
+        rate = compose.default_rate(specs, width, text_to_text=text_to_text)
         if args.epsilon and steps:
             rate = _private_rate(rate, steps)
     return Recipe(
@@ -121,7 +123,7 @@ def make_recipe(
         batch_size=batch_size,
         micro_batch_size=args.micro_batch_size,
         max_length=max_length(longest, pretrained),
-        precision=next((name for name, spec in precision.REDUCED.items() if spec in specs), "fp32"),
+        precision=next((name for name, spec in REDUCED.items() if spec in specs), "fp32"),
         recompute=args.recompute,
         select_on=args.select_on,
         privacy=Budget(epsilon=args.epsilon, delta=choose_delta(args.delta, rows)) if args.epsilon else None,
@@ -143,6 +145,18 @@ def _default_part(
     wide = pretrained.width > _WIDEST_TRAINED_FULLY and not named
     train_little = wide or args.epsilon or clients  # Noise and uploads both grow with the trained values.
     return "lora" if train_little and pretrained.family.stacks else "full"
+
+
+def _precisions(
+    asked: str, named: Sequence[Spec], pretrained: Pretrained | None, device: torch.device | None
+) -> tuple[list[Spec], list[Spec]]:
+    """Return the reduced format that the run must use, and the one that it may. Either list can be empty."""
+    if device is None:
+        return [spec for name, spec in REDUCED.items() if name == asked], []
+
+    from gluetune.training import precision
+
+    return precision.demanded(asked, device), precision.offered(asked, named, pretrained, device)
 
 
 def max_length(asked: int | None, pretrained: Pretrained | None) -> int | None:

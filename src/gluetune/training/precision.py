@@ -14,15 +14,13 @@ from gluetune.core.model import Model
 from gluetune.errors import UsageError
 from gluetune.files import replacing
 from gluetune.methods import registry
-from gluetune.methods.basic import BF16, INT8
+from gluetune.methods.basic import BF16, INT8, REDUCED
 from gluetune.methods.transformer import transformer_of
 from gluetune.recipes.recipe import Recipe
 from gluetune.recipes.resolve import traits
 from gluetune.recipes.spec import Spec
 from gluetune.runs.folder import RunFolder, damaged
 
-#: The pieces that stand for the formats other than fp32.
-REDUCED = {"bf16": BF16, "int8": INT8}
 # In a narrower model, rounding the inputs takes as long as the integer product saves.
 _NARROWEST_FOR_INT8 = 256
 

@@ -2,8 +2,6 @@
 
 from functools import partial
 
-from pydantic import ValidationError
-
 from gluetune.backbones.pretrained import Pretrained
 from gluetune.core.devices import find_device
 from gluetune.core.model import Model
@@ -13,23 +11,12 @@ from gluetune.methods.basic import LAST_BLOCK
 from gluetune.readouts.head import Head
 from gluetune.recipes.arguments import Runtime
 from gluetune.recipes.recipe import Recipe
-from gluetune.runs.folder import RunFolder, damaged
+from gluetune.runs.folder import RunFolder
 from gluetune.runs.record import Record
 from gluetune.tasks.task import Task
 from gluetune.training import defaults, precision
 from gluetune.training.build import build_model, load_weights
-
-
-def recipe_of(folder: RunFolder, record: Record) -> Recipe:
-    """Return a stored run's recipe. Options that are newer than the run get the values that it ran with."""
-    try:
-        recipe = Recipe.model_validate(record.recipe)
-    except ValidationError as error:
-        raise damaged(folder.record_file, "its recipe is incomplete") from error
-    specs = registry.every_spec()
-    for name in specs.keys() & recipe.names():
-        recipe = recipe.with_options(name, {**specs[name].stored_defaults, **recipe.options_of(name)})
-    return recipe
+from gluetune.training.pieces import recipe_of
 
 
 def pretrained_of(record: Record, runtime: Runtime) -> Pretrained | None:

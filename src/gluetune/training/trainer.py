@@ -18,8 +18,9 @@ from gluetune.recipes.recipe import Recipe
 from gluetune.runs import disclosure
 from gluetune.runs.folder import RunFolder, damaged
 from gluetune.runs.record import Json
-from gluetune.training.checkpoints import Tensors, TrainerState, read_checkpoint, write_checkpoint
+from gluetune.training.checkpoints import Tensors, read_checkpoint, write_checkpoint
 from gluetune.training.loop import StepResult
+from gluetune.training.state import TrainerState
 from gluetune.training.strategies import Stalled, Strategy
 
 _SECONDS_BETWEEN_CHECKPOINTS = 180

@@ -10,7 +10,8 @@ from gluetune.recipes.recipe import Recipe
 from gluetune.runs.folder import RunFolder
 from gluetune.runs.record import Record
 from gluetune.training.build import read_tensors
-from gluetune.training.saved import load_run, recipe_of
+from gluetune.training.pieces import recipe_of
+from gluetune.training.saved import load_run
 
 
 def warm_start(model: Model, recipe: Recipe, folder: RunFolder, record: Record, runtime: Runtime) -> None:

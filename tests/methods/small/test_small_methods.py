@@ -38,7 +38,7 @@ def test_the_rule_moves_the_odds_by_the_last_clause_and_starts_with_no_weight():
 
 def test_stms_projected_table_stands_in_for_table_and_projection(train, teacher):
     run = train(family="cnn", method="stm", teacher=teacher(), options={"vectors": {"width": 64}})
-    (model,) = run._source.predictor(TASK).models
+    model = run._source.predictor(TASK).models[0].model
     before, vectors = scores_of(model, EXAMPLES), model.backbone.vectors
     vectors.fold()
     assert vectors.table.shape[1] == 50 and not vectors.projection

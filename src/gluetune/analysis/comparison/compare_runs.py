@@ -170,7 +170,9 @@ def _comparison_warnings(tasks: Mapping[str, Sequence[TaskRun]], baseline: str |
                 f"The rows of {task} were not checked against the training rows of {first_few(unchecked)}. "
                 "If they overlap, those scores are too high. `gluetune evaluate --out` checks what it can.",
             )
-        if len({str(run.record.hardware) for run in runs if run.record.hardware}) > 1:
+        # A run that needs no torch records fewer facts, so only those that two runs both have can differ.
+        facts = {(key, str(value)) for run in runs for key, value in run.record.hardware.items()}
+        if len(facts) > len(dict(facts)):
             message = f"The runs on {task} had different hardware, which affects time and memory."
             yield Notice("hardware_differs", message)
         few = (warning for run in runs for warning in run.record.warnings if warning.code == "few_rows")

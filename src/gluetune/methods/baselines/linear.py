@@ -1,7 +1,7 @@
 """Fit a linear layer with scikit-learn: logistic regression, an SVM on sparse terms, or ridge regression."""
 
 import warnings
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,22 +10,11 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.svm import LinearSVC
 
+from gluetune.core.estimator import Layer
 from gluetune.tasks.task import Kind
-
-Floats = NDArray[np.floating[Any]]
 
 # This is the logit of a class that no training row has.
 _UNSEEN_LOGIT = -10.0
-
-
-class Layer(NamedTuple):
-    """A fitted linear layer in NumPy. Calling it on `[E, inputs]` features returns `[E, answers]` scores."""
-
-    weight: Floats  # [answers, inputs]
-    bias: Floats  # [answers]
-
-    def __call__(self, features: Any) -> Floats:
-        return np.asarray(features @ self.weight.T + self.bias, dtype=np.float32)
 
 
 def c_values(features: Any) -> tuple[float, ...]:

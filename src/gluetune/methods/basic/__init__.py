@@ -132,3 +132,5 @@ INT8 = Spec(
     bars={"quantised": "a layer is quantised once"},
 )
 LAST_BLOCK = Spec(name="last-block", slot="shortcut", has={"skips_tokens"})
+#: The components that stand for the formats other than fp32.
+REDUCED = {"bf16": BF16, "int8": INT8}

@@ -5,13 +5,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from gluetune.core.deciders import NumberDecider
 from gluetune.core.forward import Pass, Site, upcast
 from gluetune.core.interfaces import Lesson, Part
 from gluetune.core.model import Model
 from gluetune.methods.distillation import LayerCutOptions, StateCosineOptions, kept_blocks
 from gluetune.methods.distillation.teacher import bad_teacher, load_teacher, record_in_training, teacher_pass
 from gluetune.methods.transformer import transformer_of
-from gluetune.readouts.answers import Number
 from gluetune.readouts.head import Head
 
 _LAST_STATES = Site("states")
@@ -46,7 +46,7 @@ class LayerCut(Part):
                 ours.altered.add(name)
         assert isinstance(model.readout, Head) and isinstance(teacher.readout, Head)
         answer, task = teacher.readout.answer, teacher.readout.task
-        unscaled = isinstance(answer, Number) and (answer.centre, answer.unit) == (0, 1)
+        unscaled = answer.decider == NumberDecider()
         source_task = replace(task, bounds=None) if unscaled else task
         model.readout.continue_from(source_task, teacher.readout.state_dict(), "")
 

@@ -26,10 +26,11 @@ def choose_model(job: Job, device: torch.device) -> Fitted:
     record.warnings += choice.notices
     record.protocol.trained_rows = winner.rows_solved
     recipe = winner.recipe.replace(select_on="holdout")
-    recording.begin(job, recipe, winner.pretrained, winner.model.device)
-    save_calibration(winner.model, recipe, job.folder)
+    recording.begin(job, recipe, winner.pretrained, winner.estimator.device)
+    if winner.pretrained:
+        save_calibration(winner.model, recipe, job.folder)
     job.folder.log.write_bytes(winner.log)
-    fitted = Fitted(winner.model, recipe, winner.state)
+    fitted = Fitted(winner.estimator, recipe, winner.state)
     if not winner.held:
         return fitted
     how: Literal["holdout", "cross-validation"] = "cross-validation" if winner.cross_validated else "holdout"

@@ -9,20 +9,20 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from gluetune.analysis.language import is_english
 from gluetune.analysis.scoring import headline, selection_score
 from gluetune.backbones.pretrained import Pretrained
-from gluetune.core.inference import score_table
+from gluetune.core.calibration import calibrate, cross_fitted
+from gluetune.core.deciders import Floats
+from gluetune.core.estimator import Estimator, Layer
 from gluetune.core.model import Model
+from gluetune.core.network import Network
 from gluetune.core.time_limit import TimeLimit
 from gluetune.data.dataset import Split
 from gluetune.errors import Interrupted, RunError, UsageError
 from gluetune.messages import Notice, log
-from gluetune.methods.baselines.linear import Layer
-from gluetune.methods.baselines.probe import fit_head, held_out_folds, set_head
-from gluetune.readouts.calibration import calibrate, cross_fitted
+from gluetune.methods.baselines.solving import fit_head, held_out_folds
 from gluetune.recipes.arguments import TrainArguments
 from gluetune.recipes.recipe import Recipe
 from gluetune.runs.folder import RunFolder
@@ -30,7 +30,6 @@ from gluetune.runs.record import Candidate
 from gluetune.tasks.task import Example, Label, Prediction, Task
 from gluetune.training import default_models, defaults
 from gluetune.training.build import build_model
-from gluetune.training.checkpoints import TrainerState
 from gluetune.training.measuring import (
     PLANNED_SHARE,
     TIMED_STEPS,
@@ -41,6 +40,8 @@ from gluetune.training.measuring import (
     require_time,
     seconds_per_token,
 )
+from gluetune.training.standalone import build_standalone
+from gluetune.training.state import TrainerState
 from gluetune.training.strategies import SingleProcess
 from gluetune.training.trainer import Trainer
 
@@ -66,7 +67,7 @@ _TIMED_TOKENS = 1024
 class Trial:
     """One candidate model, with its predictions for the held-out rows."""
 
-    model: Model
+    estimator: Estimator
     recipe: Recipe
     pretrained: Pretrained | None
     state: TrainerState = field(default_factory=TrainerState)
@@ -80,6 +81,12 @@ class Trial:
     #: The head that never saw the first fold.
     first_layer: Layer | None = None
     log: bytes = b""
+
+    @property
+    def model(self) -> Model:
+        """The torch model of a candidate that has an encoder."""
+        assert isinstance(self.estimator, Network)
+        return self.estimator.model
 
 
 class AutomaticChoice:
@@ -216,7 +223,7 @@ class AutomaticChoice:
         if not trial.recipe.steps:
             return None
         trial.rows_solved = probe.rows_solved
-        set_head(trial.model, probe.first_layer)
+        trial.estimator.set_layer(probe.first_layer)
         return self._fine_tune(trial, reserve=reserve)
 
     def _new_trial(self, method: str, model: str | None) -> Trial:
@@ -229,7 +236,9 @@ class AutomaticChoice:
         if args.precision == "int8" and method not in ("probe", "quick"):  # The rest have no frozen layers.
             args = args.replace(precision="fp32")
         recipe = defaults.make_recipe(args, self.task, len(self.rest), pretrained, self.device)
-        return Trial(build_model(recipe, [self.task], pretrained, self.device), recipe, pretrained)
+        if pretrained is None:
+            return Trial(build_standalone(recipe, self.task), recipe, None)
+        return Trial(Network(build_model(recipe, [self.task], pretrained, self.device)), recipe, pretrained)
 
     def _pace(self, trial: Trial) -> float:
         """Return the seconds that it takes to embed one row."""
@@ -245,7 +254,9 @@ class AutomaticChoice:
                 *self.rest[: max(size, int(min(most_rows, len(examples))) - size, 1)],
             ]
             folds = [np.arange(size)] if size else []
-        held_out = fit_head(trial.model, examples, folds, self.args.metric, _SOLVING_SHARE * self._left)
+        held_out = fit_head(
+            trial.estimator, self.task, examples, folds, self.args.metric, _SOLVING_SHARE * self._left
+        )
         trial.rows_solved, trial.state.train_seconds = len(examples), time.monotonic() - began
         if held_out:
             trial.held, trial.first_layer = held_out.examples, held_out.first_layer
@@ -278,7 +289,7 @@ class AutomaticChoice:
         recipe = recipe.replace(steps=max(1, min(recipe.steps, int(spare / per_step))))
         try:
             self._train(trial, recipe, self.rest, spare)
-            scores = score_table(model, held)[0] if held else None
+            scores = trial.estimator.scores(held)[0] if held else None
         except RunError as error:
             if required:
                 raise
@@ -286,7 +297,7 @@ class AutomaticChoice:
             return None
         trial.recipe, trial.held = recipe.replace(steps=trial.state.step), held
         if scores is not None:
-            calibrate(model.readout.answer, scores, held, recipe.metric)
+            trial.estimator.decider = calibrate(trial.estimator.decider, scores, held, recipe.metric)
         return self._record(trial, scores, began)
 
     def _require_steps(self, trial: Trial, pace: Pace, further_steps: int = 0) -> None:
@@ -329,10 +340,10 @@ class AutomaticChoice:
         total.train_seconds += done.train_seconds
         total.cut |= done.cut
 
-    def _record(self, trial: Trial, scores: Tensor | None, began: float) -> Trial:
+    def _record(self, trial: Trial, scores: Floats | None, began: float) -> Trial:
         """Score a trained candidate, log it, and add it to the trials."""
         if scores is not None:
-            trial.predictions = cross_fitted(trial.model.readout.answer, scores, trial.held, self.args.metric)
+            trial.predictions = cross_fitted(trial.estimator.decider, scores, trial.held, self.args.metric)
         shared = len(self.first_fold)
         candidate = Candidate(
             method=trial.recipe.method,

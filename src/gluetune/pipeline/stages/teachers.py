@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from gluetune.core.model import Model
+from gluetune.core.network import Network
 from gluetune.data.dataset import Split
 from gluetune.errors import UsageError
 from gluetune.files import digest
@@ -134,7 +135,12 @@ class Teachers:
         teacher = replace(self._by_task[task.name])
         if teacher.run:
             teacher.run.read_single("a method that reads its teacher's layers")
-        return teacher.predictor().models[0]
+        if not isinstance(network := teacher.predictor().models[0], Network):
+            raise UsageError(
+                "bad_teacher",
+                f"The teacher, {teacher.name}, has no layers to read. --method distill can use it.",
+            )
+        return network.model
 
 
 def _taught_by(spelled: str, tasks: Sequence[Task]) -> Sequence[Task]:

@@ -16,7 +16,8 @@ from gluetune.recipes.spec import Options, Spec, imported
 from gluetune.recipes.stages import StagedOptions
 from gluetune.runs.folder import RunFolder
 from gluetune.runs.record import Protocol, Record
-from gluetune.training.build import add_training_parts, build_model, pieces
+from gluetune.training.build import add_training_parts, build_model
+from gluetune.training.pieces import pieces
 
 
 def run_stages(

@@ -16,10 +16,11 @@ from gluetune.messages import Notice, log
 from gluetune.methods.federated import FederationOptions
 from gluetune.recipes.recipe import Recipe
 from gluetune.runs.record import Client, Federation, Privacy, Record
-from gluetune.training.build import clocks, pieces
+from gluetune.training.build import clocks
 from gluetune.training.checkpoints import Tensors, as_tensor, from_tensor
 from gluetune.training.fedavg.clients import Upload, load, snapshot, uploaded_names, why_unusable
 from gluetune.training.loop import StepResult
+from gluetune.training.pieces import pieces
 from gluetune.training.strategies import Stalled, Strategy
 
 

@@ -1,0 +1,18 @@
+"""How far a run has trained."""
+
+from pydantic import BaseModel
+
+
+class TrainerState(BaseModel):
+    """The progress of training, which a checkpoint stores beside the tensors."""
+
+    step: int = 0
+    rows: int = 0
+    train_seconds: float = 0.0
+    seconds: float = 0.0
+    best_step: int | None = None
+    best_score: float | None = None
+    #: The ids of the rows that lost text to the length limit.
+    cut: set[str] = set()
+    #: The log may be ahead of the checkpoint, and is cut back to this length.
+    log_bytes: int = 0
