@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from gluetune.api.export import Export, export
     from gluetune.api.listings import list_methods, list_tasks
     from gluetune.api.predict import Predicted, predict
+    from gluetune.api.prompts import Prompts, prompts
     from gluetune.api.published import Published, published
     from gluetune.api.report import report
     from gluetune.api.results import Evaluation
@@ -36,6 +37,7 @@ __all__ = [
     "Export",
     "Predicted",
     "Prediction",
+    "Prompts",
     "Published",
     "Run",
     "RunError",
@@ -52,6 +54,7 @@ __all__ = [
     "list_tasks",
     "load",
     "predict",
+    "prompts",
     "published",
     "report",
     "score",
@@ -69,6 +72,7 @@ _HOMES = {
     "Export": "api.export",
     "Predicted": "api.predict",
     "Prediction": "tasks.task",
+    "Prompts": "api.prompts",
     "Published": "api.published",
     "Run": "api.run",
     "Study": "studies.study",

@@ -13,9 +13,9 @@ import gluetune
 from gluetune.cli import run as run_command
 from gluetune.errors import Interrupted
 from gluetune.messages import log
+from gluetune.pipeline import cache
+from gluetune.pipeline.cache import cached_result
 from gluetune.pipeline.destination import Destination
-from gluetune.pipeline.stages import cache
-from gluetune.pipeline.stages.cache import cached_result
 from gluetune.runs.folder import RunFolder
 from gluetune.studies.design import read_design
 from tests.support import runs

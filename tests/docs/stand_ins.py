@@ -9,7 +9,7 @@ import xlsxwriter
 
 from tests.docs.pages import ROOT
 from tests.support.boards import write_csv
-from tests.support.tiny import BAD, GOOD
+from tests.support.tiny import BAD, CHAT_TEMPLATE, GOOD
 
 # So weak that the automatic choice takes TF-IDF, whose export is seconds quicker than a transformer's.
 _FEEBLE = {"num_hidden_layers": 1, "hidden_size": 4, "num_attention_heads": 1}
@@ -17,6 +17,10 @@ _FEEBLE = {"num_hidden_layers": 1, "hidden_size": 4, "num_attention_heads": 1}
 MODELS = {
     "FacebookAI/roberta-base": ("roberta", {}),
     "FacebookAI/xlm-roberta-base": ("xlm-roberta", {}),
+    "HuggingFaceTB/SmolLM2-135M-Instruct": (
+        "llama",
+        {"chat_template": CHAT_TEMPLATE, "max_position_embeddings": 1024},
+    ),
     "Qwen/Qwen3-0.6B": ("qwen3", {}),
     "distilbert/distilbert-base-uncased-finetuned-sst-2-english": (
         "distilbert",
@@ -75,6 +79,10 @@ def _rows(labels, things=_THINGS):
         for label, words in zip(labels, (GOOD, BAD), strict=True)
         for word, thing in product(words, things)
     ]
+
+
+def api_reply(chat):
+    return "praise" if any(word in chat[-1]["content"] for word in GOOD) else "complaint"
 
 
 def write_benchmarks(folder, made_up):

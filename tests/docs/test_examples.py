@@ -14,6 +14,7 @@ from gluetune.board.server.app import application
 from gluetune.board.store import Board
 from gluetune.cli import run
 from gluetune.methods import registry
+from gluetune.pipeline.language_models.endpoint import Endpoint
 from gluetune.studies.jobs import Outcome, run_job
 from gluetune.studies.worker import Worker
 from gluetune.tasks.benchmark import Benchmark
@@ -67,6 +68,7 @@ def workdir(stand_in_folder, tmp_path, monkeypatch):
     monkeypatch.setattr(registry, "_added", {})
     steps = defaults._steps
     monkeypatch.setattr(defaults, "_steps", lambda *given, **named: min(steps(*given, **named), MAX_STEPS))
+    monkeypatch.setattr(Endpoint, "replies", lambda _, chats: list(map(stand_ins.api_reply, chats)))
     # A study's runs stay in this process, and are not timed first.
     monkeypatch.setattr(Worker, "run", lambda _, job, **__: Outcome(0) if job.timing_run else run_job(job))
 

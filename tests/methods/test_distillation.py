@@ -10,7 +10,7 @@ from gluetune.core.forward import Clock, Site
 from gluetune.methods.distillation import kept_blocks
 from gluetune.methods.distillation.distill import augmented_copies
 from gluetune.methods.distillation.tinybert import matched_depths
-from gluetune.pipeline.stages.cache import result_files
+from gluetune.pipeline.cache import result_files
 from gluetune.pipeline.stages.teachers import Teacher, Teachers
 from gluetune.recipes.arguments import TrainArguments
 from gluetune.tasks.task import Prediction

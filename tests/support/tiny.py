@@ -1,6 +1,7 @@
 """Tiny random models of every family, with a tokeniser that knows the tests' words."""
 
 from functools import cache
+from pathlib import Path
 
 import torch
 import transformers
@@ -119,6 +120,11 @@ AUTO_CLASSES = {
     "classifier": transformers.AutoModelForSequenceClassification,
 }
 
+CHAT_TEMPLATE = (
+    "<s>system\nBe good.</s>\n{% for message in messages %}<s>{{ message.role }}\n{{ message.content }}</s>\n"
+    "{% endfor %}{% if add_generation_prompt %}<s>assistant\n{% endif %}"
+)
+
 GOOD, BAD = ("good", "fine", "lovely", "superb"), ("bad", "awful", "poor", "dull")
 SEPARABLE = [
     {"text": f"{'very ' * (index % 3)}{word} {word}", "label": label}
@@ -154,7 +160,7 @@ def _tokenizer(family):
     )
 
 
-def save_model(folder, family, *, labels=None, dtype=torch.float32, **settings):
+def save_model(folder, family, *, labels=None, dtype=torch.float32, chat_template=None, **settings):
     """A pretrained-looking language model or, given `labels`, a classifier."""
     kind, usual = _ALL[family]
     tokenizer = _tokenizer(family)
@@ -169,6 +175,8 @@ def save_model(folder, family, *, labels=None, dtype=torch.float32, **settings):
         torch.default_generator.manual_seed(0)
         AUTO_CLASSES[kind].from_config(config).to(dtype).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+    if chat_template:
+        Path(folder, "chat_template.jinja").write_text(chat_template)
     return str(folder)
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from gluetune.errors import UsageError
-from gluetune.pipeline.stages.cache import discard_unless_busy, is_finished, result_files, stages_folder
+from gluetune.pipeline.cache import discard_unless_busy, is_finished, result_files, stages_folder
 from gluetune.runs.folder import RunFolder
 
 

@@ -9,7 +9,7 @@ from gluetune.data.tables.writing import check_writable, write_table
 from gluetune.messages import Notice
 from gluetune.pipeline.predict import PredictArguments, PredictionStream, Row
 from gluetune.recipes.arguments import PathLike, parse
-from gluetune.recipes.options import RuntimeOptions
+from gluetune.recipes.options import ApiOptions, PromptOptions, RuntimeOptions
 
 STANDARD_OUTPUT = "-"
 
@@ -25,7 +25,7 @@ class Predicted(Outcome):
     warnings: list[Notice]
 
 
-@takes(RuntimeOptions)
+@takes(PromptOptions, ApiOptions, RuntimeOptions)
 def predict(
     model: PathLike,
     task: Any,
@@ -41,7 +41,8 @@ def predict(
     """Predict each row of `task` in order, as `id`, the input's columns, `prediction` and `confidence`.
 
     Args:
-        model: A run, a hub id or a model folder.
+        model: A run, a hub id, a model folder or `openai:NAME`. On a table, a language model needs
+            `classes`.
         task: A benchmark's name, a file, a folder or a table in memory. It needs no labels.
         split: The split to predict. By default, validation.
         as_task: Which task of a multi-task run answers, where `task` does not say.
@@ -60,7 +61,7 @@ def predict(
     )
     target = None if out in (None, STANDARD_OUTPUT) else Path(out)
     check_writable(target)
-    inputs = [model, task, table.get("classes"), args.base_model]
+    inputs = [model, task, table.get("classes"), keywords.get("descriptions"), args.base_model]
     check_output(target, inputs, overwrite=overwrite, data_dir=args.data_dir)
     stream = PredictionStream(model, task, args, table)
     if out is None:

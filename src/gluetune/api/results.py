@@ -5,7 +5,7 @@ from typing import Any, Self
 from gluetune.api.outputs import Outcome
 from gluetune.messages import Notice
 from gluetune.runs.folder import RunFolder
-from gluetune.runs.record import Result, TaskRecord
+from gluetune.runs.record import Prompting, Record, Result, TaskRecord, Usage
 
 
 class Evaluation(Result, Outcome):
@@ -18,6 +18,11 @@ class Evaluation(Result, Outcome):
     run: str | None
     #: How many rows were left out of the score, because the model had learned them.
     leak: int = 0
+    #: How a language model was asked, and how many of its replies held no answer and counted as wrong.
+    prompting: Prompting | None = None
+    unparsed: int = 0
+    #: The requests and the tokens that an API model took.
+    usage: Usage | None = None
     warnings: list[Notice]
 
     @classmethod
@@ -31,6 +36,9 @@ class Evaluation(Result, Outcome):
             positive=record.task.positive_class,
             run=run,
             leak=record.leak,
+            prompting=record.protocol.prompting,
+            unparsed=record.unparsed,
+            usage=record.usage if isinstance(record, Record) else None,
             warnings=record.warnings,
             **more,
         )

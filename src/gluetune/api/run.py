@@ -15,7 +15,7 @@ from gluetune.methods import registry
 from gluetune.pipeline.job import Job
 from gluetune.pipeline.predictor import OpenModel, open_run
 from gluetune.recipes.arguments import PathLike, Runtime, validated
-from gluetune.recipes.options import RuntimeOptions
+from gluetune.recipes.options import ApiOptions, RuntimeOptions
 from gluetune.runs.folder import RunFolder
 from gluetune.runs.record import Candidate, Cost, Federation, Privacy, Protocol, Record
 from gluetune.tasks.task import Example, Prediction, Task
@@ -98,7 +98,7 @@ def _examples(rows: Any, task: Task) -> list[Example]:
     return [Example(str(row), {task.fields[0]: text}) for row, text in enumerate(rows)]
 
 
-@takes(RuntimeOptions)
+@takes(RuntimeOptions, ApiOptions)
 def load(run: PathLike, *, task: str | None = None, **keywords: Any) -> Run:
     """Open a finished run. Its weights are read when it first predicts.
 
@@ -109,4 +109,4 @@ def load(run: PathLike, *, task: str | None = None, **keywords: Any) -> Run:
     runtime = validated(Runtime, {name: value for name, value in keywords.items() if value is not None})
     registry.load_plugins(runtime.plugin)
     folder = RunFolder(Path(run)).for_task(task)
-    return Run.opened(folder, folder.read_trained(), runtime)
+    return Run.opened(folder, folder.read_predictor(), runtime)

@@ -26,6 +26,7 @@ from gluetune.pipeline.results import truncation
 from gluetune.recipes.arguments import PathLike, Runtime, parse
 from gluetune.tasks.benchmark import Suite
 from gluetune.tasks.catalog import SUITES
+from gluetune.tasks.task import NO_ANSWER, Example, Label, Task
 
 
 class Submitted(Outcome):
@@ -56,6 +57,10 @@ def submission(
     base_model: PathLike | Sequence[PathLike] | None = None,
     trust_remote_code: bool = False,
     allow_pickle: bool = False,
+    base_url: str | None = None,
+    concurrency: int | None = None,
+    requests_per_minute: float | None = None,
+    request_timeout: float | None = None,
     overwrite: bool = False,
 ) -> Submitted:
     """Predict every test file of a suite with trained runs, and zip the predictions for its server.
@@ -79,6 +84,10 @@ def submission(
         base_model: Where the runs' base models are now, if they have moved.
         trust_remote_code: Allow a model to run the code that comes with it.
         allow_pickle: Allow weights that are stored as pickles.
+        base_url: The API that the runs of an `openai:NAME` model asked.
+        concurrency: How many requests to it are open at once.
+        requests_per_minute: The most requests to start in a minute.
+        request_timeout: The seconds after which a request is sent again.
         overwrite: Replace `out` if it exists.
 
     Returns:
@@ -131,11 +140,22 @@ def _predict(file: ArchiveFile, model: OpenModel) -> list[Notice]:
     log.info("Predicting the %s rows of %s.", f"{len(file.split):,}", file.name)
     predictor = model.predictor(file.benchmark.task)
     answers = predictor(file.split.examples)
-    file.labels = [each.prediction for each in answers.predictions]
+    task, rows = file.benchmark.task, zip(file.split.examples, answers.predictions, strict=True)
+    file.labels = [_stand_in(task, row) if each == NO_ANSWER else each.prediction for row, each in rows]
     notices = truncation(answers.cut, f"rows of {file.name}", predictor.recipe.max_length)
+    if unparsed := answers.predictions.count(NO_ANSWER):
+        message = (
+            f"{unparsed:,} replies for {file.name} held no clear answer, and got a fixed one in its place."
+        )
+        notices.append(Notice("unparsed", message))
     if len(set(file.labels)) == 1 < len(file.labels):
         notices.append(Notice("one_class", f"Every prediction in {file.name} is {file.labels[0]!r}."))
     return notices
+
+
+def _stand_in(task: Task, example: Example) -> Label:
+    """Return the label for a reply that held none, since the server refuses a file with a gap."""
+    return sum(task.bounds) / 2 if task.bounds else task.answers(example)[0]
 
 
 @contextmanager

@@ -10,10 +10,10 @@ from gluetune.pipeline.destination import Destination
 from gluetune.pipeline.launch import launch
 from gluetune.recipes.arguments import PathLike, TrainArguments, parse
 from gluetune.recipes.config import with_config
-from gluetune.recipes.options import RuntimeOptions, TrainOptions
+from gluetune.recipes.options import ApiOptions, RuntimeOptions, TrainOptions
 
 
-@takes(TrainOptions, RuntimeOptions)
+@takes(TrainOptions, RuntimeOptions, ApiOptions)
 def train(
     task: Any,
     *further_tasks: Any,

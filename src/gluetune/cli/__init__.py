@@ -42,6 +42,7 @@ app = typer.Typer(
 for command in (
     train.train,
     evaluate.evaluate,
+    evaluate.prompts,
     predict.predict,
     score.score,
     check.check,

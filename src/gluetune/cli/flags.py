@@ -10,7 +10,7 @@ import typer
 
 from gluetune.cli.failures import Stopped
 from gluetune.messages import printable
-from gluetune.recipes.options import RuntimeOptions, TrainOptions, documented
+from gluetune.recipes.options import ApiOptions, PromptOptions, RuntimeOptions, TrainOptions, documented
 
 
 class Flag(NamedTuple):
@@ -48,12 +48,15 @@ def _parsed_type(annotation: Any) -> Any:
 
 
 RUNTIME, TRAINING = _declared(RuntimeOptions), _declared(TrainOptions)
+API, PROMPTING = _declared(ApiOptions), _declared(PromptOptions)
 
 TASK = Annotated[
     str,
     typer.Argument(metavar="TASK", help="A benchmark, example/tickets, a file, a folder or hf://owner/name."),
 ]
-MODEL = Annotated[str, typer.Argument(metavar="MODEL", help="A run, a hub id or a model folder.")]
+MODEL = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A run, a hub id, a model folder or openai:NAME.")
+]
 
 SPLIT = {"split": Flag(str, "NAME", "The split to use. By default, validation.")}
 AS_TASK = {"as_task": Flag(str, "NAME", "Which task of a joint run answers, where TASK does not say.")}

@@ -14,7 +14,16 @@ _FLAGS = {
 }
 
 
-@command(flags.SPLIT | flags.AS_TASK | _FLAGS | flags.OVERWRITE_FILE | flags.RUNTIME | flags.DATA)
+@command(
+    flags.SPLIT
+    | flags.AS_TASK
+    | _FLAGS
+    | flags.OVERWRITE_FILE
+    | flags.PROMPTING
+    | flags.API
+    | flags.RUNTIME
+    | flags.DATA
+)
 def predict(model: MODEL, task: TASK, *, json: bool = False, out: str = "-", **given: Any) -> Output:
     """Answer each row of a task or a file. TASK may be - for standard input."""
     result = gluetune.predict(model, task, out=None if json and out == "-" else out, **given)

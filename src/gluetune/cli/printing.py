@@ -60,6 +60,13 @@ def evaluation(result: "Evaluation", *, among_others: bool = False) -> list[str]
         if result.majority is not None:
             others.append(f"majority baseline {figure(result.majority)}")
         lines += ["  " + ", ".join(others)] if others else []
+    if result.unparsed:
+        lines.append(f"  {result.unparsed:,} replies held no clear answer, and count as wrong.")
+    if (usage := result.usage) is not None:
+        lines.append(
+            f"  {usage.requests:,} requests took {usage.prompt_tokens:,} prompt tokens and "
+            f"{usage.completion_tokens:,} completion tokens. {usage.cached:,} replies came from the cache."
+        )
     if result.positive is not None:
         lines.append(f"  The positive class, for precision, recall and f1, is {plain(result.positive)}.")
     slices = {"": result.splits} if len(result.splits) > 1 else {}

@@ -20,7 +20,7 @@ _FLAGS = {
 }
 
 
-@command(_FLAGS | flags.OVERWRITE_FILE | flags.RUNTIME)
+@command(_FLAGS | flags.OVERWRITE_FILE | flags.RUNTIME | flags.API)
 def submission(
     suite: Annotated[str, typer.Argument(metavar="SUITE", help="glue or superglue.")],
     runs: Annotated[

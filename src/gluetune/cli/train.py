@@ -13,6 +13,7 @@ from gluetune.errors import UsageError
 FLAGS = {
     **flags.TRAINING,
     **flags.RUNTIME,
+    **flags.API,
     "out": Flag(str, "RUN", "The run's folder. By default, a new one under runs/."),
     "set": Flag(list[str], "PART.KEY=VALUE", "Set one of a method's options. Repeatable."),
     "config": Flag(str, "FILE.toml", "Read options from a file. Flags and --set win."),

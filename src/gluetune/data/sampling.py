@@ -65,7 +65,7 @@ def shots(task: Task, split: Split, k: int, seed: int) -> Split:
         raise UsageError("bad_shots", f"--shots is {k}, which leaves no rows. Give 1 or more.")
     wanted = Counter(dict.fromkeys(task.classes, k))
     drawn = []
-    for row in np.random.default_rng(seed).permutation(list(_eligible_rows(task, split))).tolist():
+    for row in np.random.default_rng(seed).permutation(list(eligible_rows(task, split))).tolist():
         classes = units.classes_of(task, split.examples[row])
         if any(wanted[name] > 0 for name in classes):
             drawn.append(row)
@@ -104,7 +104,7 @@ def hold_out(
         raise UsageError(
             "bad_fraction", f"Cannot hold out {fraction} of the rows. Give a fraction between 0 and 1."
         )
-    eligible = _eligible_rows(task, split)
+    eligible = eligible_rows(task, split)
     target = fraction * len(eligible) if at_most is None else min(fraction * len(eligible), at_most)
     near_copies = _near_copies(task, split) if join_near_copies else None
     candidates = units.inseparable(task, split.examples, eligible, near_copies)
@@ -188,7 +188,7 @@ def folds(task: Task, split: Split, k: int, seed: int) -> list[NDArray[np.intp]]
     """
     if k < 2:
         raise UsageError("bad_folds", f"Cannot cross-validate with {k} fold(s). Give 2 or more.")
-    eligible = _eligible_rows(task, split)
+    eligible = eligible_rows(task, split)
     candidates = units.inseparable(task, split.examples, eligible, _near_copies(task, split))
     counts = units.count_by_class(candidates)
     candidates = [unit for unit in candidates if all(counts[name] > 1 for name in unit.classes)]
@@ -208,7 +208,7 @@ def folds(task: Task, split: Split, k: int, seed: int) -> list[NDArray[np.intp]]
     return [np.flatnonzero(fold_of == fold) for fold in range(k)]
 
 
-def _eligible_rows(task: Task, split: Split) -> dict[int, list[int]]:
+def eligible_rows(task: Task, split: Split) -> dict[int, list[int]]:
     """Map each row that may be sampled to the rows that must leave training if it is held out.
 
     That is only the row itself, except in SST, where sentences are sampled and take their phrases along.

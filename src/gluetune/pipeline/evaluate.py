@@ -2,27 +2,36 @@
 
 import os
 import time
+from collections.abc import Sequence
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, NamedTuple
+
+from annotated_types import Ge
 
 from gluetune.analysis.slices import slicing_columns
 from gluetune.core.hardware import describe_hardware
 from gluetune.core.memory import Device, peak_memory_mb, reset_peak_memory
 from gluetune.data import sampling
+from gluetune.data.dataset import Dataset, Split
 from gluetune.data.sources import open_dataset
 from gluetune.data.tables.options import TableOptions
 from gluetune.errors import UsageError
+from gluetune.messages import Notice
+from gluetune.pipeline.language_models.wording import draw_demonstrations
 from gluetune.pipeline.leaks import benchmark_warnings, leak_warnings, seen_by, without_learned_rows
-from gluetune.pipeline.predictor import open_model
+from gluetune.pipeline.predictor import OpenModel, open_model
 from gluetune.pipeline.results import Answered, describe_rows, record_scores, truncation
-from gluetune.recipes.arguments import PathLike, Runtime
+from gluetune.recipes.arguments import PathLike, PromptArguments
 from gluetune.recipes.options import Seed
-from gluetune.runs.record import Cost, Record, versions
+from gluetune.runs.record import Cost, Record, Rows, versions
+from gluetune.runs.seen_rows import SeenRows
 from gluetune.tasks.catalog import find as find_benchmark
 from gluetune.tasks.metrics import headline_metrics
+from gluetune.tasks.task import NO_ANSWER, UNPARSED, Prediction, Task
 
 
-class EvaluateArguments(Runtime):
+class EvaluateArguments(PromptArguments):
     """The validated options of `gluetune.evaluate`, which documents them."""
 
     split: str | None = None
@@ -30,18 +39,29 @@ class EvaluateArguments(Runtime):
     limit: int | None = None
     by: str | None = None
     metric: str | None = None
+    shots: Annotated[int, Ge(0)] = 0
+    seed: Seed = 0
     data_seed: Seed = 0
     data_dir: Path | None = None
 
 
-def evaluate_model(
-    model: PathLike, task: Any, args: EvaluateArguments, table: TableOptions
-) -> tuple[Record, Answered]:
-    """Predict the labelled rows of `task` that `model` has not learned.
+class EvaluationPlan(NamedTuple):
+    """A model that has not loaded yet, and the rows that it will be scored on."""
 
-    Returns the scores and the predictions.
-    """
-    started = time.monotonic()
+    source: OpenModel
+    dataset: Dataset
+    splits: Sequence[Split]
+    metric: str | None
+    #: The splits as they were read, before `leaked` rows were left out.
+    data: dict[str, Rows]
+    leaked: int
+    notices: list[Notice]
+
+
+def plan_evaluation(
+    model: PathLike, task: Any, args: EvaluateArguments, table: TableOptions
+) -> EvaluationPlan:
+    """Read the labelled rows of `task` that `model` has not learned, and refuse whatever cannot work."""
     source = open_model(model, args, table, task, args.as_task)
     dataset = open_dataset(
         task,
@@ -61,6 +81,10 @@ def evaluate_model(
     slicing_columns(dataset.task, [example for each in splits for example in each.examples], args.by)
 
     data, seen, leaked = describe_rows(splits), seen_by(model), 0
+    if source.for_task:
+        demonstrations = draw_demonstrations(dataset, args.shots, args.seed)
+        source = source.for_task(dataset.task, demonstrations)
+        seen = SeenRows.union([seen, SeenRows.of(dataset.task, demonstrations)])
     if isinstance(task, str) and find_benchmark(task):
         leak_notices = benchmark_warnings(splits, seen)
     else:
@@ -75,12 +99,20 @@ def evaluate_model(
             )
         leaked = given_rows - sum(map(len, splits))
         leak_notices = leak_warnings(leaked, given_rows - leaked, seen)
+    return EvaluationPlan(source, dataset, splits, metric, data, leaked, leak_notices)
 
+
+def evaluate_plan(plan: EvaluationPlan, args: EvaluateArguments) -> tuple[Record, Answered]:
+    """Load the model and predict the plan's rows. Returns the scores and the predictions."""
+    started = time.monotonic()
+    source, dataset, splits, metric, data, leaked, leak_notices = plan
     reset_peak_memory(None if source.standalone else _find_device(args.device))
     predictor = source.predictor(dataset.task)
-    answers = [predictor(each.examples) for each in splits]
-    answered = [(each, inferred.predictions) for each, inferred in zip(splits, answers, strict=True)]
-    cut = truncation(sum(inferred.cut for inferred in answers), "rows", predictor.recipe.max_length)
+    inferred = predictor([example for each in splits for example in each.examples])
+    wrong = _unparsed(dataset.task)
+    answers = (wrong if answer == NO_ANSWER else answer for answer in inferred.predictions)
+    answered = [(each, list(islice(answers, len(each)))) for each in splits]
+    cut = truncation(inferred.cut, "rows", predictor.recipe.max_length)
 
     record = Record(
         command="evaluate",
@@ -97,6 +129,11 @@ def evaluate_model(
         versions=versions(),
         hardware=describe_hardware(predictor.device),
     )
+    if prompted := predictor.prompted:
+        record.language_model = prompted.record() if prompted.task == dataset.task else None
+        record.usage = prompted.usage
+        record.request, record.recipe["seed"] = args.prompt_options(), args.seed
+        record.unparsed = len(prompted.unparsed)
     record_scores(record, answered, metric=metric, by=args.by)
     memory = peak_memory_mb(predictor.device)
     record.cost = Cost(seconds=time.monotonic() - started, peak_memory_mb=memory)
@@ -107,3 +144,10 @@ def _find_device(name: str | None) -> Device:
     from gluetune.core.devices import find_device  # This is where torch is first imported.
 
     return find_device(name)
+
+
+def _unparsed(task: Task) -> Prediction:
+    """Return what is scored for a reply that held no answer. For a number, it is the middle of the range."""
+    if task.kind == "number":
+        return Prediction(sum(task.bounds or (0.0, 0.0)) / 2)
+    return Prediction((UNPARSED,) if task.kind == "multilabel" else UNPARSED)

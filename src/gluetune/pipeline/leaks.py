@@ -35,6 +35,8 @@ def seen_by(model: PathLike) -> SeenRows:
         record = folder.read()
         if record.provenance:
             return SeenRows.load(folder, record.provenance)
+        if record.language_model:
+            return SeenRows.of(record.task, record.language_model.demonstrations)
         if record.command == "ensemble":
             return SeenRows.union(seen_by(member.path) for member in folder.members())
         return SeenRows.union(_seen_by_format_1(folder, record))

@@ -5,21 +5,24 @@ from pathlib import Path
 from typing import Any
 
 from gluetune.data.sources import open_dataset, stream_examples
+from gluetune.data.tables.classes import chosen_classes
+from gluetune.data.tables.declaration import declare
+from gluetune.data.tables.kinds import chosen_kind
 from gluetune.data.tables.options import TableOptions
 from gluetune.data.windows import bounded_batches
 from gluetune.errors import UsageError
 from gluetune.messages import Notice
 from gluetune.pipeline.predictor import open_model
 from gluetune.pipeline.results import truncation
-from gluetune.recipes.arguments import PathLike, Runtime
+from gluetune.recipes.arguments import PathLike, PromptArguments
 from gluetune.recipes.options import Count
 from gluetune.tasks import catalog
-from gluetune.tasks.task import Example, Prediction, Task
+from gluetune.tasks.task import Example, Kind, Prediction, Task
 
 Row = dict[str, Any]
 
 
-class PredictArguments(Runtime):
+class PredictArguments(PromptArguments):
     """The validated options of `gluetune.predict`, which documents them."""
 
     split: str | None = None
@@ -36,9 +39,8 @@ class PredictionStream:
         self.warnings: list[Notice] = []
         self.count = 0
         opened = open_model(model, args, table, source, args.as_task)
-        self.task, self._inputs = _inputs(
-            source, opened.table_task, args.split, args.data_dir, table, self.warnings
-        )
+        like = task_of_classes(table) if opened.for_task else opened.table_task
+        self.task, self._inputs = _inputs(source, like, args.split, args.data_dir, table, self.warnings)
         self._predictor, self._top_k = opened.predictor(self.task), args.top_k
 
     def rows(self, *, with_probabilities: bool) -> Iterator[Row]:
@@ -61,6 +63,15 @@ class PredictionStream:
         self.warnings += (
             truncation(cut, "rows", self._predictor.recipe.max_length) + self._predictor.notices()
         )
+
+
+def task_of_classes(table: TableOptions) -> Task | None:
+    """Return the task that `--classes` alone declares, for a model that has none of its own."""
+    kind: Kind = chosen_kind(table) or "class"
+    if not (classes := chosen_classes(table)) and kind != "number":
+        return None
+    fields = ["text", "text_pair"] if table.get("text_pair") else ["text"]
+    return declare("table", kind, classes, dict.fromkeys(fields, ()))
 
 
 def _inputs(

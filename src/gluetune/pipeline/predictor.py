@@ -1,4 +1,4 @@
-"""Opening what a MODEL argument names: a run, a hub id or a model folder. Weights load on first use."""
+"""Opening what a MODEL argument names: a run, a hub id, a folder or an API. Weights load on first use."""
 
 import os
 import re
@@ -14,11 +14,14 @@ from gluetune.core.estimator import Estimator, Inferred
 from gluetune.core.memory import Device
 from gluetune.data.tables.classes import parse_classes
 from gluetune.data.tables.declaration import declare
-from gluetune.data.tables.options import TableOptions
+from gluetune.data.tables.options import TableOptions, flag
 from gluetune.errors import UsageError
 from gluetune.messages import Notice
 from gluetune.methods import registry
-from gluetune.recipes.arguments import PathLike, Runtime
+from gluetune.pipeline.language_models.endpoint import base_url, is_api_model
+from gluetune.pipeline.language_models.prompted_model import PromptedModel
+from gluetune.pipeline.language_models.wording import choose_prompting
+from gluetune.recipes.arguments import PathLike, PromptArguments, Runtime
 from gluetune.recipes.recipe import Budget, Recipe
 from gluetune.runs.folder import RunFolder
 from gluetune.runs.record import PinnedModel, Privacy, Protocol, Record
@@ -41,14 +44,20 @@ class Predictor:
     match: TaskMapping
     batch_size: int | None
     average: EnsembleAverage | None = None
+    #: A language model that answers in place of `models`. It may give `NO_ANSWER`.
+    prompted: PromptedModel | None = None
+
+    @property
+    def _answering(self) -> Sequence[Estimator | PromptedModel]:
+        return [self.prompted] if self.prompted else self.models
 
     @property
     def device(self) -> Device:
-        return next((model.device for model in self.models if model.device), None)
+        return next((model.device for model in self._answering if model.device), None)
 
     def notices(self) -> list[Notice]:
         """Return the backbones' warnings about the rows predicted so far, such as unknown words."""
-        warnings: list[Notice] = []
+        warnings = self.prompted.notices() if self.prompted else []
         for model in self.models:
             model.report({}, warnings, with_parts=False)
         return list(dict.fromkeys(warnings))
@@ -63,7 +72,7 @@ class Predictor:
 
     def __call__(self, examples: Sequence[Example]) -> Inferred:
         rows = [self.match.example(example) for example in examples]
-        each, cuts = zip(*(model.infer(rows, self.batch_size) for model in self.models), strict=True)
+        each, cuts = zip(*(model.infer(rows, self.batch_size) for model in self._answering), strict=True)
         predictions = self.average(each) if self.average else each[0]
         return Inferred(list(map(self.match.prediction, predictions)), max(cuts))
 
@@ -83,6 +92,8 @@ class OpenModel:
     privacy: Privacy | None = None
     #: Whether it is known to need no torch.
     standalone: bool = False
+    #: Only a language model that has no task yet has this. It gives the model one, with its demonstrations.
+    for_task: Callable[[Task, Sequence[Example]], "OpenModel"] | None = None
 
 
 def open_model(
@@ -94,10 +105,10 @@ def open_model(
     *,
     among_others: bool = False,
 ) -> OpenModel:
-    """Open a run or a pretrained classifier, without loading its weights.
+    """Open a run, a pretrained classifier or a language model, without loading its weights.
 
     Args:
-        model: A run's folder, a hub id or a model folder.
+        model: A run's folder, a hub id, a model folder or `openai:NAME`.
         runtime: How to load and run it.
         table: The options for reading rows. `classes` is removed from it if it names a checkpoint's outputs.
         rows: The task to be predicted, which picks the head of a multi-task run.
@@ -106,9 +117,11 @@ def open_model(
     """
     registry.load_plugins(runtime.plugin)
     folder = RunFolder(Path(model))
-    if folder.is_run():
+    asking = runtime if isinstance(runtime, PromptArguments) else PromptArguments(**_runtime_options(runtime))
+    if not is_api_model(model) and folder.is_run():
+        _refuse_prompt_options(asking, f"{folder.path} is a run, which keeps its own way of asking")
         folder = folder.for_task(as_task) if as_task else _facing_rows(folder, rows)
-        return open_run(folder, folder.read_trained(), runtime, among_others=among_others)
+        return open_run(folder, folder.read_predictor(), runtime, among_others=among_others)
     if runtime.base_model and not among_others:
         raise UsageError(
             "bad_option",
@@ -118,14 +131,105 @@ def open_model(
         raise UsageError(
             "bad_option", f"--as-task picks one of a run's tasks, and {os.fspath(model)} is no run. Drop it."
         )
+    if is_api_model(model):
+        base_url(runtime)
+        return _open_language_model(os.fspath(model), None, asking)
     from gluetune.backbones.pretrained import Pretrained
 
-    return _open_checkpoint(Pretrained.find(os.fspath(model), **runtime.permissions), runtime, table)
+    pretrained = Pretrained.find(os.fspath(model), **runtime.permissions)
+    if runtime.base_url and not among_others:
+        raise UsageError("unused_option", f"--base-url is for an API model. Write openai:{os.fspath(model)}.")
+    # An encoder is more often given by mistake for its fine-tuned copy, and a T5 may have learned the task.
+    is_meant = pretrained.language_model == "causal" or (
+        pretrained.language_model and asking.prompt_options()
+    )
+    if is_meant and not pretrained.labels:
+        return _open_language_model(pretrained.id, pretrained, asking)
+    _refuse_prompt_options(asking, f"{pretrained.id} is no language model")
+    return _open_checkpoint(pretrained, runtime, table)
+
+
+def _runtime_options(runtime: Runtime) -> dict[str, Any]:
+    return runtime.model_dump(include=set(Runtime.model_fields))
+
+
+def _refuse_prompt_options(asking: PromptArguments, reason: str) -> None:
+    if given := asking.prompt_options():
+        raise UsageError("unused_option", f"{reason}. Drop {' and '.join(map(flag, given))}.")
+
+
+def _open_language_model(name: str, pretrained: "Pretrained | None", asking: PromptArguments) -> OpenModel:
+    """Open a language model that has no task yet. An API has no `pretrained`."""
+    if pretrained is None and not name.partition(":")[2].strip():
+        raise UsageError(
+            "unknown_model", f"{name} names no model. Write the API's name for it after the colon."
+        )
+
+    backbone = _pinned(pretrained) if pretrained else None
+
+    def for_task(task: Task, demonstrations: Sequence[Example]) -> OpenModel:
+        prompting = choose_prompting(task, pretrained, asking, len(demonstrations))
+        prompted = PromptedModel(name, pretrained, task, prompting, demonstrations, asking)
+        return _open_prompted(prompted, backbone)
+
+    return OpenModel(
+        None,
+        lambda task: for_task(task, ()).predictor(task),
+        backbone,
+        for_task=for_task,
+    )
+
+
+def _open_prompted(prompted: PromptedModel, backbone: PinnedModel | None) -> OpenModel:
+    def predictor(task: Task) -> Predictor:
+        prompted.unparsed.clear()
+        return Predictor(
+            [],
+            prompted.recipe,
+            TaskMapping(prompted.task, task),
+            prompted.runtime.batch_size,
+            prompted=prompted,
+        )
+
+    protocol = Protocol(prompting=prompted.prompting)
+    return OpenModel(prompted.task, predictor, backbone, protocol, standalone=prompted.pretrained is None)
+
+
+def _open_evaluation(folder: RunFolder, record: Record, runtime: Runtime, among_others: bool) -> OpenModel:
+    """Open the language model that `evaluate` scored, with the same prompt and demonstrations."""
+    kept, prompting = record.language_model, record.protocol.prompting
+    assert kept and prompting
+    longest = runtime.max_length or record.recipe.get("max_length")
+    runtime = runtime.model_copy(update={"max_length": longest})
+
+    @cache
+    def opened() -> OpenModel:
+        from gluetune.training.saved import among_several, pretrained_of
+
+        # A run may come from anyone, so it must never choose where the rows and the key are sent.
+        if kept.base_url and kept.base_url != base_url(runtime):
+            raise UsageError(
+                "other_endpoint",
+                f"{folder.path} asked a model at {kept.base_url}. To send rows and your key there, give "
+                "that address as --base-url.",
+            )
+        pretrained = pretrained_of(record, among_several(record, runtime) if among_others else runtime)
+        name = pretrained.id if pretrained else record.recipe["model"]
+        prompted = PromptedModel(name, pretrained, record.task, prompting, kept.demonstrations, runtime)
+        return _open_prompted(prompted, record.backbone)
+
+    return OpenModel(record.task, lambda task: opened().predictor(task), record.backbone, record.protocol)
+
+
+def _pinned(pretrained: "Pretrained") -> PinnedModel:
+    if pretrained.is_folder:
+        return pretrained.pinned()
+    return PinnedModel(id=pretrained.id, revision=pretrained.revision)
 
 
 def _facing_rows(folder: RunFolder, rows: Any) -> RunFolder:
     """Return the folder of the task that `rows` belong to. Refuse if a multi-task run leaves it unclear."""
-    learned = [each.task for each in folder.read_trained().learned]
+    learned = [each.task for each in folder.read_predictor().learned]
     if len(learned) == 1:
         return folder
     if isinstance(rows, str | os.PathLike):
@@ -142,6 +246,8 @@ def _facing_rows(folder: RunFolder, rows: Any) -> RunFolder:
 
 def open_run(folder: RunFolder, record: Record, runtime: Runtime, *, among_others: bool = False) -> OpenModel:
     """Open a finished run or an ensemble. See `open_model` for `among_others`."""
+    if record.language_model:
+        return _open_evaluation(folder, record, runtime, among_others)
 
     @cache
     def load() -> tuple[Sequence[Estimator], Recipe, EnsembleAverage | None]:
@@ -197,7 +303,7 @@ def _open_checkpoint(pretrained: "Pretrained", runtime: Runtime, table: TableOpt
         raise UsageError(
             "not_a_classifier",
             f"{pretrained.id} has no classification head. Train it, or score its answers to a prompt with "
-            f"`gluetune train TASK --model {pretrained.id} --method zero-shot`.",
+            "--answer-by likelihood.",
         )
     given = table.pop("classes", None)
     classes = _name_outputs(pretrained, parse_classes(given) if given else ())
@@ -216,13 +322,7 @@ def _open_checkpoint(pretrained: "Pretrained", runtime: Runtime, table: TableOpt
         paired = table.get("text_pair") or "entailment" in map(str.casefold, classes)
         columns = dict.fromkeys(["text", "text_pair"] if paired else ["text"], ())
         table_task = replace(declare("table", kind, classes, columns), columns={})
-    return OpenModel(
-        table_task,
-        predictor,
-        pretrained.pinned()
-        if pretrained.is_folder
-        else PinnedModel(id=pretrained.id, revision=pretrained.revision),
-    )
+    return OpenModel(table_task, predictor, _pinned(pretrained))
 
 
 def _name_outputs(pretrained: "Pretrained", given: tuple[str, ...]) -> tuple[str, ...]:

@@ -1,5 +1,7 @@
 """The base classes of the readouts."""
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
 from gluetune.backbones.pretrained import Pretrained
@@ -43,6 +45,10 @@ class TransformerReadout(TaskReadout):
 
     def load_backbone(self) -> Transformer:
         return self._pretrained.load(self.top)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Return the text of these tokens, with the special ones spelt out."""
+        return str(self._builder.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
 
     def leave_room(self, tokens: int, option: str) -> None:
         self._builder.reserve(tokens, option)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from gluetune.backbones.pretrained import Pretrained
 from gluetune.core.batch import Batch, Encoded, Pick
+from gluetune.errors import UsageError
 from gluetune.readouts.base import TransformerReadout, picked_scores
 from gluetune.readouts.options import EntailmentOptions
 from gluetune.tasks import templates
@@ -34,7 +35,11 @@ class Entailment(TransformerReadout):
         """Build a hypothesis for each class, from its name or else from the matching one of `words`."""
         super().__init__(task, pretrained, max_length)
         templates.check(options.hypothesis, ())
-        words = words or [name.replace("_", " ") for name in task.classes]
+        if options.words is not None and len(options.words) != len(task.classes):
+            raise UsageError(
+                "bad_words", f"entailment.words needs one phrase for each of: {', '.join(task.classes)}."
+            )
+        words = words or options.words or [name.replace("_", " ") for name in task.classes]
         self._hypotheses = [self._hypothesis(options, word) for word in words]
         labels = [label.casefold() for label in pretrained.labels]
         self.entailed = labels.index("entailment")

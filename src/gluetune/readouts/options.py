@@ -20,8 +20,8 @@ class HeadOptions(Options):
     """Goes between the texts of a pair where the tokeniser puts nothing, as on most decoders."""
 
 
-class PromptedOptions(Options):
-    """The options that `--set prompted.KEY=VALUE` changes."""
+class WordingOptions(Options):
+    """The options of any readout that puts rows into a prompt."""
 
     template: str | None = None
     """Replaces the task's template, such as `{text} It was[MASK].`"""
@@ -31,6 +31,15 @@ class PromptedOptions(Options):
     """One label word per class, in the order that `gluetune tasks NAME` or `check` shows."""
 
 
+class PromptedOptions(WordingOptions):
+    """The options that `--set prompted.KEY=VALUE` changes."""
+
+    chat: Literal["auto", "on", "off"] = "auto"
+    """Ask a decoder through its chat template. `auto` does if it has one, and `template` spells none."""
+    normalise: bool | None = None
+    """Score a decoder's answer by its mean log-probability, not the sum. Unless given, outside a chat."""
+
+
 class EntailmentOptions(Options):
     """The options that `--set entailment.KEY=VALUE` changes."""
 
@@ -38,3 +47,5 @@ class EntailmentOptions(Options):
     """The statement that is tested for each class, whose name stands at `{choice}`."""
     special_tokens: bool = True
     """Read a special token in `hypothesis` as that token. In a row or a class name it stays text."""
+    words: Several[str] | None = None
+    """One phrase per class, in order, which stands at `{choice}` in place of the class's name."""

@@ -80,6 +80,10 @@ class SequenceBuilder:
         if open_ended:
             self._layouts[1].specials[-1] = self._layouts[1].special_types[-1] = []
 
+    def add_no_special_tokens(self) -> None:
+        """Leave a one-segment sequence as it is, because a chat template brings its own special tokens."""
+        self._layouts[1] = _Layout([[], []], [[], []], [0])
+
     def reserve(self, tokens: int, option: str) -> None:
         """Keep `tokens` positions free for a soft prompt, or refuse `option` if that leaves no room."""
         self._reserved, self._reserved_by = self._reserved + tokens, option

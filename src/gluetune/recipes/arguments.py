@@ -7,9 +7,10 @@ from typing import Annotated, Any, TypedDict, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, field_validator
 
+from gluetune.data.descriptions import read_descriptions
 from gluetune.data.tables.options import TableOptions, flag
 from gluetune.errors import UsageError, unknown
-from gluetune.recipes.options import MACHINE_OPTIONS, RuntimeOptions, TrainOptions
+from gluetune.recipes.options import MACHINE_OPTIONS, ApiOptions, PromptOptions, RuntimeOptions, TrainOptions
 from gluetune.recipes.usual_names import USUAL_NAMES
 
 _Model = TypeVar("_Model", bound=BaseModel)
@@ -53,7 +54,7 @@ class Keywords(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
 
-class Runtime(RuntimeOptions, Keywords):
+class Runtime(ApiOptions, RuntimeOptions, Keywords):
     """The validated options that say how a model is loaded and run."""
 
     _files = field_validator("plugin", "base_model", mode="before")(_as_texts)
@@ -70,6 +71,23 @@ class Runtime(RuntimeOptions, Keywords):
         return {"trust_remote_code": self.trust_remote_code, "allow_pickle": self.allow_pickle}
 
 
+class PromptArguments(PromptOptions, Runtime):
+    """The validated options of a command that may be given a language model."""
+
+    _descriptions = field_validator("descriptions", mode="before")(read_descriptions)
+
+    @field_validator("words", mode="before")
+    @staticmethod
+    def _split_commas(value: Any) -> Any:
+        return [word.strip() for word in value.split(",")] if isinstance(value, str) else value
+
+    def prompt_options(self) -> dict[str, Any]:
+        """Return the options that only a language model has a use for, if they were given."""
+        return self.model_dump(
+            mode="json", include={*PromptOptions.__annotations__, "shots"}, exclude_defaults=True
+        )
+
+
 class TrainArguments(TrainOptions, Runtime):
     """The validated options of one `train` call, before any default is filled in."""
 
@@ -77,6 +95,7 @@ class TrainArguments(TrainOptions, Runtime):
 
     _path = field_validator("model", "init_from", "validation", mode="before")(_as_text)
     _paths = field_validator("teacher", "source", mode="before")(_as_texts)
+    _descriptions = field_validator("descriptions", mode="before")(read_descriptions)
     _duration = field_validator("time_limit", mode="before")(as_seconds)
 
     @field_validator("validation")

@@ -53,6 +53,43 @@ class RuntimeOptions:
     ] = []
 
 
+class ApiOptions:
+    """The options that say how a model named `openai:NAME` is reached."""
+
+    base_url: Annotated[
+        str | None, Help("URL", "The API of openai:NAME. By default OPENAI_BASE_URL, or else OpenAI's.")
+    ] = None
+    concurrency: Annotated[Count, Help("N", "How many requests are open at once. By default, 8.")] = 8
+    requests_per_minute: Annotated[Positive | None, Help("N", "Start no more requests than this.")] = None
+    request_timeout: Annotated[
+        Positive, Help("SECONDS", "When a request is given up and sent again. By default, 300.")
+    ] = 300
+
+
+class PromptOptions:
+    """The options that say how a task is put to a language model that has not been trained on it."""
+
+    chat: Annotated[
+        Literal["auto", "on", "off"],
+        Help("auto|on|off", "Use the model's chat template. By default, if it has one."),
+    ] = "auto"
+    answer_by: Annotated[
+        Literal["likelihood", "generation"] | None,
+        Help("likelihood|generation", "Compare the answers, or let the model write one, as an API must."),
+    ] = None
+    max_new_tokens: Annotated[
+        Count | None, Help("N", "The longest reply, including any reasoning. By default, up to 2,048.")
+    ] = None
+    template: Annotated[str | None, Help("TEXT", "The prompt, with fields such as {text}.")] = None
+    words: Annotated[
+        tuple[str, ...] | None, Help("A,B,C", "The answer that stands for each class, in order.", str)
+    ] = None
+    descriptions: Annotated[
+        dict[str, str] | str | None,
+        Help("FILE", "What the classes mean, with `name: description` on each line.", str),
+    ] = None
+
+
 class TrainOptions:
     """The further options of `train`. Their order is part of the keys of stored studies."""
 
@@ -100,7 +137,7 @@ class TrainOptions:
     )
     init_from: Annotated[str | None, Help("RUN", "Start from this run's weights.")] = None
     teacher: Annotated[
-        list[str], Help("MODEL", "A run, an ensemble or a hub classifier to distil. One per task.")
+        list[str], Help("MODEL", "A run, a hub model or openai:NAME to learn from. One per task.")
     ] = []
     source: Annotated[
         list[str], Help("RUN|TASK", "What a transfer method learns from first. Repeatable.")
@@ -128,6 +165,10 @@ class TrainOptions:
         Path | None,
         Help("FOLDER", "Holds glue/ and superglue/. By default GLUETUNE_DATA, or else the hub.", str),
     ] = None
+    descriptions: Annotated[
+        dict[str, str] | str | None,
+        Help("FILE", "What the classes mean, for a teacher that goes by their names.", str),
+    ] = None
 
 
 #: The options that describe this machine and not the experiment. They may change when a run resumes.
@@ -142,6 +183,7 @@ MACHINE_OPTIONS = frozenset(
         "base_model",
         "trust_remote_code",
         "allow_pickle",
+        *get_annotations(ApiOptions),
     ]
 )
 #: The options that say only how a model's files are found and trusted.

@@ -166,6 +166,11 @@ class RunFolder:
             raise damaged(self.weights, "it is missing")
         return record
 
+    def read_predictor(self) -> Record:
+        """Read the record of a run that can predict: a trained one, or an evaluation of a language model."""
+        record = self.read_finished()
+        return record if record.language_model else self.read_trained()
+
     def read_single(self, purpose: str) -> Record:
         """Read the record of a trained run, and refuse an ensemble. `purpose` names what needs one model."""
         record = self.read_trained()

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from gluetune.messages import Notice
-from gluetune.tasks.task import Task
+from gluetune.tasks.task import Example, Prompt, Task
 
 FORMAT = 2
 #: How a validation split is cut from one table. Version 1 draws it class by class, and version 2 by a hash.
@@ -56,6 +56,36 @@ class PinnedModel(BaseModel):
     files: dict[str, str] = {}
 
 
+class Prompting(BaseModel):
+    """How a task was put to a language model."""
+
+    prompt: Prompt
+    #: Whether the prompt was a user's message, inside the model's chat template or sent to an API.
+    chat: bool
+    answer_by: Literal["likelihood", "generation"] = "likelihood"
+    #: How many solved rows went before each row.
+    shots: int = 0
+    max_new_tokens: int | None = None
+
+
+class LanguageModelRecord(BaseModel):
+    """What `evaluate` keeps besides the prompt, so that its run can ask the same model about other rows."""
+
+    demonstrations: list[Example] = []
+    #: The API's address. It is only compared with the one that the user gives, and is never called.
+    base_url: str | None = None
+
+
+class Usage(BaseModel):
+    """The requests that an API answered, and the tokens that it counted for them."""
+
+    requests: int = 0
+    #: The prompts that needed no request, because their replies were in the cache.
+    cached: int = 0
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+
+
 class Protocol(BaseModel):
     """How a run was trained and evaluated, which decides whether its score can be compared with another."""
 
@@ -69,6 +99,9 @@ class Protocol(BaseModel):
     sources: list[str] = []
     #: Each model that this one was distilled from.
     teachers: list[str] = []
+    #: The model that made the training labels, if the rows had none.
+    labelled_by: str | None = None
+    prompting: Prompting | None = None
     #: How many runs are averaged, in an ensemble.
     members: int | None = None
     #: The other tasks that were learned in the same run.
@@ -170,6 +203,8 @@ class TaskRecord(BaseModel):
     result: Result | None = None
     #: How many rows were left out of the score, because the model had learned them.
     leak: int = 0
+    #: How many of a language model's replies held no answer, and counted as wrong.
+    unparsed: int = 0
     warnings: list[Notice] = []
 
 
@@ -185,6 +220,8 @@ class Record(TaskRecord):
     #: The options with every default and measurement filled in.
     recipe: Json = {}
     backbone: PinnedModel | None = None
+    language_model: LanguageModelRecord | None = None
+    usage: Usage | None = None
     #: A record of format 1 has neither of these.
     provenance: Provenance | None = None
     split_version: int = 1

@@ -41,8 +41,11 @@ class TaskMapping:
 
     def prediction(self, answer: Prediction) -> Prediction:
         """Return a prediction in the asked task's classes, adding the probabilities of any that merge."""
-        if self._classes is None or answer.probabilities is None:
+        if self._classes is None:
             return answer
+        if answer.probabilities is None:
+            label = answer.prediction
+            return Prediction(self._classes[label]) if isinstance(label, str) else answer
         summed: dict[str, float] = defaultdict(float)
         for name, probability in answer.probabilities.items():
             summed[self._classes[name]] += probability

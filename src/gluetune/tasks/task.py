@@ -76,6 +76,8 @@ class Prediction:
 
 #: The answer to a blank text. Such rows are never scored, so nothing that reads labels meets it.
 NO_ANSWER = Prediction(cast(Label, None))
+#: What a run saves for a scored row whose reply held no answer. Every metric counts it as wrong.
+UNPARSED = "(unparsed)"
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Loading models that already exist: a finished run, or a classifier that was trained elsewhere."""
 
 from functools import partial
+from typing import Any
 
 from gluetune.backbones.pretrained import Pretrained
 from gluetune.core.devices import find_device
@@ -73,18 +74,32 @@ def load_classifier(pretrained: Pretrained, task: Task, runtime: Runtime) -> tup
 
     `task.classes` names the classifier's outputs, in order.
     """
+    if pretrained.labels:
+        recipe = _published_recipe(pretrained, runtime, "head", {"head": {"separator": ""}})
+    else:
+        recipe = _published_recipe(pretrained, runtime, "prompted", {})
     device = find_device(runtime.device)
-    readout = registry.find("head" if pretrained.labels else "prompted")
-    recipe = Recipe(
+    return build_model(recipe, [task], pretrained, device, initialize=_keep_pretrained_head), recipe
+
+
+def language_model_recipe(pretrained: Pretrained, runtime: Runtime, *, chat: bool) -> Recipe:
+    """Return the recipe of a language model that scores each answer by its total log-probability."""
+    options = {"prompted": {"chat": "on" if chat else "off", "normalise": False}}
+    return _published_recipe(pretrained, runtime, "prompted", options)
+
+
+def _published_recipe(
+    pretrained: Pretrained, runtime: Runtime, readout: str, options: dict[str, dict[str, Any]]
+) -> Recipe:
+    """Return the recipe of a checkpoint that is used as it is, through the named readout."""
+    device = find_device(runtime.device)
+    return Recipe(
         model=pretrained.id,
         method="as-published",
-        pieces=compose.configured(
-            [readout, LAST_BLOCK], {"head": {"separator": ""}} if pretrained.labels else {}
-        ),
+        pieces=compose.configured([registry.find(readout), LAST_BLOCK], options),
         max_length=defaults.max_length(runtime.max_length, pretrained),
         precision=precision.for_prediction(runtime.precision, None, pretrained, device),
     )
-    return build_model(recipe, [task], pretrained, device, initialize=_keep_pretrained_head), recipe
 
 
 def _keep_pretrained_head(model: Model) -> None:

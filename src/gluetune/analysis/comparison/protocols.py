@@ -2,16 +2,25 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from hashlib import sha256
 from typing import NamedTuple
 
 from gluetune.analysis.formats import settings
 from gluetune.analysis.grouping import grouped
 from gluetune.messages import Notice
 from gluetune.recipes.recipe import Budget
-from gluetune.runs.record import Protocol, Record
+from gluetune.runs.record import Prompting, Protocol, Record
 
 #: Protocol fields that are described separately, or that change no prediction.
-_NOT_LISTED = {"split", "complete", "trained_rows", "available_rows", "selected_step", "calibrated_on"}
+_NOT_LISTED = {
+    "split",
+    "complete",
+    "trained_rows",
+    "available_rows",
+    "selected_step",
+    "calibrated_on",
+    "prompting",
+}
 _WORDING = {
     "selected_on": {
         "none": "no checkpoint or setting was selected",
@@ -30,6 +39,7 @@ _IF_SET = {
     "warm_starts": ("warm start from {}", "no warm start"),
     "sources": ("learned first from {}", "no source tasks"),
     "teachers": ("distilled from {}", "no teacher"),
+    "labelled_by": ("trained on labels made by {}", "trained on the given labels"),
     "members": ("an ensemble of {} runs", "a single model"),
     "joint_with": ("trained jointly with {}", "trained on this task alone"),
     "clients": ("federated over {} clients", "not federated"),
@@ -142,6 +152,14 @@ def _aspects(record: Record) -> Iterator[tuple[str, Aspect]]:
     if record.command != "score":
         in_int8 = record.recipe.get("precision") == "int8"
         yield "precision", Aspect(f"multiplied in {'int8' if in_int8 else 'floating point'}", not in_int8)
+    if protocol.prompting:
+        yield "prompting", Aspect(_describe_prompting(protocol.prompting), False)
+    if record.language_model:
+        yield (
+            "trained_rows",
+            Aspect("not trained on the task, though its pretraining may have held it", False),
+        )
+        return
     if record.command == "score" or (record.command == "evaluate" and not protocol.available_rows):
         yield "trained_rows", Aspect("trained elsewhere, by an unknown protocol", False)
         return
@@ -158,6 +176,12 @@ def _aspects(record: Record) -> Iterator[tuple[str, Aspect]]:
         raised.discard("leak")
     for code, phrases in _WARNINGS.items():
         yield code, Aspect(phrases[code in raised], code not in raised)
+
+
+def _describe_prompting(prompting: Prompting) -> str:
+    wording = sha256(repr((prompting.prompt.template, prompting.prompt.answers)).encode()).hexdigest()[:6]
+    form = "in a chat" if prompting.chat else "as plain text"
+    return f"prompt {wording} {form}, with {prompting.shots or 'no'} shots, answered by {prompting.answer_by}"
 
 
 def _trained_rows(protocol: Protocol) -> Aspect:

@@ -46,7 +46,9 @@ def choose_runs(
     Returns:
         The selected runs by task name.
     """
-    runs = [run for run in given if run.record.command not in ("evaluate", "score")]
+    runs = [
+        run for run in given if run.record.language_model or run.record.command not in ("evaluate", "score")
+    ]
     if arm is not None:
         if arm not in (arms := dict.fromkeys(run.arm for run in runs)):
             raise unknown("arm", arm, arms)
@@ -58,7 +60,8 @@ def choose_runs(
         raise UsageError(
             "missing_task",
             f"No run{f' of the arm {arm}' if arm else ''} was trained on a task of {suite.name}. Give "
-            "runs of `gluetune train`, or check the suite's name.",
+            "runs of `gluetune train`, or those of `gluetune evaluate` on a language model, or check the "
+            "suite's name.",
         )
     if missing and complete:
         raise UsageError(
@@ -98,7 +101,7 @@ def _best(runs: Sequence[TaskRun]) -> SelectedRun:
         return -math.inf if score is None else score, -(run.seed or 0)
 
     best = max(runs, key=preference)
-    return SelectedRun(best.run_folder, best.run_folder.read_trained(), best.arm, _score(best), len(runs))
+    return SelectedRun(best.run_folder, best.run_folder.read_predictor(), best.arm, _score(best), len(runs))
 
 
 def _score(run: TaskRun) -> float | None:

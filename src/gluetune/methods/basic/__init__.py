@@ -51,7 +51,7 @@ SPECS = (
         summary="Answer in words through the pretrained LM head: a cloze, or the likeliest candidate.",
         build="gluetune.readouts.prompted:prompted",
         options=PromptedOptions,
-        stored_defaults={"special_tokens": False},
+        stored_defaults={"special_tokens": False, "chat": "off"},
         has={"pretrained_answers", "task_wording"},
     ),
     Spec(

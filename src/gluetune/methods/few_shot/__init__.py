@@ -3,7 +3,7 @@
 from pydantic import Field
 
 from gluetune.methods.basic import AdamWOptions
-from gluetune.readouts.options import PromptedOptions
+from gluetune.readouts.options import WordingOptions
 from gluetune.recipes.spec import Options, Several, Spec
 
 _HERE = "gluetune.methods.few_shot"
@@ -16,7 +16,7 @@ class EflOptions(Options):
     """One word or phrase per class, in order. Unless given, a benchmark's label words, or the class names."""
 
 
-class LmCppfOptions(PromptedOptions):
+class LmCppfOptions(WordingOptions):
     column: str | None = None
     """The table's column that holds a paraphrase of each text. Rows without one get the paraphraser's."""
     paraphraser: str = "google/flan-t5-base"

@@ -11,11 +11,11 @@ from gluetune.analysis.formats import duration
 from gluetune.backbones.pretrained import Pretrained
 from gluetune.errors import GluetuneError, Interrupted, UsageError
 from gluetune.messages import log
+from gluetune.pipeline import cache
 from gluetune.pipeline.destination import Destination
 from gluetune.pipeline.job import Job
 from gluetune.pipeline.recipe import tokens_predicted
 from gluetune.pipeline.splits import TaskSplits, training_rows
-from gluetune.pipeline.stages import cache
 from gluetune.recipes.arguments import TrainArguments
 from gluetune.recipes.recipe import Recipe
 from gluetune.runs.folder import RunFolder

@@ -20,9 +20,9 @@ from gluetune.files import digest
 from gluetune.messages import log
 from gluetune.methods import compose, registry
 from gluetune.methods.transfer.sources import arrays
+from gluetune.pipeline import cache
 from gluetune.pipeline.job import Job
 from gluetune.pipeline.splits import TaskSplits, training_rows
-from gluetune.pipeline.stages import cache
 from gluetune.pipeline.stages.plans import StagePlan, log_plan, train_once
 from gluetune.pipeline.stages.source_rows import SourceRows
 from gluetune.pipeline.stages.teachers import Teachers

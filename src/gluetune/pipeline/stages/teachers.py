@@ -12,8 +12,8 @@ from gluetune.data.dataset import Split
 from gluetune.errors import UsageError
 from gluetune.files import digest
 from gluetune.messages import log
+from gluetune.pipeline.cache import cached_result
 from gluetune.pipeline.predictor import OpenModel, Predictor, open_model
-from gluetune.pipeline.stages.cache import cached_result
 from gluetune.recipes.arguments import Runtime, TrainArguments
 from gluetune.runs.folder import RunFolder
 from gluetune.tasks.matching import TaskMapping

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.sparse import csr_array
 
-from gluetune.tasks.task import Example, Label, Task
+from gluetune.tasks.task import UNPARSED, Example, Label, Task
 
 Floats = NDArray[np.float64]
 
@@ -37,6 +37,10 @@ class Answers:
         self.predicted: list[Any] = [predictions[row] for row in order]
         if None in self.gold:
             raise ValueError("Rows without a label cannot be scored.")
+        if task.classes and (UNPARSED in self.predicted or (UNPARSED,) in self.predicted):
+            rows = zip(self.gold, self.predicted, strict=True)
+            unparsed = (UNPARSED, (UNPARSED,))
+            self.predicted = [_wrong(task, gold) if label in unparsed else label for gold, label in rows]
         self._tallies: dict[Callable[[Answers], Tally], Tally] = {}
 
     def __len__(self) -> int:
@@ -51,3 +55,11 @@ class Answers:
         if count not in self._tallies:
             self._tallies[count] = count(self)
         return self._tallies[count]
+
+
+def _wrong(task: Task, gold: Label) -> Label:
+    """Return a wrong answer. A class of its own would not do: F1 ignores it on a negative row."""
+    if task.kind == "multilabel":
+        return () if gold else task.classes[:1]
+    after = task.classes.index(str(gold)) + 1 if gold in task.classes else 0
+    return task.classes[after % len(task.classes)]

@@ -73,12 +73,12 @@ def discard_unless_busy(folder: RunFolder) -> bool:
     return True
 
 
-def _results_folder() -> Path:
+def results_folder() -> Path:
     return (cache_folder() / "memos").absolute()
 
 
 def result_files() -> list[Path]:
-    return sorted(_results_folder().glob("[!.]*.json"))
+    return sorted(file for file in results_folder().glob("[!.]*") if file.suffix in (".json", ".sqlite"))
 
 
 def cached_result(title: str, key: Any, make: Callable[[], Any]) -> Any:
@@ -87,7 +87,7 @@ def cached_result(title: str, key: Any, make: Callable[[], Any]) -> Any:
     The result always passes through JSON, so that it is the same whether it was computed or found.
     """
     file = (
-        _results_folder() / f"{slug(title)}-{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:16]}.json"
+        results_folder() / f"{slug(title)}-{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:16]}.json"
     )
     with suppress(OSError, ValueError):
         found = json.loads(file.read_bytes())

@@ -1,0 +1,1 @@
+"""Asking a language model that has not been trained on the task, on this machine or through an API."""
