@@ -109,6 +109,7 @@ def write_files(folder, benchmarks):
     for name, rows in tables.items():
         write_csv(folder / f"{name}.csv", header, rows)
     write_csv(folder / "messages.csv", ["text"], [[text] for text, _ in tickets[::5]])
+    write_csv(folder / "unlabelled.csv", ["text"], [[text] for text, _ in tickets])
     write_csv(folder / "roster.csv", ["name"], [["Ada"], ["Boris"]])
     aspects = [(text, aspect, label) for text, label in tickets for aspect in ("food", "service")]
     write_csv(folder / "aspects.csv", ("review", "aspect", "sentiment"), aspects)

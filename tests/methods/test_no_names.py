@@ -18,7 +18,9 @@ ALLOWED = {
     "pipeline/predictor.py": {"entailment": "It is also the name of a class in NLI."},
     "pipeline/stages/runner.py": {"head": "It is also the name of a trait."},
     "pipeline/validate.py": dict.fromkeys(["distill", "full", "lora"], "It is a default method."),
-    "training/saved.py": dict.fromkeys(["head", "prompted"], "It is a checkpoint's default readout."),
+    "training/saved.py": dict.fromkeys(
+        ["head", "prompted", "entailment"], "It is a checkpoint's default readout."
+    ),
 }
 #: These choose a method for the user, so they have to name one.
 CHOOSERS = ["pipeline/automl", "training/defaults.py", "training/default_models.py"]

@@ -18,6 +18,7 @@ _QUOTABLE = {
     "balanced_trees", "estimated", "extra_rows", "few_rows", "graft", "leak", "leak_unchecked", "loss_flat",
     "loss_rose", "no_better_than_majority", "one_class", "partial", "sampled", "selected_on_validation",
     "similar_labels", "tied_probes", "time_limit", "truncated", "unjudged", "unknown_words",
+    "model_labelled", "unused_class",
 }  # fmt: skip
 _SUMMARIES = {
     "assumed_encoding": "The table was not UTF-8, and its encoding was guessed.",
@@ -32,6 +33,7 @@ _SUMMARIES = {
     "stray_quote": "A stray quote mark may have joined several rows of the table into one.",
     "total_row": "A row of totals was left out.",
     "unknown_label": "Some rows have a class that the model does not know.",
+    "unparsed": "Some of a language model's replies held no clear answer.",
     "unread_files": "Some files in the data's folder were not read.",
 }
 _WITHHELD = "Its message may quote the rows or name a file, so it stays in the run's run.json."
@@ -94,7 +96,9 @@ def training_rows(record: Record) -> Iterator[str]:
         yield f"It started from {', then '.join(map(as_code, protocol.warm_starts))}."
     if protocol.sources:
         yield "It first learned from other tasks or runs."
-    if protocol.teachers:
+    if protocol.labelled_by:
+        yield "The rows were model-labelled: a teacher model made their labels."
+    elif protocol.teachers:
         yield "It also learned from a teacher model."
 
 

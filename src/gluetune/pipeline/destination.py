@@ -37,7 +37,7 @@ class Destination:
         if self.out is not None:
             folder = RunFolder(Path(self.out))
             folder.check_free(overwrite=self.resume or self.overwrite, remedy=_REMEDY)
-            for earlier in filter(None, [args.init_from, *args.teacher, *args.source]):
+            for earlier in filter(None, [args.init_from, args.labelled_by, *args.teacher, *args.source]):
                 folder.check_is_not(earlier)
 
     def split_version(self, args: TrainArguments) -> int:
@@ -129,7 +129,10 @@ def _task_record(splits: TaskSplits, tasks: Sequence[TaskSplits]) -> TaskRecord:
         task=splits.task,
         source=splits.address,
         data=describe_rows(splits.as_read),
-        protocol=Protocol(joint_with=[other.task.name for other in tasks if other is not splits]),
+        protocol=Protocol(
+            joint_with=[other.task.name for other in tasks if other is not splits],
+            labelled_by=splits.labelled_by,
+        ),
         leak=splits.leak,
         warnings=splits.notices,
     )

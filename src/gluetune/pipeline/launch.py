@@ -1,6 +1,7 @@
 """The start of a `train` call: all the checks that need no model, so that a mistake is reported at once."""
 
 import os
+import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,7 @@ from gluetune.recipes.arguments import TrainArguments
 from gluetune.runs.record import SPLIT_VERSION
 
 if TYPE_CHECKING:
+    from gluetune.pipeline.teaching import UnlabelledTable
     from gluetune.training.fedavg.rounds import Clients
 
 
@@ -36,10 +38,15 @@ def launch(
         started: When the command began, by `time.monotonic`.
         split_version: How to cut the validation split. A study gives it, so that all its runs cut alike.
     """
-    args = validate_arguments(args, sources, table)
+    unlabelled = _unlabelled_table(sources, args, table)
+    args = validate_arguments(unlabelled.student_arguments(args) if unlabelled else args, sources, table)
     destination.check(args)
     version = split_version or destination.split_version(args)
-    tasks = split_tasks(sources, args, table, takes_steps=takes_steps(args), split_version=version)
+    if unlabelled:
+        tasks = [unlabelled.labelled(args, version)]
+        started = time.monotonic()  # A time limit is the student's, since the teacher cannot be hurried.
+    else:
+        tasks = split_tasks(sources, args, table, takes_steps=takes_steps(args), split_version=version)
     check_no_class_is_dropped(args, tasks, declared=bool(table.get("classes")))
     if int(os.environ.get("WORLD_SIZE", "1")) == 1 or "LOCAL_RANK" not in os.environ:
         return train_into(destination, args, tasks, started, version)
@@ -49,6 +56,16 @@ def launch(
     return train_data_parallel(
         args, tasks, lambda local: train_into(destination, local, tasks, started, version, data_parallel=True)
     )
+
+
+def _unlabelled_table(
+    sources: Sequence[Any], args: TrainArguments, table: TableOptions
+) -> "UnlabelledTable | None":
+    if not args.teacher:
+        return None
+    from gluetune.pipeline.teaching import UnlabelledTable  # A teacher brings torch with it.
+
+    return UnlabelledTable.among(sources, args, table)
 
 
 def train_into(

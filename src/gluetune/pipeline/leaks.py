@@ -24,7 +24,7 @@ _USUAL_OVERLAP = 0.05
 
 def upstream_models(args: TrainArguments) -> list[str]:
     """Return each model, run or task that a run learns from besides its training rows."""
-    named = [args.model, args.init_from, *args.teacher, *args.source]
+    named = [args.model, args.init_from, args.labelled_by, *args.teacher, *args.source]
     return list(dict.fromkeys(filter(None, named)))
 
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from gluetune.analysis.averaging import EnsembleAverage
 from gluetune.core.estimator import Estimator, Inferred
 from gluetune.core.memory import Device
+from gluetune.data.descriptions import by_class
 from gluetune.data.tables.classes import parse_classes
 from gluetune.data.tables.declaration import declare
 from gluetune.data.tables.options import TableOptions, flag
@@ -92,6 +93,8 @@ class OpenModel:
     privacy: Privacy | None = None
     #: Whether it is known to need no torch.
     standalone: bool = False
+    #: Whether it is a T5 that is taken to have learned the task's usual prompt.
+    answers_in_words: bool = False
     #: Only a language model that has no task yet has this. It gives the model one, with its demonstrations.
     for_task: Callable[[Task, Sequence[Example]], "OpenModel"] | None = None
 
@@ -104,6 +107,7 @@ def open_model(
     as_task: str | None = None,
     *,
     among_others: bool = False,
+    teaches: Task | None = None,
 ) -> OpenModel:
     """Open a run, a pretrained classifier or a language model, without loading its weights.
 
@@ -114,6 +118,7 @@ def open_model(
         rows: The task to be predicted, which picks the head of a multi-task run.
         as_task: Picks that head by name instead.
         among_others: The command loads other models too, so `--base-model` may be meant for one of those.
+        teaches: The task of which it is the teacher. An inference model then judges that task's class names.
     """
     registry.load_plugins(runtime.plugin)
     folder = RunFolder(Path(model))
@@ -139,6 +144,9 @@ def open_model(
     pretrained = Pretrained.find(os.fspath(model), **runtime.permissions)
     if runtime.base_url and not among_others:
         raise UsageError("unused_option", f"--base-url is for an API model. Write openai:{os.fspath(model)}.")
+    is_judge = "entailment" in map(str.casefold, pretrained.labels)
+    if is_judge and teaches and teaches.classes and len(teaches.fields) == 1:
+        return _open_judge(pretrained, asking)
     # An encoder is more often given by mistake for its fine-tuned copy, and a T5 may have learned the task.
     is_meant = pretrained.language_model == "causal" or (
         pretrained.language_model and asking.prompt_options()
@@ -178,6 +186,20 @@ def _open_language_model(name: str, pretrained: "Pretrained | None", asking: Pro
         backbone,
         for_task=for_task,
     )
+
+
+def _open_judge(pretrained: "Pretrained", asking: PromptArguments) -> OpenModel:
+    """Open an inference model as a zero-shot classifier."""
+    from gluetune.core.network import Network
+    from gluetune.training.saved import load_judge
+
+    def predictor(task: Task) -> Predictor:
+        described = by_class(task, asking.descriptions)
+        phrases = [(described.get(name) or name.replace("_", " ")).rstrip(".") for name in task.classes]
+        model, recipe = load_judge(pretrained, task, asking, phrases if described else None)
+        return Predictor([Network(model)], recipe, TaskMapping(task, task), asking.batch_size)
+
+    return OpenModel(None, predictor, _pinned(pretrained))
 
 
 def _open_prompted(prompted: PromptedModel, backbone: PinnedModel | None) -> OpenModel:
@@ -322,7 +344,7 @@ def _open_checkpoint(pretrained: "Pretrained", runtime: Runtime, table: TableOpt
         paired = table.get("text_pair") or "entailment" in map(str.casefold, classes)
         columns = dict.fromkeys(["text", "text_pair"] if paired else ["text"], ())
         table_task = replace(declare("table", kind, classes, columns), columns={})
-    return OpenModel(table_task, predictor, _pinned(pretrained))
+    return OpenModel(table_task, predictor, _pinned(pretrained), answers_in_words=not pretrained.labels)
 
 
 def _name_outputs(pretrained: "Pretrained", given: tuple[str, ...]) -> tuple[str, ...]:

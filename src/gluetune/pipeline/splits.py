@@ -48,6 +48,8 @@ class TaskSplits:
     ledger: Ledger | None = None
     #: The scored splits as they were read, if leaked rows have since been left out of `scored`.
     scored_with_leaks: list[Split] | None = None
+    #: The teacher that made the labels, if the rows had none.
+    labelled_by: str | None = None
 
     @property
     def as_read(self) -> list[Split]:
@@ -189,7 +191,8 @@ def split_task(
     No holdout is cut for the automatic choice or for a method that takes no steps, which cut their own.
     """
     try:
-        dataset = open_dataset(source, data_dir=args.data_dir, keep=args.columns, **table)
+        opened = source if isinstance(source, Dataset) else None
+        dataset = opened or open_dataset(source, data_dir=args.data_dir, keep=args.columns, **table)
     except UsageError as error:
         needs_no_labels = not compose.reads_training_rows(args) and table.get("classes")
         if not (error.code == "missing_label" and needs_no_labels):
@@ -232,7 +235,7 @@ def split_task(
         choosing = {"none": [], "holdout": [holdout] if holdout else [], "validation": scored}
         selection = choosing[args.select_on]
     rows = TaskSplits(
-        task, replace(training, name="train"), holdout, selection, scored, dataset.notices, _address(source)
+        task, replace(training, name="train"), holdout, selection, scored, dataset.notices, address_of(source)
     )
     if args.epsilon:
         privacy.check_upstream(args, task, rows.training)
@@ -257,7 +260,7 @@ def _split_privately(
     return replace(rows, task=task)
 
 
-def _address(source: Any) -> str | None:
+def address_of(source: Any) -> str | None:
     """Return a name or path at which the rows can be read again, or None for rows from memory or a pipe."""
     if not isinstance(source, str | os.PathLike) or source == "-":
         return None

@@ -10,6 +10,7 @@ from gluetune.errors import UsageError
 from gluetune.messages import first_few
 from gluetune.methods import compose, registry
 from gluetune.pipeline import privacy
+from gluetune.pipeline.language_models.endpoint import is_api_model
 from gluetune.pipeline.splits import TaskSplits
 from gluetune.recipes.arguments import TrainArguments
 from gluetune.recipes.resolve import traits
@@ -21,6 +22,7 @@ def validate_arguments(
 ) -> TrainArguments:
     """Refuse options that contradict each other, and return `args` with its method in a standard spelling."""
     registry.load_plugins(args.plugin)
+    _check_language_models(args, federated=federated)
     args = args.replace(method=_default_method(args, tasks=len(sources), federated=federated))
     named = registry.parse(args.method)
     privacy.validate_arguments(args, named, sources[0], table)
@@ -38,6 +40,21 @@ def validate_arguments(
         raise UsageError("bad_option", "The automatic choice selects on held-out rows. Drop --select-on.")
     compose.check_options(args.options)
     return args
+
+
+def _check_language_models(args: TrainArguments, *, federated: bool) -> None:
+    """Refuse an API model where it cannot work, or where it would be sent rows that must stay here."""
+    api = next(filter(is_api_model, [args.model, *args.teacher]), None)
+    if api and (args.epsilon or federated):
+        secret = "--epsilon keeps them private" if args.epsilon else "a federation keeps them at their sites"
+        raise UsageError("not_private", f"{api} would be sent the rows, and {secret}. Drop it.")
+    if is_api_model(args.model):
+        raise UsageError(
+            "bad_option",
+            f"{args.model} cannot be trained. Score it with `gluetune evaluate`, or give it as --teacher.",
+        )
+    if args.descriptions and not (args.teacher or args.labelled_by):
+        raise UsageError("unused_option", "--descriptions is for a --teacher. Give one, or drop it.")
 
 
 def takes_steps(args: TrainArguments) -> bool:

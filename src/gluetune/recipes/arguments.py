@@ -93,6 +93,9 @@ class TrainArguments(TrainOptions, Runtime):
 
     model_config = ConfigDict(frozen=True)
 
+    #: The pipeline moves `--teacher` here if the rows have no labels.
+    labelled_by: str | None = None
+
     _path = field_validator("model", "init_from", "validation", mode="before")(_as_text)
     _paths = field_validator("teacher", "source", mode="before")(_as_texts)
     _descriptions = field_validator("descriptions", mode="before")(read_descriptions)

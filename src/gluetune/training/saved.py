@@ -1,5 +1,6 @@
 """Loading models that already exist: a finished run, or a classifier that was trained elsewhere."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -80,6 +81,14 @@ def load_classifier(pretrained: Pretrained, task: Task, runtime: Runtime) -> tup
         recipe = _published_recipe(pretrained, runtime, "prompted", {})
     device = find_device(runtime.device)
     return build_model(recipe, [task], pretrained, device, initialize=_keep_pretrained_head), recipe
+
+
+def load_judge(
+    pretrained: Pretrained, task: Task, runtime: Runtime, phrases: Sequence[str] | None
+) -> tuple[Model, Recipe]:
+    """Load an inference model that judges whether a text is about each class, or about its phrase."""
+    recipe = _published_recipe(pretrained, runtime, "entailment", {"entailment": {"words": phrases}})
+    return build_model(recipe, [task], pretrained, find_device(runtime.device)), recipe
 
 
 def language_model_recipe(pretrained: Pretrained, runtime: Runtime, *, chat: bool) -> Recipe:

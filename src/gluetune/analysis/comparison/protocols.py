@@ -39,7 +39,7 @@ _IF_SET = {
     "warm_starts": ("warm start from {}", "no warm start"),
     "sources": ("learned first from {}", "no source tasks"),
     "teachers": ("distilled from {}", "no teacher"),
-    "labelled_by": ("trained on labels made by {}", "trained on the given labels"),
+    "labelled_by": ("trained on rows that were model-labelled by {}", "trained on the given labels"),
     "members": ("an ensemble of {} runs", "a single model"),
     "joint_with": ("trained jointly with {}", "trained on this task alone"),
     "clients": ("federated over {} clients", "not federated"),

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from gluetune.core.model import Model
 from gluetune.core.network import Network
@@ -14,7 +15,7 @@ from gluetune.files import digest
 from gluetune.messages import log
 from gluetune.pipeline.cache import cached_result
 from gluetune.pipeline.predictor import OpenModel, Predictor, open_model
-from gluetune.recipes.arguments import Runtime, TrainArguments
+from gluetune.recipes.arguments import PromptArguments, Runtime, TrainArguments
 from gluetune.runs.folder import RunFolder
 from gluetune.tasks.matching import TaskMapping
 from gluetune.tasks.task import Example, Prediction, Task
@@ -28,7 +29,7 @@ class Teacher:
 
     spelled: str
     task: Task
-    runtime: Runtime
+    runtime: PromptArguments
 
     @cached_property
     def run(self) -> RunFolder | None:
@@ -37,12 +38,14 @@ class Teacher:
         if not folder.exists():
             return None
         with self._named():
-            return folder.for_task(self.task.name) if folder.read_trained().further_tasks else folder
+            return folder.for_task(self.task.name) if folder.read_predictor().further_tasks else folder
 
     @property
     def models(self) -> list[RunFolder]:
-        """The runs whose weights answer: an ensemble's members, or the run itself."""
-        return self.run.members() or [self.run] if self.run else []
+        """The runs whose weights answer: an ensemble's members, or the run itself if it trained any."""
+        if self.run is None or self.run.read().language_model:
+            return []
+        return self.run.members() or [self.run]
 
     @cached_property
     def opened(self) -> OpenModel:
@@ -50,9 +53,11 @@ class Teacher:
         with self._named():
             if learned:
                 TaskMapping(learned, self.task)
-            return open_model(
-                self.spelled, self.runtime, {}, as_task=learned.name if learned else None, among_others=True
+            as_task = learned.name if learned else None
+            opened = open_model(
+                self.spelled, self.runtime, {}, None, as_task, among_others=True, teaches=self.task
             )
+            return opened.for_task(self.task, ()) if opened.for_task else opened
 
     @property
     def name(self) -> str:
@@ -66,24 +71,34 @@ class Teacher:
         with self._named():
             return opened.predictor(self.task)
 
-    def answers(self, examples: Sequence[Example]) -> list[Prediction]:
-        """Return the teacher's predictions for `examples`, from the cache if it has given them before."""
+    def answers(self, examples: Sequence[Example]) -> list[Prediction | None]:
+        """Return the teacher's predictions for `examples`, from the cache if it has given them before.
 
-        def ask() -> list[object]:
+        A language model's reply that holds no answer gives None.
+        """
+
+        def ask() -> list[Any]:
             predictor = self.predictor()
             log.info("Asking the teacher about %s rows.", f"{len(examples):,}")
-            return list(map(asdict, predictor(examples).predictions))
+            predictions = predictor(examples).predictions
+            for notice in predictor.prompted.notices() if predictor.prompted else ():
+                log.warning("%s", notice.message)
+            return list(map(asdict, predictions))
 
         # Weights alone are too little: a prompt or the order of the label names also decides the answers.
-        backbone = self.opened.backbone
+        backbone, prompting = self.opened.backbone, self.opened.protocol.prompting
         key = [
             backbone and [backbone.revision, backbone.files],
             *(digest(file) for run in self.models for file in (run.record_file, run.weights)),
+            *([digest(self.run.record_file)] if self.run and not self.models else []),
             repr((self.opened.table_task, self.task)),
             self.runtime.precision,
             Split("", examples, 0).fingerprint,
+            *filter(None, [prompting and repr(prompting), self.runtime.descriptions]),
         ]
-        return [_prediction(**answer) for answer in cached_result("the teacher's answers", key, ask)]
+        is_api = prompting and not backbone  # Its replies have a cache of their own.
+        answers = ask() if is_api else cached_result("the teacher's answers", key, ask)
+        return [None if answer["prediction"] is None else _prediction(**answer) for answer in answers]
 
     @contextmanager
     def _named(self) -> Iterator[None]:
@@ -100,11 +115,17 @@ class Teacher:
             ) from None
 
 
+def teacher_arguments(args: TrainArguments) -> PromptArguments:
+    """Return the options of `train` that also apply to a teacher."""
+    shared = {*Runtime.model_fields, "descriptions"} - {"batch_size", "max_length"}
+    return PromptArguments(**args.model_dump(include=shared))
+
+
 class Teachers:
     """All of a run's teachers, with at most one for each task."""
 
     def __init__(self, args: TrainArguments, tasks: Sequence[Task]) -> None:
-        runtime = Runtime(**args.model_dump(include=set(Runtime.model_fields) - {"batch_size", "max_length"}))
+        runtime = teacher_arguments(args)
         self._first = tasks[0].name
         self._by_task: dict[str, Teacher] = {}
         for spelled in args.teacher:
@@ -124,10 +145,12 @@ class Teachers:
 
     def answers(self, examples: Sequence[Example]) -> list[Prediction | None]:
         """Return each example's prediction by its task's teacher, or None if its task has no teacher."""
-        found: dict[int, Prediction] = {}
+        found: dict[int, Prediction | None] = {}
         for name, teacher in self._by_task.items():
             rows = {at: row for at, row in enumerate(examples) if (row.task or self._first) == name}
-            found |= zip(rows, teacher.answers(list(rows.values())) if rows else (), strict=True)
+            answers = teacher.answers(list(rows.values())) if rows else ()
+            for (at, row), answer in zip(rows.items(), answers, strict=True):
+                found[at] = _as_target(teacher.task, row, answer)
         return list(map(found.get, range(len(examples))))
 
     def model(self, task: Task) -> Model:
@@ -135,12 +158,26 @@ class Teachers:
         teacher = replace(self._by_task[task.name])
         if teacher.run:
             teacher.run.read_single("a method that reads its teacher's layers")
-        if not isinstance(network := teacher.predictor().models[0], Network):
+        if not isinstance(network := next(iter(teacher.predictor().models), None), Network):
             raise UsageError(
                 "bad_teacher",
                 f"The teacher, {teacher.name}, has no layers to read. --method distill can use it.",
             )
         return network.model
+
+
+def _as_target(task: Task, row: Example, answer: Prediction | None) -> Prediction | None:
+    """Give a written answer the probabilities that distillation needs.
+
+    Where the teacher gave none, the row's own label stands in, if it has one.
+    """
+    label = answer.prediction if answer else row.label
+    if label is None or (answer and answer.probabilities):
+        return answer
+    if task.kind == "number":
+        return Prediction(label)
+    chosen = label if isinstance(label, tuple) else (label,)
+    return Prediction(label, None, {name: float(name in chosen) for name in task.answers(row)})
 
 
 def _taught_by(spelled: str, tasks: Sequence[Task]) -> Sequence[Task]:
