@@ -26,10 +26,13 @@ FULL = '[arms.full]\nmethod = "full"\n'
 
 
 class InProcessPool:
-    size = 1
+    measures_memory = False
 
     def __init__(self):
         self.queue, self.trained = [], []
+
+    def runs_at_once(self, job):
+        return 1
 
     def submit(self, job):
         self.queue.append(job)
@@ -50,7 +53,7 @@ class InProcessPool:
 def pool(monkeypatch):
     in_process = InProcessPool()
 
-    def local_pool(_devices):
+    def local_pool(*_):
         in_process.trained = []
         return in_process
 

@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 _FILE = Annotated[str, typer.Argument(metavar="STUDY.toml", help="The tasks, the arms and the seeds.")]
 _FLAGS = {
     "out": Flag(str, "FOLDER", "The study's folder. By default, runs/ and the file's name."),
-    "devices": Flag(str, "0,1", "Train a run on each of these at once, as in 0,1 or cpu,cpu."),
+    "devices": Flag(str, "0,1", "Train separate runs on each of these devices."),
+    "runs_per_device": Flag(int, "N", "Runs at once on each device. By default, as many as fit a GPU."),
     "ray": Flag(str, "ADDRESS", "Train on this Ray cluster."),
     "prepare": Flag(bool, None, "Only check the file, and download its data and models."),
 }

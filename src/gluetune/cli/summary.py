@@ -75,4 +75,5 @@ def _closing(run: "Run") -> str:
     cost = run.cost
     if cost is None or cost.rows_per_second is None:
         return f"Saved in {run.run}."
-    return f"Saved in {run.run}, after {cost.seconds:,.0f} s at {cost.rows_per_second:,.1f} rows/s."
+    where = " on a shared device" if cost.shared_device else ""
+    return f"Saved in {run.run}, after {cost.seconds:,.0f} s at {cost.rows_per_second:,.1f} rows/s{where}."

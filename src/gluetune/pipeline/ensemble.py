@@ -104,6 +104,7 @@ def _combined_record(members: Sequence[Record]) -> Record:
             train_seconds=sum(cost.train_seconds for cost in costs),
             peak_memory_mb=max(cost.peak_memory_mb for cost in costs),
             trained_values=sum(cost.trained_values for cost in costs),
+            shared_device=any(cost.shared_device for cost in costs),
         ),
         versions=versions(),
     )

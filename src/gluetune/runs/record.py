@@ -140,6 +140,8 @@ class Cost(BaseModel):
     rows_per_second: float | None = None
     peak_memory_mb: float
     trained_values: int = 0
+    #: Other runs of its study were on its device, so the times are longer than it would take alone.
+    shared_device: bool = False
 
 
 class Privacy(BaseModel):

@@ -15,6 +15,7 @@ from gluetune.studies.jobs import Job, Pool
 from gluetune.studies.plan import Plan, PlannedRun
 from gluetune.studies.rows import RowSummary
 from gluetune.studies.settings import Settings, is_private, parse_settings, specs_of, takes_steps
+from gluetune.studies.sharing import must_run_alone
 
 _TIMED_ROWS = 512
 _AUTOMATIC_SECONDS = 600.0
@@ -36,21 +37,37 @@ def estimate_seconds(plan: Plan, pool: Pool) -> float | None:
         return 0.0
     cells = dict.fromkeys(run.cell for run in missing)
     seconds = {cell: known for cell in cells if (known := _known_seconds(plan, cell, runs)) is not None}
-    untimed = [cell for cell in cells if cell not in seconds and _can_be_timed(cell.candidates[0])]
-    seconds |= _time_cells(plan, pool, untimed)
-    timed = [seconds[run.cell] for run in missing if run.cell in seconds]
-    total = max(sum(timed) / pool.size, *timed) if timed else None
+    # A record has a run's time, but not all that decides how many such runs fit on a GPU.
+    unmeasured = {run.cell for run in runs if pool.measures_memory and _ran_on_gpu(plan, run)}
+    untimed = [cell for cell in cells if cell not in seconds or cell in unmeasured]
+    seconds = (
+        _time_cells(plan, pool, [cell for cell in untimed if _can_be_timed(cell.candidates[0])]) | seconds
+    )
+    at_once = {
+        cell: min(pool.runs_at_once(_timing_job(cell, plan.rows[cell], Path())), len(missing))
+        for cell in cells
+    }
+    timed = [run.cell for run in missing if run.cell in seconds]
+    total = max(sum(seconds[cell] / at_once[cell] for cell in timed), *seconds.values()) if timed else None
 
     message = f"{len(missing)} of {len(runs)} runs to do"
     if trials := sum(run.is_trial for run in missing):
         message += f" ({trials} are trials)"
-    message += f", {min(pool.size, len(missing))} at a time"
+    fewest, most = min(at_once.values()), max(at_once.values())
+    message += f", {most if fewest == most else f'{fewest} to {most}'} at a time"
     if total is not None:
         message += f": about {duration(total)}"
         if untimed_runs := len(missing) - len(timed):
             message += f", and {untimed_runs} runs that could not be timed"
     log.info("%s.", message)
     return total
+
+
+def _ran_on_gpu(plan: Plan, run: PlannedRun) -> bool:
+    """Return whether a run has trained on an accelerator, and others like it might share one."""
+    record = plan.folder.record(run.key)
+    on_gpu = record is not None and record.hardware.get("device", "cpu") != "cpu"
+    return on_gpu and not must_run_alone(run.cell.candidates[0])
 
 
 def _can_be_timed(settings: Settings) -> bool:
@@ -77,7 +94,7 @@ def _time_cells(plan: Plan, pool: Pool, cells: list[Cell]) -> dict[Cell, float]:
         for out, cell in by_folder.items():
             pool.submit(_timing_job(cell, plan.rows[cell], out))
         for _ in cells:
-            job, (elapsed, error, is_usage_error) = pool.wait()
+            job, (elapsed, error, is_usage_error, *_) = pool.wait()
             cell = by_folder[job.out]
             if error and is_usage_error:
                 errors.add(str(cell), error.message)
@@ -94,7 +111,7 @@ def _timing_job(cell: Cell, rows: list[RowSummary], out: Path) -> Job:
         settings = settings | {"limit": min(_TIMED_ROWS, settings.get("limit", _TIMED_ROWS))}
         if min(summary.num_scored for summary in rows) > 2 * _TIMED_ROWS:
             holdout_fraction = min(summary.holdout_fraction for summary in rows)
-    return Job(cell.task_group.tasks, settings, out, holdout_fraction, timing_run=True)
+    return Job(cell.task_group.tasks, settings, out, holdout_fraction, timing_run=True, cell=str(cell))
 
 
 def _extrapolate(cell: Cell, rows: list[RowSummary], run: RunFolder, elapsed: float) -> float | None:

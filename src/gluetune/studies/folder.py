@@ -74,6 +74,7 @@ class StudyFolder:
 
     def forget(self, key: str) -> None:
         """Drop a cached record, because its run's job has ended."""
+        _record_sharing(self.run(key))
         self._records.pop(key, None)
 
     def publish_only(self, wanted: Mapping[str, Placement]) -> None:
@@ -93,6 +94,7 @@ class StudyFolder:
     def _publish(self, key: str, placement: Placement) -> None:
         """Label a stored run with its arm and its key, and move it to its published path."""
         run = self.run(key)
+        _record_sharing(run)  # The study may have been stopped just as the run finished.
         record = run.read()
         record.arm = placement.arm
         for task_record in record.learned:
@@ -104,6 +106,30 @@ class StudyFolder:
         target = self.path / placement.path
         target.parent.mkdir(parents=True, exist_ok=True)
         self._published[key] = run.path.rename(target)
+
+
+def note_sharing(out: Path) -> None:
+    """Leave a note beside a run in progress that it has shared its device, which outlasts an interruption."""
+    _sharing_note(out).touch()
+
+
+def forget_sharing(out: Path) -> None:
+    """Remove that note from a run that is about to start again from its first step."""
+    if not RunFolder(out).checkpoint.exists():
+        _sharing_note(out).unlink(missing_ok=True)
+
+
+def _record_sharing(run: RunFolder) -> None:
+    """Move that note into the run's record, if it has finished."""
+    note = _sharing_note(run.path)
+    if note.exists() and run.exists() and (record := run.read()).cost:
+        record.cost.shared_device = True
+        run.write(record)
+        note.unlink()
+
+
+def _sharing_note(out: Path) -> Path:
+    return out.with_name(f".{out.name}.shared")
 
 
 def split_version_of(out: Path) -> int:

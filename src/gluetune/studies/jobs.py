@@ -11,6 +11,7 @@ from gluetune.messages import Notice
 from gluetune.pipeline.destination import Destination
 from gluetune.pipeline.launch import launch
 from gluetune.runs.record import SPLIT_VERSION
+from gluetune.studies.footprint import Footprint
 from gluetune.studies.rows import training_table
 from gluetune.studies.settings import Settings, parse_settings
 
@@ -32,6 +33,8 @@ class Job:
     #: Stop after a few steps, which are taken only to estimate the study's time.
     timing_run: bool = False
     split_version: int = SPLIT_VERSION
+    #: The name of its cell, whose runs take about the same time and memory.
+    cell: str = ""
 
 
 class Outcome(NamedTuple):
@@ -41,12 +44,20 @@ class Outcome(NamedTuple):
     error: Notice | None = None
     #: The job's settings caused the error, so trying again would not help.
     is_usage_error: bool = False
+    #: The memory that it took, if it ran on a GPU.
+    footprint: Footprint | None = None
+    #: Other runs were on its device for some of those seconds.
+    shared_device: bool = False
 
 
 class Pool(Protocol):
-    """A set of workers that train jobs, `size` at a time, on this machine or on a cluster."""
+    """A set of workers that train jobs, on this machine or on a cluster."""
 
-    size: int
+    #: Whether `runs_at_once` depends on the footprints of earlier jobs, such as timing runs.
+    measures_memory: bool
+
+    def runs_at_once(self, job: Job) -> int:
+        """Return how many jobs like this one the pool would train at a time."""
 
     def submit(self, job: Job) -> None:
         """Queue `job`, and return at once."""

@@ -161,7 +161,9 @@ class Plan:
         if run.source:
             settings["init_from"] = self.folder.run(run.source.key).path
         out, rows = self.folder.run(run.key).path, self.rows[run.cell]
-        job = Job(run.cell.task_group.tasks, settings, out, split_version=self.split_version)
+        job = Job(
+            run.cell.task_group.tasks, settings, out, split_version=self.split_version, cell=str(run.cell)
+        )
         if not run.is_trial:
             return job
         fraction = min(summary.holdout_fraction for summary in rows)

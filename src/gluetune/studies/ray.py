@@ -41,14 +41,19 @@ ShippedFiles = dict[Path, dict[Path, list[Any]]]
 class RayPool:
     """A `Pool` that gives each job one GPU of the cluster or, if it has none, a few CPU cores."""
 
+    measures_memory = False
+
     def __init__(self) -> None:
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         cores = [int(node["CPU"]) for node in nodes if node.get("CPU", 0) >= 1]
         self._gpus = int(sum(node.get("GPU", 0) for node in nodes))
         self._cores_per_run = min([_MAX_CORES_PER_RUN, *cores]) if cores else 1
-        self.size = self._gpus or sum(count // self._cores_per_run for count in cores) or 1
+        self._size = self._gpus or sum(count // self._cores_per_run for count in cores) or 1
         self._upload_once = cache(_upload)
         self._pending: dict[Any, Job] = {}
+
+    def runs_at_once(self, job: Job) -> int:
+        return self._size
 
     def submit(self, job: Job) -> None:
         shipped_files = {

@@ -77,6 +77,7 @@ def study(
     *,
     out: PathLike | None = None,
     devices: str | Sequence[str | int] | None = None,
+    runs_per_device: int | None = None,
     ray: str | None = None,
     prepare: bool = False,
 ) -> Study:
@@ -85,7 +86,9 @@ def study(
     Args:
         file: The study's TOML file.
         out: The study's folder, by default `runs/` and the file's name. Its finished runs are reused.
-        devices: The devices of this machine that each train a run at once, such as `"0,1"` or `"cpu,cpu"`.
+        devices: The devices of this machine to train on, such as `"0,1"`.
+        runs_per_device: How many runs each device trains at once. By default, one on a CPU, and on a GPU as
+            many as its memory, the host's memory and the cores allow.
         ray: The address of a Ray cluster to train on, in place of this machine.
         prepare: Only check the file, and download its data and models.
 
@@ -94,10 +97,18 @@ def study(
     """
     if devices is not None and ray is not None:
         raise UsageError("bad_option", "--devices is for this machine and --ray for a cluster. Give one.")
+    if runs_per_device is not None and ray is not None:
+        raise UsageError(
+            "bad_option", "--runs-per-device is for this machine and --ray for a cluster. Give one."
+        )
+    if runs_per_device is not None and not (isinstance(runs_per_device, int) and runs_per_device > 0):
+        raise UsageError(
+            "bad_option", f"--runs-per-device is {runs_per_device!r}. Give a whole number from 1."
+        )
     design = read_design(Path(file).expanduser())
     if prepare:
         return _prepare(design)
-    pool_context = _choose_pool(design, devices, ray)
+    pool_context = _choose_pool(design, devices, runs_per_device, ray)
     out = RUNS / design.file.stem if out is None else Path(out)
     split_version = split_version_of(out)
     rows = summarise_rows(design, split_version)
@@ -124,11 +135,11 @@ def _prepare(design: Design) -> Study:
 
 
 def _choose_pool(
-    design: Design, devices: str | Sequence[str | int] | None, ray: str | None
+    design: Design, devices: str | Sequence[str | int] | None, runs_per_device: int | None, ray: str | None
 ) -> AbstractContextManager[Pool]:
     """Return a context that yields a local pool or one on Ray. No process starts before it is entered."""
     if ray is None:
-        return closing(LocalPool([None] if devices is None else parse_devices(devices)))
+        return closing(LocalPool([None] if devices is None else parse_devices(devices), runs_per_device))
     from gluetune.studies.ray import connect
 
     if any(is_private(cell.candidates[0]) for cell in design.cells):
@@ -165,7 +176,8 @@ def _train_missing(plan: Plan, pool: Pool) -> dict[str, Notice | None]:
         else:
             score = plan.score(run)
             figure = "no score" if score is None else f"{score:.2f}"
-            log.info("%s %s: %s, in %s.", count, run, figure, duration(outcome.seconds))
+            where = " on a shared device" if outcome.shared_device else ""
+            log.info("%s %s: %s, in %s%s.", count, run, figure, duration(outcome.seconds), where)
 
 
 def _result(plan: Plan, run: PlannedRun, errors: dict[str, Notice | None]) -> StudyRun:

@@ -26,11 +26,12 @@ from typing import IO, Any
 from gluetune.messages import Notice, log
 from gluetune.processes import end_with_parent
 from gluetune.runs.folder import RunFolder
+from gluetune.studies.footprint import Footprint, measure_footprint
 from gluetune.studies.jobs import Job, Outcome, run_job
 
 _ATTEMPTS = 2
 _TIMED_STEPS, _MAX_TIMING_SECONDS = 6, 120
-_POLL_SECONDS = 0.05
+_POLL_SECONDS, _MEASURING_SECONDS = 0.05, 5
 _PRELOADED = ("gluetune.pipeline.run", "transformers.models.auto.modeling_auto")
 _LOST = Notice("worker_lost", "The run's process died twice. If memory ran out, set a low micro_batch_size.")
 
@@ -50,8 +51,10 @@ class Worker:
         line = json.dumps([asdict(job), log_level], default=str).encode() + b"\n"
         for _ in range(_ATTEMPTS):
             if reply := self._send(line):
-                seconds, error, is_usage_error = reply
-                return Outcome(seconds, error and Notice(**error), is_usage_error)
+                seconds, error, is_usage_error, footprint, _ = reply
+                return Outcome(
+                    seconds, error and Notice(**error), is_usage_error, footprint and Footprint(*footprint)
+                )
         return Outcome(time.monotonic() - started, _LOST)
 
     def _send(self, line: bytes) -> Any:
@@ -102,10 +105,10 @@ def _main() -> None:
     while (line := lines.get()) and not closed.is_set():
         fields, log_level = json.loads(line)
         job = Job(**fields | {"out": Path(fields["out"])})
-        receiver, sender = context.Pipe(duplex=False)
-        child = context.Process(target=_run_in_child, args=(job, log_level, sender))
-        with receiver, sender:
-            outcome = _supervise(child, job, closed) or (receiver.recv() if receiver.poll() else None)
+        ours, theirs = context.Pipe()
+        child = context.Process(target=_run_in_child, args=(job, log_level, theirs))
+        with ours, theirs:
+            outcome = _supervise(child, job, ours, closed) or (ours.recv() if ours.poll() else None)
         if not closed.is_set():
             print(json.dumps(outcome, default=asdict), file=replies)
     os._exit(0)  # Unloading torch would keep the study waiting.
@@ -132,7 +135,7 @@ def _read_lines(stream: IO[bytes], lines: "SimpleQueue[bytes]", closed: threadin
     lines.put(b"")
 
 
-def _supervise(child: BaseProcess, job: Job, closed: threading.Event) -> Outcome | None:
+def _supervise(child: BaseProcess, job: Job, pipe: Connection, closed: threading.Event) -> Outcome | None:
     """Start `child` and wait for it, interrupting it once `closed` is set.
 
     Returns:
@@ -145,9 +148,13 @@ def _supervise(child: BaseProcess, job: Job, closed: threading.Event) -> Outcome
         if job.timing_run:
             steps = step_log.read_bytes().count(b"\n") if step_log.exists() else 0
             if steps >= _TIMED_STEPS or seconds > _MAX_TIMING_SECONDS or closed.is_set():
+                pipe.send("measure")
+                footprint = (
+                    pipe.recv().footprint if pipe.poll(0 if closed.is_set() else _MEASURING_SECONDS) else None
+                )
                 child.kill()
                 child.join()
-                return Outcome(seconds)
+                return Outcome(time.monotonic() - started, footprint=footprint)
         elif closed.is_set() and child.pid:
             os.kill(child.pid, signal.SIGINT)
             child.join()
@@ -155,11 +162,26 @@ def _supervise(child: BaseProcess, job: Job, closed: threading.Event) -> Outcome
     return None
 
 
-def _run_in_child(job: Job, log_level: int, sender: Connection) -> None:
+def _run_in_child(job: Job, log_level: int, pipe: Connection) -> None:
     end_with_parent()
     log.setLevel(log_level)
+    if job.timing_run:
+        threading.Thread(target=_measure_when_asked, args=(pipe,), daemon=True).start()
     with suppress(KeyboardInterrupt):
-        sender.send(run_job(job))
+        pipe.send(_with_footprint(run_job(job)))
+
+
+def _measure_when_asked(pipe: Connection) -> None:
+    """Answer the worker's one request, which comes just before it kills a timing run."""
+    with suppress(EOFError):
+        pipe.recv()
+        pipe.send(_with_footprint(Outcome(0.0)))
+
+
+def _with_footprint(outcome: Outcome) -> Outcome:
+    with suppress(RuntimeError):  # After one CUDA error, every later call raises it again.
+        return outcome._replace(footprint=measure_footprint())
+    return outcome
 
 
 if __name__ == "__main__":

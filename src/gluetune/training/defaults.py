@@ -54,7 +54,7 @@ def make_recipe(
         task: The first task.
         rows: The number of training rows, over all tasks or over all federated clients.
         pretrained: The checkpoint, if the method uses one.
-        device: The device, which decides whether bf16 or int8 is worth using.
+        device: The device, which decides whether bf16 or int8 is worth using. None means no torch.
         extra_tasks: The other tasks of a multi-task run.
         clients: The number of federated clients, or 0.
     """

@@ -54,7 +54,13 @@ def test_wins_ties_and_ranks(three_arms, cli):
     assert ranks == {"full": [1, 2], "lora": [1, 2], "probe": [3, 3]}
     probe = result["arms"][-1]
     assert probe["score"] == pytest.approx(fmean(recorded(run).score for run in three_arms.glob("probe*")))
-    assert probe["cost"] == {"seconds": 53, "peak_memory_mb": 505, "trained_values": 100_000, "epsilon": None}
+    assert probe["cost"] == {
+        "seconds": 53,
+        "peak_memory_mb": 505,
+        "trained_values": 100_000,
+        "epsilon": None,
+        "shared_device": False,
+    }
     tie = result["pairs"][0]
     assert tie["detectable"] == pytest.approx(1.43 * (tie["interval"][1] - tie["difference"]))
     assert tie["would_help"] in ("seeds", "rows")

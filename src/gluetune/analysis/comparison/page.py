@@ -74,6 +74,8 @@ def _cost_charts(section: tables.Section) -> Iterator[tuple[str, str]]:
             for number, each in enumerate(section.arms, 1)
             if (spent := getattr(each.cost, key)) is not None
         }
+        if key == "seconds" and any(each.cost.shared_device for each in section.arms):
+            title = f"{title}, with shared devices"
         if len(points) > 1:
             yield _score_by_cost(points, title, metric), f"Score against {title[0].lower()}{title[1:]}"
 

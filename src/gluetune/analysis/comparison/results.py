@@ -33,6 +33,8 @@ class ArmCost(BaseModel):
     peak_memory_mb: float | None = None
     trained_values: int | None = None
     epsilon: float | None = None
+    #: Some of its runs shared their device, which lengthens `seconds`.
+    shared_device: bool = False
 
 
 class ArmResult(BaseModel):

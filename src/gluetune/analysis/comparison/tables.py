@@ -15,6 +15,7 @@ from gluetune.tasks.catalog import BENCHMARKS
 #: The codes of the warnings that the tables' footnotes already give.
 _IN_THE_NOTES = ("protocol", "collapsed")
 _EMPTY = figure(None)
+_SHARED_DEVICE = "Timed while other runs shared the device, so not comparable with other times"
 _LEAST_P_SHOWN = 0.001
 _LONGEST_NAME_REPEATED = 16
 
@@ -124,7 +125,7 @@ def _short_labels(summaries: Sequence[TaskSummary]) -> list[str]:
 def _score_table(summary: TaskSummary, arms: Sequence[ArmResult], places: int) -> Table:
     """Build the table of each arm's score, interval, rank and costs on one task."""
     header = ["Arm", "Runs", "Score", "95% interval", "Rank", "Time", "Memory", "Trained values", "Epsilon"]
-    table = Table(_title(summary), header)
+    table, time = Table(_title(summary), header), header.index("Time")
     for each in arms:
         cost = each.cost
         texts = [
@@ -137,7 +138,10 @@ def _score_table(summary: TaskSummary, arms: Sequence[ArmResult], places: int) -
             figure(cost.trained_values, 0),
             figure(cost.epsilon),
         ]
-        table.rows.append([Cell(each.name, table.marks(each.notes)), *map(Cell, texts)])
+        row = [Cell(each.name, table.marks(each.notes)), *map(Cell, texts)]
+        if cost.shared_device:
+            row[time] = Cell(row[time].text, table.marks([_SHARED_DEVICE]))
+        table.rows.append(row)
     table.drop_empty_columns()
     return table
 

@@ -120,4 +120,5 @@ def _cost(arm: ArmScores) -> ArmCost:
         peak_memory_mb=max(cost.peak_memory_mb for cost in costs),
         trained_values=max(cost.trained_values for cost in costs) if records[0].command == "train" else None,
         epsilon=epsilon,
+        shared_device=any(cost.shared_device for cost in costs),
     )
