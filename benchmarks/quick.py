@@ -1,79 +1,95 @@
-"""Compare the score and training time of `quick` with those of transformers and peft.
+"""Compare the score and the time of `quick` with those of transformers and peft, as whole processes.
 
-    python benchmarks/quick.py [TASK...]
+    python benchmarks/quick.py [TASK...] [--stock-steps 12]
 
-The stock baseline runs in fp32: LoRA of rank 8, learning rate 5e-4 with 6% warm-up and linear decay, batches
-of 32 and three epochs. Both train on the same rows. Times are CPU seconds, from loading the model to the
-trained weights. Each result is saved in `--out`, so a second call skips the finished ones.
+The stock recipe is in quick_stock.py. Each system starts, trains on the same rows and scores the validation
+split, and is timed from outside. `quick` runs on the stock recipe's model, except on pairs, and then on the
+model that it chooses by itself. Each result is saved in `--out`, so a second call skips the finished ones.
+
+The stock recipe takes over an hour of CPU time for each seed. With `--stock-steps`, it takes only that many
+steps and scores that many batches, and its time is extrapolated. It then has no score.
 """
 
 import argparse
 import json
-import logging
-import math
 import os
+import subprocess
+import sys
 import time
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from tempfile import TemporaryDirectory
+from typing import Any
 
-import peft
-import torch
-import transformers
-from torch.utils.data import DataLoader
-from workloads import texts
-
-import gluetune
-from gluetune.analysis.scoring import headline
 from gluetune.data import sampling
 from gluetune.data.sources import open_dataset
 
-TASKS = ["glue/sst2", "glue/mrpc", str(Path(os.environ.get("GLUETUNE_DATA", ""), "own", "intents"))]
-BATCH_SIZE, EPOCHS, LR, WARM_UP = 32, 3, 5e-4, 0.06
+TASKS = ["glue/sst2", str(Path(os.environ.get("GLUETUNE_DATA", ""), "own", "intents")), "glue/mrpc"]
+Result = dict[str, Any]
 
 
-def quick(name: str, seed: int, options: argparse.Namespace) -> dict[str, float]:
+def timed(arguments: Sequence[object]) -> tuple[Result, Result]:
+    """Run Python, and return its wall-clock and CPU seconds, and the JSON that it printed."""
+    before, started = os.times(), time.perf_counter()
+    done = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True)
+    wall, after = time.perf_counter() - started, os.times()
+    if done.returncode:
+        sys.exit(done.stdout + done.stderr)
+    cpu = after.children_user + after.children_system - before.children_user - before.children_system
+    return {"wall": wall, "cpu": cpu}, json.loads(done.stdout)
+
+
+def quick(name: str, seed: int, model: str | None, options: argparse.Namespace) -> Result:
     with TemporaryDirectory() as folder:
-        given = {"model": options.model, "limit": options.rows, "seed": seed, "data_seed": 0, "validation": 0}
-        started = time.process_time()
-        run = gluetune.train(name, method="quick", out=Path(folder, "run"), **given)
-        seconds = time.process_time() - started
-        return {"score": gluetune.evaluate(run, name).score, "seconds": seconds}
+        flags = ["--limit", options.rows, "--seed", seed, "--out", Path(folder, "run"), "--json"]
+        flags += ["--model", model] if model else []
+        seconds, _ = timed(["-m", "gluetune", "train", name, "--method", "quick", *flags])
+        record = json.loads(Path(folder, "run", "run.json").read_text())
+    recipe, result = record["recipe"], record["result"]
+    return seconds | {"score": result["score"], "model": recipe["model"], "precision": recipe["precision"]}
 
 
-def stock(name: str, seed: int, options: argparse.Namespace) -> dict[str, float]:
-    started, dataset = time.process_time(), open_dataset(name)
-    task, rows = dataset.task, sampling.limit(dataset.split("train"), options.rows, 0).examples
-    transformers.set_seed(seed)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
-    model = transformers.AutoModelForSequenceClassification.from_pretrained(
-        options.model, num_labels=len(task.classes), dtype=torch.float32
-    )
-    model = peft.get_peft_model(model, peft.LoraConfig(task_type="SEQ_CLS", r=8, lora_alpha=16)).train()
+def stock(name: str, seed: int, options: argparse.Namespace) -> Result:
+    """Run the stock recipe on rows from a JSON file, so that its process imports nothing of gluetune's."""
+    from gluetune.analysis.scoring import headline
 
-    def collate(batch: list) -> dict[str, torch.Tensor]:
-        inputs = tokenizer(*texts(task, batch), padding=True, truncation=True, return_tensors="pt")
-        return {**inputs, "labels": torch.tensor([task.classes.index(row.label) for row in batch])}
+    dataset = open_dataset(name)
+    task, scored = dataset.task, dataset.split("validation")
+    splits = {"train": sampling.limit(dataset.split("train"), options.rows, 0), "validation": scored}
+    job = {"model": options.model, "seed": seed, "classes": len(task.classes), "most": options.stock_steps}
+    for key, split in splits.items():
+        job[key] = [
+            [[row.fields[field].strip() for field in task.fields], task.classes.index(row.label)]
+            for row in split.examples
+        ]
+    with TemporaryDirectory() as folder:
+        (file := Path(folder, "job.json")).write_text(json.dumps(job))
+        seconds, printed = timed([Path(__file__).with_name("quick_stock.py"), file])
+    answers = [task.classes[index] for index in printed["answers"]]
+    score = None if options.stock_steps else headline(task, [(scored, answers)], None)
+    total = {clock: seconds[clock] + printed["skipped"][clock] for clock in seconds}
+    return total | {"score": score, "model": options.model, "precision": "fp32"}
 
-    batches = DataLoader(rows, BATCH_SIZE, shuffle=True, collate_fn=collate)
-    trained, steps = [weight for weight in model.parameters() if weight.requires_grad], EPOCHS * len(batches)
-    optimizer = torch.optim.AdamW(trained, LR, weight_decay=0, fused=True)
-    schedule = transformers.get_linear_schedule_with_warmup(optimizer, math.ceil(WARM_UP * steps), steps)
-    for _ in range(EPOCHS):
-        for batch in batches:
-            model(**batch).loss.backward()
-            torch.nn.utils.clip_grad_norm_(trained, 1.0)
-            optimizer.step()
-            schedule.step()
-            optimizer.zero_grad()
-    seconds, scored = time.process_time() - started, dataset.split("validation")
-    with torch.no_grad():
-        scoring = DataLoader(scored.examples, BATCH_SIZE, collate_fn=collate)
-        answers = torch.cat([model.eval()(**batch).logits.argmax(1) for batch in scoring])
-    return {
-        "score": headline(task, [(scored, [task.classes[index] for index in answers])], None),
-        "seconds": seconds,
-    }
+
+def by_seed(key: str, measure: Callable[[int], Result], seeds: Sequence[int], out: Path) -> list[Result]:
+    """Return each seed's result, and measure those that are not yet in `out`."""
+    files = {seed: out / f"{key}-seed{seed}.json" for seed in seeds}
+    for seed, file in files.items():
+        if not file.exists():
+            file.write_text(json.dumps(measure(seed)))
+    return [json.loads(file.read_text()) for file in files.values()]
+
+
+def print_row(name: str, system: str, results: Sequence[Result], baseline: Sequence[Result]) -> None:
+    first = results[0]
+    cells = [Path(name).name, system, Path(first["model"]).name, first["precision"]]
+    cells.append("" if first["score"] is None else f"{fmean(each['score'] for each in results):.1f}")
+    for clock in ("wall", "cpu"):
+        ours, theirs = (fmean(each[clock] for each in side) for side in (results, baseline))
+        cells += [f"{ours:,.0f}", f"{theirs / ours:.1f}"]
+    print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def main() -> None:
@@ -82,27 +98,31 @@ def main() -> None:
     parser.add_argument("--model", default="distilbert/distilroberta-base")
     parser.add_argument("--rows", type=int, default=4000)
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2])
+    parser.add_argument(
+        "--stock-steps", type=int, metavar="N", help="time N of stock's steps and extrapolate"
+    )
     parser.add_argument("--out", type=Path, default=Path("runs/quick"))
     options = parser.parse_args()
-    logging.getLogger("gluetune").setLevel(logging.WARNING)
+    if (steps := options.stock_steps) is not None and steps < 2:
+        parser.error("--stock-steps must be at least 2, since the first step is a warm-up")
     options.out.mkdir(parents=True, exist_ok=True)
-
-    def mean(system, name: str) -> tuple[float, float]:
-        results = []
-        for seed in options.seeds:
-            saved = options.out / f"{system.__name__}-{Path(name).name}-{options.rows}-{seed}.json"
-            if not saved.exists():
-                saved.write_text(json.dumps(system(name, seed, options)))
-            results.append(json.loads(saved.read_text()))
-        return fmean(result["score"] for result in results), fmean(result["seconds"] for result in results)
-
-    print(
-        "| Task | Stock's score | quick's | Stock's seconds | quick's | Speed-up |\n|---" + "|--:" * 5 + "|"
-    )
+    if steps:
+        print(f"Stock's times are extrapolated from {steps} steps and {steps} scored batches of one seed.\n")
+    print("| Task | System | Model | Precision | Score | Seconds | Speed-up | CPU seconds | Speed-up |")
+    print("|---" * 4 + "|--:" * 5 + "|")
     for name in options.tasks:
-        (theirs, slow), (ours, fast) = mean(stock, name), mean(quick, name)
-        scores = f"{theirs:.1f} | {ours:.1f}"
-        print(f"| {Path(name).name} | {scores} | {slow:,.0f} | {fast:.0f} | {slow / fast:.1f} |", flush=True)
+        key, model = f"{Path(name).name}-{options.rows}", Path(options.model).name
+        seeds = options.seeds[:1] if steps else options.seeds
+        run_stock = partial(stock, name, options=options)
+        baseline = by_seed(f"{key}-stock-{model}-{steps or 'all'}", run_stock, seeds, options.out)
+        print_row(name, "Stock, extrapolated" if steps else "Stock", baseline, baseline)
+        paired = len(open_dataset(name).task.fields) == 2
+        for given in [None] if paired else [options.model, None]:
+            run_quick = partial(quick, name, model=given, options=options)
+            results = by_seed(
+                f"{key}-quick-{model if given else 'own'}", run_quick, options.seeds, options.out
+            )
+            print_row(name, "`quick`", results, baseline)
 
 
 if __name__ == "__main__":

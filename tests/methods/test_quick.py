@@ -1,7 +1,11 @@
+from pathlib import Path
+
 import pytest
 import torch
 
+import gluetune
 from gluetune.methods.baselines import solving
+from gluetune.training import default_models
 from tests.support import runs
 from tests.support.tiny import BAD, GOOD, batch_of, build, separable
 
@@ -54,3 +58,51 @@ def test_it_alone_has_no_dropout(tiny, method, drops):
     model, _ = build(tiny("roberta"), task, method)
     first, second = (model(batch_of(model, examples), dropout=seed).scores for seed in (1, 2))
     assert torch.equal(first, second) != drops
+
+
+NLI = ("contradiction", "entailment", "neutral")
+
+
+def pairs(classes):
+    return [
+        {
+            "text": f"It was a {word} film and the book is {row}",
+            "text_pair": "This is the trip",
+            "label": label,
+        }
+        for row, (word, label) in enumerate(zip((GOOD + BAD) * 3, classes * 12, strict=False))
+    ]
+
+
+@pytest.fixture
+def unnamed(train, tiny, monkeypatch):
+    """`train` with no model, and with stand-ins for the default ones."""
+    monkeypatch.setattr(default_models, "SENTENCE_ENCODERS", {True: {tiny("bert"): 1.0, tiny("mpnet"): 7.5}})
+    monkeypatch.setattr(default_models, "PAIR_ENCODER", {tiny("roberta", labels=NLI): 4.0})
+    return lambda rows, **options: train(rows, **{"model": None, "validation": 0.25} | options)
+
+
+@pytest.mark.parametrize("method", ["probe", "quick"])
+def test_pairs_start_from_an_inference_model_and_compare_says_so(unnamed, tiny, method):
+    run = unnamed(pairs(("yes", "no")), method=method)
+    other = unnamed(pairs(("yes", "no")), method=method, model=tiny("bert"), out="other")
+    assert run.protocol.inference_models == [(name := Path(tiny("roberta", labels=NLI)).name)]
+    assert "seen_task" not in {warning.code for warning in run.warnings}
+    messages = [warning.message for warning in gluetune.compare(run, other).warnings]
+    assert any(f"started from {name}, which had learned inference" in message for message in messages)
+
+
+def test_single_texts_and_setfit_keep_the_sentence_encoder(unnamed, tiny):
+    singles = [{"text": row["text"], "label": row["label"]} for row in pairs(("yes", "no"))]
+    for run in (unnamed(singles, method="probe"), unnamed(pairs(("yes", "no")), method="setfit", out="b")):
+        assert (runs.record(run)["recipe"]["model"], run.protocol.inference_models) == (str(tiny("bert")), [])
+
+
+def test_a_task_that_the_start_may_have_learned_gets_a_warning(unnamed):
+    assert "seen_task" in {warning.code for warning in unnamed(pairs(NLI), method="probe").warnings}
+
+
+def test_the_automatic_choice_tries_the_inference_model_on_pairs(unnamed, tiny):
+    run = unnamed(pairs(("yes", "no")), method=None, steps=None)
+    probed = [candidate.model for candidate in run.candidates if candidate.method == "probe"]
+    assert probed == [str(tiny("bert")), str(tiny("roberta", labels=NLI))]

@@ -203,6 +203,11 @@ class Pretrained:
         return tuple(str(name) for _, name in sorted((self.config.id2label or {}).items()))
 
     @property
+    def learned_inference(self) -> bool:
+        """Whether the checkpoint is a classifier of natural language inference (NLI)."""
+        return "entailment" in map(str.casefold, self.labels)
+
+    @property
     def max_positions(self) -> int | None:
         """The longest sequence that the model has position embeddings for, or None if it has no limit."""
         positions = getattr(self.config, "max_position_embeddings", 0)

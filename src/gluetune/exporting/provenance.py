@@ -16,9 +16,9 @@ from gluetune.runs.record import Record
 # not listed here is never quoted, so a new one cannot leak by default.
 _QUOTABLE = {
     "balanced_trees", "estimated", "extra_rows", "few_rows", "graft", "leak", "leak_unchecked", "loss_flat",
-    "loss_rose", "no_better_than_majority", "one_class", "partial", "sampled", "selected_on_validation",
-    "similar_labels", "tied_probes", "time_limit", "truncated", "unjudged", "unknown_words",
-    "model_labelled", "unused_class",
+    "loss_rose", "model_labelled", "no_better_than_majority", "one_class", "partial", "sampled", "seen_task",
+    "selected_on_validation", "similar_labels", "tied_probes", "time_limit", "truncated", "unjudged",
+    "unknown_words", "unused_class",
 }  # fmt: skip
 _SUMMARIES = {
     "assumed_encoding": "The table was not UTF-8, and its encoding was guessed.",

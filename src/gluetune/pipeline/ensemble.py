@@ -127,7 +127,7 @@ def _least_favourable(protocols: Sequence[Protocol]) -> Protocol:
     """Return the ensemble's protocol, in which whatever helped any member counts as helping it."""
     lists = {
         key: list(dict.fromkeys(item for protocol in protocols for item in getattr(protocol, key)))
-        for key in ("warm_starts", "sources", "teachers", "joint_with")
+        for key in ("warm_starts", "inference_models", "sources", "teachers", "joint_with")
     }
     order = ["none", "holdout", "half", "validation"]
     return Protocol(

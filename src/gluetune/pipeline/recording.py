@@ -26,6 +26,11 @@ if TYPE_CHECKING:
     from gluetune.backbones.pretrained import Pretrained
 
 _SAMPLES_SHOWN = 5
+_SEEN_TASK = (
+    "The starting model had already learned these very classes, as most inference models do from MNLI and "
+    "SNLI. If the rows come from its training data or are like it, the score does not show what this run "
+    "learned, and may be too high. Give another --model to find out."
+)
 
 
 def begin(
@@ -39,6 +44,8 @@ def begin(
     record = job.record
     record.recipe = recipe.model_dump(mode="json")
     record.backbone = pretrained.pinned() if pretrained else None
+    if pretrained and pretrained.learned_inference:
+        _record_inference_start(job, pretrained)
     record.versions, record.hardware = versions(), describe_hardware(device)
     code = plugins.sources(recipe.names())
     record.plugin_hashes = {name: source.digest for name, source in code.items()}
@@ -52,6 +59,16 @@ def begin(
     for name, source in code.items():
         with replacing(job.folder.plugin_copy(name)) as draft:
             draft.write_bytes(source.code)
+
+
+def _record_inference_start(job: Job, pretrained: "Pretrained") -> None:
+    """Note that the run's model had learned inference, and warn on each task that it may have learned."""
+    record = job.record
+    record.protocol.inference_models = [Path(pretrained.id).name]
+    labels = set(map(str.casefold, pretrained.labels))
+    for learned in record.learned:
+        if len(learned.task.inputs) == 2 and set(map(str.casefold, learned.task.classes)) == labels:
+            learned.warnings.append(Notice("seen_task", _SEEN_TASK))
 
 
 def _seen_rows(job: Job, stages: Sequence[RunFolder]) -> SeenRows:
@@ -125,7 +142,7 @@ def _record_protocol(protocol: Protocol, splits: TaskSplits, fitted: Fitted, rec
     protocol.available_rows = max(rows, splits.training.full_size)
     protocol.selected_on, protocol.selected_step = fitted.recipe.select_on, fitted.state.best_step
     protocol.warm_starts, protocol.sources = record.protocol.warm_starts, record.protocol.sources
-    protocol.teachers = record.protocol.teachers
+    protocol.teachers, protocol.inference_models = record.protocol.teachers, record.protocol.inference_models
 
 
 def _record_cost(job: Job, fitted: Fitted) -> None:

@@ -21,7 +21,7 @@ _FIELDS = {
 }
 _WARNINGS = {
     *("partial", "one_class", "few_rows", "no_better_than_majority", "truncated", "selected_on_validation"),
-    *("leak", "leak_unchecked", "left_out", "time_limit"),
+    *("leak", "leak_unchecked", "left_out", "seen_task", "time_limit"),
 }
 #: Even the time that a step took would tell of its rows.
 _LOG_KEYS = {"step"}

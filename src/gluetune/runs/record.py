@@ -95,6 +95,8 @@ class Protocol(BaseModel):
     available_rows: int = 0
     #: Each run that this one started from, oldest first, as `method on task`.
     warm_starts: list[str] = []
+    #: Each starting checkpoint that had already learned natural language inference from labelled pairs.
+    inference_models: list[str] = []
     #: Each task or run that a staged method learned from first.
     sources: list[str] = []
     #: Each model that this one was distilled from.

@@ -63,6 +63,6 @@ def _models_of(cell: Cell, settings: Settings) -> list[Pretrained | None]:
         return models
     splits = load_splits(cell.task_group.tasks[0], settings)
     if args.automatic:
-        encoders = default_models.SENTENCE_ENCODERS[is_english(splits.training.examples)]
+        encoders = default_models.encoders_for(splits.task, english=is_english(splits.training.examples))
         return [*models, *map(Pretrained.find, encoders)]
     return [*models, default_models.find_pretrained(args, splits.task, splits.training.examples)]

@@ -21,6 +21,15 @@ SENTENCE_ENCODERS = {
         "sentence-transformers/paraphrase-multilingual-mpnet-base-v2": 7.5,
     },
 }
+#: An English encoder that has learned inference from SNLI and MNLI, with its relative cost per token. It
+#: reads two texts together and relates them, which a sentence encoder never learned to do.
+PAIR_ENCODER = {"cross-encoder/nli-MiniLM2-L6-H768": 4.0}
+
+
+def encoders_for(task: Task, *, english: bool) -> dict[str, float]:
+    """Return the encoders on which the automatic choice fits a probe, from the cheapest up."""
+    encoders = SENTENCE_ENCODERS[english]
+    return dict([next(iter(encoders.items()))]) | PAIR_ENCODER if english and _is_paired(task) else encoders
 
 
 def find_pretrained(args: TrainArguments, task: Task, examples: Sequence[Example]) -> Pretrained | None:
@@ -38,7 +47,9 @@ def find_pretrained(args: TrainArguments, task: Task, examples: Sequence[Example
     if args.model:
         model = args.model
     elif "probe" in names:
-        model = next(iter(SENTENCE_ENCODERS[_suits_english(task, examples)]))
+        english = _suits_english(task, examples)
+        relates_texts = english and _is_paired(task) and "favours_speed" in traits(named)
+        model = next(iter(PAIR_ENCODER if relates_texts else SENTENCE_ENCODERS[english]))
     elif "nli" in needs(specs) or (compose.spelled(named) == "zero-shot" and task.columns):
         model = _INFERENCE_MODEL  # A table's class names are rarely the single words that a cloze needs.
     else:
@@ -48,3 +59,7 @@ def find_pretrained(args: TrainArguments, task: Task, examples: Sequence[Example
 
 def _suits_english(task: Task, examples: Sequence[Example]) -> bool:
     return not task.columns or (bool(examples) and is_english(examples))
+
+
+def _is_paired(task: Task) -> bool:
+    return len(task.inputs) == 2 and task.kind not in ("choice", "entity")

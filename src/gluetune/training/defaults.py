@@ -236,7 +236,7 @@ def _backbone_spec(pretrained: Pretrained) -> Spec:
         "layers": family.stacks,
         "attention_scores": family.stacks and family.packed,
         "encoder": family.packed and pretrained.language_model == "masked",
-        "nli": "entailment" in map(str.casefold, pretrained.labels),
+        "nli": pretrained.learned_inference,
     }
     return Spec(
         name=pretrained.config.model_type, slot="backbone", has={trait for trait in has if has[trait]}

@@ -37,6 +37,10 @@ _WORDING = {
 #: How a field reads if it is set, and if it is not.
 _IF_SET = {
     "warm_starts": ("warm start from {}", "no warm start"),
+    "inference_models": (
+        "started from {}, which had learned inference",
+        "did not start from an inference model",
+    ),
     "sources": ("learned first from {}", "no source tasks"),
     "teachers": ("distilled from {}", "no teacher"),
     "labelled_by": ("trained on rows that were model-labelled by {}", "trained on the given labels"),
@@ -48,6 +52,10 @@ _IF_SET = {
 _WARNINGS = {
     "time_limit": ("took all its steps", "ran out of time before its last step"),
     "leak": ("trained on none of the scored rows", "trained on some of the scored rows"),
+    "seen_task": (
+        "its starting model is not known to have learned this task",
+        "its starting model may have learned this task",
+    ),
     "leak_unchecked": ("its training rows are known", "may have trained on some of the scored rows"),
 }
 
@@ -149,7 +157,7 @@ def _aspects(record: Record) -> Iterator[tuple[str, Aspect]]:
     protocol = record.protocol
     scored = "the whole split" if protocol.complete else f"a subsample, {scored_rows(record)}"
     yield "scored_rows", Aspect(f"scored on {scored}", protocol.complete)
-    if record.command != "score":
+    if record.backbone:
         in_int8 = record.recipe.get("precision") == "int8"
         yield "precision", Aspect(f"multiplied in {'int8' if in_int8 else 'floating point'}", not in_int8)
     if protocol.prompting:

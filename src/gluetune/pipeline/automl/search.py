@@ -54,8 +54,8 @@ _SECOND_TFIDF_SHARE, _WORTH_SOLVING_AGAIN = 0.6, 1.1
 _SOLVING_SHARE = 0.15
 # The shares of the remaining time that embedding may take: for the first encoder, and for a larger one.
 _FIRST_PROBE_SHARE, _LARGER_PROBE_SHARE = 0.35, 0.5
-# Training a row costs about this many times as much as embedding it.
-_TRAINING_COST = 4.0
+# Training a row costs about this many times as much as embedding it, or more if that was in int8.
+_TRAINING_COST, _TRAINING_COST_AFTER_INT8 = 4.0, 6.0
 _EPOCHS_WORTH_A_LARGER_MODEL = 3
 _FEWEST_STEPS = 20
 # The last pass has each held-out row once, beside as many rows that were trained on, at a gentler rate.
@@ -121,7 +121,7 @@ class AutomaticChoice:
             log.info("The text does not look English, so the models will be multilingual.")
         if not self.folds and not self.has_one_candidate:
             self._note("unjudged", "Too few rows or groups could be held out, so the choice is only a guess.")
-        encoders = default_models.SENTENCE_ENCODERS[english]
+        encoders = default_models.encoders_for(self.task, english=english)
         if self.has_one_candidate:
             winner = self._new_trial("full", next(iter(encoders)))
             # One real step may take minutes, so a hopeless limit is refused on a cheap estimate first.
@@ -213,18 +213,21 @@ class AutomaticChoice:
         if not probes or not self.folds:
             return None
         rows_trained = _EPOCHS_WORTH_A_LARGER_MODEL * len(self.rest) + 2 * len(self.first_fold)
-        affordable = [
-            each for each in probes if each.pace * (_TRAINING_COST * rows_trained + self.scored) < self._left
-        ]
+        affordable = [each for each in probes if self._seconds_to_tune(each, rows_trained) < self._left]
         probe = max(affordable or probes[:1], key=self._score)
         assert probe.first_layer is not None
-        one_pass = probe.pace * (_TRAINING_COST * len(self.rest) + self.scored)
+        one_pass = self._seconds_to_tune(probe, len(self.rest))
         trial = self._new_trial("full+probe" if one_pass < self._left else "quick", probe.recipe.model)
         if not trial.recipe.steps:
             return None
         trial.rows_solved = probe.rows_solved
         trial.estimator.set_layer(probe.first_layer)
         return self._fine_tune(trial, reserve=reserve)
+
+    def _seconds_to_tune(self, probe: Trial, rows: int) -> float:
+        """Return about how long it takes to fine-tune all of a probe's encoder on `rows`, and to score it."""
+        cost = _TRAINING_COST_AFTER_INT8 if probe.recipe.precision == "int8" else _TRAINING_COST
+        return probe.pace * (cost * rows + self.scored)
 
     def _new_trial(self, method: str, model: str | None) -> Trial:
         """Build an untrained candidate."""
