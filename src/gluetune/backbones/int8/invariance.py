@@ -18,7 +18,7 @@ from gluetune.backbones.transformer import Transformer
 from gluetune.core.forward import Pass
 
 _PRODUCTS = ("linear", "matmul", "__matmul__", "mm", "bmm", "addmm", "addmm_", "baddbmm", "einsum", "conv1d")
-# The last two have no sum, but round the end of a thread's share otherwise than the rest.
+# The last two have no sum. Like GELU's tanh form, they round the end of a thread's share in another way.
 _WIDENED = frozenset({*_PRODUCTS, "scaled_dot_product_attention", "softmax", "sigmoid", "silu"})
 
 
@@ -50,9 +50,10 @@ class _WideSums(TorchFunctionMode):
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         if name == "_linear_pointwise":  # This is oneDNN's product, which has no fp64.
             func, args, name = nn.functional.linear, args[:3], "linear"
-        if name not in _WIDENED or any(value is self._vocabulary for value in args if value is not None):
+        if name not in _WIDENED and kwargs.get("approximate") != "tanh":
             return func(*args, **kwargs)
-        if not any(map(_is_fp32, args)):
+        tensors = list(filter(_is_fp32, args))
+        if not tensors or any(tensor is self._vocabulary for tensor in tensors):
             return func(*args, **kwargs)
         result = func(*map(_wide, args), **{key: _wide(value) for key, value in kwargs.items()})
         if name == "addmm_" or kwargs.get("inplace"):

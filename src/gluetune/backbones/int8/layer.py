@@ -61,7 +61,7 @@ class _RoundedWeight:
     def __init__(self, weight: Tensor, channels: Channels) -> None:
         self._weight, self._version = weight, weight._version
         self._matrix = Int8Matrix(weight * channels.scale)
-        self._centre, self._inverse_scale = channels.centre, channels.scale.reciprocal()
+        self._shift, self._factor = -channels.centre / channels.scale, channels.scale.reciprocal()
         self._offset = (weight * channels.centre).sum(1)
 
     def is_of(self, weight: Tensor) -> bool:
@@ -73,9 +73,9 @@ class _RoundedWeight:
 
     def forward(self, x: Tensor, bias: Tensor | None) -> Tensor:
         """Return `x Wᵀ + bias`, for `x` of `[..., inputs]`."""
-        smoothed = (x.flatten(0, -2) - self._centre).mul_(self._inverse_scale)
-        y = self._matrix.times(*quantise_rows(smoothed, overwrite=True))
-        return _shaped_like(x, y.add_(self._offset if bias is None else self._offset + bias))
+        smoothed = torch.addcmul(self._shift, x.flatten(0, -2), self._factor)
+        offset = self._offset if bias is None else self._offset + bias
+        return _shaped_like(x, self._matrix.times(*quantise_rows(smoothed, overwrite=True), offset))
 
     def backward(self, gradient: Tensor) -> Tensor:
         """Return `gradient W`, for a `gradient` of `[..., outputs]`."""

@@ -46,7 +46,8 @@ def quantise_rows(x: Tensor, *, overwrite: bool = False) -> tuple[Tensor, Tensor
     A row's bytes depend on no other row. A row that is not finite gets a step that is not finite either.
     """
     steps = _peaks(x) / _INPUT_LIMIT
-    rounded = torch.mul(x, steps.reciprocal(), out=x if overwrite else None).add_(_ROUNDER)
+    rounder = x.new_full(x.shape[1:], _ROUNDER)  # With a second scalar operand, addcmul is not vectorised.
+    rounded = torch.addcmul(rounder, x, steps.reciprocal(), out=x if overwrite else None)
     return rounded.view(torch.int32).to(torch.uint8), steps
 
 
@@ -60,9 +61,10 @@ class Int8Matrix:
         self._steps = steps.flatten()
         self._zeros = torch.zeros(len(weight), dtype=torch.long)
 
-    def times(self, rows: Tensor, steps: Tensor) -> Tensor:
-        """Return `x Wᵀ` in fp32, for the result of `quantise_rows(x)`."""
-        return self.unscaled(rows).mul_(steps)
+    def times(self, rows: Tensor, steps: Tensor, bias: Tensor | None = None) -> Tensor:
+        """Return `x Wᵀ + bias` in fp32, for the result of `quantise_rows(x)`."""
+        y = self.unscaled(rows)
+        return y.mul_(steps) if bias is None else torch.addcmul(bias, y, steps, out=y)
 
     def unscaled(self, rows: Tensor) -> Tensor:
         """Return the product with the bytes `rows`, as if each row's step were 1."""
