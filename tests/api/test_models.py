@@ -129,14 +129,12 @@ def test_a_limit_marks_the_score_as_partial_and_out_never_replaces_the_model(tra
         gluetune.evaluate(run, reviews, out=run.path, overwrite=True)
 
 
-def test_a_pickle_loads_only_when_allowed(train, tmp_path):
+def test_a_pickle_of_tensors_needs_no_flag(train, tmp_path):
     folder = tmp_path / "pickled"
     save_model(folder, "bert")
     torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
     (folder / "model.safetensors").unlink()
-    with pytest.raises(UsageError, match="--allow-pickle"):
-        train(model=folder)
-    assert train(model=folder, allow_pickle=True).n == 8
+    assert train(model=folder).n == 8
 
 
 def test_a_models_own_code_does_not_run_unasked(train, tiny, tmp_path):

@@ -11,9 +11,13 @@ import transformers
 from huggingface_hub import constants
 from safetensors.torch import load_file
 
+import gluetune
 from gluetune import UsageError
 from gluetune.backbones.pretrained import Pretrained
 from gluetune.recipes.arguments import Runtime
+from gluetune.sites.validation import AllowedModels
+from gluetune.training.memory import DeviceMemory
+from tests.support import runs
 from tests.support.hub_server import serving_hub
 from tests.support.tiny import SEPARABLE
 
@@ -127,7 +131,7 @@ def test_a_pickle_on_the_hub_is_not_sent_to_be_converted(hub, folder, monkeypatc
     publish(hub, folder)
     monkeypatch.setattr(os, "environ", {k: v for k, v in os.environ.items() if "SAFETENSORS" not in k})
     monkeypatch.setattr("transformers.modeling_utils.auto_conversion", lambda *_, **__: asked.append(True))
-    assert torch.equal(load(allow_pickle=True), expected)
+    assert torch.equal(load(), expected)
     assert not asked
 
 
@@ -167,3 +171,78 @@ def test_a_copy_of_a_hub_model_may_not_bring_tokenizer_settings_of_its_own(hub, 
     (copy / "added_tokens.json").write_text('{"refund": 5}')
     with pytest.raises(UsageError, match=r"a new added_tokens\.json"):
         Pretrained.of_run(from_hub.pinned(), runtime)
+
+
+def as_pickle(folder, **more):
+    torch.save(load_file(folder / "model.safetensors") | more, folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+
+
+class Marker:
+    """Unpickling it makes a folder."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.makedirs, (str(self.path), 0o777, True)
+
+
+@pytest.mark.parametrize("allowed", [False, True])
+def test_a_pickle_that_would_run_code_is_refused(folder, tmp_path, allowed):
+    as_pickle(folder, extra=Marker(tmp_path / "ran"))
+    with pytest.raises(UsageError, match="holds more than tensors"):
+        load(folder, allow_pickle=allowed)
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("content", [b"", b"version https://git-lfs.github.com/spec/v1", b"PK\x03\x04"])
+def test_a_damaged_pickle_gets_no_advice_to_trust_it(folder, content):
+    as_pickle(folder)
+    (folder / "pytorch_model.bin").write_bytes(content)
+    with pytest.raises(UsageError, match="cannot be loaded") as caught:
+        load(folder)
+    assert "weights_only" not in str(caught.value)
+
+
+def test_a_site_loads_no_pickle_at_all(folder):
+    as_pickle(folder)
+    found = AllowedModels([str(folder)]).find(Pretrained.find(str(folder)).pinned())
+    with pytest.raises(UsageError, match="sites load only safetensors"):
+        found.load("classifier")
+
+
+def test_a_model_on_the_hub_is_refused_for_its_size_before_it_is_downloaded(hub, folder, train, monkeypatch):
+    publish(hub, folder)
+    monkeypatch.setattr(DeviceMemory, "on", lambda device: DeviceMemory(device, 0, 1000, 1000))
+    with pytest.raises(UsageError, match="alone need"):
+        train(model=NAME)
+    assert "model.safetensors" not in hub.downloads
+
+
+def test_a_revision_is_trained_on_and_pinned(hub, folder, tiny, train, reviews):
+    publish(hub, folder)
+    commit = hub.tag(NAME, "v1")
+    publish(hub, tiny("roberta"))
+    run = train(model=NAME, revision="v1", method="lora")
+    assert runs.record(run)["backbone"]["revision"] == commit
+    assert gluetune.evaluate(run, reviews).score == run.score
+    assert Pretrained.named(NAME, Runtime(revision="v1")).config.model_type == "bert"
+    assert Pretrained.named(NAME, Runtime()).config.model_type == "roberta"
+    with pytest.raises(UsageError, match="Drop --revision"):
+        gluetune.evaluate(run, reviews, revision="v1")
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (NAME, "no branch, tag or commit 'v9'"),
+        ("someone/else", "Unknown model"),
+        (".", "is a folder"),
+        (None, "--model"),
+    ],
+)
+def test_a_revision_that_cannot_be_had_is_explained(hub, folder, train, model, message):
+    publish(hub, folder)
+    with pytest.raises(UsageError, match=message):
+        train(model=model, revision="v9")

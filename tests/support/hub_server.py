@@ -41,6 +41,14 @@ class MockHub(ThreadingHTTPServer):
         #: By path, the status and the error code that answer in place of the file.
         self.refusals = {}
         self.downloads = []
+        #: By a tag and by its commit, that commit and its files.
+        self.tagged = {}
+
+    def tag(self, repo, name):
+        """Keep the repository's present files under a tag, and return their commit."""
+        commit = hashlib.sha1(name.encode()).hexdigest()
+        self.tagged[name] = self.tagged[commit] = commit, dict(self.repos[repo])
+        return commit
 
     def publish(self, repo, path, content):
         self.repos.setdefault(repo, {})[path] = content
@@ -68,8 +76,8 @@ class _Handler(BaseHTTPRequestHandler):
         route = self.path.partition("?")[0]
         if match := re.fullmatch(r"/api/datasets/([^/]+/[^/]+)", route):
             self._send_listing(match[1])
-        elif match := re.fullmatch(r"(?:/datasets)?/([^/]+/[^/]+)/resolve/[^/]+/(.+)", route):
-            self._send_file(match[1], match[2])
+        elif match := re.fullmatch(r"(?:/datasets)?/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", route):
+            self._send_file(*match.groups())
         else:
             self._send(404)
 
@@ -81,16 +89,19 @@ class _Handler(BaseHTTPRequestHandler):
         siblings = [{"rfilename": path} for path in ("README.md", *self.server.repos[repo])]
         return self._send(200, json.dumps({"id": repo, "sha": _COMMIT, "siblings": siblings}).encode())
 
-    def _send_file(self, repo, path):
+    def _send_file(self, repo, revision, path):
         if path in self.server.refusals:
             status, code = self.server.refusals[path]
             return self._send(status, headers={"X-Error-Code": code})
         if repo not in self.server.repos:
             return self._send(404, headers={"X-Error-Code": "RepoNotFound"})
-        content = self.server.repos[repo].get(path)
+        if revision not in ("main", _COMMIT, *self.server.tagged):
+            return self._send(404, headers={"X-Error-Code": "RevisionNotFound"})
+        commit, files = self.server.tagged.get(revision, (_COMMIT, self.server.repos[repo]))
+        content = files.get(path)
         if content is None:
-            return self._send(404, headers={"X-Error-Code": "EntryNotFound", "X-Repo-Commit": _COMMIT})
-        headers = {"ETag": f'"{hashlib.sha256(content).hexdigest()}"', "X-Repo-Commit": _COMMIT}
+            return self._send(404, headers={"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
+        headers = {"ETag": f'"{hashlib.sha256(content).hexdigest()}"', "X-Repo-Commit": commit}
         if self.command == "GET":
             self.server.downloads.append(path)
             if path in self.server.cut_short:

@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from gluetune.api.outputs import Outcome
 from gluetune.api.signatures import takes
@@ -28,7 +28,6 @@ class Export(Check, Outcome):
 
 class _Options(Runtime):
     format: Format
-    quantize: Literal["int8"] | None = None
     limit: Count
     data_seed: Seed
     data_dir: Path | None = None
@@ -75,6 +74,10 @@ def export(
         "data_dir": data_dir,
     }
     options, table = parse(_Options, keywords | given | {"device": "cpu", "precision": "fp32"})
+    if options.quantize == "nf4":
+        raise UsageError(
+            "bad_option", "An export is quantised only to int8. Give --quantize int8, or drop it."
+        )
     if options.quantize and options.format != "onnx":
         raise UsageError("bad_option", f"--quantize needs --format onnx, not {options.format}. Drop one.")
     require_extra(options.format)

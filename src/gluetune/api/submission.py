@@ -53,6 +53,7 @@ def submission(
     max_length: int | None = None,
     device: str | None = None,
     precision: str | None = None,
+    quantize: str | None = None,
     plugin: PathLike | Sequence[PathLike] | None = None,
     base_model: PathLike | Sequence[PathLike] | None = None,
     trust_remote_code: bool = False,
@@ -80,10 +81,11 @@ def submission(
         max_length: The most tokens to read of each row.
         device: The device to predict on, such as `cpu` or `cuda`.
         precision: The number format to predict in, such as `fp32` or `bf16`.
+        quantize: `int8` or `nf4`, to keep the frozen layers in 8 or 4 bits.
         plugin: The Python files that define the runs' custom methods.
         base_model: Where the runs' base models are now, if they have moved.
         trust_remote_code: Allow a model to run the code that comes with it.
-        allow_pickle: Allow weights that are stored as pickles.
+        allow_pickle: Allow pickled weights that are not called pytorch_model.bin.
         base_url: The API that the runs of an `openai:NAME` model asked.
         concurrency: How many requests to it are open at once.
         requests_per_minute: The most requests to start in a minute.

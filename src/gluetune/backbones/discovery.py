@@ -195,7 +195,7 @@ def _ffn_layout(family: Family, hf_model: PreTrainedModel, trace: _Trace) -> Ffn
     halves = projection.shape[0] != sites[site._replace(kind="ffn_out")].shape[1]
     (parent,) = (module for module in hf_model.modules() if projection.module in module.children())
     for name, child in parent.named_children():
-        if not child.state_dict():
+        if not list(child.parameters()):
             layout = FfnLayout(name, halves=halves)
             if _reproduces(replace(family, ffn_layout=layout), hf_model, trace):
                 return layout

@@ -40,6 +40,7 @@ _SUGGESTED_MODELS = (
     "sentence-transformers/all-MiniLM-L6-v2",
 )
 _WEIGHTS, _SHARD_INDEX = "model.safetensors", "model.safetensors.index.json"
+_PICKLE, _PICKLE_INDEX = "pytorch_model.bin", "pytorch_model.bin.index.json"
 _TOKENIZER, _TOKENIZER_SETTINGS = "tokenizer.json", "tokenizer_config.json"
 TOKENIZER_FILES = (_TOKENIZER, _TOKENIZER_SETTINGS, "added_tokens.json")
 _TOKENIZER_EXTRAS = ("special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
@@ -89,51 +90,59 @@ def fetch_tokenizer(model: str, revision: str) -> bool:
         return True
     # The two files that are checked above come last, so that their presence proves a complete download.
     for file in (*_TOKENIZER_EXTRAS, _TOKENIZER_SETTINGS, _TOKENIZER):
-        _pinned_file(model, file, revision)
+        pinned_file(model, file, revision)
     return False
 
 
 def has_adapter(model: str, revision: str) -> bool:
     """Return whether the model comes with a peft adapter."""
     with suppress(UsageError):  # If the hub is out of reach, transformers will not find an adapter either.
-        return _pinned_file(model, "adapter_config.json", revision) is not None
+        return pinned_file(model, "adapter_config.json", revision) is not None
     return False
 
 
-def fetch_safe_weights(model: str, revision: str, named: str | None) -> bool:
-    """Download the model's safetensors weights, and return whether all its weights are in that format.
+def fetch_weights(
+    model: str, revision: str, named: str | None = None, *, download: bool = True
+) -> list[Path]:
+    """Return the files that transformers will load the weights from, or none if the model has no weights.
 
-    transformers would unpickle a file that the configuration has `named` or that a shard index lists,
-    whatever it is told, so such a file gives False. Downloading here also shows a progress bar.
+    Downloading them here shows a progress bar.
+
+    Args:
+        model: A hub id or a folder.
+        revision: The hub's commit.
+        named: The file that the model's configuration names in place of the usual ones.
+        download: Whether to fetch missing files. Otherwise there are none unless all are cached.
     """
-    if named not in (None, _WEIGHTS, _SHARD_INDEX):
-        return False
-    # A mirror does not say which files a commit lacks, so offline only the index shows that there are shards.
-    sharded = named == _SHARD_INDEX or _is_cached(model, _SHARD_INDEX, revision)
-    if not sharded and _pinned_file(model, _WEIGHTS, revision):
-        return True
-    if (index := _pinned_file(model, _SHARD_INDEX, revision)) is None:
-        return False
-    shards = _shards(model, index)
-    if not all(shard.endswith(".safetensors") for shard in shards):
-        return False
-    for shard in shards:
-        _pinned_file(model, shard, revision)
-    return True
+    names = [named] if named else [_WEIGHTS, _SHARD_INDEX, _PICKLE, _PICKLE_INDEX]
+    # A mirror does not say which files a commit lacks, so offline only a cached file shows which one it has.
+    cached = [name for name in names if Path(model).is_dir() or _is_cached(model, name, revision)]
+    for name in cached or names * download:
+        if (file := pinned_file(model, name, revision)) is None:
+            continue
+        shards = _shards(model, file) if name.endswith(".index.json") else [name]
+        here = Path(model).is_dir() or all(_is_cached(model, shard, revision) for shard in shards)
+        if not (download or here):
+            return []
+        files = {shard: pinned_file(model, shard, revision) for shard in shards}
+        if lacking := [shard for shard in shards if files[shard] is None]:
+            raise UsageError("bad_model", f"{model} cannot be loaded: it lacks the shard {lacking[0]}.")
+        return list(filter(None, files.values()))
+    return []
 
 
 def _shards(model: str, index: Path) -> list[str]:
     try:
         return sorted(set(map(str, json.loads(index.read_bytes())["weight_map"].values())))
     except (ValueError, LookupError, TypeError, AttributeError):
-        raise UsageError("bad_model", f"{model} cannot be loaded: its {_SHARD_INDEX} is damaged.") from None
+        raise UsageError("bad_model", f"{model} cannot be loaded: its {index.name} is damaged.") from None
 
 
 def _is_cached(name: str, file: str, commit: str) -> bool:
     return not Path(name).is_dir() and isinstance(try_to_load_from_cache(name, file, revision=commit), str)
 
 
-def _pinned_file(name: str, file: str, commit: str) -> Path | None:
+def pinned_file(name: str, file: str, commit: str) -> Path | None:
     """Return the local path of one of a model's files, downloading it if need be, or None if it lacks it.
 
     The cache is asked first, because `hf_hub_download` goes online even for a file known to be missing.
@@ -188,7 +197,7 @@ def hash_settings(folder: Path) -> dict[str, str]:
 
 def hash_hub_files(name: str, commit: str) -> dict[str, str]:
     """Return `hash_settings` for the cached files of a hub model, and the hashes of its weights too."""
-    config = _pinned_file(name, "config.json", commit)
+    config = pinned_file(name, "config.json", commit)
     assert config, "A commit is found through its config.json."
     weights = sorted(config.parent.glob("*.safetensors")) or sorted(config.parent.glob("pytorch_model*.bin"))
     return hash_settings(config.parent) | {file.name: hash_weight_file(file) for file in weights}

@@ -2,8 +2,9 @@
 
 import copy
 import os
+import pickle
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -12,8 +13,10 @@ from typing import Any, Literal
 import torch
 import transformers
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.modeling_utils import load_state_dict
 
-from gluetune.backbones import model_files
+from gluetune.backbones import compacting, model_files, storage
 from gluetune.backbones.discovery import inspect_family
 from gluetune.backbones.families import Family, family_of
 from gluetune.backbones.packed import PackedTransformer
@@ -22,6 +25,7 @@ from gluetune.backbones.text_to_text import TextToTextTransformer
 from gluetune.backbones.transformer import Top, Transformer
 from gluetune.errors import UsageError
 from gluetune.recipes.arguments import Runtime
+from gluetune.recipes.options import Quantize
 from gluetune.runs.record import PinnedModel
 
 _CLASSES = {
@@ -45,15 +49,36 @@ class Pretrained:
     Attributes:
         id: A hub id, or a folder's absolute path.
         revision: The hub's commit, or a hash of the folder's weights.
+        allow_pickle: Whether to load weights from a pickle that is not called pytorch_model.bin.
+        only_safetensors: Whether to refuse even a pickle that holds only tensors.
+        quantize: The format that the blocks' linear layers are quantised to as they load.
     """
 
     id: str
     revision: str
     trust_remote_code: bool = False
     allow_pickle: bool = False
+    only_safetensors: bool = False
+    quantize: Quantize | None = None
 
     @classmethod
-    def find(cls, name: str, revision: str | None = None, **permissions: bool) -> "Pretrained":
+    def named(cls, name: str, runtime: Runtime) -> "Pretrained":
+        """Pin the model that the user named, at `--revision` if that was given."""
+        if runtime.revision and Path(name).expanduser().is_dir():
+            raise UsageError("bad_option", f"--revision is for a hub model, and {name} is a folder. Drop it.")
+        try:
+            return cls.find(name, runtime.revision, **runtime.permissions)
+        except UsageError as error:
+            if runtime.revision and error.code in ("changed_model", "unknown_model"):
+                model_files.hub_commit(name, None)  # The model itself may be what is missing.
+                raise UsageError(
+                    "unknown_revision",
+                    f"{name} has no branch, tag or commit {runtime.revision!r}.",
+                ) from None
+            raise
+
+    @classmethod
+    def find(cls, name: str, revision: str | None = None, **permissions: Any) -> "Pretrained":
         """Pin the hub model or folder `name` to its current revision, or a hub model to `revision`."""
         folder = Path(name).expanduser()
         if revision or not folder.is_dir():
@@ -99,6 +124,14 @@ class Pretrained:
             raise UsageError("unknown_model", f"--base-model {name} is not a folder.")
         return cls.find(name, **runtime.permissions)
 
+    def quantized(self, format: Quantize | None) -> "Pretrained":
+        """Return this model, set to load in `format`. What has been read of its files is not read again."""
+        if format == self.quantize:
+            return self
+        changed = copy.copy(self)
+        vars(changed)["quantize"] = format
+        return changed
+
     @property
     def is_folder(self) -> bool:
         return Path(self.id).is_absolute()
@@ -141,7 +174,7 @@ class Pretrained:
         """Fetch and hash a hub model's files, for a run of format 1, which recorded only their commit."""
         commit = model_files.hub_commit(pinned.id, pinned.revision)
         model_files.fetch_tokenizer(pinned.id, commit)
-        model_files.fetch_safe_weights(pinned.id, commit, None)
+        model_files.fetch_weights(pinned.id, commit)
         return model_files.hash_hub_files(pinned.id, commit)
 
     @cached_property
@@ -180,6 +213,11 @@ class Pretrained:
     def is_large(self) -> bool:
         """Whether the model has so many weights that memory decides how it should be trained."""
         return self.width > _WIDEST_SMALL and self.skeleton.num_parameters() >= _FEWEST_LARGE
+
+    @property
+    def has_blocks(self) -> bool:
+        """Whether the model has blocks of the kind that gradient checkpointing works on."""
+        return any(isinstance(module, GradientCheckpointingLayer) for module in self.skeleton.modules())
 
     @property
     def width(self) -> int:
@@ -234,9 +272,10 @@ class Pretrained:
         return backbone_of(hf_model, self.tokenizer, top, missing)
 
     def load_hf_model(self, top: Top, *, new_head: bool = False) -> tuple[PreTrainedModel, set[str]]:
-        """Return the Hugging Face model in fp32, and the names of the weights that the checkpoint lacks.
+        """Return the Hugging Face model, and the names of the weights that the checkpoint lacks.
 
-        Those weights are initialised from the global generator. The arguments are those of `load`.
+        Those weights are initialised from the global generator. The model computes in fp32, but a matrix that
+        is stored in 16 bits or quantised is a `CompactWeight`. The arguments are those of `load`.
         """
         if model_files.has_adapter(self.id, self.revision):
             raise UsageError(
@@ -244,12 +283,15 @@ class Pretrained:
                 f"{self.id} has a peft adapter beside its weights, which would be applied only where peft is "
                 "installed. Merge the two and save the result, or remove adapter_config.json.",
             )
-        safe = self._has_safe_weights()
-        with self._loading():
+        if self.quantize:
+            self._check_quantizable()
+        files = self.weight_files()
+        with self._loading(), compacting.in_stored_types(self.header()):
             hf_model, report = getattr(transformers, _CLASSES[top]).from_pretrained(
                 self.id,
                 dtype=torch.float32,
-                use_safetensors=safe,
+                use_safetensors=files[0].suffix == ".safetensors",
+                weights_only=True,
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,
                 **self.family.overrides,
@@ -263,7 +305,15 @@ class Pretrained:
                 f"{self.id} was saved without its language-model head, so it cannot answer a prompt. "
                 "Use a pretrained language model, or add +head to the method.",
             )
+        compacting.compact(hf_model, missing, self.quantize)
         return hf_model, missing
+
+    def _check_quantizable(self) -> None:
+        storage.bitsandbytes()
+        if not compacting.quantizable(self.skeleton):
+            raise UsageError(
+                "bad_option", f"--quantize finds no plain linear layers in the blocks of {self.id}. Drop it."
+            )
 
     def _check_complete(
         self, hf_model: PreTrainedModel, top: Top, missing: set[str], misshapen: list[str]
@@ -284,22 +334,47 @@ class Pretrained:
         pinned = {} if Path(self.id).is_dir() else {"revision": self.revision}
         return {"trust_remote_code": self.trust_remote_code, **pinned}
 
-    def _has_safe_weights(self) -> bool:
-        """Fetch the safetensors weights and return whether they exist. Refuse a pickle unless allowed."""
+    def weight_files(self, *, download: bool = True) -> list[Path]:
+        """Return the files of the weights. Without `download`, there are none unless all are here already."""
         named = getattr(self.config, "transformers_weights", None)
-        # Out of the hub's reach, a pickle that is allowed may still be in the cache.
-        with suppress(UsageError) if self.allow_pickle else nullcontext():
-            if model_files.fetch_safe_weights(self.id, self.revision, named):
-                return True
-        if not self.allow_pickle:
+        files = model_files.fetch_weights(self.id, self.revision, named, download=download)
+        if download and not files:
             raise UsageError(
                 "no_safe_weights",
-                f"{self.id} has no safetensors weights in the usual place. If it has a pickle, such as "
-                "pytorch_model.bin, which can run code as it loads, pass --allow-pickle to trust it.",
+                f"{self.id} has no weights: neither model.safetensors nor pytorch_model.bin.",
             )
-        # Otherwise transformers asks a service to convert the weights, and to open a pull request with them.
-        os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
-        return False
+        for file in (file for file in files if file.suffix != ".safetensors"):
+            if self.only_safetensors:
+                raise UsageError(
+                    "no_safe_weights",
+                    f"{self.id} has its weights in {file.name}, and sites load only safetensors. Save the "
+                    "model again with save_pretrained.",
+                )
+            # A run could not tell if such a file changed, because only the usual names are hashed.
+            if not (file.match("pytorch_model*.bin") or self.allow_pickle):
+                raise UsageError(
+                    "no_safe_weights",
+                    f"{self.id} keeps its weights in a pickle with an unusual name, {file.name}. Pass "
+                    "--allow-pickle to trust it.",
+                )
+            # Otherwise transformers asks a service to convert the weights, and to open a pull request.
+            os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
+        return files
+
+    def header(self) -> compacting.Header:
+        """Return the shapes and types of the checkpoint's tensors, without loading or downloading them.
+
+        Until the files are here, the configuration says what they will hold.
+        """
+        files = self.weight_files(download=False)
+        if not files:
+            stored = self.config.dtype if isinstance(self.config.dtype, torch.dtype) else torch.float32
+            return {name: weight.to(stored) for name, weight in self.skeleton.named_parameters()}
+        with self._loading():
+            headers = [load_state_dict(file, "meta", weights_only=True) for file in files]
+        return {
+            name: item for each in headers for name, item in each.items() if isinstance(item, torch.Tensor)
+        }
 
     @contextmanager
     def _loading(self) -> Iterator[None]:
@@ -310,11 +385,23 @@ class Pretrained:
         logging.disable_progress_bar()
         try:
             yield
+        except UsageError:
+            raise
         except Exception as error:  # Damaged files raise all sorts, and tokenizers a bare `Exception`.
             if "trust_remote_code" in str(error):
                 raise UsageError(
                     "remote_code", f"{self.id} brings code of its own. Pass --trust-remote-code to run it."
                 ) from None
+            if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
+                raise UsageError(
+                    "no_safe_weights",
+                    f"The weights of {self.id} are in a pickle that holds more than tensors, and could run "
+                    "code as it loads. If you trust it, load it yourself and save it with save_pretrained.",
+                ) from None
+            if isinstance(error, pickle.UnpicklingError):  # torch's message advises an unsafe load.
+                raise UsageError(
+                    "bad_model", f"{self.id} cannot be loaded: its weights are damaged."
+                ) from error
             reason = " ".join(str(error).split())[:_MAX_REASON_LENGTH] or type(error).__name__
             raise UsageError("bad_model", f"{self.id} cannot be loaded: {reason}") from error
         finally:

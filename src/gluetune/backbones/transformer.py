@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from gluetune.backbones.compact import is_quantized, widen
 from gluetune.backbones.discovery import find_family
 from gluetune.backbones.dropout import use_cheap_dropout
 from gluetune.backbones.hooks import Editor, ModelCall
@@ -188,7 +189,8 @@ class Transformer(Backbone):
         unsaved = {id(weight) for name, weight in self.weights().items() if name not in self.altered}
         for projection in (layer for site, layer in self._sites.items() if site.kind != "scores"):
             for parameter in projection.module.parameters():
-                if id(parameter) in unsaved and not parameter.requires_grad:
+                if id(parameter) in unsaved and not parameter.requires_grad and not is_quantized(parameter):
+                    widen(parameter, torch.bfloat16)
                     parameter.data = parameter.data.bfloat16()
 
     def _call(self, call: ModelCall, reduce: Reduce | None, **inputs: Any) -> Tensor:

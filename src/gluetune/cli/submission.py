@@ -18,9 +18,11 @@ _FLAGS = {
     "split": Flag(str, "test|validation", "By default, test. `score` can judge an archive of validation."),
     "data_dir": flags.DATA["data_dir"],
 }
+# A run finds its own revision of its base model.
+_RUNTIME = {name: flag for name, flag in flags.RUNTIME.items() if name != "revision"}
 
 
-@command(_FLAGS | flags.OVERWRITE_FILE | flags.RUNTIME | flags.API)
+@command(_FLAGS | flags.OVERWRITE_FILE | _RUNTIME | flags.API)
 def submission(
     suite: Annotated[str, typer.Argument(metavar="SUITE", help="glue or superglue.")],
     runs: Annotated[

@@ -104,7 +104,11 @@ class Projection:
 
         It is a view, unless there are several `groups`. `assign` changes the weight in either case.
         """
-        return self.split(self._fused_weight, 0)[self.chunk]
+        return self.select(self.module.weight)
+
+    def select(self, stored: Tensor) -> Tensor:
+        """Return this layer's `[outputs, inputs]` of a tensor that is laid out as the module's weight."""
+        return self.split(self._by_output(stored), 0)[self.chunk]
 
     @property
     def bias(self) -> Tensor | None:
@@ -113,7 +117,7 @@ class Projection:
 
     def assign(self, weight: Tensor, bias: Tensor | None = None) -> None:
         """Overwrite the layer's weight, `[outputs, inputs]`, and its bias if it has one and one is given."""
-        for fused, values in ((self._fused_weight, weight), (self.module.bias, bias)):
+        for fused, values in ((self._by_output(self.module.weight), weight), (self.module.bias, bias)):
             if fused is not None and values is not None:
                 chunks = self.split(fused.detach(), 0)
                 chunks[self.chunk] = values.detach()
@@ -136,9 +140,8 @@ class Projection:
         grouped = [chunk.unflatten(dim, (self.groups, -1)) for chunk in chunks]
         return torch.cat(grouped, dim + 1).flatten(dim, dim + 1)
 
-    @property
-    def _fused_weight(self) -> Tensor:
-        return self.module.weight if isinstance(self.module, nn.Linear) else self.module.weight.T
+    def _by_output(self, stored: Tensor) -> Tensor:
+        return stored if isinstance(self.module, nn.Linear) else stored.T
 
     def _sizes(self, outputs: int) -> list[int]:
         shares = self.shares or (1,) * self.num_chunks

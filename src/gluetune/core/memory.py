@@ -5,6 +5,7 @@ glibc normally returns freed tensors to the kernel, and then pays a page fault f
 
 import ctypes
 import gc
+import mmap
 import platform
 import re
 import sys
@@ -26,6 +27,7 @@ Device: TypeAlias = "torch.device | None"
 
 # These are the parameter numbers of `mallopt`, from glibc's malloc.h.
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
+_MADV_PAGEOUT = 21
 _MB = 2**20
 _DEFAULT_MMAP_MAX = 65536
 _KEPT_ACTIVATIONS = 256 * _MB
@@ -201,6 +203,14 @@ def release_freed_memory() -> None:
         keep_freed_gradients.cache_clear()
     if glibc := _glibc():
         glibc.malloc_trim(0)
+
+
+def release_mapped_pages(tensor: "torch.Tensor") -> None:
+    """Let Linux drop the pages of a tensor that is mapped from a file. Its values remain valid."""
+    if glibc := _glibc():
+        start = tensor.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
+        length = tensor.data_ptr() + tensor.nbytes - start
+        glibc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), _MADV_PAGEOUT)
 
 
 def _mallopt(options: dict[int, int]) -> None:

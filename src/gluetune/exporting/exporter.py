@@ -11,6 +11,7 @@ import torch.onnx  # noqa: F401  It sets its logger's level when first imported.
 import transformers
 from transformers import PreTrainedTokenizerBase
 
+from gluetune.backbones.compact import widen_all
 from gluetune.core.estimator import Standalone
 from gluetune.core.model import Model
 from gluetune.core.network import Network
@@ -120,6 +121,7 @@ class Exporter:
 
     def _write(self, model: Model, folder: Path) -> None:
         """Write the model in the chosen format. Optional libraries are imported only when they are needed."""
+        widen_all(model)
         merge_parts(model, keep_lora=self.format == "peft")
         if self.format == "transformers":
             write_classifier(model, self._tokenizer(), folder)

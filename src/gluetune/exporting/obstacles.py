@@ -39,6 +39,8 @@ def recipe_obstacles(recipe: Recipe, task: Task, *, encoder_decoder: bool) -> Ob
         obstacles |= dict.fromkeys(_TORCH_FORMATS, "a standard model does not round its activations")
     if "lora_updates" not in has:
         obstacles["peft"] = "that format is for runs of --method lora"
+    elif recipe.quantize:
+        obstacles["peft"] = f"its adapter fits the base model only as {recipe.quantize} rounds it"
     elif "cut" in has:
         obstacles["peft"] = "an adapter would be loaded onto the base model with all its blocks"
     if encoder_decoder:

@@ -117,14 +117,21 @@ def open_model(
         table: The options for reading rows. `classes` is removed from it if it names a checkpoint's outputs.
         rows: The task to be predicted, which picks the head of a multi-task run.
         as_task: Picks that head by name instead.
-        among_others: The command loads other models too, so `--base-model` may be meant for one of those.
+        among_others: The command loads other models too, so `--base-model` may be meant for one of those,
+            and `--revision` and `--quantize` are.
         teaches: The task of which it is the teacher. An inference model then judges that task's class names.
     """
     registry.load_plugins(runtime.plugin)
+    if among_others:
+        runtime = runtime.model_copy(update={"revision": None, "quantize": None})
     folder = RunFolder(Path(model))
     asking = runtime if isinstance(runtime, PromptArguments) else PromptArguments(**_runtime_options(runtime))
     if not is_api_model(model) and folder.is_run():
         _refuse_prompt_options(asking, f"{folder.path} is a run, which keeps its own way of asking")
+        if runtime.revision:
+            raise UsageError(
+                "bad_option", f"{folder.path} is a run, which finds its own base model. Drop --revision."
+            )
         folder = folder.for_task(as_task) if as_task else _facing_rows(folder, rows)
         return open_run(folder, folder.read_predictor(), runtime, among_others=among_others)
     if runtime.base_model and not among_others:
@@ -137,11 +144,13 @@ def open_model(
             "bad_option", f"--as-task picks one of a run's tasks, and {os.fspath(model)} is no run. Drop it."
         )
     if is_api_model(model):
+        if runtime.revision or runtime.quantize:
+            raise UsageError("unused_option", "An API model takes no --revision or --quantize. Drop them.")
         base_url(runtime)
         return _open_language_model(os.fspath(model), None, asking)
     from gluetune.backbones.pretrained import Pretrained
 
-    pretrained = Pretrained.find(os.fspath(model), **runtime.permissions)
+    pretrained = Pretrained.named(os.fspath(model), runtime)
     if runtime.base_url and not among_others:
         raise UsageError("unused_option", f"--base-url is for an API model. Write openai:{os.fspath(model)}.")
     is_judge = "entailment" in map(str.casefold, pretrained.labels)
@@ -222,7 +231,9 @@ def _open_evaluation(folder: RunFolder, record: Record, runtime: Runtime, among_
     kept, prompting = record.language_model, record.protocol.prompting
     assert kept and prompting
     longest = runtime.max_length or record.recipe.get("max_length")
-    runtime = runtime.model_copy(update={"max_length": longest})
+    runtime = runtime.model_copy(
+        update={"max_length": longest, "quantize": runtime.quantize or record.recipe.get("quantize")}
+    )
 
     @cache
     def opened() -> OpenModel:
@@ -312,7 +323,9 @@ def _load_estimator(
     from gluetune.core.network import Network
     from gluetune.training.saved import among_several, load_run
 
-    model, recipe = load_run(folder, record, among_several(record, runtime) if among_others else runtime)
+    model, recipe = load_run(
+        folder, record, among_several(record, runtime) if among_others else runtime, runtime.quantize
+    )
     return Network(model), recipe
 
 

@@ -187,6 +187,7 @@ def _inherit(
         options={name: values for name, values in options.items() if values},
         max_length=args.max_length or recipe.max_length,
         model=recipe.model,
+        quantize=args.quantize or (None if args.method else recipe.quantize),
     )
 
 

@@ -18,6 +18,7 @@ from annotated_types import Ge, Gt, Lt
 Count = Annotated[int, Gt(0)]
 Seed = Annotated[int, Ge(0)]
 Positive = Annotated[float, Gt(0)]
+Quantize = Literal["int8", "nf4"]
 SelectOn = Literal["none", "holdout", "half", "validation"]
 
 
@@ -45,8 +46,15 @@ class RuntimeOptions:
         Literal["auto", "fp32", "bf16", "int8"],
         Help("auto|fp32|bf16|int8", "By default, the faster of fp32 and bf16, or int8 for probe and quick."),
     ] = "auto"
+    quantize: Annotated[
+        Quantize | None,
+        Help("int8|nf4", "Keep the frozen layers in 8 or 4 bits, to save memory (QLoRA)."),
+    ] = None
+    revision: Annotated[
+        str | None, Help("REV", "The branch, tag or commit of a hub model. By default, its main branch.")
+    ] = None
     trust_remote_code: Annotated[bool, Help(None, "Let the model run code from its repository.")] = False
-    allow_pickle: Annotated[bool, Help(None, "Load weights that come only as a pickle.")] = False
+    allow_pickle: Annotated[bool, Help(None, "Load pickled weights with an unusual name.")] = False
     plugin: Annotated[list[str], Help("FILE.py", "Run a file that adds methods. Repeatable.")] = []
     base_model: Annotated[
         list[str], Help("FOLDER", "Where the model that a run was trained from is now. Repeatable.")

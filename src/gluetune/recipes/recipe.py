@@ -4,7 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict
 
-from gluetune.recipes.options import SelectOn
+from gluetune.recipes.options import Quantize, SelectOn
 from gluetune.recipes.spec import Slot
 
 
@@ -39,6 +39,8 @@ class Recipe(BaseModel):
     micro_batch_size: int | None = None
     max_length: int | None
     precision: Literal["fp32", "bf16", "int8"]
+    #: The format of the frozen linear layers, or None if they are as the checkpoint stores them.
+    quantize: Quantize | None = None
     recompute: bool = False
     select_on: SelectOn = "none"
     privacy: Budget | None = None

@@ -38,6 +38,7 @@ TRAITS = {
     "measured_rate": "a step that measures its default learning rate",
     "trains": "weights to train",
     "frozen_backbone": "a frozen backbone",
+    "trains_backbone": "a backbone whose every weight trains",
     "layers": "a model whose linear layers gluetune can find",
     "transformer": "a pretrained transformer",
     "attention_scores": "a model whose attention scores gluetune can reach, such as BERT or Llama",

@@ -1,7 +1,7 @@
 """Present real sites to FedAvg as its clients, so that they go through the same rounds as a simulation."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from gluetune.backbones.pretrained import Pretrained
@@ -65,6 +65,7 @@ class RemoteClients(Clients):
         """Return the sites' plan, without this machine's paths, or raise if sites would refuse the recipe."""
         if pretrained is None:
             raise UsageError("bad_combination", f"{recipe.method} has no pretrained model to send to sites.")
+        replace(pretrained, only_safetensors=True).weight_files()
         try:
             check_limits(recipe)
         except Refusal as refusal:

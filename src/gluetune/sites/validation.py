@@ -102,7 +102,7 @@ def rebuild_recipe(
     Any noise multiplier in `sent` is dropped, and a private batch is no larger than the site's `num_rows`.
     """
     copied = {"method", "seed", "steps", "local_steps", "lr", "batch_size", "micro_batch_size", "max_length"}
-    given = sent.model_dump(include=copied | {"precision", "recompute"}) | _budget_of(sent)
+    given = sent.model_dump(include=copied | {"precision", "quantize", "recompute"}) | _budget_of(sent)
     options = {name: values for slot in sent.pieces.values() for name, values in slot.items() if values}
     try:
         args = validated(TrainArguments, given | {"options": options})
@@ -124,7 +124,7 @@ class AllowedModels:
     """The models that a site will load: those in `names` or, if it is empty, any on the hub."""
 
     def __init__(self, names: Sequence[str]) -> None:
-        models = [Pretrained.find(name) for name in names]
+        models = [Pretrained.find(name, only_safetensors=True) for name in names]
         # A folder is matched by the hash of its weights, since the coordinator's path means nothing here.
         self._folders = {model.revision: model for model in models if Path(model.id).is_absolute()}
         self._hub_ids = {model.id for model in models if not Path(model.id).is_absolute()}
@@ -141,6 +141,6 @@ class AllowedModels:
         if not (allowed and on_hub) or Path(wanted.id).exists():
             raise Refusal("model", f"To allow {wanted.id}, join with --model and its hub id or local folder.")
         try:
-            return Pretrained.find(wanted.id, wanted.revision)
+            return Pretrained.find(wanted.id, wanted.revision, only_safetensors=True)
         except UsageError as error:
             raise Refusal("model", error) from error

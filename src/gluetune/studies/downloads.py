@@ -49,7 +49,8 @@ def _models_of(cell: Cell, settings: Settings) -> list[Pretrained | None]:
         if (run := RunFolder(Path(name))).exists():
             models += [saved.pretrained_of(member.read(), args) for member in run.members() or [run]]
         elif not registry.small_model(name):
-            models.append(Pretrained.find(name, **args.permissions))
+            revision = args.revision if name == args.model else None
+            models.append(Pretrained.find(name, revision, **args.permissions))
     if registry.find("lm-cppf") in compose.requested(args):
         cppf = LmCppfOptions(**args.options.get("lm-cppf", {}))
         models.append(None if cppf.column else Pretrained.find(cppf.paraphraser))

@@ -14,13 +14,15 @@ from gluetune.core.interfaces import Backbone, BatchSampler, Lesson, Step
 from gluetune.core.model import Model
 from gluetune.core.seeds import derive, seeded
 from gluetune.errors import UsageError
-from gluetune.methods.basic import LAST_BLOCK
+from gluetune.methods.basic import INT8, LAST_BLOCK, QUANTIZED
 from gluetune.methods.peft.site_names import LinearSite
 from gluetune.recipes.recipe import Recipe
+from gluetune.recipes.resolve import refuse_clashes
 from gluetune.recipes.spec import TRAINING_ONLY, Slot
 from gluetune.runs.folder import RunFolder, damaged
 from gluetune.runs.weights import reading_weights
 from gluetune.tasks.task import Example, Task
+from gluetune.training.memory import check_loads
 from gluetune.training.pieces import pieces
 from gluetune.training.precision import set_up_int8
 
@@ -47,6 +49,11 @@ def build_model(
         initialize: Is called before the model moves, to load or derive its starting weights.
         run: The run that is being resumed or loaded, whose int8 calibration is then used again.
     """
+    if pretrained:
+        if recipe.quantize and recipe.precision == "int8":
+            refuse_clashes([QUANTIZED, INT8])
+        pretrained = pretrained.quantized(recipe.quantize)
+        check_loads(pretrained, recipe, device or torch.device("cpu"))
     ((spec, options),) = pieces(recipe, "readout")
     readouts = [spec.make(options, task, pretrained, recipe.max_length) for task in tasks]
     with seeded(derive(recipe.seed, "backbone")):

@@ -54,7 +54,7 @@ def find_pretrained(args: TrainArguments, task: Task, examples: Sequence[Example
         model = _INFERENCE_MODEL  # A table's class names are rarely the single words that a cloze needs.
     else:
         model = _LANGUAGE_MODEL if _suits_english(task, examples) else _MULTILINGUAL_LANGUAGE_MODEL
-    return Pretrained.find(model, **args.permissions)
+    return Pretrained.named(model, args)
 
 
 def _suits_english(task: Task, examples: Sequence[Example]) -> bool:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from gluetune.errors import UsageError
 from gluetune.methods import compose, registry
-from gluetune.methods.basic import LAST_BLOCK, REDUCED
+from gluetune.methods.basic import LAST_BLOCK, QUANTIZED, REDUCED
 from gluetune.privacy.accounts import choose_delta
 from gluetune.recipes.arguments import TrainArguments
 from gluetune.recipes.recipe import Budget, Recipe
@@ -66,6 +66,7 @@ def make_recipe(
         task_spec(tasks),
         *_option_specs(args, clients),
         *([_backbone_spec(pretrained)] if pretrained else []),
+        *([QUANTIZED] if args.quantize else []),
     ]
     answers_in_text = (
         text_to_text
@@ -124,7 +125,8 @@ def make_recipe(
         micro_batch_size=args.micro_batch_size,
         max_length=max_length(longest, pretrained),
         precision=next((name for name, spec in REDUCED.items() if spec in specs), "fp32"),
-        recompute=args.recompute,
+        quantize=args.quantize,
+        recompute=args.recompute or _needs_checkpointing(args, specs, pretrained, device),
         select_on=args.select_on,
         privacy=Budget(epsilon=args.epsilon, delta=choose_delta(args.delta, rows)) if args.epsilon else None,
         metric=args.metric,
@@ -140,7 +142,7 @@ def _default_part(
         return "full"
     # A zeroth-order method keeps no gradients, and its name alone means that it trains every weight.
     forward_only = any(spec.slot == "step" and "gradients" not in spec.has for spec in named)
-    if pretrained.is_large and not forward_only:
+    if args.quantize or (pretrained.is_large and not forward_only):
         return "lora"
     wide = pretrained.width > _WIDEST_TRAINED_FULLY and not named
     train_little = wide or args.epsilon or clients  # Noise and uploads both grow with the trained values.
@@ -157,6 +159,20 @@ def _precisions(
     from gluetune.training import precision
 
     return precision.demanded(asked, device), precision.offered(asked, named, pretrained, device)
+
+
+def _needs_checkpointing(
+    args: TrainArguments, specs: Sequence[Spec], pretrained: Pretrained | None, device: torch.device | None
+) -> bool:
+    """Return whether to use gradient checkpointing unasked.
+
+    A large model's activations would outweigh its weights, in a memory that other programs share.
+    """
+    if "recompute" in args.model_fields_set or "gradients" not in traits(specs):
+        return False
+    return bool(
+        pretrained and device and device.type == "cpu" and pretrained.is_large and pretrained.has_blocks
+    )
 
 
 def max_length(asked: int | None, pretrained: Pretrained | None) -> int | None:

@@ -11,6 +11,10 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from gluetune.backbones.compact import CompactWeight, bytes_of
+from gluetune.backbones.compacting import bytes_when_loaded, quantizable
+from gluetune.backbones.pretrained import Pretrained
+from gluetune.backbones.storage import BYTES_PER_VALUE
 from gluetune.backbones.transformer import Transformer
 from gluetune.core.devices import tokens_per_pass
 from gluetune.core.model import Model
@@ -18,6 +22,7 @@ from gluetune.errors import UsageError
 from gluetune.messages import log
 from gluetune.methods import registry
 from gluetune.recipes.recipe import Recipe
+from gluetune.recipes.resolve import traits
 from gluetune.tasks.task import Example
 from gluetune.training.loop import encoded
 
@@ -68,12 +73,15 @@ class MemoryEstimate(NamedTuple):
 class Sizes(NamedTuple):
     """The sizes, in bytes, of a model's weights and of the activations of its largest forward pass."""
 
-    #: All weights and the trainable ones, in fp32.
+    #: All weights as they are kept, the trainable ones, and all weights if they were trainable.
     weights: int
     trained: int
+    in_fp32: int
     #: What bf16 would save of the weights if all of them were frozen, and what it saves in this run.
     narrowable: int
     narrowed: int
+    #: What `--quantize nf4` would save of the weights as they are kept.
+    quantizable: int
     #: The activations of one block, and the hidden states that pass between two blocks.
     block: int
     between: int
@@ -87,6 +95,33 @@ class Sizes(NamedTuple):
     def forward(self, copies: int = 0) -> MemoryEstimate:
         """Estimate a zeroth-order step that keeps `copies` of the trainable weights."""
         return MemoryEstimate(self.weights + copies * self.trained, self.block // 2)
+
+
+def check_loads(pretrained: Pretrained, recipe: Recipe, device: torch.device) -> None:
+    """Refuse a checkpoint whose weights could never fit, from its header and before any of them is read."""
+    header, available = pretrained.header(), DeviceMemory.on(device)
+    values = sum(tensor.numel() for tensor in header.values())
+    specs = registry.every_spec()
+    has = traits(specs[name] for name in recipe.names("part") if name in specs)
+    if "trains_backbone" in has or recipe.precision == "int8":
+        need = 4 * values
+    else:
+        need = bytes_when_loaded(header, recipe.quantize)
+        if recipe.precision == "bf16" and device.type != "cpu":  # Frozen layers are narrowed on the host.
+            need = min(need, 2 * values)
+    if need <= available.most:
+        return
+    frozen = "--method lora " if "trains_backbone" in has else ""
+    sizes = {f"{frozen}--quantize {name}": bytes_when_loaded(header, name) for name in BYTES_PER_VALUE}
+    if frozen:
+        sizes = {frozen.strip(): bytes_when_loaded(header, None)} | sizes
+    fitting = [f"{flags} ({_in_gb(size)})" for flags, size in sizes.items() if size <= available.free]
+    remedy = f"These would fit: {'; '.join(fitting)}." if fitting else "Choose a smaller model."
+    raise UsageError(
+        "too_large",
+        f"The weights of {recipe.model} alone need about {_in_gb(need)} of memory, and "
+        f"{_in_gb(available.free)} is free on {device}. {remedy}",
+    )
 
 
 def check_fits(model: Model, recipe: Recipe, examples: Sequence[Example], available: DeviceMemory) -> None:
@@ -144,12 +179,18 @@ def measure(
     per_token += _ATTENTION_VALUES * getattr(config, "num_attention_heads", 1) * lengths[0]
     value = 3 if model.bf16 else 4  # Norms and residuals stay in fp32.
     # Layers are narrowed on the host, which has by then held them in fp32.
-    narrowable = [layer.weight for layer in layers] if model.bf16 and device.type != "cpu" else []
+    wide = [layer.weight for layer in layers if not isinstance(layer.weight, CompactWeight)]
+    narrowable = wide if model.bf16 and device.type != "cpu" else []
     return Sizes(
-        weights=sum(tensor.nbytes for tensor in model.tensors().values()),
+        weights=sum(map(bytes_of, model.tensors().values())),
         trained=sum(tensor.nbytes for tensor in model.trained().values()),
+        in_fp32=sum(4 * tensor.numel() for tensor in model.tensors().values()),
         narrowable=sum(tensor.nbytes for tensor in narrowable) // 2,
         narrowed=sum(tensor.nbytes for tensor in narrowable if not tensor.requires_grad) // 2,
+        quantizable=sum(
+            max(0, bytes_of(weight) - int(weight.numel() * BYTES_PER_VALUE["nf4"]))
+            for weight in {layer.get_parameter("weight") for layer in quantizable(backbone.hf_model)}
+        ),
         block=tokens * per_token * value,
         between=tokens * config.hidden_size * 4,
         blocks=blocks,
@@ -158,13 +199,15 @@ def measure(
 
 def _remedies(sizes: Sizes, recipe: Recipe, need: MemoryEstimate, free: int) -> str:
     lora = sizes._replace(trained=0, narrowed=sizes.narrowable)  # Its own values are too few to count.
+    qlora = lora._replace(narrowed=sizes.quantizable)
     choices = {
         "--recompute": sizes.backward(recompute=True),
         "--method lora": lora.backward(recompute=False),
         "--method lora --recompute": lora.backward(recompute=True),
+        "--method lora --recompute --quantize nf4": qlora.backward(recompute=True),
     }
     if not recipe.privacy:  # No zeroth-order step is private.
-        full = sizes._replace(trained=sizes.weights)
+        full = sizes._replace(weights=sizes.in_fp32, trained=sizes.in_fp32)
         choices["--method hizoo or conmezo"] = full.forward(copies=1)
         choices["--method mezo, lozo, lozo-m, agzo or fzoo"] = full.forward()
     fitting = [f"{flags} ({_in_gb(size.total)})" for flags, size in choices.items() if size.total <= free]

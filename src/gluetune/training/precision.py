@@ -44,7 +44,8 @@ def offered(
     if bf16_is_fast(device):
         return [BF16]
     suits_int8 = "favours_speed" in traits(named) and pretrained.width >= _NARROWEST_FOR_INT8
-    return [INT8] if suits_int8 and product.is_fast(device) else []
+    # It keeps integers beside the fp32 weights, for which a large model has no room.
+    return [INT8] if suits_int8 and not pretrained.is_large and product.is_fast(device) else []
 
 
 def for_prediction(

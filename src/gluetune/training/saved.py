@@ -9,10 +9,12 @@ from gluetune.core.devices import find_device
 from gluetune.core.model import Model
 from gluetune.errors import UsageError
 from gluetune.methods import compose, plugins, registry
-from gluetune.methods.basic import LAST_BLOCK
+from gluetune.methods.basic import LAST_BLOCK, QUANTIZED
 from gluetune.readouts.head import Head
 from gluetune.recipes.arguments import Runtime
+from gluetune.recipes.options import Quantize
 from gluetune.recipes.recipe import Recipe
+from gluetune.recipes.resolve import refuse_clashes
 from gluetune.runs.folder import RunFolder
 from gluetune.runs.record import Record
 from gluetune.tasks.task import Task
@@ -38,8 +40,13 @@ def among_several(record: Record, runtime: Runtime) -> Runtime:
     return runtime
 
 
-def load_run(folder: RunFolder, record: Record, runtime: Runtime) -> tuple[Model, Recipe]:
-    """Load a finished run for prediction. Refuse it if a plug-in that it needs is missing or has changed."""
+def load_run(
+    folder: RunFolder, record: Record, runtime: Runtime, quantize: Quantize | None = None
+) -> tuple[Model, Recipe]:
+    """Load a finished run for prediction. Refuse it if a plug-in that it needs is missing or has changed.
+
+    Its base model is quantised as it was in training, unless `quantize` names another format.
+    """
     recipe = recipe_of(folder, record)
     parts = set(recipe.names("part"))
     for name in parts - registry.every_spec().keys():
@@ -60,8 +67,11 @@ def load_run(folder: RunFolder, record: Record, runtime: Runtime) -> tuple[Model
     recipe = recipe.replace(
         max_length=defaults.max_length(runtime.max_length or recipe.max_length, pretrained),
         precision=precision.for_prediction(runtime.precision, recipe, pretrained, device),
+        quantize=quantize or recipe.quantize,
         recompute=False,
     )
+    if recipe.quantize:
+        refuse_clashes([QUANTIZED, *map(registry.find, parts)])
     whole_run = RunFolder(folder.path).read() if folder.task else record
     tasks = [learned.task for learned in whole_run.learned]
     model = build_model(
@@ -108,6 +118,7 @@ def _published_recipe(
         pieces=compose.configured([registry.find(readout), LAST_BLOCK], options),
         max_length=defaults.max_length(runtime.max_length, pretrained),
         precision=precision.for_prediction(runtime.precision, None, pretrained, device),
+        quantize=runtime.quantize,
     )
 
 

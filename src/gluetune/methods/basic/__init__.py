@@ -84,7 +84,7 @@ SPECS = (
         slot="part",
         summary="Train every weight.",
         build="gluetune.methods.basic.full:Full",
-        has={"trains"},
+        has={"trains", "trains_backbone"},
         needs={"updates"},
         bars={
             "frozen_backbone": "one trains the backbone and the other freezes it",
@@ -134,3 +134,13 @@ INT8 = Spec(
 LAST_BLOCK = Spec(name="last-block", slot="shortcut", has={"skips_tokens"})
 #: The components that stand for the formats other than fp32.
 REDUCED = {"bf16": BF16, "int8": INT8}
+QUANTIZED = Spec(
+    name="--quantize",
+    slot="shortcut",
+    needs={"transformer"},
+    bars={
+        "trains_backbone": "quantised weights are frozen, so train something beside them, such as lora",
+        "quantised": "a layer is quantised once",
+        "integer_products": "one saves memory and the other time, by keeping a second copy of the weights",
+    },
+)

@@ -16,6 +16,7 @@ import torch
 from pydantic import Field, TypeAdapter, ValidationError
 from torch import Tensor, nn
 
+from gluetune.backbones.compact import values_of
 from gluetune.core.forward import Layer, Site, Where
 from gluetune.core.interfaces import Part, Projection
 from gluetune.core.model import Model
@@ -94,7 +95,7 @@ class Bridge(Part):
         """Run peft's adapter at `site`, with its proxy standing for the real layer `inner`."""
         layer = self.tuner.model[site_name(site)]
         projection, proxy = self._sites[site], layer.get_base_layer()
-        proxy.weight, proxy.bias, proxy.forward = projection.weight, projection.bias, inner
+        proxy.weight, proxy.bias, proxy.forward = _readable(projection), projection.bias, inner
         try:
             return layer(x)
         finally:
@@ -130,9 +131,14 @@ class Bridge(Part):
         return (matrix, bias) if torch.allclose(adapted(probe), stored, rtol=1e-3, atol=1e-3) else None
 
 
+def _readable(projection: Projection) -> Tensor:
+    """Return a layer's weight, `[outputs, inputs]`, without making a compact one stay in fp32."""
+    return projection.select(values_of(projection.module.weight))
+
+
 def _proxy(projection: Projection) -> nn.Linear:
     """Return a linear layer with copies of a layer's weights, from which some types take starting values."""
-    weight, bias = projection.weight, projection.bias
+    weight, bias = _readable(projection), projection.bias
     layer = nn.Linear(weight.shape[1], len(weight), bias=bias is not None, device="meta")
     layer.weight = nn.Parameter(weight.detach().clone(memory_format=torch.contiguous_format), False)
     if bias is not None:

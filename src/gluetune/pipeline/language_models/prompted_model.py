@@ -172,9 +172,18 @@ class PromptedModel:
     def _hf_model(self) -> Any:
         import torch
 
-        assert self.pretrained
-        hf_model: Any = self.pretrained.load_hf_model(self._generation.top)[0]
-        return hf_model.to(self.device, torch.bfloat16 if self.recipe.precision == "bf16" else torch.float32)
+        from gluetune.backbones.compact import widen_all
+        from gluetune.training.memory import check_loads
+
+        assert self.pretrained and self.device
+        pretrained = self.pretrained.quantized(self.recipe.quantize)
+        check_loads(pretrained, self.recipe, self.device)
+        hf_model: Any = pretrained.load_hf_model(self._generation.top)[0]
+        if not (pretrained.is_large or pretrained.quantize):
+            widen_all(hf_model)  # Widening the weights again for each token would cost as much as using them.
+        # A cast would widen quantised weights.
+        in_bf16 = self.recipe.precision == "bf16" and not self.recipe.quantize
+        return hf_model.to(self.device, torch.bfloat16 if in_bf16 else torch.float32)
 
     @cached_property
     def _endpoint(self) -> Endpoint:

@@ -41,7 +41,7 @@ from gluetune.training.saved import among_several, load_run
 
 #: Goes up when a stage with the same recipe and rows would no longer learn the same thing.
 _FORMAT = 1
-_PASSED_ON = {*MACHINE_OPTIONS, "precision", "max_length"}
+_PASSED_ON = {*MACHINE_OPTIONS, "precision", "quantize", "max_length"}
 # Choosing a checkpoint should cost a small share of what training does.
 _TRAINED_PER_SELECTING_ROW, _FEWEST_SELECTING, _MOST_SELECTING = 12, 32, 1000
 
@@ -215,6 +215,8 @@ class CachingStageRunner:
             settings |= {"steps": budget.source_steps, "epochs": budget.source_epochs}
             settings["select_on"] = "validation" if selects else "none"
         passed_on = self._args.model_dump(include=_PASSED_ON) | {"model": self._pretrained.id}
+        if self._args.revision:
+            passed_on["revision"] = self._pretrained.revision
         settings |= {"method": method, "options": options, "source": [str(run.path) for run in after]}
         return TrainArguments.model_validate(passed_on | settings)
 
@@ -236,9 +238,10 @@ class CachingStageRunner:
         """
         plugged_in = set(recipe.names("part")) - registry.BUILT_IN.keys()
         plugins = args.plugin if plugged_in else []
+        left_out = {"precision", "micro_batch_size", "recompute", "plugins"}
         content = [
             _FORMAT,
-            recipe.model_dump(mode="json", exclude={"precision", "micro_batch_size", "recompute", "plugins"}),
+            recipe.model_dump(mode="json", exclude=left_out if recipe.quantize else {*left_out, "quantize"}),
             args.precision,
             *self._pretrained.cache_key,
             [
