@@ -215,6 +215,12 @@ class Pretrained:
         return self.width > _WIDEST_SMALL and self.skeleton.num_parameters() >= _FEWEST_LARGE
 
     @property
+    def has_classifier(self) -> bool:
+        """Whether transformers, or the model's own code, has a sequence classification class for it."""
+        known = type(self.config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+        return known or _CLASSES["classifier"] in getattr(self.config, "auto_map", {})
+
+    @property
     def has_blocks(self) -> bool:
         """Whether the model has blocks of the kind that gradient checkpointing works on."""
         return any(isinstance(module, GradientCheckpointingLayer) for module in self.skeleton.modules())

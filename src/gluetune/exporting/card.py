@@ -71,6 +71,7 @@ class Card:
             kind=self.record.task.kind,
             paired=len(self.record.task.inputs) > 1,
             term_options=None if recipe.model else readout,
+            prefix=getattr(readout, "prefix", None),
             invisible=ascii(terms.INVISIBLE),
             term_functions="\n\n".join(map(inspect.getsource, _TERM_FUNCTIONS)),
             most_characters=most_characters(recipe.max_length or 0) if reads_words else None,

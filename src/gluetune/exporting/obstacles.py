@@ -31,10 +31,13 @@ def recipe_obstacles(recipe: Recipe, task: Task, *, encoder_decoder: bool) -> Ob
         return dict.fromkeys(FORMATS, reason)
     if has & {"own_backbone", "words"}:
         return dict.fromkeys(_TORCH_FORMATS, "it has no transformer")
-    if "mean_pooling" in has or getattr(options, "pooling", None) == "mean":
-        reason = "its head reads the mean of the tokens, and a standard classifier's does not"
+    if (pooling := getattr(options, "pooling", "stock")) != "stock":
+        read = "the mean of the tokens" if pooling == "mean" else f"the {pooling} token's hidden state"
+        reason = f"its head reads {read}, and a standard classifier's does not"
         return dict.fromkeys(_TORCH_FORMATS, reason)
     obstacles: dict[Format, str] = {}
+    if getattr(options, "prefix", None):
+        obstacles |= dict.fromkeys(_TORCH_FORMATS, "a standard pipeline would not add its prefix to the text")
     if any(spec.to_integers for spec in parts):
         obstacles |= dict.fromkeys(_TORCH_FORMATS, "a standard model does not round its activations")
     if "lora_updates" not in has:

@@ -16,16 +16,17 @@ from gluetune.core.forward import Site
 from gluetune.core.model import Model
 from gluetune.errors import UsageError
 from gluetune.exporting.tracing import traced
+from gluetune.readouts.head import Head
 
 
 class _Features(nn.Module):
     """Maps padded token ids to what the run's last layer reads. A decoder's are padded on the right."""
 
-    def __init__(self, backbone: Transformer, tokenizer: PreTrainedTokenizerBase) -> None:
+    def __init__(self, backbone: Transformer, head: Head, tokenizer: PreTrainedTokenizerBase) -> None:
         super().__init__()
         self.hf_model = backbone.hf_model
         self.hf_model.set_attn_implementation("eager")
-        self.averages, self.reads_last = backbone.top == "mean", backbone.reads_last
+        self.pooling, self.dense = "last" if backbone.reads_last else head.options.pooling, head.dense
         #: The token that stands for an empty text, where the tokenizer makes nothing of one.
         self.filler = None if tokenizer("")["input_ids"] else tokenizer.eos_token_id or 0
 
@@ -37,15 +38,17 @@ class _Features(nn.Module):
         inputs = {"input_ids": input_ids, "attention_mask": attention_mask}
         if token_type_ids is not None:
             inputs["token_type_ids"] = token_type_ids
-        if not (self.averages or self.reads_last):
+        if self.pooling == "stock":
             return self.hf_model(**inputs).logits
         encoder_decoder = self.hf_model.config.is_encoder_decoder
         base = self.hf_model.get_encoder() if encoder_decoder else self.hf_model.base_model
         states = base(**inputs).last_hidden_state
         lengths = attention_mask.sum(1, keepdim=True)
-        if self.averages:
-            return (states * attention_mask[..., None]).sum(1) / lengths
-        return states.gather(1, (lengths - 1)[..., None].expand(-1, -1, states.shape[-1]))[:, 0]
+        if self.pooling == "mean":
+            return self.dense((states * attention_mask[..., None]).sum(1) / lengths)
+        if self.pooling == "last":
+            states = states.gather(1, (lengths - 1)[..., None].expand(-1, -1, states.shape[-1]))
+        return self.dense(states[:, 0])
 
 
 def _never_empty(ids: Tensor, mask: Tensor, filler: int) -> tuple[Tensor, Tensor]:
@@ -65,7 +68,7 @@ def transformer_graph(model: Model, tokenizer: PreTrainedTokenizerBase) -> Model
     sample = tokenizer(["a", "a b c d e"], padding=True, return_tensors="pt")
     inputs = {name: sample[name] for name in names}
     with _first_token_only(backbone):
-        return traced(_Features(backbone, tokenizer), inputs, config.model_type)
+        return traced(_Features(backbone, cast(Head, model.readout), tokenizer), inputs, config.model_type)
 
 
 @contextmanager

@@ -7,11 +7,23 @@ from pydantic import Field
 from gluetune.recipes.spec import Options, Several
 
 
-class HeadOptions(Options):
+class EmbeddingOptions(Options):
+    """The options that say how a text becomes one vector."""
+
+    pooling: Literal["own", "mean", "first", "last"] = "own"
+    """`own` follows a sentence encoder's files, and sets `dense`, `prefix` and the length from them too."""
+    dense: bool | None = None
+    """Apply the dense layers that a sentence encoder has after its pooling."""
+    prefix: str | None = None
+    """Goes in front of each row, such as E5's `query: `."""
+
+
+class HeadOptions(EmbeddingOptions):
     """The options that `--set head.KEY=VALUE` changes."""
 
-    pooling: Literal["stock", "mean"] = "stock"
-    """`stock` is the family's own classification head; `mean` a linear layer on the mean of the tokens."""
+    pooling: Literal["stock", "own", "mean", "first", "last"] = "stock"  # type: ignore[assignment]
+    """`stock` is the family's classification head. The others are a linear layer on pooled tokens, where
+    `own` follows a sentence encoder's files, and sets `dense`, `prefix` and the length from them too."""
     trains: Literal["all", "last", "none"] = "all"
     """Beside a frozen backbone: the whole head, its last layer, or nothing, as in some federated papers."""
     chunks: int = Field(1, ge=1)

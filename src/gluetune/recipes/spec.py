@@ -72,7 +72,6 @@ TRAITS = {
     "experts": "a mixture of experts",
     "edits_ffn": "an edit of the feed-forward layers",
     "lora_updates": "LoRA's low-rank updates",
-    "mean_pooling": "a head that reads the mean of the tokens",
     "dynamic_graph": "a network whose computation graph differs from text to text",
     "soft_prompt": "a soft prompt",
     "reduced_precision": "reduced precision",
@@ -162,6 +161,9 @@ class Spec:
     #: `settle(options)` returns option values that it reads from a file, so that the run can outlive the
     #: file.
     settle: str | Callable[[Any], Mapping[str, Any]] | None = None
+    #: `adapt(options, pretrained)` returns option values that it reads from the model's files, and a default
+    #: for `--max-length` or None.
+    adapt: str | Callable[[Any, Any], tuple[Mapping[str, Any], int | None]] | None = None
     #: Default learning rates. A part lists them by the step's name, and a step by the part's.
     rates: Mapping[str, Rate] = field(default_factory=dict)
     #: Multiplies the default learning rate. On a step it scales AdamW's rate, where `rates` gives none.

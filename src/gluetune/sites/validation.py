@@ -35,7 +35,14 @@ _MAX_INTEGER, _MAX_ITEMS, _MAX_TEXT_LENGTH = 1024, 1024, 2000
 # These are far enough inside float32 that neither a clipping bound nor its noise rounds away or overflows.
 _MIN_FLOAT, _MAX_FLOAT = 1e-12, 1e6
 # These options hold a prompt's wording. Any other free text might name a file, a model or a class to import.
-_TEXT_OPTIONS = {"head.separator", "prompted.template", "prompted.words", "entailment.hypothesis"}
+_TEXT_OPTIONS = {
+    "head.prefix",
+    "head.separator",
+    "setfit.prefix",
+    "prompted.template",
+    "prompted.words",
+    "entailment.hypothesis",
+}
 _HUB_ID = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 

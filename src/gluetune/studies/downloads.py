@@ -4,6 +4,7 @@ from pathlib import Path
 
 from gluetune.analysis.language import is_english
 from gluetune.backbones.pretrained import Pretrained
+from gluetune.backbones.sentence_encoder import dense_layers, read_encoder
 from gluetune.messages import log
 from gluetune.methods import compose, registry
 from gluetune.methods.few_shot import LmCppfOptions
@@ -36,6 +37,8 @@ def download_models(design: Design) -> list[str]:
                         # Loading fetches just the files that training will ask for. It also caches which
                         # files do not exist, so that training need not ask the hub about them.
                         _ = model.tokenizer, model.load("mean")
+                        if read_encoder(model).dense:
+                            dense_layers(model)
                         loaded_models.add(model)
     errors.raise_any()
     return sorted({model.id for model in loaded_models})

@@ -83,13 +83,20 @@ def make_recipe(
     specs = resolve([*context, *chosen, *demanded], [LAST_BLOCK, *offered])
     not_stored = (*context, *REDUCED.values())
     pieces = compose.configured([spec for spec in specs if spec not in not_stored], args.options)
+    longest = args.max_length
     for spec in specs:
+        if spec.adapt and pretrained:
+            options = pieces[spec.slot][spec.name]
+            values, own_length = imported(spec.adapt)(spec.options(**options), pretrained)
+            options |= values
+            longest = longest or (
+                own_length and min(own_length, pretrained.max_positions or own_length, _MAX_LENGTH)
+            )
         if spec.check and pretrained:
             spec.check(spec.options(**pieces[spec.slot][spec.name]), pretrained.config)
         if spec.settle:
             options = pieces[spec.slot][spec.name]
             options |= imported(spec.settle)(spec.options(**options))
-    longest = args.max_length
     if small:
         model_limit = pieces["backbone"][small.name].get("length", longest or _MAX_LENGTH)
         longest = min(longest or model_limit, model_limit)

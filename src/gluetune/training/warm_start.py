@@ -34,9 +34,7 @@ def warm_start(model: Model, recipe: Recipe, folder: RunFolder, record: Record, 
     except ValueError as error:
         raise _misfit(folder, str(error)) from None
 
-    same_pooling = (
-        len({each.options_of(each.only("readout")).get("pooling") for each in (recipe, source)}) == 1
-    )
+    same_pooling = _embedding(recipe) == _embedding(source)
     same_readout = recipe.pieces["readout"] == source.pieces["readout"]
     learned = {task_folder.read().task.name: task_folder for task_folder in folder.by_task()}
     for name, readout in model.readouts.items():
@@ -47,6 +45,12 @@ def warm_start(model: Model, recipe: Recipe, folder: RunFolder, record: Record, 
         elif name in learned and same_readout and readout.task == earlier_task:
             live_at = readout_prefix(None if name == next(iter(model.readouts)) else name)
             model.restore({live_at + key: tensors[saved_at + key] for key, _ in readout.named_parameters()})
+
+
+def _embedding(recipe: Recipe) -> tuple[str | None, bool]:
+    """Return the options that decide what a head's last layer reads."""
+    options = recipe.options_of(recipe.only("readout"))
+    return options.get("pooling"), bool(options.get("dense"))
 
 
 def _merged_backbone(folder: RunFolder, record: Record, runtime: Runtime) -> dict[str, Tensor]:

@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
+from gluetune.readouts.options import EmbeddingOptions
 from gluetune.recipes.spec import Options, Rate, Spec
 
 
@@ -76,14 +77,17 @@ SPECS = (
         needs={"linear_head", "shared_answers"},
         bars={"several_tasks": "it solves for one head"},
         prefers=("no-steps",),
-        settings={"head": {"pooling": "mean"}},
+        settings={"head": {"pooling": "own"}},
     ),
     Spec(
         name="setfit",
         slot="readout",
         summary="Draw texts of one class together and the others apart, then solve for a head.",
         build="gluetune.methods.baselines.setfit:PairHead",
-        has={"linear_head", "pairs", "mean_pooling"},
+        options=EmbeddingOptions,
+        stored_defaults={"pooling": "mean"},
+        adapt="gluetune.readouts.head:follow_model",
+        has={"linear_head", "pairs"},
         needs={"one_class", "updates"},
         includes=("pairs", "probe"),
         settings={"probe": {"when": "after"}},

@@ -18,7 +18,7 @@ from gluetune.core.interfaces import BatchSampler
 from gluetune.core.seeds import derive
 from gluetune.methods.basic.samplers import shuffled
 from gluetune.readouts.head import Head
-from gluetune.readouts.options import HeadOptions
+from gluetune.readouts.options import EmbeddingOptions, HeadOptions
 from gluetune.recipes.spec import Options
 from gluetune.tasks.task import Example, Task
 
@@ -55,10 +55,12 @@ def pairs(options: Options, examples: Sequence[Example], batch_size: int, seed: 
 
 
 class PairHead(Head):
-    """A mean-pooled head that scores a pair by its cosine, trained to 1 within a class and 0 across."""
+    """A head on pooled tokens that scores a pair by its cosine, trained to 1 within a class and 0 across."""
 
-    def __init__(self, _: Options, task: Task, pretrained: Pretrained, max_length: int) -> None:
-        super().__init__(HeadOptions(pooling="mean"), task, pretrained, max_length)
+    def __init__(
+        self, options: EmbeddingOptions, task: Task, pretrained: Pretrained, max_length: int
+    ) -> None:
+        super().__init__(HeadOptions(**options.model_dump()), task, pretrained, max_length)
 
     def encode(self, examples: Sequence[Example]) -> list[Encoded]:
         rows = super().encode(examples)
@@ -71,7 +73,8 @@ class PairHead(Head):
     def forward(self, outputs: Tensor, batch: Batch) -> Tensor:
         if not isinstance(batch.examples[0], Pair):
             return super().forward(outputs, batch)
-        return torch.cosine_similarity(outputs[::2], outputs[1::2])[:, None]
+        embeddings = self.dense(outputs)
+        return torch.cosine_similarity(embeddings[::2], embeddings[1::2])[:, None]
 
     def loss(self, run: Pass) -> Tensor:
         same_class = [

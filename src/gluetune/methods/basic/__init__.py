@@ -43,6 +43,7 @@ SPECS = (
         summary="A new classification head. The default, except on T5.",
         build="gluetune.readouts.head:Head",
         options=HeadOptions,
+        adapt="gluetune.readouts.head:follow_model",
         has={"linear_head", "head"},
     ),
     Spec(

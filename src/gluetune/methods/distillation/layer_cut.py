@@ -34,7 +34,8 @@ class LayerCut(Part):
         if not all(part.merge(teacher) for part in teacher.parts.values()):
             raise bad_teacher("layer-cut", "has parts that cannot be merged into its weights")
         ours, theirs = transformer_of(model), transformer_of(teacher)
-        if ours.top != theirs.top:
+        assert isinstance(model.readout, Head) and isinstance(teacher.readout, Head)
+        if len({(head.options.pooling, bool(head.dense)) for head in (model.readout, teacher.readout)}) > 1:
             raise bad_teacher("layer-cut", "has another head.pooling than the student")
         if "layer-cut" in teacher.parts:
             raise bad_teacher("layer-cut", "was itself cut")
@@ -44,7 +45,6 @@ class LayerCut(Part):
             if not torch.equal(parameter.to(weight.dtype), weight):
                 parameter.data = upcast(weight).clone()
                 ours.altered.add(name)
-        assert isinstance(model.readout, Head) and isinstance(teacher.readout, Head)
         answer, task = teacher.readout.answer, teacher.readout.task
         unscaled = answer.decider == NumberDecider()
         source_task = replace(task, bounds=None) if unscaled else task

@@ -238,10 +238,9 @@ class CachingStageRunner:
         """
         plugged_in = set(recipe.names("part")) - registry.BUILT_IN.keys()
         plugins = args.plugin if plugged_in else []
-        left_out = {"precision", "micro_batch_size", "recompute", "plugins"}
         content = [
             _FORMAT,
-            recipe.model_dump(mode="json", exclude=left_out if recipe.quantize else {*left_out, "quantize"}),
+            recipe.model_dump(mode="json", exclude={"precision", "micro_batch_size", "recompute", "plugins"}),
             args.precision,
             *self._pretrained.cache_key,
             [
