@@ -21,6 +21,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
+from transformers import AutoTokenizer
 
 import gluetune
 from gluetune.runs.folder import RunFolder
@@ -73,6 +74,11 @@ def check_real_server(args, folder):
     same = sum(a == b for a, b in zip(theirs, ours, strict=True))
     print(f"transformers serve: score {api.score:.1f}, {api.unparsed} unparsed, {api.usage}")
     print(f"  Local generation scores {local.score:.1f}, with the same answer on {same} of {api.n} rows.")
+    shown = gluetune.prompts(args.model, args.task, answer_by="generation", **asked).rows
+    tokens = AutoTokenizer.from_pretrained(args.model)(
+        [row.prompt for row in shown], add_special_tokens=False
+    )
+    print(f"  The local prompts have {sum(map(len, tokens.input_ids))} tokens.")
     print(f"  Its answers: {dict(Counter(each.prediction for each in ours))}")
     print(f"  The same command again sent {again.usage.requests} requests.")
 

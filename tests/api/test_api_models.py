@@ -169,3 +169,13 @@ def test_refusals(model, options, code):
     with pytest.raises(UsageError) as refusal:
         gluetune.evaluate(model, SEPARABLE, **options)
     assert refusal.value.code == code
+
+
+def test_a_failure_for_good_ends_the_other_requests_waits():
+    def reply(body):
+        count = len(server.requests)
+        return right(body) if count == 1 else failure(500, wait_ms=250_000) if count == 2 else failure(401)
+
+    with serving(reply) as server, pytest.raises(UsageError, match="401"):
+        evaluate(server, concurrency=2)
+    assert len(server.requests) < 8

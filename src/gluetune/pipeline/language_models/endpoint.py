@@ -3,10 +3,12 @@
 import hashlib
 import json
 import os
+import random
+import re
 import threading
 import time
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from collections.abc import Mapping, Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -22,8 +24,10 @@ API_PREFIX = "openai:"
 Chat = list[dict[str, str]]
 
 _OPENAI = "https://api.openai.com/v1"
-# The client waits as long as a 429 asks, or else twice as long each time. Ten retries outlast about a minute.
 _RETRIES, _RETRIES_TO_CONNECT = 10, 2
+# Unless the server names a wait, it doubles from the first to the longest, so the retries outlast a minute.
+_FIRST_WAIT, _LONGEST_WAIT, _LONGEST_NAMED_WAIT = 0.5, 16.0, 300.0
+_PASSING_STATUSES = (408, 409, 429)
 _TRIES_IF_EMPTY = 3
 # With these an API refuses one row, and would answer the others.
 _ROW_REFUSALS = ("content_filter", "content_policy_violation", "context_length_exceeded", "invalid_prompt")
@@ -54,6 +58,19 @@ def base_url(runtime: Runtime) -> str:
     return url
 
 
+def _backoff(failures: int) -> float:
+    """Return the seconds before the next try, with jitter so that the threads do not return together."""
+    return min(_FIRST_WAIT * 2**failures, _LONGEST_WAIT) * random.Random().uniform(0.75, 1.25)
+
+
+def _named_wait(headers: Mapping[str, str]) -> float | None:
+    """Return the seconds that a failed request's headers ask to wait, if they give a number."""
+    for name, per_second in (("retry-after-ms", 1000), ("retry-after", 1)):
+        if re.fullmatch(r"\d+(\.\d+)?", value := headers.get(name, "")):
+            return float(value) / per_second
+    return None
+
+
 class Endpoint:
     """One model behind an API. `usage` counts all that it has been asked so far."""
 
@@ -63,7 +80,8 @@ class Endpoint:
         self._key = os.environ.get("OPENAI_API_KEY", "").strip()
         self._max_new_tokens = max_new_tokens
         self._settings: dict[str, Any] = {"temperature": 0, "max_tokens": max_new_tokens}
-        self._lock, self._stopped, self._next_start = threading.Lock(), threading.Event(), 0.0
+        self._lock, self._stopped = threading.Lock(), threading.Event()
+        self._next_start = self._paused_until = 0.0
 
     def replies(self, chats: Sequence[Chat]) -> list[str]:
         """Return the reply to each chat, which is empty if the API gave none."""
@@ -96,12 +114,11 @@ class Endpoint:
             base_url=self._url,
             api_key=self._key or "none",
             timeout=self._runtime.request_timeout,
-            max_retries=_RETRIES,
+            max_retries=0,  # Its own retries could be neither interrupted nor spaced out.
         )
 
         def send(key: str) -> None:
-            if not self._stopped.is_set():
-                cache.put(key, self._ask(client, chats[key]))
+            cache.put(key, self._ask(client, chats[key]))
 
         first, *others = chats
         pool = ThreadPoolExecutor(self._runtime.concurrency)
@@ -109,7 +126,7 @@ class Endpoint:
         try:
             with progress("Asking", len(chats)) as show_progress:
                 # One request goes ahead, so that a wrong address, key or name is reported at once.
-                cache.put(first, self._ask_first(client, chats[first]))
+                send(first)
                 for done, sent in enumerate(as_completed([pool.submit(send, key) for key in others]), 2):
                     sent.result()
                     show_progress(done, "")
@@ -125,33 +142,49 @@ class Endpoint:
                 f"{used.completion_tokens:,} completion tokens."
             )
 
-    def _ask_first(self, client: Any, chat: Chat) -> str:
-        """Ask while giving up early on a server that is not there, and drop the settings that it refuses."""
+    def _request(self, client: Any, chat: Chat) -> Any:
+        """Send one request until it is answered, or has failed for good."""
         import openai
 
-        asker = client.with_options(max_retries=_RETRIES_TO_CONNECT)
+        failures = 0
         while True:
+            self._wait_for_turn()
+            settings = self._settings
             try:
-                return self._ask(asker, chat)
+                return client.chat.completions.create(model=self._name, messages=chat, **settings)
             except openai.BadRequestError as error:
                 # Reasoning models have a fixed temperature, and another name for the limit.
-                if error.param not in ("temperature", "max_tokens") or error.param not in self._settings:
+                if error.param not in {"temperature", "max_tokens"} & settings.keys():
                     raise
-                if self._settings.pop(error.param):
-                    self._settings["max_completion_tokens"] = self._max_new_tokens
-            except (openai.RateLimitError, openai.InternalServerError, openai.APITimeoutError) as error:
-                if asker is client or error.code == "insufficient_quota":
+                renamed = (
+                    {"max_completion_tokens": self._max_new_tokens} if error.param == "max_tokens" else {}
+                )
+                self._settings = {key: settings[key] for key in settings if key != error.param} | renamed
+            except openai.APIConnectionError as error:
+                is_absent = not (self.usage.requests or isinstance(error, openai.APITimeoutError))
+                if failures >= (_RETRIES_TO_CONNECT if is_absent else _RETRIES):
                     raise
-                asker = client
+                self._stopped.wait(_backoff(failures))
+                failures += 1
+            except openai.APIStatusError as error:
+                may_pass = error.status_code in _PASSING_STATUSES or error.status_code >= 500
+                seconds = _named_wait(error.response.headers) or _backoff(failures)
+                is_hopeless = error.code == "insufficient_quota" or seconds > _LONGEST_NAMED_WAIT
+                if failures >= _RETRIES or is_hopeless or not may_pass:
+                    raise
+                if error.status_code == 429:  # The limit is the account's, so every thread waits.
+                    with self._lock:
+                        self._paused_until = max(self._paused_until, time.monotonic() + seconds)
+                self._stopped.wait(seconds)
+                failures += 1
 
     def _ask(self, client: Any, chat: Chat) -> str:
         """Return one reply. An empty one is asked for again, unless it ran out of tokens or was refused."""
         import openai
 
         for _ in range(_TRIES_IF_EMPTY):
-            self._wait_for_turn()
             try:
-                response = client.chat.completions.create(model=self._name, messages=chat, **self._settings)
+                response = self._request(client, chat)
             except openai.BadRequestError as error:
                 if error.code in _ROW_REFUSALS:
                     return ""
@@ -179,12 +212,13 @@ class Endpoint:
             self.usage.completion_tokens += getattr(tokens, "completion_tokens", 0) or 0
 
     def _wait_for_turn(self) -> None:
-        """Space the requests out to `--requests-per-minute`."""
-        if rate := self._runtime.requests_per_minute:
-            with self._lock:
-                start = max(self._next_start, time.monotonic())
-                self._next_start = start + 60 / rate
-            self._stopped.wait(start - time.monotonic())
+        """Wait out any rate limit, and space the requests out to `--requests-per-minute`."""
+        rate = self._runtime.requests_per_minute
+        with self._lock:
+            start = max(self._next_start, self._paused_until, time.monotonic())
+            self._next_start = start + 60 / rate if rate else 0.0
+        if self._stopped.wait(start - time.monotonic()):
+            raise CancelledError
 
     def _without_key(self, text: str) -> str:
         return text.replace(self._key, "[key]") if len(self._key) >= _SHORTEST_SECRET else text
