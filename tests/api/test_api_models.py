@@ -179,3 +179,22 @@ def test_a_failure_for_good_ends_the_other_requests_waits():
     with serving(reply) as server, pytest.raises(UsageError, match="401"):
         evaluate(server, concurrency=2)
     assert len(server.requests) < 8
+
+
+def test_several_labels_and_numbers_are_read_from_replies(tmp_path):
+    rows = [
+        {"text": row["text"], "labels": [row["label"], "short"][: 1 + at % 2]}
+        for at, row in enumerate(SEPARABLE)
+    ]
+    replies = {row["text"]: ", ".join(row["labels"]) for row in rows} | {"good good": "Hmm"}
+
+    def reply(body):
+        text = question(body).rpartition("Text: ")[2].partition("\n")[0]
+        return f"{len(text)}." if "a number" in question(body) else replies[text]
+
+    with serving(reply) as server:
+        several = gluetune.evaluate(MODEL, rows, base_url=server.url, out=tmp_path / "run")
+        lengths = [{"text": text, "label": len(text)} for text in replies]
+        numbers = gluetune.evaluate(MODEL, lengths, kind="number", metric="mae", base_url=server.url)
+    assert (several.metrics["accuracy"], several.unparsed, numbers.score) == (87.5, 1, 0)
+    gluetune.report(several.run)

@@ -121,7 +121,9 @@ def test_fine_tuning_asks_as_evaluate_does_and_older_runs_as_they_did(chat_model
 
 def test_the_run_records_its_prompt_and_answers_with_it_again(chat_model, reviews, tmp_path):
     for shots in (0, 2):
-        result = gluetune.evaluate(chat_model, reviews, shots=shots, seed=1, out=tmp_path / str(shots))
+        result = gluetune.evaluate(
+            chat_model, reviews, shots=shots, seed=1, precision="fp32", out=tmp_path / str(shots)
+        )
     run = gluetune.load(tmp_path / "2")
     assert run.protocol.prompting == result.prompting and result.prompting.shots == 2
     again = run.predict([row["text"] for row in SEPARABLE])
@@ -153,6 +155,7 @@ def test_a_suite_gets_a_run_for_each_task(chat_model, made_up_data, tmp_path, cl
     [
         "great: we, too, like it\n\nTerrible: {no}: [MASK]\n",
         '\ufeffclass;description\r\ngreat;we, too, like it\r\nterrible;"{no}: [MASK]"\r\n',
+        "Our classes;;\ndescription;owner;label\nwe, too, like it;Ann;great\n{no}: [MASK];Bo;terrible\n",
         '{"great": "we, too, like it", "terrible": "{no}: [MASK]"}',
     ],
 )
@@ -173,6 +176,7 @@ def test_descriptions_go_into_the_prompt_as_text(reviews, tmp_path, text):
         ("gpt2", "axg", {"shots": 1}, "no_training_rows"),
         ("gpt2", "rte", {"max_new_tokens": 5}, "unused_option"),
         ("gpt2", "rte", {"answer_by": "generation", "max_new_tokens": 999}, "no_room"),
+        ("gpt2", "rte", {"answer_by": "generation", "precision": "int8"}, "bad_option"),
         ("gpt2", "rte", {"template": "{nothing}"}, "unknown_template_field"),
         ("gpt2", "rte", {"words": "a,b,c"}, "bad_words"),
         ("gpt2", "rte", {"descriptions": {"lunch": "food"}}, "bad_descriptions"),
@@ -192,3 +196,11 @@ def test_a_classifier_takes_no_shots(tiny, made_up_data):
         gluetune.evaluate(
             tiny("gpt2", labels=("negative", "positive")), "sst2", shots=1, data_dir=made_up_data
         )
+
+
+def test_the_run_keeps_its_length_limit(chat_model, reviews, tmp_path):
+    asked = {"shots": 2, "max_length": 250}
+    gluetune.evaluate(chat_model, reviews, out=tmp_path / "run", **asked)
+    kept = gluetune.prompts(tmp_path / "run", reviews).rows
+    assert kept == gluetune.prompts(chat_model, reviews, **asked).rows
+    assert kept != gluetune.prompts(chat_model, reviews, shots=2).rows

@@ -133,3 +133,11 @@ def test_a_column_of_numbers_is_not_silently_taken_for_the_labels(asked, tmp_pat
     with pytest.raises(UsageError, match="--label none"):
         teach(rows, tmp_path / "run")
     assert teach(rows, tmp_path / "run", label="none").protocol.labelled_by == API
+
+
+def test_the_students_export_says_that_its_rows_were_model_labelled(asked, folder, tmp_path, tiny):
+    run = teach(folder / "train.csv", tmp_path / "run", model=tiny("bert"), method="full", steps=1)
+    gluetune.export(run, format="transformers", out=tmp_path / "export")
+    assert "The rows were model-labelled" in (tmp_path / "export/README.md").read_text()
+    gluetune.report(run)
+    assert "model-labelled" in (run.path / "report.html").read_text()

@@ -14,7 +14,7 @@ from gluetune.errors import UsageError, unknown
 from gluetune.tasks.matching import normalise_name
 from gluetune.tasks.task import Task
 
-_FORM = "Write `name: description` on each line, or give a table of those two columns."
+_FORM = "Write `name: description` on each line, or give a table of `class` and `description`."
 _HEADER = re.compile(r"(class|label|name|intent|category)(es|s)?")
 
 
@@ -56,10 +56,15 @@ def _lines(path: Path) -> list[tuple[str, str]]:
 
 def _table(path: Path) -> list[tuple[str, str]]:
     rows = [list(map(as_text, row)) for chunk in read_chunks(path, {"header": "none"}) for row in chunk.rows]
+    for at, row in enumerate(rows):
+        titles = [cell.strip().casefold() for cell in row]
+        name = next((column for column, title in enumerate(titles) if _HEADER.fullmatch(title)), None)
+        if name is not None and "description" in titles:
+            text = titles.index("description")
+            return [(each[name], each[text]) for each in rows[at + 1 :] if each[text]]
     if any(len(row) != 2 for row in rows):
-        raise _bad(path, "it does not have two columns")
-    has_header = rows and (_HEADER.fullmatch(rows[0][0].casefold()) or "descr" in rows[0][1][:5].casefold())
-    return [(name, text) for name, text in rows[1 if has_header else 0 :]]
+        raise _bad(path, "it has neither two columns, nor columns called class and description")
+    return [(name, text) for name, text in rows if text]
 
 
 def _bad(path: Path, cause: str) -> UsageError:

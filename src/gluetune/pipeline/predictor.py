@@ -230,14 +230,10 @@ def _open_evaluation(folder: RunFolder, record: Record, runtime: Runtime, among_
     """Open the language model that `evaluate` scored, with the same prompt and demonstrations."""
     kept, prompting = record.language_model, record.protocol.prompting
     assert kept and prompting
-    longest = runtime.max_length or record.recipe.get("max_length")
-    runtime = runtime.model_copy(
-        update={"max_length": longest, "quantize": runtime.quantize or record.recipe.get("quantize")}
-    )
 
     @cache
     def opened() -> OpenModel:
-        from gluetune.training.saved import among_several, pretrained_of
+        from gluetune.training.saved import among_several, as_recorded, pretrained_of
 
         # A run may come from anyone, so it must never choose where the rows and the key are sent.
         if kept.base_url and kept.base_url != base_url(runtime):
@@ -248,7 +244,8 @@ def _open_evaluation(folder: RunFolder, record: Record, runtime: Runtime, among_
             )
         pretrained = pretrained_of(record, among_several(record, runtime) if among_others else runtime)
         name = pretrained.id if pretrained else record.recipe["model"]
-        prompted = PromptedModel(name, pretrained, record.task, prompting, kept.demonstrations, runtime)
+        settings = as_recorded(folder, record, runtime, pretrained) if pretrained else runtime
+        prompted = PromptedModel(name, pretrained, record.task, prompting, kept.demonstrations, settings)
         return _open_prompted(prompted, record.backbone)
 
     return OpenModel(record.task, lambda task: opened().predictor(task), record.backbone, record.protocol)

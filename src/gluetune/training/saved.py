@@ -107,6 +107,19 @@ def language_model_recipe(pretrained: Pretrained, runtime: Runtime, *, chat: boo
     return _published_recipe(pretrained, runtime, "prompted", options)
 
 
+def as_recorded(folder: RunFolder, record: Record, runtime: Runtime, pretrained: Pretrained) -> Runtime:
+    """Return `runtime` with the length limit and the number formats of a run, where it names no others."""
+    recipe = recipe_of(folder, record)
+    settings = {
+        "max_length": runtime.max_length or recipe.max_length,
+        "precision": precision.for_prediction(
+            runtime.precision, recipe, pretrained, find_device(runtime.device)
+        ),
+        "quantize": runtime.quantize or recipe.quantize,
+    }
+    return runtime.model_copy(update=settings)
+
+
 def _published_recipe(
     pretrained: Pretrained, runtime: Runtime, readout: str, options: dict[str, dict[str, Any]]
 ) -> Recipe:

@@ -40,6 +40,8 @@ def choose_prompting(
         raise UsageError("bad_option", f"A masked language model cannot write its answers to {task.name}.")
     if not generated and not can_compare:
         raise UsageError("bad_option", f"{task.name} has no answers to compare. Use --answer-by generation.")
+    if generated and pretrained and args.precision == "int8":
+        raise UsageError("bad_option", "Generation has no --precision int8. To save memory, use --quantize.")
     if args.max_new_tokens and not generated:
         raise UsageError(
             "unused_option", "--max-new-tokens needs --answer-by generation. Add it, or drop it."
