@@ -13,6 +13,7 @@ import pytest
 import torch
 
 import gluetune
+from gluetune.backbones.int8.product import has_kernel
 from gluetune.methods import compose, registry
 from gluetune.runs.folder import RunFolder
 from tests.methods.refused_families import REFUSALS
@@ -29,7 +30,7 @@ TEXTS = [row["text"] for row in UNSEEN]
 def train(train, tiny, reviews, remarks, teacher):
     """With what a method's row says that it always needs. See `tests.methods.rows`."""
 
-    def run(method, family, **options):
+    def run(method, family, tried=None, **options):
         row = METHODS[method][1]
         given = {"options": row.get("options"), "source": [reviews] * row.get("source", 0)}
         if "teacher" in row:
@@ -40,7 +41,7 @@ def train(train, tiny, reviews, remarks, teacher):
             given["options"] = {method: row["options"][method] | {"paraphraser": tiny("t5")}}
         options = {key: value for key, value in options.items() if key not in ALWAYS}
         tasks = (reviews, remarks)[: row.get("tasks", 1)]
-        return train(tasks, family, method=method, **options | given)
+        return train(tasks, family, method=tried or method, **options | given)
 
     return run
 
@@ -111,6 +112,25 @@ def test_batch_neighbours_do_not_change_a_reloaded_prediction(train, method, fam
         torch.testing.assert_close(
             runs.probabilities(predictions), runs.saved_probabilities(run), atol=1e-5, rtol=0
         )
+
+
+@pytest.mark.grid
+@pytest.mark.skipif(not has_kernel(torch.device("cpu")), reason="needs oneDNN on x86")
+@pytest.mark.parametrize("method", METHODS)
+def test_in_int8_a_run_is_refused_or_repeats_its_predictions_row_by_row(train, method):
+    family, _ = METHODS[method]
+    for tried in (method, f"{method}+lora"):
+        try:
+            run = train(method, family, tried=tried, precision="int8", device="cpu")
+            break
+        except gluetune.UsageError as error:
+            assert error.code == "bad_combination"
+            assert tried != method or "--precision int8" in error.message
+    else:
+        pytest.skip("int8 is refused")
+    loaded = gluetune.load(run.path, device="cpu")
+    alone = runs.probabilities([loaded.predict([text])[0] for text in TEXTS])
+    torch.testing.assert_close(alone, runs.saved_probabilities(run), atol=1e-5, rtol=0)
 
 
 @cases(lambda method, family: _trains(method) and not _refused(method, family))

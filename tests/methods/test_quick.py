@@ -4,10 +4,11 @@ import pytest
 import torch
 
 import gluetune
+from gluetune.core.inference import score_table
 from gluetune.methods.baselines import solving
 from gluetune.training import default_models
 from tests.support import runs
-from tests.support.tiny import BAD, GOOD, batch_of, build, separable
+from tests.support.tiny import BAD, GOOD, batch_of, build, scores_of, separable
 
 ROWS = [
     {"text": f"{word} {word} {row}", "label": "great" if word in GOOD else "terrible"}
@@ -106,3 +107,19 @@ def test_the_automatic_choice_tries_the_inference_model_on_pairs(unnamed, tiny):
     run = unnamed(pairs(("yes", "no")), method=None, steps=None)
     probed = [candidate.model for candidate in run.candidates if candidate.method == "probe"]
     assert probed == [str(tiny("bert")), str(tiny("roberta", labels=NLI))]
+
+
+@pytest.mark.parametrize(("labels", "blocks"), [(None, 3), (NLI, 2)])
+def test_it_trains_fewer_blocks_of_an_inference_model(tiny, labels, blocks):
+    model, _ = build(tiny("bert", num_hidden_layers=6, labels=labels), separable()[0], "quick")
+    assert len(model.parts["lora"].updates) == 4 * blocks
+
+
+def test_only_updates_that_are_zero_are_skipped_in_prediction(tiny):
+    task, examples = separable()
+    model, _ = build(tiny("bert"), task, "quick")
+    untrained = score_table(model, examples)[0]
+    torch.nn.init.eye_(model.parts["lora"].factors("b")[-1])
+    trained = score_table(model, examples)[0]
+    assert not torch.allclose(trained, untrained)
+    torch.testing.assert_close(trained, scores_of(model, examples))

@@ -120,18 +120,24 @@ def check_options(options: Mapping[str, Mapping[str, Any]]) -> None:
         validated(specs[name].options, values, piece=name)
 
 
-def configured(specs: Sequence[Spec], options: Mapping[str, Mapping[str, Any]]) -> dict[Slot, dict[str, Any]]:
+def configured(
+    specs: Sequence[Spec], options: Mapping[str, Mapping[str, Any]], context: Sequence[Spec] = ()
+) -> dict[Slot, dict[str, Any]]:
     """Return every component's options, defaults included, as `{slot: {component: {option: value}}}`.
 
     The user's `options` come first, then other components' `settings`, then the component's `defaults_with`.
-    Options for a component that is not among `specs` are refused.
+    Options for a component that is not among `specs` are refused. `context` holds the traits of the task
+    and the model.
     """
     if name := min(options.keys() - {spec.name for spec in specs}, default=None):
         message = f"--set {name}.… has no effect, since this run does not use {name}."
         raise UsageError("unused_option", f"{message} Add +{name} to --method, or drop the option.")
+    present = traits([*context, *specs])
+    settings = [each for spec in specs for trait, each in spec.settings_with.items() if trait in present]
+    settings += [spec.settings for spec in specs]
     pieces: dict[Slot, dict[str, Any]] = {}
     for spec in specs:
-        from_others = [other.settings.get(spec.name, {}) for other in specs]
+        from_others = [each.get(spec.name, {}) for each in settings]
         from_traits = [values for trait, values in spec.defaults_with.items() if trait in traits(specs)]
         values = ChainMap(*map(dict, [options.get(spec.name, {}), *from_others, *from_traits]))
         chosen = validated(spec.options, values, piece=spec.name)

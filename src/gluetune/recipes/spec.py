@@ -148,6 +148,8 @@ class Spec:
     switched_on_by: str | None = None
     #: New defaults for other components' options, as `{component: {option: value}}`.
     settings: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    #: Defaults that replace `settings` in a run that has a trait, as `{trait: {component: {option: value}}}`.
+    settings_with: Mapping[str, Mapping[str, Mapping[str, Any]]] = field(default_factory=dict)
     #: Other defaults for this component's options in a run that has a trait, as `{trait: {option: value}}`.
     defaults_with: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     #: The values that these options have in a stored run that was trained before the option existed.

@@ -82,7 +82,7 @@ def make_recipe(
     demanded, offered = _precisions(args.precision, named, pretrained, device)
     specs = resolve([*context, *chosen, *demanded], [LAST_BLOCK, *offered])
     not_stored = (*context, *REDUCED.values())
-    pieces = compose.configured([spec for spec in specs if spec not in not_stored], args.options)
+    pieces = compose.configured([spec for spec in specs if spec not in not_stored], args.options, context)
     longest = args.max_length
     for spec in specs:
         if spec.adapt and pretrained:

@@ -18,6 +18,7 @@ from gluetune.backbones.transformer import Transformer
 from gluetune.core.batch import Batch, Tokens, TokenSequence
 from gluetune.core.forward import Pass
 from gluetune.core.interfaces import Projection
+from gluetune.tasks.task import Example
 
 #: By layer, its channels' centres and scales as `[2, inputs]`. A layer that stays in fp32 is left out.
 Calibration = Mapping[str, Tensor]
@@ -99,7 +100,10 @@ def _batch(backbone: Transformer, longest: int) -> Batch:
     read = () if backbone.top in ("classifier", "mean") else (0,)
     shortened = [ids[:-1][: longest - 1] + ids[-1:] for ids in encoded]
     tokens = Tokens.join([[TokenSequence(ids, read=read)] for ids in shortened])
-    return Batch("", [], tokens, tokens if backbone.top == "seq2seq" else None, np.arange(len(encoded)), {})
+    examples = [Example(str(index), {}) for index in range(len(encoded))]
+    return Batch(
+        "", examples, tokens, tokens if backbone.top == "seq2seq" else None, np.arange(len(encoded)), {}
+    )
 
 
 def _channels(rows: Tensor, weight: Tensor) -> Channels:

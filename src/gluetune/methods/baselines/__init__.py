@@ -51,6 +51,8 @@ SPECS = (
             "lora": {"upper": 0.5, "sites": ("query", "value", "ffn_in", "ffn_out")},
             "probe": {"rows_per_class": _QUICK_ROWS_PER_CLASS},
         },
+        # A model that has learned inference has less left to learn, and pairs are long.
+        settings_with={"nli": {"lora": {"upper": 0.33}}},
         rate_factor=2.0,
         epochs=_quick_epochs,
     ),
