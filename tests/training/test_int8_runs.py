@@ -6,7 +6,8 @@ from safetensors.torch import load_file
 import gluetune
 from gluetune.backbones.int8 import calibration, product
 from gluetune.errors import UsageError
-from gluetune.training import precision
+from gluetune.pipeline.automl.search import AutomaticChoice
+from gluetune.training import default_models, precision
 from tests.support import runs
 from tests.support.tiny import SEPARABLE, UNSEEN
 
@@ -121,3 +122,19 @@ def test_compare_names_the_difference(train):
     ]
     assert "lora precision=int8: multiplied in int8" in message
     assert "multiplied in floating point" in message
+
+
+def test_recomputing_activations_changes_nothing(train):
+    plain = train(method="lora", out="plain", **INT8)
+    runs.assert_same_weights(train(method="lora", recompute=True, **INT8), plain)
+
+
+def test_the_automatic_choice_keeps_int8_to_the_candidates_that_can_use_it(train, tiny, monkeypatch):
+    monkeypatch.setattr(
+        default_models, "SENTENCE_ENCODERS", {each: {tiny("bert"): 1.0} for each in (True, False)}
+    )
+    monkeypatch.setattr(AutomaticChoice, "_score", lambda _, trial, rows=None: trial.recipe.method == "probe")
+    run = train(model=None, method=None, steps=None, **INT8)
+    assert [candidate.method for candidate in run.candidates] == ["tfidf", "probe", "full+probe"]
+    assert runs.record(run)["recipe"]["precision"] == "int8"
+    assert (run.path / "int8-scales.safetensors").exists()

@@ -181,8 +181,10 @@ def measure(
     # Layers are narrowed on the host, which has by then held them in fp32.
     wide = [layer.weight for layer in layers if not isinstance(layer.weight, CompactWeight)]
     narrowable = wide if model.bf16 and device.type != "cpu" else []
+    # int8 keeps a byte for each weight in the forward pass, and another for the backward pass.
+    integers = 2 * sum(layer.weight.numel() for layer in layers) if recipe.precision == "int8" else 0
     return Sizes(
-        weights=sum(map(bytes_of, model.tensors().values())),
+        weights=sum(map(bytes_of, model.tensors().values())) + integers,
         trained=sum(tensor.nbytes for tensor in model.trained().values()),
         in_fp32=sum(4 * tensor.numel() for tensor in model.tensors().values()),
         narrowable=sum(tensor.nbytes for tensor in narrowable) // 2,

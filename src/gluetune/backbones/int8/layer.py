@@ -33,25 +33,26 @@ class Int8Layer:
     def __init__(self, name: str, module: nn.Module, channels: Channels) -> None:
         self.name = name
         self.channels = channels
-        self._module = module
+        self._layer = Projection(module)
         self._rounded: _RoundedWeight | None = None
 
     def __call__(self, x: Tensor) -> Tensor:
-        layer = Projection(self._module)
-        weight, bias, tracks_gradients = layer.weight, layer.bias, torch.is_grad_enabled()
+        weight, bias, tracks_gradients = self._layer.weight, self._layer.bias, torch.is_grad_enabled()
         if tracks_gradients and weight.requires_grad:
             self._rounded = None  # An optimiser may update the weight without torch counting the change.
-            return plain_linear(self._module, x)
+            return plain_linear(self._layer.module, x)
         weight = weight.detach()
         if self._rounded is None or not self._rounded.is_of(weight):
             self._rounded = _RoundedWeight(weight, self.channels)
         # A bias that trains is added where autograd and DP-SGD can see it.
         trains_bias = bias is not None and bias.requires_grad
         fixed_bias = None if trains_bias else bias
-        if tracks_gradients and x.requires_grad:
-            y = _Product.apply(x, self._rounded, fixed_bias)
-        else:
-            y = self._rounded.forward(x, fixed_bias)
+        # These many small operations need no tracing or widening, which would take longer than a short row.
+        with torch._C.DisableTorchFunction():
+            if tracks_gradients and x.requires_grad:
+                y = _Product.apply(x, self._rounded, fixed_bias)
+            else:
+                y = self._rounded.forward(x, fixed_bias)
         return y + bias if trains_bias else y
 
 

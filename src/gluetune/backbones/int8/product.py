@@ -70,7 +70,7 @@ class Int8Matrix:
         """Return the product with the bytes `rows`, as if each row's step were 1."""
         if not len(rows):
             return self._steps.new_empty(0, len(self._steps))
-        return torch.ops.onednn.qlinear_pointwise(
+        return torch.ops.onednn.qlinear_pointwise.default(
             *(rows.contiguous(), 1.0, _INPUT_ZERO, self._packed, self._steps, self._zeros, None),
             *(1.0, 0, torch.float32, "none", [], ""),
         )
