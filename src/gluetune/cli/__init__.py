@@ -1,5 +1,6 @@
 """The command line. A command only parses its flags, calls the Python function of its name, and prints."""
 
+import gc
 import io
 import sys
 from collections.abc import Sequence
@@ -27,6 +28,8 @@ from gluetune.cli import (
     train,
 )
 from gluetune.files import raising_on_sigterm
+
+_YOUNG_COLLECTIONS_PER_FULL_ONE = 300
 
 # typer 0.20, which Flower holds us to, escapes `[required]` for rich even in plain help.
 typer.core.HAS_RICH = False
@@ -84,6 +87,10 @@ def main() -> None:
         # On Windows a pipe or a file gets the locale's code page, which has no emoji and no ε.
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="backslashreplace")
+    # Importing torch and transformers makes many lasting objects. Full garbage collections would walk
+    # them again and again, and once more at exit, which is a fifth of a short command's time.
+    gc.set_threshold(*gc.get_threshold()[:2], _YOUNG_COLLECTIONS_PER_FULL_ONE)
     with raising_on_sigterm():
         status = run(sys.argv[1:])
+    gc.freeze()
     sys.exit(status)
