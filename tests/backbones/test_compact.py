@@ -14,7 +14,9 @@ from gluetune.backbones import storage
 from gluetune.backbones.compact import CompactWeight, bytes_of, is_quantized, keep_in, widen_all
 from gluetune.backbones.compacting import bytes_when_loaded
 from gluetune.backbones.pretrained import Pretrained
+from gluetune.core.forward import Clock
 from gluetune.training import memory
+from gluetune.training.build import make_step
 from tests.support import runs
 from tests.support.tiny import SEPARABLE, batch_of, build, scores_of, separable
 
@@ -222,3 +224,56 @@ def test_a_language_model_is_evaluated_quantised(tiny, reviews, monkeypatch, ans
     folder = tiny("llama", dtype=BF16)
     assert gluetune.evaluate(folder, reviews, quantize="nf4", answer_by=answer_by, limit=2).n == 2
     assert used
+
+
+def test_stochastic_rounding_keeps_updates_that_are_finer_than_fp16():
+    torch.manual_seed(0)
+    start = torch.tensor([[0.02], [-1.0], [1.0], [0.0]], dtype=FP16).repeat(1, 20_000)
+    stored = storage.Updatable.of(start.clone())
+    stored.write(..., stored.values())
+    assert torch.equal(stored.tensors[0], start)
+    updates = torch.tensor([[1e-6], [-2e-5], [-2e-5], [5e-9]])
+    assert torch.equal((start + updates).half(), start)
+    for _ in range(10):
+        stored.write(..., stored.values() + updates)
+    torch.testing.assert_close(
+        (stored.values() - start).mean(1, keepdim=True), 10 * updates, atol=0, rtol=0.05
+    )
+
+
+@pytest.mark.parametrize("method", ["mezo", "lozo", "lozo-m", "hizoo", "conmezo", "agzo", "fzoo"])
+def test_a_zeroth_order_step_in_16_bits_is_the_fp32_step_rounded(tiny, monkeypatch, method):
+    monkeypatch.setattr("gluetune.methods.zeroth_order.directions._BLOCK_VALUES", 500)
+    monkeypatch.setattr("gluetune.methods.zeroth_order.base._MAX_CACHED_SIZE", 1500)
+    moved = []
+    for half in (False, True):
+        model, recipe = build(
+            tiny("llama", dtype=FP16), TASK, method, lr=1e-2, options={method: {"half": half}}
+        )
+        before = torch.cat([each.flatten().float() for each in model.saved().values()])
+        make_step(model, recipe)(model.loss, [batch_of(model, EXAMPLES)], Clock(0, 10))
+        moved.append(torch.cat([each.flatten() for each in model.saved().values()]) - before)
+    assert 0 < (moved[1] - moved[0]).norm() < 0.05 * moved[0].norm()
+    assert compact_names(model) == {name for name, each in model.backbone.weights().items() if each.ndim == 2}
+
+
+def test_a_run_in_16_bits_is_saved_so_and_loads_anywhere(train, tiny, tmp_path):
+    options = {
+        "model": tiny("llama", dtype=BF16),
+        "method": "lozo+head",
+        "lr": 1e-3,
+        "options": {"lozo": {"half": True}},
+    }
+    run, again = train(**options), train(**options, out="again")
+    weights = load_file(run.path / "weights.safetensors")
+    assert {each.dtype for name, each in weights.items() if "proj" in name} == {FP16}
+    torch.testing.assert_close(load_file(again.path / "weights.safetensors"), weights, atol=0, rtol=0)
+    expected = runs.saved_probabilities(run)
+    torch.testing.assert_close(runs.probabilities(gluetune.load(run.path).predict(TEXTS)), expected)
+    continued = train(model=None, init_from=run.path, steps=1, lr=0, out="continued")
+    assert (
+        load_file(continued.path / "weights.safetensors")["backbone.embed_tokens.weight"].dtype
+        == torch.float32
+    )
+    assert continued.score == run.score
+    assert gluetune.export(run, format="transformers", out=tmp_path / "export").agreement == 100

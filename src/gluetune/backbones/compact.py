@@ -1,20 +1,23 @@
 """Frozen weights that stay in 16 bits or quantised, while the model around them sees fp32 parameters."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from gluetune.backbones.matmul import fast_linear
-from gluetune.backbones.storage import Floats, Storage
+from gluetune.backbones.storage import Floats, Storage, Updatable
+from gluetune.core.memory import release_mapped_pages
 
 _METADATA = frozenset(
     {
         *("shape", "ndim", "dtype", "device", "layout", "is_cpu", "is_cuda", "is_meta", "is_sparse"),
         *("requires_grad", "grad", "grad_fn", "is_leaf", "is_nested", "is_quantized", "_version"),
         *("__len__", "dim", "size", "numel", "nelement", "element_size", "is_floating_point", "is_complex"),
+        *("new_empty", "new_zeros", "empty_like", "zeros_like", "ones_like"),
         "_has_compatible_shallow_copy_type",
     }
 )
@@ -48,6 +51,16 @@ class CompactWeight(nn.Parameter):
                     return func(ids, table, *args[2:], **kwargs).float()
                 case ("requires_grad_" | "requires_grad=", [_, False]) | ("grad=", [_, None]):
                     return func(*args, **kwargs)
+                case "requires_grad_", [CompactWeight(stored=Updatable()), *_]:
+                    return func(*args, **kwargs)
+                # These two are how a model's weights are saved and restored.
+                case "detach", [CompactWeight(stored=Updatable(tensors=(values,)))]:
+                    return values
+                case "copy_", [
+                    CompactWeight(stored=Updatable(tensors=(values,))),
+                    Tensor(dtype=torch.float16),
+                ]:
+                    return values.copy_(args[1])
                 # These two are how `nn.Module.to` moves a parameter to another device.
                 case "to", [weight, *rest]:
                     target = func(torch.empty(0, device=weight.device), *rest, **kwargs)
@@ -74,7 +87,8 @@ def keep_in(parameter: nn.Parameter, stored: Storage) -> CompactWeight:
     """Turn `parameter` itself into a `CompactWeight`, so that whatever is tied to it stays tied."""
     parameter.__class__ = nn.Parameter
     # The placeholder takes no memory, and its NaN would show up any read that bypassed the storage.
-    parameter.requires_grad_(False).data = torch.full((), math.nan, device=stored.device).expand(stored.shape)
+    parameter.data = torch.full((), math.nan, device=stored.device).expand(stored.shape)
+    parameter.requires_grad_(parameter.requires_grad and isinstance(stored, Updatable))
     parameter.__class__ = CompactWeight
     vars(parameter)["stored"] = stored
     return cast(CompactWeight, parameter)
@@ -96,6 +110,37 @@ def widen_all(module: nn.Module) -> None:
     """Make every parameter of `module` an ordinary one, for code that saves, traces or compiles it."""
     for parameter in module.parameters():
         widen(parameter)
+
+
+def train_in_16_bits(module: nn.Module) -> None:
+    """Let the 16-bit matrices of `module` stay 16-bit if they are trained, by a step that uses `updating`.
+
+    They get no gradients, so this is only for zeroth-order steps.
+    """
+    for weight in module.parameters():
+        if isinstance(weight, CompactWeight) and type(weight.stored) is Floats:
+            (mapped,) = weight.stored.tensors
+            keep_in(weight, Updatable.of(mapped.to(torch.float16, copy=True)))
+            release_mapped_pages(mapped)
+
+
+def rows_of(weight: Tensor, rows: Any) -> Tensor:
+    """Return `weight[rows]` for reading, without widening the rest of a 16-bit matrix."""
+    if isinstance(weight, CompactWeight) and isinstance(weight.stored, Floats):
+        return weight.stored.tensors[0][rows].float()
+    return weight[rows]
+
+
+@contextmanager
+def updating(weight: Tensor, rows: Any) -> Iterator[Tensor]:
+    """Yield `weight[rows]`, to be changed in place. A matrix that trains in 16 bits is then rounded back."""
+    yield (values := rows_of(weight, rows) if is_updatable(weight) else weight[rows])
+    if is_updatable(weight):
+        cast(Any, weight).stored.write(rows, values)
+
+
+def is_updatable(weight: Tensor) -> bool:
+    return isinstance(weight, CompactWeight) and isinstance(weight.stored, Updatable)
 
 
 def values_of(weight: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ Each gives its values back a block of rows at a time, so that no large matrix ev
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -21,6 +21,7 @@ _NF4_GROUP = 64
 BYTES_PER_VALUE: dict[Quantize, float] = {"int8": 1.0, "nf4": 0.5 + 4 / _NF4_GROUP}
 # On a CPU a block should stay in the cache. On an accelerator each block costs kernel launches.
 _CPU_BLOCK_VALUES, _DEVICE_BLOCK_VALUES = 2**21, 2**26
+_EXPONENT_BITS = 0x7F800000
 
 
 def bitsandbytes() -> ModuleType:
@@ -76,6 +77,24 @@ class Floats(Storage):
 
     def rows(self, rows: slice, dtype: torch.dtype) -> Tensor:
         return self.tensors[0][rows].to(dtype)
+
+
+class Updatable(Floats):
+    """Values that train in fp16, whose steps are 8 times finer than those of bf16."""
+
+    def write(self, rows: Any, values: Tensor) -> None:
+        """Store fp32 `values` by stochastic rounding, with the global generator. `values` is overwritten.
+
+        An update is mostly far smaller than fp16's step, so rounding to the nearest value would drop it.
+        """
+        fp16 = torch.finfo(torch.float16)
+        power_of_two = (values.view(torch.int32) & _EXPONENT_BITS).view(torch.float32)
+        step = power_of_two.clamp_(min=fp16.tiny).mul_(fp16.eps)
+        below = values.div_(step).floor()
+        words = torch.empty((values.numel() + 3) // 4, dtype=torch.int64, device=values.device)
+        draws = words.random_(-(2**63), None).view(torch.int16)[: values.numel()].view(values.shape)
+        rounds_up = values.sub_(below).mul_(2**16).sub_(2**15).gt_(draws)
+        self.tensors[0][rows] = below.add_(rounds_up).mul_(step)
 
 
 class Int8(Storage):

@@ -225,7 +225,8 @@ class Model(nn.Module):
             # An empty tensor is one whose size comes from the data, such as a vocabulary.
             if live[name].numel() and live[name].shape != value.shape:
                 raise ValueError(f"{name} has shape {list(value.shape)}, not {list(live[name].shape)}")
-            if (live[name].shape, live[name].dtype) == (value.shape, value.dtype):
+            widens = (live[name].dtype, value.dtype) == (torch.float32, torch.float16)
+            if live[name].shape == value.shape and (widens or live[name].dtype == value.dtype):
                 live[name].copy_(value)  # In place, as some matmuls round differently at another address.
             else:
                 live[name].data = value.to(live[name].device, copy=True)

@@ -47,6 +47,13 @@ class Recipe(BaseModel):
     metric: str | None = None
     plugins: list[str] = []
 
+    @property
+    def trains_in_16_bits(self) -> bool:
+        """Whether the step updates 16-bit weights as they are. Averaging over clients would round them."""
+        return not self.names("course") and any(
+            self.options_of(name).get("half") for name in self.names("step")
+        )
+
     def names(self, *slots: Slot) -> list[str]:
         """Return the names of the components in `slots`, or in every slot if none is given."""
         return [name for slot in slots or self.pieces for name in self.pieces.get(slot, {})]

@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
+from gluetune.backbones.compact import train_in_16_bits
 from gluetune.backbones.pretrained import Pretrained
 from gluetune.core.forward import Clock
 from gluetune.core.interfaces import Backbone, BatchSampler, Lesson, Step
@@ -16,13 +17,14 @@ from gluetune.core.seeds import derive, seeded
 from gluetune.errors import UsageError
 from gluetune.methods.basic import INT8, LAST_BLOCK, QUANTIZED
 from gluetune.methods.peft.site_names import LinearSite
+from gluetune.methods.transformer import transformer_of
 from gluetune.recipes.recipe import Recipe
 from gluetune.recipes.resolve import refuse_clashes
 from gluetune.recipes.spec import TRAINING_ONLY, Slot
 from gluetune.runs.folder import RunFolder, damaged
 from gluetune.runs.weights import reading_weights
 from gluetune.tasks.task import Example, Task
-from gluetune.training.memory import check_loads
+from gluetune.training.memory import check_loads, release_memory_in_blocks, trains_backbone
 from gluetune.training.pieces import pieces
 from gluetune.training.precision import set_up_int8
 
@@ -64,6 +66,10 @@ def build_model(
     model = Model(backbone, *readouts, bf16=recipe.precision == "bf16")
     if recipe.precision == "int8" and pretrained:
         set_up_int8(model, pretrained, device or torch.device("cpu"), run)
+    if pretrained and pretrained.is_large and (device is None or device.type == "cpu"):
+        release_memory_in_blocks(transformer_of(model))
+    if recipe.trains_in_16_bits and trains_backbone(recipe):
+        train_in_16_bits(backbone)
     _attach(model, recipe, "part")
     if recipe.recompute:
         backbone.recompute_activations()

@@ -17,6 +17,7 @@ from gluetune.backbones.pretrained import Pretrained
 from gluetune.backbones.storage import BYTES_PER_VALUE
 from gluetune.backbones.transformer import Transformer
 from gluetune.core.devices import tokens_per_pass
+from gluetune.core.memory import release_freed_memory
 from gluetune.core.model import Model
 from gluetune.errors import UsageError
 from gluetune.messages import log
@@ -73,7 +74,7 @@ class MemoryEstimate(NamedTuple):
 class Sizes(NamedTuple):
     """The sizes, in bytes, of a model's weights and of the activations of its largest forward pass."""
 
-    #: All weights as they are kept, the trainable ones, and all weights if they were trainable.
+    #: All weights as they are kept, and in fp32 the trainable ones and all.
     weights: int
     trained: int
     in_fp32: int
@@ -97,13 +98,25 @@ class Sizes(NamedTuple):
         return MemoryEstimate(self.weights + copies * self.trained, self.block // 2)
 
 
+def release_memory_in_blocks(backbone: Transformer) -> None:
+    """Return freed memory to the system whenever a block runs, including when it is recomputed.
+
+    glibc cannot reuse much of what a wide block frees, so the heap would grow with every block.
+    """
+    for block in backbone.all_blocks():
+        next(block.children()).register_forward_pre_hook(lambda *_: release_freed_memory())
+
+
+def trains_backbone(recipe: Recipe) -> bool:
+    """Return whether every weight of the recipe's backbone trains."""
+    return "trains_backbone" in traits(map(registry.find, recipe.names("part")))
+
+
 def check_loads(pretrained: Pretrained, recipe: Recipe, device: torch.device) -> None:
     """Refuse a checkpoint whose weights could never fit, from its header and before any of them is read."""
     header, available = pretrained.header(), DeviceMemory.on(device)
     values = sum(tensor.numel() for tensor in header.values())
-    specs = registry.every_spec()
-    has = traits(specs[name] for name in recipe.names("part") if name in specs)
-    if "trains_backbone" in has or recipe.precision == "int8":
+    if (trains_backbone(recipe) and not recipe.trains_in_16_bits) or recipe.precision == "int8":
         need = 4 * values
     else:
         need = bytes_when_loaded(header, recipe.quantize)
@@ -111,7 +124,7 @@ def check_loads(pretrained: Pretrained, recipe: Recipe, device: torch.device) ->
             need = min(need, 2 * values)
     if need <= available.most:
         return
-    frozen = "--method lora " if "trains_backbone" in has else ""
+    frozen = "--method lora " if trains_backbone(recipe) else ""
     sizes = {f"{frozen}--quantize {name}": bytes_when_loaded(header, name) for name in BYTES_PER_VALUE}
     if frozen:
         sizes = {frozen.strip(): bytes_when_loaded(header, None)} | sizes
@@ -185,7 +198,7 @@ def measure(
     integers = 2 * sum(layer.weight.numel() for layer in layers) if recipe.precision == "int8" else 0
     return Sizes(
         weights=sum(map(bytes_of, model.tensors().values())) + integers,
-        trained=sum(tensor.nbytes for tensor in model.trained().values()),
+        trained=sum(4 * tensor.numel() for tensor in model.trained().values()),
         in_fp32=sum(4 * tensor.numel() for tensor in model.tensors().values()),
         narrowable=sum(tensor.nbytes for tensor in narrowable) // 2,
         narrowed=sum(tensor.nbytes for tensor in narrowable if not tensor.requires_grad) // 2,

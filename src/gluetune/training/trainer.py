@@ -10,6 +10,8 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from typing import BinaryIO
 
+import torch
+
 from gluetune.core.model import Model
 from gluetune.errors import Interrupted, RunError
 from gluetune.messages import log
@@ -70,7 +72,8 @@ class Trainer:
                 self.save()
                 raise
         # A sum is not finite if any value is not, and unlike `isfinite` it makes no copy of an embedding.
-        if not all(tensor.sum().isfinite() for tensor in self.model.trained().values()):
+        trained = self.model.trained().values()
+        if not all(tensor.detach().sum(dtype=torch.float32).isfinite() for tensor in trained):
             raise self._diverged("The weights stopped being finite")
         if self._best:
             self.model.restore(self._best)

@@ -1,7 +1,7 @@
 """Zeroth-order methods, which learn from forward passes alone when backpropagation would not fit."""
 
 import math
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import Field
 
@@ -17,6 +17,8 @@ class ZerothOrderOptions(Options):
     """`metric` optimises the run's own score on each batch, although it has no gradient."""
     keep_noise: bool = False
     """Draw each direction once a step and keep it, which is faster and costs a copy of the trained values."""
+    half: bool | None = None
+    """Train a 16-bit checkpoint's matrices in 16 bits. Unless given, only from 800M parameters."""
 
 
 class MezoOptions(ZerothOrderOptions):
@@ -91,6 +93,10 @@ class IclOptions(Options):
     """Goes between the demonstrations."""
 
 
+def _half_if_large(options: ZerothOrderOptions, pretrained: Any) -> tuple[dict[str, bool], None]:
+    return {"half": True} if options.half is None and pretrained.is_large else {}, None
+
+
 def _step(
     name: str,
     build: str,
@@ -107,6 +113,7 @@ def _step(
         summary=summary,
         build=f"{__name__}.{build}",
         options=options,
+        adapt=_half_if_large,
         has={"updates", "measured_rate"},
         needs={"trains"},
         bars={"reduced_precision": "rounding would hide the differences between its losses"},

@@ -8,6 +8,7 @@ from typing import Any, get_args
 import torch
 from torch import Tensor
 
+from gluetune.backbones.compact import rows_of
 from gluetune.backbones.matmul import fast_linear
 from gluetune.core import distributed
 from gluetune.core.batch import Batch
@@ -126,7 +127,7 @@ class _InputRecorder(Substitute):
         return self.weight
 
     def rows(self, ids: Tensor) -> Tensor:
-        return self.materialize()[ids]
+        return rows_of(self.materialize(), ids)
 
     def linear(self, x: Tensor, bias: Tensor | None, *, transposed: bool) -> Tensor:
         self.transposed = transposed

@@ -3,17 +3,19 @@
 import math
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from functools import cached_property
 
 import torch
 from torch import Tensor, nn
 
+from gluetune.backbones.compact import updating
 from gluetune.core.batch import Batch
 from gluetune.core.forward import Clock
 from gluetune.core.interfaces import Findings, Loss, Step
-from gluetune.core.seeds import derive
+from gluetune.core.seeds import derive, seeded
 from gluetune.methods.zeroth_order import ZerothOrderOptions
-from gluetune.methods.zeroth_order.directions import Cached, Dense, Direction, Perturbation
+from gluetune.methods.zeroth_order.directions import Cached, Dense, Direction, Perturbation, blocks
 from gluetune.methods.zeroth_order.loss_monitor import LossMonitor
 from gluetune.methods.zeroth_order.noise import Kind, Noise
 from gluetune.methods.zeroth_order.probed_loss import ProbedLoss, ProbedMetric
@@ -53,7 +55,9 @@ class ZerothOrderStep(Step):
 
     @torch.no_grad()
     def __call__(self, loss: Loss, batches: Sequence[Batch], clock: Clock) -> Tensor:
-        measured = self.update(self.probe(loss, batches), clock)
+        rounding = derive(self.seed, "rounding", clock.step)
+        with seeded(rounding, self.model.device) if self.options.half else nullcontext():
+            measured = self.update(self.probe(loss, batches), clock)
         if any(part.state() or list(part.buffers()) for part in self.model.parts.values()):
             # Probes must not change buffers, so a part that has buffers gets one more pass to update them.
             for batch in batches:
@@ -104,8 +108,10 @@ class ZerothOrderStep(Step):
 
     def decay(self, name: str, weight_decay: float) -> None:
         """Apply weight decay to the parameter `name`, unless it is a vector."""
-        if weight_decay and self.parameters[name].ndim > 1:
-            self.parameters[name].mul_(1 - self.lr_of(name) * weight_decay)
+        if weight_decay and (weight := self.parameters[name]).ndim > 1:
+            for rows in blocks(weight):
+                with updating(weight, rows) as values:
+                    values.mul_(1 - self.lr_of(name) * weight_decay)
 
     def lr_of(self, name: str) -> float:
         return self.rate * self._lr_multipliers.get(self.parameters[name], 1.0)

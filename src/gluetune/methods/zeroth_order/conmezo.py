@@ -44,7 +44,7 @@ class Conmezo(ZerothOrderStep):
         for name, weight in self.active.items():
             for rows in blocks(weight):
                 delta = direction[name](rows)
-                add_scaled(weight[rows], delta, -self.lr_of(name) * slope)
+                add_scaled(weight, rows, delta, -self.lr_of(name) * slope)
                 self.momentum(name)[rows].mul_(beta).add_(delta, alpha=(1 - beta) * slope)
         return loss
 

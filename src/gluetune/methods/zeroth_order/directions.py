@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from gluetune.backbones.compact import is_updatable, rows_of, updating, values_of
 from gluetune.backbones.matmul import fast_linear
 from gluetune.core.substitution import Substitute
 from gluetune.methods.zeroth_order.noise import Rows
@@ -22,14 +23,15 @@ def blocks(tensor: Tensor) -> list[Rows]:
     """
     if tensor.ndim < 2 or tensor.numel() <= _BLOCK_VALUES or not tensor.is_cpu:
         return [...]
-    rows = max(1, _BLOCK_VALUES // tensor[0].numel())
+    rows = max(1, _BLOCK_VALUES // (tensor.numel() // len(tensor)))
     return [slice(start, start + rows) for start in range(0, len(tensor), rows)]
 
 
-def add_scaled(target: Tensor, values: Tensor, factor: float) -> None:
-    """Add `factor * values` to `target` in place."""
+def add_scaled(weight: Tensor, rows: Rows, values: Tensor, factor: float) -> None:
+    """Add `factor * values` to those `rows` of `weight` in place."""
     if factor:  # Adding zero would still change a bit, by turning −0 into +0.
-        target.add_(values, alpha=factor)
+        with updating(weight, rows) as target:
+            target.add_(values, alpha=factor)
 
 
 class Perturbation(ABC):
@@ -42,12 +44,12 @@ class Perturbation(ABC):
     def add_to(self, weight: Tensor, factor: float) -> None:
         """Add `factor · Δ` to `weight` in place."""
         for rows in blocks(weight):
-            add_scaled(weight[rows], self(rows), factor)
+            add_scaled(weight, rows, self(rows), factor)
 
     def shift(self, weight: Tensor, offset: float, rows: Rows = ...) -> Tensor:
         """Return those `rows` of `weight + offset · Δ`."""
         values = self(rows)
-        return torch.add(weight[rows], values, alpha=offset, out=values)
+        return torch.add(rows_of(weight, rows), values, alpha=offset, out=values)
 
     def linear(self, x: Tensor, w: Tensor, bias: Tensor | None, offset: float, transposed: bool) -> Tensor:
         """Return the output of a linear layer with the weight `w + offset · Δ`, a block at a time."""
@@ -84,12 +86,12 @@ class Cached(Perturbation):
         return self.values[rows].clone()
 
     def add_to(self, weight: Tensor, factor: float) -> None:
-        add_scaled(weight, self.values, factor)
+        add_scaled(weight, ..., self.values, factor)
 
     def shift(self, weight: Tensor, offset: float, rows: Rows = ...) -> Tensor:
         if rows is ...:
-            return weight.add(self.values, alpha=offset)
-        return weight[rows].add(self.values[rows], alpha=offset)
+            return values_of(weight).add(self.values, alpha=offset)
+        return rows_of(weight, rows).add(self.values[rows], alpha=offset)
 
 
 @dataclass(frozen=True)
@@ -103,7 +105,7 @@ class LowRank(Perturbation):
         return torch.inner(self.left[rows], self.right)
 
     def add_to(self, weight: Tensor, factor: float) -> None:
-        if weight.ndim > 2:
+        if weight.ndim > 2 or is_updatable(weight):
             super().add_to(weight, factor)
         elif factor:
             weight.addmm_(self.left, self.right.T, alpha=factor)

@@ -32,7 +32,7 @@ class Hizoo(ZerothOrderStep):
             for rows in blocks(weight):
                 z, h = noise[name](rows), self.curvatures(name)[rows]
                 h.addcmul_(h, z.square().mul_(curvature).sub_(1), value=alpha)
-                add_scaled(weight[rows], z.mul_(h.rsqrt()), -self.lr_of(name) * slope)
+                add_scaled(weight, rows, z.mul_(h.rsqrt()), -self.lr_of(name) * slope)
         return centre
 
     def curvatures(self, name: str) -> Tensor:
