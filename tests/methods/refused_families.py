@@ -10,7 +10,7 @@ _TABLE = [
     (
         "cannot find the linear layers of {family} models",
         "albert",
-        "adamix adapter attempt bitfit cosine-moe dynmoe fedtt fedtt-plus+head ffa-lora floater "
+        "adalora adamix adapter attempt bitfit cosine-moe dynmoe fedtt fedtt-plus+head ffa-lora floater "
         "int8-vectorwise la-lora lora lora+head lora+prompted lora+smart lora+star mezo+lora mixda mpt "
         "mpt-source muppet peft pemt pemt-source prompt-tuning psq q-bert q8bert quick r3f rolora smart "
         "spot star",

@@ -1,5 +1,6 @@
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import peft
 import pytest
@@ -155,3 +156,30 @@ def test_the_missing_extra_is_named(train, monkeypatch):
     monkeypatch.delitem(sys.modules, "gluetune.methods.peft.bridge", raising=False)
     with pytest.raises(gluetune.UsageError, match=r"gluetune\[peft\]"):
         train(method="peft")
+
+
+@pytest.mark.parametrize("quantize", [None, "nf4"])
+def test_pissa_starts_at_the_principal_components_and_changes_no_answer(tiny, quantize):
+    model = bridged(tiny("llama"), "pissa", quantize=quantize)
+    plain, _ = build(tiny("llama"), TASK, "lora", quantize=quantize)
+    torch.testing.assert_close(scores_of(model, EXAMPLES), scores_of(plain, EXAMPLES), atol=1e-5, rtol=0)
+    layer = model.parts["peft"].tuner.model["main_0_query"]
+    u, s, vh = torch.linalg.svd(next(iter(plain.backbone.sites("query").values())).weight)
+    update = layer.lora_B["default"].weight @ layer.lora_A["default"].weight
+    torch.testing.assert_close(update, u[:, :8] * s[:8] @ vh[:8], atol=1e-4, rtol=0)
+    assert not model.backbone.altered
+
+
+def test_adalora_ends_within_its_budget_and_spreads_it_unevenly(train):
+    run = train(method="adalora", steps=12, lr=1e-2, options={"adalora": {"interval": 2}})
+    ranks = runs.record(run)["findings"]["adalora"]["ranks"]
+    assert sum(ranks.values()) == 4 * len(ranks) == 4 * 12 and len(set(ranks.values())) > 1
+
+
+def test_adalora_has_pefts_regulariser(tiny):
+    model, _ = build(tiny("bert"), TASK, "adalora")
+    part = randomised(model, "adalora").parts["adalora"]
+    ours = part.term(model, model(batch_of(model, EXAMPLES)))
+    part.tuner.peft_config["default"].orth_reg_weight = 0.1
+    part.tuner.model.forward = lambda: SimpleNamespace(loss=torch.zeros(()))
+    torch.testing.assert_close(ours, part.tuner().loss.expand(len(EXAMPLES)))

@@ -78,8 +78,8 @@ def test_the_suggested_spelling_keeps_the_other_methods_and_trains(cli, tiny, re
             "get no noise. dp-sgd comes with a privacy budget (--epsilon). Drop one of the two.",
         ),
         (
-            {"method": "adalora"},
-            "adalora is a method of the peft library that gluetune cannot run: it needs a loss or a callback "
+            {"method": "pvera"},
+            "pvera is a method of the peft library that gluetune cannot run: it needs a loss or a callback "
             "that only peft's own model and trainer provide. `gluetune methods` lists those that it can.",
         ),
     ],

@@ -27,6 +27,27 @@ class LoraOptions(Options):
     """The fraction of the blocks that get updates, from the top. No gradient is computed below them."""
 
 
+class AdaLoraOptions(Options):
+    """The options that `--set adalora.KEY=VALUE` changes."""
+
+    rank: int = Field(4, ge=1)
+    """The mean rank of the updates at the end."""
+    start: float = Field(1.5, gt=1)
+    """Each update starts with this multiple of that rank."""
+    alpha: float = Field(16.0, gt=0)
+    """An update is scaled by alpha over its starting rank."""
+    orthogonality: float = Field(0.1, ge=0)
+    """γ, the weight of the term that keeps each update's singular vectors orthonormal."""
+    warmup: float = Field(0.15, ge=0, lt=1)
+    """The fraction of the steps before the budget starts to fall."""
+    final: float = Field(0.4, gt=0, lt=1)
+    """The fraction of the steps that train at the final budget."""
+    interval: int = Field(10, ge=1)
+    """ΔT, the steps between two prunings while the budget falls."""
+    sites: LinearSites = Field(("query", "key", "value", "attention_out", "ffn_in", "ffn_out"), min_length=1)
+    """The linear layers that share the budget."""
+
+
 class AdapterOptions(Options):
     """The options that `--set adapter.KEY=VALUE` changes."""
 
@@ -83,6 +104,17 @@ SPECS = (
         needs={"layers", "updates"},
         rates={"adamw": Rate(5e-4, power=1, text_to_text=1e-3)},
         paper="https://arxiv.org/abs/2106.09685",
+    ),
+    Spec(
+        name="adalora",
+        slot="part",
+        summary="Low-rank updates that share a falling budget of ranks by their importance.",
+        build="gluetune.methods.peft.adalora:AdaLora",
+        options=AdaLoraOptions,
+        has={"trains", "frozen_backbone", "part_state"},
+        needs={"layers", "gradients"},
+        rates={"adamw": Rate(1e-3, power=1, text_to_text=2e-3)},
+        paper="https://arxiv.org/abs/2303.10512",
     ),
     Spec(
         name="adapter",

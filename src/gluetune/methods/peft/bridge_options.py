@@ -35,6 +35,8 @@ TYPES = {
     "lokr": PeftType("LOKR"),
     "lora": PeftType("LORA"),
     "oft": PeftType("OFT"),
+    "olora": PeftType("LORA", {"init_lora_weights": "olora"}),
+    "pissa": PeftType("LORA", {"init_lora_weights": "pissa"}),
     "randlora": PeftType("RANDLORA"),
     "road": PeftType("ROAD"),
     "rslora": PeftType("LORA", {"use_rslora": True}),
@@ -46,15 +48,18 @@ _REFUSAL_REASONS = {
     "it is a soft prompt, which --method prompt-tuning and mpt provide": (
         "prompt-tuning multitask-prompt-tuning p-tuning cpt"
     ),
-    "it adds keys and values to attention, and the bridge adapts linear layers": (
+    "peft hands its keys and values to attention as a KV cache, which gluetune's packed attention and "
+    "encoders do not read; the nearest method is --method prompt-tuning": (
         "prefix-tuning adaption-prompt cartridge"
     ),
     "it adapts no linear layer": "ln-tuning trainable-tokens",
     "it can compute a layer by itself, which would skip other methods at that layer": "hra miss",
-    "it needs a loss or a callback that only peft's own model and trainer provide": "adalora pvera shadow",
+    "it needs a loss or a callback that only peft's own model and trainer provide": "pvera shadow",
+    "it needs gradients and a schedule of its own, so it is a method: --method adalora": "adalora",
     "it routes among adapters through peft's own model": "xlora poly",
     "it routes by the whole batch, so a row's answer would depend on its neighbours": "lily",
-    "it starts from the data or rewrites the pretrained weights": "pissa olora loftq eva corda",
+    "it starts from passes over the data, which only peft's own model can make": "eva corda",
+    "it quantises the base model in peft's own way; --quantize with peft.type=pissa is the nearest": "loftq",
 }
 REFUSED = {name: reason for reason, names in _REFUSAL_REASONS.items() for name in names.split()}
 
