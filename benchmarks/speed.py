@@ -3,8 +3,8 @@
     python benchmarks/speed.py
 
 The stock baseline runs in fp32 with dynamic padding. The tuned baseline adds the machine's fastest precision
-and batches sorted by length. Each system has a separate process, so that its peak memory can be measured.
-They take turns on the same rows, so that a change in the machine's speed affects them equally.
+and batches sorted by length over the whole split. Each system has a separate process, so that its peak memory
+can be measured. They take turns on the same rows, so that a change in the machine's speed affects all alike.
 """
 
 import argparse
@@ -92,29 +92,35 @@ def time_interleaved(
 def time_training(options: argparse.Namespace, name: str, method: str, peak_flops: float) -> None:
     """Time the two baselines and gluetune on one task and method, and print a row of the table."""
     dataset, size = open_dataset(name), BATCH_SIZES[name]
-    rows = random.Random(0).sample(dataset.split("train").examples, size * options.steps)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
-    tokens = tokenizer(*workloads.texts(dataset.task, rows), truncation=True).input_ids
-    length = {row.id: len(ids) for row, ids in zip(rows, tokens, strict=True)}
-    shuffled, by_length = (
-        [order[start : start + size] for start in range(0, len(rows), size)]
-        for order in (rows, sorted(rows, key=lambda row: length[row.id]))
+    examples, tokenizer = (
+        dataset.split("train").examples,
+        transformers.AutoTokenizer.from_pretrained(options.model),
     )
+    tokens = tokenizer(*workloads.texts(dataset.task, examples), truncation=True).input_ids
+    length = {row.id: len(ids) for row, ids in zip(examples, tokens, strict=True)}
+    # The timed batches are spread evenly over those of the whole sorted split. The others get the same rows.
+    ranked = sorted(examples, key=lambda row: length[row.id])
+    starts = (int((step + 0.5) / options.steps * (len(ranked) - size)) for step in range(options.steps))
+    by_length = [ranked[start : start + size] for start in starts]
+    rows = random.Random(0).sample([row for batch in by_length for row in batch], size * options.steps)
+    shuffled = [rows[start : start + size] for start in range(0, len(rows), size)]
     entries = {
         workloads.stock_training: shuffled,
         workloads.tuned_training: by_length,
-        workloads.gluetune_training: shuffled,
+        partial(workloads.gluetune_training, compile=options.compile): shuffled,
     }
     setting = Setting(options.model, dataset.task, method, size, options.device)
-    stock, tuned, ours = time_interleaved(setting, entries, warm_up=by_length[:1] * options.warm_up)
-    # Sorting a whole split would leave less padding than sorting these few rows does.
-    padding = 1 - sum(length.values()) / sum(size * length[batch[-1].id] for batch in by_length)
+    stock, tuned, ours = time_interleaved(setting, entries, warm_up=shuffled[:1] * options.warm_up)
     config = transformers.AutoConfig.from_pretrained(options.model)
-    useful = flops.useful_flops(config, method, list(length.values())) / len(rows) * ours.rows_per_second
+    useful = (
+        flops.useful_flops(config, method, [length[row.id] for row in rows])
+        / len(rows)
+        * ours.rows_per_second
+    )
     print(
         f"| {name} | {method} | {stock.rows_per_second:.1f} | {tuned.rows_per_second:.1f} "
         f"| {ours.rows_per_second:.1f} | {ours.rows_per_second / stock.rows_per_second:.2f} "
-        f"| {ours.rows_per_second / tuned.rows_per_second:.2f} | {padding:.0%} | {useful / peak_flops:.0%} "
+        f"| {ours.rows_per_second / tuned.rows_per_second:.2f} | {useful / peak_flops:.0%} "
         f"| {stock.peak_memory_mb:.0f} / {tuned.peak_memory_mb:.0f} / {ours.peak_memory_mb:.0f} |",
         flush=True,
     )
@@ -125,7 +131,11 @@ def time_prediction(options: argparse.Namespace) -> None:
     rows = dataset.split("validation").examples
     halves = [rows[: len(rows) // 2], rows[len(rows) // 2 :]]
     setting = Setting(options.classifier, dataset.task, "", 32, options.device)
-    systems = {"pipeline": workloads.pipeline_prediction, "gluetune": workloads.gluetune_prediction}
+    systems = {
+        "pipeline": workloads.pipeline_prediction,
+        "Tuned": workloads.tuned_prediction,
+        "gluetune": workloads.gluetune_prediction,
+    }
     with TemporaryDirectory() as folder:
         if devices.find_device(options.device).type == "cpu":
             with ProcessPoolExecutor(1, get_context("spawn")) as pool:  # Children inherit our peak memory.
@@ -134,9 +144,10 @@ def time_prediction(options: argparse.Namespace) -> None:
         measured = time_interleaved(
             setting, dict.fromkeys(systems.values(), halves), [rows[:32]] * options.warm_up
         )
-    print("\n| System | Predicted rows/s | × pipeline | Peak MB |\n|---|--:|--:|--:|")
+    print("\n| System | Predicted rows/s | × pipeline | × tuned | Peak MB |\n|---|--:|--:|--:|--:|")
     for name, (rate, peak) in zip(systems, measured, strict=True):
-        print(f"| {name} | {rate:.1f} | {rate / measured[0].rows_per_second:.2f} | {peak:.0f} |")
+        ratios = " | ".join(f"{rate / baseline.rows_per_second:.2f}" for baseline in measured[:2])
+        print(f"| {name} | {rate:.1f} | {ratios} | {peak:.0f} |")
 
 
 def int8_export(classifier: str, folder: Path) -> Path:
@@ -155,6 +166,7 @@ def main() -> None:
     parser.add_argument("--methods", nargs="*", choices=["lora", "full"], default=["lora", "full"])
     parser.add_argument("--steps", type=int, default=6, help="timed steps per system")
     parser.add_argument("--warm-up", type=int, default=1, help="untimed steps before them")
+    parser.add_argument("--compile", action="store_true", help="compile gluetune's blocks")
     parser.add_argument("--device")
     options = parser.parse_args()
     device = devices.find_device(options.device)
@@ -162,7 +174,7 @@ def main() -> None:
     print(devices.describe_hardware(device), f"fast bf16: {devices.bf16_is_fast(device)}")
     print(f"Peak: {peak_flops / 1e9:,.0f} GFLOP/s\n")
     print("| Task | Method | Stock rows/s | Tuned | gluetune | × stock | × tuned ", end="")
-    print("| Tuned's padding | Utilisation | Peak MB |\n" + "|---" * 10 + "|")
+    print("| Utilisation | Peak MB |\n" + "|---" * 9 + "|")
     for name in options.tasks:
         for method in options.methods:
             time_training(options, name, method, peak_flops)

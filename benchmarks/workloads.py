@@ -6,6 +6,7 @@ Each builder takes a `Setting`, loads a model, and returns a `BatchFn` that proc
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
@@ -33,13 +34,11 @@ class Setting:
     device: str | None
 
 
-def gluetune_training(setting: Setting, *, private: bool = False, precision: str = "auto") -> BatchFn:
-    """Build gluetune's training step, with DP-SGD if `private`."""
+def gluetune_training(setting: Setting, *, private: bool = False, **options: Any) -> BatchFn:
+    """Build gluetune's training step, with DP-SGD if `private`, and with any further `options` of `train`."""
     device, pretrained = find_device(setting.device), Pretrained.find(setting.model)
     budget = {"epsilon": 3} if private else {}
-    args = TrainArguments(
-        method=setting.method, batch_size=setting.batch_size, lr=_LR, precision=precision, **budget
-    )
+    args = TrainArguments(method=setting.method, batch_size=setting.batch_size, lr=_LR, **budget, **options)
     recipe = make_recipe(args, setting.task, setting.batch_size, pretrained, device)
     if recipe.privacy:
         recipe.privacy.noise_multiplier = 1.0
@@ -96,6 +95,20 @@ def gluetune_prediction(setting: Setting) -> BatchFn:
 def pipeline_prediction(setting: Setting) -> BatchFn:
     classify = transformers.pipeline("text-classification", setting.model, device=find_device(setting.device))
     return lambda rows: classify(*texts(setting.task, rows), batch_size=setting.batch_size)
+
+
+def tuned_prediction(setting: Setting) -> BatchFn:
+    """Build `pipeline` in the device's fastest precision, with the rows sorted by length."""
+    device = find_device(setting.device)
+    dtype = torch.bfloat16 if bf16_is_fast(device) else torch.float32
+    classify = transformers.pipeline("text-classification", setting.model, device=device, dtype=dtype)
+
+    def run_batch(rows: Sequence[Example]) -> list[dict]:
+        (lines,) = texts(setting.task, rows)
+        lengths = dict(zip(lines, map(len, classify.tokenizer(lines).input_ids), strict=True))
+        return classify(sorted(lines, key=lengths.__getitem__), batch_size=setting.batch_size)
+
+    return run_batch
 
 
 def export_prediction(folder: Path, setting: Setting, *, sort: bool = True) -> BatchFn:

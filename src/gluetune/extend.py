@@ -5,7 +5,7 @@ and passes that to `register`. Each name documents its arguments, shapes and res
 """
 
 from gluetune.core.batch import Batch
-from gluetune.core.forward import Clock, Pass, Site, Where
+from gluetune.core.forward import Clock, Pass, Site, TokenwiseEdit, Where
 from gluetune.core.interfaces import Findings, Lesson, Loss, Part, Projection, Step
 from gluetune.core.model import Model
 from gluetune.methods.experts import router_spec
@@ -33,6 +33,7 @@ __all__ = [
     "Site",
     "Spec",
     "Step",
+    "TokenwiseEdit",
     "TopKOptions",
     "Totals",
     "Where",

@@ -377,3 +377,18 @@ def test_a_recipe_and_the_arguments_cannot_be_changed_in_place(train):
     for frozen in (recipe, TrainArguments()):
         with pytest.raises(ValidationError, match="frozen"):
             frozen.lr = 1.0
+
+
+def test_losses_are_read_back_only_when_the_log_is_written(train, monkeypatch):
+    events, read = [], torch.Tensor.__float__
+    monkeypatch.setattr("gluetune.training.trainer._SECONDS_BETWEEN_LOG_WRITES", 1e9)
+    monkeypatch.setattr(torch.Tensor, "__float__", lambda loss: events.append("read") or read(loss))
+    with runs.after_step(4, lambda _: events.append("last step")):
+        run = train()
+    assert events[:5] == ["last step", *["read"] * 4]
+    assert [json.loads(line)["step"] for line in RunFolder(run.path).log.read_text().splitlines()] == [
+        1,
+        2,
+        3,
+        4,
+    ]

@@ -30,7 +30,7 @@ def test_flash_attention_gives_the_scores_and_gradients_of_padded_blocks(tiny, f
         )
 
     fused = scores_and_gradient()
-    monkeypatch.setattr(attention, "_flash_supports", lambda _: False)
+    monkeypatch.setattr(attention, "_flash_supports", lambda *_: False)
     padded = scores_and_gradient()
     assert len(calls) == 2
     for ours, expected in zip(fused, padded, strict=True):

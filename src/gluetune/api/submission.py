@@ -54,6 +54,7 @@ def submission(
     device: str | None = None,
     precision: str | None = None,
     quantize: str | None = None,
+    compile: bool = False,
     plugin: PathLike | Sequence[PathLike] | None = None,
     base_model: PathLike | Sequence[PathLike] | None = None,
     trust_remote_code: bool = False,
@@ -82,6 +83,7 @@ def submission(
         device: The device to predict on, such as `cpu` or `cuda`.
         precision: The number format to predict in, such as `fp32` or `bf16`.
         quantize: `int8` or `nf4`, to keep the frozen layers in 8 or 4 bits.
+        compile: Compile the models' blocks with `torch.compile`.
         plugin: The Python files that define the runs' custom methods.
         base_model: Where the runs' base models are now, if they have moved.
         trust_remote_code: Allow a model to run the code that comes with it.

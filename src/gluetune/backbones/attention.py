@@ -1,6 +1,6 @@
 """Attention over packed sequences, in which each token attends only within its own sequence."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from gluetune.backbones.dropout import DrawOrder
 from gluetune.backbones.dropout import dropout as drop
-from gluetune.backbones.lengths import grid, similar_lengths
-from gluetune.core.batch import Tokens, on
+from gluetune.backbones.lengths import Grid, grid, round_up, similar_lengths
+from gluetune.core.batch import Indices, Tokens, on
 from gluetune.core.forward import upcast
 
 PACKED_ATTENTION = "gluetune_packed"
@@ -20,6 +21,8 @@ PACKED_ATTENTION = "gluetune_packed"
 WITHOUT_FUSED_DROPOUT = ("cpu", "mps")
 # Sequences that continue a cached prefix attend to it in groups of about this many tokens.
 _GROUP_TOKENS = 128
+# Up to this many multiplications for the scores, padding costs less than the operators of a second block.
+_MOST_WORK_UNGROUPED = 2**20
 # `torch.nn.attention.varlen` wraps this operator without its dropout. It is not public, so it may go away.
 _HAS_FLASH_OPERATOR = hasattr(torch.ops.aten, "_flash_attention_forward")
 _FLASH_WIDTHS = range(8, 129, 8)
@@ -28,6 +31,8 @@ _FLASH_WIDTHS = range(8, 129, 8)
 KVCache = dict[nn.Module, tuple[Tensor, Tensor]]
 #: Changes the attention scores of all pairs of real tokens, `[pairs, heads]`.
 ScoreEdit = Callable[[Tensor], Tensor]
+#: Returns the edit of an attention module's scores in the call in progress, if there is one.
+ScoreEditOf = Callable[[nn.Module], ScoreEdit | None]
 
 
 class AttentionLayer(NamedTuple):
@@ -40,38 +45,95 @@ class AttentionLayer(NamedTuple):
     edit: ScoreEdit | None = None
 
 
+class Heads(NamedTuple):
+    """A model's number of query heads, its number of key and value heads, and each head's width."""
+
+    queries: int
+    keys: int
+    width: int
+
+
 class Packing:
-    """Computes attention for the packed sequences of one forward pass.
+    """Computes attention for the packed sequences of one batch.
 
     It uses FlashAttention's variable-length kernel where it can. Elsewhere it pads the sequences into a few
     blocks of similar length, attends within each block, and packs the result again.
     """
 
-    def __init__(self, tokens: Tokens, device: torch.device) -> None:
-        self._lengths, self._groups = tokens.lengths, similar_lengths(tokens.lengths, device)
-        grids = [grid(tokens.starts[group], tokens.lengths[group]) for group in self._groups]
-        cells = np.concatenate([cells.ravel() for cells, _ in grids])
-        real_cells = np.flatnonzero(np.concatenate([real.ravel() for _, real in grids]))
-        self._pad_index = on(device, cells)
-        self._unpad_index = on(device, real_cells[np.argsort(cells[real_cells])])
+    def __init__(self, tokens: Tokens, device: torch.device, heads: Heads, *, rounded: bool = False) -> None:
+        """Make the index tensors. With `rounded`, every size is rounded up, and fillers follow the tokens."""
+        self._lengths, self._heads, self._rounded = tokens.lengths, heads, rounded
+        starts, lengths, longest = tokens.starts, tokens.lengths, int(tokens.lengths.max())
+        if rounded:
+            fillers = (0, round_up(len(lengths)) - len(lengths))
+            starts, lengths, longest = np.pad(starts, fillers), np.pad(lengths, fillers), round_up(longest)
+        self._similar = [np.arange(len(lengths))] if rounded else similar_lengths(lengths, device)
+        is_small = len(lengths) * longest**2 * heads.queries * heads.width <= _MOST_WORK_UNGROUPED
+        self._groups = [np.concatenate(self._similar)] if is_small else self._similar
+        grids = [grid(starts[each], lengths[each], width=longest * rounded) for each in self._groups]
         self._real = [on(device, real) for _, real in grids]
-        self._biases: dict[tuple[bool, int | None, torch.dtype], list[Tensor]] = {}
+        padded_tokens = round_up(len(tokens.ids)) if rounded else len(tokens.ids)
+        self._pad_index, self._unpad_index = (
+            on(device, index) for index in _indices(grids, heads, padded_tokens)
+        )
+        self._biases: dict[tuple[bool, int | None, torch.dtype, int], list[Tensor]] = {}
+
+    def indices(self) -> list[Tensor]:
+        """Return the tensors whose sizes depend on the batch."""
+        return [self._pad_index, self._unpad_index, *self._real]
 
     def attend(self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """Return the attention output, `[1, T, heads, width]`, for inputs of `[1, heads, T, width]`."""
-        if layer.edit is None and _flash_supports(value):
-            return self._flash_attend(layer, query, key, value)
-        biases = self._biases_for(bool(layer.module.is_causal), layer.window, value.dtype)
-        queries, keys, values = map(self._pad, (query, *_repeat_kv(query, key, value)))
-        if layer.edit is None:
-            blocks = zip(queries, keys, values, biases, strict=True)
-            return self._unpad([_attend(*block, layer.dropout, layer.scale) for block in blocks])
-        scores = [upcast(q @ k.mT) * layer.scale for q, k in zip(queries, keys, strict=True)]
-        edited = zip(self._edited(scores, layer.edit), biases, values, strict=True)
-        return self._unpad([drop((s + bias).softmax(-1), layer.dropout) @ v for s, bias, v in edited])
+        inputs = [x.squeeze(0).transpose(0, 1) for x in (query, key, value)]
+        return self.attend_flat(layer, inputs).view(1, -1, self._heads.queries, self._heads.width)
 
-    def _flash_attend(self, layer: AttentionLayer, *inputs: Tensor) -> Tensor:
-        query, key, value = (x.squeeze(0).transpose(0, 1) for x in inputs)
+    def attend_flat(self, layer: AttentionLayer, inputs: Sequence[Tensor]) -> Tensor:
+        """Return the attention output, `[T, heads * width]`.
+
+        Args:
+            layer: The settings of this call.
+            inputs: The queries, keys and values, with a row for each of the T tokens. They are three
+                tensors, or one that has them side by side.
+        """
+        first = inputs[0]
+        if layer.edit is None and not self._rounded and _flash_supports(first, self._heads.width):
+            return self._flash_attend(layer, inputs)
+        unfused = layer.edit is None and layer.dropout > 0 and first.device.type in WITHOUT_FUSED_DROPOUT
+        causal, flat_heads = bool(layer.module.is_causal), self._heads.queries if unfused else 0
+        biases = self._biases_for(causal, layer.window, first.dtype, flat_heads)
+        blocks = self._pad(torch.cat(list(inputs), 1) if inputs[1:] else first, flat=unfused)
+        if layer.edit:
+            edited = self._edited([upcast(q @ k.mT) * layer.scale for q, k, _ in blocks], layer.edit)
+            scores = [block + bias for block, bias in zip(edited, biases, strict=True)]
+        elif unfused:
+            pairs = zip(blocks, biases, strict=True)
+            scores = [torch.baddbmm(bias, q, k.mT, alpha=layer.scale) for (q, k, _), bias in pairs]
+        else:
+            pairs = zip(blocks, biases, strict=True)
+            return self._unpad(
+                [_attend(q, k, v, bias, layer.dropout, layer.scale) for (q, k, v), bias in pairs]
+            )
+        order = self._draw_order if len(self._groups) < len(self._similar) else None
+        weights = [drop(block.softmax(-1), layer.dropout, order) for block in scores]
+        multiply = torch.bmm if unfused else torch.matmul
+        return self._unpad([multiply(block, v) for block, (*_, v) in zip(weights, blocks, strict=True)])
+
+    @cached_property
+    def _draw_order(self) -> DrawOrder:
+        """The order that gives one merged block the dropout masks that its groups would have had."""
+        heads, side, draws, blocks = self._heads.queries, self._lengths.max(), 0, []
+        for group in self._similar:
+            length = self._lengths[group].max()
+            numbers = draws + np.arange(len(group) * heads * length**2).reshape(-1, length, length)
+            blocks.append(np.zeros((len(numbers), side, side), np.int64))
+            blocks[-1][:, :length, :length] = numbers
+            draws += -(-numbers.size // 4) * 4
+        return DrawOrder(draws, torch.from_numpy(np.concatenate(blocks).ravel()))
+
+    def _flash_attend(self, layer: AttentionLayer, inputs: Sequence[Tensor]) -> Tensor:
+        heads, keys, width = self._heads
+        by_head = [x.view(len(x), -1, width) for x in inputs]
+        query, key, value = by_head if by_head[1:] else by_head[0].split([heads, keys, keys], 1)
         causal, longest = bool(layer.module.is_causal), int(self._lengths.max())
         left = layer.window - 1 if layer.window else None
         return torch.ops.aten._flash_attention_forward(
@@ -80,7 +142,7 @@ class Packing:
             scale=layer.scale,
             window_size_left=left,
             window_size_right=0 if causal and layer.window else left,
-        )[0].unsqueeze(0)
+        )[0].flatten(1)
 
     def _edited(self, blocks: list[Tensor], edit: ScoreEdit) -> list[Tensor]:
         """Apply `edit` to the scores of real pairs in blocks of `[sequences, heads, length, length]`."""
@@ -92,7 +154,7 @@ class Packing:
 
     @cached_property
     def _cu_seqlens(self) -> Tensor:
-        return on(self._pad_index.device, np.cumsum([0, *self._lengths], dtype=np.int32))
+        return on(self._unpad_index.device, np.cumsum([0, *self._lengths], dtype=np.int32))
 
     @cached_property
     def _pairs(self) -> Tensor:
@@ -104,32 +166,44 @@ class Packing:
                 real = np.arange(self._lengths[index])
                 cells[index] = np.add.outer(start + side * real, real).ravel()
                 start += side * side
-        return on(self._pad_index.device, np.concatenate([cells[index] for index in sorted(cells)]))
+        return on(self._unpad_index.device, np.concatenate([cells[index] for index in sorted(cells)]))
 
-    def _pad(self, x: Tensor) -> list[Tensor]:
-        """Split packed `[1, heads, T, width]` into padded blocks of `[sequences, heads, length, width]`."""
-        blocks = x.squeeze(0).transpose(0, 1).index_select(0, self._pad_index)
-        pairs = zip(blocks.split([real.numel() for real in self._real]), self._real, strict=True)
-        return [block.unflatten(0, real.shape).transpose(1, 2) for block, real in pairs]
+    def _pad(self, fused: Tensor, *, flat: bool) -> list[tuple[Tensor, ...]]:
+        """Return each block's queries, keys and values as `[sequences, heads, length, width]`.
+
+        Args:
+            fused: Each token's queries, keys and values, side by side.
+            flat: Whether to join the first two axes.
+        """
+        heads, _, width = self._heads
+        rows = fused.view(-1, width).index_select(0, self._pad_index)
+        blocks = rows.split([3 * heads * real.numel() for real in self._real]) if self._real[1:] else [rows]
+        sizes = [real.shape for real in self._real]
+        shapes = [(count * heads, length) if flat else (count, heads, length) for count, length in sizes]
+        return [block.view(3, *shape, width).unbind() for block, shape in zip(blocks, shapes, strict=True)]
 
     def _unpad(self, blocks: list[Tensor]) -> Tensor:
-        """Pack padded blocks of `[sequences, heads, length, width]` into `[1, T, heads, width]`."""
-        cells = [block.transpose(1, 2).flatten(0, 1) for block in blocks]
-        return (cells[0] if len(cells) == 1 else torch.cat(cells)).index_select(0, self._unpad_index)[None]
+        """Undo `_pad`, and return `[T, heads * width]`."""
+        heads, _, width = self._heads
+        cells = [block.reshape(-1, width) for block in blocks]
+        rows = torch.cat(cells) if cells[1:] else cells[0]
+        return rows.index_select(0, self._unpad_index).view(-1, heads * width)
 
-    def _biases_for(self, causal: bool, window: int | None, dtype: torch.dtype) -> list[Tensor]:
-        """Return each block's additive attention mask, which is cached for the layers that share it."""
-        key = (causal, window, dtype)
-        if key not in self._biases:
-            self._biases[key] = [_bias(real, *key) for real in self._real]
-        return self._biases[key]
+    def _biases_for(self, causal: bool, window: int | None, dtype: torch.dtype, heads: int) -> list[Tensor]:
+        """Return each block's additive mask, which layers share. With `heads`, it suits a flat block."""
+        key = (causal, window, dtype, heads)
+        cache = {} if self._rounded else self._biases  # A compiled block must not change Python's state.
+        if key not in cache:
+            biases = [_bias(real, causal, window, dtype) for real in self._real]
+            cache[key] = [bias.expand(-1, heads, -1, -1).flatten(0, 1) if heads else bias for bias in biases]
+        return cache[key]
 
 
 class Prefill(Packing):
     """Computes attention over a shared prefix, and fills a KV cache with each layer's keys and values."""
 
-    def __init__(self, tokens: Tokens, device: torch.device) -> None:
-        super().__init__(tokens, device)
+    def __init__(self, tokens: Tokens, device: torch.device, heads: Heads) -> None:
+        super().__init__(tokens, device, heads)
         self.cache: KVCache = {}
 
     def attend(self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -176,9 +250,29 @@ class CachedPrefix:
         return allowed
 
 
-def _flash_supports(value: Tensor) -> bool:
+def _indices(grids: Sequence[Grid], heads: Heads, num_tokens: int) -> tuple[Indices, Indices]:
+    """Return the indices that pad and that unpad rows of one head's width.
+
+    One gather pads the queries, keys and values, repeats the keys that grouped-query attention shares, and
+    moves the heads outwards, so that no matmul has to copy its input. Filler tokens get the first row.
+    """
+    query = np.arange(heads.queries)
+    key = heads.queries + query // (heads.queries // heads.keys)
+    columns = np.stack([query, key, key + heads.keys])[:, None, :, None]
+    row_width = heads.queries + 2 * heads.keys
+    pad = np.concatenate([(cells[:, None] * row_width + columns).ravel() for cells, _ in grids])
+    outputs = np.concatenate(
+        [(cells[:, None] * heads.queries + query[:, None]).ravel() for cells, _ in grids]
+    )
+    real = np.flatnonzero(np.concatenate([real.repeat(heads.queries, 0).ravel() for _, real in grids]))
+    unpad = np.zeros(num_tokens * heads.queries, np.int64)
+    unpad[outputs[real]] = real
+    return pad, unpad
+
+
+def _flash_supports(value: Tensor, width: int) -> bool:
     """Return whether FlashAttention can run on `value`. A user may force bf16 on a GPU too old for it."""
-    suited = value.is_cuda and value.dtype == torch.bfloat16 and value.shape[-1] in _FLASH_WIDTHS
+    suited = value.is_cuda and value.dtype == torch.bfloat16 and width in _FLASH_WIDTHS
     available = _HAS_FLASH_OPERATOR and torch.backends.cuda.is_flash_attention_available()
     return suited and available and torch.cuda.get_device_capability(value.device) >= (8, 0)
 
@@ -209,9 +303,6 @@ def _repeat_kv(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tenso
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, dropout: float, scale: float) -> Tensor:
-    if dropout and query.device.type in WITHOUT_FUSED_DROPOUT:
-        scores = torch.add(bias, query @ key.mT, alpha=scale)
-        return drop(scores.softmax(-1), dropout) @ value
     return nn.functional.scaled_dot_product_attention(query, key, value, bias, dropout, scale=scale)
 
 
@@ -223,7 +314,7 @@ def _packed_attention(
     attention_mask: None,
     *,
     packing: Packing | CachedPrefix,
-    score_edit: Callable[[nn.Module], ScoreEdit | None],
+    score_edit: ScoreEditOf,
     scaling: float,
     dropout: float = 0.0,
     sliding_window: int | None = None,

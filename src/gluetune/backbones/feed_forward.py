@@ -56,11 +56,10 @@ class FeedForward(nn.Module):
         return linear(self.layers[kind], x)
 
     def copied(self) -> Self:
-        """Return a deep copy that has separate weights and none of the backbone's edits."""
-        edited = [layer.forward for layer in self.layers.values()]
-        duplicate = copy.deepcopy(self, dict.fromkeys(map(id, edited)))
+        """Return a deep copy that has separate weights, and multiplies by them without any kernel."""
+        kernels = [vars(layer).get("forward") for layer in self.layers.values()]
+        duplicate = copy.deepcopy(self, dict.fromkeys(map(id, kernels)))
         for layer in duplicate.layers.values():
-            vars(layer).pop("forward", None)
             replace_matmul(layer, None)
         return duplicate
 

@@ -9,6 +9,7 @@ from gluetune.core.batch import Indices
 #: Where padding costs as much as text, each sequence is at least this fraction of its group's longest.
 MIN_LENGTH_RATIO = 0.75
 _FREE_PADDING = 8
+_SMALLEST_UNIT = 4
 
 Grid = tuple[Indices, NDArray[np.bool_]]
 
@@ -27,6 +28,12 @@ def similar_lengths(
         groups.append(rest[:size])
         rest = rest[size:]
     return groups
+
+
+def round_up(size: int) -> int:
+    """Round `size` up by under a quarter, to one of four sizes in each doubling, so that shapes repeat."""
+    unit = max(_SMALLEST_UNIT, 2 ** (size.bit_length() - 3))
+    return -(-size // unit) * unit
 
 
 def equal_lengths(lengths: Indices) -> list[Indices]:

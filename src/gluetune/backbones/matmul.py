@@ -40,7 +40,15 @@ def plain_linear(layer: nn.Module, x: Tensor) -> Tensor:
 
 def replace_matmul(layer: nn.Module, kernel: Layer | None) -> None:
     """Make `kernel(x)` compute `x Wᵀ + b` for the layer at a site, under its edits. None undoes that."""
-    vars(layer)[_KERNEL] = kernel
+    for name in (_KERNEL, "forward"):
+        vars(layer).pop(name, None)
+    if kernel:
+        vars(layer).update({_KERNEL: kernel, "forward": kernel})
+
+
+def speeds_up_prediction(device: torch.device) -> bool:
+    """Return whether `fast_linear` may beat torch's linear layer in the pass that is starting."""
+    return device.type == "cpu" and not torch.is_grad_enabled() and _onednn_is_faster()
 
 
 def kernel_of(layer: nn.Module) -> Layer | None:

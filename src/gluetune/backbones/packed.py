@@ -1,19 +1,47 @@
 """Sequence packing, for the model families that allow it."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from gluetune.backbones.attention import PACKED_ATTENTION, CachedPrefix, KVCache, Packing, Prefill
-from gluetune.backbones.hooks import ModelCall, TokenView
-from gluetune.backbones.transformer import Transformer
+from gluetune.backbones.attention import PACKED_ATTENTION, CachedPrefix, Heads, KVCache, Packing, Prefill
+from gluetune.backbones.bert_block import BERT_SHAPED, run_bert_block
+from gluetune.backbones.compact import is_quantized, widen
+from gluetune.backbones.compiling import compiled
+from gluetune.backbones.hooks import EMBEDDING_OUTPUT, ModelCall, TokenView
+from gluetune.backbones.lengths import round_up
+from gluetune.backbones.matmul import kernel_of
+from gluetune.backbones.transformer import Reduce, Transformer
+from gluetune.backbones.working_weights import working_weights
 from gluetune.core.batch import Tokens, TokenSequence, on
-from gluetune.core.forward import Pass, Site
+from gluetune.core.forward import EMBEDDINGS, Pass, Site, TokenwiseEdit
 
 # In the last block, a token that is not read matters only for its key and its value.
 _NEEDED_ONLY_WHERE_READ = frozenset({"query", "attention_out", "ffn_in", "ffn_gate", "ffn_out"})
+_LINEAR_KINDS = _NEEDED_ONLY_WHERE_READ | {"key", "value"}
+_BEFORE_BLOCKS = (EMBEDDINGS, EMBEDDING_OUTPUT)
+
+
+class _Layout(NamedTuple):
+    """The index tensors of one batch.
+
+    Attributes:
+        inputs: The keyword arguments of the Hugging Face model.
+        reduce: Selects or pools the hidden states that are read.
+        real: The real tokens among the hidden states between blocks.
+        computed: The rows that a block's linear layers compute, which include any filler tokens.
+        last_block: The rows that the last block computes where only those that are read matter.
+    """
+
+    inputs: dict[str, Any]
+    reduce: Reduce
+    real: TokenView
+    computed: TokenView
+    last_block: TokenView
 
 
 class PackedTransformer(Transformer):
@@ -28,13 +56,63 @@ class PackedTransformer(Transformer):
         self._averages = top == "mean" or head_averages
         self.reads_first = top == "classifier" and not (head_averages or self.reads_last)
         self._kv_caches: dict[Hashable, KVCache] = {}
+        heads = config.num_attention_heads
+        width = getattr(config, "head_dim", None) or config.hidden_size // heads
+        self._heads = Heads(heads, getattr(config, "num_key_value_heads", None) or heads, width)
+        self._is_native = config.model_type in BERT_SHAPED and not getattr(config, "is_decoder", False)
+        self._compiles = False
+
+    @cached_property
+    def _blocks(self) -> dict[nn.Module, Any]:
+        """By block, the first argument of the function that runs it: its modules if it is native."""
+        parts_of = BERT_SHAPED[self.hf_model.config.model_type] if self._is_native else lambda block: block
+        return {block: parts_of(block) for block in self.all_blocks()}
+
+    @cached_property
+    def _block_modules(self) -> list[nn.Module]:
+        return [module for block in self._blocks for module in block.modules()]
+
+    def compile_blocks(self) -> None:
+        weights = [weight for block in self._blocks for weight in block.parameters()]
+        if not self._sites or not self._edits_are_tokenwise() or any(map(is_quantized, weights)):
+            super().compile_blocks()
+        for weight in weights:
+            widen(weight)
+        self._compiles = True
+
+    def _edits_are_tokenwise(self) -> bool:
+        """Return whether every layer inside the blocks is plain, or has only `TokenwiseEdit`s."""
+        return not any(map(kernel_of, self._editor.sites_of)) and all(
+            isinstance(edit, TokenwiseEdit)
+            for site, edits in self._editor.edits.items()
+            for edit in edits
+            if site != EMBEDDINGS
+        )
+
+    def _is_static(self, run: Pass) -> bool:
+        """Return whether the pass's blocks depend on nothing but their input and their parameters.
+
+        Substitution, DP-SGD's tracing and compact weights intercept torch's functions, and must see the
+        parameters themselves.
+        """
+        weights = [module._parameters.get("weight") for module in self._block_modules]
+        is_watched = torch.overrides.has_torch_function(weights)
+        return not is_watched and run.edits.keys() <= {*_BEFORE_BLOCKS} and self._edits_are_tokenwise()
+
+    def collate(self, tokens: Tokens) -> None:
+        if not _needs_tree_attention(tokens):
+            self._layout(tokens, rounded=self._compiles)
 
     def forward(self, run: Pass) -> Tensor:
-        tokens, device = run.batch.source, self.device
-        if tokens.prefix or tokens.branches is not None:
-            cache = self._kv_cache(run) if tokens.prefix else {}
-            return self._run(run, tokens, CachedPrefix(tokens, device, cache))
-        return self._run(run, tokens, Packing(tokens, device))
+        tokens = run.batch.source
+        if _needs_tree_attention(tokens):
+            attention = CachedPrefix(tokens, self.device, self._kv_cache(run) if tokens.prefix else {})
+            return self._run(run, self._make_layout(tokens, attention))
+        in_bf16 = self._is_native and torch.is_autocast_enabled(self.device.type)
+        static = (in_bf16 or self._compiles) and self._is_static(run)
+        compiles = static and self._compiles
+        layout = self._layout(tokens, rounded=compiles)
+        return self._run(run, layout, in_bf16=static and in_bf16, compiles=compiles)
 
     def _kv_cache(self, run: Pass) -> KVCache:
         """Return the KV cache of the batch's shared prefix, computing it if the prefix has changed.
@@ -45,31 +123,83 @@ class PackedTransformer(Transformer):
         key = (prefix, device, self.hf_model.dtype, torch.is_autocast_enabled(device.type))
         if key not in self._kv_caches:
             tokens = Tokens.join([[TokenSequence(prefix, read=[0])]])
-            prefill = Prefill(tokens, device)
-            self._run(run, tokens, prefill)
+            prefill = Prefill(tokens, device, self._heads)
+            self._run(run, self._make_layout(tokens, prefill))
             self._kv_caches = {key: prefill.cache}
         return self._kv_caches[key]
 
-    def _run(self, run: Pass, tokens: Tokens, packing: Packing | CachedPrefix) -> Tensor:
-        """Call the model once on the packed `tokens`, and return the outputs that are read."""
-        device = self.device
-        all_tokens = last_block = TokenView(tokens, np.arange(len(tokens.ids)), (1, len(tokens.ids)))
+    def _layout(self, tokens: Tokens, *, rounded: bool) -> _Layout:
+        """Return the index tensors of `tokens`, which are made once for all the passes over a batch."""
+        key = (self, self.device, rounded, self.skips_unread_tokens)
+        if key not in tokens.layouts:
+            packing = Packing(tokens, self.device, self._heads, rounded=rounded)
+            tokens.layouts[key] = self._make_layout(tokens, packing, rounded=rounded)
+        return tokens.layouts[key]
+
+    def _make_layout(
+        self, tokens: Tokens, packing: Packing | CachedPrefix, *, rounded: bool = False
+    ) -> _Layout:
+        """Make the index tensors of `tokens`. With `rounded`, filler tokens round their count up."""
+        device, count = self.device, len(tokens.ids)
+        total, places = round_up(count) if rounded else count, np.arange(count)
+        real = TokenView(tokens, places, (1, total), on(device, places) if total > count else None)
+        computed = last_block = TokenView(tokens, places, (total,) if self._is_native else (1, total))
         if self._averages:
-            reduce = self._average(tokens.sequence_index, tokens.lengths)
+            sequence_index = np.pad(tokens.sequence_index, (0, total - count), constant_values=-1)
+            reduce = self._average(sequence_index, tokens.lengths)
         else:
             read = tokens.read if len(tokens.read) else self._summary_tokens(tokens)
             reduce = self._take(read)
-            if self.skips_unread_tokens:
-                last_block = all_tokens._replace(places=read, cells=on(device, read), sparse=True)
+            if self.skips_unread_tokens and not rounded:  # Compiled blocks all share one graph.
+                last_block = computed._replace(places=read, cells=on(device, read), sparse=True)
+        columns = np.zeros((3, 1, total), np.int64)
+        columns[:, 0, :count] = tokens.ids, tokens.position_ids, tokens.types
+        columns[1] += self._first_position + len(tokens.prefix)
+        ids, positions, types = on(device, columns)
+        inputs = {"input_ids": ids, "position_ids": positions, "packing": packing}
+        if self._has_types:
+            inputs["token_type_ids"] = types
+        return _Layout(inputs, reduce, real, computed, last_block)
+
+    def _run(self, run: Pass, layout: _Layout, *, in_bf16: bool = False, compiles: bool = False) -> Tensor:
+        """Call the model once, and return the outputs that are read.
+
+        Args:
+            run: The pass in progress.
+            layout: The index tensors of the tokens to run on.
+            in_bf16: Whether the blocks run wholly in bf16, on working copies of their weights.
+            compiles: Whether the blocks run compiled.
+        """
+        last = self.depth - 1
 
         def view(site: Site) -> TokenView:
-            skips_unread = site.layer == self.depth - 1 and site.kind in _NEEDED_ONLY_WHERE_READ
-            return last_block if skips_unread else all_tokens
+            if site.kind not in _LINEAR_KINDS:
+                return layout.real
+            skips_unread = site.layer == last and site.kind in _NEEDED_ONLY_WHERE_READ
+            return layout.last_block if skips_unread else layout.computed
 
-        positions = self._first_position + len(tokens.prefix) + tokens.position_ids
-        inputs = {"input_ids": tokens.ids, "position_ids": positions}
-        if self._has_types:
-            inputs["token_type_ids"] = tokens.types
-        tensors = {name: on(device, values)[None] for name, values in inputs.items()}
-        call = ModelCall(run, view, tokens.example_index[None], run.batch.output_example_index)
-        return self._call(call, reduce, packing=packing, score_edit=self._editor.score_edit, **tensors)
+        forwards, weights = {}, []
+        if self._is_native or compiles:
+            forward = run_bert_block if self._is_native else type(next(iter(self._blocks))).forward
+            if compiles:
+                forward = compiled(forward, cuda_graphs=in_bf16 and self.device.type == "cuda")
+            if in_bf16:
+                forward = partial(_from_bf16_states, forward)
+                weights = working_weights([*self._block_modules, *self._edit_modules()])
+            forwards = {block: partial(forward, parts) for block, parts in self._blocks.items()}
+        example_index = layout.real.sequences.example_index[None]
+        call = ModelCall(run, view, example_index, run.batch.output_example_index, forwards, weights)
+        return self._call(call, layout.reduce, score_edit=self._editor.score_edit, **layout.inputs)
+
+    def _edit_modules(self) -> list[nn.Module]:
+        edits = (edit for site, edits in self._editor.edits.items() if site != EMBEDDINGS for edit in edits)
+        modules = (module for edit in edits if isinstance(edit, nn.Module) for module in edit.modules())
+        return list(dict.fromkeys(modules))
+
+
+def _needs_tree_attention(tokens: Tokens) -> bool:
+    return bool(tokens.prefix) or tokens.branches is not None
+
+
+def _from_bf16_states(forward: Callable[..., Any], block: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    return forward(block, x.bfloat16(), *args, **kwargs)

@@ -1,6 +1,7 @@
 """Padded batches, for the model families that cannot be packed."""
 
 import inspect
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -98,7 +99,7 @@ class PaddedTransformer(Transformer):
         else:
             return self._call(call, None, **inputs), group
         places, cells = source.find(read)
-        call = call._replace(read_example_index=run.batch.output_example_index[places])
+        call = replace(call, read_example_index=run.batch.output_example_index[places])
         return self._call(call, self._take(cells), **inputs), places
 
     def _source_block(self, tokens: Tokens, group: Indices) -> Block:

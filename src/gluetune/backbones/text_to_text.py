@@ -65,7 +65,7 @@ class TextToTextTransformer(PaddedTransformer):
         tokens = run.batch.source
         block, example_index = self._source_block(tokens, group), tokens.example[group, None]
         call = ModelCall(run, lambda _: block.view, example_index, example_index)
-        with self._editor.during(call), tracking_examples(example_index):
+        with self._editor.during(call, self.device), tracking_examples(example_index):
             encoder = self.hf_model.get_encoder()
             return encoder(block.fill(tokens.ids, self._padding), block.mask).last_hidden_state
 

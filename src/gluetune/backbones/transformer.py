@@ -181,8 +181,7 @@ class Transformer(Backbone):
                 f"{self.hf_model.config.model_type} model. Lower --micro-batch-size instead.",
             )
         self.recomputes = True
-        for block in blocks:
-            self._editor.recompute(block)
+        self._editor.recomputed = blocks
 
     def cast_frozen_weights_to_bf16(self) -> None:
         """Store frozen linear layers in bf16, which saves half their memory and a cast in every pass."""
@@ -202,7 +201,7 @@ class Transformer(Backbone):
             base = self.hf_model.get_encoder()
         else:
             base = self.hf_model.base_model
-        with self._editor.during(call), tracking_examples(call.example_index):
+        with self._editor.during(call, self.device), tracking_examples(call.example_index):
             if reduce is None:
                 with base.register_forward_hook(lambda *_: set_example_index(call.read_example_index)):
                     return self.hf_model(**inputs).logits
@@ -226,7 +225,7 @@ class Transformer(Backbone):
         return tokens.starts + (tokens.lengths - 1 if self.reads_last else tokens.num_virtual_tokens)
 
     def _take(self, cells: Indices) -> Reduce:
-        """Return a function that selects the hidden states at `cells`."""
+        """Return a function that selects the rows `cells` of the flattened hidden states."""
         index = on(self.device, cells)
         return lambda states: states.index_select(0, index)
 

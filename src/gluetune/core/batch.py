@@ -4,11 +4,11 @@ A batch holds its sequences end to end with no padding, and each backbone pads o
 Shapes use E for the number of examples, S for the sequences and T for the tokens.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -146,6 +146,11 @@ class Tokens:
                 [array([*placeholders, *(each.branches or [0] * len(each.ids))]) for each in sequences]
             )
         return cls(*columns, num_virtual_tokens, sequences[0].prefix if sequences else (), branches)
+
+    @cached_property
+    def layouts(self) -> dict[Hashable, Any]:
+        """The index tensors that backbones have made from these tokens, which every pass then reuses."""
+        return {}
 
     @cached_property
     def starts(self) -> Indices:

@@ -115,6 +115,14 @@ Edit = Callable[[Layer, Tensor, Where], Tensor]
 Weights = Callable[[str, nn.Parameter], Tensor]
 
 
+class TokenwiseEdit(nn.Module):
+    """An edit whose output for a token depends only on that token's input and on the edit's parameters.
+
+    Its `forward(inner, x, where)` must not read `where` or change any state. A block whose edits are all of
+    this kind can be compiled, with filler tokens added, and can run wholly in bf16.
+    """
+
+
 @dataclass
 class Pass:
     """The inputs, settings and results of one forward pass, which calling a `Model` returns.
@@ -161,6 +169,9 @@ def tracking_examples(example_index: Indices | None) -> Iterator[None]:
         example_index: Shaped like the leading axes of those tensors, or None if the rows belong to no
             example.
     """
+    if torch.compiler.is_compiling():  # A compiled block is never traced for DP-SGD.
+        yield
+        return
     token = _example_index.set(example_index)
     try:
         yield

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
-from gluetune.core.batch import Batch, Encoded
+from gluetune.core.batch import Batch, Encoded, Tokens
 from gluetune.core.deciders import ABSENT as ABSENT
 from gluetune.core.deciders import Decider
 from gluetune.core.forward import EMBEDDINGS, Clock, Edit, Pass, Site, Weights
@@ -180,8 +180,20 @@ class Backbone(nn.Module, ABC):
     def prepare(self, lesson: Lesson) -> None:
         """Build what comes from the data in `lesson`, such as a vocabulary. Called once, before encoding."""
 
+    def collate(self, tokens: Tokens) -> None:
+        """Make the index tensors that passes over a batch's source `tokens` need, in `tokens.layouts`."""
+
     def report(self, findings: Findings) -> None:
         """Add figures or warnings to `findings`. Called once, after the model has been evaluated."""
+
+    def compile_blocks(self) -> None:
+        """Compile the blocks with `torch.compile` for later passes. Called once every part is attached."""
+        raise UsageError(
+            "unsupported",
+            "--compile needs a model whose sequences gluetune packs, such as BERT or Llama, and a method "
+            "whose layers treat each token alone, such as full, lora or adapter, without --quantize. "
+            "Drop --compile.",
+        )
 
     def cast_frozen_weights_to_bf16(self) -> None:
         """Store frozen weights in bf16 where possible. Called in bf16 runs, once every part is attached."""

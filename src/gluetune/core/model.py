@@ -108,6 +108,7 @@ class Model(nn.Module):
         if labelled:
             columns["gold"] = on(self.device, self.readout.answer.gold(examples).numpy())
         source = Tokens.join([row.source for row in rows], self.num_virtual_tokens)
+        self.backbone.collate(source)
         target = Tokens.join([row.target for row in rows]) if rows[0].target else None
         output_example_index = np.repeat(np.arange(len(rows)), outputs)
         return Batch(self._current_task, examples, source, target, output_example_index, columns)

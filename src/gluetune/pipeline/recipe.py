@@ -34,7 +34,7 @@ def resolve_recipe(
     """
     args, (task, *extra_tasks) = job.args, job.tasks
     if job.record.recipe:
-        changes = args.model_dump(include={"micro_batch_size", "recompute"}, exclude_unset=True)
+        changes = args.model_dump(include={"micro_batch_size", "recompute", "compile"}, exclude_unset=True)
         return recipe_of(job.folder, job.record).replace(**changes), saved.pretrained_of(job.record, args)
     args = _with_implied_model(args)
     if source := starting_run(args):

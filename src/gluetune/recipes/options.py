@@ -53,6 +53,9 @@ class RuntimeOptions:
     revision: Annotated[
         str | None, Help("REV", "The branch, tag or commit of a hub model. By default, its main branch.")
     ] = None
+    compile: Annotated[
+        bool, Help(None, "Compile the blocks with torch.compile, which pays in a long run.")
+    ] = False
     trust_remote_code: Annotated[bool, Help(None, "Let the model run code from its repository.")] = False
     allow_pickle: Annotated[bool, Help(None, "Load pickled weights with an unusual name.")] = False
     plugin: Annotated[list[str], Help("FILE.py", "Run a file that adds methods. Repeatable.")] = []
@@ -185,6 +188,7 @@ MACHINE_OPTIONS = frozenset(
         "device",
         "micro_batch_size",
         "recompute",
+        "compile",
         "checkpoint_every",
         "plugin",
         "data_dir",

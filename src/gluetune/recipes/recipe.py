@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from gluetune.recipes.options import Quantize, SelectOn
 from gluetune.recipes.spec import Slot
@@ -42,6 +42,8 @@ class Recipe(BaseModel):
     #: The format of the frozen linear layers, or None if they are as the checkpoint stores them.
     quantize: Quantize | None = None
     recompute: bool = False
+    #: This is not stored, because each command that loads or resumes a run says whether to compile.
+    compile: bool = Field(False, exclude=True)
     select_on: SelectOn = "none"
     privacy: Budget | None = None
     metric: str | None = None

@@ -74,6 +74,7 @@ TRAITS = {
     "lora_updates": "LoRA's low-rank updates",
     "dynamic_graph": "a network whose computation graph differs from text to text",
     "soft_prompt": "a soft prompt",
+    "compiled": "compiled blocks",
     "reduced_precision": "reduced precision",
     "integer_products": "frozen layers that multiply in int8",
     "favours_speed": "a method that is chosen for its speed",

@@ -75,7 +75,10 @@ def build_model(
         backbone.recompute_activations()
     if initialize:
         initialize(model)
-    return move_to_device(model, device) if device else model
+    model = move_to_device(model, device) if device else model
+    if recipe.compile:
+        backbone.compile_blocks()
+    return model
 
 
 def _small_model(recipe: Recipe, task: Task) -> Backbone | None:

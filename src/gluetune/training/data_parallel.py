@@ -58,6 +58,7 @@ def run_worker(examples: Sequence[Example], runtime: Runtime, device: torch.devi
         sections = sectioned(safetensors.torch.load(message))
         record = from_tensor(Record, sections["job"]["record"])
         recipe, tasks = Recipe.model_validate(record.recipe), [learned.task for learned in record.learned]
+        recipe = recipe.replace(compile=runtime.compile)
         restore = partial(Model.restore, saved=sections["model"])
         model = build_model(recipe, tasks, saved.pretrained_of(record, runtime), device, initialize=restore)
         strategy = SingleProcess(add_training_parts(model, recipe), recipe, examples)

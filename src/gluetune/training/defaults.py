@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from gluetune.errors import UsageError
 from gluetune.methods import compose, registry
-from gluetune.methods.basic import LAST_BLOCK, QUANTIZED, REDUCED
+from gluetune.methods.basic import COMPILED, LAST_BLOCK, QUANTIZED, REDUCED
 from gluetune.privacy.accounts import choose_delta
 from gluetune.recipes.arguments import TrainArguments
 from gluetune.recipes.recipe import Budget, Recipe
@@ -80,8 +80,9 @@ def make_recipe(
         part=_default_part(args, named, pretrained, clients),
     )
     demanded, offered = _precisions(args.precision, named, pretrained, device)
+    demanded += [COMPILED] if args.compile else []
     specs = resolve([*context, *chosen, *demanded], [LAST_BLOCK, *offered])
-    not_stored = (*context, *REDUCED.values())
+    not_stored = (*context, *REDUCED.values(), COMPILED)
     pieces = compose.configured([spec for spec in specs if spec not in not_stored], args.options, context)
     longest = args.max_length
     for spec in specs:
@@ -134,6 +135,7 @@ def make_recipe(
         precision=next((name for name, spec in REDUCED.items() if spec in specs), "fp32"),
         quantize=args.quantize,
         recompute=args.recompute or _needs_checkpointing(args, specs, pretrained, device),
+        compile=args.compile,
         select_on=args.select_on,
         privacy=Budget(epsilon=args.epsilon, delta=choose_delta(args.delta, rows)) if args.epsilon else None,
         metric=args.metric,

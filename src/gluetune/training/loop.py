@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from torch import Tensor
+
 from gluetune.core import distributed
 from gluetune.core.batch import Batch, Encoded, chunks
 from gluetune.core.devices import tokens_per_pass
@@ -19,8 +21,8 @@ class StepResult(NamedTuple):
     """What one optimiser step, or one federated round, reports to the trainer."""
 
     clock: Clock
-    #: The batch's mean loss, or None if it is private.
-    loss: float | None
+    #: The batch's mean loss, or None if it is private. Reading a tensor makes the host wait for the device.
+    loss: Tensor | float | None
     rows: int
     tokens: int = 0
     #: The ids of the rows that lost text to the length limit.
@@ -52,7 +54,7 @@ def fit(
             part.after(model, clock, step.forget)
         cut = [row.example.id for row in rows if row.cut]
         yield StepResult(
-            clock, None if loss is None else loss.item(), len(rows), sum(row.tokens for row in rows), cut
+            clock, None if loss is None else loss.detach(), len(rows), sum(row.tokens for row in rows), cut
         )
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import NamedTuple
 
+from gluetune.core.devices import synchronise
 from gluetune.core.forward import Clock
 from gluetune.core.inference import infer
 from gluetune.core.model import Model
@@ -95,6 +96,7 @@ def measure_pace(model: Model, recipe: Recipe, examples: Sequence[Example], seco
     trials = []
     began = last = time.monotonic()
     for result in fit(model, sampler, step, clocks, recipe.micro_batch_size):
+        synchronise(model.device)
         now = time.monotonic()
         trials.append((now - last, result.tokens))
         last = now

@@ -69,6 +69,7 @@ def load_run(
         precision=precision.for_prediction(runtime.precision, recipe, pretrained, device),
         quantize=quantize or recipe.quantize,
         recompute=False,
+        compile=runtime.compile,
     )
     if recipe.quantize:
         refuse_clashes([QUANTIZED, *map(registry.find, parts)])
@@ -132,6 +133,7 @@ def _published_recipe(
         max_length=defaults.max_length(runtime.max_length, pretrained),
         precision=precision.for_prediction(runtime.precision, None, pretrained, device),
         quantize=runtime.quantize,
+        compile=runtime.compile,
     )
 
 

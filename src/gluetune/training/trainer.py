@@ -28,6 +28,8 @@ from gluetune.training.strategies import Stalled, Strategy
 _SECONDS_BETWEEN_CHECKPOINTS = 180
 _FEWEST_SELECTIONS, _MOST_SELECTIONS = 4, 10
 _LOSS_SMOOTHING = 0.1
+# Reading a loss makes the host wait for a GPU, so the log is written for several steps at a time.
+_SECONDS_BETWEEN_LOG_WRITES = 0.5
 
 
 def selection_steps(recipe: Recipe) -> set[int]:
@@ -57,6 +59,8 @@ class Trainer:
     state: TrainerState = field(default_factory=TrainerState)
     resumed_from_step: int = 0
     _best: Tensors = field(default_factory=dict)
+    #: The lines of the log that are not yet written, whose losses may still be on the device.
+    _unwritten: list[Json] = field(default_factory=list)
     _mean_loss: float | None = None
     _has_warned_of_unsaved_state: bool = False
 
@@ -69,19 +73,20 @@ class Trainer:
             try:
                 self._train(log_file)
             except Stalled:
+                self._write_log(log_file)
                 self.save()
                 raise
         # A sum is not finite if any value is not, and unlike `isfinite` it makes no copy of an embedding.
         trained = self.model.trained().values()
         if not all(tensor.detach().sum(dtype=torch.float32).isfinite() for tensor in trained):
-            raise self._diverged("The weights stopped being finite")
+            raise self._diverged("The weights stopped being finite", self.state.step)
         if self._best:
             self.model.restore(self._best)
 
     def _train(self, log_file: BinaryIO) -> None:
         recipe, state = self.recipe, self.state
         selections = selection_steps(recipe)
-        saved_at = resumed_at = time.monotonic()
+        saved_at = logged_at = resumed_at = time.monotonic()
         with (
             deferred_stop() as stop,
             progress("Training", recipe.steps, state.step) as show,
@@ -89,51 +94,64 @@ class Trainer:
         ):
             for result in advances:
                 passed = range(state.step + 1, result.clock.step + 2)  # A round is several steps.
-                line = self._record_step(result, time.monotonic() - resumed_at)
+                self._record_step(result, time.monotonic() - resumed_at)
                 out_of_time = time.monotonic() - self.started > self.most_seconds
-                if selections.intersection(passed) or (selections and out_of_time):
-                    line |= self._select()
-                state.log_bytes += log_file.write(json.dumps(line).encode() + b"\n")
-                log_file.flush()
-                show(state.step, self._status(result.loss))
+                selects = selections.intersection(passed) or (selections and out_of_time)
+                saves = bool(stop) or self._checkpoint_is_due(passed, saved_at)
+                must_write = selects or saves or out_of_time or state.step == recipe.steps
+                if must_write or time.monotonic() - logged_at > _SECONDS_BETWEEN_LOG_WRITES:
+                    self._write_log(log_file, select=bool(selects))
+                    show(state.step, self._status())
+                    logged_at = time.monotonic()
                 if out_of_time or state.step == recipe.steps:
                     return  # The caller saves, once the selected weights are in place.
-                if stop or self._checkpoint_is_due(passed, saved_at):
+                if saves:
                     self.save()
                     saved_at = time.monotonic()
-                if stop:
+                if saves and stop:
                     where = f"--out {self.folder.destination} --resume, and no --overwrite"
                     raise Interrupted(
                         f"Stopped at step {state.step}. To go on, repeat with {where}.", stop[0]
                     )
                 resumed_at = time.monotonic()
 
-    def _record_step(self, result: StepResult, seconds: float) -> Json:
-        """Add a step to the trainer's state, and return its line for the log."""
+    def _record_step(self, result: StepResult, seconds: float) -> None:
+        """Add a step to the trainer's state, and queue its line for the log."""
         state = self.state
         state.step = result.clock.step + 1
         state.rows += result.rows
         state.train_seconds += seconds
         state.cut.update(result.cut)
-        if result.loss is not None and not math.isfinite(result.loss):
-            raise self._diverged(f"The loss became {result.loss}")
         line: Json = {"step": state.step}
         for part in self.model.parts.values():
             line |= part.log_metrics()
         line |= {"loss": result.loss, "seconds": round(state.train_seconds, 3)}
-        return disclosure.public_log_line(line) if self.recipe.privacy or result.loss is None else line
+        is_private = self.recipe.privacy or result.loss is None
+        self._unwritten.append(disclosure.public_log_line(line) if is_private else line)
 
-    def _status(self, loss: float | None) -> str:
+    def _write_log(self, log_file: BinaryIO, *, select: bool = False) -> None:
+        """Read the queued steps' losses and write their lines. With `select`, the last gets a score."""
+        lines, self._unwritten, began = self._unwritten, [], time.monotonic()
+        for line in lines:
+            if line.get("loss") is not None:
+                line["loss"] = loss = float(line["loss"])
+                earlier = loss if self._mean_loss is None else self._mean_loss
+                self._mean_loss = earlier + _LOSS_SMOOTHING * (loss - earlier)
+                if not math.isfinite(loss):
+                    raise self._diverged(f"The loss became {loss}", line["step"])
+            if line is lines[-1]:
+                self.state.train_seconds += time.monotonic() - began  # The device was still training.
+                line |= self._select() if select else {}
+            self.state.log_bytes += log_file.write(json.dumps(line).encode() + b"\n")
+        log_file.flush()
+
+    def _status(self) -> str:
         pace = f"{self.state.rows / self.state.train_seconds:,.1f} rows/s"
-        if loss is None:
-            return pace
-        earlier = loss if self._mean_loss is None else self._mean_loss
-        self._mean_loss = earlier + _LOSS_SMOOTHING * (loss - earlier)
-        return f"loss {self._mean_loss:.4f}  {pace}"
+        return pace if self._mean_loss is None else f"loss {self._mean_loss:.4f}  {pace}"
 
-    def _diverged(self, what: str) -> RunError:
+    def _diverged(self, what: str, step: int) -> RunError:
         remedy = f"Try an --lr below {self.recipe.lr:g}."
-        return RunError("non_finite", f"{what} at step {self.state.step}, so no score is recorded. {remedy}")
+        return RunError("non_finite", f"{what} at step {step}, so no score is recorded. {remedy}")
 
     def _select(self) -> dict[str, float]:
         """Validate the model, keep its weights if they are the best so far, and return the score to log."""

@@ -132,6 +132,13 @@ INT8 = Spec(
     needs={"layers"},
     bars={"quantised": "a layer is quantised once"},
 )
+COMPILED = Spec(
+    name="--compile",
+    slot="shortcut",
+    has={"compiled"},
+    needs={"transformer"},
+    bars={"integer_products": "their kernels cannot be traced"},
+)
 LAST_BLOCK = Spec(name="last-block", slot="shortcut", has={"skips_tokens"})
 #: The components that stand for the formats other than fp32.
 REDUCED = {"bf16": BF16, "int8": INT8}

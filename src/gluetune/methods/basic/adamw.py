@@ -65,7 +65,7 @@ class AdamW(Step):
         """Scale all the gradients, sparse ones too, so that their joint norm is at most `options.clip`."""
         found = (parameter.grad for parameter in self.parameters.values() if parameter.grad is not None)
         if gradients := [gradient.values() if gradient.is_sparse else gradient for gradient in found]:
-            norm = nn.utils.get_total_norm(gradients)
+            norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
             torch._foreach_mul_(gradients, (self.options.clip / (norm + 1e-6)).clamp(max=1))
 
     def dropout_seed(self, clock: Clock, micro_batch: int) -> int:

@@ -26,6 +26,7 @@ SPECS = (
         bars={
             "mixes_examples": "one row's gradient could not be clipped apart from the others'",
             "data_state": "what it learns from the rows outside the gradient would get no noise",
+            "compiled": "it must see each weight meet each row",
             "several_tasks": "a privacy budget is kept for one data set",
         },
         includes=("poisson",),

@@ -6,7 +6,7 @@ from typing import Literal
 
 from torch import Tensor, nn
 
-from gluetune.core.forward import Layer, Where
+from gluetune.core.forward import Layer, TokenwiseEdit, Where
 from gluetune.core.interfaces import Part
 from gluetune.core.model import Model
 from gluetune.methods.peft import Activation, AdapterOptions
@@ -90,7 +90,7 @@ def adapt_sublayers(
 
     Args:
         model: The model whose backbone is edited. Its cross-attention is left alone.
-        make: Returns a new branch, given the width of h.
+        make: Returns a new branch, given the width of h. It must treat each token alone.
         kinds: The kinds of site to adapt.
 
     Returns:
@@ -102,10 +102,17 @@ def adapt_sublayers(
             if site.stack != "cross":
                 branch = make(projection.shape[0])
                 branches[site_name(site)] = branch
-                model.backbone.edit(site, partial(_with_branch, branch))
+                model.backbone.edit(site, _Residual(branch))
     return branches
 
 
-def _with_branch(branch: nn.Module, inner: Layer, x: Tensor, where: Where) -> Tensor:
-    h = inner(x)
-    return h + branch(h)
+class _Residual(TokenwiseEdit):
+    """Edits a layer's output h to `h + branch(h)`."""
+
+    def __init__(self, branch: nn.Module) -> None:
+        super().__init__()
+        self.branch = branch
+
+    def forward(self, inner: Layer, x: Tensor, where: Where) -> Tensor:
+        h = inner(x)
+        return h + self.branch(h)

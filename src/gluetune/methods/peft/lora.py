@@ -9,14 +9,14 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from gluetune.backbones.dropout import Dropout
-from gluetune.core.forward import Layer, Where
+from gluetune.core.forward import Layer, TokenwiseEdit, Where
 from gluetune.core.interfaces import Part, Projection
 from gluetune.core.model import Model
 from gluetune.methods.peft import LoraOptions
 from gluetune.methods.peft.sites import chosen_sites, site_name
 
 
-class LowRankUpdate(nn.Module):
+class LowRankUpdate(TokenwiseEdit):
     """Edits a linear layer to `W x + b + (α / r) B A dropout(x)`. A is `[r, inputs]`, B `[outputs, r]`."""
 
     def __init__(self, projection: Projection, options: LoraOptions) -> None:
@@ -33,7 +33,11 @@ class LowRankUpdate(nn.Module):
     def forward(self, inner: Layer, x: Tensor, where: Where) -> Tensor:
         if self.merged:
             return inner(x)
-        return torch.add(inner(x), linear(linear(self.dropout(x), self.a), self.b), alpha=self.scale)
+        base, reduced = inner(x), linear(self.dropout(x) if self.dropout.p else x, self.a)
+        # DP-SGD and substitution know B only as the weight of a linear layer.
+        if x.ndim != 2 or torch.overrides.has_torch_function((x,)):
+            return torch.add(base, linear(reduced, self.b), alpha=self.scale)
+        return torch.addmm(base, reduced, self.b.T, alpha=self.scale)
 
 
 class Lora(Part):

@@ -116,7 +116,10 @@ def _step(
         adapt=_half_if_large,
         has={"updates", "measured_rate"},
         needs={"trains"},
-        bars={"reduced_precision": "rounding would hide the differences between its losses"},
+        bars={
+            "reduced_precision": "rounding would hide the differences between its losses",
+            "compiled": "it perturbs each weight as that is used",
+        },
         prefers=("prompted",),
         steps=steps,
         copies=copies,

@@ -30,6 +30,7 @@ _REFUSED_OPTIONS = {
     "simulate_clients": "the sites are the clients",
     "limit": f"{_NO_ROWS}. Give it to `federate join`",
     "shots": _NO_ROWS,
+    "compile": "the sites take the steps",
     "source": "sites train in one stage",
     "plugin": _NO_CODE,
     "trust_remote_code": _NO_CODE,

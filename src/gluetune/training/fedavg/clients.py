@@ -48,7 +48,7 @@ class LocalClient:
         steps = strategy.through(clocks(recipe, round * recipe.local_steps, (round + 1) * recipe.local_steps))
         losses = [result.loss for result in steps if result.loss is not None]
         trained = snapshot(model, uploaded_names(model, recipe, round))
-        return Upload(trained, fmean(losses) if losses else None)
+        return Upload(trained, fmean(map(float, losses)) if losses else None)
 
 
 def uploaded_names(model: Model, recipe: Recipe, round: int) -> list[str]:

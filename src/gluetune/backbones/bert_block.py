@@ -1,0 +1,128 @@
+"""A native forward pass for the blocks of BERT and its relatives, on flat `[tokens, width]` states.
+
+It runs the Hugging Face block's layers, so their weights, edits and hooks work as before. It saves the
+wrappers around those layers, and the reshaping that each layer does for a batch axis. On a GPU, such overhead
+is most of a step on short rows.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from gluetune.backbones.attention import AttentionLayer, Packing, ScoreEditOf
+from gluetune.backbones.dropout import dropout
+
+# On a CPU, copying wider weights side by side costs more than two further matmul calls do.
+_WIDEST_FUSED_ON_CPU = 128
+
+
+class BertBlock(NamedTuple):
+    """The modules of one block, in the order in which they run."""
+
+    attention: Any
+    projections: tuple[nn.Module, nn.Module, nn.Module]
+    attention_out: nn.Module
+    attention_dropout: nn.Dropout | None
+    attention_norm: nn.Module
+    ffn_in: nn.Module
+    activation: Callable[[Tensor], Tensor]
+    ffn_out: nn.Module
+    ffn_dropout: nn.Dropout
+    ffn_norm: nn.Module
+
+
+def _of_bert(block: Any) -> BertBlock:
+    attention, mixing, output = block.attention.self, block.attention.output, block.output
+    return BertBlock(
+        attention=attention,
+        projections=(attention.query, attention.key, attention.value),
+        attention_out=mixing.dense,
+        attention_dropout=mixing.dropout,
+        attention_norm=mixing.LayerNorm,
+        ffn_in=block.intermediate.dense,
+        activation=block.intermediate.intermediate_act_fn,
+        ffn_out=output.dense,
+        ffn_dropout=output.dropout,
+        ffn_norm=output.LayerNorm,
+    )
+
+
+def _of_distilbert(block: Any) -> BertBlock:
+    attention, ffn = block.attention, block.ffn
+    return BertBlock(
+        attention=attention,
+        projections=(attention.q_lin, attention.k_lin, attention.v_lin),
+        attention_out=attention.out_lin,
+        attention_dropout=None,
+        attention_norm=block.sa_layer_norm,
+        ffn_in=ffn.lin1,
+        activation=ffn.activation,
+        ffn_out=ffn.lin2,
+        ffn_dropout=ffn.dropout,
+        ffn_norm=block.output_layer_norm,
+    )
+
+
+#: By `config.model_type`, the function that finds the modules of a Hugging Face block.
+BERT_SHAPED: dict[str, Callable[[Any], BertBlock]] = {
+    **dict.fromkeys(["bert", "camembert", "electra", "ernie", "roberta", "xlm-roberta"], _of_bert),
+    "distilbert": _of_distilbert,
+}
+
+
+def run_bert_block(
+    block: BertBlock, states: Tensor, *_: Any, packing: Packing, score_edit: ScoreEditOf, **__: Any
+) -> Tensor:
+    """Run `block` on packed `states`, `[1, T, width]`, in place of the Hugging Face block's `forward`."""
+    x, attention = states.squeeze(0), block.attention
+    probability = attention.dropout.p if attention.training else 0.0
+    layer = AttentionLayer(attention, attention.scaling, probability, None, score_edit(attention))
+    context = packing.attend_flat(layer, _project(block.projections, x))
+    update = _drop(block.attention_dropout, _linear(block.attention_out, context))
+    x = _normalise(block.attention_norm, x + update)
+    hidden = block.activation(_linear(block.ffn_in, x))
+    update = _drop(block.ffn_dropout, _linear(block.ffn_out, hidden))
+    return _normalise(block.ffn_norm, x + update).unsqueeze(0)
+
+
+def _is_hooked(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
+
+
+def _is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
+    """Return whether `module` has no edit, kernel or hook, so that its operator can be called directly."""
+    return type(module) is kind and "forward" not in module.__dict__ and not _is_hooked(module)
+
+
+def _linear(layer: Any, x: Tensor) -> Tensor:
+    if _is_plain(layer, nn.Linear):
+        return nn.functional.linear(x, layer._parameters["weight"], layer._parameters["bias"])
+    return layer(x) if _is_hooked(layer) else layer.forward(x)
+
+
+def _project(layers: tuple[Any, ...], x: Tensor) -> list[Tensor]:
+    """Return the queries, keys and values, from one matmul where that is faster."""
+    pays = not x.is_cpu or x.shape[1] <= _WIDEST_FUSED_ON_CPU
+    if pays and all(_is_plain(layer, nn.Linear) for layer in layers):
+        weights, biases = ([layer._parameters[name] for layer in layers] for name in ("weight", "bias"))
+        # DP-SGD's tracing must see each weight meet its input, and joining would widen a compact weight.
+        if not torch.overrides.has_torch_function(weights):
+            return [nn.functional.linear(x, torch.cat(weights), torch.cat(biases))]
+    return [_linear(layer, x) for layer in layers]
+
+
+def _drop(module: nn.Dropout | None, x: Tensor) -> Tensor:
+    return dropout(x, module.p) if module is not None and module.training else x
+
+
+def _normalise(norm: Any, x: Tensor) -> Tensor:
+    """Run a LayerNorm. With bf16 weights it stays in bf16, where CUDA's autocast would cast to fp32."""
+    if not _is_plain(norm, nn.LayerNorm):
+        return norm(x.to(norm.weight.dtype))
+    weight, bias = norm._parameters["weight"], norm._parameters["bias"]
+    if weight.dtype != torch.bfloat16:
+        return nn.functional.layer_norm(x, norm.normalized_shape, weight, bias, norm.eps)
+    with torch.autocast(x.device.type, enabled=False):
+        return nn.functional.layer_norm(x.bfloat16(), norm.normalized_shape, weight, bias, norm.eps)
