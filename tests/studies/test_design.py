@@ -127,7 +127,7 @@ def test_all_mistakes_are_named_at_once(write):
         "baseline: Unknown arm 'f'. The choices are: a, b, c d, e.",
         "arms.a.method: Unknown method 'lorra'. Did you mean lora",
         "arms.b.learning_rate: Unknown key",
-        "The keys are: allow_pickle, base_model, batch_size",
+        "The keys are: allow_pickle, base_model, base_url, batch_size",
         "arms.b.lora.rnak: Unknown option 'rnak'. Did you mean rank",
         "arms.b.select_on: It is 'test': it should be 'none', 'holdout'",
         "arms.b.search.lr: It is 0.1. List the values",

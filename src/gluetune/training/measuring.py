@@ -13,6 +13,7 @@ from gluetune.core.model import Model
 from gluetune.core.time_limit import TimeLimit
 from gluetune.data.windows import windows
 from gluetune.errors import UsageError
+from gluetune.messages import log
 from gluetune.recipes.recipe import Recipe
 from gluetune.tasks.task import Example
 from gluetune.training.build import make_sampler, make_step
@@ -124,6 +125,7 @@ def measure_rate(model: Model, recipe: Recipe, examples: Sequence[Example]) -> f
         raise UsageError(
             "no_rate", f"{recipe.method} measures its rate on training rows, and none are here. Give --lr."
         )
+    log.info("Measuring a learning rate before the first step. Give --lr to skip this.")
     rows = encoded(model, examples[:: math.ceil(len(examples) / _RATE_SAMPLE)])
     batches = micro_batches(model, rows, recipe.micro_batch_size or recipe.batch_size)
     step = make_step(model, recipe.replace(seed=0))
