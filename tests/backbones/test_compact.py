@@ -277,3 +277,10 @@ def test_a_run_in_16_bits_is_saved_so_and_loads_anywhere(train, tiny, tmp_path):
     )
     assert continued.score == run.score
     assert gluetune.export(run, format="transformers", out=tmp_path / "export").agreement == 100
+
+
+def test_compiling_gets_ordinary_weights_or_is_refused(tiny):
+    model, _ = build(tiny("llama", dtype=BF16), TASK, "lora", compile=True)
+    assert not compact_names(model)
+    with pytest.raises(UsageError, match="--compile"):
+        build(tiny("llama", dtype=BF16), TASK, "lora", compile=True, quantize="nf4")

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from gluetune.backbones.compact import train_in_16_bits
+from gluetune.backbones.compact import train_in_16_bits, widen_all
 from gluetune.backbones.pretrained import Pretrained
 from gluetune.core.forward import Clock
 from gluetune.core.interfaces import Backbone, BatchSampler, Lesson, Step
@@ -66,7 +66,8 @@ def build_model(
     model = Model(backbone, *readouts, bf16=recipe.precision == "bf16")
     if recipe.precision == "int8" and pretrained:
         set_up_int8(model, pretrained, device or torch.device("cpu"), run)
-    if pretrained and pretrained.is_large and (device is None or device.type == "cpu"):
+    on_cpu = device is None or device.type == "cpu"
+    if pretrained and pretrained.is_large and on_cpu and not recipe.compile:
         release_memory_in_blocks(transformer_of(model))
     if recipe.trains_in_16_bits and trains_backbone(recipe):
         train_in_16_bits(backbone)
@@ -77,6 +78,8 @@ def build_model(
         initialize(model)
     model = move_to_device(model, device) if device else model
     if recipe.compile:
+        if not (model.bf16 or recipe.quantize):  # A compiled block needs ordinary weights.
+            widen_all(backbone)
         backbone.compile_blocks()
     return model
 

@@ -116,7 +116,8 @@ def check_loads(pretrained: Pretrained, recipe: Recipe, device: torch.device) ->
     """Refuse a checkpoint whose weights could never fit, from its header and before any of them is read."""
     header, available = pretrained.header(), DeviceMemory.on(device)
     values = sum(tensor.numel() for tensor in header.values())
-    if (trains_backbone(recipe) and not recipe.trains_in_16_bits) or recipe.precision == "int8":
+    widened = recipe.precision == "int8" or (recipe.compile and recipe.precision == "fp32")
+    if widened or (trains_backbone(recipe) and not recipe.trains_in_16_bits):
         need = 4 * values
     else:
         need = bytes_when_loaded(header, recipe.quantize)
