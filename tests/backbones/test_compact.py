@@ -149,7 +149,7 @@ def test_a_model_that_cannot_fit_is_refused_before_it_loads(train, tiny, monkeyp
     room = bytes_when_loaded(Pretrained.find(folder).header(), "nf4")
     monkeypatch.setattr(memory.DeviceMemory, "on", lambda device: memory.DeviceMemory(device, 0, room, room))
     monkeypatch.setattr(Pretrained, "load", None)
-    with pytest.raises(UsageError, match=r"alone need .* would fit: --method lora --quantize nf4 \("):
+    with pytest.raises(UsageError, match=r"needs at least .* would fit: --method lora --quantize nf4 \("):
         train(model=folder, method="full")
 
 
@@ -284,3 +284,13 @@ def test_compiling_gets_ordinary_weights_or_is_refused(tiny):
     assert not compact_names(model)
     with pytest.raises(UsageError, match="--compile"):
         build(tiny("llama", dtype=BF16), TASK, "lora", compile=True, quantize="nf4")
+
+
+def test_a_large_models_optimiser_state_counts_before_it_loads(train, tiny, monkeypatch):
+    folder = tiny("llama", dtype=BF16)
+    room = 4 * bytes_when_loaded(Pretrained.find(folder).header(), None)  # Twice its weights in fp32.
+    monkeypatch.setattr(memory.DeviceMemory, "on", lambda device: memory.DeviceMemory(device, 0, room, room))
+    monkeypatch.setattr(Pretrained, "is_large", True)
+    monkeypatch.setattr(Pretrained, "load", None)
+    with pytest.raises(UsageError, match=r"would fit: --method lora \("):
+        train(model=folder, method="full")

@@ -215,7 +215,7 @@ def test_a_site_loads_no_pickle_at_all(folder):
 def test_a_model_on_the_hub_is_refused_for_its_size_before_it_is_downloaded(hub, folder, train, monkeypatch):
     publish(hub, folder)
     monkeypatch.setattr(DeviceMemory, "on", lambda device: DeviceMemory(device, 0, 1000, 1000))
-    with pytest.raises(UsageError, match="alone need"):
+    with pytest.raises(UsageError, match="needs at least"):
         train(model=NAME)
     assert "model.safetensors" not in hub.downloads
 

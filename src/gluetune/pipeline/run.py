@@ -121,6 +121,8 @@ def _initial_model(
 ) -> Model:
     """Build the model, and initialise it from `--init-from` and the training rows."""
     available = memory.DeviceMemory.on(device)
+    if pretrained and recipe.steps:
+        memory.check_loads(pretrained, recipe, device, trains=True)
 
     def initialize(model: Model) -> None:
         if source := starting_run(job.args):

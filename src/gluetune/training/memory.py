@@ -112,13 +112,21 @@ def trains_backbone(recipe: Recipe) -> bool:
     return "trains_backbone" in traits(map(registry.find, recipe.names("part")))
 
 
-def check_loads(pretrained: Pretrained, recipe: Recipe, device: torch.device) -> None:
-    """Refuse a checkpoint whose weights could never fit, from its header and before any of them is read."""
+def check_loads(
+    pretrained: Pretrained, recipe: Recipe, device: torch.device, *, trains: bool = False
+) -> None:
+    """Refuse a checkpoint whose weights could never fit, from its header and before any of them is read.
+
+    If it `trains`, the gradients and optimiser state of a large model's full fine-tuning count too.
+    """
     header, available = pretrained.header(), DeviceMemory.on(device)
     values = sum(tensor.numel() for tensor in header.values())
     widened = recipe.precision == "int8" or (recipe.compile and recipe.precision == "fp32")
     if widened or (trains_backbone(recipe) and not recipe.trains_in_16_bits):
         need = 4 * values
+        backpropagates = trains and "gradients" in registry.find(recipe.only("step")).has
+        if backpropagates and trains_backbone(recipe) and pretrained.is_large:
+            need += _BACKPROPAGATION_COPIES * need
     else:
         need = bytes_when_loaded(header, recipe.quantize)
         if recipe.precision == "bf16" and device.type != "cpu":  # Frozen layers are narrowed on the host.
@@ -133,7 +141,7 @@ def check_loads(pretrained: Pretrained, recipe: Recipe, device: torch.device) ->
     remedy = f"These would fit: {'; '.join(fitting)}." if fitting else "Choose a smaller model."
     raise UsageError(
         "too_large",
-        f"The weights of {recipe.model} alone need about {_in_gb(need)} of memory, and "
+        f"{recipe.method} on {recipe.model} needs at least {_in_gb(need)} of memory, and "
         f"{_in_gb(available.free)} is free on {device}. {remedy}",
     )
 
