@@ -8,7 +8,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import gluetune
-from gluetune.backbones import attention, packed
+from gluetune.backbones import packed
 from gluetune.backbones.lengths import round_up
 from gluetune.core.forward import Site
 from gluetune.tasks.task import Example
@@ -57,13 +57,16 @@ def test_a_native_block_has_the_loss_gradient_and_dropout_of_the_hugging_face_on
     assert_close(native, loss_and_gradient(trained_a_little(tiny(family), method), dropout=3))
 
 
-def test_merging_small_groups_changes_no_dropout_mask(tiny, monkeypatch):
-    model = trained_a_little(tiny("bert"), "full")
-    merged = loss_and_gradient(model, dropout=3)
-    monkeypatch.setattr(attention, "_MOST_WORK_UNGROUPED", 0)
+@pytest.mark.parametrize("settings", [{}, {"hidden_dropout_prob": 0.0}, {"hidden_dropout_prob": 0.3}])
+@pytest.mark.parametrize("recompute", [False, True])
+def test_a_small_batch_has_the_dropout_masks_of_any_other(tiny, monkeypatch, settings, recompute):
+    model = trained_a_little(tiny("bert", **settings), "full", recompute=recompute)
+    with Operators() as small:
+        merged = loss_and_gradient(model, dropout=3)
+    monkeypatch.setattr(packed, "is_small", lambda *_: False)
     with Operators() as operators:
         assert_close(merged, loss_and_gradient(model, dropout=3))
-    assert operators.counts["baddbmm"] > model.backbone.depth
+    assert operators.counts["baddbmm"] > small.counts["baddbmm"]
 
 
 @pytest.mark.parametrize("kind", ["query", "ffn_out"])

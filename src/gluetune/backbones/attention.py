@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from gluetune.backbones.dropout import DrawOrder
 from gluetune.backbones.dropout import dropout as drop
 from gluetune.backbones.lengths import Grid, grid, round_up, similar_lengths
 from gluetune.core.batch import Indices, Tokens, on
@@ -21,8 +20,6 @@ PACKED_ATTENTION = "gluetune_packed"
 WITHOUT_FUSED_DROPOUT = ("cpu", "mps")
 # Sequences that continue a cached prefix attend to it in groups of about this many tokens.
 _GROUP_TOKENS = 128
-# Up to this many multiplications for the scores, padding costs less than the operators of a second block.
-_MOST_WORK_UNGROUPED = 2**20
 # `torch.nn.attention.varlen` wraps this operator without its dropout. It is not public, so it may go away.
 _HAS_FLASH_OPERATOR = hasattr(torch.ops.aten, "_flash_attention_forward")
 _FLASH_WIDTHS = range(8, 129, 8)
@@ -36,13 +33,15 @@ ScoreEditOf = Callable[[nn.Module], ScoreEdit | None]
 
 
 class AttentionLayer(NamedTuple):
-    """The settings of one call of an attention module, and the edit of its scores if there is one."""
+    """The settings of one call of an attention module."""
 
     module: Any
     scale: float
     dropout: float
     window: int | None
     edit: ScoreEdit | None = None
+    #: The factors of dropout for a merged block, if they have been drawn already.
+    mask: Tensor | None = None
 
 
 class Heads(NamedTuple):
@@ -60,16 +59,31 @@ class Packing:
     blocks of similar length, attends within each block, and packs the result again.
     """
 
-    def __init__(self, tokens: Tokens, device: torch.device, heads: Heads, *, rounded: bool = False) -> None:
-        """Make the index tensors. With `rounded`, every size is rounded up, and fillers follow the tokens."""
+    def __init__(
+        self,
+        tokens: Tokens,
+        device: torch.device,
+        heads: Heads,
+        *,
+        rounded: bool = False,
+        merged: bool = False,
+    ) -> None:
+        """Make the index tensors.
+
+        Args:
+            tokens: The batch's sequences.
+            device: Where the model is.
+            heads: The shape of the model's attention.
+            rounded: Whether to round every size up, with filler tokens after the real ones.
+            merged: Whether to pad all the groups of similar length into one block.
+        """
         self._lengths, self._heads, self._rounded = tokens.lengths, heads, rounded
         starts, lengths, longest = tokens.starts, tokens.lengths, int(tokens.lengths.max())
         if rounded:
             fillers = (0, round_up(len(lengths)) - len(lengths))
             starts, lengths, longest = np.pad(starts, fillers), np.pad(lengths, fillers), round_up(longest)
-        self._similar = [np.arange(len(lengths))] if rounded else similar_lengths(lengths, device)
-        is_small = len(lengths) * longest**2 * heads.queries * heads.width <= _MOST_WORK_UNGROUPED
-        self._groups = [np.concatenate(self._similar)] if is_small else self._similar
+        groups = [np.arange(len(lengths))] if rounded else similar_lengths(lengths, device)
+        self._groups = [np.concatenate(groups)] if merged else groups
         grids = [grid(starts[each], lengths[each], width=longest * rounded) for each in self._groups]
         self._real = [on(device, real) for _, real in grids]
         padded_tokens = round_up(len(tokens.ids)) if rounded else len(tokens.ids)
@@ -113,22 +127,13 @@ class Packing:
             return self._unpad(
                 [_attend(q, k, v, bias, layer.dropout, layer.scale) for (q, k, v), bias in pairs]
             )
-        order = self._draw_order if len(self._groups) < len(self._similar) else None
-        weights = [drop(block.softmax(-1), layer.dropout, order) for block in scores]
+        weights = [block.softmax(-1) for block in scores]
+        if layer.mask is None:
+            weights = [drop(block, layer.dropout) for block in weights]
+        else:
+            weights = [weights[0] * (layer.mask if unfused else layer.mask.view_as(weights[0]))]
         multiply = torch.bmm if unfused else torch.matmul
         return self._unpad([multiply(block, v) for block, (*_, v) in zip(weights, blocks, strict=True)])
-
-    @cached_property
-    def _draw_order(self) -> DrawOrder:
-        """The order that gives one merged block the dropout masks that its groups would have had."""
-        heads, side, draws, blocks = self._heads.queries, self._lengths.max(), 0, []
-        for group in self._similar:
-            length = self._lengths[group].max()
-            numbers = draws + np.arange(len(group) * heads * length**2).reshape(-1, length, length)
-            blocks.append(np.zeros((len(numbers), side, side), np.int64))
-            blocks[-1][:, :length, :length] = numbers
-            draws += -(-numbers.size // 4) * 4
-        return DrawOrder(draws, torch.from_numpy(np.concatenate(blocks).ravel()))
 
     def _flash_attend(self, layer: AttentionLayer, inputs: Sequence[Tensor]) -> Tensor:
         heads, keys, width = self._heads

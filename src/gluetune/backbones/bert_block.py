@@ -13,9 +13,11 @@ from torch import Tensor, nn
 
 from gluetune.backbones.attention import AttentionLayer, Packing, ScoreEditOf
 from gluetune.backbones.dropout import dropout
+from gluetune.backbones.small_batches import BlockMasks, PassMasks
 
 # On a CPU, copying wider weights side by side costs more than two further matmul calls do.
 _WIDEST_FUSED_ON_CPU = 128
+_MOST_ENTRIES_WITHOUT_ONEDNN = 2**16
 
 
 class BertBlock(NamedTuple):
@@ -73,18 +75,24 @@ BERT_SHAPED: dict[str, Callable[[Any], BertBlock]] = {
 
 
 def run_bert_block(
-    block: BertBlock, states: Tensor, *_: Any, packing: Packing, score_edit: ScoreEditOf, **__: Any
+    block: BertBlock,
+    states: Tensor,
+    *_: Any,
+    packing: Packing,
+    score_edit: ScoreEditOf,
+    masks: PassMasks | None,
+    **__: Any,
 ) -> Tensor:
     """Run `block` on packed `states`, `[1, T, width]`, in place of the Hugging Face block's `forward`."""
     x, attention = states.squeeze(0), block.attention
+    drawn = masks.of(block, x) if masks else BlockMasks()
     probability = attention.dropout.p if attention.training else 0.0
-    layer = AttentionLayer(attention, attention.scaling, probability, None, score_edit(attention))
-    context = packing.attend_flat(layer, _project(block.projections, x))
-    update = _drop(block.attention_dropout, _linear(block.attention_out, context))
-    x = _normalise(block.attention_norm, x + update)
-    hidden = block.activation(_linear(block.ffn_in, x))
-    update = _drop(block.ffn_dropout, _linear(block.ffn_out, hidden))
-    return _normalise(block.ffn_norm, x + update).unsqueeze(0)
+    edit = score_edit(attention)
+    layer = AttentionLayer(attention, attention.scaling, probability, None, edit, drawn.attention)
+    update = _linear(block.attention_out, packing.attend_flat(layer, _project(block.projections, x)))
+    x = _normalise(block.attention_norm, x + _drop(block.attention_dropout, drawn.after_attention, update))
+    update = _linear(block.ffn_out, _activate(block.activation, _linear(block.ffn_in, x)))
+    return _normalise(block.ffn_norm, x + _drop(block.ffn_dropout, drawn.after_ffn, update)).unsqueeze(0)
 
 
 def _is_hooked(module: nn.Module) -> bool:
@@ -113,7 +121,18 @@ def _project(layers: tuple[Any, ...], x: Tensor) -> list[Tensor]:
     return [_linear(layer, x) for layer in layers]
 
 
-def _drop(module: nn.Dropout | None, x: Tensor) -> Tensor:
+def _activate(activation: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """Run the activation. On a CPU, a small input is transposed, which keeps it away from oneDNN.
+
+    oneDNN generates a GELU kernel for each new shape, and a packed batch has a new one at nearly every step.
+    """
+    is_small = x.is_cpu and not torch.compiler.is_compiling() and x.numel() <= _MOST_ENTRIES_WITHOUT_ONEDNN
+    return activation(x.T).T if is_small and torch.is_grad_enabled() else activation(x)
+
+
+def _drop(module: nn.Dropout | None, mask: Tensor | None, x: Tensor) -> Tensor:
+    if mask is not None:
+        return x * mask
     return dropout(x, module.p) if module is not None and module.training else x
 
 

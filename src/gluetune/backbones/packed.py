@@ -15,10 +15,11 @@ from gluetune.backbones.compiling import compiled
 from gluetune.backbones.hooks import EMBEDDING_OUTPUT, ModelCall, TokenView
 from gluetune.backbones.lengths import round_up
 from gluetune.backbones.matmul import kernel_of
+from gluetune.backbones.small_batches import PassMasks, is_small
 from gluetune.backbones.transformer import Reduce, Transformer
 from gluetune.backbones.working_weights import working_weights
 from gluetune.core.batch import Tokens, TokenSequence, on
-from gluetune.core.forward import EMBEDDINGS, Pass, Site, TokenwiseEdit
+from gluetune.core.forward import EMBEDDINGS, Edit, Pass, Site, TokenwiseEdit
 
 # In the last block, a token that is not read matters only for its key and its value.
 _NEEDED_ONLY_WHERE_READ = frozenset({"query", "attention_out", "ffn_in", "ffn_gate", "ffn_out"})
@@ -35,6 +36,7 @@ class _Layout(NamedTuple):
         real: The real tokens among the hidden states between blocks.
         computed: The rows that a block's linear layers compute, which include any filler tokens.
         last_block: The rows that the last block computes where only those that are read matter.
+        is_small: Whether the batch takes the path of `small_batches`.
     """
 
     inputs: dict[str, Any]
@@ -42,6 +44,7 @@ class _Layout(NamedTuple):
     real: TokenView
     computed: TokenView
     last_block: TokenView
+    is_small: bool = False
 
 
 class PackedTransformer(Transformer):
@@ -72,6 +75,16 @@ class PackedTransformer(Transformer):
     def _block_modules(self) -> list[nn.Module]:
         return [module for block in self._blocks for module in block.modules()]
 
+    @cached_property
+    def _edit_modules(self) -> list[nn.Module]:
+        edits = (edit for site, edits in self._editor.edits.items() if site != EMBEDDINGS for edit in edits)
+        modules = (module for edit in edits if isinstance(edit, nn.Module) for module in edit.modules())
+        return list(dict.fromkeys(modules))
+
+    def edit(self, site: Site, edit: Edit) -> None:
+        super().edit(site, edit)
+        vars(self).pop("_edit_modules", None)
+
     def compile_blocks(self) -> None:
         weights = [weight for block in self._blocks for weight in block.parameters()]
         if not self._sites or not self._edits_are_tokenwise() or any(map(is_quantized, weights)):
@@ -89,13 +102,20 @@ class PackedTransformer(Transformer):
             if site != EMBEDDINGS
         )
 
+    def _edits_drop_out(self) -> bool:
+        """Return whether an edit draws dropout masks, which would come between those of its block."""
+        return any(isinstance(module, nn.Dropout) and module.p for module in self._edit_modules)
+
     def _is_static(self, run: Pass) -> bool:
         """Return whether the pass's blocks depend on nothing but their input and their parameters.
 
         Substitution, DP-SGD's tracing and compact weights intercept torch's functions, and must see the
         parameters themselves.
         """
-        weights = [module._parameters.get("weight") for module in self._block_modules]
+        layers = (
+            module for module, (site, *_) in self._editor.sites_of.items() if site.kind != EMBEDDINGS.kind
+        )
+        weights = [module._parameters.get("weight") for module in layers]
         is_watched = torch.overrides.has_torch_function(weights)
         return not is_watched and run.edits.keys() <= {*_BEFORE_BLOCKS} and self._edits_are_tokenwise()
 
@@ -112,6 +132,9 @@ class PackedTransformer(Transformer):
         static = (in_bf16 or self._compiles) and self._is_static(run)
         compiles = static and self._compiles
         layout = self._layout(tokens, rounded=compiles)
+        if layout.is_small and (static or self._is_static(run)):
+            # Picking the rows that are read would cost more than it saves.
+            layout = layout._replace(last_block=layout.computed)
         return self._run(run, layout, in_bf16=static and in_bf16, compiles=compiles)
 
     def _kv_cache(self, run: Pass) -> KVCache:
@@ -132,8 +155,10 @@ class PackedTransformer(Transformer):
         """Return the index tensors of `tokens`, which are made once for all the passes over a batch."""
         key = (self, self.device, rounded, self.skips_unread_tokens)
         if key not in tokens.layouts:
-            packing = Packing(tokens, self.device, self._heads, rounded=rounded)
-            tokens.layouts[key] = self._make_layout(tokens, packing, rounded=rounded)
+            small = self._is_native and not rounded and is_small(tokens, self._heads, self.device)
+            small = small and self._edits_are_tokenwise() and not self._edits_drop_out()
+            packing = Packing(tokens, self.device, self._heads, rounded=rounded, merged=small)
+            tokens.layouts[key] = self._make_layout(tokens, packing, rounded=rounded)._replace(is_small=small)
         return tokens.layouts[key]
 
     def _make_layout(
@@ -185,16 +210,16 @@ class PackedTransformer(Transformer):
                 forward = compiled(forward, cuda_graphs=in_bf16 and self.device.type == "cuda")
             if in_bf16:
                 forward = partial(_from_bf16_states, forward)
-                weights = working_weights([*self._block_modules, *self._edit_modules()])
+                weights = working_weights([*self._block_modules, *self._edit_modules])
             forwards = {block: partial(forward, parts) for block, parts in self._blocks.items()}
-        example_index = layout.real.sequences.example_index[None]
-        call = ModelCall(run, view, example_index, run.batch.output_example_index, forwards, weights)
-        return self._call(call, layout.reduce, score_edit=self._editor.score_edit, **layout.inputs)
-
-    def _edit_modules(self) -> list[nn.Module]:
-        edits = (edit for site, edits in self._editor.edits.items() if site != EMBEDDINGS for edit in edits)
-        modules = (module for edit in edits if isinstance(edit, nn.Module) for module in edit.modules())
-        return list(dict.fromkeys(modules))
+        tokens, inputs = layout.real.sequences, layout.inputs | {"score_edit": self._editor.score_edit}
+        if self._is_native:
+            draws = layout.is_small and self.hf_model.training
+            inputs["masks"] = PassMasks([*self._blocks.values()], tokens, self._heads) if draws else None
+        call = ModelCall(
+            run, view, tokens.example_index[None], run.batch.output_example_index, forwards, weights
+        )
+        return self._call(call, layout.reduce, **inputs)
 
 
 def _needs_tree_attention(tokens: Tokens) -> bool:

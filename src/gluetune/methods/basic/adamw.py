@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,8 +17,47 @@ from gluetune.core.seeds import derive
 from gluetune.methods.basic import AdamWOptions
 
 _BETAS, _EPSILON = (0.9, 0.999), 1e-8
+_STATE_KEYS = ("step", "exp_avg", "exp_avg_sq")
+
+
+class _FusedAdamW(torch.optim.AdamW):
+    """torch's fused AdamW, which calls its kernel without regrouping every tensor at each step."""
+
+    def __init__(self, groups: Any, lr: float) -> None:
+        super().__init__(groups, lr=lr, betas=_BETAS, eps=_EPSILON, fused=True)
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            if not (parameters := [weight for weight in group["params"] if weight.grad is not None]):
+                continue
+            states = [_adam_state(weight, self.state[weight]) for weight in parameters]
+            steps, means, squares = ([state[key] for state in states] for key in _STATE_KEYS)
+            torch._foreach_add_(steps, steps[0].new_ones(()), alpha=1.0)
+            torch._fused_adamw_(
+                *(parameters, [weight.grad for weight in parameters], means, squares, [], steps),
+                lr=group["lr"],
+                beta1=group["betas"][0],
+                beta2=group["betas"][1],
+                weight_decay=group["weight_decay"],
+                eps=group["eps"],
+                amsgrad=False,
+                maximize=False,
+            )
+
+
+def _adam_state(weight: Tensor, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Return Adam's `state` for `weight`, first filling it with zeros if it is empty."""
+    if not state:
+        step = weight.new_zeros((), dtype=torch.float32)
+        state.update(
+            zip(_STATE_KEYS, (step, torch.zeros_like(weight), torch.zeros_like(weight)), strict=True)
+        )
+    return state
+
+
 _OPTIMISERS: Mapping[str, Callable[..., torch.optim.Optimizer]] = {
-    "adamw": partial(torch.optim.AdamW, fused=True),
+    "adamw": _FusedAdamW,
     "sgd": partial(torch.optim.SGD, fused=True),
     "adamax": torch.optim.Adamax,
     "adagrad": torch.optim.Adagrad,
@@ -78,10 +118,10 @@ class AdamW(Step):
         multipliers, by_settings = self.model.lr_multipliers(), defaultdict(list)
         for parameter in self.parameters.values():
             decay = self.options.weight_decay if parameter.ndim > 1 else 0.0
-            by_settings[decay, multipliers.get(parameter, 1.0)].append(parameter)
+            by_settings[decay, multipliers.get(parameter, 1.0), parameter.dtype].append(parameter)
         groups = [
             {"params": parameters, "weight_decay": decay, "lr_multiplier": multiplier}
-            for (decay, multiplier), parameters in by_settings.items()
+            for (decay, multiplier, _), parameters in by_settings.items()
         ]
         return _OPTIMISERS[self.options.optimiser](groups, lr=self.rate)
 
@@ -122,10 +162,7 @@ def update_rows(table: nn.Parameter, state: dict[str, Tensor], rate: float) -> N
     assert table.grad is not None
     (rows,), gradient = table.grad.indices(), table.grad.values()
     table.grad = None
-    if not state:
-        state["step"] = table.new_zeros(())
-        state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(table), torch.zeros_like(table)
-    step = state["step"].add_(1)
+    step = _adam_state(table, state)["step"].add_(1)
     mean = state["exp_avg"].index_select(0, rows).lerp_(gradient, 1 - _BETAS[0])
     square = state["exp_avg_sq"].index_select(0, rows).lerp_(gradient.square(), 1 - _BETAS[1])
     state["exp_avg"].index_copy_(0, rows, mean)
