@@ -5,8 +5,11 @@ from safetensors.torch import load_file
 
 import gluetune
 from gluetune.backbones.int8 import calibration, product
+from gluetune.backbones.pretrained import Pretrained
 from gluetune.errors import UsageError
 from gluetune.pipeline.automl.search import AutomaticChoice
+from gluetune.recipes.arguments import Runtime
+from gluetune.recipes.recipe import Recipe
 from gluetune.training import default_models, precision
 from tests.support import runs
 from tests.support.tiny import SEPARABLE, UNSEEN
@@ -138,3 +141,11 @@ def test_the_automatic_choice_keeps_int8_to_the_candidates_that_can_use_it(train
     assert [candidate.method for candidate in run.candidates] == ["tfidf", "probe", "full+probe"]
     assert runs.record(run)["recipe"]["precision"] == "int8"
     assert (run.path / "int8-scales.safetensors").exists()
+
+
+def test_compiled_prediction_falls_back_to_fp32_unless_int8_is_asked_for(tiny):
+    pretrained, cpu = Pretrained.find(tiny("bert")), torch.device("cpu")
+    recipe = Recipe(model=pretrained.id, method="probe", pieces={}, max_length=None, precision="int8")
+    assert precision.for_prediction(Runtime(compile=True), recipe, pretrained, cpu) == "fp32"
+    with pytest.raises(UsageError, match="--compile cannot be combined with --precision int8"):
+        precision.for_prediction(Runtime(compile=True, precision="int8"), recipe, pretrained, cpu)

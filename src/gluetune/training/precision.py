@@ -14,10 +14,11 @@ from gluetune.core.model import Model
 from gluetune.errors import UsageError
 from gluetune.files import replacing
 from gluetune.methods import registry
-from gluetune.methods.basic import BF16, INT8, REDUCED
+from gluetune.methods.basic import BF16, COMPILED, INT8, REDUCED
 from gluetune.methods.transformer import transformer_of
+from gluetune.recipes.arguments import Runtime
 from gluetune.recipes.recipe import Recipe
-from gluetune.recipes.resolve import traits
+from gluetune.recipes.resolve import refuse_clashes, traits
 from gluetune.recipes.spec import Spec
 from gluetune.runs.folder import RunFolder, damaged
 
@@ -49,15 +50,17 @@ def offered(
 
 
 def for_prediction(
-    asked: str, recipe: Recipe | None, pretrained: Pretrained | None, device: torch.device
+    runtime: Runtime, recipe: Recipe | None, pretrained: Pretrained | None, device: torch.device
 ) -> str:
     """Return the format in which to predict with a run, or with a classifier that has no `recipe`.
 
     Unless told otherwise, a run that was scored in fp32 or int8 stays so, and thus predicts the same.
     """
+    asked = runtime.precision
     if asked == "auto":
         trained = recipe.precision if recipe else None
-        if trained == "fp32" or (trained == "int8" and product.has_kernel(device)):
+        allows_int8 = product.has_kernel(device) and not (runtime.compile or runtime.quantize)
+        if trained == "fp32" or (trained == "int8" and allows_int8):
             return trained
         return "bf16" if trained != "int8" and bf16_is_fast(device) else "fp32"
     if asked == "int8":
@@ -65,6 +68,7 @@ def for_prediction(
             return "fp32"
         _require_kernel(device)
         _require_layers(recipe, pretrained)
+        refuse_clashes([INT8, COMPILED] if runtime.compile else [])
     return asked
 
 

@@ -66,7 +66,7 @@ def load_run(
     device = find_device(runtime.device)
     recipe = recipe.replace(
         max_length=defaults.max_length(runtime.max_length or recipe.max_length, pretrained),
-        precision=precision.for_prediction(runtime.precision, recipe, pretrained, device),
+        precision=precision.for_prediction(runtime, recipe, pretrained, device),
         quantize=quantize or recipe.quantize,
         recompute=False,
         compile=runtime.compile,
@@ -113,9 +113,7 @@ def as_recorded(folder: RunFolder, record: Record, runtime: Runtime, pretrained:
     recipe = recipe_of(folder, record)
     settings = {
         "max_length": runtime.max_length or recipe.max_length,
-        "precision": precision.for_prediction(
-            runtime.precision, recipe, pretrained, find_device(runtime.device)
-        ),
+        "precision": precision.for_prediction(runtime, recipe, pretrained, find_device(runtime.device)),
         "quantize": runtime.quantize or recipe.quantize,
     }
     return runtime.model_copy(update=settings)
@@ -131,7 +129,7 @@ def _published_recipe(
         method="as-published",
         pieces=compose.configured([registry.find(readout), LAST_BLOCK], options),
         max_length=defaults.max_length(runtime.max_length, pretrained),
-        precision=precision.for_prediction(runtime.precision, None, pretrained, device),
+        precision=precision.for_prediction(runtime, None, pretrained, device),
         quantize=runtime.quantize,
         compile=runtime.compile,
     )
