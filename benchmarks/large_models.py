@@ -30,7 +30,7 @@ SHAPES = {
     "1b": {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 22, "num_key_value_heads": 4},
     "7b": {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32},
 }
-RUNS = ["lora", "lora --quantize int8", "lora --quantize nf4", "mezo", "mezo+lora --quantize nf4"]
+RUNS = ["lora", "lora --quantize nf4", "mezo --batch-size 4"]
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 #: Peak memory follows the size of a batch, so one batch of scored rows is enough.
 SCORED_ROWS, GB = 16, 1e9
