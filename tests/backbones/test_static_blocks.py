@@ -134,6 +134,7 @@ def graphs(monkeypatch):
 
     torch.compiler.reset()
     packed.compiled.cache_clear()
+    monkeypatch.setattr(packed, "check_compiler", lambda _: None)
     monkeypatch.setattr(torch, "compile", lambda f, mode, **keywords: compile(f, backend=backend, **keywords))
     yield traced
     packed.compiled.cache_clear()
@@ -183,11 +184,20 @@ def test_what_cannot_be_compiled_is_refused(train, options, cause):
         train(compile=True, **options)
 
 
+def test_a_missing_compiler_is_named_before_training(train):
+    from torch._inductor import config
+
+    with (
+        config.patch({"cpp.cxx": (None, "no-such-compiler")}),
+        pytest.raises(gluetune.UsageError, match=r"C\+\+ compiler"),
+    ):
+        train(method="lora", compile=True, device="cpu")
+
+
 @pytest.mark.slow
-def test_a_compiled_run_learns_and_predicts_alike_without_compiling(train):
-    run = train(method="lora", compile=True, steps=40, lr=1e-2)
-    assert run.score == 100 and "compile" not in runs.record(run)["recipe"]
-    compiled, eager = (gluetune.load(run.path, compile=flag).predict(TEXTS) for flag in (True, False))
-    assert [each.confidence for each in compiled] == pytest.approx(
-        [each.confidence for each in eager], abs=1e-4
-    )
+def test_generated_code_trains_and_predicts_as_the_eager_blocks_do(train, tiny):
+    model = tiny("bert", hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
+    options = {"model": model, "method": "lora", "steps": 10, "lr": 1e-2}
+    compiled, eager = (train(compile=flag, out=str(flag), **options) for flag in (True, False))
+    assert runs.record(compiled)["recipe"] == runs.record(eager)["recipe"]
+    assert_close(runs.saved_probabilities(compiled), runs.saved_probabilities(eager), atol=1e-3, rtol=0)

@@ -8,10 +8,24 @@ import torch
 from torch import Tensor
 
 from gluetune.backbones.attention import Packing
+from gluetune.errors import UsageError
 
 # One function serves every model of a family, and each model needs a few graphs: with and without dropout,
 # and with or without gradients for its input or its weights.
 _MOST_GRAPHS = 64
+
+
+def check_compiler(device: torch.device) -> None:
+    """Refuse `--compile` on a CPU that has no C++ compiler, which would fail only at the first step."""
+    from torch._inductor.cpp_builder import get_cpp_compiler
+    from torch._inductor.exc import InvalidCxxCompiler
+
+    try:
+        if device.type == "cpu":
+            get_cpp_compiler()
+    except InvalidCxxCompiler:
+        remedy = "Install one such as g++, name it in CXX, or drop --compile."
+        raise UsageError("unsupported", f"--compile needs a C++ compiler on a CPU. {remedy}") from None
 
 
 @cache

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from gluetune.backbones.attention import PACKED_ATTENTION, CachedPrefix, Heads, KVCache, Packing, Prefill
 from gluetune.backbones.bert_block import BERT_SHAPED, run_bert_block
 from gluetune.backbones.compact import is_quantized, widen
-from gluetune.backbones.compiling import compiled
+from gluetune.backbones.compiling import check_compiler, compiled
 from gluetune.backbones.hooks import EMBEDDING_OUTPUT, ModelCall, TokenView
 from gluetune.backbones.lengths import round_up
 from gluetune.backbones.matmul import kernel_of
@@ -89,6 +89,7 @@ class PackedTransformer(Transformer):
         weights = [weight for block in self._blocks for weight in block.parameters()]
         if not self._sites or not self._edits_are_tokenwise() or any(map(is_quantized, weights)):
             super().compile_blocks()
+        check_compiler(self.device)
         for weight in weights:
             widen(weight)
         self._compiles = True

@@ -54,7 +54,7 @@ class RuntimeOptions:
         str | None, Help("REV", "The branch, tag or commit of a hub model. By default, its main branch.")
     ] = None
     compile: Annotated[
-        bool, Help(None, "Compile the blocks with torch.compile, which pays in a long run.")
+        bool, Help(None, "Compile the blocks with torch.compile, for a long run on a GPU.")
     ] = False
     trust_remote_code: Annotated[bool, Help(None, "Let the model run code from its repository.")] = False
     allow_pickle: Annotated[bool, Help(None, "Load pickled weights with an unusual name.")] = False
