@@ -3,7 +3,7 @@
     python benchmarks/teaching.py FOLDER --teachers HuggingFaceTB/SmolLM2-135M-Instruct
     python benchmarks/teaching.py FOLDER --teachers facebook/bart-large-mnli --split validation --no-student
 
-FOLDER has train.csv, validation.csv and test.csv, each with a text and a label, such as CLINC150. Ten of its
+FOLDER has train.csv, validation.csv and test.csv, each with a text and a label, in that order. Ten of its
 classes are drawn at random. The teacher sees only their names, and the student only the teacher's labels.
 Speeds are rows per CPU second on one thread, with the model loaded already.
 """
