@@ -11,6 +11,7 @@ from gluetune.tasks.task import UNPARSED, Example
 
 CLASSES = ("card", "card_declined", "C++", "C")
 TASKS = {kind: declare("t", kind, CLASSES, {"text": ("text",)}) for kind in ("class", "multilabel")}
+TASKS["number"] = declare("t", "number", (), {"text": ("text",)})
 
 
 @pytest.mark.parametrize(
@@ -47,6 +48,17 @@ TASKS = {kind: declare("t", kind, CLASSES, {"text": ("text",)}) for kind in ("cl
         ("multilabel", "C, card", ("card", "C")),
         ("multilabel", "None.", ()),
         ("multilabel", "card, lunch", None),
+        ("multilabel", "These apply:\n* C\n* card", ("card", "C")),
+        ("multilabel", "Answer:\n- C\n- card\n\nBoth are named.", ("card", "C")),
+        ("multilabel", "C\ncard", ("card", "C")),
+        ("multilabel", "- card\n- lunch\n- C", None),
+        ("class", "- card\n- card declined\n- C++", None),
+        ("class", "- card\n- C++\nAnswer: card", "card"),
+        ("sst2", "It is unlikely to be positive.", None),
+        ("number", "2,002", 2002.0),
+        ("number", "1.2e+06", 1.2e6),
+        ("number", "\N{MINUS SIGN}2", -2.0),
+        ("number", "3,5", None),
     ],
 )
 def test_a_reply_gives_its_label_or_none(task, reply, label):

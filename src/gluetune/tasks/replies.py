@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from gluetune.tasks.instructions import NONE_APPLIES, candidates
 from gluetune.tasks.task import Example, Label, Prompt, Task
@@ -10,9 +10,10 @@ from gluetune.tasks.task import Example, Label, Prompt, Task
 _REASONING_START, _REASONING_END = re.compile(r"<think(ing)?>"), re.compile(r"</think(?:ing)?>")
 _ANNOUNCEMENT = re.compile(r"\b(?:answer|class|label)(?: is\s*:?|\s*:)\s*")
 _MARKUP = re.compile(r'\\boxed|\\text|[*`"“”{}\[\]]')
-_NUMBER = re.compile(r"(?<![\w.])-?(?:\d+(?:\.\d+)?|\.\d+)")
+_BULLET = re.compile(r"^[ \t]*[*•+][ \t]+", re.MULTILINE)
+_NUMBER = re.compile(r"(?<![\w.])-?(?:(?:[1-9]\d{0,2}(?:,\d{3})+\b|\d+)(?:\.\d+)?|\.\d+)(?:e[-+]?\d+)?")
 _SCALE = re.compile(r"\s*(?:/|out of)\s*\d+(?:\.\d+)?")
-_NEGATION = re.compile(r"\b(?:not|no|neither|never|cannot)\b|n['’]t\b")
+_NEGATION = re.compile(r"\b(?:not|no|non|neither|never|cannot|unlikely)\b|n['’]t\b")
 # These answers are also everyday words, so a mention in mid-sentence says nothing.
 _EVERYDAY = re.compile(r"yes|no|maybe|true|false|other|none|\w|\d+")
 
@@ -39,8 +40,12 @@ def parse_reply(task: Task, prompt: Prompt, example: Example, reply: str) -> Lab
     for choice, name in zip(example.choices, names, strict=False):
         spellings.setdefault(_bare(_normalised(choice)), name)
     spellings.pop("", None)
+    lists = [*([announced.splitlines()] if before else []), text.splitlines()[::-1]]
     if task.kind == "multilabel":
-        return next((found for place in places if (found := _several(place, spellings)) is not None), None)
+        return next((found for lines in lists if (found := _list(lines, spellings)) is not None), None)
+    # A model that repeats the prompt's list of classes has chosen none of them.
+    if len({spellings.get(_bare(line)) for line in lists[0][:2]} - {None}) > 1:
+        return None
     for place in places:
         if leading := _leading(place, spellings):
             return leading
@@ -49,7 +54,8 @@ def parse_reply(task: Task, prompt: Prompt, example: Example, reply: str) -> Lab
 
 def _normalised(text: str) -> str:
     """Drop letter case, Markdown and spare white space, and read an underscore as a space."""
-    text = _MARKUP.sub("", unicodedata.normalize("NFKC", text).casefold()).replace("_", " ")
+    text = _BULLET.sub("- ", unicodedata.normalize("NFKC", text).casefold())
+    text = _MARKUP.sub("", text).replace("_", " ").replace("\N{MINUS SIGN}", "-")
     return "\n".join(filter(None, (" ".join(line.split()) for line in text.splitlines())))
 
 
@@ -82,9 +88,23 @@ def _only_mention(text: str, spellings: Mapping[str, str]) -> str | None:
     return names.pop() if len(names) == 1 and not _NEGATION.search(pattern.sub("", text)) else None
 
 
+def _list(lines: Sequence[str], spellings: Mapping[str, str]) -> tuple[str, ...] | None:
+    """Return the classes of the list that `lines` start with, or None if one of its items is no class."""
+    found: list[tuple[str, ...]] = []
+    for line in lines:
+        if (names := _several(line, spellings)) is not None:
+            found.append(names)
+        elif line.startswith("- ") and found and lines[0].startswith("- "):
+            return None
+        else:
+            break
+    chosen = {name for names in found for name in names}
+    return tuple(name for name in dict.fromkeys(spellings.values()) if name in chosen) if found else None
+
+
 def _several(text: str, spellings: Mapping[str, str]) -> tuple[str, ...] | None:
-    """Return the classes of a list, in the task's order, or None if it holds anything else."""
-    items = [text] if _bare(text) in spellings else re.split(r"[,;\n]", text)
+    """Return the classes on one line, in the task's order, or None if it holds anything else."""
+    items = [text] if _bare(text) in spellings else re.split(r"[,;]", text)
     listed = {_bare(item.strip().removeprefix("and ")) for item in items} - {""}
     if listed and listed <= spellings.keys():
         return tuple(name for spelling, name in spellings.items() if spelling in listed)
@@ -93,7 +113,7 @@ def _several(text: str, spellings: Mapping[str, str]) -> tuple[str, ...] | None:
 
 def _number(text: str, task: Task) -> float | None:
     """Return the only number in `text`, if it lies within the task's range. "4 out of 5" is 4."""
-    numbers = {float(found) for found in _NUMBER.findall(_SCALE.sub("", text))}
+    numbers = {float(found.replace(",", "")) for found in _NUMBER.findall(_SCALE.sub("", text))}
     if len(numbers) != 1:
         return None
     number = numbers.pop()
