@@ -93,6 +93,30 @@ def test_a_refused_row_or_an_exhausted_reply_is_wrong_and_not_asked_again():
     assert [row["prediction"] for row in rows] == [*["great"] * 3, None, *["terrible"] * 3, None]
 
 
+def test_rows_that_got_nothing_are_asked_about_again_by_the_next_command():
+    too_long = failure(400, "This model's maximum context length is 2048 tokens.", code=400)
+
+    def ailing(body):
+        return "" if "superb" in question(body) else too_long if "good" in question(body) else right(body)
+
+    with serving(lambda _: too_long) as server:
+        with pytest.raises(UsageError, match="maximum context length"):
+            evaluate(server)
+        server.reply = ailing
+        assert evaluate(server).unparsed == 2
+        server.reply = right
+        result = evaluate(server)
+    assert (result.score, result.usage.requests) == (100, 2)
+
+
+def test_a_reply_may_come_in_parts():
+    def in_parts(body):
+        return completion([{"type": "thinking", "text": "great"}, {"type": "text", "text": right(body)}])
+
+    with serving(in_parts) as server:
+        assert evaluate(server).score == 100
+
+
 def test_a_reasoning_model_is_asked_in_its_own_terms():
     def strict(body):
         refused = [name for name in ("max_tokens", "temperature") if name in body]
@@ -145,10 +169,11 @@ def test_a_suite_can_be_compared_and_submitted(made_up_data, tmp_path, suite):
 
 
 def test_a_wrong_address_is_reported_after_one_row():
-    with serving(lambda _: (200, "<html>Welcome</html>", {})) as server:
-        with pytest.raises(RunError, match="/v1"):
-            evaluate(server)
-        assert len(server.requests) == 1
+    for page in ("<html>Welcome</html>", {"status": "ok"}):
+        with serving(lambda _, page=page: (200, page, {})) as server:
+            with pytest.raises(RunError, match="/v1"):
+                evaluate(server)
+            assert len(server.requests) == 1
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         with pytest.raises(RunError, match="Connection error"):

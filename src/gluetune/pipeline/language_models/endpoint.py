@@ -30,7 +30,9 @@ _FIRST_WAIT, _LONGEST_WAIT, _LONGEST_NAMED_WAIT = 0.5, 16.0, 300.0
 _PASSING_STATUSES = (408, 409, 429)
 _TRIES_IF_EMPTY = 3
 # With these an API refuses one row, and would answer the others.
-_ROW_REFUSALS = ("content_filter", "content_policy_violation", "context_length_exceeded", "invalid_prompt")
+_ROW_REFUSALS = ("content_filter", "content_policy_violation", "invalid_prompt")
+# llama.cpp and vLLM have no code for a row that is too long.
+_TOO_LONG = re.compile(r"exceeds the available context size|maximum context length|maximum model length")
 _LONGEST_REASON = 300
 # A shorter key is a placeholder for a local server, and may well occur in an answer.
 _SHORTEST_SECRET = 8
@@ -69,6 +71,14 @@ def _named_wait(headers: Mapping[str, str]) -> float | None:
         if re.fullmatch(r"\d+(\.\d+)?", value := headers.get(name, "")):
             return float(value) / per_second
     return None
+
+
+def _text_of(content: object) -> str:
+    """Return a message's text. Some servers send it in parts, among which is the model's reasoning."""
+    if isinstance(content, list):
+        parts = (part for part in content if isinstance(part, dict) and part.get("type") == "text")
+        return "".join(_text_of(part.get("text")) for part in parts)
+    return content if isinstance(content, str) else ""
 
 
 class Endpoint:
@@ -117,8 +127,18 @@ class Endpoint:
             max_retries=0,  # Its own retries could be neither interrupted nor spaced out.
         )
 
+        too_long: list[openai.BadRequestError] = []
+
         def send(key: str) -> None:
-            cache.put(key, self._ask(client, chats[key]))
+            try:
+                reply = self._ask(client, chats[key])
+            except openai.BadRequestError as error:
+                if error.code != "context_length_exceeded" and not _TOO_LONG.search(error.message):
+                    raise
+                too_long.append(error)  # It cost nothing, and a server can be given more room.
+                return
+            if reply is not None:
+                cache.put(key, reply)
 
         first, *others = chats
         pool = ThreadPoolExecutor(self._runtime.concurrency)
@@ -130,6 +150,8 @@ class Endpoint:
                 for done, sent in enumerate(as_completed([pool.submit(send, key) for key in others]), 2):
                     sent.result()
                     show_progress(done, "")
+            if too_long and not (self.usage.requests or self.usage.cached):
+                raise too_long[0]  # If no row fits, the fault is in the settings.
         except openai.OpenAIError as error:
             raise self._failure(error) from None
         finally:
@@ -178,8 +200,8 @@ class Endpoint:
                 self._stopped.wait(seconds)
                 failures += 1
 
-    def _ask(self, client: Any, chat: Chat) -> str:
-        """Return one reply. An empty one is asked for again, unless it ran out of tokens or was refused."""
+    def _ask(self, client: Any, chat: Chat) -> str | None:
+        """Return one reply, or None if it stays empty though it neither ran out of tokens nor was refused."""
         import openai
 
         for _ in range(_TRIES_IF_EMPTY):
@@ -191,19 +213,19 @@ class Endpoint:
                 raise
             except json.JSONDecodeError:
                 response = None
-            if not isinstance(response, openai.BaseModel) or getattr(response, "error", None):
+            if getattr(response, "choices", None) is None or getattr(response, "error", None):
                 raise RunError(
                     "api_failed",
                     f"{self._url} did not reply with a chat completion. Check that --base-url is the API's "
                     "address, which usually ends in /v1. Repeating the command sends only the missing rows.",
                 )
             self._count(getattr(response, "usage", None))
-            choice = (getattr(response, "choices", None) or [None])[0]
+            choice = (response.choices or [None])[0]
             content = getattr(getattr(choice, "message", None), "content", None)
-            text = self._without_key(content) if isinstance(content, str) else ""
+            text = self._without_key(_text_of(content))
             if text.strip() or getattr(choice, "finish_reason", None) in ("length", "content_filter"):
                 return text
-        return ""
+        return None
 
     def _count(self, tokens: Any) -> None:
         with self._lock:
