@@ -58,6 +58,13 @@ def test_a_student_learns_from_class_names_and_is_scored_on_true_labels(asked, f
     assert teach(folder, run.path, descriptions={"Praise": "they liked it"}, resume=True).score == 100
 
 
+@pytest.mark.parametrize("mistake", [{"metric": "acuracy"}, {"method": "lora", "model": "./missing"}])
+def test_a_mistake_in_the_students_options_costs_no_request(asked, folder, tmp_path, mistake):
+    with pytest.raises(UsageError, match=r"acuracy|missing"):
+        teach(folder, tmp_path / "run", **mistake)
+    assert not asked
+
+
 def test_a_score_on_the_teachers_labels_says_so_and_other_columns_are_no_labels(asked, tmp_path):
     rows = [{"text": text, "channel": ("mail", "phone")[at % 2]} for at, text in enumerate(TEXTS)]
     run = teach(rows, tmp_path / "run", limit=30)

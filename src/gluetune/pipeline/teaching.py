@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from gluetune.backbones.pretrained import Pretrained
 from gluetune.data import sampling
 from gluetune.data.dataset import Dataset, Split
 from gluetune.data.sources import open_dataset
@@ -28,6 +29,7 @@ from gluetune.recipes.resolve import traits
 from gluetune.runs.folder import RunFolder
 from gluetune.tasks.catalog import find as find_benchmark
 from gluetune.tasks.matching import normalise_name
+from gluetune.tasks.metrics import headline_metrics
 
 _NO_LABEL = "none"
 _OR_NONE = f"For the teacher to label the rows, give --label {_NO_LABEL}."
@@ -89,9 +91,7 @@ class UnlabelledTable:
     def labelled(self, args: TrainArguments, split_version: int) -> TaskSplits:
         """Ask the teacher about every row, and split the rows that got a label."""
         task, rows = self.dataset.task, self.dataset.corpus()
-        if isinstance(args.validation, str):  # A fault in this file must not wait for the teacher.
-            with silenced():
-                open_dataset(args.validation, like=task, **self.table).labelled_splits()
+        self._check_student(args)
         rows = replace(rows, examples=[row for row in rows.examples if not row.is_blank])
         rows = sampling.limit(rows, args.limit, args.data_seed) if args.limit else rows
         teacher = self._teacher(args)
@@ -126,6 +126,15 @@ class UnlabelledTable:
             [dataset], args, self.table, takes_steps=takes_steps(args), split_version=split_version
         )
         return replace(splits, address=address_of(self.source), labelled_by=teacher.name)
+
+    def _check_student(self, args: TrainArguments) -> None:
+        """Refuse a mistake in the student's options before the teacher costs time or money."""
+        headline_metrics(self.dataset.task, args.metric)
+        if isinstance(args.validation, str):
+            with silenced():
+                open_dataset(args.validation, like=self.dataset.task, **self.table).labelled_splits()
+        if args.model and not (args.init_from or registry.small_model(args.model)):
+            Pretrained.named(args.model, args)
 
     def _teacher(self, args: TrainArguments) -> Teacher:
         """Return the teacher. A T5 that gluetune did not train gets an instruction, as a decoder does."""
