@@ -66,6 +66,7 @@ RARER = {
     "fnet": ("masked", _ENCODER | {"max_position_embeddings": 48}),
     "squeezebert": ("masked", _ENCODER | {"embedding_size": 32}),
     "nystromformer": ("masked", _ENCODER | {"conv_kernel_size": 5}),
+    "convbert": ("masked", _ENCODER | {"embedding_size": 32}),
     "xlnet": ("causal", {"d_model": 32, "n_layer": 2, "n_head": 4, "d_inner": 64, "initializer_range": 0.1}),
 }
 _WINDOW = {"head_dim": 8, "sliding_window": 4}

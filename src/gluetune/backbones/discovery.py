@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import MODEL_FOR_MASKED_LM_MAPPING, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from gluetune.backbones.families import Family, FfnLayout, family_of
@@ -30,6 +30,7 @@ _ATTENTION_NAMES = {
 }
 _GATE_NAME = r".*gate.*|w1"
 _TRIAL_SHAPE = (2, 5)
+_PADDING_TRIAL = 12
 
 #: The input and the output of each linear layer that ran.
 _Trace = Mapping[nn.Module, tuple[Tensor, Tensor]]
@@ -38,7 +39,24 @@ _Trace = Mapping[nn.Module, tuple[Tensor, Tensor]]
 def find_family(hf_model: PreTrainedModel) -> Family:
     """Return the family of a loaded model: from the table, or else by inspecting the model and running it."""
     family = inspect_family(hf_model)
-    return family if family.listed or not family.stacks else _confirmed(family, hf_model)
+    if family.listed:
+        return family
+    family = _confirmed(family, hf_model) if family.stacks else family
+    return replace(family, rigid_length=lambda _: 0) if _reads_padding(hf_model) else family
+
+
+@torch.no_grad()
+def _reads_padding(hf_model: PreTrainedModel) -> bool:
+    """Return whether padding changes an encoder's outputs despite the mask, as a convolution lets it."""
+    config = hf_model.config
+    if config.is_encoder_decoder or type(config) not in MODEL_FOR_MASKED_LM_MAPPING:
+        return False
+    ids = 10 + torch.arange(_PADDING_TRIAL, device=hf_model.device)[None]
+    mask, sides = torch.ones_like(ids), (0, _PADDING_TRIAL)
+    padded = nn.functional.pad(ids, sides, value=getattr(config, "pad_token_id", None) or 0)
+    alone = hf_model.base_model(input_ids=ids, attention_mask=mask)[0]
+    beside = hf_model.base_model(input_ids=padded, attention_mask=nn.functional.pad(mask, sides))[0]
+    return not torch.allclose(alone, beside[:, : alone.shape[1]], rtol=1e-3, atol=1e-3)
 
 
 def inspect_family(hf_model: PreTrainedModel) -> Family:
