@@ -79,6 +79,59 @@ def test_a_torch_hook_on_a_layer_of_a_native_block_still_runs(tiny, kind):
     assert_close(model(batch).scores, edited)
 
 
+def _patch(module):
+    inner = module.forward
+    module.forward = lambda *args, **keywords: 3 * inner(*args, **keywords)
+
+
+CHANGES = {
+    "hook": lambda block: block.intermediate.register_forward_hook(lambda _module, _x, y: 3 * y),
+    "batch axis": lambda block: block.output.dense.register_forward_hook(lambda _, _x, y: y[:, :, :] * 3),
+    "backward hook": lambda block: block.output.dense.register_full_backward_pre_hook(lambda _, g: (-g[0],)),
+    "replacement": lambda block: setattr(block.output, "LayerNorm", torch.nn.Identity()),
+    "patched block": _patch,
+    "patched layer": lambda block: _patch(block.intermediate.dense),
+    "patched layer with an edit": lambda block: _patch(block.attention.self.value),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_inside_a_block_takes_effect_even_after_a_pass(tiny, change, monkeypatch):
+    def changed():
+        model = trained_a_little(tiny("bert"), "lora", recompute=True)
+        before = loss_and_gradient(model, dropout=3)
+        CHANGES[change](model.backbone.all_blocks()[-1])
+        after = loss_and_gradient(model, dropout=3)
+        assert not torch.allclose(before[1], after[1], atol=1e-4)
+        return after
+
+    ours = changed()
+    monkeypatch.setattr(packed, "BERT_SHAPED", {})
+    assert_close(ours, changed())
+
+
+def test_each_block_of_a_small_batch_drops_out_at_its_own_rate(tiny):
+    model = trained_a_little(tiny("bert"), "full")
+    before, _ = loss_and_gradient(model, dropout=3)
+    model.backbone.all_blocks()[-1].output.dropout.p = 0.9
+    assert not torch.allclose(before, loss_and_gradient(model, dropout=3)[0])
+
+
+def test_blocks_with_a_hook_inside_are_not_compiled(tiny):
+    model = trained_a_little(tiny("bert"), "lora")
+    CHANGES["hook"](model.backbone.all_blocks()[-1])
+    with pytest.raises(gluetune.UsageError, match="torch hooks"):
+        model.backbone.compile_blocks()
+
+
+def test_blocks_can_be_deleted_after_a_pass(tiny):
+    early, late = (trained_a_little(tiny("bert"), "full") for _ in range(2))
+    loss_and_gradient(late, dropout=3)
+    for model in (early, late):
+        model.backbone.keep_blocks([1])
+    assert_close(*(model.loss(batch_of(model, ROWS), dropout=3) for model in (early, late)))
+
+
 @pytest.mark.parametrize("family", ["bert", "llama", "t5"])
 def test_no_layer_stays_patched_after_a_pass_even_if_it_fails(tiny, family):
     model = trained_a_little(tiny(family), "lora", recompute=True)

@@ -1,8 +1,8 @@
 """A native forward pass for the blocks of BERT and its relatives, on flat `[tokens, width]` states.
 
-It runs the Hugging Face block's layers, so their weights, edits and hooks work as before. It saves the
-wrappers around those layers, and the reshaping that each layer does for a batch axis. On a GPU, such overhead
-is most of a step on short rows.
+It runs the Hugging Face block's layers, so their weights and edits work as before. It saves the wrappers
+around those layers, and the reshaping that each layer does for a batch axis. On a GPU, such overhead is most
+of a step on short rows. It is used only while the blocks are `AsBuilt`.
 """
 
 from collections.abc import Callable
@@ -95,19 +95,15 @@ def run_bert_block(
     return _normalise(block.ffn_norm, x + _drop(block.ffn_dropout, drawn.after_ffn, update)).unsqueeze(0)
 
 
-def _is_hooked(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
-
-
 def _is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
-    """Return whether `module` has no edit, kernel or hook, so that its operator can be called directly."""
-    return type(module) is kind and "forward" not in module.__dict__ and not _is_hooked(module)
+    """Return whether `module` has no edit or kernel, so that its operator can be called directly."""
+    return type(module) is kind and "forward" not in module.__dict__
 
 
 def _linear(layer: Any, x: Tensor) -> Tensor:
     if _is_plain(layer, nn.Linear):
         return nn.functional.linear(x, layer._parameters["weight"], layer._parameters["bias"])
-    return layer(x) if _is_hooked(layer) else layer.forward(x)
+    return layer.forward(x)
 
 
 def _project(layers: tuple[Any, ...], x: Tensor) -> list[Tensor]:
@@ -116,7 +112,7 @@ def _project(layers: tuple[Any, ...], x: Tensor) -> list[Tensor]:
     if pays and all(_is_plain(layer, nn.Linear) for layer in layers):
         weights, biases = ([layer._parameters[name] for layer in layers] for name in ("weight", "bias"))
         # DP-SGD's tracing must see each weight meet its input, and joining would widen a compact weight.
-        if not torch.overrides.has_torch_function(weights):
+        if not torch.overrides.has_torch_function(weights) and all(bias is not None for bias in biases):
             return [nn.functional.linear(x, torch.cat(weights), torch.cat(biases))]
     return [_linear(layer, x) for layer in layers]
 
@@ -138,8 +134,6 @@ def _drop(module: nn.Dropout | None, mask: Tensor | None, x: Tensor) -> Tensor:
 
 def _normalise(norm: Any, x: Tensor) -> Tensor:
     """Run a LayerNorm. With bf16 weights it stays in bf16, where CUDA's autocast would cast to fp32."""
-    if not _is_plain(norm, nn.LayerNorm):
-        return norm(x.to(norm.weight.dtype))
     weight, bias = norm._parameters["weight"], norm._parameters["bias"]
     if weight.dtype != torch.bfloat16:
         return nn.functional.layer_norm(x, norm.normalized_shape, weight, bias, norm.eps)

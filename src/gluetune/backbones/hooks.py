@@ -111,8 +111,13 @@ class Editor:
     @contextmanager
     def during(self, call: ModelCall, device: torch.device) -> Iterator[None]:
         """Install the edits of `call` until the block ends."""
-        with self.installed(_Binding(self, call, device)):
+        lasting = self._binding.lasting if self._binding else self._lasting_forwards()
+        with self.installed(_Binding(self, call, device, lasting)):
             yield
+
+    def _lasting_forwards(self) -> dict[nn.Module, Layer]:
+        """Return each `forward` that a kernel or a plug-in has set on a layer. Edits go around those."""
+        return {module: module.forward for module in self.sites_of if "forward" in module.__dict__}
 
     @contextmanager
     def installed(self, binding: "_Binding") -> Iterator[None]:
@@ -159,7 +164,15 @@ class Editor:
 class _Binding:
     """The edits of one `ModelCall`, each bound to its site and rows as a function of its input alone."""
 
-    def __init__(self, editor: Editor, call: ModelCall, device: torch.device, repeated: bool = False) -> None:
+    def __init__(
+        self,
+        editor: Editor,
+        call: ModelCall,
+        device: torch.device,
+        lasting: Mapping[nn.Module, Layer],
+        repeated: bool = False,
+    ) -> None:
+        self.lasting = lasting
         self.editor, self.call, self.device, self.repeated = editor, call, device, repeated
         self.edits = {site: edits for site, edits in editor.edits.items() if edits}
         for site, edit in call.run.edits.items():
@@ -192,17 +205,18 @@ class _Binding:
                 forwards[module] = self._ffn_forward(site) if site.kind == "ffn_out" else self._save_ffn_input
             elif view.sparse or not self.edits.keys().isdisjoint(sites):
                 forwards[module] = self._on_rows(sites, view)
-            elif predicts:
+            elif predicts and module not in self.lasting:
                 forwards[module] = MethodType(linear, module)
         return forwards
 
     def _layer(self, sites: Sequence[Site], view: TokenView) -> Layer:
         """Return the linear layer at `sites` with its edits, as a function of `[n, inputs]` rows."""
         projection = self.editor.sites[sites[0]]
+        layer = self.lasting.get(projection.module) or partial(linear, projection.module)
         if len(sites) == 1:
-            return self.edited(sites[0], view, partial(linear, projection.module))
+            return self.edited(sites[0], view, layer)
         chunks = [(self.edits.get(site, ()), self.where(site, view)) for site in sites]
-        return partial(_run_fused, projection, chunks)
+        return partial(_run_fused, projection, layer, chunks)
 
     def _on_rows(self, sites: Sequence[Site], view: TokenView) -> Layer:
         """Return a `forward` that runs the edited layer at `sites` on the rows of `view` alone."""
@@ -253,7 +267,7 @@ class _Binding:
 
     @cached_property
     def _repetition(self) -> "_Binding":
-        return _Binding(self.editor, self.call, self.device, repeated=True)
+        return _Binding(self.editor, self.call, self.device, self.lasting, repeated=True)
 
     def _checkpointed(self, block: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Run a block under gradient checkpointing, so that its replay sees the same edits and mode."""
@@ -299,13 +313,13 @@ def _run_on_rows(layer: Layer, view: TokenView, example_index: Indices | None, x
 
 
 def _run_fused(
-    projection: Projection, chunks: Sequence[tuple[Sequence[Edit], Where]], rows: Tensor
+    projection: Projection, layer: Layer, chunks: Sequence[tuple[Sequence[Edit], Where]], rows: Tensor
 ) -> Tensor:
     """Run each chunk of a fused layer through its edits. They share a matmul unless an edit changes it."""
-    fused = projection.split(linear(projection.module, rows))
+    fused = projection.split(layer(rows))
 
     def run_chunk(index: int, x: Tensor) -> Tensor:
-        return (fused if x is rows else projection.split(linear(projection.module, x)))[index]
+        return (fused if x is rows else projection.split(layer(x)))[index]
 
     layers = [_wrapped(partial(run_chunk, index), *chunk) for index, chunk in enumerate(chunks)]
-    return projection.join([layer(rows) for layer in layers])
+    return projection.join([chunk(rows) for chunk in layers])

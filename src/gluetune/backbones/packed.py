@@ -1,6 +1,6 @@
 """Sequence packing, for the model families that allow it."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from gluetune.backbones.as_built import AsBuilt
 from gluetune.backbones.attention import PACKED_ATTENTION, CachedPrefix, Heads, KVCache, Packing, Prefill
 from gluetune.backbones.bert_block import BERT_SHAPED, run_bert_block
 from gluetune.backbones.compact import is_quantized, widen
@@ -15,7 +16,7 @@ from gluetune.backbones.compiling import check_compiler, compiled
 from gluetune.backbones.hooks import EMBEDDING_OUTPUT, ModelCall, TokenView
 from gluetune.backbones.lengths import round_up
 from gluetune.backbones.matmul import kernel_of
-from gluetune.backbones.small_batches import PassMasks, is_small
+from gluetune.backbones.small_batches import PassMasks, drop_alike, is_small
 from gluetune.backbones.transformer import Reduce, Transformer
 from gluetune.backbones.working_weights import working_weights
 from gluetune.core.batch import Tokens, TokenSequence, on
@@ -36,6 +37,7 @@ class _Layout(NamedTuple):
         real: The real tokens among the hidden states between blocks.
         computed: The rows that a block's linear layers compute, which include any filler tokens.
         last_block: The rows that the last block computes where only those that are read matter.
+        is_native: Whether the blocks run natively, on flat tokens.
         is_small: Whether the batch takes the path of `small_batches`.
     """
 
@@ -44,6 +46,7 @@ class _Layout(NamedTuple):
     real: TokenView
     computed: TokenView
     last_block: TokenView
+    is_native: bool
     is_small: bool = False
 
 
@@ -62,18 +65,21 @@ class PackedTransformer(Transformer):
         heads = config.num_attention_heads
         width = getattr(config, "head_dim", None) or config.hidden_size // heads
         self._heads = Heads(heads, getattr(config, "num_key_value_heads", None) or heads, width)
-        self._is_native = config.model_type in BERT_SHAPED and not getattr(config, "is_decoder", False)
+        self._is_bert_shaped = config.model_type in BERT_SHAPED and not getattr(config, "is_decoder", False)
         self._compiles = False
+        self._remember_blocks()
 
-    @cached_property
-    def _blocks(self) -> dict[nn.Module, Any]:
-        """By block, the first argument of the function that runs it: its modules if it is native."""
-        parts_of = BERT_SHAPED[self.hf_model.config.model_type] if self._is_native else lambda block: block
-        return {block: parts_of(block) for block in self.all_blocks()}
+    def _remember_blocks(self) -> None:
+        """Note the blocks as they are now, and by block the first argument of the function that runs it."""
+        blocks = self.family.blocks(self.hf_model) if self._sites else nn.ModuleList()
+        parts_of = BERT_SHAPED[self.hf_model.config.model_type] if self._is_bert_shaped else lambda same: same
+        self._as_built = AsBuilt(blocks)
+        self._blocks: dict[nn.Module, Any] = {block: parts_of(block) for block in blocks}
+        self._block_modules = [module for block in blocks for module in block.modules()]
 
-    @cached_property
-    def _block_modules(self) -> list[nn.Module]:
-        return [module for block in self._blocks for module in block.modules()]
+    def keep_blocks(self, kept: Sequence[int]) -> None:
+        super().keep_blocks(kept)
+        self._remember_blocks()
 
     @cached_property
     def _edit_modules(self) -> list[nn.Module]:
@@ -87,7 +93,8 @@ class PackedTransformer(Transformer):
 
     def compile_blocks(self) -> None:
         weights = [weight for block in self._blocks for weight in block.parameters()]
-        if not self._sites or not self._edits_are_tokenwise() or any(map(is_quantized, weights)):
+        is_static = self._sites and self._as_built.holds() and self._edits_are_tokenwise()
+        if not is_static or any(map(is_quantized, weights)):
             super().compile_blocks()
         check_compiler(self.device)
         for weight in weights:
@@ -122,17 +129,19 @@ class PackedTransformer(Transformer):
 
     def collate(self, tokens: Tokens) -> None:
         if not _needs_tree_attention(tokens):
-            self._layout(tokens, rounded=self._compiles)
+            self._layout(tokens, native=self._is_bert_shaped, rounded=self._compiles)
 
     def forward(self, run: Pass) -> Tensor:
         tokens = run.batch.source
         if _needs_tree_attention(tokens):
             attention = CachedPrefix(tokens, self.device, self._kv_cache(run) if tokens.prefix else {})
             return self._run(run, self._make_layout(tokens, attention))
-        in_bf16 = self._is_native and torch.is_autocast_enabled(self.device.type)
-        static = (in_bf16 or self._compiles) and self._is_static(run)
+        as_built = self._as_built.holds()
+        native = self._is_bert_shaped and as_built
+        in_bf16 = native and torch.is_autocast_enabled(self.device.type)
+        static = (in_bf16 or self._compiles) and as_built and self._is_static(run)
         compiles = static and self._compiles
-        layout = self._layout(tokens, rounded=compiles)
+        layout = self._layout(tokens, native=native, rounded=compiles)
         if layout.is_small and (static or self._is_static(run)):
             # Picking the rows that are read would cost more than it saves.
             layout = layout._replace(last_block=layout.computed)
@@ -152,24 +161,25 @@ class PackedTransformer(Transformer):
             self._kv_caches = {key: prefill.cache}
         return self._kv_caches[key]
 
-    def _layout(self, tokens: Tokens, *, rounded: bool) -> _Layout:
+    def _layout(self, tokens: Tokens, *, native: bool, rounded: bool) -> _Layout:
         """Return the index tensors of `tokens`, which are made once for all the passes over a batch."""
-        key = (self, self.device, rounded, self.skips_unread_tokens)
+        key = (self, self.device, native, rounded, self.skips_unread_tokens)
         if key not in tokens.layouts:
-            small = self._is_native and not rounded and is_small(tokens, self._heads, self.device)
+            small = native and not rounded and is_small(tokens, self._heads, self.device)
             small = small and self._edits_are_tokenwise() and not self._edits_drop_out()
             packing = Packing(tokens, self.device, self._heads, rounded=rounded, merged=small)
-            tokens.layouts[key] = self._make_layout(tokens, packing, rounded=rounded)._replace(is_small=small)
+            layout = self._make_layout(tokens, packing, native=native, rounded=rounded)
+            tokens.layouts[key] = layout._replace(is_small=small)
         return tokens.layouts[key]
 
     def _make_layout(
-        self, tokens: Tokens, packing: Packing | CachedPrefix, *, rounded: bool = False
+        self, tokens: Tokens, packing: Packing | CachedPrefix, *, native: bool = False, rounded: bool = False
     ) -> _Layout:
         """Make the index tensors of `tokens`. With `rounded`, filler tokens round their count up."""
         device, count = self.device, len(tokens.ids)
         total, places = round_up(count) if rounded else count, np.arange(count)
         real = TokenView(tokens, places, (1, total), on(device, places) if total > count else None)
-        computed = last_block = TokenView(tokens, places, (total,) if self._is_native else (1, total))
+        computed = last_block = TokenView(tokens, places, (total,) if native else (1, total))
         if self._averages:
             sequence_index = np.pad(tokens.sequence_index, (0, total - count), constant_values=-1)
             reduce = self._average(sequence_index, tokens.lengths)
@@ -185,7 +195,7 @@ class PackedTransformer(Transformer):
         inputs = {"input_ids": ids, "position_ids": positions, "packing": packing}
         if self._has_types:
             inputs["token_type_ids"] = types
-        return _Layout(inputs, reduce, real, computed, last_block)
+        return _Layout(inputs, reduce, real, computed, last_block, native)
 
     def _run(self, run: Pass, layout: _Layout, *, in_bf16: bool = False, compiles: bool = False) -> Tensor:
         """Call the model once, and return the outputs that are read.
@@ -205,8 +215,8 @@ class PackedTransformer(Transformer):
             return layout.last_block if skips_unread else layout.computed
 
         forwards, weights = {}, []
-        if self._is_native or compiles:
-            forward = run_bert_block if self._is_native else type(next(iter(self._blocks))).forward
+        if layout.is_native or compiles:
+            forward = run_bert_block if layout.is_native else type(next(iter(self._blocks))).forward
             if compiles:
                 forward = compiled(forward, cuda_graphs=in_bf16 and self.device.type == "cuda")
             if in_bf16:
@@ -214,9 +224,10 @@ class PackedTransformer(Transformer):
                 weights = working_weights([*self._block_modules, *self._edit_modules])
             forwards = {block: partial(forward, parts) for block, parts in self._blocks.items()}
         tokens, inputs = layout.real.sequences, layout.inputs | {"score_edit": self._editor.score_edit}
-        if self._is_native:
-            draws = layout.is_small and self.hf_model.training
-            inputs["masks"] = PassMasks([*self._blocks.values()], tokens, self._heads) if draws else None
+        if layout.is_native:
+            blocks = [*self._blocks.values()]
+            draws = layout.is_small and self.hf_model.training and drop_alike(blocks)
+            inputs["masks"] = PassMasks(blocks, tokens, self._heads) if draws else None
         call = ModelCall(
             run, view, tokens.example_index[None], run.batch.output_example_index, forwards, weights
         )

@@ -27,6 +27,17 @@ def is_small(tokens: Tokens, heads: Heads, device: torch.device) -> bool:
     return fits and device.type == "cpu"
 
 
+def drop_alike(blocks: Sequence[Any]) -> bool:
+    """Return whether the `BertBlock`s all drop out at the same rates, which a plug-in may have changed."""
+    return len(set(map(_probabilities, blocks))) == 1
+
+
+def _probabilities(block: Any) -> tuple[float, ...]:
+    attention, modules = block.attention, (block.attention_dropout, block.ffn_dropout)
+    hidden = (module.p if module is not None and module.training else 0.0 for module in modules)
+    return attention.dropout.p if attention.training else 0.0, *hidden
+
+
 class BlockMasks(NamedTuple):
     """The factors of a block's three dropouts, or None where a mask has not been drawn."""
 
@@ -39,7 +50,7 @@ class PassMasks:
     """The dropout masks of one training pass over a small batch."""
 
     def __init__(self, blocks: Sequence[Any], tokens: Tokens, heads: Heads) -> None:
-        """Prepare to draw for the `BertBlock`s in `blocks`, whose probabilities are those of the first."""
+        """Prepare to draw for the `BertBlock`s in `blocks`, which must `drop_alike`."""
         self._blocks, self._tokens, self._heads = blocks, tokens, heads
         self._masks: dict[Any, BlockMasks] = {}
 
@@ -50,9 +61,7 @@ class PassMasks:
         return self._masks[block.attention]
 
     def _draw(self, x: Tensor) -> list[BlockMasks]:
-        first, depth = self._blocks[0], len(self._blocks)
-        modules = first.attention.dropout, first.attention_dropout, first.ffn_dropout
-        probabilities = [module.p if module else 0.0 for module in modules]
+        probabilities, depth = _probabilities(self._blocks[0]), len(self._blocks)
         attention_draws, entries = _attention_entries(self._tokens.lengths, self._heads.queries)
         draws = attention_draws, _whole_draws(x.numel()), _whole_draws(x.numel())
         sizes = [size if probability else 0 for size, probability in zip(draws, probabilities, strict=True)]

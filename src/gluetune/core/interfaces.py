@@ -191,8 +191,8 @@ class Backbone(nn.Module, ABC):
         raise UsageError(
             "unsupported",
             "--compile needs a model whose sequences gluetune packs, such as BERT or Llama, and a method "
-            "whose layers treat each token alone, such as full, lora or adapter, without --quantize. "
-            "Drop --compile.",
+            "whose layers treat each token alone, such as full, lora or adapter, without --quantize "
+            "and without torch hooks or replaced modules inside the blocks. Drop --compile.",
         )
 
     def cast_frozen_weights_to_bf16(self) -> None:
