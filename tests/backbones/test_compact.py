@@ -1,5 +1,6 @@
 """Frozen weights that stay in 16 bits, or are quantised."""
 
+import json
 import shutil
 
 import pytest
@@ -214,6 +215,16 @@ def test_a_finished_run_may_be_quantised_if_its_base_was_frozen(train):
 def test_what_cannot_be_quantised_is_refused(train, options, message):
     with pytest.raises(UsageError, match=message):
         train(**{"quantize": "nf4"} | options)
+
+
+def test_a_warm_start_with_any_method_begins_where_the_quantised_run_ended(train):
+    run = train(method="lora", quantize="nf4", lr=1e-2)
+    expected = runs.saved_probabilities(run)
+    for method in ("lora", "bitfit", "full"):
+        continued = train(method=method, init_from=run.path, steps=1, lr=0, out=method)
+        recipe = json.loads((continued.path / "run.json").read_text())["recipe"]
+        assert recipe["quantize"] == (None if method == "full" else "nf4")
+        torch.testing.assert_close(runs.probabilities(gluetune.load(continued.path).predict(TEXTS)), expected)
 
 
 @pytest.mark.parametrize("answer_by", ["likelihood", "generation"])

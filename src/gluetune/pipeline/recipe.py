@@ -10,6 +10,7 @@ from gluetune.core.model import Model
 from gluetune.core.time_limit import TimeLimit
 from gluetune.errors import UsageError
 from gluetune.methods import compose, registry
+from gluetune.methods.basic import QUANTIZED
 from gluetune.pipeline.job import Job
 from gluetune.pipeline.splits import TaskSplits
 from gluetune.privacy.accounts import Account, sample_rate
@@ -182,12 +183,13 @@ def _inherit(
             is_vectors = spec.slot == "vectors"
             options[spec.name] = stored.model_dump(exclude_none=is_vectors, exclude_defaults=not is_vectors)
     options |= {name: options.get(name, {}) | given for name, given in args.options.items()}
+    stays_quantized = traits(compose.with_included(registry.parse(method))).isdisjoint(QUANTIZED.bars)
     return pretrained, args.replace(
         method=method,
         options={name: values for name, values in options.items() if values},
         max_length=args.max_length or recipe.max_length,
         model=recipe.model,
-        quantize=args.quantize or (None if args.method else recipe.quantize),
+        quantize=args.quantize or (recipe.quantize if stays_quantized else None),
     )
 
 

@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from gluetune.backbones.compact import is_quantized
 from gluetune.core.model import BACKBONE, Model, readout_prefix
 from gluetune.errors import UsageError
 from gluetune.readouts.head import Head
@@ -29,6 +30,8 @@ def warm_start(model: Model, recipe: Recipe, folder: RunFolder, record: Record, 
     reshaped = any(name.partition(".")[0] in parts_with_weights and name not in live for name in tensors)
     if reshaped or any(recipe.options_of(name) != source.options_of(name) for name in parts_with_weights):
         carried = _merged_backbone(folder, record, runtime)
+    if source.quantize and not recipe.quantize:
+        carried = _rounded_weights(folder, record, runtime) | carried
     try:
         model.restore({name: tensor for name, tensor in carried.items() if name in live})
     except ValueError as error:
@@ -53,9 +56,19 @@ def _embedding(recipe: Recipe) -> tuple[str | None, bool]:
     return options.get("pooling"), bool(options.get("dense"))
 
 
+def _on_cpu(folder: RunFolder, record: Record, runtime: Runtime) -> Model:
+    return load_run(folder, record, runtime.model_copy(update={"device": "cpu", "precision": "fp32"}))[0]
+
+
+def _rounded_weights(folder: RunFolder, record: Record, runtime: Runtime) -> dict[str, Tensor]:
+    """Return the values of the run's quantised weights, since all that it learned was fitted to those."""
+    tensors = _on_cpu(folder, record, runtime).tensors()
+    return {name: tensor.detach() for name, tensor in tensors.items() if is_quantized(tensor)}
+
+
 def _merged_backbone(folder: RunFolder, record: Record, runtime: Runtime) -> dict[str, Tensor]:
     """Return the run's backbone weights, with every part merged into them."""
-    model, _ = load_run(folder, record, runtime.model_copy(update={"device": "cpu", "precision": "fp32"}))
+    model = _on_cpu(folder, record, runtime)
     for name, part in model.parts.items():
         if not part.merge(model):
             raise UsageError(
