@@ -10,6 +10,8 @@ from safetensors.torch import save_file
 
 import gluetune
 from gluetune import UsageError
+from gluetune.backbones.pretrained import Pretrained
+from gluetune.backbones.sentence_encoder import read_encoder
 from tests.support import runs
 from tests.support.tiny import SEPARABLE, build, separable
 
@@ -46,6 +48,12 @@ def encoder(tiny, tmp_path):
         return folder
 
     return save
+
+
+@pytest.mark.parametrize("name", ["models--intfloat--e5-small-v2/snapshots/0a1b", "intfloat_e5-small-v2"])
+def test_a_model_in_a_download_cache_keeps_its_prefix(encoder, name):
+    folder = encoder({"pooling_mode": "mean"}, name=name)
+    assert read_encoder(Pretrained.find(str(folder))).prefix == "query: "
 
 
 FIRST = {"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": False}

@@ -45,12 +45,18 @@ class SentenceEncoder:
 
 def read_encoder(pretrained: Pretrained) -> SentenceEncoder:
     """Return what a model's files declare, and warn of any step that gluetune cannot reproduce."""
-    name = Path(pretrained.id).name.lower()
+    name = _published_name(Path(pretrained.id))
     prefix = next((text for pattern, text in _PREFIXES.items() if re.fullmatch(pattern, name)), "")
     try:
         return _declared(pretrained, prefix) or SentenceEncoder(prefix=prefix)
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise _damaged(pretrained) from error
+
+
+def _published_name(path: Path) -> str:
+    """Return a model's name without its owner's, also from the folder that a download cache gave it."""
+    folder = path.parent.parent if path.parent.name == "snapshots" else path
+    return re.split("--|_", folder.name.lower())[-1]
 
 
 def _declared(pretrained: Pretrained, prefix: str) -> SentenceEncoder | None:
