@@ -196,6 +196,13 @@ def test_a_pickle_that_would_run_code_is_refused(folder, tmp_path, allowed):
     assert not (tmp_path / "ran").exists()
 
 
+def test_a_pickle_that_was_cut_short_is_called_damaged(folder):
+    as_pickle(folder)
+    os.truncate(folder / "pytorch_model.bin", 5000)
+    with pytest.raises(UsageError, match="damaged"):
+        load(folder)
+
+
 @pytest.mark.parametrize("content", [b"", b"version https://git-lfs.github.com/spec/v1", b"PK\x03\x04"])
 def test_a_damaged_pickle_gets_no_advice_to_trust_it(folder, content):
     as_pickle(folder)

@@ -1,6 +1,7 @@
 """Find a pretrained checkpoint, read its configuration, and load it safely."""
 
 import copy
+import errno
 import os
 import pickle
 from collections.abc import Iterator
@@ -377,7 +378,13 @@ class Pretrained:
             stored = self.config.dtype if isinstance(self.config.dtype, torch.dtype) else torch.float32
             return {name: weight.to(stored) for name, weight in self.skeleton.named_parameters()}
         with self._loading():
-            headers = [load_state_dict(file, "meta", weights_only=True) for file in files]
+            try:
+                headers = [load_state_dict(file, "meta", weights_only=True) for file in files]
+            except OSError as error:
+                if error.errno != errno.EINVAL:
+                    raise
+                # torch seeks to before the start of an archive that was cut short.
+                raise pickle.UnpicklingError from error
         return {
             name: item for each in headers for name, item in each.items() if isinstance(item, torch.Tensor)
         }
