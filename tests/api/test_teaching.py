@@ -65,6 +65,14 @@ def test_a_mistake_in_the_students_options_costs_no_request(asked, folder, tmp_p
     assert not asked
 
 
+def test_a_wrong_file_or_column_is_named(asked, folder, tmp_path):
+    with pytest.raises(UsageError, match="nowhere"):
+        teach(tmp_path / "nowhere.csv", tmp_path / "run")
+    for option in ("text", "group"):
+        with pytest.raises(UsageError, match="txt"):
+            teach(folder / "train.csv", tmp_path / "run", **{option: "txt"})
+
+
 def test_a_score_on_the_teachers_labels_says_so_and_other_columns_are_no_labels(asked, tmp_path):
     rows = [{"text": text, "channel": ("mail", "phone")[at % 2]} for at, text in enumerate(TEXTS)]
     run = teach(rows, tmp_path / "run", limit=30)

@@ -160,6 +160,8 @@ def _has_labels(source: Any, table: TableOptions, *, doubting: bool = False) -> 
     except UsageError as error:
         if error.code == "ambiguous_label" and wanted:
             raise UsageError(error.code, f"{error.message} {_OR_NONE}") from None
+        if error.code != "missing_label" and _fault_without_labels(source, table) == error.message:
+            raise
         return error.code != "missing_label"
     if not wanted or not wanted.isdisjoint(map(normalise_name, task.classes)):
         return True
@@ -172,6 +174,16 @@ def _has_labels(source: Any, table: TableOptions, *, doubting: bool = False) -> 
             f"If the numbers in {column!r} are the labels, name it with --label. {_OR_NONE}",
         )
     return are_numbers or is_named
+
+
+def _fault_without_labels(source: Any, table: TableOptions) -> str | None:
+    """Return why even the texts of a table cannot be read, such as a missing file, if they cannot."""
+    try:
+        with silenced():
+            open_dataset(source, labels=False, **table)
+    except UsageError as error:
+        return error.message
+    return None
 
 
 def _provenance(rows: int, *, has_true_labels: bool) -> Notice:
