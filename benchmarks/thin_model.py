@@ -66,7 +66,7 @@ def count_operators(run_batch: BatchFn, rows: Sequence[Example]) -> Counter[str]
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=100)
+    parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--heads", type=int, default=2)
     parser.add_argument("--compile", action="store_true", help="also time gluetune with --compile")
     options = parser.parse_args()

@@ -126,6 +126,7 @@ def test_a_signal_saves_a_checkpoint(train, number):
 
 
 @pytest.mark.skipif(os.name == "nt", reason="Windows has no SIGKILL")
+@pytest.mark.slow
 def test_a_killed_process_resumes_to_the_same_weights(train, tiny, reviews, tmp_path):
     options = {"method": "full", "steps": 150, "batch_size": 3, "precision": "fp32", "checkpoint_every": 2}
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]

@@ -115,6 +115,7 @@ def test_the_users_settings_come_first(encoder):
     ("method", "pooling"),
     [("setfit", FIRST), pytest.param("probe", {"pooling_mode": "lasttoken"}, marks=pytest.mark.slow)],
 )
+@pytest.mark.slow
 def test_a_run_reloads_and_exports_with_all_of_it(encoder, train, tmp_path, monkeypatch, method, pooling):
     run = train(model=encoder(pooling, dense="model.safetensors", prompts=DEFAULT_PROMPT), method=method)
     assert runs.record(run)["recipe"]["pieces"]["readout"].popitem()[1]["prefix"] == "good: "

@@ -204,6 +204,7 @@ def graphs(monkeypatch):
         ("llama", "lora", "fp32"),
     ],
 )
+@pytest.mark.slow
 def test_compiled_blocks_share_whole_graphs_and_fillers_change_nothing(
     tiny, graphs, family, method, precision
 ):

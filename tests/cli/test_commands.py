@@ -25,6 +25,7 @@ def test_train_and_evaluate_print_one_json_object(cli, tiny, reviews, tmp_path):
         "rows_per_second",
         "peak_memory_mb",
         "trained_values",
+        "shared_device",
     }
     status, again = cli("evaluate", tmp_path / "run", reviews)
     assert status == 0 and again.keys() >= SCORED and again["score"] == result["score"]

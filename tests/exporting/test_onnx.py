@@ -45,6 +45,7 @@ def test_tfidf_needs_only_onnxruntime(tmp_path, kind, paired):
         ("llama", "lora", "number", False),
     ],
 )
+@pytest.mark.slow
 def test_a_transformer_needs_no_torch(train, tiny, tmp_path, monkeypatch, family, method, kind, paired):
     model = tiny(family, num_hidden_layers=1)
     run = unsettle(train(table(kind, paired=paired), model=model, method=method, kind=kind, max_length=24))

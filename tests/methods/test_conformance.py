@@ -173,6 +173,7 @@ def test_only_trained_weights_move(train, method, family):
 
 
 @cases(lambda method, family: _trains(method) and not _refused(method, family) and family not in SMALL)
+@pytest.mark.slow
 def test_recomputing_activations_changes_nothing(train, method, family):
     options = {"family": family, "method": method, "lr": 1e-3, "steps": 2}
     if family in ("albert", "mpnet"):

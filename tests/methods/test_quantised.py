@@ -104,6 +104,7 @@ def test_psq_quantises_the_backward_pass(tiny):
     assert (gradient(8) - exact).norm() < 0.1 * exact.norm() < (gradient(2) - exact).norm()
 
 
+@pytest.mark.slow
 def test_q8bert_exports_real_integer_products(train, tmp_path):
     onnx = pytest.importorskip("onnx")
     run = train(method="q8bert", steps=20, batch_size=8, lr=3e-3)

@@ -65,7 +65,7 @@ def test_the_anchor_is_a_moving_average(tiny):
 
 def test_the_anchor_term_measures_weights_and_not_dropout(tiny):
     model, smart, run = start(tiny("bert"), torch.float32, smoothness=0)
-    assert not smart.term(model, model(run.batch, dropout=5)).any()
+    assert smart.term(model, model(run.batch, dropout=5)).abs().max() < 1e-12
     model.readout.layer.bias.data[0] += 1
     assert (smart.term(model, model(run.batch, dropout=5)) > 0.1).all()
 

@@ -5,11 +5,12 @@ around those layers, and the reshaping that each layer does for a batch axis. On
 of a step on short rows. It is used only while the blocks are `AsBuilt`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttentions as StackOutput
 
 from gluetune.backbones.attention import AttentionLayer, Packing, ScoreEditOf
 from gluetune.backbones.dropout import dropout
@@ -74,17 +75,31 @@ BERT_SHAPED: dict[str, Callable[[Any], BertBlock]] = {
 }
 
 
-def run_bert_block(
+def run_bert_block(block: BertBlock, states: Tensor, *_: Any, **context: Any) -> Tensor:
+    """Run `block` on packed `states`, `[1, T, width]`, in place of the Hugging Face block's `forward`."""
+    return _run(block, states.squeeze(0), **context).unsqueeze(0)
+
+
+def run_bert_stack(
+    blocks: Sequence[BertBlock], hidden_states: Tensor, *_: Any, **context: Any
+) -> StackOutput:
+    """Run all the `blocks` in place of the `forward` of the module that loops over them."""
+    x: Any = hidden_states.squeeze(0)
+    for block in blocks:
+        x = _run(block, x, **context)
+    return StackOutput(last_hidden_state=x.unsqueeze(0))
+
+
+def _run(
     block: BertBlock,
-    states: Tensor,
-    *_: Any,
+    x: Tensor,
+    *,
     packing: Packing,
     score_edit: ScoreEditOf,
     masks: PassMasks | None,
-    **__: Any,
+    **_: Any,
 ) -> Tensor:
-    """Run `block` on packed `states`, `[1, T, width]`, in place of the Hugging Face block's `forward`."""
-    x, attention = states.squeeze(0), block.attention
+    attention = block.attention
     drawn = masks.of(block, x) if masks else BlockMasks()
     probability = attention.dropout.p if attention.training else 0.0
     edit = score_edit(attention)
@@ -92,7 +107,7 @@ def run_bert_block(
     update = _linear(block.attention_out, packing.attend_flat(layer, _project(block.projections, x)))
     x = _normalise(block.attention_norm, x + _drop(block.attention_dropout, drawn.after_attention, update))
     update = _linear(block.ffn_out, _activate(block.activation, _linear(block.ffn_in, x)))
-    return _normalise(block.ffn_norm, x + _drop(block.ffn_dropout, drawn.after_ffn, update)).unsqueeze(0)
+    return _normalise(block.ffn_norm, x + _drop(block.ffn_dropout, drawn.after_ffn, update))
 
 
 def _is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:

@@ -68,7 +68,7 @@ class ModelCall:
         view: Returns the rows that need computing at a site.
         example_index: The example of each row inside the model.
         read_example_index: The example of each row that goes on to the head.
-        block_forwards: By block, a function that runs in place of its `forward`.
+        block_forwards: By block or stack of blocks, a function that runs in place of its `forward`.
         weights: The working copies that stand in for parameters.
     """
 

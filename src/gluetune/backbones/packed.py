@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from gluetune.backbones.as_built import AsBuilt
 from gluetune.backbones.attention import PACKED_ATTENTION, CachedPrefix, Heads, KVCache, Packing, Prefill
-from gluetune.backbones.bert_block import BERT_SHAPED, run_bert_block
+from gluetune.backbones.bert_block import BERT_SHAPED, run_bert_block, run_bert_stack
 from gluetune.backbones.compact import is_quantized, widen
 from gluetune.backbones.compiling import check_compiler, compiled
 from gluetune.backbones.hooks import EMBEDDING_OUTPUT, ModelCall, TokenView
@@ -214,15 +214,8 @@ class PackedTransformer(Transformer):
             skips_unread = site.layer == last and site.kind in _NEEDED_ONLY_WHERE_READ
             return layout.last_block if skips_unread else layout.computed
 
-        forwards, weights = {}, []
-        if layout.is_native or compiles:
-            forward = run_bert_block if layout.is_native else type(next(iter(self._blocks))).forward
-            if compiles:
-                forward = compiled(forward, cuda_graphs=in_bf16 and self.device.type == "cuda")
-            if in_bf16:
-                forward = partial(_from_bf16_states, forward)
-                weights = working_weights([*self._block_modules, *self._edit_modules])
-            forwards = {block: partial(forward, parts) for block, parts in self._blocks.items()}
+        weights = working_weights([*self._block_modules, *self._edit_modules]) if in_bf16 else []
+        forwards = self._forwards(run, native=layout.is_native, in_bf16=in_bf16, compiles=compiles)
         tokens, inputs = layout.real.sequences, layout.inputs | {"score_edit": self._editor.score_edit}
         if layout.is_native:
             blocks = [*self._blocks.values()]
@@ -233,10 +226,36 @@ class PackedTransformer(Transformer):
         )
         return self._call(call, layout.reduce, **inputs)
 
+    def _forwards(self, run: Pass, *, native: bool, in_bf16: bool, compiles: bool) -> dict[nn.Module, Any]:
+        """Return the functions that run in place of the `forward` of the blocks, or of their whole stack."""
+        if not (native or compiles):
+            return {}
+        arguments = self._blocks
+        forward: Callable[..., Any] = run_bert_block if native else type(next(iter(arguments))).forward
+        if compiles:
+            forward = compiled(forward, cuda_graphs=in_bf16 and self.device.type == "cuda")
+        elif not self._must_call_each_block(run):
+            forward, arguments = run_bert_stack, {self._stack: [*arguments.values()]}
+        if in_bf16:
+            forward = partial(_from_bf16_states, forward)
+        return {module: partial(forward, argument) for module, argument in arguments.items()}
+
+    def _must_call_each_block(self, run: Pass) -> bool:
+        """Return whether something wraps the blocks. One hook is the editor's, for `EMBEDDING_OUTPUT`."""
+        hooks = sum(len(block._forward_hooks) + len(block._forward_pre_hooks) for block in self._blocks)
+        return self.recomputes or hooks > 1 or EMBEDDING_OUTPUT in run.edits
+
+    @cached_property
+    def _stack(self) -> nn.Module:
+        """The module that loops over the blocks."""
+        return self.hf_model.base_model.get_submodule(self.family.stacks["main"][0].rpartition(".")[0])
+
 
 def _needs_tree_attention(tokens: Tokens) -> bool:
     return bool(tokens.prefix) or tokens.branches is not None
 
 
-def _from_bf16_states(forward: Callable[..., Any], block: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-    return forward(block, x.bfloat16(), *args, **kwargs)
+def _from_bf16_states(
+    forward: Callable[..., Any], block: Any, hidden_states: Tensor, *args: Any, **kwargs: Any
+) -> Any:
+    return forward(block, hidden_states.bfloat16(), *args, **kwargs)

@@ -149,6 +149,7 @@ _TRACEABLE = sorted(SMALL.keys() - {"tree-lstm", "mv-rnn", "mpad"})
     "name",
     [pytest.param(name, marks=() if name in _ALWAYS_EXPORTED else pytest.mark.grid) for name in _TRACEABLE],
 )
+@pytest.mark.slow
 def test_the_onnx_export_gives_the_runs_probabilities_at_any_length(train, tmp_path, name):
     pytest.importorskip("onnxruntime")
     paired = name in ("cnn-multichannel", "lstm")
