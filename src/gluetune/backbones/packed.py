@@ -243,7 +243,7 @@ class PackedTransformer(Transformer):
     def _must_call_each_block(self, run: Pass) -> bool:
         """Return whether something wraps the blocks. One hook is the editor's, for `EMBEDDING_OUTPUT`."""
         hooks = sum(len(block._forward_hooks) + len(block._forward_pre_hooks) for block in self._blocks)
-        return self.recomputes or hooks > 1 or EMBEDDING_OUTPUT in run.edits
+        return self.recomputes or self.top == "depths" or hooks > 1 or EMBEDDING_OUTPUT in run.edits
 
     @cached_property
     def _stack(self) -> nn.Module:
