@@ -6,8 +6,9 @@ and passes that to `register`. Each name documents its arguments, shapes and res
 
 from gluetune.core.batch import Batch
 from gluetune.core.forward import Clock, Pass, Site, TokenwiseEdit, Where
-from gluetune.core.interfaces import Findings, Lesson, Loss, Part, Projection, Step
+from gluetune.core.interfaces import Findings, Lesson, Loss, Part, Step
 from gluetune.core.model import Model
+from gluetune.core.projection import Projection
 from gluetune.methods.experts import router_spec
 from gluetune.methods.experts.options import ExpertOptions, TopKOptions
 from gluetune.methods.experts.router import Changes, Router, Routing, Totals, top_k

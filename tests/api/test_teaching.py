@@ -143,6 +143,14 @@ def test_a_teacher_that_gives_one_class_is_refused(asked, tmp_path):
         teach([{"text": text} for text in TEXTS[20:]], tmp_path / "run")
 
 
+def test_what_is_built_on_a_student_is_marked_as_model_labelled_too(asked, folder, tmp_path, tiny):
+    student = teach(folder, tmp_path / "student", method="lora", model=tiny("bert"), steps=1)
+    continued = gluetune.train(folder / "validation.csv", init_from=student, steps=1, out=tmp_path / "next")
+    assert "model-labelled" in continued.protocol.warm_starts[0]
+    other = teach(folder, tmp_path / "other")
+    assert gluetune.ensemble(student, other, out=tmp_path / "both").protocol.labelled_by == API
+
+
 def test_a_column_of_numbers_is_not_silently_taken_for_the_labels(asked, tmp_path):
     rows = [{"text": text, "urgency": at % 2} for at, text in enumerate(TEXTS)]
     with pytest.raises(UsageError, match="--label none"):

@@ -19,7 +19,7 @@ from transformers.pytorch_utils import Conv1D
 from gluetune.backbones.families import Family, FfnLayout, family_of
 from gluetune.backbones.feed_forward import LAYERS
 from gluetune.core.forward import Site
-from gluetune.core.interfaces import Projection
+from gluetune.core.projection import Projection
 
 FUSED = "query+key+value"
 _ATTENTION_NAMES = {

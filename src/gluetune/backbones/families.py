@@ -11,7 +11,7 @@ from torch import nn
 
 from gluetune.backbones.feed_forward import LAYERS, FeedForward
 from gluetune.core.forward import Site
-from gluetune.core.interfaces import Projection
+from gluetune.core.projection import Projection
 
 _ATTENTION = ("query", "key", "value", "attention_out")
 

@@ -19,7 +19,7 @@ from gluetune.backbones.feed_forward import LAYERS, FeedForward
 from gluetune.backbones.matmul import linear, speeds_up_prediction
 from gluetune.core.batch import Indices, Tokens
 from gluetune.core.forward import Edit, Layer, Pass, Site, Where, tracking_examples, upcast
-from gluetune.core.interfaces import Projection
+from gluetune.core.projection import Projection
 
 #: The hidden states that enter the first block. Only the `edits` of a single pass apply there.
 EMBEDDING_OUTPUT = Site("embedding_output")

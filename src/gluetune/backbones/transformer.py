@@ -16,7 +16,8 @@ from gluetune.backbones.dropout import use_cheap_dropout
 from gluetune.backbones.hooks import Editor, ModelCall
 from gluetune.core.batch import Indices, Tokens, on
 from gluetune.core.forward import EMBEDDINGS, Edit, Site, Where, set_example_index, tracking_examples, upcast
-from gluetune.core.interfaces import Backbone, Projection
+from gluetune.core.interfaces import Backbone
+from gluetune.core.projection import Projection
 from gluetune.errors import UsageError
 
 #: Which outputs the backbone returns. `Transformer` describes each.

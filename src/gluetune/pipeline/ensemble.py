@@ -136,6 +136,8 @@ def _least_favourable(protocols: Sequence[Protocol]) -> Protocol:
         selected_on=max((protocol.selected_on for protocol in protocols), key=order.index),
         estimate=max((protocol.estimate for protocol in protocols), key=lambda how: how != "direct"),
         members=len(protocols),
+        labelled_by=" and ".join(sorted({protocol.labelled_by or "" for protocol in protocols} - {""}))
+        or None,
         clients=max(protocol.clients or 0 for protocol in protocols) or None,
         **lists,
     )

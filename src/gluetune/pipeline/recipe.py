@@ -42,10 +42,10 @@ def resolve_recipe(
         pretrained, args = _inherit(args, task, *source)
         _, earlier = source
         names = " and ".join(learned.task.name for learned in earlier.learned)
-        job.record.protocol.warm_starts = [
-            *earlier.protocol.warm_starts,
-            f"{earlier.recipe['method']} on {names}",
-        ]
+        method = earlier.recipe["method"] + (
+            " with model-labelled rows" if earlier.protocol.labelled_by else ""
+        )
+        job.record.protocol.warm_starts = [*earlier.protocol.warm_starts, f"{method} on {names}"]
     elif pretrained is None:
         # A private run may not look at its rows to tell their language.
         pretrained = default_models.find_pretrained(args, task, () if args.epsilon else job.rows.examples)

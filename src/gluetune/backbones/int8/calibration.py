@@ -17,7 +17,7 @@ from gluetune.backbones.matmul import kernel_of, plain_linear, replace_matmul
 from gluetune.backbones.transformer import Transformer
 from gluetune.core.batch import Batch, Tokens, TokenSequence
 from gluetune.core.forward import Pass
-from gluetune.core.interfaces import Projection
+from gluetune.core.projection import Projection
 from gluetune.tasks.task import Example
 
 #: By layer, its channels' centres and scales as `[2, inputs]`. A layer that stays in fp32 is left out.

@@ -9,7 +9,7 @@ from torch.autograd.function import once_differentiable
 
 from gluetune.backbones.int8.product import Int8Matrix, quantise_rows
 from gluetune.backbones.matmul import plain_linear
-from gluetune.core.interfaces import Projection
+from gluetune.core.projection import Projection
 
 
 class Channels(NamedTuple):

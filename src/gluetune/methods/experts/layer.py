@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from gluetune.backbones.feed_forward import FeedForward
 from gluetune.core import distributed
 from gluetune.core.forward import Clock, Layer, Pass, Where, upcast
-from gluetune.core.interfaces import Projection
+from gluetune.core.projection import Projection
 from gluetune.methods.experts.router import Changes, Router, Routing, Totals
 from gluetune.methods.peft import LoraOptions
 from gluetune.methods.peft.lora import LowRankUpdate

@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from gluetune.backbones.feed_forward import FeedForward
 from gluetune.core.forward import Clock, Pass, Site
-from gluetune.core.interfaces import Findings, Lesson, Part, Projection
+from gluetune.core.interfaces import Findings, Lesson, Part
 from gluetune.core.model import Model
+from gluetune.core.projection import Projection
 from gluetune.errors import UsageError
 from gluetune.messages import Notice
 from gluetune.methods.experts.layer import ExpertLayer, FullExpert, LoraExpert

@@ -19,8 +19,9 @@ from torch import Tensor, nn
 
 from gluetune.backbones.compact import CompactWeight, values_of
 from gluetune.core.forward import Layer, Site, Where
-from gluetune.core.interfaces import Part, Projection
+from gluetune.core.interfaces import Part
 from gluetune.core.model import Model
+from gluetune.core.projection import Projection
 from gluetune.core.seeds import generator
 from gluetune.errors import UsageError, needing_extra, unknown
 from gluetune.messages import log

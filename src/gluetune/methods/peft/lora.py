@@ -10,8 +10,9 @@ from torch.nn.functional import linear
 
 from gluetune.backbones.dropout import Dropout
 from gluetune.core.forward import Layer, TokenwiseEdit, Where
-from gluetune.core.interfaces import Part, Projection
+from gluetune.core.interfaces import Part
 from gluetune.core.model import Model
+from gluetune.core.projection import Projection
 from gluetune.methods.peft import LoraOptions
 from gluetune.methods.peft.sites import chosen_sites, site_name
 

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from typing import get_args
 
 from gluetune.core.forward import Site
-from gluetune.core.interfaces import Projection
 from gluetune.core.model import Model
+from gluetune.core.projection import Projection
 from gluetune.errors import UsageError
 from gluetune.methods.peft.site_names import LinearSite
 

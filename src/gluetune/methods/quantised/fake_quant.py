@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from gluetune.core.forward import Layer, Site, Where, upcast
-from gluetune.core.interfaces import Part, Projection
+from gluetune.core.interfaces import Part
 from gluetune.core.model import Model
+from gluetune.core.projection import Projection
 from gluetune.methods.peft.site_names import LinearSite
 
 LARGEST_INT8 = 127

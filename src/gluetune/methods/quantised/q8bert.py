@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from gluetune.core.forward import EMBEDDINGS, Layer, Where
-from gluetune.core.interfaces import Projection
 from gluetune.core.model import Model
+from gluetune.core.projection import Projection
 from gluetune.errors import UsageError
 from gluetune.methods.quantised.fake_quant import (
     LARGEST_INT8,

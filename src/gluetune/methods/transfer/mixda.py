@@ -17,8 +17,9 @@ import torch
 from torch import Tensor, nn
 
 from gluetune.core.forward import Layer, Pass, Site, Where
-from gluetune.core.interfaces import BatchSampler, Lesson, Part, Projection
+from gluetune.core.interfaces import BatchSampler, Lesson, Part
 from gluetune.core.model import Model
+from gluetune.core.projection import Projection
 from gluetune.core.seeds import derive
 from gluetune.errors import UsageError
 from gluetune.methods.basic.samplers import shuffled
