@@ -1,6 +1,7 @@
 """Native blocks, bf16 working weights and compiled blocks must compute what the plain model does."""
 
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import gluetune
-from gluetune.backbones import packed
+from gluetune.backbones import attention, packed
 from gluetune.backbones.lengths import round_up
 from gluetune.core.forward import Site
 from gluetune.tasks.task import Example
@@ -169,6 +170,27 @@ def test_in_bf16_a_deeper_model_has_no_more_casts(tiny, method):
         return operators.counts["_to_copy"], operators.counts["_foreach_copy_"]
 
     assert casts(2) == casts(4)
+
+
+def test_flash_attention_gets_bf16_from_an_edit_that_returns_fp32(tiny, monkeypatch):
+    dtypes = set()
+
+    def flash(query, key, value, *_, **__):
+        dtypes.update(x.dtype for x in (query, key, value))
+        return (query,)
+
+    monkeypatch.setattr(attention, "_flash_supports", lambda x, _: x.dtype == torch.bfloat16)
+    monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", flash)
+    model = trained_a_little(tiny("bert"), "lora", precision="bf16")
+    model(batch_of(model, ROWS), edits={Site("value"): lambda inner, x, _: inner(x) * torch.ones(1)})
+    assert dtypes == {torch.bfloat16}
+
+
+def test_a_block_does_not_read_the_memory_that_its_cuda_graph_overwrites(monkeypatch):
+    pool = torch.zeros(1, 4, 2)
+    monkeypatch.setattr(torch, "compile", lambda *_, **__: lambda _, x, packing: pool.zero_().add_(x + 1))
+    run, packing = packed.compiled.__wrapped__(None, cuda_graphs=True), SimpleNamespace(indices=list)
+    assert run(None, run(None, torch.zeros_like(pool), packing=packing), packing=packing).eq(2).all()
 
 
 def test_sizes_round_up_to_four_in_each_doubling():

@@ -137,7 +137,8 @@ class Packing:
 
     def _flash_attend(self, layer: AttentionLayer, inputs: Sequence[Tensor]) -> Tensor:
         heads, keys, width = self._heads
-        by_head = [x.view(len(x), -1, width) for x in inputs]
+        # An edit may return fp32, or another layout, for the keys or the values alone.
+        by_head = [x.bfloat16().contiguous().view(len(x), -1, width) for x in inputs]
         query, key, value = by_head if by_head[1:] else by_head[0].split([heads, keys, keys], 1)
         causal, longest = bool(layer.module.is_causal), int(self._lengths.max())
         left = layer.window - 1 if layer.window else None

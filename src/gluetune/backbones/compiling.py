@@ -47,6 +47,8 @@ def compiled(forward: Callable[..., Any], *, cuda_graphs: bool) -> Callable[...,
             torch._dynamo.maybe_mark_dynamic(rotation, 1)
         for index in packing.indices():
             torch._dynamo.maybe_mark_dynamic(index, list(range(index.ndim)))
-        return graph(block, states, *args, packing=packing, **kwargs)
+        output = graph(block, states, *args, packing=packing, **kwargs)
+        # Unless a backward pass is pending, torch frees a CUDA graph's output as the next block starts.
+        return output.clone() if cuda_graphs else output
 
     return run

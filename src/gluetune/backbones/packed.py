@@ -233,7 +233,9 @@ class PackedTransformer(Transformer):
         arguments = self._blocks
         forward: Callable[..., Any] = run_bert_block if native else type(next(iter(arguments))).forward
         if compiles:
-            forward = compiled(forward, cuda_graphs=in_bf16 and self.device.type == "cuda")
+            # A block that was recomputed in a CUDA graph would free the gradients of the blocks above it.
+            replays = in_bf16 and self.device.type == "cuda" and not self.recomputes
+            forward = compiled(forward, cuda_graphs=replays)
         elif not self._must_call_each_block(run):
             forward, arguments = run_bert_stack, {self._stack: [*arguments.values()]}
         if in_bf16:
