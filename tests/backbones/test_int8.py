@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+import gluetune
 from gluetune.backbones.int8 import calibration, product
 from gluetune.backbones.int8.layer import Channels, Int8Layer
 from gluetune.core.seeds import seeded
@@ -112,3 +113,11 @@ def test_a_layer_that_rounds_badly_stays_in_fp32(tiny):
     first.weight[1], first.bias[1] = first.weight[0], first.bias[0]
     second.weight[:, 0], second.weight[:, 1] = 1e3, -1e3
     assert usual.keys() - calibration.calibrate(backbone, None).keys() == {"main.1.ffn_out"}
+
+
+@pytest.mark.parametrize("precision", ["int8", "fp32"])
+def test_an_export_says_when_its_run_was_scored_in_int8(train, tmp_path, precision):
+    run = train(method="lora", precision=precision, device="cpu", steps=1)
+    export = gluetune.export(run.path, format="transformers", out=tmp_path / "export")
+    card = (tmp_path / "export" / "README.md").read_text()
+    assert export.run_in_int8 == ("scored in int8" in card) == (precision == "int8")

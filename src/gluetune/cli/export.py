@@ -37,4 +37,6 @@ def export(run: Annotated[str, typer.Argument(metavar="RUN", help="A trained run
         scores = map(printing.figure, (result.run_score, result.export_score))
         about = "" if result.positive is None else f" (positive class {printing.plain(result.positive)})"
         lines.append("  {}{} on those rows: run {}, export {}".format(result.metric, about, *scores))
+    if result.run_in_int8:
+        lines.append("The run was compared in fp32. It predicts in int8, so its answers may differ a little.")
     return Output(result.to_json(), "\n".join(lines))

@@ -38,6 +38,8 @@ class Check(BaseModel):
     positive: str | None = None
     run_score: float | None = None
     export_score: float | None = None
+    #: Whether the run multiplies in int8, so that its own answers are not quite those that were compared.
+    run_in_int8: bool = False
     warnings: list[Notice] = []
 
 

@@ -82,6 +82,7 @@ class Exporter:
             log.info("Checking it on %s rows of %s.", f"{len(examples):,}", sample.origin)
             found = run_example(card.example(draft), task, examples)
             check = compare(task, sample, expected, found, metric=self._recipe.metric, quantize=self.quantize)
+            check.run_in_int8 = self._recipe.precision == "int8"
             (draft / "README.md").write_text(card.text(check, sample), encoding="utf-8")
         return check
 
