@@ -111,6 +111,16 @@ def test_a_change_inside_a_block_takes_effect_even_after_a_pass(tiny, change, mo
     assert_close(ours, changed())
 
 
+def test_a_backward_hook_on_a_block_and_a_patch_of_their_stack_take_effect(tiny):
+    hooked, patched = (trained_a_little(tiny("bert"), "full") for _ in range(2))
+    loss, gradient = loss_and_gradient(hooked)
+    hooked.backbone.all_blocks()[-1].register_full_backward_pre_hook(lambda _, g: (-g[0],))
+    assert not torch.allclose(gradient, loss_and_gradient(hooked)[1], atol=1e-4)
+    stack = patched.backbone.hf_model.base_model.encoder
+    stack.forward = lambda x, inner=stack.forward, **keywords: inner(3 * x, **keywords)
+    assert not torch.allclose(loss, loss_and_gradient(patched)[0], atol=1e-4)
+
+
 def test_each_block_of_a_small_batch_drops_out_at_its_own_rate(tiny):
     model = trained_a_little(tiny("bert"), "full")
     before, _ = loss_and_gradient(model, dropout=3)

@@ -245,7 +245,9 @@ class PackedTransformer(Transformer):
     def _must_call_each_block(self, run: Pass) -> bool:
         """Return whether something wraps the blocks. One hook is the editor's, for `EMBEDDING_OUTPUT`."""
         hooks = sum(len(block._forward_hooks) + len(block._forward_pre_hooks) for block in self._blocks)
-        return self.recomputes or self.top == "depths" or hooks > 1 or EMBEDDING_OUTPUT in run.edits
+        hooks += sum(len(block._backward_hooks) + len(block._backward_pre_hooks) for block in self._blocks)
+        is_wrapped = hooks > 1 or "forward" in vars(self._stack)
+        return self.recomputes or self.top == "depths" or is_wrapped or EMBEDDING_OUTPUT in run.edits
 
     @cached_property
     def _stack(self) -> nn.Module:
