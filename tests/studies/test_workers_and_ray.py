@@ -21,15 +21,14 @@ pytestmark = pytest.mark.slow
 
 # An added loss of nothing. Once a file named `hold` exists, the first run to reach its tenth step takes it
 # and waits to be interrupted or killed, which is thus sure to happen midway. A timing run leaves it alone: on
-# a
-# fast machine it gets that far before it is cut short.
+# a fast machine it gets that far before it is cut short.
 PLUGIN = """
 import os, pathlib, signal, time, traceback
 from gluetune.extend import Part, Spec, register
 
 def is_timing_run():
     jobs = [frame.f_locals.get("job") for frame, _ in traceback.walk_stack(None)]
-    return any(getattr(job, "pilot", False) for job in jobs)
+    return any(getattr(job, "timing_run", False) for job in jobs)
 
 class Held(Part):
     calls = 0
