@@ -4,7 +4,8 @@
 
 The stock baseline runs in fp32 with dynamic padding. The tuned baseline adds the machine's fastest precision
 and batches sorted by length over the whole split. Each system has a separate process, so that its peak memory
-can be measured. They take turns on the same rows, so that a change in the machine's speed affects all alike.
+can be measured. They take turns, so that a change in the machine's speed affects all alike. The tuned
+baseline has other rows than the rest, so its rate is scaled to the same number of tokens.
 """
 
 import argparse
@@ -98,12 +99,12 @@ def time_training(options: argparse.Namespace, name: str, method: str, peak_flop
     )
     tokens = tokenizer(*workloads.texts(dataset.task, examples), truncation=True).input_ids
     length = {row.id: len(ids) for row, ids in zip(examples, tokens, strict=True)}
-    # The timed batches are spread evenly over those of the whole sorted split. The others get the same rows.
+    rows = random.Random(0).sample(examples, size * options.steps)
+    shuffled = [rows[start : start + size] for start in range(0, len(rows), size)]
+    # The tuned baseline's batches are spread evenly over those of the whole sorted split.
     ranked = sorted(examples, key=lambda row: length[row.id])
     starts = (int((step + 0.5) / options.steps * (len(ranked) - size)) for step in range(options.steps))
     by_length = [ranked[start : start + size] for start in starts]
-    rows = random.Random(0).sample([row for batch in by_length for row in batch], size * options.steps)
-    shuffled = [rows[start : start + size] for start in range(0, len(rows), size)]
     entries = {
         workloads.stock_training: shuffled,
         workloads.tuned_training: by_length,
@@ -111,6 +112,10 @@ def time_training(options: argparse.Namespace, name: str, method: str, peak_flop
     }
     setting = Setting(options.model, dataset.task, method, size, options.device)
     stock, tuned, ours = time_interleaved(setting, entries, warm_up=shuffled[:1] * options.warm_up)
+    sorted_tokens, random_tokens = (
+        sum(length[row.id] for batch in batches for row in batch) for batches in (by_length, shuffled)
+    )
+    tuned = tuned._replace(rows_per_second=tuned.rows_per_second * sorted_tokens / random_tokens)
     config = transformers.AutoConfig.from_pretrained(options.model)
     useful = (
         flops.useful_flops(config, method, [length[row.id] for row in rows])
