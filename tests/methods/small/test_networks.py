@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from gluetune.methods.small.backbone import Text, truncated_lengths
-from gluetune.methods.small.networks import memory
+from gluetune.methods.small.networks import layers, memory
 from gluetune.methods.small.networks.capsules import capsule_length, route
 from gluetune.methods.small.networks.layers import reverse_tokens
 from gluetune.tasks.catalog import find
@@ -152,6 +152,16 @@ def test_the_suffix_states_equal_a_loop_over_slices():
         back = torch.maximum(end(net.back.prefix, x[at:].flip(0)), end(net.back.suffix, x[: at + 1].flip(0)))
         torch.testing.assert_close(states[at], torch.cat([ahead, back]))
     assert not torch.allclose(net.states(*text_of(changed(x, 4))[:2])[0, 0, :16], states[0, :16])
+
+
+@pytest.mark.parametrize("name", ["cnn-rnf", "suffix-bilstm"])
+def test_sharing_a_words_input_products_changes_no_feature_or_gradient(name, monkeypatch):
+    net, text, results = network(name), text_of(torch.randn(7, 16), padding=3), []
+    for shares in (True, False):
+        monkeypatch.setattr(layers, "shares_input_products", lambda _, shares=shares: shares)
+        features = net(text)
+        results.append([features, *torch.autograd.grad(features.square().sum(), list(net.parameters()))])
+    torch.testing.assert_close(*results)
 
 
 def test_bcns_pools_coincide_on_one_word_and_are_ordered_on_more():

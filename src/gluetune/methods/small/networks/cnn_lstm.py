@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from gluetune.methods.small.backbone import Network, Text
-from gluetune.methods.small.networks.layers import BidirectionalLstm, last_state, max_pool, windows
+from gluetune.methods.small.networks import layers
 from gluetune.methods.small.options import Blstm2dOptions, CLstmOptions, RnfOptions
 from gluetune.tasks.task import Task
 
@@ -26,14 +26,21 @@ class Rnf(Network):
 
     def by_window(self, text: Text) -> tuple[Tensor, Tensor]:
         """Return the feature of every window, `[sequences, windows, units]`, and which windows are real."""
-        spans, valid = windows(text.vectors, text.mask, self.shortest)
-        states, _ = self.filter(spans.flatten(0, 1).unflatten(1, (self.shortest, -1)))
-        return states[:, -1].unflatten(0, valid.shape), valid
+        if not layers.shares_input_products(text.vectors):
+            spans, valid = layers.windows(text.vectors, text.mask, self.shortest)
+            states, _ = self.filter(spans.flatten(0, 1).unflatten(1, (self.shortest, -1)))
+            return states[:, -1].unflatten(0, valid.shape), valid
+        gates = layers.input_gates(self.filter, text.vectors.transpose(0, 1))
+        valid = layers.window_mask(text.mask, self.shortest)
+        state: layers.State = ()
+        for start in range(self.shortest):
+            state = layers.lstm_step(self.filter, gates[start : start + valid.shape[1]], state)
+        return state[0].transpose(0, 1), valid
 
     def forward(self, text: Text) -> Tensor:
         if self.options.padding:
             text = text.zero_padded(self.shortest - 1)
-        return max_pool(*self.by_window(text))
+        return layers.max_pool(*self.by_window(text))
 
 
 class CLstm(Network):
@@ -49,8 +56,8 @@ class CLstm(Network):
         self.features, self.shortest = options.units, options.window
 
     def forward(self, text: Text) -> Tensor:
-        spans, valid = windows(text.vectors, text.mask, self.shortest)
-        return last_state(self.lstm(self.filters(spans).relu())[0], valid)
+        spans, valid = layers.windows(text.vectors, text.mask, self.shortest)
+        return layers.last_state(self.lstm(self.filters(spans).relu())[0], valid)
 
 
 class Blstm2dCnn(Network):
@@ -65,7 +72,7 @@ class Blstm2dCnn(Network):
 
     def __init__(self, options: Blstm2dOptions, width: int, task: Task) -> None:
         super().__init__(options, width, task)
-        self.lstm = BidirectionalLstm(width, options.units)
+        self.lstm = layers.BidirectionalLstm(width, options.units)
         self.filters = nn.Conv2d(1, options.filters, _KERNEL)
         self.features = max(len(task.classes), _MIN_FEATURES)
         columns = (options.units - _KERNEL + 1) // _POOL

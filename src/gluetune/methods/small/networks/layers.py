@@ -93,6 +93,32 @@ def run_recurrence(
     return torch.stack(outputs, 1)
 
 
+def shares_input_products(x: Tensor) -> bool:
+    """Return whether a network that reads each word many times should step through its LSTM by itself.
+
+    It then multiplies a word by the input weights once. An accelerator or an export does better with a single
+    call of the LSTM's own kernel.
+    """
+    return x.is_cpu and not torch.compiler.is_exporting()
+
+
+def input_gates(lstm: nn.LSTM, x: Tensor) -> Tensor:
+    """Return what the words and the biases add to a one-layer LSTM's gates, `[..., 4 × units]`."""
+    weight, *biases = map(lstm.get_parameter, ("weight_ih_l0", "bias_ih_l0", "bias_hh_l0"))
+    return nn.functional.linear(x, weight, torch.add(*biases))
+
+
+def lstm_step(lstm: nn.LSTM, gates: Tensor, state: State = ()) -> State:
+    """Return h and c after a step of `lstm`, given the step's `input_gates`. An empty `state` is zeros."""
+    if state:
+        gates = gates + nn.functional.linear(state[0], lstm.get_parameter("weight_hh_l0"))
+    i, f, g, o = gates.chunk(4, -1)
+    c = i.sigmoid() * g.tanh()
+    if state:
+        c = c.addcmul(f.sigmoid(), state[1])
+    return o.sigmoid() * c.tanh(), c
+
+
 class BidirectionalLstm(nn.Module):
     """A forward and a backward LSTM. The backward one starts at each sequence's last real token."""
 

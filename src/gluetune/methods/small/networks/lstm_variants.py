@@ -85,14 +85,30 @@ class PrefixAndSuffix(nn.Module):
         self.suffix = None if options.tied else nn.LSTM(width, options.units, batch_first=True)
 
     def forward(self, x: Tensor, mask: Tensor) -> Tensor:
-        count, length = mask.shape
-        positions = torch.arange(length, device=x.device)
-        suffix_positions = positions[:, None] + positions
-        indices = suffix_positions.clamp(max=length - 1).flatten().expand(count, -1)
-        suffixes = layers.gather_positions(x, indices).reshape(count * length, length, -1)
-        real = (suffix_positions < mask.sum(1)[:, None, None]) | (positions == 0)
-        ends = layers.last_state((self.suffix or self.prefix)(suffixes)[0], real.flatten(0, 1))
-        return torch.maximum(self.prefix(x)[0], ends.unflatten(0, mask.shape))
+        read = _read_suffixes_together if layers.shares_input_products(x) else _read_suffixes_apart
+        return torch.maximum(self.prefix(x)[0], read(self.suffix or self.prefix, x, mask))
+
+
+def _read_suffixes_apart(lstm: nn.LSTM, x: Tensor, mask: Tensor) -> Tensor:
+    """Return the last state of the suffix that starts at each position, `[sequences, length, units]`."""
+    count, length = mask.shape
+    positions = torch.arange(length, device=x.device)
+    suffix_positions = positions[:, None] + positions
+    indices = suffix_positions.clamp(max=length - 1).flatten().expand(count, -1)
+    suffixes = layers.gather_positions(x, indices).reshape(count * length, length, -1)
+    real = (suffix_positions < mask.sum(1)[:, None, None]) | (positions == 0)
+    return layers.last_state(lstm(suffixes)[0], real.flatten(0, 1)).unflatten(0, mask.shape)
+
+
+def _read_suffixes_together(lstm: nn.LSTM, x: Tensor, mask: Tensor) -> Tensor:
+    """Return the same states in one pass, in which each token starts a suffix and extends the others."""
+    # With the padding moved to the left, every suffix ends at the last step.
+    gates = layers.input_gates(lstm, layers.reverse_tokens(x, mask).flip(1))
+    state: layers.State = (gates.new_zeros(0, len(x), lstm.hidden_size),) * 2
+    for token in gates.unbind(1):
+        state = tuple(nn.functional.pad(each, (0, 0, 0, 0, 0, 1)) for each in state)
+        state = layers.lstm_step(lstm, token, state)
+    return layers.reverse_tokens(state[0].transpose(0, 1).flip(1), mask)
 
 
 class SuffixBiLstm(Network):
