@@ -16,7 +16,7 @@ from workloads import BatchFn, Setting
 
 import gluetune
 from gluetune.data.sources import open_dataset
-from gluetune.pipeline.predictor import open_model
+from gluetune.pipeline.opening import open_model
 from gluetune.recipes.arguments import Runtime
 
 

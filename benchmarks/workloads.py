@@ -14,7 +14,7 @@ import transformers
 from gluetune.backbones.pretrained import Pretrained
 from gluetune.core.devices import bf16_is_fast, find_device
 from gluetune.core.forward import Clock
-from gluetune.pipeline.predictor import open_model
+from gluetune.pipeline.opening import open_model
 from gluetune.recipes.arguments import Runtime, TrainArguments
 from gluetune.tasks.task import Example, Task
 from gluetune.training.build import build_model, make_step

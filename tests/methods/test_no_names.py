@@ -19,7 +19,8 @@ ALLOWED = {
         ["masked", "causal", "cloze", "entities"], "It is also a kind of language model."
     ),
     "pipeline/embedding.py": dict.fromkeys(["probe", "tfidf"], "It is a choice of encoder for `suggest`."),
-    "pipeline/predictor.py": {"entailment": "It is also the name of a class in NLI."},
+    "pipeline/opening.py": {"entailment": "It is also the name of a class in NLI."},
+    "pipeline/fine_tuned.py": {"entailment": "It is also the name of a class in NLI."},
     "pipeline/pretraining/arguments.py": {"full": "It is the only method for a network with random weights."},
     "pipeline/stages/runner.py": {"head": "It is also the name of a trait."},
     "pipeline/validate.py": dict.fromkeys(["distill", "full", "lora"], "It is a default method."),

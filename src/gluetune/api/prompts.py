@@ -12,7 +12,8 @@ from gluetune.data.sources import open_dataset
 from gluetune.errors import UsageError
 from gluetune.pipeline.evaluate import EvaluateArguments
 from gluetune.pipeline.language_models.wording import draw_demonstrations
-from gluetune.pipeline.predictor import Predictor, open_model
+from gluetune.pipeline.opening import open_model
+from gluetune.pipeline.predictor import Predictor
 from gluetune.recipes.arguments import PathLike, parse
 from gluetune.recipes.options import ApiOptions, PromptOptions, RuntimeOptions
 from gluetune.runs.record import Prompting

@@ -16,7 +16,8 @@ from gluetune.data.tables.cells import has_lone_surrogate, is_blank, lone_surrog
 from gluetune.errors import UsageError
 from gluetune.methods import registry
 from gluetune.pipeline.job import Job
-from gluetune.pipeline.predictor import OpenModel, open_run
+from gluetune.pipeline.opening import open_run
+from gluetune.pipeline.predictor import OpenModel
 from gluetune.recipes.arguments import Keywords, PathLike, Runtime, validated
 from gluetune.recipes.options import ApiOptions, Confidence, RuntimeOptions
 from gluetune.runs.folder import RunFolder

@@ -21,7 +21,8 @@ from gluetune.errors import UsageError, unknown, unwritable
 from gluetune.files import replacing
 from gluetune.messages import Notice, log
 from gluetune.methods.registry import load_plugins
-from gluetune.pipeline.predictor import OpenModel, open_run
+from gluetune.pipeline.opening import open_run
+from gluetune.pipeline.predictor import OpenModel
 from gluetune.pipeline.results import truncation
 from gluetune.recipes.arguments import PathLike, Runtime, parse
 from gluetune.tasks.benchmark import Suite

@@ -118,6 +118,10 @@ class Pretrained:
             files = model_files.hash_hub_files(self.id, self.revision)
         return PinnedModel(id=self.id, revision=self.revision, files=files)
 
+    def identified(self) -> PinnedModel:
+        """Return what an evaluation records of this model. For a hub model, its revision is enough."""
+        return self.pinned() if self.is_folder else PinnedModel(id=self.id, revision=self.revision)
+
     @property
     def cache_key(self) -> list[str]:
         """Hashes for a cache key, which change with anything that would change this model's answers."""

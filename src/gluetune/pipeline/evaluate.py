@@ -21,7 +21,8 @@ from gluetune.messages import Notice
 from gluetune.pipeline.handoff import with_scored_rows
 from gluetune.pipeline.language_models.wording import draw_demonstrations
 from gluetune.pipeline.leaks import benchmark_warnings, leak_warnings, seen_by, without_learned_rows
-from gluetune.pipeline.predictor import OpenModel, open_model
+from gluetune.pipeline.opening import open_model
+from gluetune.pipeline.predictor import OpenModel
 from gluetune.pipeline.results import Answered, describe_rows, record_scores, truncation
 from gluetune.recipes.arguments import PathLike, PromptArguments
 from gluetune.recipes.options import Seed

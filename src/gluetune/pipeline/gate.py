@@ -20,7 +20,8 @@ from gluetune.exporting.manifest import is_export
 from gluetune.messages import Notice, first_few, log
 from gluetune.pipeline.evaluate import unparsed
 from gluetune.pipeline.leaks import benchmark_warnings, excluded_rows, seen_by, unchecked_rows
-from gluetune.pipeline.predictor import OpenModel, open_model
+from gluetune.pipeline.opening import open_model
+from gluetune.pipeline.predictor import OpenModel
 from gluetune.pipeline.results import truncation
 from gluetune.recipes.arguments import Runtime
 from gluetune.runs.seen_rows import SeenRows

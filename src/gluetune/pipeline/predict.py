@@ -15,7 +15,7 @@ from gluetune.data.tables.options import TableOptions
 from gluetune.data.windows import bounded_batches
 from gluetune.errors import UsageError
 from gluetune.messages import Notice, log
-from gluetune.pipeline.predictor import open_model
+from gluetune.pipeline.opening import open_model
 from gluetune.pipeline.results import truncation
 from gluetune.progress import StreamProgress, reporting_to
 from gluetune.recipes.arguments import PathLike, PromptArguments

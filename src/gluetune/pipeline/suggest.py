@@ -19,7 +19,7 @@ from gluetune.errors import UsageError
 from gluetune.messages import Notice
 from gluetune.pipeline.embedding import embed
 from gluetune.pipeline.leaks import seen_by
-from gluetune.pipeline.predictor import open_model
+from gluetune.pipeline.opening import open_model
 from gluetune.recipes.arguments import PathText, Runtime
 from gluetune.recipes.options import Count, Seed
 from gluetune.runs.folder import RunFolder

@@ -6,7 +6,7 @@ from pathlib import Path
 from gluetune.errors import UsageError
 from gluetune.exporting.manifest import is_export, read_manifest
 from gluetune.messages import silenced
-from gluetune.pipeline.predictor import open_model
+from gluetune.pipeline.opening import open_model
 from gluetune.progress import reporting_to
 from gluetune.recipes.arguments import Runtime
 from gluetune.runs.folder import RunFolder

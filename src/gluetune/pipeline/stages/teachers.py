@@ -14,7 +14,8 @@ from gluetune.errors import UsageError
 from gluetune.files import digest
 from gluetune.messages import log
 from gluetune.pipeline.cache import cached_result
-from gluetune.pipeline.predictor import OpenModel, Predictor, open_model
+from gluetune.pipeline.opening import open_model
+from gluetune.pipeline.predictor import OpenModel, Predictor
 from gluetune.recipes.arguments import PromptArguments, Runtime, TrainArguments
 from gluetune.runs.folder import RunFolder
 from gluetune.tasks.matching import TaskMapping
