@@ -72,7 +72,7 @@ def test_what_a_reader_must_know_is_footnoted_once(tmp_path):
     def noted(cell):
         return {notes[mark] for mark in cell.marks.split(",") if mark in notes}
 
-    assert table.remarks == ["Every method: trained on a subsample, 500 of 1,000 rows."]
+    assert table.remarks == ["Every method: trained on 500 of the 1,000 rows."]
     assert noted(rows["lora"]["Method"]) == {"warm start from full on mnli"}
     assert noted(rows["lora"]["WNLI"]) == {"2 runs", "1 more failed or did not finish"}
     assert "scored on other rows, so not compared" in noted(rows["other"]["Method"])

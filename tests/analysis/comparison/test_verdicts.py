@@ -162,7 +162,7 @@ def test_a_collapsed_seed_is_flagged_and_counted(tmp_path, task, constant):
     ("odd", "words"),
     [
         ({"protocol": {"warm_starts": ["full on glue/mnli"]}}, "warm start from full on glue/mnli"),
-        ({"training": Rows(n=100, full_size=1000, fingerprint="ab")}, "a subsample, 100 of 1,000 rows"),
+        ({"training": Rows(n=100, full_size=1000, fingerprint="ab")}, "trained on 100 of the 1,000 rows"),
         ({"protocol": {"selected_on": "validation", "selected_step": 3}}, "selected on the reported split"),
         ({"protocol": {"estimate": "cross-validation"}}, "scored by cross-validation"),
         ({"protocol": {"selected_on": "half"}}, "selected on one half of the validation split"),

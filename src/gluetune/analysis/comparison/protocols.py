@@ -197,7 +197,7 @@ def _trained_rows(protocol: Protocol) -> Aspect:
     trained, available = protocol.trained_rows, protocol.available_rows
     if trained >= available:
         return Aspect(f"trained on all {trained:,} rows", True)
-    rows = f"a subsample, {trained:,} of {available:,} rows" if trained else "no rows"
+    rows = f"{trained:,} of the {available:,} rows" if trained else "no rows"
     return Aspect(f"trained on {rows}", False)
 
 
