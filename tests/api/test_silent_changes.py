@@ -163,6 +163,13 @@ def test_a_warm_start_does_not_drop_classes_unasked(train):
     assert train(other_task, init_from=first, out="other").n
 
 
+def test_a_warm_start_by_another_method_keeps_the_answers_that_a_t5_learned(train):
+    first = train(family="t5", options={"prompted": {"targets": "digits"}}, out="first")
+    second = train(family="t5", method="lora", init_from=first, steps=0)
+    assert runs.record(second)["recipe"]["pieces"]["readout"] == runs.record(first)["recipe"]["pieces"]["readout"]
+    assert runs.record(second)["recipe"]["pieces"]["readout"]["prompted"]["targets"] == "digits"
+
+
 def test_a_warm_start_keeps_the_head_of_the_known_classes_when_one_is_added(train):
     first = train(messages(30), out="first")
     rows = messages(30, start=100) + [row | {"label": "address"} for row in messages(10, start=200)]

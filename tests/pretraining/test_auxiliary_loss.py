@@ -81,3 +81,8 @@ def test_the_two_dropouts_are_set_apart_and_only_for_training(tiny):
     assert differs(dropout=0, head_dropout=0.3) == [False, True]
     with pytest.raises(gluetune.UsageError, match="no dropout layers"):
         model_with(tiny("llama"), dropout=0.2)
+
+
+def test_a_model_that_sees_the_next_token_is_refused(tiny):
+    with pytest.raises(gluetune.UsageError, match="needs a decoder"):
+        model_with(tiny("xlnet"))

@@ -53,6 +53,7 @@ class Family:
             RoBERTa.
         trunk: The submodule of the base model that returns token states, where a pooler follows it.
         text_to_text: Whether it was pretrained to answer in words, which is then its default readout.
+        looks_ahead: Whether a token sees those after it, although transformers lists the model as causal.
         normalises_embeddings: Whether a LayerNorm follows the embeddings, so that their scale is about 1.
         ffn_layout: Where its feed-forward activation and dropout are, or None if it has no `ffn` sites.
         fused_layout: The `shares` and `groups` of a `Projection` whose query, key and value are fused.
@@ -72,6 +73,7 @@ class Family:
     positions_follow_padding: bool = False
     trunk: str = ""
     text_to_text: bool = False
+    looks_ahead: bool = False
     normalises_embeddings: bool = True
     ffn_layout: FfnLayout | None = _BERT_FFN
     fused_layout: tuple[tuple[int, ...], int] = ((), 1)
@@ -232,7 +234,7 @@ _FAMILIES = {
     "squeezebert": Family(trunk="encoder"),
     # These two reorder or pad the tokens inside the model, where an edit could not tell which is which.
     "longformer": Family(),
-    "xlnet": Family(),
+    "xlnet": Family(looks_ahead=True),
     "t5": _T5,
     "mt5": _T5,
     "bart": Family(

@@ -40,7 +40,7 @@ def resolve_recipe(
         return recipe_of(job.folder, job.record).replace(**changes), saved.pretrained_of(job.record, args)
     args = _with_implied_model(args)
     if source := starting_run(args):
-        pretrained, args = _inherit(args, task, *source)
+        pretrained, args = _inherit(args, job.tasks, *source)
         _, earlier = source
         names = " and ".join(learned.task.name for learned in earlier.learned)
         method = earlier.recipe["method"] + (
@@ -175,7 +175,7 @@ def _backbone_of_teacher(args: TrainArguments, method: str) -> str:
 
 
 def _inherit(
-    args: TrainArguments, task: Task, folder: RunFolder, source: Record
+    args: TrainArguments, tasks: Sequence[Task], folder: RunFolder, source: Record
 ) -> tuple[Pretrained | None, TrainArguments]:
     """Return the pretrained model of the run in `folder`, and `args` with that run's method and options.
 
@@ -193,8 +193,10 @@ def _inherit(
             f"{folder.path} was trained from {recipe.model}, not {args.model}. Drop --model.",
         )
     method = args.method or recipe.method
-    shared = {spec.name for spec in compose.completed(registry.parse(method))} if args.method else None
-    same_task = (source.task.classes, source.task.fields) == (task.classes, task.fields)
+    named = registry.parse(method)
+    readout = defaults.default_readout(named, tasks, pretrained)
+    shared = {spec.name for spec in compose.completed(named, readout=readout)} if args.method else None
+    same_task = (source.task.classes, source.task.fields) == (tasks[0].classes, tasks[0].fields)
     options = {}
     for spec, stored in pieces(recipe, "vectors", "backbone", "readout", "part"):
         is_kept = shared is None or spec.name in shared or spec.slot in ("vectors", "backbone")
@@ -206,7 +208,7 @@ def _inherit(
         elif is_kept:
             options[spec.name] = stored.model_dump(include=set(spec.for_any_task), exclude_defaults=True)
     options |= {name: options.get(name, {}) | given for name, given in args.options.items()}
-    stays_quantized = traits(compose.with_included(registry.parse(method))).isdisjoint(QUANTIZED.bars)
+    stays_quantized = traits(compose.with_included(named)).isdisjoint(QUANTIZED.bars)
     return pretrained, args.replace(
         method=method,
         options={name: values for name, values in options.items() if values},

@@ -68,15 +68,10 @@ def make_recipe(
         *([_backbone_spec(pretrained)] if pretrained else []),
         *([QUANTIZED] if args.quantize else []),
     ]
-    answers_in_text = (
-        text_to_text
-        and all("seq2seq" in each.prompts for each in tasks)
-        and "linear_head" not in needs(named)
-    )
     chosen = compose.completed(
         compose.requested(args, tasks=len(tasks), federated=bool(clients)),
         context,
-        readout="prompted" if answers_in_text else "head",
+        readout=default_readout(named, tasks, pretrained),
         part=_default_part(args, named, pretrained, clients),
     )
     demanded, offered = _precisions(args.precision, named, pretrained, device)
@@ -144,6 +139,13 @@ def make_recipe(
         metric=args.metric,
         plugins=args.plugin,
     )
+
+
+def default_readout(named: Sequence[Spec], tasks: Sequence[Task], pretrained: Pretrained | None) -> str:
+    """Return the name of the readout to use if the method names none."""
+    text_to_text = pretrained and pretrained.family.text_to_text
+    has_prompts = all("seq2seq" in task.prompts for task in tasks)
+    return "prompted" if text_to_text and has_prompts and "linear_head" not in needs(named) else "head"
 
 
 def _default_part(
@@ -271,7 +273,7 @@ def _backbone_spec(pretrained: Pretrained) -> Spec:
         "layers": family.stacks,
         "attention_scores": family.has_scores,
         "encoder": family.packed and pretrained.language_model == "masked",
-        "decoder": pretrained.language_model == "causal",
+        "decoder": pretrained.language_model == "causal" and not family.looks_ahead,
         "nli": pretrained.learned_inference,
         "no_attention": any(kinds.keys() == {"ffn_in", "ffn_out"} for _, kinds in family.stacks.values()),
         "no_depths": not family.has_depths,
