@@ -49,6 +49,7 @@ def test_a_learned_vocabulary_links_no_name_inside_a_word(tiny):
         ("margins.csv", ",name,a,b,\n,new york,0.5,-1,\n,café,2,0.25,\n"),
         ("bare.tsv", "new york\t0.5\t-1\ncafé\t2\t0.25\n"),
         ("lists.csv", 'name,vector\nnew york,"[0.5, -1]"\ncafé,2 0.25\n'),
+        ("compact.csv", 'name,vector\nnew york,"[0.5,-1]"\ncafé,"2,0.25"\n'),
         (
             "rows.jsonl",
             "\n".join(
@@ -63,6 +64,12 @@ def test_a_table_is_read_as_people_save_it(word_pieces, tmp_path, name, content)
     (table := tmp_path / name).write_bytes(content.encode())
     names, vectors = read_entities(str(table), word_pieces)
     assert (names.tolist(), vectors.tolist()) == ([[1, 2], [7, -1]], [[0.5, -1], [2, 0.25]])
+
+
+@pytest.mark.parametrize("content", ['name,vector\nyork,"[1,2,3]"\n', "paris,0,1,2\nyork,1.0,2.0,3.0\n"])
+def test_whole_numbers_in_a_list_or_a_header_are_not_misread(word_pieces, tmp_path, content):
+    (table := tmp_path / "e.csv").write_text(content)
+    assert read_entities(str(table), word_pieces).vectors.tolist() == [[1, 2, 3]]
 
 
 @pytest.mark.parametrize(

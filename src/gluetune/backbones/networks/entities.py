@@ -1,6 +1,7 @@
 """Reading a user's table of entities, and finding their names among a text's tokens."""
 
 from functools import cached_property
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,7 +44,9 @@ def read_entities(path: str, tokenizer: PreTrainedTokenizerBase) -> Entities:
     ]
     spelt = tokenizer(texts, add_special_tokens=False, split_special_tokens=True)["input_ids"]
     rows: dict[tuple[int, ...], int] = {}
-    for index, (ids, vector) in enumerate(zip(spelt, vectors, strict=True)):
+    # pandas numbers the columns of an array, and such a header looks like a row.
+    has_header = len(vectors[0]) > 2 and vectors[0] == list(range(len(vectors[0])))
+    for index, (ids, vector) in islice(enumerate(zip(spelt, vectors, strict=True)), has_header, None):
         if len(vector) != len(vectors[0]):
             fault = f"it has {len(vector)} numbers, where the first row has {len(vectors[0])}"
             raise UsageError("bad_entities", f"{table.place(index)}: {fault}. {_SHAPE}")
@@ -51,7 +54,7 @@ def read_entities(path: str, tokenizer: PreTrainedTokenizerBase) -> Entities:
             rows.setdefault(tuple(ids), index)
     if not rows:
         raise UsageError("bad_entities", f"{table.name} has no name that the vocabulary can spell. {_SHAPE}")
-    if left_out := len(table) - len(rows):
+    if left_out := len(table) - has_header - len(rows):
         log.warning(
             "%s: left out %s of %s names, which are blank, repeated or beyond the vocabulary.",
             *(table.name, f"{left_out:,}", f"{len(table):,}"),
@@ -64,7 +67,7 @@ def _vector(cells: Any, place: str) -> list[float]:
     """Return the numbers of a row, which are in a cell each, or in one cell as a list."""
     if len(cells) == 1:
         (only,) = cells
-        cells = only if isinstance(only, list) else str(only).strip("[] ").replace(", ", " ").split() or [""]
+        cells = only if isinstance(only, list) else _listed(str(only).strip()) or [""]
     vector = []
     for cell in cells:
         try:
@@ -76,6 +79,12 @@ def _vector(cells: Any, place: str) -> list[float]:
             fault = f"{str(cell)[:40]!r} is not a finite number"
             raise UsageError("bad_entities", f"{place}: {fault}. {_SHAPE}")
     return vector
+
+
+def _listed(text: str) -> list[str]:
+    """Split a list of numbers. A comma with no space is a decimal mark, if there is no point or bracket."""
+    separator = "," if text.startswith("[") or "." in text else ", "
+    return text.strip("[]").replace(separator, " ").split()
 
 
 def word_continuations(tokenizer: PreTrainedTokenizerBase) -> Tensor:
