@@ -166,7 +166,10 @@ def test_a_warm_start_does_not_drop_classes_unasked(train):
 def test_a_warm_start_by_another_method_keeps_the_answers_that_a_t5_learned(train):
     first = train(family="t5", options={"prompted": {"targets": "digits"}}, out="first")
     second = train(family="t5", method="lora", init_from=first, steps=0)
-    assert runs.record(second)["recipe"]["pieces"]["readout"] == runs.record(first)["recipe"]["pieces"]["readout"]
+    assert (
+        runs.record(second)["recipe"]["pieces"]["readout"]
+        == runs.record(first)["recipe"]["pieces"]["readout"]
+    )
     assert runs.record(second)["recipe"]["pieces"]["readout"]["prompted"]["targets"] == "digits"
 
 

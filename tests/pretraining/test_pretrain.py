@@ -281,6 +281,44 @@ def test_a_private_run_refuses_a_model_that_was_pretrained_on_its_rows(pretrain,
     check_upstream(TrainArguments(model=public.out, epsilon=8), rows.task, rows.corpus())  # No refusal.
 
 
+@pytest.mark.parametrize(
+    ("pretrained_on", "trained_on"), [(["body"], ["title", "body"]), (["title", "body"], ["body"])]
+)
+def test_rows_are_recognised_whichever_columns_are_joined(
+    pretrain, train, tmp_path, pretrained_on, trained_on
+):
+    rows = zip(random_texts(40, 3, seed=1), random_texts(40), "ab" * 20, strict=True)
+    write_csv(table := tmp_path / "mails.csv", ("title", "body", "label"), rows)
+    model = pretrain(table, text=pretrained_on, validation=0, steps=1)
+    run = train(table, text=trained_on, model=model, steps=1)
+    assert run.leak > 0 and not run.n
+    with pytest.raises(gluetune.UsageError, match="saw 40 of these rows"):
+        train(table, text=trained_on, model=model, epsilon=8, classes="a,b", validation=0, out="private")
+
+
+def test_a_model_that_an_option_names_passes_on_what_it_saw(pretrain, train, table, tmp_path):
+    exposed = pretrain(table, validation=0, steps=1, out="exposed")
+    (entities := tmp_path / "entities.csv").write_text("name,x\nfilm,1\n")
+    options = {"ernie": {"base": exposed.out, "entities": str(entities)}}
+    ernie = pretrain(random_texts(9, seed=4), model="ernie", options=options, validation=0, steps=0)
+    words = train(table, family="swem", options={"vectors": {"source": exposed.out}}, out="words")
+    for run in (words, train(table, model=ernie, steps=1)):
+        assert run.leak > 0 and not run.n
+
+
+def test_text_that_the_model_cannot_use_gets_a_warning(pretrain, tiny, tmp_path):
+    (entities := tmp_path / "entities.csv").write_text("name,x\nfilm,1\n")
+    ernie = {"model": "ernie", "options": {"ernie": {"entities": str(entities)}}, "validation": 0, "steps": 0}
+    assert "no_mentions" not in codes(pretrain(["a good film"], out="some", **ernie))
+    assert "no_mentions" in codes(pretrain(["a good meal"], out="none", **ernie))
+    english = shutil.copytree(tiny("bert"), tmp_path / "english")
+    words = ["[CLS]", "[PAD]", "[SEP]", "[MASK]", "[UNK]", "good", "film"]
+    transformers.BertTokenizer(vocab={word: id for id, word in enumerate(words)}).save_pretrained(english)
+    for text, is_unknown in (("good film", False), ("good อาหาร", True)):
+        model = pretrain([text], model=english, validation=0, steps=0, out=f"{is_unknown}")
+        assert ("unknown_words" in codes(model)) == is_unknown
+
+
 @pytest.mark.slow
 def test_two_processes_continue_a_pretraining_and_end_like_one(pretrain, tiny, tmp_path):
     (text := tmp_path / "a.txt").write_text("\n".join(random_texts(10, 5) + random_texts(6, 30)))

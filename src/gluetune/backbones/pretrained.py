@@ -91,7 +91,8 @@ class Pretrained:
             return cls(name, model_files.hub_commit(name, revision), **permissions)
         if not (folder / "config.json").is_file():
             if (folder / "run.json").is_file():
-                raise UsageError("unknown_model", f"{folder} is a run. To start from it, use --init-from.")
+                remedy = "Give it to `train --init-from`, or export it with --format transformers."
+                raise UsageError("unknown_model", f"{folder} is a run, and not a model folder. {remedy}")
             if (folder / "pretraining.json").is_file():
                 remedy = "Repeat its command with --resume."
                 raise UsageError("unfinished_run", f"The pretraining in {folder} did not finish. {remedy}")

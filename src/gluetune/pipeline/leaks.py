@@ -1,11 +1,13 @@
 """Finding the rows that a model has already learned, and leaving them out of its score."""
 
 import json
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import compress
 from pathlib import Path
+from typing import Any
 
 from gluetune.data.dataset import Split
 from gluetune.data.sources import open_dataset
@@ -26,7 +28,15 @@ _USUAL_OVERLAP = 0.05
 def upstream_models(args: TrainArguments) -> list[str]:
     """Return each model, run or task that a run learns from besides its training rows."""
     named = [args.model, args.init_from, args.labelled_by, *args.teacher, *args.source]
+    named += [folder for options in args.options.values() for folder in folders_among(options)]
     return list(dict.fromkeys(filter(None, named)))
+
+
+def folders_among(options: Mapping[str, Any]) -> list[str]:
+    """Return the folders that a component's options name, since any may be a model that it learns from."""
+    paths = (os.fspath(value) for value in options.values() if isinstance(value, str | os.PathLike))
+    # pathlib raises on a text that is too long for a name, or that starts with ~ and names no user.
+    return [path for path in paths if os.path.isdir(os.path.expanduser(path))]  # noqa: PTH111, PTH112
 
 
 def seen_by(model: PathLike) -> SeenRows:

@@ -92,7 +92,8 @@ class SeenRows:
     def was_pretrained_on(self, examples: Sequence[Example], *, in_part: bool = False) -> NDArray[np.bool_]:
         """Return for each row whether all its texts, or copies or near-copies of them, were pretrained on.
 
-        With `in_part`, one of its texts is enough, unless that is a word or two beside another text.
+        Where a text joins several columns, cells that make up most of the row are enough. With `in_part`, any
+        one cell is, unless it is only a word or two.
         """
         if not len(self.pretrained):
             return np.zeros(len(examples), bool)
@@ -101,11 +102,19 @@ class SeenRows:
             key = np.uint64(passage_hash(text))
             return bool(key in self.pretrained[np.searchsorted(self.pretrained, key) :][:1])
 
+        def was_read(text: str) -> bool:
+            return is_known(text) or all(map(is_known, lines_of(text)))
+
         def was_seen(example: Example) -> bool:
             texts = [text for text in example.fields.values() if text.strip()]
-            seen = [text for text in texts if is_known(text) or all(map(is_known, lines_of(text)))]
-            has_long_one = any(len(text.encode(errors="replace")) >= _FEWEST_TELLING_BYTES for text in seen)
-            return bool(seen) and (len(seen) == len(texts) or (in_part and has_long_one))
+            if texts and all(map(was_read, texts)):
+                return True
+            if not (in_part or example.cell_lengths):
+                return False
+            cells = filter(str.strip, example.cells)
+            telling = (cell for cell in cells if len(cell.encode(errors="replace")) >= _FEWEST_TELLING_BYTES)
+            known = sum(map(len, filter(was_read, telling)))
+            return 2 * known > (0 if in_part else sum(example.cell_lengths))
 
         return np.fromiter(map(was_seen, examples), bool, len(examples))
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import accumulate, pairwise
 from typing import Any, Literal, NamedTuple, cast
 
 Kind = Literal["class", "multilabel", "number", "choice", "entity"]
@@ -47,6 +48,17 @@ class Example:
     parse: str | None = None
     #: What a method has worked out for a training row, such as a teacher's answer.
     notes: Mapping[str, Any] | None = None
+    #: If a field joins several of a table's columns, the length of each of the row's cells that has text.
+    cell_lengths: tuple[int, ...] = ()
+
+    @property
+    def cells(self) -> list[str]:
+        """The texts of the fields, where one that joins several columns is taken apart again."""
+        if not self.cell_lengths:
+            return list(self.fields.values())
+        text = " ".join(filter(None, self.fields.values()))
+        starts = accumulate((length + 1 for length in self.cell_lengths), initial=0)
+        return [text[start : end - 1] for start, end in pairwise(starts)]
 
     @property
     def is_blank(self) -> bool:

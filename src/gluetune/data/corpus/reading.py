@@ -147,7 +147,9 @@ class TextSource:
         first = list(islice(rows, _ROWS_TO_FIND_LABELS))
         self.has_labels |= bool(self.table.get("label")) or _has_labels(first)
         for example, _ in chain(first, rows):
-            yield from ([text] for text in example.fields.values())
+            # Joined cells each get a line, by which a later run that reads only one of them recognises it.
+            texts = ["\n".join(example.cells)] if example.cell_lengths else example.fields.values()
+            yield from ([text] for text in texts)
 
     def _plain(self, path: Path, unit: Documents) -> Iterator[Iterable[str]]:
         try:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import repeat
+from itertools import chain, repeat
 
 from gluetune.data.tables.column_roles import Columns
 from gluetune.data.tables.label_cells import BLANK, LabelCells
@@ -63,13 +63,16 @@ def make_examples(
     texts = zip(*(zip(repeat(field), _joined(table, columns[field])) for field in fields), strict=True)
     tag_columns = [_trimmed(table, table.resolve(column)) for column in keep]
     tags = zip(*tag_columns, strict=True) if keep else repeat(())
-    for key, text, label, group, tag in zip(ids, texts, labels or repeat(None), groups, tags, strict=False):
+    lengths = _cell_lengths(table, [columns[field] for field in fields])
+    rows = zip(ids, texts, labels or repeat(None), groups, tags, lengths, strict=False)
+    for key, text, label, group, tag, cell_lengths in rows:
         yield Example(
             key,
             dict(text),
             None if isinstance(label, NoLabel) else label,
             group or None,
             tags=dict(zip(keep, tag, strict=True)) if keep else None,
+            cell_lengths=cell_lengths,
         )
 
 
@@ -81,6 +84,14 @@ def _joined(table: Table, columns: Sequence[str]) -> Iterator[str]:
     """Return each row's text, joining the cells of several columns with a space."""
     parts = [iter(table.texts(column)) for column in columns]
     return parts[0] if len(parts) == 1 else (" ".join(filter(None, row)) for row in zip(*parts, strict=True))
+
+
+def _cell_lengths(table: Table, columns_by_field: Sequence[Sequence[str]]) -> Iterator[tuple[int, ...]]:
+    """Return each row's `Example.cell_lengths`."""
+    if all(len(columns) == 1 for columns in columns_by_field):
+        return repeat(())
+    rows = zip(*map(table.texts, chain.from_iterable(columns_by_field)), strict=True)
+    return (tuple(map(len, filter(None, cells))) for cells in rows)
 
 
 def has_text(table: Table, columns: Sequence[str]) -> list[bool]:

@@ -4,6 +4,7 @@ Mentions are linked before any token is masked. Of the links, 15% are then hidde
 linked token must pick its entity from those of the batch, by the dot product with its projected state.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -17,8 +18,10 @@ from gluetune.backbones.padded import PaddedTransformer
 from gluetune.backbones.transformer import Reduce, Transformer
 from gluetune.core.batch import Batch, on
 from gluetune.core.forward import EMBEDDINGS, Pass
+from gluetune.messages import Notice
 from gluetune.methods.pretraining import TOKENS, EntityOptions
-from gluetune.methods.pretraining.objectives import Corrupted, Target, WithFirstStates
+from gluetune.methods.pretraining.objectives import Corrupted, Target, WithFirstStates, sampled
+from gluetune.tasks.task import Example
 
 _TOKENS, _ENTITIES = range(2)
 
@@ -47,6 +50,16 @@ class Entities(WithFirstStates):
         super().attach(backbone)
         self._encoder: list[Any] = [backbone.hf_model.base_model]  # In a list, so that it is no submodule.
         self.projection = nn.Linear(self._pretrained.width, self._pretrained.config.entity_size)
+
+    def notices(self, passages: Sequence[Example]) -> list[Notice]:
+        texts = self._builder.tokenise([row.fields["text"] for row in sampled(passages)])
+        if any(self._encoder[0].linker(torch.tensor([ids])).any() for ids in texts if ids):
+            return super().notices(passages)
+        message = (
+            f"None of the {len(texts):,} passages that were sampled mentions an entity, so the model learns "
+            "little or nothing of them. Check that the table spells its names as the text does."
+        )
+        return [*super().notices(passages), Notice("no_mentions", message)]
 
     def _corrupt(self, ids: list[int], rng: Generator) -> Corrupted:
         (masked,), targets, _ = super()._corrupt(ids, rng)

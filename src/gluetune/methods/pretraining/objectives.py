@@ -6,7 +6,7 @@ tokens over all the tokens that are predicted, so that a long text counts for mo
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from itertools import count, islice
+from itertools import chain, count, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,6 +32,7 @@ from gluetune.tasks.task import Example, Task
 
 _STATES = Site("states")
 _ROUNDING = 1e-3
+_SAMPLE, _MOST_UNKNOWN = 256, 0.3
 
 
 class Target(NamedTuple):
@@ -48,6 +49,11 @@ class Corrupted(NamedTuple):
     source: Sequence[TokenSequence]
     targets: Sequence[Target]
     decoder: Sequence[TokenSequence] = ()
+
+
+def sampled(passages: Sequence[Example]) -> Sequence[Example]:
+    """Return a few hundred passages from all over a corpus."""
+    return passages[:: max(1, len(passages) // _SAMPLE)]
 
 
 class Objective(TransformerReadout):
@@ -76,7 +82,15 @@ class Objective(TransformerReadout):
 
     def notices(self, passages: Sequence[Example]) -> list[Notice]:
         """Return warnings about what the objective cannot learn from these passages."""
-        return []
+        texts = [row.fields["text"] for row in sampled(passages)]
+        ids = list(chain.from_iterable(self._builder.tokenise(texts)))
+        if (unknown := ids.count(self.tokenizer.unk_token_id) / max(1, len(ids))) <= _MOST_UNKNOWN:
+            return []
+        message = (
+            f"About {unknown:.0%} of the text's tokens are not in the model's vocabulary, so it cannot learn "
+            "them, however low its loss gets. Use a model that knows this language, or a new network."
+        )
+        return [Notice("unknown_words", message)]
 
     def load_backbone(self) -> Transformer:
         return self._pretrained.load(self.top, new_head=True)

@@ -18,13 +18,12 @@ from gluetune.core.forward import Pass
 from gluetune.data.corpus.cutting import sentences
 from gluetune.messages import Notice
 from gluetune.methods.pretraining import TOKENS, StructBertOptions
-from gluetune.methods.pretraining.objectives import Corrupted, Target, WithFirstStates
+from gluetune.methods.pretraining.objectives import Corrupted, Target, WithFirstStates, sampled
 from gluetune.readouts import corruption
 from gluetune.tasks.task import Example
 
 NEXT, PREVIOUS, UNRELATED = range(3)
 _MASKED, _WORD_ORDER, _SENTENCE_ORDER = range(3)
-_SAMPLE = 256
 
 Halves = tuple[list[int], list[int]]
 
@@ -48,15 +47,15 @@ class StructBert(WithFirstStates):
         return self._builder.room - len(self._builder.add_special_tokens([[0], [0]]).ids) + 2
 
     def notices(self, passages: Sequence[Example]) -> list[Notice]:
-        sample = passages[:: max(1, len(passages) // _SAMPLE)]
+        sample, notices = sampled(passages), super().notices(passages)
         paired = sum(len(sentences(row.fields["text"])) > 1 for row in sample)
         if 2 * paired >= len(sample):
-            return []
+            return notices
         message = (
             f"About {1 - paired / len(sample):.0%} of the passages are one sentence, and omit structbert's "
             "sentence-order term. If the lines of a file belong together, give --documents paragraphs."
         )
-        return [Notice("single_sentences", message)]
+        return [*notices, Notice("single_sentences", message)]
 
     def attach(self, backbone: Any) -> None:
         super().attach(backbone)

@@ -70,12 +70,12 @@ def run_pretraining(job: PretrainingJob, checkpoint: Pretrained | None) -> int:
         if is_new:
             recipe = make_recipe(args, pretrained, device, len(passages))
             record.text.passages = len(passages)
-            _warn(job, objective.notices(passages))
         batches = held_out_batches(held_out, recipe.batch_size)
 
         # 2. Build the model, measure it on the held-out text, and note the texts that it will have seen.
         model = _build(recipe, pretrained, device, passages)
         if is_new:
+            _warn(job, objective_of(model).notices(passages))
             saving.begin(job, recipe, pretrained, device)
             _measure_start(job, model, recipe, batches, passages)
             job.work.write(record)

@@ -10,7 +10,7 @@ from gluetune.core.hardware import describe_hardware
 from gluetune.core.model import Model
 from gluetune.data.duplicates import text_hashes
 from gluetune.methods.transformer import transformer_of
-from gluetune.pipeline.leaks import seen_by
+from gluetune.pipeline.leaks import folders_among, seen_by
 from gluetune.pipeline.pretraining.job import PretrainingJob
 from gluetune.pipeline.privacy import is_another_tools_classifier
 from gluetune.recipes.recipe import Recipe
@@ -28,10 +28,11 @@ def begin(job: PretrainingJob, recipe: Recipe, pretrained: Pretrained, device: t
     record.versions, record.hardware = versions(), describe_hardware(device)
     # The held-out texts are not learned, but their loss is published without noise.
     held_out = np.unique(text_hashes([Example("", {"text": text}) for text in corpus.held_out]))
-    unknown = ["a table"] if is_another_tools_classifier(pretrained.id) else []
+    starts = [pretrained.id, *folders_among(record.network or {})]
+    unknown = ["a table"] if any(map(is_another_tools_classifier, starts)) else []
     provenance = Provenance(hashed_tasks=[corpus.name], unhashed_tasks=unknown)
     own = SeenRows(read=held_out, provenance=provenance, pretrained=corpus.hashes())
-    seen = SeenRows.union([seen_by(pretrained.id), own])
+    seen = SeenRows.union([*map(seen_by, starts), own])
     record.provenance = seen.provenance
     seen.save(job.work.training)
     job.work.training.log.write_bytes(b"")

@@ -69,7 +69,7 @@ def fill(corpus: Corpus, source: TextSource, args: PretrainArguments) -> list[No
     if source.has_labels and not args.exclude and not any(map(source.seems_labelled, source.scored_splits)):
         message = (
             f"{source.name} seems to have labels, and all its rows are pretrained on, so none of them can be "
-            "scored afterwards. To fine-tune on this table, give it as --exclude too."
+            "scored afterwards. To fine-tune on them, name their table or folder of splits with --exclude."
         )
         notices.append(Notice("scored_rows_learned", message))
     return notices
