@@ -95,6 +95,32 @@ def test_a_pickled_run_notices_that_its_folder_was_replaced(train, tmp_path):
     assert pickle.loads(stored).method == "tfidf"
 
 
+def test_a_run_whose_folder_was_replaced_never_gives_the_new_runs_data(train):
+    loaded, unloaded = train(method="tfidf"), gluetune.load(train(method="tfidf", resume=True))
+    expected = loaded.predict(TEXTS)
+    train(messages(30), method="tfidf", overwrite=True)
+    assert loaded.predict(TEXTS) == expected
+    for use in (loaded.to_pandas, lambda: unloaded.predict(TEXTS)):
+        with pytest.raises(gluetune.UsageError, match="holds another run"):
+            use()
+
+
+def test_a_run_stands_for_its_folder_in_another_working_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run = gluetune.train(messages(60), method="tfidf", out="relative")
+    assert str(run.path) == "relative"
+    monkeypatch.chdir(tmp_path.parent)
+    assert gluetune.compare(run).arms[0].score == run.score
+
+
+def test_rows_that_were_only_held_out_get_no_footnote(train):
+    whole = train(messages(90), epochs=1, batch_size=32, select_on="holdout", out="whole")
+    limited = train(messages(90), method="tfidf", limit=30, out="limited")
+    assert whole.protocol.trained_rows + whole.protocol.held_out_rows == 90 > whole.protocol.trained_rows
+    assert not [note for note in gluetune.compare(whole).arms[0].notes if note.startswith("trained on")]
+    assert gluetune.compare(limited).arms[0].notes == ["trained on 30 of the 90 rows"]
+
+
 def test_displays_keep_users_text_as_text(tmp_path):
     rows = [row | {"label": HOSTILE if row["label"] == "login" else "other"} for row in messages(90)]
     run = gluetune.train(rows, method="tfidf", out=tmp_path / "<b>run\x1b")

@@ -17,7 +17,7 @@ from gluetune.errors import UsageError
 from gluetune.methods import registry
 from gluetune.pipeline.job import Job
 from gluetune.pipeline.opening import open_run
-from gluetune.pipeline.predictor import OpenModel
+from gluetune.pipeline.predictor import OpenModel, Predictor
 from gluetune.recipes.arguments import Keywords, PathLike, Runtime, validated
 from gluetune.recipes.options import ApiOptions, Confidence, RuntimeOptions
 from gluetune.runs.folder import RunFolder
@@ -54,6 +54,7 @@ class Run(Evaluation):
     _runtime: Runtime = PrivateAttr()
     #: None after unpickling, until the model is needed.
     _opened: OpenModel | None = PrivateAttr()
+    _is_loaded: bool = PrivateAttr(False)
     _task: Task = PrivateAttr()
     #: A few scored rows for the command to show. A run's folder does not keep their text.
     _samples: list[tuple[Example, Prediction]] = PrivateAttr(default_factory=list)
@@ -87,7 +88,9 @@ class Run(Evaluation):
 
     @property
     def path(self) -> Path:
-        return Path(str(self.run))
+        """The run's folder as it was named or, once the working directory has changed, in full."""
+        named = Path(str(self.run))
+        return named if named.resolve() == self._folder.path else self._folder.path
 
     def __fspath__(self) -> str:
         return os.fspath(self.path)
@@ -95,9 +98,8 @@ class Run(Evaluation):
     def __getstate__(self) -> dict[str, Any]:
         """Pickle the scores and where the folder is, without the loaded model or any row's text."""
         state = super().__getstate__()
-        return state | {
-            "__pydantic_private__": state["__pydantic_private__"] | {"_opened": None, "_samples": []}
-        }
+        unloaded: dict[str, Any] = {"_opened": None, "_is_loaded": False, "_samples": []}
+        return state | {"__pydantic_private__": state["__pydantic_private__"] | unloaded}
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Run) and vars(self) == vars(other)
@@ -107,16 +109,27 @@ class Run(Evaluation):
         """The run's model, which is opened again after unpickling."""
         if self._opened is None:
             registry.load_plugins(self._runtime.plugin)
-            record = self._folder.read_predictor()
-            stored = (record.cost and record.cost.seconds, record.result and record.result.score)
-            if stored != (self.cost and self.cost.seconds, self.score):
-                raise UsageError(
-                    "other_run",
-                    f"{self._folder.path} holds another run than when this one was pickled. Open the one "
-                    "that is there now with gluetune.load.",
-                )
-            self._opened = open_run(self._folder, record, self._runtime)
+            self._opened = open_run(self._folder, self._own_record(), self._runtime)
         return self._opened
+
+    def _own_record(self) -> Record:
+        """Read the folder's record, and refuse it if another run has replaced this one."""
+        record = self._folder.read_predictor()
+        stored = (record.cost and record.cost.seconds, record.result and record.result.score)
+        if stored != (self.cost and self.cost.seconds, self.score):
+            raise UsageError(
+                "other_run",
+                f"{self._folder.path} holds another run than when this one was opened. Open the one that is "
+                "there now with gluetune.load.",
+            )
+        return record
+
+    def _predictor(self) -> Predictor:
+        if not self._is_loaded:
+            self._own_record()
+        predictor = self._source.predictor(self._task)
+        self._is_loaded = True
+        return predictor
 
     def torch_model(self) -> "Model":
         """Return the `torch.nn.Module` that `predict` uses, with its trained weights, in evaluation mode.
@@ -126,7 +139,7 @@ class Run(Evaluation):
         if not self._source.standalone and not self.protocol.members:
             from gluetune.core.network import Network
 
-            match self._source.predictor(self._task).models:
+            match self._predictor().models:
                 case [Network() as network]:
                     return network.model
         message = f"{self.run} is {self.method}, which is not one torch model."
@@ -143,6 +156,7 @@ class Run(Evaluation):
 
     def to_pandas(self) -> "DataFrame":
         """Return the training log, with a row for each logged step. A run that took no steps has no rows."""
+        self._own_record()
         return data_frame(self._folder.read_log(), first=("step", "loss"))
 
     def _facts(self) -> dict[str, str | None]:
@@ -167,7 +181,7 @@ class Run(Evaluation):
         given = validated(_Options, {"min_confidence": min_confidence}).min_confidence
         threshold = self._source.threshold.unless_given(given, self._task)
         examples = _examples([texts] if isinstance(texts, str) else texts, self._task)
-        answers = self._source.predictor(self._task).unless_blank(examples).predictions
+        answers = self._predictor().unless_blank(examples).predictions
         return list(map(threshold.applied, answers))
 
 

@@ -134,6 +134,7 @@ def _least_favourable(protocols: Sequence[Protocol]) -> Protocol:
     return Protocol(
         trained_rows=max(protocol.trained_rows for protocol in protocols),
         available_rows=max(protocol.available_rows for protocol in protocols),
+        held_out_rows=min(protocol.held_out_rows for protocol in protocols),
         selected_on=max((protocol.selected_on for protocol in protocols), key=order.index),
         estimate=max((protocol.estimate for protocol in protocols), key=lambda how: how != "direct"),
         members=len(protocols),

@@ -105,7 +105,7 @@ def failures(job: Job) -> Iterator[None]:
     except OSError as error:
         if not is_disk_full(error):
             raise
-        remedy = f"repeat the command with --out {job.folder.destination} --resume, and no --overwrite"
+        remedy = f"repeat the command with {job.folder.resume_flags}"
         raise disk_full(job.folder.destination, error, remedy) from error
 
 
@@ -140,6 +140,7 @@ def _record_protocol(protocol: Protocol, splits: TaskSplits, fitted: Fitted, rec
     )
     protocol.trained_rows = min(rows, max(fitted.state.rows, protocol.trained_rows))
     protocol.available_rows = max(rows, splits.training.full_size)
+    protocol.held_out_rows = splits.held_out_rows
     protocol.selected_on, protocol.selected_step = fitted.recipe.select_on, fitted.state.best_step
     protocol.stopped_step = fitted.state.step if fitted.state.stopped_early else None
     protocol.warm_starts, protocol.sources = record.protocol.warm_starts, record.protocol.sources

@@ -35,7 +35,7 @@ def check_arguments(args: TrainArguments, *, tasks: int, federated: bool) -> Non
         "--epsilon": args.epsilon and "two models would spend the budget twice. Give --validation 0 instead",
         "a federation": (federated or args.simulate_clients) and "its rows stay with the clients. Drop one",
         "--limit or --shots": (args.limit or args.shots) and "those leave rows out on purpose. Drop one",
-        "--select-on": args.select_on != "none"
+        "--early-stopping" if args.early_stopping else "--select-on": args.select_on != "none"
         and "no rows would be left to choose a checkpoint. Give the number of --epochs that it chose instead",
         "several tasks": tasks > 1 and "it scores one. Give --validation 0 instead",
         "the automatic choice": args.automatic
@@ -81,7 +81,7 @@ def fit_with_twin(job: Job, fit: Callable[[Job], Fitted]) -> Fitted:
         try:
             twin_fitted = fit(twin)
         except Interrupted as stop:
-            remedy = f"repeat with --out {job.folder.destination} --resume, and no --overwrite"
+            remedy = f"repeat with {job.folder.resume_flags}"
             message = f"Stopped. The model is trained, but not yet scored. To go on, {remedy}."
             raise Interrupted(message, stop.signal_number) from None
         (fitted.estimated,) = scoring.calibrate_and_predict(twin, twin_fitted)

@@ -79,6 +79,13 @@ class TaskSplits:
         return [self.training, *held, *(self.scored_with_leaks or self.scored)]
 
     @property
+    def held_out_rows(self) -> int:
+        """How many rows were cut from the training rows for any other use."""
+        is_cut = self.scores_training_rows and not self.before_refit
+        scored = (self.scored_with_leaks or self.scored) if is_cut else []
+        return sum(map(len, filter(None, [self.holdout, self.threshold_rows, *scored])))
+
+    @property
     def predicted(self) -> list[Split]:
         """The splits that the finished model predicts, for which a time limit must leave room."""
         return [*self.scored, *filter(None, [self.threshold_rows])]

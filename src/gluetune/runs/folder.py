@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -269,6 +270,11 @@ class RunFolder:
     def destination(self) -> Path:
         """Where this run will be once it has finished, which is the user's `--out`."""
         return self.path.parent if self.path.name == _REPLACEMENT else self.path
+
+    @property
+    def resume_flags(self) -> str:
+        """What to add to this run's command to go on with it, as a message says it."""
+        return f"--out {shlex.quote(self.destination.as_posix())} --resume, and no --overwrite"
 
     @contextmanager
     def rewritten(self, *, resume: bool = False) -> Iterator["RunFolder"]:

@@ -93,6 +93,8 @@ class Protocol(BaseModel):
     complete: bool = True
     trained_rows: int = 0
     available_rows: int = 0
+    #: How many of the available rows were held out, to be scored or to choose a checkpoint or a threshold.
+    held_out_rows: int = 0
     #: Each run that this one started from, oldest first, as `method on task`.
     warm_starts: list[str] = []
     #: Each starting checkpoint that had already learned natural language inference from labelled pairs.

@@ -128,10 +128,8 @@ class Trainer:
                     self.save()
                     saved_at = time.monotonic()
                 if saves and stop:
-                    where = f"--out {self.folder.destination} --resume, and no --overwrite"
-                    raise Interrupted(
-                        f"Stopped at step {state.step}. To go on, repeat with {where}.", stop[0]
-                    )
+                    remedy = f"To go on, repeat with {self.folder.resume_flags}."
+                    raise Interrupted(f"Stopped at step {state.step}. {remedy}", stop[0])
                 resumed_at = time.monotonic()
 
     def _record_step(self, result: StepResult, seconds: float) -> None:

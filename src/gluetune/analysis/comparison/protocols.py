@@ -17,6 +17,7 @@ _NOT_LISTED = {
     "complete",
     "trained_rows",
     "available_rows",
+    "held_out_rows",
     "selected_step",
     "stopped_step",
     "calibrated_on",
@@ -197,6 +198,8 @@ def _trained_rows(protocol: Protocol) -> Aspect:
     trained, available = protocol.trained_rows, protocol.available_rows
     if trained >= available:
         return Aspect(f"trained on all {trained:,} rows", True)
+    if trained and trained + protocol.held_out_rows >= available:
+        return Aspect(f"trained on all {trained:,} rows that were not held out", True)
     rows = f"{trained:,} of the {available:,} rows" if trained else "no rows"
     return Aspect(f"trained on {rows}", False)
 
