@@ -67,6 +67,11 @@ class NoOptions(Part):
         ({"has": {"train"}}, "Did you mean trains"),
         ({"bars": {"compiled"}}, "bars must be a dictionary"),
         ({"rates": {"adamw": 1e-3}}, r"Rate\(1e-3\)"),
+        ({"rates": {"adamw": Rate(-1)}}, "each Rate must be a number above 0"),
+        ({"steps": -3}, "steps must be a whole number"),
+        ({"stored_defaults": {"rank": 8}}, "rank, which is none of its options"),
+        ({"check": lambda: 0}, r"check must be a function of \(options, config\)"),
+        ({"slot": "term"}, "defines no hook"),
         ({"rate_factor": 0}, "above 0"),
         ({"needs": {"layers"}, "bars": {"layers": "no"}}, "both needs and bars layers"),
     ],
@@ -80,6 +85,21 @@ def test_a_malformed_declaration_is_refused(fields, message):
 def test_a_class_in_place_of_a_declaration_is_refused():
     with pytest.raises(gluetune.UsageError, match="register takes a Spec"):
         register(Sgd)
+
+
+def test_an_optimizer_step_cannot_record_a_schedule_that_it_does_not_follow():
+    def declare(default):
+        class Loose(Options):
+            schedule: str = default
+
+        register(Spec(name="mine", slot="step", build=Sgd, options=Loose))
+
+    with pytest.raises(gluetune.UsageError, match=r"mine.schedule is 'wsd'"):
+        declare("wsd")
+    declare("cosine")
+    assert registry.find("mine").options().schedule == "cosine"
+    with pytest.raises(ValueError, match="'linear', 'cosine' or 'constant'"):
+        registry.find("mine").options(schedule="cosin")
 
 
 def test_an_optimizer_step_gets_the_usual_options_beside_its_own():

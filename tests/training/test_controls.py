@@ -25,7 +25,7 @@ def test_a_recipe_holds_only_the_newer_settings_that_it_uses(train):
         "optimiser",
     ]
     assert "select_every" not in recipe
-    run = train(steps=0, out="set", options={"adamw.betas": "0.9, 0.98", "adamw.eps": "1e-6"})
+    run = train(steps=0, out="set", options={"adamw.betas": "(0.9, 0.98)", "adamw.eps": "1e-6"})
     stored = runs.record(run)["recipe"]["pieces"]["step"]["adamw"]
     assert (stored["betas"], stored["eps"]) == ([0.9, 0.98], 1e-6)
 

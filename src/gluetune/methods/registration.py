@@ -7,11 +7,14 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from pydantic import Field, create_model
+
 from gluetune.core.interfaces import Part, Step
 from gluetune.errors import UsageError, unknown
 from gluetune.methods import plugins, registry
 from gluetune.methods.basic import OptimizerOptions
 from gluetune.methods.basic.optimizer_step import OptimizerStep
+from gluetune.recipes.arguments import validated
 from gluetune.recipes.spec import TRAITS, Options, Rate, Spec, imported
 
 _BASES: Mapping[str, type] = {"part": Part, "term": Part, "step": Step}
@@ -20,6 +23,13 @@ _MAPPINGS: Mapping[str, tuple[type, str]] = {
     "bars": (str, '{"compiled": "the reason"}'),
     "rates": (Rate, '{"adamw": Rate(1e-3)}'),
     "settings": (Mapping, '{"adamw": {"clip": 0}}'),
+    "stored_defaults": (object, '{"rank": 8}'),
+}
+_FUNCTIONS = {
+    "check": ["options", "config"],
+    "settle": ["options"],
+    "adapt": ["options", "pretrained"],
+    "epochs": ["rows", "classes"],
 }
 
 
@@ -81,7 +91,17 @@ def _faults_of_fields(spec: Spec) -> Iterator[str]:
     for field, (kind, example) in _MAPPINGS.items():
         values = getattr(spec, field)
         if not (isinstance(values, Mapping) and all(isinstance(value, kind) for value in values.values())):
-            yield f"{field} must be a dictionary, as in {field}={example}"
+            yield f"{field} must be a dictionary of {kind.__name__} values, as in {field}={example}"
+    if not all(isinstance(rate.base, int | float) and rate.base > 0 for rate in spec.rates.values()):
+        yield "each Rate must be a number above 0"
+    if spec.steps is not None and not (isinstance(spec.steps, int) and spec.steps >= 0):
+        yield "steps must be a whole number, 0 or more"
+    for option in sorted(spec.stored_defaults.keys() - spec.options.model_fields.keys()):
+        yield f"stored_defaults names {option}, which is none of its options"
+    for field, arguments in _FUNCTIONS.items():
+        function = getattr(spec, field)
+        if function and not (isinstance(function, str) or _accepts(function, arguments)):
+            yield f"{field} must be a function of ({', '.join(arguments)})"
     if spec.rate_factor is not None and not (
         isinstance(spec.rate_factor, int | float) and spec.rate_factor > 0
     ):
@@ -106,6 +126,9 @@ def _faults_of_class(spec: Spec, build: Any) -> Iterator[str]:
     if isinstance(build, type):
         for owner in (base, OptimizerStep) if issubclass(build, OptimizerStep) else (base,):
             yield from _faults_of_hooks(build, owner)
+        hooks = (name for name, hook in vars(base).items() if inspect.isfunction(hook) and name[0] != "_")
+        if spec.slot == "term" and all(getattr(build, hook) is getattr(base, hook) for hook in hooks):
+            yield f"{build.__name__} would change nothing, as it defines no hook, such as term or weigh"
 
 
 def _faults_of_hooks(build: type, base: type) -> Iterator[str]:
@@ -141,14 +164,28 @@ def _completed(spec: Spec, build: Any) -> Spec:
     # A step that computes gradients in its own way could bypass DP-SGD, or be bypassed by it.
     if all(getattr(build, hook) is getattr(OptimizerStep, hook) for hook in ("__call__", "differentiate")):
         has.add("any_gradient")
-    options = spec.options
-    if not issubclass(options, OptimizerOptions):
-        bases = (OptimizerOptions,) if options is Options else (options, OptimizerOptions)
-        options = type(options.__name__, bases, {"__module__": options.__module__})
     return replace(
         spec,
-        options=options,
+        options=_with_optimizer_options(spec),
         has={*has, "gradients", "updates"},
         needs={*spec.needs, "trains"},
         rate_factor=spec.rate_factor or 1.0,
     )
+
+
+def _with_optimizer_options(spec: Spec) -> type[Options]:
+    """Return the step's options beside `OptimizerOptions`, of which it can change only the defaults.
+
+    The step reads those itself, so a wider type would let through values that it cannot act on.
+    """
+    own, usual = spec.options, OptimizerOptions.model_fields
+    defaults = {name: field.default for name, field in own.model_fields.items() if name in usual}
+    try:
+        chosen = validated(OptimizerOptions, defaults, piece=spec.name)
+    except UsageError as error:
+        raise _refusal(f"The declaration of {spec.name} has a wrong default. {error}") from None
+    fields: dict[str, Any] = {
+        name: (field.rebuild_annotation(), Field(getattr(chosen, name), description=field.description))
+        for name, field in usual.items()
+    }
+    return create_model(own.__name__, __base__=own, __module__=own.__module__, **fields)

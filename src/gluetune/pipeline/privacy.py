@@ -49,7 +49,7 @@ def validate_arguments(args: TrainArguments, named: Sequence[Spec], task: Any, t
         "--shots": args.shots and "it picks rows by their private labels. Use --limit",
         "--time-limit": args.time_limit and "the noise is set for a known number of steps. Use --epochs",
         "--early-stopping": args.early_stopping
-        and "private rows must not decide when to stop. Use --select-on validation, with public rows",
+        and "private rows must not decide when to stop. Drop it, and select on public validation rows",
         "--select-on holdout": args.select_on == "holdout"
         and "private rows must not choose a checkpoint. Give public ones with --validation",
     }

@@ -44,6 +44,8 @@ from gluetune.training.strategies import SingleProcess, Strategy
 from gluetune.training.trainer import Trainer, selection_steps
 from gluetune.training.warm_start import warm_start
 
+_FEWEST_STOPPING_ROWS = 30
+
 
 def run_training(job: Job) -> None:
     """Train, score and save one run, or resume it from the checkpoint in its folder."""
@@ -160,6 +162,9 @@ def _train(job: Job, model: Model, recipe: Recipe, lesson: Lesson) -> TrainerSta
         log.warning(
             f"With only {count} evaluations, --early-stopping cannot stop this run. Lower --eval-every."
         )
+    selecting = sum(len(split) for splits in job.splits for split in splits.selection)
+    if recipe.early_stopping and selecting < _FEWEST_STOPPING_ROWS:
+        log.warning(f"--early-stopping goes by only {selecting} held-out rows, so chance may stop this run.")
 
     def validate() -> float:
         _finish_parts(job, model, lesson)

@@ -185,8 +185,10 @@ def validated(schema: type[_Model], values: Mapping[str, Any], *, piece: str | N
                 raise _unknown_option(key, schema, piece) from None
             name = f"{piece}.{key}" if piece else flag(key)
             reason = fault["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-            if key in values or fault["type"] == "missing":  # Any other repeats the option that implied it.
-                faults[key] = f"{name} is {values.get(key, 'missing')!r}: {reason}."
+            if key in values:  # A fault in any other option repeats that of the one that implied it.
+                faults[key] = f"{name} is {values[key]!r}: {reason}."
+            elif fault["type"] == "missing":
+                faults[key] = f"{name} has no default, so give it a value."
         raise UsageError("bad_option", " ".join(faults.values())) from None
 
 

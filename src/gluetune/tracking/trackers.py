@@ -112,6 +112,7 @@ class WeightsAndBiases(Tracker):
             disable_code=True,
             disable_git=True,
             host="",
+            quiet=True,
             save_code=False,
             x_disable_meta=True,
             x_disable_stats=True,

@@ -33,6 +33,11 @@ class AdamWOptions(OptimizerOptions):
     eps: Annotated[float | None, Field(gt=0), UNLESS_NONE] = None
     """What is added to the update's denominator. By default torch's, which is 1e-8 for Adam."""
 
+    @field_validator("betas", mode="before")
+    @staticmethod
+    def _without_brackets(value: Any) -> Any:
+        return value.strip("()[] ") if isinstance(value, str) else value
+
     @field_validator("betas", "eps")
     @staticmethod
     def _fits_the_optimiser(value: Any, info: ValidationInfo) -> Any:
