@@ -4,7 +4,8 @@
     python benchmarks/pretraining.py domain TASK
 
 `networks` pretrains each small network for ten minutes on SST-2's training text, and fine-tunes it on 2,000
-rows, beside the same network and vocabulary with no pretraining. ERNIE runs only with a table of entities.
+rows, beside the same network and vocabulary with no pretraining. Without --entities, ERNIE's entities are the
+names in the treebank's training sentences, with random vectors that stand in for a knowledge graph's.
 `domain` continues distilroberta on the training text of TASK, a folder of splits, and fine-tunes it and the
 original on 500 rows. In both, a model is pretrained once and fine-tuned with each seed, on the same rows.
 
@@ -12,12 +13,19 @@ Everything is kept under --out, so a stopped run goes on when its command is rep
 """
 
 import argparse
+import json
+import re
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 import gluetune
 from gluetune.backbones.networks import NETWORKS
+from gluetune.data.sources import open_dataset
 
+NAME = re.compile(r"(?<=[a-z,] )[A-Z][a-z]{3,}(?: [A-Z][a-z]+)*")
 HEADER = """\
 | Model | Steps | Passes | Held-out loss | Without pretraining | With | Difference (95% interval) | Verdict |
 |---|--:|--:|--:|--:|--:|--:|---|"""
@@ -57,11 +65,28 @@ def table_row(
     return f"| {' | '.join(cells)} |"
 
 
+def write_stand_in_entities(file: Path) -> Path:
+    """Write the runs of capitalised words that occur twice inside the treebank's training sentences."""
+    rows = open_dataset("sst/fine").split("train").examples
+    found = Counter(name for row in rows for name in NAME.findall(row.fields["sentence"]))
+    ordinary = {word for row in rows for word in row.fields["sentence"].split()}
+    names = sorted(name for name, count in found.items() if count > 1 and name.lower() not in ordinary)
+    vectors = np.random.default_rng(0).normal(0, 0.1, (len(names), 100)).round(4).tolist()
+    file.parent.mkdir(parents=True, exist_ok=True)
+    lines = (
+        json.dumps({"name": name, "vector": vector}) for name, vector in zip(names, vectors, strict=True)
+    )
+    file.write_text("\n".join(lines), "utf-8")
+    return file
+
+
 def networks(options: argparse.Namespace) -> list[str]:
     rows = []
-    for name in options.names or [name for name in NETWORKS if name != "ernie" or options.entities]:
+    for name in options.names or NETWORKS:
         settings = dict(setting.split("=", 1) for setting in options.set if setting.startswith(f"{name}."))
-        settings |= {"ernie.entities": options.entities} if name == "ernie" else {}
+        if name == "ernie":
+            table = options.entities or write_stand_in_entities(options.out / "entities.jsonl")
+            settings["ernie.entities"] = str(table)
         shared = {"model": name, "options": settings, "limit": options.texts, "resume": True}
         folder = options.out / name
         plain = gluetune.pretrain(options.task, steps=0, out=folder / "untrained", **shared)
@@ -93,7 +118,7 @@ def main() -> None:
     fresh.add_argument("--set", action="append", default=[], metavar="NETWORK.KEY=VALUE")
     continued.add_argument("task", metavar="TASK")
     continued.add_argument("--model", default="distilbert/distilroberta-base")
-    continued.add_argument("--epochs", type=float, default=5, help="of the pretraining")
+    continued.add_argument("--epochs", type=float, help="of the pretraining, in place of its default")
     for command, experiment, rows in ((fresh, networks, 2000), (continued, domain, 500)):
         command.set_defaults(experiment=experiment)
         command.add_argument("--rows", type=int, default=rows, help="that have labels")
