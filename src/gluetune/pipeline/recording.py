@@ -74,7 +74,7 @@ def _record_inference_start(job: Job, pretrained: "Pretrained") -> None:
 def _seen_rows(job: Job, stages: Sequence[RunFolder]) -> SeenRows:
     """Return the rows that this run and every run upstream of it have seen, for later leak checks."""
     paths = [*map(Path, upstream_models(job.args)), *(stage.path for stage in stages)]
-    seen = [seen_by(path) for path in dict.fromkeys(path.resolve() for path in paths)]
+    seen = [seen_by(path) for path in dict.fromkeys(path.expanduser().resolve() for path in paths)]
     if job.args.epsilon:
         names = Provenance(private_tasks=[job.tasks[0].name])
         return SeenRows.union([*seen, SeenRows(provenance=names)]).without_hashes()

@@ -79,7 +79,7 @@ class _Forwarder(threading.Thread):
         except Exception as error:
             log.warning(
                 f"--track {self.name} failed: {type(error).__name__}: {error} The run is not affected. "
-                f"To send the rest later, repeat the command with --out {self._folder.destination} --resume."
+                f"To send the rest later, repeat the command with {self._folder.resume_flags}."
             )
 
     def _forward(self) -> None:
