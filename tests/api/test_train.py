@@ -257,7 +257,8 @@ def test_a_plugged_term_is_refused_where_it_would_do_nothing(train, tmp_path):
     plugin = tmp_path / "idle.py"
     plugin.write_text(
         "from gluetune.extend import Part, Spec, register\n"
-        "register(Spec(name='idle', slot='term', build=Part))"
+        "class Idle(Part):\n    def term(self, model, run): return 0.0\n"
+        "register(Spec(name='idle', slot='term', build=Idle))"
     )
     with pytest.raises(UsageError, match="idle needs a step that updates"):
         train(method="probe+idle", steps=None, plugin=plugin)

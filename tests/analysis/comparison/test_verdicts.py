@@ -342,4 +342,4 @@ def test_trained_runs(train, tmp_path):
     }
     assert arm_result(comparison, "lora", "reviews").scores == [run.score for run in runs[2:]]
     assert "warm start from full on reviews" in " ".join(comparison.pairs[1].protocol)
-    assert "4 of 8 rows" in " ".join(comparison.pairs[1].protocol)
+    assert "4 of the 8 rows" in " ".join(comparison.pairs[1].protocol)

@@ -94,7 +94,7 @@ def test_a_run_on_part_of_the_split_is_comparable_with_nothing(tmp_path):
     result = gluetune.published(with_=scored_run(tmp_path / "mine", "glue/rte", 40, n=50, protocol=protocol))
     assert not any(each.comparable for each in result.rows)
     caveat = next(each.caveat for each in result.rows if each.run)
-    for fact in ("50 of the 277", "10 of 2,490", "full on glue/mnli", "optimistic"):
+    for fact in ("50 of the 277", "10 of the 2,490", "full on glue/mnli", "optimistic"):
         assert fact in caveat
 
 
