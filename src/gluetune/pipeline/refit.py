@@ -53,7 +53,7 @@ def with_held_rows(rows: TaskSplits) -> TaskSplits:
 
     Validation rows that the user gave stay unlearned, and so do those that choose a confidence threshold.
     """
-    scored = (rows.scored_with_leaks or rows.scored) if rows.scores_training_rows else []
+    scored = rows.scored_from_training
     held = [row for split in (*filter(None, [rows.holdout]), *scored) for row in split.examples]
     if not held:
         log.info("No training row is held out, so --refit has nothing to add.")

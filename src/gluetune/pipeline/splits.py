@@ -67,10 +67,14 @@ class TaskSplits:
     before_refit: "TaskSplits | None" = None
 
     @property
+    def scored_from_training(self) -> list[Split]:
+        """The scored splits, as they were read, if they were cut from the training rows."""
+        return (self.scored_with_leaks or self.scored) if self.scores_training_rows else []
+
+    @property
     def estimated_on(self) -> list[Split]:
         """The splits, as they were read, that `--refit` learns although they give the score."""
-        before = self.before_refit
-        return (before.scored_with_leaks or before.scored) if before and self.scores_training_rows else []
+        return self.before_refit.scored_from_training if self.before_refit else []
 
     @property
     def as_read(self) -> list[Split]:
@@ -81,9 +85,7 @@ class TaskSplits:
     @property
     def held_out_rows(self) -> int:
         """How many rows were cut from the training rows for any other use."""
-        is_cut = self.scores_training_rows and not self.before_refit
-        scored = (self.scored_with_leaks or self.scored) if is_cut else []
-        return sum(map(len, filter(None, [self.holdout, self.threshold_rows, *scored])))
+        return sum(map(len, filter(None, [self.holdout, self.threshold_rows, *self.scored_from_training])))
 
     @property
     def predicted(self) -> list[Split]:
