@@ -107,7 +107,11 @@ def _should_fit(method, family):
 
 
 @cases(lambda method, family: _should_fit(method, family) and not _refused(method, family))
-def test_fits_separable_rows(train, method, family):
+def test_fits_separable_rows(train, method, family, monkeypatch):
+    if method in ("probe", "l1-probe"):
+        # A random model's features say nothing of a held-out word, so cross-validation would rightly choose
+        # a penalty that is too strong to memorise the rows.
+        monkeypatch.setattr("gluetune.methods.baselines.solving.c_values", lambda features: (256.0, 256.0))
     options = {"steps": 40 * _trains(method)} | METHODS[method][1]
     if method in CUDA_STEPS and torch.cuda.is_available():
         options["steps"] = CUDA_STEPS[method]
