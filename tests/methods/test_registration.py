@@ -68,6 +68,7 @@ class NoOptions(Part):
         ({"bars": {"compiled"}}, "bars must be a dictionary"),
         ({"rates": {"adamw": 1e-3}}, r"Rate\(1e-3\)"),
         ({"rates": {"adamw": Rate(-1)}}, "each Rate must be a number above 0"),
+        ({"settings": {"adamw": {"clipping": 0}}}, "wrong setting.*clip"),
         ({"steps": -3}, "steps must be a whole number"),
         ({"stored_defaults": {"rank": 8}}, "rank, which is none of its options"),
         ({"check": lambda: 0}, r"check must be a function of \(options, config\)"),
@@ -113,3 +114,11 @@ def test_an_optimizer_step_gets_the_usual_options_beside_its_own():
     defaults = {"weight_decay": 0.5, "warmup": 0.06, "schedule": "linear", "clip": 1.0, "momentum": 0.9}
     assert {key: option["default"] for key, option in options.items()} == defaults
     assert options["momentum"]["description"] == "Its own." and options["warmup"]["description"]
+
+
+@pytest.mark.parametrize("fields", [{"rates": {"adam": Rate(1e-3)}}, {"settings": {"adam": {"clip": 0}}}])
+def test_a_name_that_no_method_has_is_pointed_out(fields, capsys):
+    register(Spec(name="sound", slot="part", build=Part, rates={"adamw": Rate(1e-3)}))
+    assert not capsys.readouterr().err
+    register(Spec(name="mine", slot="part", build=Part, **fields))
+    assert "Did you mean adamw" in capsys.readouterr().err

@@ -11,6 +11,7 @@ from pydantic import Field, create_model
 
 from gluetune.core.interfaces import Part, Step
 from gluetune.errors import UsageError, unknown
+from gluetune.messages import log
 from gluetune.methods import plugins, registry
 from gluetune.methods.basic import OptimizerOptions
 from gluetune.methods.basic.optimizer_step import OptimizerStep
@@ -62,8 +63,27 @@ def register(spec: Spec) -> None:
         raise _refusal(
             f'{spec.name} is a step, so it must declare has={{"updates"}}, or nothing would train.'
         )
+    _check_named_methods(spec)
     registry.add(spec)
     plugins.remember(spec, sys._getframe(1).f_globals)
+
+
+def _check_named_methods(spec: Spec) -> None:
+    """Refuse a wrong setting for another method, and warn of a name that no method has.
+
+    Such a name is not refused, since it may be that of a plug-in which is loaded later or only sometimes.
+    """
+    known = registry.every_spec() | {spec.name: spec}
+    for name in sorted({*spec.rates, *spec.settings} - known.keys(), key=str):
+        hint = unknown("method", str(name), known)
+        log.warning(
+            "What %s declares for %s applies only if a plug-in has that name. %s", spec.name, name, hint
+        )
+    for name in spec.settings.keys() & known.keys():
+        try:
+            validated(known[name].options, spec.settings[name], piece=name)
+        except UsageError as error:
+            raise _refusal(f"The declaration of {spec.name} has a wrong setting. {error}") from None
 
 
 def _refusal(message: str) -> UsageError:
