@@ -100,9 +100,20 @@ def test_a_run_whose_folder_was_replaced_never_gives_the_new_runs_data(train):
     expected = loaded.predict(TEXTS)
     train(messages(30), method="tfidf", overwrite=True)
     assert loaded.predict(TEXTS) == expected
-    for use in (loaded.to_pandas, lambda: unloaded.predict(TEXTS)):
+    for use in (
+        loaded.to_pandas,
+        lambda: unloaded.predict(TEXTS),
+        lambda: gluetune.compare(loaded),
+        lambda: gluetune.evaluate(loaded, messages(30)),
+    ):
         with pytest.raises(gluetune.UsageError, match="holds another run"):
             use()
+    assert gluetune.load(loaded.path).protocol.trained_rows != loaded.protocol.trained_rows
+
+
+def test_a_run_can_name_the_folder_that_replaces_it(train):
+    old = train(method="tfidf")
+    assert train(messages(30), method="tfidf", out=old, overwrite=True).path == old.path
 
 
 def test_a_run_stands_for_its_folder_in_another_working_directory(tmp_path, monkeypatch):

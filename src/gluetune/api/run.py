@@ -93,6 +93,9 @@ class Run(Evaluation):
         return named if named.resolve() == self._folder.path else self._folder.path
 
     def __fspath__(self) -> str:
+        # Whatever takes this for a path, such as `compare`, would silently read the folder's new run.
+        if self._folder.exists():
+            self._refuse_other(self._folder.read())
         return os.fspath(self.path)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -114,15 +117,17 @@ class Run(Evaluation):
 
     def _own_record(self) -> Record:
         """Read the folder's record, and refuse it if another run has replaced this one."""
-        record = self._folder.read_predictor()
+        self._refuse_other(record := self._folder.read_predictor())
+        return record
+
+    def _refuse_other(self, record: Record) -> None:
         stored = (record.cost and record.cost.seconds, record.result and record.result.score)
         if stored != (self.cost and self.cost.seconds, self.score):
             raise UsageError(
                 "other_run",
                 f"{self._folder.path} holds another run than when this one was opened. Open the one that is "
-                "there now with gluetune.load.",
+                "there now with gluetune.load(run.path).",
             )
-        return record
 
     def _predictor(self) -> Predictor:
         if not self._is_loaded:
