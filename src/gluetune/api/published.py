@@ -2,17 +2,22 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from gluetune.analysis.comparison.runs import as_paths
 from gluetune.analysis.published.conditions import Where, parse_conditions
 from gluetune.analysis.published.listing import list_results
 from gluetune.analysis.published.ranking import ComparableGroup
 from gluetune.analysis.published.rows import ResultRow
+from gluetune.api.notebooks import data_frame
 from gluetune.api.outputs import PAGE_SUFFIXES, Outcome, check_output, write_text
 from gluetune.data.tables.writing import check_writable, write_table
 from gluetune.errors import UsageError
 from gluetune.messages import Notice
 from gluetune.recipes.arguments import PathLike
+
+if TYPE_CHECKING:
+    from pandas import DataFrame  # type: ignore[import-untyped]
 
 
 class Published(Outcome):
@@ -23,6 +28,10 @@ class Published(Outcome):
     groups: list[ComparableGroup]
     out: str | None
     warnings: list[Notice]
+
+    def to_pandas(self) -> "DataFrame":
+        """Return the rows, with the columns of a table file."""
+        return data_frame(row.flattened() for row in self.rows)
 
 
 def published(

@@ -147,3 +147,18 @@ def test_published_shows_a_rerun_in_every_form(monkeypatch, tmp_path, capsys):
     for text in (printed, (tmp_path / "page.html").read_text("utf-8")):
         assert rerun.command in text
         assert "It is smaller. Size explains it." in text
+
+
+def test_rows_are_filtered_and_tabulated_by_their_reruns(monkeypatch):
+    rows = [row.model_copy(update={"reproduced": None}) for row in published_rows() if row.command][:4]
+    for row, gap, departures in zip(rows, (0.0, -3.0, -1.0), ([], [], ["It is smaller."]), strict=False):
+        given = {"score": row.score + gap, "interval": None, "seeds": [0], "command": "", "minutes": 1}
+        row.reproduced = Reproduction(gap=gap, departures=departures, **given)
+    monkeypatch.setattr(listing, "published_rows", lambda: rows)
+
+    def gaps(*where):
+        return sorted(gluetune.published(where=where).to_pandas()["reproduced_gap"])
+
+    assert gaps("reproduced_gap>=-2.5") == [-1, 0]
+    assert gaps("reproduced_gap>=-2.5", "reproduced_departures=none") == [0]
+    assert gaps("reproduced_departures=*smaller*") == [-1]

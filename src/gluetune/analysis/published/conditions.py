@@ -18,8 +18,9 @@ Where = str | Sequence[str] | Mapping[str, Any]
 
 #: These come from the other rows in the table, so they exist only once the rows are chosen.
 _DERIVED = {"kind", "interval", "ranks", "comparable", "gap", "verdict", "differences", "run"}
-_COLUMNS = [name for name in ResultRow.model_fields if name not in _DERIVED]
-_NUMBERS = ("epsilon", "year", "score")
+_OF_RERUN = {f"reproduced_{key}": key for key in ("score", "gap", "minutes", "departures")}
+_COLUMNS = [*(name for name in ResultRow.model_fields if name not in _DERIVED), *_OF_RERUN]
+_NUMBERS = ("epsilon", "year", "score", "reproduced_score", "reproduced_gap", "reproduced_minutes")
 _COLUMN_ALIASES = {"ε": "epsilon", "eps": "epsilon", "model": "backbone", "value": "score"}
 _INEQUALITIES = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _BLANK, _ANY = ("", "none"), "*"
@@ -33,9 +34,16 @@ class Condition:
     op: str
     value: str
 
+    def cell(self, row: ResultRow) -> Any:
+        """Return the row's value in the condition's column, or None if it is empty."""
+        if self.column not in _OF_RERUN:
+            return getattr(row, self.column)
+        value = row.reproduced and getattr(row.reproduced, _OF_RERUN[self.column])
+        return (" ".join(value) or None) if isinstance(value, list) else value
+
     def holds(self, row: ResultRow) -> bool:
         """Return whether a row meets the condition."""
-        cell = getattr(row, self.column)
+        cell = self.cell(row)
         if self.op in _INEQUALITIES:
             limit = as_number(self.value)
             return cell is not None and limit is not None and _INEQUALITIES[self.op](cell, limit)
@@ -72,7 +80,7 @@ def matching(rows: Iterable[ResultRow], conditions: Iterable[Condition]) -> list
 def unmatched(rows: Sequence[ResultRow], conditions: Iterable[Condition]) -> Iterator[Notice]:
     """Warn of each value that no row has, which is probably misspelt, and name the nearest ones."""
     for condition in conditions:
-        cells = [getattr(row, condition.column) for row in rows]
+        cells = [condition.cell(row) for row in rows]
         if condition.op in _INEQUALITIES or any(map(condition.equals, cells)):
             continue
         spellings = {normalise_name(text): text for text in sorted(map(as_text, cells)) if text}
