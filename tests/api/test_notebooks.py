@@ -1,5 +1,6 @@
 """Runs and comparisons as a notebook uses them: displayed, as data frames, as torch modules and pickled."""
 
+import copy
 import pickle
 import shutil
 from html.parser import HTMLParser
@@ -51,6 +52,18 @@ def test_the_torch_model_is_the_one_that_predicts(run):
         for parameter in model.trained().values():
             parameter.zero_()
     assert not torch.allclose(probabilities(loaded.predict(TEXTS)), before)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_of_the_torch_model_has_weights_of_its_own(run, duplicate):
+    loaded = gluetune.load(run, precision="fp32")
+    model, batch = loaded.torch_model(), loaded.torch_batch(TEXTS)
+    with torch.no_grad():
+        logits = model(batch).scores
+        copied = duplicate(model)
+        for parameter in model.parameters():
+            parameter.zero_()
+        assert torch.equal(copied(batch).scores, logits)
 
 
 def test_a_run_that_is_not_one_torch_model_says_so(run, train, tmp_path):

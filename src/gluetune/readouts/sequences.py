@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from functools import cache, cached_property
+from functools import cached_property
 from itertools import chain, groupby, pairwise
 from typing import Any, NamedTuple
 
@@ -65,7 +65,8 @@ class SequenceBuilder:
         # A soft prompt takes this many tokens of each sequence, because of this option.
         self._reserved, self._reserved_by = 0, ""
         self._cuttable = cuttable
-        self._split_at_special_tokens = cache(self._find_special_tokens)
+        # `functools.cache` on a method would keep the model from being pickled.
+        self._split_texts: dict[str, list[Piece]] = {}
         self._layouts = {count: self._learn_layout(count) for count in (1, 2)}
         # In a Unigram vocabulary the special tokens are ordinary pieces too, so text can still yield them.
         self._spellings = {
@@ -128,10 +129,14 @@ class SequenceBuilder:
                 marked += self._split_at_special_tokens(piece.text)
         return marked
 
-    def _find_special_tokens(self, text: str) -> list[Piece]:
-        spellings = "|".join(map(re.escape, self._special_ids))
-        parts = re.split(f"({spellings})", text) if spellings else [text]
-        return [Piece(part, token=self._special_ids.get(part)) for part in parts if part]
+    def _split_at_special_tokens(self, text: str) -> list[Piece]:
+        if text not in self._split_texts:
+            spellings = "|".join(map(re.escape, self._special_ids))
+            parts = re.split(f"({spellings})", text) if spellings else [text]
+            self._split_texts[text] = [
+                Piece(part, token=self._special_ids.get(part)) for part in parts if part
+            ]
+        return self._split_texts[text]
 
     def _respelled(self, ids: list[int]) -> list[int]:
         """Replace any special token in `ids` with ordinary tokens that spell it."""
