@@ -64,9 +64,9 @@ def _named_sheet(workbook: "CalamineWorkbook", sheet: str | int) -> "CalamineShe
     wanted = str(sheet).strip().casefold()
     for name in workbook.sheet_names:
         if isinstance(sheet, str) and name.strip().casefold() == wanted:
-            return workbook.get_sheet_by_name(name)
+            return workbook.get_sheet_by_name(name, load_merged_cells=False)
     if wanted.isdecimal() and 1 <= int(wanted) <= len(workbook.sheet_names):
-        return workbook.get_sheet_by_index(int(wanted) - 1)
+        return workbook.get_sheet_by_index(int(wanted) - 1, load_merged_cells=False)
     raise unknown("sheet", str(sheet), workbook.sheet_names)
 
 
@@ -79,7 +79,7 @@ def _choose_sheet(path: Path, workbook: "CalamineWorkbook", expected: set[str]) 
         return any(sum(names.fold(as_text(cell)) in expected for cell in row) >= 2 for row in top)
 
     shown = [
-        workbook.get_sheet_by_name(sheet.name)
+        workbook.get_sheet_by_name(sheet.name, load_merged_cells=False)
         for sheet in workbook.sheets_metadata
         if sheet.visible == SheetVisibleEnum.Visible and sheet.typ == SheetTypeEnum.WorkSheet
     ]
