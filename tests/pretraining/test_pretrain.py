@@ -249,6 +249,10 @@ def test_excluding_the_table_itself_keeps_exactly_the_rows_that_train_scores(pre
     assert "scored_rows_learned" in codes(pretrain(table, out="all", steps=0))
 
 
+def test_excluding_a_benchmark_leaves_the_warning_about_a_labelled_table(pretrain, table, made_up_data):
+    assert "scored_rows_learned" in codes(pretrain(table, exclude="sst2", data_dir=made_up_data, steps=0))
+
+
 def test_a_test_file_without_labels_does_not_stand_for_the_scored_rows(pretrain, train, table, tmp_path):
     (folder := tmp_path / "contest").mkdir()
     shutil.copy(table, folder / "train.csv")

@@ -17,6 +17,7 @@ from gluetune.messages import Notice, log, silenced
 from gluetune.pipeline.pretraining.arguments import PretrainArguments
 from gluetune.pipeline.splits import split_task
 from gluetune.recipes.arguments import TrainArguments
+from gluetune.tasks import catalog
 
 #: A text is what is held out or left out as a whole. It has room for a passage or two.
 _TEXT_CHARACTERS, _CHARACTERS_PER_TOKEN = 4000, 8
@@ -66,7 +67,13 @@ def fill(corpus: Corpus, source: TextSource, args: PretrainArguments) -> list[No
     if args.limit:
         corpus.limit(args.limit, seed)
     notices = [*source.notices, *(given.notices if given else ())]
-    if source.has_labels and not args.exclude and not any(map(source.seems_labelled, source.scored_splits)):
+    # A benchmark is no sign that the user has thought of the rows on which their own table is scored.
+    excludes_own_rows = corpus.excluded or not all(map(catalog.find, args.exclude))
+    if (
+        source.has_labels
+        and not excludes_own_rows
+        and not any(map(source.seems_labelled, source.scored_splits))
+    ):
         message = (
             f"{source.name} seems to have labels, and all its rows are pretrained on, so none of them can be "
             "scored afterwards. To fine-tune on them, name their table or folder of splits with --exclude."
