@@ -253,6 +253,17 @@ def test_excluding_a_benchmark_leaves_the_warning_about_a_labelled_table(pretrai
     assert "scored_rows_learned" in codes(pretrain(table, exclude="sst2", data_dir=made_up_data, steps=0))
 
 
+def test_a_row_that_recurs_in_an_unlabelled_test_file_leaves_the_warning(pretrain, tmp_path):
+    (folder := tmp_path / "contest").mkdir()
+    texts = random_texts(60)
+    write_csv(
+        folder / "train.csv", ["text", "label"], [[text, "ab"[at % 2]] for at, text in enumerate(texts)]
+    )
+    write_csv(folder / "test.csv", ["text"], [texts[:1]])
+    model = pretrain(folder, steps=0)
+    assert model.text.excluded == 1 and "scored_rows_learned" in codes(model)
+
+
 def test_a_test_file_without_labels_does_not_stand_for_the_scored_rows(pretrain, train, table, tmp_path):
     (folder := tmp_path / "contest").mkdir()
     shutil.copy(table, folder / "train.csv")

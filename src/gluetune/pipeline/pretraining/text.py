@@ -68,7 +68,7 @@ def fill(corpus: Corpus, source: TextSource, args: PretrainArguments) -> list[No
         corpus.limit(args.limit, seed)
     notices = [*source.notices, *(given.notices if given else ())]
     # A benchmark is no sign that the user has thought of the rows on which their own table is scored.
-    excludes_own_rows = corpus.excluded or not all(map(catalog.find, args.exclude))
+    excludes_own_rows = not all(map(catalog.find, args.exclude))
     if (
         source.has_labels
         and not excludes_own_rows
