@@ -20,6 +20,7 @@ from gluetune.runs.folder import RunFolder
 from tests.methods.refused_families import REFUSALS
 from tests.methods.rows import ALWAYS, CUDA_STEPS, METHODS
 from tests.support import runs
+from tests.support.garbage import tensors_left_by_steps
 from tests.support.networks import TINY_NETWORKS
 from tests.support.small_transfer import SMALL_TRANSFER, arguments_for
 from tests.support.tiny import FAMILIES, SEPARABLE, SMALL, UNSEEN
@@ -125,6 +126,15 @@ def test_fits_separable_rows(train, method, family, monkeypatch):
     assert [answer.prediction for answer in answers] == [row["label"] for row in SEPARABLE]
 
 
+@pytest.mark.slow
+@cases(
+    lambda method, family: _trains(method) and not _refused(method, family),
+    usual=USUAL | set(product(["full"], TINY_NETWORKS | SMALL_TRANSFER)),
+)
+def test_steps_leave_no_tensor_to_the_garbage_collector(train, method, family):
+    assert tensors_left_by_steps(lambda: train(family=family, method=method)) == []
+
+
 @cases(usual=USUAL | set(product(["full"], TINY_NETWORKS | SMALL_TRANSFER)))
 def test_batch_neighbours_do_not_change_a_reloaded_prediction(train, method, family):
     run = train(family=family, method=method)
@@ -173,7 +183,7 @@ def test_resumed_run_ends_like_an_unbroken_one_whatever_ran_before(train, finish
 
 
 @pytest.mark.grid
-@pytest.mark.parametrize("method", filter(_trains, METHODS))
+@pytest.mark.parametrize("method", [method for method in METHODS if _trains(method)])
 def test_evaluating_during_training_changes_no_weight(train, method):
     options = {"family": METHODS[method][0], "method": method, "steps": 3, "lr": 1e-3}
     runs.assert_same_weights(train(eval_every=1, **options), train(out="plain", **options))

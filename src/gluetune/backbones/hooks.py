@@ -112,7 +112,8 @@ class Editor:
     def during(self, call: ModelCall, device: torch.device) -> Iterator[None]:
         """Install the edits of `call` until the block ends."""
         lasting = self._binding.lasting if self._binding else self._lasting_forwards()
-        with self.installed(_Binding(self, call, device, lasting)):
+        binding = _Binding(self, call, device, lasting)
+        with self.installed(binding, binding.overrides()):
             yield
 
     def _lasting_forwards(self) -> dict[nn.Module, Layer]:
@@ -120,12 +121,9 @@ class Editor:
         return {module: module.forward for module in self.sites_of if "forward" in module.__dict__}
 
     @contextmanager
-    def installed(self, binding: "_Binding") -> Iterator[None]:
-        """Apply the overrides of `binding`, and put back what they replaced when the block ends."""
-        if binding is self._binding:
-            yield
-            return
-        overrides, absent = binding.overrides, object()
+    def installed(self, binding: "_Binding", overrides: Sequence[Override]) -> Iterator[None]:
+        """Apply the `overrides` of `binding`, and put back what they replaced when the block ends."""
+        absent = object()
         outer, earlier = self._binding, [values.get(key, absent) for values, key, _ in overrides]
         try:
             self._binding = binding
@@ -183,8 +181,15 @@ class _Binding:
             if site.kind == "scores" and site in editor.sites
         }
         self._ffn_input: Tensor | None = None
+
+    def overrides(self) -> list[Override]:
+        """Return what the modules' attributes are for the length of the call.
+
+        The binding must not keep them, because they refer to it. That reference cycle would hold each pass's
+        copy of the weights until the garbage collector came by, which can take thousands of steps.
+        """
         forwards = self._layer_forwards() | self._block_forwards()
-        self.overrides = [*((vars(module), "forward", f) for module, f in forwards.items()), *call.weights]
+        return [*((vars(module), "forward", f) for module, f in forwards.items()), *self.call.weights]
 
     def where(self, site: Site, view: TokenView) -> Where:
         return Where(self.call.run, site, view.sequences, view.places, self.device, self.repeated)
@@ -266,8 +271,9 @@ class _Binding:
         return forwards
 
     @cached_property
-    def _repetition(self) -> "_Binding":
-        return _Binding(self.editor, self.call, self.device, self.lasting, repeated=True)
+    def _repetition(self) -> tuple["_Binding", list[Override]]:
+        binding = _Binding(self.editor, self.call, self.device, self.lasting, repeated=True)
+        return binding, binding.overrides()
 
     def _checkpointed(self, block: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Run a block under gradient checkpointing, so that its replay sees the same edits and mode."""
@@ -278,7 +284,7 @@ class _Binding:
             current = block.training
             try:
                 block.train(training)
-                with self.editor.installed(self._repetition if next(is_replay) else self):
+                with self.editor.installed(*self._repetition) if next(is_replay) else nullcontext():
                     return forward(*args, **kwargs)
             finally:
                 block.train(current)

@@ -1,6 +1,7 @@
 """Sequence packing, for the model families that allow it."""
 
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,6 +44,13 @@ class _Layout(NamedTuple):
     last_block: TokenView
     is_native: bool
     is_small: bool = False
+
+    def of(self, tokens: Tokens) -> "_Layout":
+        """Return this layout with views of `tokens`, which must equal those that it was made for."""
+        real, computed, last_block = (
+            view._replace(sequences=tokens) for view in (self.real, self.computed, self.last_block)
+        )
+        return self._replace(real=real, computed=computed, last_block=last_block)
 
 
 class PackedTransformer(Transformer):
@@ -120,8 +128,9 @@ class PackedTransformer(Transformer):
             small = small and self._blocks.edits_are_tokenwise() and not self._blocks.edits_drop_out()
             packing = Packing(tokens, self.device, self._heads, rounded=rounded, merged=small)
             layout = self._make_layout(tokens, packing, native=native, rounded=rounded)
-            tokens.layouts[key] = layout._replace(is_small=small)
-        return tokens.layouts[key]
+            # A cached layout that referred to its tokens would be a reference cycle, and outlive the batch.
+            tokens.layouts[key] = layout._replace(is_small=small).of(replace(tokens))
+        return tokens.layouts[key].of(tokens)
 
     def _make_layout(
         self, tokens: Tokens, packing: Attention, *, native: bool = False, rounded: bool = False
