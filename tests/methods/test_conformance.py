@@ -28,6 +28,7 @@ from tests.support.tiny import FAMILIES, SEPARABLE, SMALL, UNSEEN
 USUAL = {(method, family) for method, (family, _) in METHODS.items()}
 USUAL |= set(product(["full", "lora"], FAMILIES)) | set(product(["full"], SMALL))
 USUAL.add(("full", "gmlp"))
+WITH_EVERY_MODEL = USUAL | set(product(["full"], TINY_NETWORKS | SMALL_TRANSFER))
 WORD_MODELS = SMALL | SMALL_TRANSFER
 PAIRS = {*USUAL, *product(METHODS, [*FAMILIES, *TINY_NETWORKS]), *product(["full"], SMALL_TRANSFER)}
 TEXTS = [row["text"] for row in UNSEEN]
@@ -127,15 +128,12 @@ def test_fits_separable_rows(train, method, family, monkeypatch):
 
 
 @pytest.mark.slow
-@cases(
-    lambda method, family: _trains(method) and not _refused(method, family),
-    usual=USUAL | set(product(["full"], TINY_NETWORKS | SMALL_TRANSFER)),
-)
+@cases(lambda method, family: _trains(method) and not _refused(method, family), usual=WITH_EVERY_MODEL)
 def test_steps_leave_no_tensor_to_the_garbage_collector(train, method, family):
     assert tensors_left_by_steps(lambda: train(family=family, method=method)) == []
 
 
-@cases(usual=USUAL | set(product(["full"], TINY_NETWORKS | SMALL_TRANSFER)))
+@cases(usual=WITH_EVERY_MODEL)
 def test_batch_neighbours_do_not_change_a_reloaded_prediction(train, method, family):
     run = train(family=family, method=method)
     loaded = gluetune.load(run.path)
