@@ -4,6 +4,9 @@ import pytest
 import transformers
 
 import gluetune
+from gluetune.backbones.pretrained import Pretrained
+from gluetune.pipeline.opening import open_model
+from gluetune.recipes.arguments import Runtime
 from tests.exporting.support import PAIRS, TEXTS, assert_same, card_predict, table, unsettle
 
 
@@ -64,3 +67,17 @@ def test_an_adapter_replaces_the_head_of_a_classifier(train, tiny, tmp_path, mon
     run = unsettle(train(table("number"), model=model, method="lora", kind="number", steps=1, max_length=24))
     gluetune.export(run, format="peft", out=tmp_path / "out", limit=8)
     assert_same(card_predict(tmp_path / "out", monkeypatch)(TEXTS), gluetune.load(run).predict(TEXTS))
+
+
+@pytest.mark.parametrize(
+    ("asked", "is_large", "expected"),
+    [("auto", False, "fp32"), ("bf16", False, "bf16"), ("auto", True, "bf16")],
+)
+def test_an_export_answers_in_fp32_even_where_bf16_is_fast(
+    train, tmp_path, monkeypatch, asked, is_large, expected
+):
+    gluetune.export(train(table("class"), steps=1), format="transformers", out=tmp_path / "out", limit=8)
+    monkeypatch.setattr("gluetune.training.precision.bf16_is_fast", lambda device: True)
+    monkeypatch.setattr(Pretrained, "is_large", is_large)
+    opened = open_model(tmp_path / "out", Runtime(precision=asked), {})
+    assert opened.predictor(opened.table_task).recipe.precision == expected

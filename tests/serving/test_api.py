@@ -81,6 +81,7 @@ def test_it_serves_a_network_of_any_kind(train, client, kind):
 
 @pytest.mark.parametrize("name", ["onnx", "onnx-int8", "transformers"])
 def test_an_export_of_the_first_release_is_served(client, tmp_path, monkeypatch, name):
+    monkeypatch.setattr("gluetune.training.precision.bf16_is_fast", lambda device: True)
     folder, texts = (
         shutil.copytree(RELEASED / "exports" / name, tmp_path / name),
         ["a good film", "dull " * 9],

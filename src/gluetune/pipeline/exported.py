@@ -54,6 +54,9 @@ def open_transformers_export(
     pretrained: "Pretrained", manifest: Manifest, runtime: Runtime, table: TableOptions
 ) -> OpenModel:
     """Open an export in transformers' format, with the columns and the calibration of its run."""
+    # An export was checked in fp32, so it answers so on every machine, unless that takes too much memory.
+    if runtime.precision == "auto" and not pretrained.is_large:
+        runtime = runtime.model_copy(update={"precision": "fp32"})
     is_renamed = bool(table.get("classes"))
     checkpoint = open_fine_tuned(pretrained, runtime, table)
 
