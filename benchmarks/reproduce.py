@@ -147,11 +147,11 @@ def read_record(file: Path) -> dict[str, Reproduction]:
 
 
 def record(results: dict[str, Reproduction], plan: dict[str, Rerun], options: argparse.Namespace) -> None:
-    """Add `results` to the record, and give every result the cause that the plan now has for its command."""
+    """Add `results` to the record, and give each row of `plan` the cause that it has for its command."""
     with FileLock(options.work / "record.lock"):
         results = read_record(options.record) | results
-        for id, result in results.items():
-            result.cause = plan[id].cause if result.command == plan[id].command else None
+        for id in results.keys() & plan.keys():
+            results[id].cause = plan[id].cause if results[id].command == plan[id].command else None
         with replacing(options.record) as draft:
             draft.write_bytes(REPRODUCTIONS.dump_json(dict(sorted(results.items())), indent=2) + b"\n")
 
@@ -227,7 +227,8 @@ def work_on(rerun: Rerun, plan: dict[str, Rerun], options: argparse.Namespace) -
     with contextlib.suppress(Timeout), FileLock(options.work / f"{rerun.row.id}.lock", blocking=False):
         result = recorded(rerun, options) or measure(rerun, options.seeds, options.work)
         if result and not options.trial:
-            record({rerun.row.id: result}, plan, options)
+            # The plan may be hours old by now, so the other rows keep the causes that they have.
+            record({rerun.row.id: result}, {rerun.row.id: plan[rerun.row.id]}, options)
             result = recorded(rerun, options)
         print(line(rerun, result), flush=True)
         return result is not None

@@ -91,6 +91,19 @@ def test_a_row_that_another_copy_is_running_is_skipped_but_listed(reproduce, cap
     assert "2 rows are left, of about 3 minutes" in capsys.readouterr().out
 
 
+def test_a_finishing_row_keeps_a_cause_that_was_recorded_while_it_ran(reproduce, monkeypatch):
+    def measure(rerun, *_):
+        given = {"score": 70, "interval": None, "seeds": [0], "gap": -9, "departures": [], "minutes": 1}
+        other = Reproduction(command=PLAN["sst2/lstm"].command, cause="It was found meanwhile.", **given)
+        Path("record.json").write_bytes(script.REPRODUCTIONS.dump_json({"sst2/lstm": other}))
+        return Reproduction(command=rerun.command, **given)
+
+    monkeypatch.setattr(script, "measure", measure)
+    _, record = reproduce("sst2/swem")
+    causes = {id: result["cause"] for id, result in record.items()}
+    assert causes == {"sst2/lstm": "It was found meanwhile.", "sst2/swem": "They know nothing."}
+
+
 def test_a_trial_is_shown_and_not_recorded(reproduce, capsys):
     assert reproduce("sst2/swem", "--try", "--lr 0.1") == (0, {})
     assert "`--lr 0.1`" in capsys.readouterr().out
