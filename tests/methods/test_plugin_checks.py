@@ -25,7 +25,7 @@ def no_plugins(monkeypatch):
     monkeypatch.setattr(registry, "_added", {})
 
 
-@pytest.mark.parametrize("file", EXAMPLES.glob("*.py"), ids=lambda file: file.name)
+@pytest.mark.parametrize("file", sorted(EXAMPLES.glob("*.py")), ids=lambda file: file.name)
 def test_an_example_is_short_and_imports_only_public_names(file):
     source = file.read_text("utf-8")
     imports = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.ImportFrom)]
