@@ -107,6 +107,27 @@ def test_a_resumed_run_ends_like_an_unbroken_one(pretrain, train, objective):
         assert pretrain(resume=True, **options).loss == resumed.loss
 
 
+@pytest.mark.parametrize("changed", ["entities.csv", "base"])
+@pytest.mark.parametrize("is_finished", [True, False])
+def test_resuming_refuses_a_changed_input_of_the_network(pretrain, tiny, tmp_path, changed, is_finished):
+    (entities := tmp_path / "entities.csv").write_text("name,x\nfilm,1\n")
+    base = shutil.copytree(tiny("bert"), tmp_path / "base")
+    ernie = {"base": str(base), "entities": str(entities)}
+    options = {"model": "ernie", "options": {"ernie": ernie}, "steps": 3, "checkpoint_every": 1}
+    if is_finished:
+        pretrain(**options)
+    else:
+        with runs.after_step(2, runs.crash), pytest.raises(runs.Crash):
+            pretrain(**options)
+    file = base / "model.safetensors" if changed == "base" else entities
+    original = file.read_bytes()
+    file.write_bytes(original[:-2] + b"2\n")
+    with pytest.raises(gluetune.UsageError, match=f"other contents in .*{changed}"):
+        pretrain(resume=True, **options)
+    file.write_bytes(original)
+    assert pretrain(resume=True, **options).steps == 3
+
+
 def test_overwriting_keeps_the_old_model_until_the_new_one_is_whole(pretrain):
     old = pretrain()
     before, files = {name: value.clone() for name, value in weights(old).items()}, sorted(old.path.iterdir())

@@ -50,6 +50,8 @@ class PretrainingRecord(BaseModel):
     backbone: PinnedModel | None = None
     #: The name and the options of a new network.
     network: Json | None = None
+    #: A hash of each local file or folder that those options name, which `--resume` must find unchanged.
+    network_inputs: dict[str, str] = {}
     #: With `--time-limit`, the seconds that the steps may take.
     budget: float | None = None
     #: How many batches of held-out text are measured, and each term of their loss before and after.

@@ -13,7 +13,7 @@ from gluetune.data.corpus.corpus import Corpus
 from gluetune.data.corpus.reading import TextSource
 from gluetune.data.tables.options import TableOptions, flag
 from gluetune.errors import UsageError, disk_full
-from gluetune.files import is_disk_full
+from gluetune.files import is_disk_full, joint_digest
 from gluetune.messages import log
 from gluetune.pipeline.destination import Destination
 from gluetune.pipeline.pretraining import text
@@ -101,15 +101,31 @@ def _corpus(
     stored: PretrainingRecord | None,
     out: PretrainingFolder,
 ) -> Iterator[tuple[Corpus, PretrainingRecord]]:
-    """Read the text, and yield it with a new record or with the `stored` one, whose text it must be."""
+    """Read the text, and yield it with a new record or with the `stored` one, whose inputs must match."""
+    inputs = _network_inputs(args)
+    for option, digest in stored.network_inputs.items() if stored else ():
+        # The network holds its own copy, so an input that has since been deleted is not missed.
+        if inputs.get(option, digest) != digest:
+            raise _other_run(out, f"other contents in {getattr(args.network, option)}")
     with closing(text.new_corpus(source, args, limit)) as corpus:
         warnings = text.fill(corpus, source, args)
         if stored and stored.text.fingerprint != corpus.fingerprint:
             raise _other_run(out, "other text, or another --exclude")
-        yield (
-            corpus,
-            stored or PretrainingRecord(request=args.identity(), text=_summary(corpus), warnings=warnings),
+        new = PretrainingRecord(
+            request=args.identity(), text=_summary(corpus), network_inputs=inputs, warnings=warnings
         )
+        yield corpus, stored or new
+
+
+def _network_inputs(args: PretrainArguments) -> dict[str, str]:
+    """Return a hash of each local file or model folder that an option of a new network names."""
+    digests = {}
+    for option, value in args.network or ():
+        if isinstance(value, str) and os.path.exists(name := os.path.expanduser(value)):  # noqa: PTH110, PTH111
+            path = Path(name)
+            files = sorted(path.glob("[!.]*")) if path.is_dir() else [path]
+            digests[option] = joint_digest(filter(Path.is_file, files))
+    return digests
 
 
 @contextmanager
